@@ -1,0 +1,34 @@
+"""What the data layer hands to a model."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+Ids = NDArray[np.int32]
+
+UNSCORED = -1
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Segments laid end to end, with no padding. A segment is the part of one document that lies within one row."""
+
+    inputs: Ids  # [tokens]
+    targets: Ids  # [tokens]: the token that follows each input, or UNSCORED
+    bounds: Ids  # [segments + 1]: segment i is tokens bounds[i] to bounds[i + 1]; none is empty
+
+    @property
+    def scored(self) -> int:
+        return int(np.count_nonzero(self.targets != UNSCORED))
+
+    def split(self, capacity: int) -> Iterator["Batch"]:
+        """Cuts between segments, into batches of at most `capacity` tokens. No segment may be longer than that."""
+        first = 0
+        while first < len(self.bounds) - 1:
+            start = self.bounds[first]
+            last = max(first + 1, int(np.searchsorted(self.bounds, start + capacity, side="right")) - 1)
+            end = self.bounds[last]
+            yield Batch(self.inputs[start:end], self.targets[start:end], self.bounds[first : last + 1] - start)
+            first = last

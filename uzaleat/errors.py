@@ -1,0 +1,5 @@
+"""The one exception that uzaLEAT raises on purpose."""
+
+
+class UzaleatError(Exception):
+    """A failure that the user can mend. Its text names the cause and, where there is one, the next thing to do."""
