@@ -1,0 +1,44 @@
+import re
+from pathlib import Path
+
+import pytest
+
+from uzaleat.graph import FUNCTIONS, TOKENS
+from uzaleat.gutr import GutrError, limits, parse
+from uzaleat.gutr.builtins import builtins
+from uzaleat.gutr.interpreter import Interpreter
+from uzaleat.gutr.settings import Settings
+
+PAGE = (Path(__file__).parents[2] / "docs/gutr.md").read_text(encoding="utf-8")
+TRANSFORMER, *EXAMPLES, MISTAKE = re.findall(r"```gutr\n(.*?)```", PAGE, re.DOTALL)
+
+
+def test_the_opening_transformer(run, tokens):
+    module = run(TRANSFORMER)
+    assert module.forward(tokens).logits.shape == (TOKENS, 16)
+    assert (module.settings, module.defaults) == ({"heads": 2}, {"lr": 0.002})
+    with pytest.raises(GutrError, match="multiple of 6"):
+        run(TRANSFORMER, {"heads": "3"}).forward(tokens)
+
+
+@pytest.mark.parametrize("example", EXAMPLES, ids=lambda example: example[:20])
+def test_an_example_prints_what_it_says(example, run):
+    lines = []
+    run(example, output=lines.append)
+    assert lines == re.findall(r"// prints: (.*)", example)
+
+
+def test_the_error_is_as_shown():
+    with pytest.raises(GutrError) as caught:
+        parse(MISTAKE, "model.gutr").run({}, {}, print)
+    assert f"```error\n{caught.value}\n```" in PAGE
+
+
+def test_every_builtin_is_listed():
+    own = builtins(Interpreter(), Settings({}), print).keys() - FUNCTIONS.keys()
+    assert [name for name in own if f"`{name}(" not in PAGE] == []
+
+
+def test_the_limits_are_as_stated():
+    names = ["SOURCE_CHARACTERS", "NESTING", "PARAMETERS", "CALL_DEPTH", "STEPS", "LENGTH", "READ_ELEMENTS"]
+    assert re.findall(r"\| ([\d,]+) \|", PAGE) == [f"{getattr(limits, name):,}" for name in names]
