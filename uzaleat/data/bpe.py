@@ -1,0 +1,72 @@
+"""Trains a byte-level BPE tokenizer on a bounded sample of the records."""
+
+import heapq
+import json
+import random
+from collections.abc import Iterable
+
+import tokenizers
+
+from uzaleat.data.cutting import cut_text
+from uzaleat.data.records import Record
+from uzaleat.data.template import CONTROL_TOKENS
+from uzaleat.data.tokenizer import Tokenizer
+from uzaleat.errors import UzaleatError
+
+LEAST_VOCAB = 256 + len(CONTROL_TOKENS)
+MOST_VOCAB = 1 << 20
+DEFAULT_VOCAB = 4096
+
+
+def check_vocab(vocab: int) -> None:
+    if not LEAST_VOCAB <= vocab <= MOST_VOCAB:
+        raise UzaleatError(
+            f"--vocab {vocab} is out of range: give at least {LEAST_VOCAB}, "
+            f"for the 256 bytes and {len(CONTROL_TOKENS)} control tokens, and at most {MOST_VOCAB}."
+        )
+
+
+def sample_text(records: Iterable[Record], vocab: int) -> list[str]:
+    """Short pieces drawn evenly from all the records: about 1 kB for each token to be learned, from 2 to 8 MB."""
+    room = min(max(vocab << 10, 2 << 20), 8 << 20)
+    draw = random.Random(0).random
+    kept: list[tuple[float, int, str]] = []  # a heap; the pieces that drew the highest numbers stay
+    bar = 0.0
+    for record in records:
+        for text in [record] if isinstance(record, str) else [f"{m.role}\n{m.content}" for m in record]:
+            for piece in cut_text(text, 256, 512):  # short, as the trainer is quadratic in a word's length
+                if (luck := draw()) < bar:
+                    continue
+                # The trainer's memory grows with distinct words, and in text without spaces all of them are.
+                cost = (len(piece.encode()) + 8) * (1 if piece.count(" ") * 32 >= len(piece) else 4)
+                heapq.heappush(kept, (luck, cost, piece))
+                room -= cost
+                while room < 0:
+                    bar, cost, _ = heapq.heappop(kept)
+                    room += cost
+    return [piece for _, _, piece in kept]
+
+
+def train_tokenizer(sample: list[str], vocab: int) -> Tokenizer:
+    """Ids 0 to 255 are the bytes, then come the control tokens, then the merges. Little text gives fewer merges."""
+    alphabet = _byte_characters()
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE())
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    trainer = tokenizers.trainers.BpeTrainer(
+        vocab_size=vocab - len(CONTROL_TOKENS), min_frequency=2, initial_alphabet=alphabet, show_progress=False
+    )
+    backend.train_from_iterator(sample, trainer)
+
+    stored = json.loads(backend.to_str())
+    learned = stored["model"]["vocab"]  # the trainer numbers the bytes in an order of its own
+    merged = sorted(learned, key=learned.get)[len(alphabet) :]
+    stored["model"]["vocab"] = {token: index for index, token in enumerate([*alphabet, *CONTROL_TOKENS, *merged])}
+    return Tokenizer.from_json(json.dumps(stored))
+
+
+def _byte_characters() -> list[str]:
+    """The character that stands for each byte: a printable one for itself, the others from U+0100 up, in order."""
+    characters = set(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    spare = iter(sorted(character for character in characters if ord(character) > 255))
+    return [chr(byte) if chr(byte) in characters else next(spare) for byte in range(256)]

@@ -1,0 +1,90 @@
+"""The cache folder. An entry is a folder that is named by a hash of all it depends on, and appears only whole."""
+
+import hashlib
+import json
+import os
+import shutil
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from uzaleat.errors import UzaleatError
+
+VERSION = 1  # raise it when the same files and options would give other tokens, or the layout changes
+MOST_BYTES = 8 << 30
+ABANDONED_SECONDS = 24 * 3600
+
+_MANIFEST = "manifest.json"
+_DRAFT = "draft-"
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "uzaleat"
+
+
+def unusable(error: OSError) -> UzaleatError:
+    return UzaleatError(
+        f"Cannot use the token cache in {cache_folder()}: {error.strerror}. Set XDG_CACHE_HOME to another folder."
+    )
+
+
+def entry_path(*key: Any) -> Path:
+    return cache_folder() / "data" / hashlib.sha256(json.dumps([VERSION, *key]).encode()).hexdigest()[:32]
+
+
+def read_entry(entry: Path) -> Any:
+    """The facts stored with an entry, which now counts as used. None if it is absent or damaged."""
+    try:
+        manifest = json.loads((entry / _MANIFEST).read_bytes())
+        if any((entry / name).stat().st_size != size for name, size in manifest["sizes"].items()):
+            return None
+    except (OSError, ValueError):
+        return None
+    with suppress(OSError):
+        os.utime(entry)
+    return manifest["facts"]
+
+
+@contextmanager
+def draft_folder() -> Iterator[Path]:
+    """A place to build entries, on the cache's own file system."""
+    entries = entry_path().parent
+    entries.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=_DRAFT, dir=entries, ignore_cleanup_errors=True) as folder:
+        yield Path(folder)
+
+
+def publish(draft: Path, entry: Path, facts: Any) -> None:
+    draft.mkdir(exist_ok=True)
+    sizes = {file.name: file.stat().st_size for file in draft.iterdir()}
+    (draft / _MANIFEST).write_text(json.dumps({"sizes": sizes, "facts": facts}))
+    for path in draft.iterdir():
+        with path.open("rb") as file:
+            os.fsync(file.fileno())
+    if entry.exists() and read_entry(entry) is None:
+        shutil.rmtree(entry, ignore_errors=True)
+    try:
+        draft.rename(entry)
+    except OSError:
+        if not entry.exists():  # else another run was first, with the same content
+            raise
+
+
+def evict(keep: list[Path]) -> None:
+    """Removes the least recently used entries above the limit. A run that has one mapped goes on reading it."""
+    found = []
+    for entry in entry_path().parent.iterdir():
+        with suppress(OSError):  # another run may be evicting too
+            used = entry.stat().st_mtime
+            if not entry.name.startswith(_DRAFT):
+                found.append((entry in keep, used, sum(file.stat().st_size for file in entry.iterdir()), entry))
+            elif time.time() - used > ABANDONED_SECONDS:
+                shutil.rmtree(entry)
+    total = 0
+    for kept, _, size, entry in sorted(found, reverse=True):
+        total += size
+        if total > MOST_BYTES and not kept:
+            shutil.rmtree(entry, ignore_errors=True)

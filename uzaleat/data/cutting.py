@@ -1,0 +1,17 @@
+"""Cuts long text where no token can span the cut, so that the pieces encode to the ids of the whole."""
+
+import re
+from collections.abc import Iterator
+
+# GPT-2's pre-tokenizer always ends a word at either. The first also holds for most others, so it is tried first.
+_WORD_ENDS = (re.compile(r"\S(?= )"), re.compile(r'[^\W_](?=[\n\t,."，。、])'))
+
+
+def cut_text(text: str, least: int, most: int) -> Iterator[str]:
+    """Pieces of `least` characters or a few more. Where no word ends before `most`, the cut falls inside one."""
+    start = 0
+    while start < len(text):
+        ends = (found.end() for pattern in _WORD_ENDS if (found := pattern.search(text, start + least, start + most)))
+        end = next(ends, start + most)
+        yield text[start:end]
+        start = end

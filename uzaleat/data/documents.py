@@ -1,0 +1,80 @@
+"""A set of tokenized documents: its figures, and its split into training and held-out data."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from uzaleat.data.shuffling import Ints, noise
+from uzaleat.data.store import Index, TokenStore, token_ids
+
+LEAST_HELD_TOKENS = 100  # a loss over fewer says nothing
+MOST_TAILS = 16
+SAMPLE_PROMPT_TOKENS = 8
+
+
+class Documents:
+    """Lengths count input tokens, so a document fits a row if its length is at most the context."""
+
+    def __init__(self, store: TokenStore, index: Index) -> None:
+        self.store, self.index = store, index
+        self.tokens = int(index["length"].sum(dtype=np.int64))
+        self.scored = int(index["scored"].sum(dtype=np.int64))
+
+    def __len__(self) -> int:
+        return len(self.index)
+
+    @property
+    def dialogue_share(self) -> float:
+        return int(self._dialogue_lengths().sum(dtype=np.int64)) / self.tokens
+
+    def length_quantile(self, q: float) -> int:
+        """The least context that holds this share of the dialogues whole; 0 if there are none."""
+        lengths = self._dialogue_lengths()
+        return int(np.quantile(lengths, q, method="inverted_cdf")) if len(lengths) else 0
+
+    def cut_dialogues(self, context: int) -> int:
+        return int(np.count_nonzero(self._dialogue_lengths() > context))
+
+    def sample_prompt(self) -> list[int]:
+        """The first document's opening: a dialogue up to its first answer, or a few tokens of a text."""
+        start, length, _, dialogue = self.index[0].item()
+        stored = self.store.read(start + np.arange(length + 1 if dialogue else min(length, SAMPLE_PROMPT_TOKENS)))
+        if dialogue:
+            stored = stored[: 1 + np.argmax(stored[1:] >= 0)]
+        ids: list[int] = token_ids(stored).tolist()
+        return ids
+
+    def split(self, share: float, most_tokens: int) -> tuple["Documents", "Documents | None"]:
+        """Training and held-out documents. Every target is in just one of the two."""
+        budget = min(int(self.tokens * share), most_tokens, self.tokens - 1)
+        if budget < LEAST_HELD_TOKENS:
+            return self, None
+        lengths = self.index["length"]
+        long_texts = np.flatnonzero((lengths > budget // 4) & ~self.index["dialogue"])
+        if 2 * lengths[long_texts].sum(dtype=np.int64) > self.tokens:
+            train, held = self._hold_tails(long_texts[:: -(-len(long_texts) // MOST_TAILS)], budget)
+        else:
+            train, held = self._hold_records(budget)
+        if not len(held):
+            return self, None
+        return Documents(self.store, train), Documents(self.store, held)
+
+    def _hold_records(self, budget: int) -> tuple[Index, Index]:
+        lengths = self.index["length"]
+        fitting = np.flatnonzero(lengths <= budget)
+        fitting = fitting[:: max(1, len(fitting) // budget)]  # more than one for each token cannot be needed
+        drawn = fitting[np.argsort(noise(fitting, "held out"), kind="stable")]
+        chosen = np.sort(drawn[np.cumsum(lengths[drawn], dtype=np.int64) <= budget])
+        return np.delete(self.index, chosen), self.index[chosen]
+
+    def _hold_tails(self, texts: Ints, budget: int) -> tuple[Index, Index]:
+        train, held = self.index.copy(), self.index[texts]
+        lengths = held["length"].astype(np.int64)
+        tails = np.minimum(lengths * budget // lengths.sum(), lengths // 2)
+        # The last target of the head is the first input of the tail.
+        train["length"][texts] = train["scored"][texts] = lengths - tails
+        held["start"] += lengths - tails
+        held["length"] = held["scored"] = tails
+        return train, held[tails > 0]
+
+    def _dialogue_lengths(self) -> NDArray[np.int32]:
+        return np.compress(self.index["dialogue"], self.index["length"])

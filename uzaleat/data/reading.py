@@ -1,0 +1,79 @@
+"""Files to records, with an account of all that is skipped."""
+
+import io
+import itertools
+from collections.abc import Iterator
+from contextlib import closing
+
+from uzaleat.data.formats import check_text, read_rows
+from uzaleat.data.records import BadRecordError, Record
+from uzaleat.data.report import FileReport, Report
+from uzaleat.data.rows import BadFileError, Row
+from uzaleat.data.shapes import as_row
+from uzaleat.data.source import DataFile, Source
+from uzaleat.data.survey import Survey
+from uzaleat.errors import UzaleatError
+
+
+def read_records(source: Source, report: Report) -> Iterator[Record]:
+    """Streams every usable record, and fills the report on the way. It is an error if there is none."""
+    return iter(Reading(source, report))
+
+
+class Reading:
+    """One pass over a source, which knows how far it has come."""
+
+    def __init__(self, source: Source, report: Report) -> None:
+        self._source, self._report = source, report
+        self._files, report.ignored = source.find()
+        self._sizes = [file.path.stat().st_size for file in self._files]
+        self._bytes_done = 0
+        self._raw: io.BufferedReader | None = None
+
+    @property
+    def progress(self) -> float:
+        at = self._raw.tell() if self._raw and not self._raw.closed else 0
+        return (self._bytes_done + at) / max(sum(self._sizes), 1)
+
+    def __iter__(self) -> Iterator[Record]:
+        for file, size in zip(self._files, self._sizes, strict=True):
+            account = FileReport(str(file.path), file.format)
+            self._report.files.append(account)
+            try:
+                yield from self._read(file, account)
+            except (BadFileError, OSError) as error:
+                account.problem = f"{error.strerror}." if isinstance(error, OSError) else str(error)
+                if file.named or self._source.strict:
+                    raise UzaleatError(f"{file.path}: {account.problem}") from error
+            self._bytes_done += size
+        if not self._report.records:
+            notes = self._report.notes() or ["Expected text, Markdown, JSON, JSONL, CSV, TSV or Parquet files."]
+            raise UzaleatError("\n".join([f"No usable record in {', '.join(self._source.paths)}.", *notes]))
+
+    def _read(self, file: DataFile, account: FileReport) -> Iterator[Record]:
+        encoding = self._source.encoding
+        if not file.named and file.format in ("text", "json", "csv"):
+            check_text(file.path, encoding)
+        with file.path.open("rb") as self._raw, closing(read_rows(self._raw, file.format, encoding)) as rows:
+            yield from self._records(rows, account)
+
+    def _records(self, rows: Iterator[Row], account: FileReport) -> Iterator[Record]:
+        # The key flags are about columns, and plain text has none.
+        survey = Survey(rows, Source(()) if account.format == "text" else self._source)
+        if survey.shape is None:
+            title = "the first row must name the columns, with no title above it; " if account.format == "csv" else ""
+            raise BadFileError((title if survey.rows else "") + survey.failure())
+        account.shape = str(survey.shape)
+        for line, value in itertools.chain(survey.rows, rows):
+            try:
+                record = survey.shape.read(as_row(value))
+            except BadRecordError as error:
+                if self._source.strict:
+                    raise UzaleatError(f"{account.path}:{line}: {error}. Without --strict it is skipped.") from None
+                account.skip(line, str(error))
+            else:
+                account.records += 1
+                yield record
+        if not account.records:
+            line, reason = account.reasons[0]
+            raise BadFileError(f"no usable record; line {line}: {reason}. {survey.advice()}")

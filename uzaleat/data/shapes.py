@@ -1,0 +1,121 @@
+"""The shapes of rows: which columns hold the text, and how they become a record."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from uzaleat.data.columns import as_text, filled, lookup
+from uzaleat.data.dialogues import is_turns, preamble, read_turns
+from uzaleat.data.records import BadRecordError, Message, Record
+from uzaleat.data.source import Source
+
+# In each list, the first that a row has is taken.
+DIALOGUE_KEYS = ("messages", "conversations", "conversation", "dialogue", "chat")
+PROMPT_KEYS = (
+    *("instruction", "prompt", "question", "query", "input", "text", "content"),
+    *("message", "context", "src", "source", "user", "human"),
+)
+ANSWER_KEYS = (
+    *("output", "completion", "answer", "response", "summary", "target"),
+    *("label", "reply", "tgt", "assistant", "bot", "model"),
+)
+TEXT_KEYS = ("text", "content")
+DETAIL_KEYS = ("input", "context")  # Alpaca's and Dolly's: they follow the prompt
+
+
+@dataclass(frozen=True)
+class Text:
+    key: str
+
+    def __str__(self) -> str:
+        return "text" if self.key == "text" else f"text ({self.key})"
+
+    def read(self, row: dict[str, Any]) -> Record:
+        return as_text(lookup(row, self.key), self.key)
+
+
+@dataclass(frozen=True)
+class Dialogue:
+    key: str
+
+    def __str__(self) -> str:
+        return f"dialogue ({self.key})"
+
+    def read(self, row: dict[str, Any]) -> Record:
+        return _dialogue(filled(row), read_turns(lookup(row, self.key), self.key))
+
+
+@dataclass(frozen=True)
+class Pair:
+    prompt: str
+    answer: str
+    details: tuple[str, ...]
+
+    def __str__(self) -> str:
+        return f"prompt and answer ({self.prompt}, {self.answer})"
+
+    def read(self, row: dict[str, Any]) -> Record:
+        fields = filled(row)
+        prompt, answer = lookup(row, self.prompt), lookup(row, self.answer)
+        if is_turns(prompt):
+            turns = read_turns(prompt, self.prompt)
+        else:
+            details = [as_text(fields[key], key) for key in self.details if key in fields]
+            turns = [Message("user", "\n\n".join([as_text(prompt, self.prompt), *details]))]
+        if is_turns(answer):
+            replies = read_turns(answer, self.answer)
+            turns = replies if replies[: len(turns)] == turns else turns + replies  # some repeat the prompt
+        else:
+            turns.append(Message("assistant", as_text(answer, self.answer)))
+        return _dialogue(fields, turns)
+
+
+Shape = Text | Dialogue | Pair
+
+
+def as_row(value: Any) -> dict[str, Any]:
+    """A parsed value as columns: a bare string is a text, and a bare list of turns a dialogue."""
+    if isinstance(value, BadRecordError):
+        raise value
+    if isinstance(value, dict):
+        return value
+    if isinstance(value, str):
+        return {"text": value}
+    if is_turns(value):
+        return {"messages": value}
+    raise BadRecordError("not an object, a string or a list of messages")
+
+
+def recognise(row: dict[str, Any], source: Source) -> Shape | None:
+    """The shape that one row suggests, given the user's key flags."""
+    fields = filled(row)
+
+    def pick(flag: str | None, keys: tuple[str, ...], taken: str | None = None) -> str | None:
+        if flag:
+            return flag if lookup(row, flag) is not None else None
+        return next((key for key in keys if key in fields and key != taken), None)
+
+    if source.text_key:
+        key = pick(source.text_key, ())
+        return (Dialogue if is_turns(lookup(row, key)) else Text)(key) if key else None
+    wants_pair = source.input_key or source.output_key
+    if not wants_pair:
+        for key in DIALOGUE_KEYS:
+            if is_turns(turns := fields.get(key)) or (isinstance(turns, str) and turns.startswith("[")):
+                return Dialogue(key)
+    prompt = pick(source.input_key, PROMPT_KEYS, source.output_key)
+    answer = pick(source.output_key, ANSWER_KEYS, source.input_key)
+    if prompt and answer:
+        details = () if source.input_key else tuple(key for key in DETAIL_KEYS if key not in (prompt, answer))
+        return Pair(prompt, answer, details)
+    key = pick(None, TEXT_KEYS)
+    return Text(key) if key and not wants_pair and "role" not in fields else None  # a lone message is no text
+
+
+def _dialogue(fields: dict[str, Any], turns: list[Message]) -> Record:
+    if not any(turn.role == "assistant" for turn in turns):
+        raise BadRecordError("the dialogue has no answer from the assistant")
+    before = preamble(fields)
+    if turns[0].role == "system":  # it stays first, and takes in the side fields' system text
+        texts = dict.fromkeys([turns[0].content, *(m.content for m in before if m.role == "system")])
+        return (Message("system", "\n\n".join(texts)), *(m for m in before if m.role != "system"), *turns[1:])
+    return (*before, *turns)

@@ -1,0 +1,95 @@
+"""Which files to read, and how."""
+
+import glob
+import io
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from uzaleat.data.cache import cache_folder
+from uzaleat.data.formats import format_of
+from uzaleat.errors import UzaleatError
+
+
+@dataclass(frozen=True)
+class DataFile:
+    path: Path
+    format: str
+    named: bool  # by the user, so a fault in it is an error; a file found in a folder or by a glob is skipped instead
+
+
+@dataclass(frozen=True)
+class Source:
+    paths: tuple[str, ...]  # files, folders and globs
+    text_key: str | None = None
+    input_key: str | None = None
+    output_key: str | None = None
+    encoding: str | None = None
+    strict: bool = False
+
+    def __post_init__(self) -> None:
+        if self.text_key and (self.input_key or self.output_key):
+            raise UzaleatError("Give --text-key for plain text, or --input-key and --output-key for pairs, not both.")
+        try:
+            io.TextIOWrapper(io.BytesIO(), self.encoding or "utf-8")
+        except LookupError:
+            raise UzaleatError(
+                f"--encoding {self.encoding} is not a text encoding. Common ones are cp1252, cp1251 and utf-16."
+            ) from None
+
+    def size(self) -> int:
+        """Bytes on disk of the files that would be read."""
+        return sum(file.path.stat().st_size for file in self.find()[0])
+
+    def find(self) -> tuple[list[DataFile], list[str]]:
+        """The files to read, each once and in a stable order, and the paths of those that are not data."""
+        files: dict[Path, DataFile] = {}
+        ignored: dict[Path, str] = {}
+        for pattern in self.paths:
+            try:
+                for path, named in _expand(pattern):
+                    asked_for = named or (path.suffix and pattern.endswith(path.suffix))  # as in src/*.py
+                    kind = format_of(path) or ("text" if asked_for else None)
+                    if kind and path.is_file():
+                        files.setdefault(path.resolve(), DataFile(path, kind, named))
+                    else:
+                        ignored[path.resolve()] = str(path)
+            except OSError as error:
+                raise UzaleatError(f"Cannot read {error.filename}: {error.strerror}.") from error
+        return list(files.values()), [path for real, path in ignored.items() if real not in files]
+
+
+def _expand(pattern: str) -> Iterator[tuple[Path, bool]]:
+    """The files that one argument stands for, and whether it names them directly."""
+    path = Path(os.path.expanduser(pattern))  # noqa: PTH111 (Path's own raises for a name like ~draft.txt)
+    if pattern and path.exists() and not path.is_dir():
+        if _is_ours(path):
+            raise UzaleatError(f"{path} is a model or tokenizer file, not data.")
+        if not path.is_file():
+            raise UzaleatError(f"{path} is a pipe or device, and data is read more than once. Save it to a file.")
+        yield path, True
+        return
+    matches = [path] if path.is_dir() else sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
+    if not pattern or not matches:
+        raise UzaleatError(f"{pattern or 'An empty path'}: no such file or folder.")
+    for match in matches:
+        yield from ((file, False) for file in (_walk(match) if match.is_dir() else [match]) if not _is_ours(file))
+
+
+def _walk(folder: Path) -> Iterator[Path]:
+    for path in sorted(folder.iterdir()):
+        if path.name.startswith("."):
+            continue
+        if path.is_dir() and not path.is_symlink():  # links to folders can form a loop
+            yield from _walk(path)
+        else:
+            yield path
+
+
+def _is_ours(path: Path) -> bool:
+    return (
+        ".uleat" in path.suffixes
+        or path.name in ("tokenizer.json", "tokenizer.bin")
+        or path.resolve().is_relative_to(cache_folder().resolve())
+    )

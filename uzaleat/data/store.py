@@ -1,0 +1,110 @@
+"""Tokens on disk: all documents end to end, and an index of them.
+
+A token that is not scored is stored as ~id, which is negative, so the loss mask needs no file of its own.
+"""
+
+import hashlib
+import itertools
+import mmap
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from uzaleat.data.cutting import cut_text
+from uzaleat.data.records import Record
+from uzaleat.data.tokenizer import Span, Tokenizer
+
+# A document takes length + 1 stored tokens: the first is only an input, and the last only a target.
+DOCUMENT = np.dtype([("start", "<i8"), ("length", "<i4"), ("scored", "<i4"), ("dialogue", "?")])
+
+PIECE_CHARS = 1 << 12
+MOST_WORD_CHARS = 1 << 16
+BATCH_CHARS = 1 << 19
+MOST_RESIDENT_BYTES = 1 << 24
+
+Index = NDArray[np.void]  # of DOCUMENT
+
+
+class TokenStore:
+    def __init__(self, folder: Path, tokenizer: Tokenizer) -> None:
+        with (folder / "tokens").open("rb") as file:
+            self._map = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        self._tokens = np.frombuffer(self._map, _token_type(tokenizer))
+
+    def read(self, places: NDArray[np.int64]) -> NDArray[np.int32]:
+        """The tokens at those places, as stored."""
+        tokens = self._tokens.take(places).astype(np.int32)
+        if len(self._map) > MOST_RESIDENT_BYTES:  # else every page ever touched counts in the process's memory
+            self._map.madvise(mmap.MADV_DONTNEED)
+        return tokens
+
+
+def token_ids(stored: NDArray[np.int32]) -> NDArray[np.int32]:
+    return np.maximum(stored, ~stored)
+
+
+def read_index(folder: Path) -> Index:
+    return np.asarray(np.memmap(folder / "index", DOCUMENT, "r"))
+
+
+def write_store(folder: Path, records: Iterable[Record], tokenizer: Tokenizer) -> str:
+    """Tokenizes the records into the folder. Returns a fingerprint of the tokens and the documents' bounds."""
+    folder.mkdir()
+    token_hash, index_hash = hashlib.sha256(), hashlib.sha256()
+    start = size = scored = 0  # of the document in hand, which may span batches
+    with (folder / "tokens").open("wb") as token_file, (folder / "index").open("wb") as index_file:
+        for spans, endings in _batches(records, tokenizer):
+            parts = tokenizer.encode_spans(spans)
+            documents = []
+            for number, (span, part) in enumerate(zip(spans, parts, strict=True)):
+                scored += span.scored * (len(part) - (size == 0))
+                size += len(part)
+                if number in endings:
+                    documents.append((start, size - 1, scored, endings[number]))
+                    start, size, scored = start + size, 0, 0
+            ids = np.fromiter(itertools.chain.from_iterable(parts), _token_type(tokenizer))
+            mask = np.repeat([span.scored for span in spans], [len(part) for part in parts])
+            for file, digest, array in (
+                (token_file, token_hash, np.where(mask, ids, ~ids)),
+                (index_file, index_hash, np.array(documents, DOCUMENT)),
+            ):
+                file.write(data := array.tobytes())
+                digest.update(data)
+    return hashlib.sha256(token_hash.digest() + index_hash.digest()).hexdigest()[:32]
+
+
+def _batches(records: Iterable[Record], tokenizer: Tokenizer) -> Iterator[tuple[list[Span], dict[int, bool]]]:
+    """Spans to encode together; and for each one that ends a document, by its number, whether that is a dialogue."""
+    spans: list[Span] = []
+    endings: dict[int, bool] = {}
+    chars = 0
+    for record in records:
+        for span in _spans(record, tokenizer):
+            if chars > BATCH_CHARS:
+                yield spans, endings
+                spans, endings, chars = [], {}, 0
+            spans.append(span)
+            chars += len(span.content) + 16  # however short, a span takes memory
+        endings[len(spans) - 1] = not isinstance(record, str)
+    yield spans, endings
+
+
+def _spans(record: Record, tokenizer: Tokenizer) -> Iterator[Span]:
+    if isinstance(record, str):
+        spans = [Span([tokenizer.start_id], False), Span(record, True), Span([tokenizer.start_id], True)]
+    else:
+        spans = tokenizer.chat_spans(record, reply_prompt=False)
+        while not spans[-1].scored:  # nothing is learned from what follows the last answer
+            spans.pop()
+    for span in spans:
+        if isinstance(span.content, str) and len(span.content) > PIECE_CHARS:
+            yield from (Span(piece, span.scored) for piece in cut_text(span.content, PIECE_CHARS, MOST_WORD_CHARS))
+        else:
+            yield span
+
+
+def _token_type(tokenizer: Tokenizer) -> np.dtype[Any]:
+    return np.dtype("<i2" if tokenizer.vocab_size <= 1 << 15 else "<i4")

@@ -1,0 +1,183 @@
+"""Text and dialogues to token ids, and back."""
+
+import functools
+import os
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import tokenizers
+from numpy.typing import NDArray
+
+from uzaleat.data.records import ROLES, Message, well_formed
+from uzaleat.data.template import CHATML, CONTROL_TOKENS, END_OF_TEXT, TURN_END, render_frame
+from uzaleat.errors import UzaleatError
+
+
+class Span(NamedTuple):
+    """A stretch of a document: text that is still to be encoded, or ids."""
+
+    content: str | list[int]
+    scored: bool
+
+
+class Tokenizer:
+    """A tokenizer.json with its chat template. Control tokens enter only by id, and spell nothing."""
+
+    def __init__(self, backend: Any, chat_template: str, start_id: int, stop_ids: Iterable[int]) -> None:
+        backend.no_padding()
+        backend.no_truncation()
+        backend.encode_special_tokens = True  # which means: as ordinary text
+        self._backend = backend
+        self._controls = {t.content: i for i, t in backend.get_added_tokens_decoder().items() if t.special}
+        self._frame = functools.lru_cache(maxsize=256)(self._encode_frame)
+        self.chat_template = chat_template
+        self.start_id = start_id
+        self.stop_ids = tuple(stop_ids)
+        self.control_ids: tuple[int, ...] = tuple(sorted(self._controls.values()))
+        self.vocab_size: int = max(backend.get_vocab().values()) + 1
+
+    @classmethod
+    def from_json(cls, text: str) -> "Tokenizer":
+        """From the text of a tokenizer.json. ChatML's control tokens are added where it lacks them."""
+        backend: Any = tokenizers.Tokenizer.from_str(text)
+        backend.add_special_tokens(list(CONTROL_TOKENS))
+        start = backend.token_to_id(END_OF_TEXT)
+        return cls(backend, CHATML, start, (start, backend.token_to_id(TURN_END)))
+
+    @classmethod
+    def from_file(cls, path: str | os.PathLike[str]) -> "Tokenizer":
+        try:
+            return cls.from_json(Path(path).read_text("utf-8-sig"))
+        except OSError as error:
+            raise UzaleatError(f"Cannot read the tokenizer {path}: {error.strerror}.") from error
+        except Exception as error:  # the library raises plain Exception
+            raise UzaleatError(f"{path} is not a tokenizer.json ({error}). Name another --tokenizer.") from error
+
+    @classmethod
+    def from_dict(cls, stored: dict[str, Any]) -> "Tokenizer":
+        try:
+            backend = tokenizers.Tokenizer.from_str(stored["tokenizer"])
+            tokenizer = cls(backend, str(stored["chat_template"]), stored["start_id"], stored["stop_ids"])
+        except Exception as error:
+            raise UzaleatError(f"The stored tokenizer is damaged ({error!r}).") from error
+        if not all(type(i) is int and 0 <= i < tokenizer.vocab_size for i in (tokenizer.start_id, *tokenizer.stop_ids)):
+            raise UzaleatError("The stored tokenizer is damaged: a start or stop id is outside its vocabulary.")
+        return tokenizer
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "tokenizer": self._backend.to_str(),
+            "chat_template": self.chat_template,
+            "start_id": self.start_id,
+            "stop_ids": list(self.stop_ids),
+        }
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        aside = Path(path).with_name(f".{Path(path).name}.{os.getpid()}")
+        try:
+            try:
+                aside.write_text(self._backend.to_str(pretty=True), "utf-8")
+                aside.replace(path)
+            finally:
+                aside.unlink(missing_ok=True)
+        except OSError as error:
+            raise UzaleatError(f"Cannot write the tokenizer {path}: {error.strerror}.") from error
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Tokenizer) and self.to_dict() == other.to_dict()
+
+    @functools.cached_property
+    def byte_lengths(self) -> NDArray[np.int32]:
+        """[vocab_size]: the UTF-8 bytes that each token spells."""
+        added = self._backend.get_added_tokens_decoder()
+        byte_level = isinstance(self._backend.decoder, tokenizers.decoders.ByteLevel)
+        anchor = self.encode("a")
+        lengths = np.zeros(self.vocab_size, np.int32)
+        for token, index in self._backend.get_vocab().items():
+            if index in added:
+                lengths[index] = 0 if added[index].special else len(token.encode())
+            elif byte_level:
+                lengths[index] = len(token)  # one character stands for each byte
+            elif re.fullmatch("<0x[0-9A-F]{2}>", token):
+                lengths[index] = 1
+            else:  # decoded after a word, since these decoders drop the space before the first
+                lengths[index] = len(self.decode([*anchor, index]).encode()) - len(self.decode(anchor).encode())
+        return lengths
+
+    def encode(self, text: str) -> list[int]:
+        ids: list[int] = self._backend.encode(well_formed(text), add_special_tokens=False).ids
+        return ids
+
+    def encode_spans(self, spans: Sequence[Span]) -> list[list[int]]:
+        """The ids of each span, on all cores."""
+        texts = [span.content for span in spans if isinstance(span.content, str)]
+        encoded = iter(self._backend.encode_batch_fast(texts, add_special_tokens=False))
+        return [next(encoded).ids if isinstance(span.content, str) else span.content for span in spans]
+
+    def decode(self, ids: Iterable[int]) -> str:
+        text: str = self._backend.decode(list(map(int, ids)), skip_special_tokens=True)
+        return text
+
+    def stream(self) -> "TextStream":
+        return TextStream(self)
+
+    def encode_chat(self, messages: Sequence[Message], reply_prompt: bool) -> tuple[list[int], list[bool]]:
+        """The ids, and which of them are scored. With `reply_prompt` they end where the next answer begins."""
+        ids: list[int] = []
+        scored: list[bool] = []
+        for span in self.chat_spans(messages, reply_prompt):
+            part = self.encode(span.content) if isinstance(span.content, str) else span.content
+            ids += part
+            scored += [span.scored] * len(part)
+        return ids, scored
+
+    def chat_spans(self, messages: Sequence[Message], reply_prompt: bool) -> list[Span]:
+        """Each message is encoded apart from the frame around it, so a prompt's ids never depend on its answer."""
+        opening, *closings = self._frame(tuple(message.role for message in messages), reply_prompt)
+        spans = [Span(opening, False)]
+        for message, closing in zip(messages, closings, strict=True):
+            is_answer = message.role == "assistant"
+            end = next((n for n, i in enumerate(closing, 1) if i in self.stop_ids), 0) if is_answer else 0
+            spans += [Span(message.content, is_answer), Span(closing[:end], True), Span(closing[end:], False)]
+        return [span for span in spans if span.content]
+
+    def _encode_frame(self, roles: tuple[str, ...], reply_prompt: bool) -> list[list[int]]:
+        if unknown := [role for role in roles if role not in ROLES]:
+            raise UzaleatError(f"Unknown role {unknown[0]!r}; expected one of {', '.join(ROLES)}.")
+        controls = "|".join(map(re.escape, sorted(self._controls, key=len, reverse=True))) or "(?!)"
+
+        def encode(text: str) -> list[int]:
+            parts = re.split(f"({controls})", text)
+            return [
+                i for part in parts for i in ([self._controls[part]] if part in self._controls else self.encode(part))
+            ]
+
+        return [encode(text) for text in render_frame(self.chat_template, roles, reply_prompt)]
+
+
+class TextStream:
+    """Decodes token by token. The pieces join to what `decode` gives for all the tokens at once."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._decode = tokenizer.decode
+        self._shown: list[int] = []  # the tokens of the last piece: some decoders space a token by what precedes it
+        self._held: list[int] = []
+
+    def push(self, token: int) -> str:
+        self._held.append(token)
+        text = self._held_text()
+        if not text or text.endswith("\ufffd"):  # perhaps the first bytes of a character
+            return ""
+        self._shown, self._held = self._held, []
+        return text
+
+    def finish(self) -> str:
+        text = self._held_text()
+        self._shown, self._held = [], []
+        return text
+
+    def _held_text(self) -> str:
+        return self._decode(self._shown + self._held)[len(self._decode(self._shown)) :]

@@ -1,0 +1,57 @@
+"""Cuts documents into windows of at most one context. Windows are numbered, and computed only when asked for."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from uzaleat.data.documents import Documents
+from uzaleat.data.shuffling import Ints, noise
+
+CHECKED_TOGETHER = 128
+
+
+class Segments(NamedTuple):
+    starts: Ints  # in the token store
+    lengths: Ints
+
+    def take(self, which: np.ndarray | slice) -> "Segments":
+        return Segments(self.starts[which], self.lengths[which])
+
+    def places(self) -> tuple[Ints, Ints]:
+        """Where each input token lies in the store, [tokens]; and the segments' bounds among those, [segments + 1]."""
+        bounds = np.zeros(len(self.lengths) + 1, np.int64)
+        self.lengths.cumsum(out=bounds[1:])
+        return (self.starts - bounds[:-1]).repeat(self.lengths) + np.arange(bounds[-1]), bounds
+
+
+class Windows:
+    def __init__(self, documents: Documents, context: int) -> None:
+        self._documents, self._context = documents, context
+        lengths = documents.index["length"]
+        # A long document has a spare number, for the window that a shifted grid adds.
+        counts = -(-lengths // context) + (lengths > context)
+        self._firsts = np.cumsum(counts, dtype=np.int64) - counts
+        self.count = int(counts.sum(dtype=np.int64))
+
+    def cut(self, numbers: Ints, key: tuple[int, int] | None) -> Segments:
+        """The windows with these numbers that hold a target. The key shifts the cuts; None starts each at the start."""
+        context = self._context
+        which = np.searchsorted(self._firsts, numbers, side="right") - 1
+        documents = self._documents.index[which]
+        lengths = documents["length"].astype(np.int64)
+        is_cut = lengths > context
+        starts = (numbers - self._firsts[which]) * context
+        if key:
+            # A dialogue that is mostly prompt is cut from its end, so that its answer sees all the prompt that fits.
+            from_end = (-lengths % context) * (2 * documents["scored"] < lengths)
+            starts -= is_cut * np.where(documents["dialogue"], from_end, noise(which, "shift", *key) % context)
+        starts, ends = np.maximum(starts, 0), np.minimum(starts + context, lengths)
+        windows = Segments(documents["start"] + starts, ends - starts)
+
+        useful = ends > starts
+        doubtful = np.flatnonzero(useful & is_cut & documents["dialogue"])
+        for first in range(0, len(doubtful), CHECKED_TOGETHER):
+            some = doubtful[first : first + CHECKED_TOGETHER]
+            places, bounds = windows.take(some).places()
+            useful[some] = np.maximum.reduceat(self._documents.store.read(places + 1), bounds[:-1]) >= 0
+        return windows.take(useful)

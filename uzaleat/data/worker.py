@@ -1,0 +1,81 @@
+"""The child process: trains the tokenizer if need be, and writes the tokens into the job's draft folder."""
+
+import json
+import os
+import pickle
+import shutil
+import signal
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from dataclasses import asdict
+from typing import Any
+
+from uzaleat.data.bpe import sample_text, train_tokenizer
+from uzaleat.data.cache import unusable
+from uzaleat.data.job import Job
+from uzaleat.data.reading import Reading
+from uzaleat.data.records import Record
+from uzaleat.data.report import Report
+from uzaleat.data.store import write_store
+from uzaleat.data.tokenizer import Tokenizer
+from uzaleat.errors import UzaleatError
+
+PROGRESS_SECONDS = 0.1
+
+
+def main() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # Python's own handler would wait for native code to return
+    job: Job = pickle.load(sys.stdin.buffer)
+    threading.Thread(target=_end_with_parent, args=(job,), daemon=True).start()
+    try:
+        _send("result", _work(job))
+    except UzaleatError as error:
+        _send("error", str(error))
+    except BrokenPipeError:
+        _end_with_parent(job)
+    except OSError as error:
+        _send("error", str(unusable(error)))
+
+
+def _work(job: Job) -> dict[str, Any]:
+    result: dict[str, Any] = {}
+    if job.tokenizer:
+        tokenizer = Tokenizer.from_dict(job.tokenizer)
+    else:
+        sample = sample_text(_followed(Reading(job.source, Report()), "reading"), job.vocab)
+        _send("progress", "training the tokenizer", 0.0)
+        tokenizer = train_tokenizer(sample, job.vocab)
+        result["tokenizer"] = tokenizer.to_dict()
+        _send("progress", "training the tokenizer", 1.0)
+    report = Report()
+    fingerprint = write_store(job.draft / "tokens", _followed(Reading(job.source, report), "tokenizing"), tokenizer)
+    return result | {"fingerprint": fingerprint, "files": list(map(asdict, report.files))}
+
+
+def _followed(reading: Reading, stage: str) -> Iterator[Record]:
+    share = 0.0
+    _send("progress", stage, share)
+    last = time.monotonic()
+    for record in reading:
+        yield record
+        if time.monotonic() - last > PROGRESS_SECONDS:
+            share, last = max(share, min(reading.progress, 1.0)), time.monotonic()
+            _send("progress", stage, share)
+    _send("progress", stage, 1.0)
+
+
+def _send(*event: Any) -> None:
+    sys.stdout.write(json.dumps(event) + "\n")
+    sys.stdout.flush()
+
+
+def _end_with_parent(job: Job) -> None:
+    os.read(sys.stdin.fileno(), 1)  # returns when the parent's end of the pipe closes, however the parent ended
+    shutil.rmtree(job.draft, ignore_errors=True)
+    os._exit(1)
+
+
+if __name__ == "__main__":
+    main()
