@@ -7,6 +7,7 @@ import gzip
 import io
 import itertools
 import lzma
+import re
 import zlib
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
@@ -36,6 +37,7 @@ _UNREADABLE = {
     "spreadsheet": "a spreadsheet cannot be read. Save it as CSV (UTF-8).",
     "archive": "an archive cannot be read. Unpack it, and name the folder.",
 }
+_BEFORE_HEADER = re.compile(r'[,;"\s]*|sep=.\n')  # an empty row, or the line that tells Excel the separator
 _ENCODING_ADVICE = "Name its encoding with --encoding (such as cp1252, cp1251 or utf-16), or save it as UTF-8 text."
 
 
@@ -106,19 +108,23 @@ def _text_rows(file: TextIO) -> Iterator[Row]:
 def _csv_rows(file: TextIO) -> Iterator[Row]:
     csv.field_size_limit(MOST_ROW_CHARS)
     rest = lines(file)
-    blank, first = next(((n, line) for n, line in enumerate(rest) if line.strip(',;" \t\n')), (0, ""))
+    before, first = next(((n, line) for n, line in enumerate(rest) if not _BEFORE_HEADER.fullmatch(line)), (0, ""))
     # The header alone decides the separator: cells of prose hold more commas than any row does separators.
     separator = max(",;\t", key=lambda candidate: len(next(csv.reader([first], delimiter=candidate))))
-    reader = csv.reader(itertools.chain([first], rest), delimiter=separator, strict=True)
+    spaced = f"{separator} " in first
+    reader = csv.reader(itertools.chain([first], rest), delimiter=separator, skipinitialspace=spaced, strict=True)
     header: list[str] = []
     while True:
-        line = blank + reader.line_num + 1
+        line = before + reader.line_num + 1
         try:
             cells = next(reader)
         except StopIteration:
             return
         except csv.Error as error:
-            yield line, BadRecordError(f"a misplaced or unclosed quote, up to line {blank + reader.line_num} ({error})")
+            yield (
+                line,
+                BadRecordError(f"a misplaced or unclosed quote, up to line {before + reader.line_num} ({error})"),
+            )
             continue
         if not any(map(str.strip, cells)):
             continue

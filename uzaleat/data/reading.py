@@ -61,8 +61,7 @@ class Reading:
         # The key flags are about columns, and plain text has none.
         survey = Survey(rows, Source(()) if account.format == "text" else self._source)
         if survey.shape is None:
-            title = "the first row must name the columns, with no title above it; " if account.format == "csv" else ""
-            raise BadFileError((title if survey.rows else "") + survey.failure())
+            raise BadFileError(survey.failure(has_header=account.format == "csv"))
         account.shape = str(survey.shape)
         for line, value in itertools.chain(survey.rows, rows):
             try:

@@ -41,7 +41,7 @@ class Survey:
                 break
         self.shape = max(votes, key=votes.__getitem__, default=None)
 
-    def failure(self) -> str:
+    def failure(self, has_header: bool) -> str:
         """Why no shape was found."""
         if not self.rows:
             return "it holds no records."
@@ -50,9 +50,10 @@ class Survey:
             return f"no usable record; line {line}: {value if isinstance(value, BadRecordError) else 'no columns'}."
         source = self._source
         flags = {"--text-key": source.text_key, "--input-key": source.input_key, "--output-key": source.output_key}
-        if given := " ".join(f"{flag} {shlex.quote(key)}" for flag, key in flags.items() if key):
-            return f"no row fits {given}. {self.advice()}"
-        return f"found no text, dialogue, or prompt with an answer under the usual names. {self.advice()}"
+        given = " ".join(f"{flag} {shlex.quote(key)}" for flag, key in flags.items() if key)
+        cause = f"no row fits {given}" if given else "found no text, dialogue, or prompt with an answer"
+        title = " The first row must be the header: remove any title above it." if has_header else ""
+        return f"{cause}.{title} {self.advice()}"
 
     def advice(self) -> str:
         """The columns found, and the flags that are most likely meant."""
