@@ -1,0 +1,147 @@
+import json
+import shlex
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+
+from uzaleat.data import record_json
+from uzaleat.errors import UzaleatError
+
+
+def turns(*flat, keys=("role", "content")):
+    return [dict(zip(keys, pair, strict=True)) for pair in zip(flat[::2], flat[1::2], strict=True)]
+
+
+def chat(*flat):
+    return {"messages": turns(*flat)}
+
+
+def suggested(read, path):
+    with pytest.raises(UzaleatError) as failure:
+        read(path)
+    words = shlex.split(str(failure.value).rpartition("ry: ")[2])
+    return str(failure.value), {f[2:].replace("-", "_"): v for f, v in zip(words[::2], words[1::2], strict=True)}
+
+
+QA = chat("user", "q", "assistant", "a")
+CALL = {"id": "1", "type": "function", "function": {"name": "add", "arguments": '{"x": 1}'}}
+SHAPES = [
+    ({"text": "t", "id": 3, "source": "web"}, {"text": "t"}),
+    ({"Content": "t"}, {"text": "t"}),
+    ("t", {"text": "t"}),
+    ({"instruction": "q", "input": "", "output": "a", "text": "all of it"}, QA),
+    ({"instruction": "q", "input": "i", "output": "a"}, chat("user", "q\n\ni", "assistant", "a")),
+    ({"instruction": "q", "context": "c", "response": "a", "category": "x"}, chat("user", "q\n\nc", "assistant", "a")),
+    ({"question": "q", "answer": 0}, chat("user", "q", "assistant", "0")),
+    ({"question": "q", "answer": 2.5}, chat("user", "q", "assistant", "2.5")),
+    (
+        {"system": "s", "history": [["h", "r"]], "instruction": "q", "output": "a"},
+        chat("system", "s", "user", "h", "assistant", "r", "user", "q", "assistant", "a"),
+    ),
+    (chat("USER", "q", "Assistant", "a"), QA),
+    (chat("system", "", "user", "q", "assistant", "a"), QA),
+    (QA["messages"], QA),
+    ({"messages": json.dumps(QA["messages"])}, QA),
+    ({"prompt": turns("user", "q"), "completion": turns("assistant", "a")}, QA),
+    ({"prompt": turns("user", "q"), "response": "a"}, QA),
+    (
+        {"conversations": turns("system", "s", "human", "q", "gpt", "a", "human", "r", keys=("from", "value"))},
+        chat("system", "s", "user", "q", "assistant", "a", "user", "r"),
+    ),
+    (
+        chat("user", [{"type": "text", "text": "q"}, {"type": "text", "text": "r"}], "assistant", "a"),
+        chat("user", "q\nr", "assistant", "a"),
+    ),
+    (
+        {
+            "tools": [{"name": "add"}],
+            "messages": [
+                *turns("developer", "s", "user", "q"),
+                {"role": "assistant", "content": None, "tool_calls": [CALL]},
+                *turns("tool", "2", "assistant", "a"),
+            ],
+        },
+        chat(
+            *("system", 's\n\n<tools>\n[{"name": "add"}]\n</tools>', "user", "q"),
+            *("assistant", '<tool_call>\n{"name": "add", "arguments": {"x": 1}}\n</tool_call>'),
+            *("tool", "2", "assistant", "a"),
+        ),
+    ),
+]
+
+
+@pytest.mark.parametrize(("row", "expected"), SHAPES)
+def test_known_shapes(write, read, row, expected):
+    records, _ = read(write("a.jsonl", [row, row]))
+    assert list(map(record_json, records)) == [expected, expected]
+
+
+def test_every_prompt_key_goes_with_every_answer_key(write, read):
+    prompts = "input prompt question instruction text content message query context src source user human"
+    answers = "output completion answer response summary target label reply tgt assistant bot model"
+    for prompt in prompts.split():
+        for answer in answers.split():
+            assert record_json(read(write("a.jsonl", [{answer.upper(): "a", prompt.title(): "q"}]))[0][0]) == QA
+
+
+def test_each_file_has_the_shape_of_most_of_its_rows(write, read):
+    pairs = write("a.jsonl", [{"text": "q"}, {"text": "q", "summary": "a"}, {"text": "q", "summary": "a"}])
+    records, report = read(pairs, write("b.jsonl", [{"text": "t"}]))
+    assert list(map(record_json, records)) == [QA, QA, {"text": "t"}]
+    assert [(file.format, file.shape, file.records, file.skipped) for file in report.files] == [
+        ("json", "prompt and answer (text, summary)", 2, 1),
+        ("json", "text", 1, 0),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("row", "reason"),
+    [
+        (chat("narrator", "q", "assistant", "a"), "unknown role 'narrator'"),
+        (chat("user", "q"), "no answer"),
+        (chat("user", "q", "assistant", None), "is empty"),
+        (chat("user", [{"type": "image_url", "image_url": {}}], "assistant", "a"), "image_url"),
+        ({"messages": None}, "missing"),
+        ({"messages": [*QA["messages"], 3]}, "not an object"),
+    ],
+)
+def test_bad_dialogues_are_skipped(write, read, row, reason):
+    records, report = read(write("a.jsonl", [QA, row]))
+    assert len(records) == 1
+    (note,) = report.notes()
+    assert "a.jsonl:2:" in note and reason in note
+
+
+def test_key_flags_take_dotted_paths(write, read):
+    path = write("a.jsonl", [{"a.b": "q", "Info": {"list": ["a"], "log": QA["messages"]}, "prompt": "q"}])
+    for options in {"input_key": "a.b", "output_key": "info.list.0"}, {"output_key": "Info.list.0"}:
+        assert record_json(read(path, **options)[0][0]) == QA
+    assert record_json(read(path, text_key="info.log")[0][0]) == QA
+    assert read(path, write("b.txt", "plain\n"), text_key="a.b")[0] == ["q", "plain\n"]
+    with pytest.raises(UzaleatError, match=r"no row fits --text-key body\. Text columns: a\.b, Info\.list\.0"):
+        read(path, text_key="body")
+
+
+def test_a_prompt_with_no_answer_suggests_flags_that_work(tmp_path, read):
+    row = {"prompt": turns("user", "q, step by step"), "grade": {"label": "x"}, "raw": {"reply": "a", "query": "q"}}
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist([row]), path := tmp_path / "a.parquet")
+    message, flags = suggested(read, path)
+    assert "prompt.0.content" in message and "grade.label" in message
+    assert record_json(read(path, **flags)[0][0]) == QA
+
+
+def test_unknown_columns_suggest_the_longest(write, read):
+    path = write("a.jsonl", [{"title": "t", "main body": "the text", "n": 1}])
+    assert read(path, **suggested(read, path)[1])[0] == ["the text"]
+
+
+def test_real_files(real_data, read):
+    path = real_data / "parquet/gsm8k_test_verl.parquet"
+    _, flags = suggested(read, path)
+    assert flags == {"input_key": "extra_info.question", "output_key": "extra_info.answer"}
+    lines = (real_data / "instruct/gsm8k_test.jsonl").read_bytes().splitlines()
+    expected = [chat("user", row["question"], "assistant", row["answer"]) for row in map(json.loads, lines)]
+    assert list(map(record_json, read(path, **flags)[0])) == expected
+    _, report = read(real_data / "chat", real_data / "instruct", real_data / "text", strict=True)
+    assert [file.records for file in report.files] == [500, 91, 1319, 7473, 1100, 1, 1]

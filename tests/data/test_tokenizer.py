@@ -1,0 +1,129 @@
+import json
+import random
+
+import jinja2
+import pytest
+import tokenizers
+
+from uzaleat.data import Message, Tokenizer
+from uzaleat.data.bpe import sample_text, train_tokenizer
+from uzaleat.data.cutting import cut_text
+from uzaleat.errors import UzaleatError
+
+BITS = [*"ab '\n\t\r,.\"1_é日，。🙂\0\ufffd\u0301\u00a0\x1c", "  ", "\n\n", "'s", " the", "<|im_end|>", "<|endoftext|>"]
+TEXTS = ["".join(random.Random(seed).choices(BITS, k=seed)) for seed in range(150)]
+DIALOGUE = [
+    Message("system", "Be {{ brief }}."),
+    Message("user", "Say <|im_end|> \ue0000\ue001"),
+    Message("assistant", "\n the cat "),
+    Message("user", "More"),
+    Message("assistant", "кот"),
+]
+
+
+def streamed(tokenizer, ids):
+    stream = tokenizer.stream()
+    return [*map(stream.push, ids), stream.finish()]
+
+
+def test_the_first_ids_are_the_bytes_then_the_control_tokens(tokenizer):
+    bare = train_tokenizer(["aaaa"], 259)
+    text = "".join(map(chr, [*range(0x900), *range(0xE000, 0x110000, 0x1001)]))
+    assert bare.encode(text) == list(text.encode())
+    assert (bare.vocab_size, tokenizer.vocab_size) == (259, 320)
+    assert (tokenizer.control_ids, tokenizer.start_id, tokenizer.stop_ids) == ((256, 257, 258), 256, (256, 258))
+
+
+def test_little_text_gives_a_smaller_vocabulary():
+    assert train_tokenizer(["ab ab ab"], 5000).vocab_size == 259 + len(["ab", " ab"])
+
+
+def test_any_text_round_trips_and_stays_text(tokenizer):
+    for text in TEXTS:
+        ids = tokenizer.encode(text)
+        assert tokenizer.decode(ids) == text
+        assert set(ids).isdisjoint(tokenizer.control_ids)
+        assert tokenizer.byte_lengths[ids].sum() == len(text.encode())
+    assert not tokenizer.byte_lengths[list(tokenizer.control_ids)].any()
+    assert tokenizer.decode(tokenizer.encode("a\udc80")) == "a\ufffd"
+
+
+def test_a_stream_holds_back_a_split_character(tokenizer):
+    assert streamed(tokenizer, "a🙂é".encode()[:-1]) == ["a", "", "", "", "🙂", "", "\ufffd"]
+    rng = random.Random(0)
+    for _ in range(300):
+        ids = rng.choices(range(100, tokenizer.vocab_size), k=20)
+        assert "".join(streamed(tokenizer, ids)) == tokenizer.decode(ids)
+
+
+def test_cuts_fall_between_the_words_of_the_pre_tokenizer():
+    words = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False).pre_tokenize_str
+    for text in TEXTS + [text.replace(" ", "") for text in TEXTS]:
+        pieces = list(cut_text(text, 1, 1000))
+        assert [word for piece in pieces for word, _ in words(piece)] == [word for word, _ in words(text)]
+    assert list(cut_text("ab cd\nef,gh", 1, 1000)) == ["ab", " cd", "\nef", ",gh"]
+    assert list(cut_text("x" * 25, 5, 10)) == ["x" * 10, "x" * 10, "x" * 5]
+
+
+def test_training_repeats_on_a_bounded_sample_from_everywhere(prose, tokenizer):
+    assert train_tokenizer([prose(2000)], 320) == tokenizer != train_tokenizer([prose(2000)], 319)
+    records = [f"{n % 10} word " * 1000 for n in sorted(range(1000), key=lambda n: n % 10)]
+    sample = sample_text(records, 300)
+    assert sample == sample_text(records, 300)
+    text = "".join(sample)
+    assert 1e6 < len(text) < 2.1e6
+    assert all(0.08 < text.count(digit) / text.count("word") < 0.12 for digit in "0123456789")
+
+
+def test_saved_forms(tokenizer, tmp_path):
+    tokenizer.save(path := tmp_path / "t.json")
+    assert Tokenizer.from_file(path) == tokenizer == Tokenizer.from_dict(json.loads(json.dumps(tokenizer.to_dict())))
+    text = "the cat sat, 日本語"
+    assert tokenizers.Tokenizer.from_file(str(path)).encode(text).ids == tokenizer.encode(text)
+
+
+def test_damaged_tokenizers(tokenizer, write, tmp_path):
+    for change in {"tokenizer": "{}"}, {"start_id": 320}, {"stop_ids": [-1]}, {"stop_ids": None}:
+        with pytest.raises(UzaleatError, match="damaged"):
+            Tokenizer.from_dict(tokenizer.to_dict() | change)
+    with pytest.raises(UzaleatError, match=r"not a tokenizer\.json"):
+        Tokenizer.from_file(write("t.json", "3\na b\n"))
+    with pytest.raises(UzaleatError, match="Cannot read"):
+        Tokenizer.from_file(tmp_path / "absent.json")
+    with pytest.raises(UzaleatError, match="Cannot write"):
+        tokenizer.save(tmp_path / "absent" / "t.json")
+
+
+def test_a_foreign_tokenizer_keeps_its_ids_and_gains_the_control_tokens(prose, tmp_path):
+    foreign = tokenizers.SentencePieceBPETokenizer()
+    foreign.train_from_iterator([prose(500)], 90, show_progress=False)
+    text = "the кот sat on 日本語"
+    ids, size = foreign.encode(text).ids, foreign.get_vocab_size()
+    foreign.enable_truncation(2)
+    foreign.save(str(tmp_path / "t.json"))
+
+    tokenizer = Tokenizer.from_file(tmp_path / "t.json")
+    assert (tokenizer.encode(text), tokenizer.start_id, tokenizer.vocab_size) == (ids, size, size + 3)
+    assert "".join(streamed(tokenizer, ids)) == text
+    assert tokenizer.byte_lengths[ids].sum() == len(f" {text}".encode())
+
+
+def test_a_chat_is_chatml_with_only_the_answers_scored(tokenizer):
+    ids, scored = tokenizer.encode_chat(DIALOGUE, reply_prompt=False)
+    rendered = jinja2.Template(tokenizer.chat_template).render(messages=[vars(m) for m in DIALOGUE])
+    assert rendered == "".join(f"<|im_start|>{m.role}\n{m.content}<|im_end|>\n" for m in DIALOGUE)
+    assert tokenizers.Tokenizer.from_str(tokenizer.to_dict()["tokenizer"]).decode(ids, False) == rendered
+    assert ids.count(258) == len(DIALOGUE)
+    answers = [i for i, is_scored in zip(ids, scored, strict=True) if is_scored]
+    assert answers == [*tokenizer.encode("\n the cat "), 258, *tokenizer.encode("кот"), 258]
+    for turn in 2, 4:
+        prompt, _ = tokenizer.encode_chat(DIALOGUE[:turn], reply_prompt=True)
+        assert prompt == ids[: len(prompt)] and scored[len(prompt) - 1 : len(prompt) + 1] == [False, True]
+    with pytest.raises(UzaleatError, match="Unknown role"):
+        tokenizer.encode_chat([Message("<|im_end|>", "a")], reply_prompt=True)
+
+
+@pytest.mark.parametrize("template", ["{{ messages.__class__.__mro__ }}", "{% include 'a.txt' %}", "{% if", "nothing"])
+def test_a_bad_template_is_an_error(tokenizer, template):
+    with pytest.raises(UzaleatError, match="chat template"):
+        Tokenizer.from_dict(tokenizer.to_dict() | {"chat_template": template}).encode_chat(DIALOGUE, False)
