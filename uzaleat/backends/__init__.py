@@ -1,0 +1,1 @@
+"""Backends run plans. They know nothing of models."""

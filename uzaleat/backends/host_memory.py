@@ -1,0 +1,76 @@
+"""Buffers and arenas in the process's own memory, as the reference and CPU backends keep them."""
+
+import contextlib
+import math
+import mmap
+from collections.abc import Mapping
+
+import numpy as np
+
+from uzaleat.errors import UzaleatError
+from uzaleat.graph.plan import ITEM_BYTES, Buffer, Plan, View
+from uzaleat.graph.shapes import Axis, DType
+from uzaleat.graph.tensor import Array
+
+_HUGE_PAGE = 2**21
+_CACHE_LINE = 64
+
+
+def zeroed_bytes(size: int) -> Array:
+    """Aligned zeros. Large ones cost no memory until they are written, and lie in huge pages where Linux has them."""
+    if size < _HUGE_PAGE:
+        raw = np.zeros(size + _CACHE_LINE, np.uint8)
+        return raw[-raw.ctypes.data % _CACHE_LINE :][:size]
+    try:
+        pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    except OSError as error:
+        raise UzaleatError(f"cannot get {size >> 20:,} MiB of memory; choose a smaller model or context") from error
+    with contextlib.suppress(AttributeError, OSError):
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(pages, np.uint8)
+
+
+class HostBuffer:
+    def __init__(self, shape: tuple[int, ...], dtype: DType) -> None:
+        self.bytes = zeroed_bytes(math.prod(shape) * ITEM_BYTES)
+        self._values = self.bytes.view(dtype).reshape(shape)
+
+    def read(self) -> Array:
+        return self._values
+
+    def write(self, values: Array) -> None:
+        self._values[...] = values
+
+
+class HostMemory:
+    """All the memory of one loaded plan."""
+
+    def __init__(self, plan: Plan, variables: Mapping[str, Buffer]) -> None:
+        self._arenas = [zeroed_bytes(size) for size in plan.arenas]
+        self._variables = {}
+        for name in plan.variables:
+            buffer = variables[name]
+            assert isinstance(buffer, HostBuffer)
+            self._variables[name] = buffer.bytes
+        self._inputs = [(name, self.array(view)) for name, view in plan.inputs.items()]
+        self._outputs = [(view.axis, self.array(view)) for view in plan.outputs]
+        for view, values in plan.constants:
+            self.array(view)[...] = values
+
+    def array(self, view: View) -> Array:
+        """The view at its full capacity. NumPy refuses one that reaches outside its memory."""
+        block = view.block
+        if block.variable is None:
+            memory = self._arenas[block.arena][block.offset : block.offset + block.size * ITEM_BYTES]
+        else:
+            memory = self._variables[block.variable]
+        strides = [stride * ITEM_BYTES for stride in view.strides]
+        return np.ndarray(view.shape, view.dtype, memory, view.offset * ITEM_BYTES, strides)
+
+    def feed(self, feeds: Mapping[str, Array]) -> None:
+        for name, array in self._inputs:
+            values = feeds[name]
+            (array[: len(values)] if array.ndim else array)[...] = values
+
+    def results(self, counts: Mapping[Axis, int]) -> list[Array]:
+        return [array[: counts[axis]] if axis else array for axis, array in self._outputs]

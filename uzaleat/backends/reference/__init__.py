@@ -1,0 +1,52 @@
+"""The NumPy backend. It is slow, and it defines what every other backend must compute."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from uzaleat.backends.host_memory import HostBuffer, HostMemory
+from uzaleat.graph.plan import Buffer, Instruction, Limits, Plan
+from uzaleat.graph.shapes import Axis, DType
+from uzaleat.graph.tensor import Array, ShapedOp
+
+
+class _ReferenceProgram:
+    def __init__(self, plan: Plan, variables: Mapping[str, Buffer]) -> None:
+        self._instructions = plan.instructions
+        self._memory = HostMemory(plan, variables)
+
+    def run(self, feeds: Mapping[str, Array], counts: Mapping[Axis, int]) -> list[Array]:
+        self._memory.feed(feeds)
+        with np.errstate(all="ignore"):
+            for instruction in self._instructions:
+                self._execute(instruction, counts)
+        return self._memory.results(counts)
+
+    def _execute(self, instruction: Instruction, counts: Mapping[Axis, int]) -> None:
+        arrays = [
+            self._memory.array(view)[: view.live_shape(counts)[0]] if view.axis else self._memory.array(view)
+            for view in instruction.views
+        ]
+        inputs, outputs = arrays[: len(instruction.inputs)], arrays[len(instruction.inputs) :]
+        op = instruction.op
+        if isinstance(op, ShapedOp):
+            op = op.with_shape(outputs[0].shape)
+        try:
+            results = op.reference(*inputs)
+        except IndexError:
+            raise instruction.index_error() from None
+        for output, result in zip(outputs, results if isinstance(results, tuple) else [results], strict=True):
+            output[...] = output + result if instruction.accumulate else result
+
+
+class ReferenceBackend:
+    name = "reference"
+
+    def __init__(self, limits: Limits | None = None) -> None:
+        self.limits = limits or Limits()
+
+    def allocate(self, shape: tuple[int, ...], dtype: DType) -> HostBuffer:
+        return HostBuffer(shape, dtype)
+
+    def load(self, plan: Plan, variables: Mapping[str, Buffer]) -> _ReferenceProgram:
+        return _ReferenceProgram(plan, variables)

@@ -1,0 +1,153 @@
+"""From a fused graph to instructions: views become strides, and results go straight to where they are wanted."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from uzaleat.graph.fusion import ADD, COPY, ZERO, Map, MapReduce
+from uzaleat.graph.ops.indexing import ScatterAdd
+from uzaleat.graph.ops.leaves import Constant, Input, Number, Variable
+from uzaleat.graph.ops.updates import AddTo
+from uzaleat.graph.ops.views import Broadcast, Concat, Reshape, Slice, Transpose
+from uzaleat.graph.plan import Block, Instruction, Plan, View, dense_strides
+from uzaleat.graph.shapes import Axis, Shape, broadcast_shapes, symbolic_axis
+from uzaleat.graph.tensor import Layout, Node, Tensor, nodes_behind
+
+_VIEW_OPS = Reshape | Broadcast | Transpose | Slice
+
+
+class _Lowering:
+    def __init__(
+        self, outputs: Sequence[Tensor], effects: Sequence[Node], capacities: Mapping[Axis, int], chunked: Axis | None
+    ) -> None:
+        self.capacities, self.chunked = capacities, chunked
+        self.plan = Plan([], {}, [], [], {}, list(capacities))
+        self.views: dict[Tensor, View] = {}
+        self.wanted: dict[Tensor, View] = {}  # where a result should be written, to save a copy
+        self.added: set[Tensor] = set()  # results that are added to their place
+
+        nodes = nodes_behind([*(tensor.node for tensor in outputs), *effects])
+        self.uses = Counter([*outputs, *(tensor for node in nodes for tensor in node.inputs)])
+        for tensor in outputs:
+            self.plan.outputs.append(self.fresh(tensor, pinned=True))
+            self.offer(tensor, self.plan.outputs[-1])
+        for node in reversed(nodes):
+            self.offer_places(node)
+        for node in nodes:
+            self.lower(node)
+        for tensor, view in zip(outputs, self.plan.outputs, strict=True):
+            self.copy(self.views[tensor], view, tensor.node)
+
+    def sized(self, shape: Shape) -> tuple[int, ...]:
+        return tuple(self.capacities[dim] if isinstance(dim, Axis) else dim for dim in shape)
+
+    def fresh(self, tensor: Tensor, pinned: bool = False, variable: str | None = None) -> View:
+        shape = self.sized(tensor.shape)
+        return View(Block(math.prod(shape), variable, pinned), shape, dense_strides(shape), tensor.dtype, tensor.axis)
+
+    def variable(self, tensor: Tensor) -> View:
+        op = tensor.node.op
+        assert isinstance(op, Variable)
+        return self.plan.variables.setdefault(op.name, self.fresh(tensor, variable=op.name))
+
+    def offer(self, tensor: Tensor, place: View, add: bool = False) -> None:
+        """Has the op that makes `tensor` write it to `place`, if it can."""
+        op = tensor.node.op
+        if tensor in self.wanted or tensor.dtype != place.dtype or (add and self.uses[tensor] > 1):
+            return
+        if isinstance(op, Reshape):
+            (source,) = tensor.node.inputs
+            if (reshaped := place.reshaped(self.sized(source.shape))) is not None:
+                self.offer(source, reshaped, add)
+        elif tensor.node.inputs and not isinstance(op, _VIEW_OPS) and place.lies(op.writes) and op.accumulates >= add:
+            self.wanted[tensor] = place
+            if add:
+                self.added.add(tensor)
+
+    def offer_places(self, node: Node) -> None:
+        if isinstance(node.op, AddTo):
+            self.offer(node.inputs[1], self.variable(node.inputs[0]), add=True)
+        elif isinstance(node.op, Concat):
+            whole = self.wanted.setdefault(node.outputs[0], self.fresh(node.outputs[0]))
+            for part, cut in zip(node.inputs, node.op.slices(node.inputs), strict=True):
+                self.offer(part, whole.sliced(cut.axis, cut.start, cut.stop))
+
+    def copy(self, source: View, target: View, node: Node) -> None:
+        if source != target:
+            self.plan.instructions.append(
+                Instruction(Map(COPY, target.dtype), (source,), (target,), False, node.origin)
+            )
+
+    def laid(self, tensor: Tensor, layout: Layout, node: Node) -> View:
+        """A view of `tensor` that lies as `layout` asks. A copy serves later readers too."""
+        if not self.views[tensor].lies(layout):
+            source, self.views[tensor] = self.views[tensor], self.fresh(tensor)
+            self.copy(source, self.views[tensor], node)
+        return self.views[tensor]
+
+    def lower(self, node: Node) -> None:
+        if not node.inputs and not isinstance(node.op, Map | MapReduce):
+            self.views[node.outputs[0]] = self.leaf(node.outputs[0])
+        elif isinstance(node.op, _VIEW_OPS):
+            self.views[node.outputs[0]] = self.view(node)
+        elif isinstance(node.op, Concat):
+            whole = self.views[node.outputs[0]] = self.wanted[node.outputs[0]]
+            for part, cut in zip(node.inputs, node.op.slices(node.inputs), strict=True):
+                self.copy(self.views[part], whole.sliced(cut.axis, cut.start, cut.stop), node)
+        elif isinstance(node.op, AddTo):
+            variable, value = (self.views[tensor] for tensor in node.inputs)
+            if value.block is not variable.block:
+                self.plan.instructions.append(Instruction(Map(ADD), (variable, value), (variable,)))
+        else:
+            self.kernel(node)
+
+    def leaf(self, tensor: Tensor) -> View:
+        op = tensor.node.op
+        if isinstance(op, Variable):
+            return self.variable(tensor)
+        view = self.fresh(tensor, pinned=True)
+        if isinstance(op, Input):
+            return self.plan.inputs.setdefault(op.name, view)
+        assert isinstance(op, Number | Constant)
+        with np.errstate(over="ignore"):
+            self.plan.constants.append((view, op.array if isinstance(op, Constant) else np.array(op.number, "float32")))
+        return view
+
+    def view(self, node: Node) -> View:
+        op, source, result = node.op, self.views[node.inputs[0]], node.outputs[0]
+        if isinstance(op, Slice):
+            return source.sliced(op.axis, op.start, op.stop)
+        if isinstance(op, Transpose):
+            return source.transposed(op.first, op.second)
+        shape = self.sized(result.shape)
+        if isinstance(op, Broadcast):
+            return source.broadcast(shape, result.axis)
+        reshaped = source.reshaped(shape) or self.laid(node.inputs[0], Layout.DENSE, node).reshaped(shape)
+        assert reshaped is not None
+        return reshaped
+
+    def kernel(self, node: Node) -> None:
+        op = node.op
+        inputs = [self.laid(tensor, op.reads, node) for tensor in node.inputs]
+        if isinstance(op, Map | MapReduce):
+            shape = broadcast_shapes(*(tensor.shape for tensor in node.inputs))
+            inputs = [view.broadcast(self.sized(shape), symbolic_axis(shape)) for view in inputs]
+        outputs = tuple(self.wanted.get(tensor) or self.fresh(tensor) for tensor in node.outputs)
+        self.views.update(zip(node.outputs, outputs, strict=True))
+
+        accumulate = bool(self.added.intersection(node.outputs))
+        sums_chunks = self.chunked in {view.axis for view in inputs} - {view.axis for view in outputs} - {None}
+        if not accumulate and (sums_chunks or isinstance(op, ScatterAdd)):
+            assert op.accumulates
+            self.plan.instructions.append(Instruction(Map(ZERO), (), outputs, False, node.origin))
+            accumulate = True
+        self.plan.instructions.append(Instruction(op, tuple(inputs), outputs, accumulate, node.origin))
+
+
+def lower(
+    outputs: Sequence[Tensor], effects: Sequence[Node], capacities: Mapping[Axis, int], chunked: Axis | None
+) -> Plan:
+    """Instructions whose blocks have no place yet. Sums over the `chunked` axis accumulate, ready to be cut up."""
+    return _Lowering(outputs, effects, capacities, chunked).plan

@@ -1,0 +1,35 @@
+"""The op table. Importing this package fills `OPS` and `FUNCTIONS`."""
+
+from uzaleat.graph.ops import (
+    activations,
+    attention,
+    creation,
+    dropout,
+    elementwise,
+    indexing,
+    leaves,
+    loss,
+    matmul,
+    norms,
+    reductions,
+    sequence,
+    updates,
+    views,
+)
+
+__all__ = [
+    "activations",
+    "attention",
+    "creation",
+    "dropout",
+    "elementwise",
+    "indexing",
+    "leaves",
+    "loss",
+    "matmul",
+    "norms",
+    "reductions",
+    "sequence",
+    "updates",
+    "views",
+]

@@ -1,0 +1,57 @@
+"""Activations that are made of primitives."""
+
+from uzaleat.graph.ops.elementwise import abs_, exp, log, maximum, minimum, sigmoid, sqrt, stop_gradient, where
+from uzaleat.graph.ops.leaves import Operand, as_tensor
+from uzaleat.graph.ops.reductions import max_, sum_
+from uzaleat.graph.public import public
+from uzaleat.graph.tensor import Tensor
+
+
+@public
+def relu(x: Operand) -> Tensor:
+    """`maximum(x, 0)`."""
+    return maximum(x, 0)
+
+
+@public
+def silu(x: Operand) -> Tensor:
+    """`x * sigmoid(x)`, also called swish."""
+    return x * sigmoid(x)
+
+
+@public
+def softplus(x: Operand) -> Tensor:
+    """`log(1 + exp(x))`, without overflow."""
+    x = as_tensor(x)
+    # Unlike relu, this has a slope of one half at zero, where a weight that starts at zero needs it.
+    return where(x < 0, 0, x) * 0.5 + relu(x) * 0.5 + log(1 + exp(-abs_(x)))
+
+
+@public
+def rsqrt(x: Operand) -> Tensor:
+    """`1 / sqrt(x)`."""
+    return 1 / sqrt(x)
+
+
+@public
+def clamp(x: Operand, low: Operand, high: Operand) -> Tensor:
+    """`x`, held between `low` and `high`."""
+    return minimum(maximum(x, low), high)
+
+
+def _below_peak(x: Tensor) -> Tensor:
+    return x - stop_gradient(max_(x, keepdims=True))
+
+
+@public
+def softmax(x: Tensor) -> Tensor:
+    """Probabilities along the last axis."""
+    weights = exp(_below_peak(x))
+    return weights / sum_(weights, keepdims=True)
+
+
+@public
+def log_softmax(x: Tensor) -> Tensor:
+    """Log-probabilities along the last axis."""
+    shifted = _below_peak(x)
+    return shifted - log(sum_(exp(shifted), keepdims=True))

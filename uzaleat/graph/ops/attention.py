@@ -1,0 +1,143 @@
+"""Attention within segments, and its key and value cache."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from uzaleat.graph.ops.leaves import require_float
+from uzaleat.graph.ops.sequence import segments_of
+from uzaleat.graph.origin import GraphError
+from uzaleat.graph.public import public
+from uzaleat.graph.shapes import Spec, fixed_length, show
+from uzaleat.graph.tensor import Array, CacheMaker, Gradients, Layout, Node, Op, Tensor
+
+MAX_HEAD_WIDTH = 1024
+
+
+@dataclass(frozen=True)
+class Sight:
+    """Which keys a query sees, and the factor on their scores."""
+
+    causal: bool
+    window: int  # keys this far away or further are hidden; 0 hides none
+    scale: float
+
+    def scores(self, q: Array, k: Array, first: int = 0) -> Array:
+        """[heads, queries, keys], for queries that start at position `first` and keys that start at 0."""
+        distance = first + np.arange(len(q))[:, None] - np.arange(len(k))
+        hidden = (self.causal & (distance < 0)) | (bool(self.window) & (abs(distance) >= self.window))
+        return np.where(hidden, -np.inf, self.scale * np.einsum("qhd,khd->hqk", q, _for_each_head(k, q)))
+
+    def attend(self, q: Array, k: Array, v: Array, first: int = 0) -> tuple[Array, Array]:
+        scores = self.scores(q, k, first)
+        log_sum = np.logaddexp.reduce(scores, axis=-1, keepdims=True)
+        return np.einsum("hqk,khd->qhd", np.exp(scores - log_sum), _for_each_head(v, q)), log_sum[..., 0].T
+
+
+def _for_each_head(shared: Array, q: Array) -> Array:
+    return shared.repeat(q.shape[1] // shared.shape[1], axis=1)
+
+
+def _spans(segments: Array) -> Iterator[slice]:
+    return (slice(start, start + length) for start, length, _, _ in segments)
+
+
+@dataclass(frozen=True)
+class Attention(Op):
+    """Gives the result, and the log of each query's summed weights, from which the gradient makes the scores again."""
+
+    sight: Sight
+
+    sequence = True
+
+    def infer(self, q: Tensor, k: Tensor, v: Tensor, segments: Tensor) -> list[Spec]:
+        return [Spec(q.shape), Spec(q.shape[:2])]
+
+    def gradient(self, node: Node, grad: Tensor) -> Gradients:
+        return [*AttentionGrad(self.sight).node(*node.inputs, *node.outputs, grad).outputs, None]
+
+    def for_inference(self, inputs: Sequence[Tensor], cache: CacheMaker | None) -> Tensor | None:
+        q, k, v, _ = inputs
+        if cache is None or not q.axis:
+            return None
+        return CachedAttention(self.sight)(*inputs, cache(k.shape[1:]), cache(v.shape[1:]))
+
+    def reference(self, q: Array, k: Array, v: Array, segments: Array) -> tuple[Array, Array]:
+        out, log_sum = np.zeros_like(q), np.zeros_like(q[..., 0])
+        for span in _spans(segments):
+            out[span], log_sum[span] = self.sight.attend(q[span], k[span], v[span])
+        return out, log_sum
+
+
+@dataclass(frozen=True)
+class AttentionGrad(Op):
+    sight: Sight
+
+    writes = Layout.ROWS
+
+    def infer(self, q: Tensor, k: Tensor, v: Tensor, *rest: Tensor) -> list[Spec]:
+        return [Spec(q.shape), Spec(k.shape), Spec(v.shape)]
+
+    def reference(
+        self, q: Array, k: Array, v: Array, segments: Array, out: Array, log_sum: Array, grad: Array
+    ) -> tuple[Array, Array, Array]:
+        def summed_over_groups(x: Array) -> Array:
+            return np.asarray(x.reshape(len(x), k.shape[1], -1, k.shape[2]).sum(2))
+
+        grad_q, grad_k, grad_v = np.zeros_like(q), np.zeros_like(k), np.zeros_like(v)
+        for span in _spans(segments):
+            weights = np.exp(self.sight.scores(q[span], k[span]) - log_sum[span].T[..., None])
+            grad_weights = np.einsum("qhd,khd->hqk", grad[span], _for_each_head(v[span], q))
+            grad_scores = self.sight.scale * weights * (grad_weights - (grad[span] * out[span]).sum(-1).T[..., None])
+            grad_q[span] = np.einsum("hqk,khd->qhd", grad_scores, _for_each_head(k[span], q))
+            grad_k[span] = summed_over_groups(np.einsum("hqk,qhd->khd", grad_scores, q[span]))
+            grad_v[span] = summed_over_groups(np.einsum("hqk,qhd->khd", weights, grad[span]))
+        return grad_q, grad_k, grad_v
+
+
+@dataclass(frozen=True)
+class CachedAttention(Op):
+    """Writes k and v to caches of shape [slots, positions, heads, D], then attends to all that a slot holds."""
+
+    sight: Sight
+
+    sequence = True
+
+    def infer(self, q: Tensor, *rest: Tensor) -> list[Spec]:
+        return [Spec(q.shape)]
+
+    def reference(self, q: Array, k: Array, v: Array, segments: Array, keys: Array, values: Array) -> Array:
+        out = np.zeros_like(q)
+        for span, (_, length, first, slot) in zip(_spans(segments), segments, strict=True):
+            end = first + length
+            if end > keys.shape[1]:
+                raise IndexError
+            keys[slot, first:end], values[slot, first:end] = k[span], v[span]
+            out[span], _ = self.sight.attend(q[span], keys[slot, :end], values[slot, :end], first)
+        return out
+
+
+@public
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, causal: bool = True, window: int = 0, scale: float | None = None
+) -> Tensor:
+    """Attention within each segment. `q` and the result are [tokens, heads, D].
+
+    `k` and `v` may have fewer heads, each shared by a group of queries. With a `window`, a token sees only those that
+    are fewer than `window` places away. `scale` is `1 / sqrt(D)` by default. Decoding keeps the cache for you.
+    """
+    require_float("attention", q, k, v)
+    got = f"got q {show(q.shape)}, k {show(k.shape)} and v {show(v.shape)}"
+    if len(q.shape) != 3 or len(k.shape) != 3 or k.shape != v.shape or q.shape[::2] != k.shape[::2]:
+        raise GraphError(f"attention takes q [tokens, heads, D], and k and v [tokens, key heads, D]; {got}")
+    heads, key_heads, width = (fixed_length(x.shape, axis, "attend") for x, axis in ((q, 1), (k, 1), (q, 2)))
+    if heads % key_heads:
+        raise GraphError(f"attention: the heads of q must be a multiple of those of k; {got}")
+    if width > MAX_HEAD_WIDTH:
+        raise GraphError(f"attention: a head can be {MAX_HEAD_WIDTH} wide; {got}")
+    if not 0 <= window < 2**31:
+        raise GraphError(f"attention: window cannot be {window}")
+    sight = Sight(causal, window, 1 / math.sqrt(width) if scale is None else float(scale))
+    return Attention(sight)(q, k, v, segments_of(q))

@@ -1,0 +1,43 @@
+"""Cross-entropy."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from uzaleat.graph.ops.indexing import check_ids
+from uzaleat.graph.shapes import Spec
+from uzaleat.graph.tensor import Array, Gradients, Layout, Node, Op, Tensor
+
+
+@dataclass(frozen=True)
+class CrossEntropy(Op):
+    """From logits [rows, V] and targets [rows], each row's loss and the log of its summed exponentials."""
+
+    reads = Layout.DENSE
+
+    def infer(self, logits: Tensor, targets: Tensor) -> list[Spec]:
+        return [Spec(targets.shape), Spec(targets.shape)]
+
+    def gradient(self, node: Node, grad: Tensor) -> Gradients:
+        return [CrossEntropyGrad()(*node.inputs, node.outputs[1], grad), None]
+
+    def reference(self, logits: Array, targets: Array) -> tuple[Array, Array]:
+        check_ids(targets, logits.shape[1])
+        peak = logits.max(-1)
+        log_sum = peak + np.log(np.exp(logits - peak[:, None]).sum(-1))
+        return log_sum - logits[np.arange(len(targets)), targets], log_sum
+
+
+@dataclass(frozen=True)
+class CrossEntropyGrad(Op):
+    reads = Layout.DENSE
+    overwrites = (0,)
+
+    def infer(self, logits: Tensor, targets: Tensor, log_sum: Tensor, grad: Tensor) -> list[Spec]:
+        return [Spec(logits.shape)]
+
+    def reference(self, logits: Array, targets: Array, log_sum: Array, grad: Array) -> Array:
+        result: Array = np.exp(logits - log_sum[:, None])
+        result[np.arange(len(targets)), targets] -= 1
+        result *= grad[:, None]
+        return result

@@ -1,0 +1,80 @@
+"""The segment table, and the ops that tell a token where it stands.
+
+A segment is a run of tokens from one document. Its row in the table is: start, length, first position, state slot.
+Segments lie end to end and cover the live tokens.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from uzaleat.graph.ops.creation import arange
+from uzaleat.graph.ops.elementwise import cos, exp, sin
+from uzaleat.graph.ops.leaves import Constant, Input, require_float
+from uzaleat.graph.ops.views import reshape
+from uzaleat.graph.origin import GraphError
+from uzaleat.graph.public import public
+from uzaleat.graph.shapes import Axis, Spec, fixed_length, show
+from uzaleat.graph.tensor import Array, Gradients, Layout, Node, Op, ShapedOp, Tensor
+
+SEGMENTS = Axis("segments")
+SEGMENT_TABLE = Input("segments", (SEGMENTS, 4), "int32")()
+
+
+def segments_of(x: Tensor) -> Tensor:
+    """The table for an activation. A tensor of fixed length is one segment."""
+    if not x.shape:
+        raise GraphError("expected a tensor whose first axis is the tokens, and got a single number")
+    return SEGMENT_TABLE if x.axis else Constant(np.array([[0, x.shape[0], 0, 0]], np.int32))()
+
+
+@dataclass(frozen=True)
+class Positions(ShapedOp):
+    sequence = True
+
+    def infer(self, segments: Tensor) -> list[Spec]:
+        return [Spec(self.shape, "int32")]
+
+    def reference(self, segments: Array) -> Array:
+        return np.array([first + i for _, length, first, _ in segments for i in range(length)], np.int32)
+
+
+@dataclass(frozen=True)
+class Rotate(Op):
+    """Turns channel i with channel i + D/2, in every head of x [tokens, heads, D]. cos and sin are [tokens, D/2]."""
+
+    direction: float
+
+    writes = Layout.ROWS
+    overwrites = (0,)
+
+    def infer(self, x: Tensor, cos: Tensor, sin: Tensor) -> list[Spec]:
+        return [Spec(x.shape)]
+
+    def gradient(self, node: Node, grad: Tensor) -> Gradients:
+        return [Rotate(-self.direction)(grad, *node.inputs[1:]), None, None]
+
+    def reference(self, x: Array, cos: Array, sin: Array) -> Array:
+        low, high = np.split(x, 2, axis=-1)
+        cos, sin = cos[:, None], self.direction * sin[:, None]
+        return np.concatenate([low * cos - high * sin, high * cos + low * sin], axis=-1)
+
+
+@public
+def positions(x: Tensor) -> Tensor:
+    """Each token's position in its segment, from 0, as whole numbers. `x` is the tokens or any activation."""
+    segments = segments_of(x)
+    return Positions(x.shape[:1])(segments)
+
+
+@public
+def rope(x: Tensor, base: float = 10000.0) -> Tensor:
+    """Rotary positions for `x` of shape [tokens, heads, D]. As in Llama, channel i pairs with channel i + D/2."""
+    require_float("rope", x)
+    if len(x.shape) != 3 or (width := fixed_length(x.shape, 2, "rotate")) % 2:
+        raise GraphError(f"rope takes [tokens, heads, D] with an even D, and got {show(x.shape)}")
+    if not 0 < base < np.inf:
+        raise GraphError(f"rope: base must be above zero, not {base}")
+    rates = exp(arange(width // 2) * float(-2 * np.log(base) / width))
+    angles = reshape(positions(x), (x.shape[0], 1)) * rates
+    return Rotate(1.0)(x, cos(angles), sin(angles))

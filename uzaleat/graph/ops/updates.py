@@ -1,0 +1,66 @@
+"""Ops that change variables. They have no outputs; a plan lists them as its effects."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from uzaleat.graph.ops.elementwise import Elementwise
+from uzaleat.graph.shapes import Spec
+from uzaleat.graph.tensor import Array, Layout, Node, Op, Tensor
+
+
+@dataclass(frozen=True)
+class AddTo(Op):
+    """`variable += value`. The value's kernel may do the adding early, so nothing else may read the variable."""
+
+    def infer(self, variable: Tensor, value: Tensor) -> list[Spec]:
+        return []
+
+    def reference(self, variable: Array, value: Array) -> tuple[()]:
+        variable += value
+        return ()
+
+
+@dataclass(frozen=True)
+class AdamW(Op):
+    """One step for one weight, which also clips and then clears its gradient. A norm that is not finite moves nothing.
+
+    `schedule` holds the rate, the weight decay, and the two bias corrections 1 - beta ** step.
+    """
+
+    beta1: float
+    beta2: float
+    clip: float  # the largest norm of all gradients together
+    lr: float  # a factor on the rate
+    decay: bool
+    eps: float = 1e-8
+
+    reads = Layout.DENSE
+
+    def infer(self, *inputs: Tensor) -> list[Spec]:
+        return []
+
+    def reference(
+        self, weight: Array, grad: Array, mean: Array, variance: Array, schedule: Array, norm: Array
+    ) -> tuple[()]:
+        if np.isfinite(norm):
+            rate, decay, correction1, correction2 = schedule
+            grad *= min(1, self.clip / (float(norm) + 1e-6))
+            mean += (1 - self.beta1) * (grad - mean)
+            variance += (1 - self.beta2) * (grad * grad - variance)
+            weight *= 1 - rate * self.lr * decay * self.decay
+            weight -= rate * self.lr / correction1 * mean / (np.sqrt(variance / correction2) + self.eps)
+        grad[...] = 0
+        return ()
+
+
+def add_to(variable: Tensor, value: Tensor) -> list[Node]:
+    """Adds each term of a sum apart, so that the kernel that makes a term can put it straight into the variable."""
+    effects, terms = [], [value]
+    while terms:
+        term = terms.pop()
+        if term.node.op == Elementwise("add") and all(part.shape == term.shape for part in term.node.inputs):
+            terms += reversed(term.node.inputs)
+        else:
+            effects.append(AddTo().node(variable, term))
+    return effects

@@ -1,0 +1,35 @@
+"""Where in a model's source a tensor was made, and the errors that point there."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Protocol
+
+from uzaleat.errors import UzaleatError
+
+
+class Origin(Protocol):
+    """A place in a model's source. Its `str` is FILE:LINE:COLUMN."""
+
+    def explain(self, message: str) -> str:
+        """The whole diagnostic for a fault at this place."""
+
+
+class GraphError(UzaleatError):
+    """Tensors or arguments that an op cannot take."""
+
+    def __init__(self, message: str, origin: Origin | None = None) -> None:
+        super().__init__(origin.explain(message) if origin else message)
+
+
+current_origin: ContextVar[Origin | None] = ContextVar("origin", default=None)
+
+
+@contextmanager
+def traced_at(origin: Origin | None) -> Iterator[None]:
+    """Marks the tensors that are built inside with `origin`."""
+    token = current_origin.set(origin)
+    try:
+        yield
+    finally:
+        current_origin.reset(token)

@@ -1,0 +1,144 @@
+"""A plan: a flat list of kernel calls on strided views of memory. This is all that a backend sees."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Protocol
+
+from uzaleat.graph.origin import GraphError, Origin
+from uzaleat.graph.shapes import Axis, DType
+from uzaleat.graph.tensor import Array, Layout, Op
+
+ITEM_BYTES = 4
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What fusion and the memory plan must keep to on a backend."""
+
+    alignment: int = 64  # bytes
+    arena_bytes: int = 2**62  # the largest single allocation
+    operands: int = 8  # of a fused program, with its output
+    program_values: int = 32  # its operands, numbers and steps together
+
+
+@dataclass(eq=False)
+class Block:
+    """Memory for one tensor: a named variable, or a place in an arena, which the memory plan gives it."""
+
+    size: int  # elements
+    variable: str | None = None
+    pinned: bool = False  # the host reads or writes it, so no other block may share its place
+    arena: int = -1
+    offset: int = -1  # bytes
+
+
+def dense_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+@dataclass(frozen=True)
+class View:
+    """A tensor within a block. With an `axis`, `shape[0]` is a capacity, for that axis's rows from `start` on."""
+
+    block: Block
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]  # elements
+    dtype: DType
+    axis: Axis | None = None
+    offset: int = 0  # elements
+    start: int = 0
+
+    def live_shape(self, counts: Mapping[Axis, int]) -> tuple[int, ...]:
+        if self.axis is None:
+            return self.shape
+        return (min(max(counts[self.axis] - self.start, 0), self.shape[0]), *self.shape[1:])
+
+    def _is_dense_from(self, first: int) -> bool:
+        pairs = list(zip(self.shape, self.strides, dense_strides(self.shape), strict=True))[first:]
+        return all(length == 1 or stride == dense for length, stride, dense in pairs)
+
+    def lies(self, layout: Layout) -> bool:
+        if layout is Layout.ANY or self._is_dense_from(0):
+            return True
+        if layout is Layout.ROWS:
+            return len(self.shape) > 1 and self._is_dense_from(1)
+        return layout is Layout.MATRIX and len(self.shape) == 2 and 1 in self.strides
+
+    def reshaped(self, shape: tuple[int, ...]) -> View | None:
+        """None if the strides do not allow it."""
+        if self._is_dense_from(0):
+            return replace(self, shape=shape, strides=dense_strides(shape))
+        if shape[:1] == self.shape[:1] and self._is_dense_from(1):
+            return replace(self, shape=shape, strides=self.strides[:1] + dense_strides(shape[1:]))
+        return None
+
+    def broadcast(self, shape: tuple[int, ...], axis: Axis | None) -> View:
+        kept = [0 if length == 1 else stride for length, stride in zip(self.shape, self.strides, strict=True)]
+        return replace(self, shape=shape, strides=(0,) * (len(shape) - len(kept)) + tuple(kept), axis=axis)
+
+    def sliced(self, axis: int, start: int, stop: int) -> View:
+        shape = (*self.shape[:axis], stop - start, *self.shape[axis + 1 :])
+        return replace(self, shape=shape, offset=self.offset + start * self.strides[axis])
+
+    def transposed(self, first: int, second: int) -> View:
+        order = [{first: second, second: first}.get(axis, axis) for axis in range(len(self.shape))]
+        return replace(self, shape=tuple(self.shape[i] for i in order), strides=tuple(self.strides[i] for i in order))
+
+
+@dataclass(frozen=True)
+class Instruction:
+    op: Op
+    inputs: tuple[View, ...]
+    outputs: tuple[View, ...]
+    accumulate: bool = False  # add to the output
+    origin: Origin | None = None
+
+    @property
+    def views(self) -> tuple[View, ...]:
+        return self.inputs + self.outputs
+
+    def index_error(self) -> GraphError:
+        shapes = " and ".join(str(list(view.shape)) for view in self.inputs if view.dtype == "float32")
+        return GraphError(f"an id or position lies outside its table, of shape {shapes}", self.origin)
+
+
+@dataclass
+class Plan:
+    instructions: list[Instruction]
+    inputs: dict[str, View]
+    outputs: list[View]
+    constants: list[tuple[View, Array]]
+    variables: dict[str, View]
+    axes: list[Axis]
+    arenas: list[int] = field(default_factory=list)  # bytes
+
+
+class Buffer(Protocol):
+    """A variable's memory on a device. It starts as zeros."""
+
+    def read(self) -> Array:
+        """The values. They may be the memory itself, and then change with it."""
+
+    def write(self, values: Array) -> None: ...
+
+
+class Program(Protocol):
+    """A plan that is loaded on a device."""
+
+    def run(self, feeds: Mapping[str, Array], counts: Mapping[Axis, int]) -> list[Array]:
+        """The live rows of each output, good until the next run. Feeds that the plan does not use are ignored."""
+
+
+class Backend(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def limits(self) -> Limits: ...
+
+    def allocate(self, shape: tuple[int, ...], dtype: DType) -> Buffer: ...
+
+    def load(self, plan: Plan, variables: Mapping[str, Buffer]) -> Program: ...

@@ -1,0 +1,30 @@
+"""The stages from a graph to a plan."""
+
+from collections.abc import Mapping, Sequence
+
+from uzaleat.graph.chunking import in_chunks
+from uzaleat.graph.fusion import fuse
+from uzaleat.graph.lowering import lower
+from uzaleat.graph.memory import place_blocks
+from uzaleat.graph.plan import Limits, Plan
+from uzaleat.graph.rewrite import merge_repeats, rewrite
+from uzaleat.graph.shapes import Axis
+from uzaleat.graph.tensor import Node, Tensor
+
+
+def make_plan(
+    outputs: Sequence[Tensor],
+    effects: Sequence[Node],
+    capacities: Mapping[Axis, int],
+    limits: Limits,
+    chunks: tuple[Axis, int] | None = None,
+) -> Plan:
+    """A plan that computes `outputs` and carries out `effects`. `chunks` is an axis to run so many rows at a time."""
+    outputs, effects = rewrite(outputs, effects, merge_repeats())
+    outputs, effects = fuse(outputs, effects, limits)
+    plan = lower(outputs, effects, capacities, chunks[0] if chunks else None)
+    if chunks:
+        axis, rows = chunks
+        plan.instructions = in_chunks(plan.instructions, axis, capacities[axis], rows)
+    place_blocks(plan, limits)
+    return plan

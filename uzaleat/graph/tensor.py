@@ -1,0 +1,163 @@
+"""Lazy tensors, and the ops and nodes that make them."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import Any, ClassVar, Self
+
+from numpy.typing import NDArray
+
+from uzaleat.graph.origin import GraphError, Origin, current_origin
+from uzaleat.graph.shapes import Axis, DType, Shape, Spec, check_shape, show, symbolic_axis
+
+Array = NDArray[Any]
+Gradients = Sequence["Tensor | None"]
+
+# Makes the state that a sequence op keeps between decode steps, from the shape that it keeps for one position.
+CacheMaker = Callable[[Shape], "Tensor"]
+
+OPS: dict[str, type[Op]] = {}
+FUNCTIONS: dict[str, Callable[..., Any]] = {}
+
+
+class Layout(Enum):
+    """How an op's kernels need an operand to lie in memory. The planner copies what lies otherwise."""
+
+    ANY = auto()
+    ROWS = auto()  # any stride along the first axis, dense after it
+    MATRIX = auto()  # dense, or two axes of which one is dense
+    DENSE = auto()
+
+
+@dataclass(frozen=True)
+class Op:
+    """An entry of the op table: shape rule, gradient and NumPy reference. Its fields are its fixed arguments.
+
+    Equal ops on the same inputs give the same result, which is how repeated work is found.
+    """
+
+    reads: ClassVar[Layout] = Layout.ROWS
+    writes: ClassVar[Layout] = Layout.DENSE
+    accumulates: ClassVar[bool] = False  # its kernels can add the result to what the output holds
+    overwrites: ClassVar[tuple[int, ...]] = ()  # inputs whose memory the first output may take
+    sequence: ClassVar[bool] = False  # it looks across the tokens of a segment
+
+    infer: ClassVar[Callable[..., Sequence[Spec]]]  # the outputs' shapes, from the input tensors
+    reference: ClassVar[Callable[..., Any]]  # the output arrays, from input arrays, in their precision
+
+    def __init_subclass__(cls) -> None:
+        if "reference" in vars(cls):
+            OPS[cls.__name__] = cls
+
+    def gradient(self, node: Node, grad: Tensor) -> Gradients:
+        """The gradient of each input, given that of the first output. Other outputs only serve this method."""
+        raise GraphError(f"{type(self).__name__} has no gradient", node.origin)
+
+    def for_inference(self, inputs: Sequence[Tensor], cache: CacheMaker | None) -> Tensor | None:
+        """What stands in for the first output outside training, if that differs. Decoding gives a `cache`."""
+        return None
+
+    def node(self, *inputs: Tensor) -> Node:
+        node = Node(self, inputs, current_origin.get())
+        specs = self.infer(*inputs)
+        for spec in specs:
+            check_shape(spec.shape)
+        node.outputs = tuple(Tensor(node, *spec) for spec in specs)
+        return node
+
+    def __call__(self, *inputs: Tensor) -> Tensor:
+        return self.node(*inputs).outputs[0]
+
+
+@dataclass(frozen=True)
+class ShapedOp(Op):
+    """An op that is told the shape of its output, since its inputs do not give it."""
+
+    shape: Shape
+
+    def with_shape(self, shape: Shape) -> Self:
+        return dataclasses.replace(self, shape=shape)
+
+
+@dataclass(eq=False)
+class Node:
+    """One use of an op."""
+
+    op: Op
+    inputs: tuple[Tensor, ...] = field(repr=False)
+    origin: Origin | None
+    outputs: tuple[Tensor, ...] = ()
+    serial: int = field(default_factory=itertools.count().__next__)  # nodes run in the order of their making
+
+
+def _operator(name: str, reflected: bool = False) -> Callable[[Tensor, Tensor | float], Tensor]:
+    def apply(self: Tensor, other: Tensor | float) -> Tensor:
+        result: Tensor = FUNCTIONS[name](other, self) if reflected else FUNCTIONS[name](self, other)
+        return result
+
+    return apply
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Tensor:
+    """A value that is not computed until it is read or a plan needs it. It equals only itself."""
+
+    node: Node
+    shape: Shape
+    dtype: DType
+
+    __array_ufunc__ = None  # so that a NumPy number on the left leaves the operator to us
+
+    __add__, __radd__ = _operator("add"), _operator("add", reflected=True)
+    __sub__, __rsub__ = _operator("subtract"), _operator("subtract", reflected=True)
+    __mul__, __rmul__ = _operator("multiply"), _operator("multiply", reflected=True)
+    __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", reflected=True)
+    __lt__, __gt__ = _operator("less"), _operator("less", reflected=True)
+    __le__, __ge__ = _operator("less_equal"), _operator("less_equal", reflected=True)
+    __matmul__ = _operator("matmul")
+    __pow__ = _operator("pow")
+
+    def __neg__(self) -> Tensor:
+        return self * -1
+
+    def __getitem__(self, key: int | slice | tuple[int | slice, ...]) -> Tensor:
+        from uzaleat.graph.ops.views import index
+
+        return index(self, key if isinstance(key, tuple) else (key,))
+
+    def __bool__(self) -> bool:
+        raise GraphError("cannot branch on a tensor, whose values come later; use where(condition, a, b)")
+
+    def __repr__(self) -> str:
+        return f"tensor({self.dtype} {show(self.shape)})"
+
+    @property
+    def axis(self) -> Axis | None:
+        """The first axis, if it is symbolic."""
+        return symbolic_axis(self.shape)
+
+    @property
+    def is_known(self) -> bool:
+        """Whether the values follow from constants alone."""
+        from uzaleat.graph.ops.leaves import Input, Variable
+
+        return not any(
+            isinstance(node.op, Input | Variable) or any(output.axis for output in node.outputs)
+            for node in nodes_behind([self.node])
+        )
+
+
+def nodes_behind(roots: Iterable[Node]) -> list[Node]:
+    """The roots and all that they need, in running order."""
+    seen = set(roots)
+    pending = list(seen)
+    while pending:
+        for tensor in pending.pop().inputs:
+            if tensor.node not in seen:
+                seen.add(tensor.node)
+                pending.append(tensor.node)
+    return sorted(seen, key=lambda node: node.serial)
