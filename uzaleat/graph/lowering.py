@@ -52,10 +52,15 @@ class _Lowering:
         assert isinstance(op, Variable)
         return self.plan.variables.setdefault(op.name, self.fresh(tensor, variable=op.name))
 
+    def sums_chunks(self, node: Node) -> bool:
+        return self.chunked in {x.axis for x in node.inputs} - {y.axis for y in node.outputs} - {None}
+
     def offer(self, tensor: Tensor, place: View, add: bool = False) -> None:
         """Has the op that makes `tensor` write it to `place`, if it can."""
         op = tensor.node.op
         if tensor in self.wanted or tensor.dtype != place.dtype or (add and self.uses[tensor] > 1):
+            return
+        if not add and self.sums_chunks(tensor.node):  # it is cleared before the loop, so its block must be its own
             return
         if isinstance(op, Reshape):
             (source,) = tensor.node.inputs
@@ -138,8 +143,7 @@ class _Lowering:
         self.views.update(zip(node.outputs, outputs, strict=True))
 
         accumulate = bool(self.added.intersection(node.outputs))
-        sums_chunks = self.chunked in {view.axis for view in inputs} - {view.axis for view in outputs} - {None}
-        if not accumulate and (sums_chunks or isinstance(op, ScatterAdd)):
+        if not accumulate and (self.sums_chunks(node) or isinstance(op, ScatterAdd)):
             assert op.accumulates
             self.plan.instructions.append(Instruction(Map(ZERO), (), outputs, False, node.origin))
             accumulate = True

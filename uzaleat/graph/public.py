@@ -21,7 +21,7 @@ _KINDS: dict[Any, tuple[str, Callable[[object], bool]]] = {
     int: ("a whole number", lambda value: isinstance(value, Integral) and not isinstance(value, bool)),
     bool: ("true or false", lambda value: isinstance(value, bool)),
     str: ("a string", lambda value: isinstance(value, str)),
-    types.NoneType: ("nothing", lambda value: value is None),
+    types.NoneType: ("nil", lambda value: value is None),
     object: ("anything", lambda value: True),
 }
 
@@ -48,7 +48,7 @@ def _describe_value(value: object, depth: int = 0) -> str:
         return f"[{', '.join(items + ['...'] * (len(items) < len(value)))}]"
     if isinstance(value, Tensor | Axis | Real | str):
         return repr(value)[:60]
-    return "nothing" if value is None else f"a {type(value).__name__.lower()}"
+    return "nil" if value is None else f"a {type(value).__name__.lower()}"
 
 
 def public(function: Function) -> Function:

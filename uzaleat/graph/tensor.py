@@ -44,6 +44,7 @@ class Op:
     writes: ClassVar[Layout] = Layout.DENSE
     accumulates: ClassVar[bool] = False  # its kernels can add the result to what the output holds
     overwrites: ClassVar[tuple[int, ...]] = ()  # inputs whose memory the first output may take
+    external: ClassVar[bool] = False  # its values come at run time, from the host or from a variable
     sequence: ClassVar[bool] = False  # it looks across the tokens of a segment
 
     infer: ClassVar[Callable[..., Sequence[Spec]]]  # the outputs' shapes, from the input tensors
@@ -67,6 +68,7 @@ class Op:
         for spec in specs:
             check_shape(spec.shape)
         node.outputs = tuple(Tensor(node, *spec) for spec in specs)
+        node.is_known = not self.external and all(x.is_known for x in inputs) and not any(y.axis for y in node.outputs)
         return node
 
     def __call__(self, *inputs: Tensor) -> Tensor:
@@ -91,6 +93,7 @@ class Node:
     inputs: tuple[Tensor, ...] = field(repr=False)
     origin: Origin | None
     outputs: tuple[Tensor, ...] = ()
+    is_known: bool = False
     serial: int = field(default_factory=itertools.count().__next__)  # nodes run in the order of their making
 
 
@@ -143,12 +146,7 @@ class Tensor:
     @property
     def is_known(self) -> bool:
         """Whether the values follow from constants alone."""
-        from uzaleat.graph.ops.leaves import Input, Variable
-
-        return not any(
-            isinstance(node.op, Input | Variable) or any(output.axis for output in node.outputs)
-            for node in nodes_behind([self.node])
-        )
+        return self.node.is_known
 
 
 def nodes_behind(roots: Iterable[Node]) -> list[Node]:

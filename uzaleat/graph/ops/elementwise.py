@@ -166,6 +166,13 @@ def where(condition: Operand, a: Operand, b: Operand) -> Tensor:
 @public
 def pow_(x: Operand, exponent: Operand) -> Tensor:
     """`x` to a power. Unless `exponent` is a plain whole number, `x` must not be negative."""
+    if not isinstance(x, Tensor) and not isinstance(exponent, Tensor):
+        try:
+            power = math.pow(x, exponent)
+        except (ValueError, OverflowError):
+            raise GraphError(f"pow({x}, {exponent}) is not a finite number") from None
+        whole = isinstance(x, int) and isinstance(exponent, int) and exponent >= 0 and abs(power) < 2**53
+        return Number(int(power) if whole else power)()
     if isinstance(exponent, Tensor) or not float(exponent).is_integer():
         return exp(exponent * log(x))
     if exponent < 0:

@@ -34,6 +34,8 @@ class _Named(Op):
     shape: Shape
     dtype: DType = "float32"
 
+    external = True
+
     def infer(self) -> list[Spec]:
         return [Spec(self.shape, self.dtype)]
 

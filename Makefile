@@ -1,0 +1,47 @@
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+export PATH := $(abspath $(BIN)):$(PATH)
+
+.PHONY: all demo test test-full lint bench docs clean
+
+# The install is editable, and rebuilds the kernels by itself when their sources change.
+all: $(VENV)/built
+	@ln -sf $(BIN)/uzaLEAT uzaLEAT
+
+$(VENV)/built: pyproject.toml
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet meson-python meson ninja
+	$(BIN)/pip install --quiet --no-build-isolation --editable .
+	touch $@
+
+$(VENV)/tested: $(VENV)/built
+	$(BIN)/pip install --quiet --no-build-isolation --editable '.[test]'
+	touch $@
+
+demo: all
+	@mkdir -p build/demo && rm -f build/demo/python.uleat
+	@$(BIN)/python -c 'from pydoc_data.topics import topics; print(*dict.fromkeys(topics.values()), sep="\n")' > build/demo/python.txt
+	./uzaLEAT train --data build/demo/python.txt --model build/demo/python.uleat --time 30s
+	./uzaLEAT generate --model build/demo/python.uleat --prompt 'The "for" statement' --max-tokens 120
+
+lint: $(VENV)/tested
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+test: all lint
+	$(BIN)/pytest -q -m 'not full'
+
+test-full: all lint
+	$(BIN)/pytest -q
+
+bench: $(VENV)/tested
+	$(BIN)/python benchmarks/training.py
+
+docs: $(VENV)/built
+	$(BIN)/python docs/generate.py
+
+clean:
+	rm -rf $(VENV) build dist uzaLEAT

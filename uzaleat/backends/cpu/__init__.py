@@ -1,0 +1,46 @@
+"""The CPU backend: C kernels on a thread pool."""
+
+import math
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+from uzaleat.backends.cpu.library import chosen_instruction_set, ffi, load_kernels
+from uzaleat.backends.cpu.program import CpuProgram
+from uzaleat.backends.host_memory import HostBuffer
+from uzaleat.errors import UzaleatError
+from uzaleat.graph.plan import Buffer, Limits, Plan
+from uzaleat.graph.shapes import DType
+
+MAX_THREADS = 1024
+
+
+def usable_cores() -> int:
+    """The cores that this process may use: those that it may run on, held to its container's share of time."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    try:
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        return min(cores, math.ceil(int(quota) / int(period)))
+    except (OSError, ValueError):
+        return cores
+
+
+class CpuBackend:
+    def __init__(self, threads: int | None = None, instruction_set: str | None = None) -> None:
+        self.threads = usable_cores() if threads is None else threads
+        if not 1 <= self.threads <= MAX_THREADS:
+            raise UzaleatError(f"--threads must be from 1 to {MAX_THREADS}, not {self.threads}")
+        self.instruction_set = instruction_set or chosen_instruction_set()
+        self.name = f"cpu ({self.instruction_set}, {self.threads} thread{'s' * (self.threads > 1)})"
+        self._kernels = load_kernels(self.instruction_set)
+        self.limits = Limits(operands=self._kernels.UZ_MAX_OPERANDS, program_values=self._kernels.UZ_MAX_VALUES)
+        pool = self._kernels.uz_pool_create(self.threads)
+        if not pool:
+            raise UzaleatError(f"cannot start {self.threads} threads; ask for fewer with --threads")
+        self._pool = ffi.gc(pool, self._kernels.uz_pool_destroy)
+
+    def allocate(self, shape: tuple[int, ...], dtype: DType) -> HostBuffer:
+        return HostBuffer(shape, dtype)
+
+    def load(self, plan: Plan, variables: Mapping[str, Buffer]) -> CpuProgram:
+        return CpuProgram(plan, variables, self._kernels, self._pool)

@@ -1,0 +1,150 @@
+"""How each op is put to its C kernel: which one, its operands' shapes, and its fixed arguments."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from uzaleat.graph.fusion import Map, MapReduce, MapSum, Recipe
+from uzaleat.graph.ops.attention import Attention, AttentionGrad, CachedAttention
+from uzaleat.graph.ops.dropout import Dropout
+from uzaleat.graph.ops.indexing import Gather, ScatterAdd
+from uzaleat.graph.ops.loss import CrossEntropy, CrossEntropyGrad
+from uzaleat.graph.ops.matmul import Contract, Matmul
+from uzaleat.graph.ops.norms import Normalize, NormalizeGrad
+from uzaleat.graph.ops.sequence import Positions, Rotate
+from uzaleat.graph.ops.updates import AdamW
+from uzaleat.graph.plan import Instruction, View
+from uzaleat.graph.tensor import Op
+
+
+class Operand(NamedTuple):
+    """A view, with its axes regrouped as a kernel wants them. A symbolic axis stays within the first."""
+
+    view: View
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Call:
+    kernel: str
+    operands: Sequence[Operand]
+    ints: Sequence[int] = ()
+    reals: Sequence[float] = ()
+    recipe: Recipe | None = None
+
+
+def _as_is(view: View) -> Operand:
+    return Operand(view, view.shape, view.strides)
+
+
+def _merged(view: View) -> Operand:
+    """The fewest axes that walk the view in the same order."""
+    axes: list[tuple[int, int]] = []
+    for index, (length, stride) in enumerate(zip(view.shape, view.strides, strict=True)):
+        if axes and length > 1 and (axes[-1][1] == length * stride or axes[-1][0] == 1):
+            axes[-1] = (axes[-1][0] * length, stride)
+        elif length > 1 or index == 0:
+            axes.append((length, stride))
+    return Operand(view, *zip(*axes or [(1, 1)], strict=True))
+
+
+def _table(view: View, row_axes: int) -> Operand:
+    """A dense view as [rows, width]."""
+    width = math.prod(view.shape[row_axes:])
+    return Operand(view, (math.prod(view.shape[:row_axes]), width), (width, 1))
+
+
+def _matrix(view: View) -> Operand:
+    if len(view.shape) != 2 or view.shape[1] == 1:
+        rows = _table(view, len(view.shape) - 1)
+        return rows if len(view.shape) != 2 else Operand(view, rows.shape, (view.strides[0], 1))
+    return _as_is(view)
+
+
+def _groups(view: View, width_axes: int) -> Operand:
+    """A view with dense rows as [rows, groups, width]."""
+    leading = view.shape[: len(view.shape) - width_axes] or (1,)
+    width = view.shape[-1] if width_axes else 1
+    stride = view.strides[0] if len(view.shape) > width_axes else 0
+    return Operand(view, (leading[0], math.prod(leading[1:]), width), (stride, width, 1))
+
+
+def _map(op: Map, *views: View) -> Call:
+    return Call("map", [_merged(view) for view in views], recipe=op.recipe)
+
+
+def _reduce(op: MapReduce, *views: View) -> Call:
+    shape, (first, last) = views[0].shape, (op.reduce.first, op.reduce.last)
+    length = 0 if views[0].axis and first == 0 else math.prod(shape[first:last])
+    ints = [op.reduce.kind == "max", length, math.prod(shape[last:])]
+    return Call("reduce", [_merged(view) for view in views], ints, recipe=op.recipe)
+
+
+def _matmul(op: Matmul | Contract, *views: View) -> Call:
+    return Call("matmul", [_matrix(view) for view in views], [isinstance(op, Contract)])
+
+
+def _gather(op: Gather, table: View, ids: View, rows: View) -> Call:
+    return Call("gather", [_table(table, 1), _merged(ids), _table(rows, len(ids.shape))])
+
+
+def _scatter_add(op: ScatterAdd, rows: View, ids: View, table: View) -> Call:
+    return Call("scatter_add", [_table(rows, len(ids.shape)), _merged(ids), _table(table, 1)])
+
+
+def _normalize(op: Normalize, x: View, y: View, factor: View) -> Call:
+    return Call("normalize", [_groups(x, 1), _groups(y, 1), _groups(factor, 0)], [op.center], [op.eps])
+
+
+def _normalize_grad(op: NormalizeGrad, grad: View, y: View, factor: View, out: View) -> Call:
+    return Call("normalize_grad", [_groups(grad, 1), _groups(y, 1), _groups(factor, 0), _groups(out, 1)], [op.center])
+
+
+def _rotate(op: Rotate, *views: View) -> Call:
+    return Call("rotate", [_as_is(view) for view in views], reals=[op.direction])
+
+
+def _attention(op: Attention | AttentionGrad | CachedAttention, *views: View) -> Call:
+    kernel = {Attention: "attention", AttentionGrad: "attention_grad", CachedAttention: "cached_attention"}[type(op)]
+    return Call(kernel, [_as_is(view) for view in views], [op.sight.causal, op.sight.window], [op.sight.scale])
+
+
+def _dropout(op: Dropout, *views: View) -> Call:
+    return Call("dropout", [_merged(v) for v in views], [op.threshold, op.per_token, op.salt], [1 / (1 - op.rate)])
+
+
+def _adamw(op: AdamW, *views: View) -> Call:
+    return Call("adamw", [_merged(view) for view in views], [op.decay], [op.beta1, op.beta2, op.clip, op.lr, op.eps])
+
+
+def _plain(kernel: str) -> Callable[..., Call]:
+    return lambda op, *views: Call(kernel, [_as_is(view) for view in views])
+
+
+_CALLS: dict[type[Op], Callable[..., Call]] = {
+    Map: _map,
+    MapReduce: _reduce,
+    MapSum: _reduce,
+    Matmul: _matmul,
+    Contract: _matmul,
+    Gather: _gather,
+    ScatterAdd: _scatter_add,
+    Normalize: _normalize,
+    NormalizeGrad: _normalize_grad,
+    Positions: _plain("positions"),
+    Rotate: _rotate,
+    Attention: _attention,
+    AttentionGrad: _attention,
+    CachedAttention: _attention,
+    Dropout: _dropout,
+    CrossEntropy: _plain("cross_entropy"),
+    CrossEntropyGrad: _plain("cross_entropy_grad"),
+    AdamW: _adamw,
+}
+
+
+def call_for(instruction: Instruction) -> Call:
+    op: Any = instruction.op
+    return _CALLS[type(op)](op, *instruction.views)

@@ -1,0 +1,58 @@
+/* What every kernel is given. Kernels neither allocate nor exit. */
+#pragma once
+
+#include <stdatomic.h>
+#include <stdbool.h>
+#include <stdint.h>
+
+#pragma GCC visibility push(default)
+#include "plan.h"
+#pragma GCC visibility pop
+
+#include "pool.h"
+#include "tuning.h"
+#include "vector.h"
+
+typedef struct {
+    const uz_instruction *op;
+    const uz_tensor *t;
+    uz_pool *pool;
+    atomic_bool out_of_range;
+} call;
+
+/* A row of the segment table. */
+typedef struct {
+    int32_t start, length, first_position, slot;
+} segment;
+
+static inline int64_t min64(int64_t a, int64_t b) { return a < b ? a : b; }
+static inline int64_t max64(int64_t a, int64_t b) { return a > b ? a : b; }
+static inline int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+static inline int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
+
+static inline int64_t element_count(const uz_tensor *t) {
+    int64_t count = 1;
+    for (int axis = 0; axis < t->rank; axis++) count *= t->shape[axis];
+    return count;
+}
+
+static inline float *row(const uz_tensor *t, int64_t index) { return (float *)t->data + index * t->strides[0]; }
+
+/* Whether every segment lies within `tokens`. If not, the call is marked. */
+static inline bool segments_fit(call *c, const uz_tensor *table, int64_t tokens) {
+    for (int64_t i = 0; i < table->shape[0]; i++) {
+        const segment *s = (const segment *)row(table, i);
+        if (s->start < 0 || s->length < 0 || s->first_position < 0 || (int64_t)s->start + s->length > tokens)
+            c->out_of_range = true;
+    }
+    return !c->out_of_range;
+}
+
+/* Runs `body` over `count` items of about `elements` elements each, on as many threads as that is worth. */
+static inline void for_each(call *c, int64_t count, int64_t elements, range_body *body) {
+    parallel_for(c->pool, count, ceil_div(TASK_ELEMENTS, max64(elements, 1)), body, c);
+}
+
+typedef void kernel(call *);
+kernel map, reduce, matmul, gather, scatter_add, normalize, normalize_grad, positions, rotate, attention,
+    attention_grad, cached_attention, dropout, cross_entropy, cross_entropy_grad, adamw;

@@ -1,0 +1,159 @@
+/* c[m, n] = a[m, k] b[k, n]. Either operand may be transposed, through its strides.
+   With ints[0], the first tensor is a[k, m]: the gradient of a weight, where k is the tokens.
+
+   A task is a range of rows and a block of columns. It packs its part of b into panels as wide as a tile, then streams
+   the rows of a past them. Every element sums over k in the same order, however the tasks are cut. */
+#include "tile.h"
+
+typedef struct {
+    int64_t m, n, k;
+    left_matrix a;
+    const float *b;
+    int64_t b_depth_stride, b_column_stride;
+    float *c;
+    int64_t c_stride;
+    bool accumulate;
+    int64_t row_parts, column_parts;
+} product;
+
+enum { STRIP = 8 }; /* TILE_ROWS, rounded up so that a strip's row moves as one piece */
+_Static_assert((COLUMN_BLOCK + ROW_BLOCK / TILE_ROWS * STRIP) * DEPTH_BLOCK <= SCRATCH_FLOATS, "the packed blocks fit");
+
+static left_matrix left_at(const product *p, int64_t i, int64_t k) {
+    return (left_matrix){p->a.data + i * p->a.row_stride + k * p->a.depth_stride, p->a.row_stride, p->a.depth_stride};
+}
+
+/* Panels of [depth, TILE_COLUMNS], one after another. */
+static void pack_right(const product *p, int64_t k, int64_t depth, int64_t j, int64_t width, float *to) {
+    const float *from = p->b + k * p->b_depth_stride + j * p->b_column_stride;
+    if (p->b_column_stride == 1) {
+        for (int64_t d = 0; d < depth; d++, from += p->b_depth_stride)
+            for (int64_t x = 0; x < width; x += LANES) {
+                __builtin_prefetch(from + STREAM_DEPTH * p->b_depth_stride + x);
+                float *panel = to + x / TILE_COLUMNS * TILE_COLUMNS * depth;
+                store(panel + d * TILE_COLUMNS + x % TILE_COLUMNS, load_upto(from + x, width - x));
+            }
+        return;
+    }
+    for (int64_t x = 0; x < width; x += TILE_COLUMNS)
+        transpose(min64(TILE_COLUMNS, width - x), depth, from + x * p->b_column_stride, p->b_column_stride,
+                  to + x * depth, TILE_COLUMNS, true);
+}
+
+/* Strips of [depth, STRIP]. Read in place, a transposed operand would take a new cache line for every k. */
+static void pack_left(left_matrix a, int64_t rows, int64_t depth, float *to) {
+    for (int64_t d = 0; d < depth; d++, a.data += a.depth_stride) {
+        for (int64_t i = 0; i < rows; i += 16) __builtin_prefetch(a.data + 2 * STREAM_DEPTH * a.depth_stride + i);
+        for (int64_t i = 0, strip = 0; i < rows; i += TILE_ROWS, strip++) {
+            float *place = to + (strip * depth + d) * STRIP;
+            if (i + STRIP <= rows) memcpy(place, a.data + i, STRIP * sizeof(float));
+            else if (i + TILE_ROWS <= rows) memcpy(place, a.data + i, TILE_ROWS * sizeof(float));
+            else copy_floats(place, a.data + i, rows - i);
+        }
+    }
+}
+
+static void packed_block(const product *p, int64_t first, int64_t last, int64_t j, int64_t width, float *scratch) {
+    float *panels = scratch, *strips = scratch + COLUMN_BLOCK * DEPTH_BLOCK;
+    bool transposed = p->a.depth_stride != 1;
+    int64_t step = ceil_div(p->k, ceil_div(p->k, DEPTH_BLOCK));
+    for (int64_t k = 0; k < p->k; k += step) {
+        int64_t depth = min64(step, p->k - k);
+        pack_right(p, k, depth, j, width, panels);
+        for (int64_t i = first; i < last; i += TILE_ROWS) {
+            left_matrix a = left_at(p, i, k);
+            if (transposed) {
+                int64_t strip = (i - first) % ROW_BLOCK / TILE_ROWS;
+                if (strip == 0) pack_left(a, min64(ROW_BLOCK, last - i), depth, strips);
+                a = (left_matrix){strips + strip * depth * STRIP, 1, STRIP};
+            }
+            for (int64_t x = 0; x < width; x += TILE_COLUMNS)
+                multiply(min64(TILE_ROWS, last - i), min64(TILE_COLUMNS, width - x), depth, a, panels + x * depth,
+                         TILE_COLUMNS, p->c + i * p->c_stride + j + x, p->c_stride, p->accumulate || k > 0);
+        }
+    }
+}
+
+/* The start of one of `parts` near-equal ranges of `length`, which are cut at multiples of `unit`. */
+static int64_t cut(int64_t length, int64_t unit, int64_t part, int64_t parts) {
+    return min64(length, ceil_div(length, unit) * part / parts * unit);
+}
+
+static void packed_tasks(void *context, int64_t begin, int64_t end, float *scratch) {
+    const product *p = context;
+    for (int64_t task = begin; task < end; task++) {
+        int64_t r = task / p->column_parts, c = task % p->column_parts;
+        int64_t j = cut(p->n, TILE_COLUMNS, c, p->column_parts);
+        packed_block(p, cut(p->m, TILE_ROWS, r, p->row_parts), cut(p->m, TILE_ROWS, r + 1, p->row_parts), j,
+                     cut(p->n, TILE_COLUMNS, c + 1, p->column_parts) - j, scratch);
+    }
+}
+
+/* Rows are split first, since the kernels before and after split them too. Each part packs b again, so it needs enough
+   rows to pay for that; failing those, the columns are split further. */
+static void choose_parts(product *p, int64_t threads) {
+    int64_t panels = ceil_div(p->n, TILE_COLUMNS), strips = ceil_div(p->m, TILE_ROWS);
+    threads = min64(threads, max64(1, p->m * p->n * p->k / TASK_MULTIPLIES));
+    p->row_parts = min64(threads, max64(1, p->m / ROWS_WORTH_PACKING));
+    while (threads % p->row_parts) p->row_parts--;
+    int64_t across = threads / p->row_parts;
+    p->column_parts = round_up(ceil_div(p->n, COLUMN_BLOCK), across);
+    if (p->column_parts > panels || (panels % across && panels < TASKS_PER_THREAD * across && strips >= panels)) {
+        p->column_parts = ceil_div(p->n, COLUMN_BLOCK);
+        p->row_parts = min64(strips, threads);
+    }
+}
+
+/* Decoding has so few rows that each weight is used once: it is read in place, in the order in which it lies. */
+static void streamed_panels(void *context, int64_t begin, int64_t end, float *scratch) {
+    const product *p = context;
+    int64_t j = begin * TILE_COLUMNS, width = min64(p->n, end * TILE_COLUMNS) - j, whole = width / LANES * LANES;
+    for (int64_t k = 0; k < p->k; k += STREAM_DEPTH) {
+        int64_t depth = min64(STREAM_DEPTH, p->k - k);
+        const float *b = p->b + k * p->b_depth_stride + j;
+        bool accumulate = p->accumulate || k > 0;
+        multiply(p->m, whole, depth, left_at(p, 0, k), b, p->b_depth_stride, p->c + j, p->c_stride, accumulate);
+        if (whole == width) continue;
+        copy_padded(depth, width - whole, b + whole, p->b_depth_stride, scratch, LANES);
+        multiply(p->m, width - whole, depth, left_at(p, 0, k), scratch, LANES, p->c + j + whole, p->c_stride,
+                 accumulate);
+    }
+}
+
+static void dot_columns(void *context, int64_t begin, int64_t end, float *scratch) {
+    const product *p = context;
+    for (int64_t j = begin; j < end; j++)
+        for (int64_t i = 0; i < p->m; i++) {
+            float *c = p->c + i * p->c_stride + j;
+            *c = (p->accumulate ? *c : 0) + dot(left_at(p, i, 0).data, p->b + j * p->b_column_stride, p->k);
+        }
+}
+
+void matmul(call *c) {
+    const uz_tensor *a = &c->t[0], *b = &c->t[1], *out = &c->t[2];
+    int rows = c->op->ints[0] ? 1 : 0, depth = 1 - rows;
+    product p = {
+        .m = a->shape[rows],
+        .n = b->shape[1],
+        .k = a->shape[depth],
+        .a = {a->data, a->strides[rows], a->strides[depth]},
+        .b = b->data,
+        .b_depth_stride = b->strides[0],
+        .b_column_stride = b->strides[1],
+        .c = out->data,
+        .c_stride = out->strides[0],
+        .accumulate = c->op->accumulate,
+    };
+    if (p.m == 0 || p.k == 0) {
+        if (!p.accumulate) fill_floats(p.c, 0, p.m * p.n);
+    } else if (p.m <= TILE_ROWS && p.b_column_stride == 1) {
+        int64_t panels = ceil_div(p.n, TILE_COLUMNS); /* one range for each thread keeps its reads long */
+        int64_t grain = max64(panels / pool_threads(c->pool), ceil_div(TASK_ELEMENTS, p.k * TILE_COLUMNS));
+        parallel_for(c->pool, panels, grain, streamed_panels, &p);
+    } else if (p.m <= TILE_ROWS && p.a.depth_stride == 1) {
+        parallel_for(c->pool, p.n, ceil_div(TASK_ELEMENTS, p.k), dot_columns, &p);
+    } else {
+        choose_parts(&p, pool_threads(c->pool));
+        parallel_for(c->pool, p.row_parts * p.column_parts, 1, packed_tasks, &p);
+    }
+}

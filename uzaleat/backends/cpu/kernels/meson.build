@@ -1,0 +1,42 @@
+# One library for each instruction set, from the same sources. Never -march=native: a wheel must run elsewhere.
+sources = files(
+  'adamw.c',
+  'attention.c',
+  'dropout.c',
+  'indexing.c',
+  'loss.c',
+  'matmul.c',
+  'norms.c',
+  'pool.c',
+  'recipe.c',
+  'reduce.c',
+  'run.c',
+  'sequence.c',
+  'tile.c',
+)
+
+if host_machine.cpu_family() == 'x86_64'
+  avx2 = ['-mavx2', '-mfma', '-mtune=haswell']
+  instruction_sets = {
+    'baseline': [],
+    'avx2': avx2,
+    'avx512': ['-mfma', '-mavx512f', '-mavx512dq', '-mavx512vl', '-mavx512bw'],
+  }
+elif host_machine.cpu_family() == 'aarch64'
+  instruction_sets = {'neon': []}
+else
+  instruction_sets = {'baseline': []}
+endif
+
+foreach name, flags : instruction_sets
+  shared_module(
+    'kernels_' + name,
+    sources,
+    c_args: flags + ['-ffp-contract=fast', '-fno-math-errno', '-Wno-unused-parameter'],
+    dependencies: [dependency('threads'), meson.get_compiler('c').find_library('m', required: false)],
+    gnu_symbol_visibility: 'hidden',
+    name_suffix: 'so',
+    install: true,
+    install_dir: python.get_install_dir() / 'uzaleat/backends/cpu',
+  )
+endforeach

@@ -1,0 +1,91 @@
+/* What Python hands to the kernels. cffi reads this file as it stands, so it holds no preprocessor lines. */
+
+enum { UZ_MAX_RANK = 6, UZ_MAX_OPERANDS = 8, UZ_MAX_VALUES = 32 };
+
+typedef enum {
+    UZ_MAP,
+    UZ_REDUCE,
+    UZ_MATMUL,
+    UZ_GATHER,
+    UZ_SCATTER_ADD,
+    UZ_NORMALIZE,
+    UZ_NORMALIZE_GRAD,
+    UZ_POSITIONS,
+    UZ_ROTATE,
+    UZ_ATTENTION,
+    UZ_ATTENTION_GRAD,
+    UZ_CACHED_ATTENTION,
+    UZ_DROPOUT,
+    UZ_CROSS_ENTROPY,
+    UZ_CROSS_ENTROPY_GRAD,
+    UZ_ADAMW
+} uz_kernel;
+
+typedef enum {
+    UZ_COPY,
+    UZ_ADD,
+    UZ_SUBTRACT,
+    UZ_MULTIPLY,
+    UZ_DIVIDE,
+    UZ_MAXIMUM,
+    UZ_MINIMUM,
+    UZ_LESS,
+    UZ_LESS_EQUAL,
+    UZ_EQUAL,
+    UZ_WHERE,
+    UZ_SQUARE,
+    UZ_SQRT,
+    UZ_EXP,
+    UZ_LOG,
+    UZ_SIN,
+    UZ_COS,
+    UZ_TANH,
+    UZ_SIGMOID,
+    UZ_GELU,
+    UZ_GELU_SLOPE,
+    UZ_ABS,
+    UZ_FLOOR,
+    UZ_TRUNC,
+    UZ_STOP_GRADIENT
+} uz_formula;
+
+typedef struct {
+    uint8_t formula, sources[3];
+} uz_step;
+
+/* A fused elementwise program. Values are numbered: operands, numbers, then steps. The last is the result. */
+typedef struct {
+    int32_t operand_count, number_count, step_count;
+    float numbers[UZ_MAX_VALUES];
+    uz_step steps[UZ_MAX_VALUES];
+} uz_recipe;
+
+typedef struct {
+    void *data;
+    int32_t rank, is_int;
+    int64_t shape[UZ_MAX_RANK], strides[UZ_MAX_RANK]; /* in elements */
+    /* With axis >= 0, each run sets shape[0] = clamp(counts[axis] - start, 0, capacity) * factor. */
+    int64_t axis, start, capacity, factor;
+} uz_tensor;
+
+typedef struct {
+    uz_kernel kernel;
+    int32_t accumulate, tensor_count;
+    uz_tensor *tensors; /* the inputs, then the outputs */
+    const uz_recipe *recipe;
+    int64_t ints[4]; /* fixed arguments, which each kernel names */
+    double reals[6];
+} uz_instruction;
+
+typedef struct uz_pool uz_pool;
+
+enum { UZ_HAS_AVX2 = 1, UZ_HAS_AVX512 = 2 };
+int uz_cpu_features(void);
+
+/* The caller's thread counts as one. NULL if memory or threads cannot be had. */
+uz_pool *uz_pool_create(int threads);
+void uz_pool_destroy(uz_pool *pool);
+
+/* Returns -1, or the index of the instruction that met an id outside its table; nothing after that one has run.
+   If `seconds` is not NULL, each instruction's time is added to its entry. */
+int64_t uz_run(uz_pool *pool, uz_instruction *instructions, int64_t count, const int64_t *counts, double *seconds);

@@ -1,0 +1,50 @@
+/* Runs a plan. */
+#include "kernel.h"
+
+static kernel *const KERNELS[] = {
+    [UZ_MAP] = map,
+    [UZ_REDUCE] = reduce,
+    [UZ_MATMUL] = matmul,
+    [UZ_GATHER] = gather,
+    [UZ_SCATTER_ADD] = scatter_add,
+    [UZ_NORMALIZE] = normalize,
+    [UZ_NORMALIZE_GRAD] = normalize_grad,
+    [UZ_POSITIONS] = positions,
+    [UZ_ROTATE] = rotate,
+    [UZ_ATTENTION] = attention,
+    [UZ_ATTENTION_GRAD] = attention_grad,
+    [UZ_CACHED_ATTENTION] = cached_attention,
+    [UZ_DROPOUT] = dropout,
+    [UZ_CROSS_ENTROPY] = cross_entropy,
+    [UZ_CROSS_ENTROPY_GRAD] = cross_entropy_grad,
+    [UZ_ADAMW] = adamw,
+};
+
+int64_t uz_run(uz_pool *pool, uz_instruction *instructions, int64_t count, const int64_t *counts, double *seconds) {
+    int64_t failed = -1;
+    pool_enter(pool);
+    for (int64_t i = 0; i < count && failed < 0; i++) {
+        uz_instruction *op = &instructions[i];
+        for (uz_tensor *t = op->tensors; t < op->tensors + op->tensor_count; t++)
+            if (t->axis >= 0) t->shape[0] = min64(max64(counts[t->axis] - t->start, 0), t->capacity) * t->factor;
+        call c = {.op = op, .t = op->tensors, .pool = pool};
+        double began = seconds ? monotonic_seconds() : 0;
+        KERNELS[op->kernel](&c);
+        if (seconds) seconds[i] += monotonic_seconds() - began;
+        if (c.out_of_range) failed = i;
+    }
+    pool_leave(pool);
+    return failed;
+}
+
+/* Ask only the baseline library: the others may not run here at all. */
+int uz_cpu_features(void) {
+#if defined(__x86_64__)
+    bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+    bool avx512 = avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
+                  __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512bw");
+    return avx2 * UZ_HAS_AVX2 | avx512 * UZ_HAS_AVX512;
+#else
+    return 0;
+#endif
+}

@@ -1,0 +1,37 @@
+/* Every tile and block size. None depends on the number of threads where it decides the order of a sum. */
+#pragma once
+
+/* LANES floats make a vector. The matmul tile keeps TILE_ROWS x TILE_VECTORS sums in registers.
+   A packed block of DEPTH_BLOCK x COLUMN_BLOCK floats stays in L2 while the rows stream past it. */
+#if defined(__AVX512F__)
+#define LANES 16
+enum { TILE_VECTORS = 4, DEPTH_BLOCK = 384, COLUMN_BLOCK = 256 };
+#elif defined(__AVX2__)
+#define LANES 8
+enum { TILE_VECTORS = 2, DEPTH_BLOCK = 256, COLUMN_BLOCK = 128 };
+#elif defined(__aarch64__)
+#define LANES 4
+enum { TILE_VECTORS = 4, DEPTH_BLOCK = 256, COLUMN_BLOCK = 128 };
+#else
+#define LANES 4
+enum { TILE_VECTORS = 2, DEPTH_BLOCK = 256, COLUMN_BLOCK = 128 };
+#endif
+
+enum {
+    TILE_ROWS = 6,
+    TILE_COLUMNS = TILE_VECTORS * LANES,
+    ROW_BLOCK = 8 * TILE_ROWS,     /* rows of a transposed left operand that are packed together */
+    ROWS_WORTH_PACKING = 256,      /* a thread packs its own copy of the right operand for this many rows */
+    STREAM_DEPTH = 8,              /* rows of an unpacked right operand that are read side by side */
+    TASK_MULTIPLIES = 1 << 17,     /* the least matmul work that is worth another thread */
+
+    QUERY_BLOCK = 32,              /* attention holds KEY_BLOCK x QUERY_BLOCK scores at a time */
+    KEY_BLOCK = 96,
+
+    PROGRAM_BLOCK = 256,           /* floats that a fused program takes through all its steps at once */
+    TASK_ELEMENTS = 8192,          /* the least elementwise work that is worth another thread */
+    SUM_PARTS = 32,                /* a long sum is cut into this many parts at most */
+
+    TASKS_PER_THREAD = 4,          /* so that a thread that is held up can be helped */
+    SCRATCH_FLOATS = 1 << 18,      /* for each thread, and once more for all together */
+};

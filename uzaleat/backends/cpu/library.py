@@ -1,0 +1,42 @@
+"""Loads the C kernels that suit this CPU."""
+
+import functools
+import os
+import platform
+from importlib.resources import files
+from typing import Any
+
+import cffi
+
+from uzaleat.errors import UzaleatError
+
+_HERE = files("uzaleat.backends.cpu")
+
+ffi = cffi.FFI()
+ffi.cdef((_HERE / "kernels" / "plan.h").read_text())
+
+
+@functools.cache
+def load_kernels(instruction_set: str) -> Any:
+    try:
+        return ffi.dlopen(str(_HERE / f"libkernels_{instruction_set}.so"))
+    except OSError as error:
+        raise UzaleatError(f"the CPU kernels are not built; install uzaLEAT with pip, or run make ({error})") from error
+
+
+def instruction_sets() -> list[str]:
+    """Those that this CPU can run, the fastest last."""
+    if platform.machine() in ("aarch64", "arm64"):
+        return ["neon"]
+    baseline = load_kernels("baseline")
+    features = baseline.uz_cpu_features()
+    upgrades = {"avx2": baseline.UZ_HAS_AVX2, "avx512": baseline.UZ_HAS_AVX512}
+    return ["baseline", *(name for name, bit in upgrades.items() if features & bit)]
+
+
+def chosen_instruction_set() -> str:
+    available = instruction_sets()
+    wanted = os.environ.get("UZALEAT_ISA") or available[-1]
+    if wanted not in available:
+        raise UzaleatError(f"UZALEAT_ISA is {wanted!r}, but this CPU can run only: {', '.join(available)}")
+    return wanted

@@ -1,0 +1,71 @@
+"""A plan as C structs, which one call runs from end to end with the GIL released."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from uzaleat.backends.cpu.calls import Operand, call_for
+from uzaleat.backends.cpu.library import ffi
+from uzaleat.backends.host_memory import HostMemory
+from uzaleat.graph.fusion import Recipe
+from uzaleat.graph.plan import Buffer, Instruction, Plan
+from uzaleat.graph.shapes import Axis
+from uzaleat.graph.tensor import Array
+
+
+class CpuProgram:
+    def __init__(self, plan: Plan, variables: Mapping[str, Buffer], kernels: Any, pool: Any) -> None:
+        self.plan = plan
+        self._kernels, self._pool = kernels, pool
+        self._memory = HostMemory(plan, variables)
+        self._structs: list[Any] = []  # C points into these
+        self._instructions = ffi.new("uz_instruction[]", [self._instruction(one) for one in plan.instructions])
+        self._counts = ffi.new("int64_t[]", len(plan.axes))
+
+    def run(self, feeds: Mapping[str, Array], counts: Mapping[Axis, int], seconds: Array | None = None) -> list[Array]:
+        """`seconds`, a float64 for each instruction, has each one's time added to it."""
+        self._memory.feed(feeds)
+        for index, axis in enumerate(self.plan.axes):
+            self._counts[index] = counts[axis]
+        timings = ffi.NULL if seconds is None else ffi.from_buffer("double[]", seconds)
+        failed = self._kernels.uz_run(self._pool, self._instructions, len(self._instructions), self._counts, timings)
+        if failed >= 0:
+            raise self.plan.instructions[failed].index_error()
+        return self._memory.results(counts)
+
+    def _kept(self, c_type: str, value: object) -> Any:
+        self._structs.append(ffi.new(c_type, value))
+        return self._structs[-1]
+
+    def _constant(self, name: str) -> int:
+        return int(getattr(self._kernels, f"UZ_{name.upper()}"))
+
+    def _instruction(self, instruction: Instruction) -> dict[str, object]:
+        call = call_for(instruction)
+        return {
+            "kernel": self._constant(call.kernel),
+            "accumulate": instruction.accumulate,
+            "tensor_count": len(call.operands),
+            "tensors": self._kept("uz_tensor[]", [self._tensor(operand) for operand in call.operands]),
+            "recipe": self._recipe(call.recipe, len(instruction.inputs)) if call.recipe else ffi.NULL,
+            "ints": list(call.ints),
+            "reals": list(call.reals),
+        }
+
+    def _tensor(self, operand: Operand) -> dict[str, object]:
+        view = operand.view
+        fields: dict[str, object] = {
+            "data": ffi.cast("void *", self._memory.array(view).ctypes.data),
+            "rank": len(operand.shape),
+            "is_int": view.dtype == "int32",
+            "shape": operand.shape,
+            "strides": operand.strides,
+            "axis": -1,
+        }
+        if view.axis:
+            live = {"start": view.start, "capacity": view.shape[0], "factor": operand.shape[0] // view.shape[0]}
+            fields.update(live, axis=self.plan.axes.index(view.axis))
+        return fields
+
+    def _recipe(self, recipe: Recipe, operands: int) -> Any:
+        steps = [(self._constant(step.formula), list(step.sources)) for step in recipe.steps]
+        return self._kept("uz_recipe *", (operands, len(recipe.numbers), len(steps), recipe.numbers, steps))

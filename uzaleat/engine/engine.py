@@ -1,0 +1,86 @@
+"""From a forward pass to a model that trains, scores and decodes."""
+
+import math
+import zlib
+from functools import cached_property
+
+import numpy as np
+
+from uzaleat.batch import Batch
+from uzaleat.engine.decoder import Decoder
+from uzaleat.engine.device import Device
+from uzaleat.engine.optimizer import MOMENTS, Optimizer, OptimizerSettings
+from uzaleat.engine.scoring import Accumulator, Scorer
+from uzaleat.engine.trace import Forward, Trace, Weight
+from uzaleat.graph import Evaluator
+from uzaleat.graph.plan import Backend, Buffer
+from uzaleat.graph.tensor import Array
+
+DEFAULT_STD = 0.02
+MICRO_BATCH_TOKENS = 1024  # enough to fill the kernels; more only costs memory and cache
+
+
+class Engine:
+    """Making one only traces the model. Memory is taken, and plans are built, when they are first needed."""
+
+    def __init__(self, forward: Forward, vocab: int, context: int, backend: Backend) -> None:
+        self.trace = Trace(forward, vocab)
+        self.context = context
+        self.device = Device(backend)
+        self.seed = 0
+        self.step = 0  # updates since the optimiser's state was zero
+        self.optimizer_settings = OptimizerSettings()
+        self.micro_batch = max(context, MICRO_BATCH_TOKENS)  # tokens
+
+    @property
+    def parameters(self) -> int:
+        return sum(math.prod(weight.shape) for weight in self.trace.weights)
+
+    def weights(self) -> dict[str, Buffer]:
+        return self._variables("weights.")
+
+    def optimizer_state(self) -> dict[str, Buffer]:
+        return {name: buffer for prefix in MOMENTS for name, buffer in self._variables(prefix).items()}
+
+    def _variables(self, prefix: str) -> dict[str, Buffer]:
+        return {prefix + w.name: self.device.variable(prefix + w.name, w.shape) for w in self.trace.weights}
+
+    def initialize(self) -> None:
+        """Each weight's noise follows from the seed and its own name, so adding a weight changes no other."""
+        evaluator = Evaluator(self.device.backend)
+        for weight, buffer in zip(self.trace.weights, self.weights().values(), strict=True):
+            values = weight.initial.values
+            buffer.write(self._drawn(weight) if values is None else evaluator.read(values))
+
+    def _drawn(self, weight: Weight) -> Array:
+        std, fill = weight.initial.std, weight.initial.fill
+        if fill is not None or std == 0:
+            return np.broadcast_to(np.float32(fill or 0), weight.shape)
+        noise = np.random.default_rng([self.seed, zlib.crc32(weight.name.encode())])
+        values = noise.standard_normal(weight.shape, np.float32)
+        values *= DEFAULT_STD if std is None else std
+        return values
+
+    @cached_property
+    def accumulator(self) -> Accumulator:
+        return Accumulator(self.device, self.trace, self.micro_batch)
+
+    @cached_property
+    def optimizer(self) -> Optimizer:
+        return Optimizer(self.device, self.trace, self.accumulator.weights, self.optimizer_settings)
+
+    @cached_property
+    def scorer(self) -> Scorer:
+        return Scorer(self.device, self.trace, self.micro_batch)
+
+    @cached_property
+    def decoder(self) -> Decoder:
+        return Decoder(self.device, self.trace, self.context, slots=1)
+
+    def train_step(self, batch: Batch, rate: float) -> float:
+        """The batch's mean loss before the update. NaN if the gradients are not finite, and then nothing moves."""
+        loss = self.accumulator.accumulate(batch, self.seed, self.step)
+        if not math.isfinite(self.optimizer.update(rate, self.step + 1)):
+            return math.nan
+        self.step += 1
+        return loss

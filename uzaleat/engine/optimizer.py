@@ -1,0 +1,51 @@
+"""Gradient clipping and AdamW, as one plan."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from uzaleat.engine.device import Device
+from uzaleat.engine.trace import Trace, Weight
+from uzaleat.graph import Tensor
+from uzaleat.graph.ops.creation import zeros
+from uzaleat.graph.ops.elementwise import sqrt, square
+from uzaleat.graph.ops.leaves import Input, Variable
+from uzaleat.graph.ops.reductions import sum_
+from uzaleat.graph.ops.updates import AdamW
+
+MOMENTS = ("optimizer.mean.", "optimizer.variance.")
+
+
+@dataclass(frozen=True)
+class OptimizerSettings:
+    beta1: float = 0.9
+    beta2: float = 0.95
+    weight_decay: float = 0.0
+    clip: float = 1.0  # 0: none
+
+
+def gradient_of(weight: Weight) -> Tensor:
+    return Variable(f"gradient.{weight.name}", weight.shape)()
+
+
+class Optimizer:
+    def __init__(self, device: Device, trace: Trace, weights: Sequence[Weight], settings: OptimizerSettings) -> None:
+        self._settings = settings
+        norm = sqrt(sum((sum_(square(gradient_of(weight)), None) for weight in weights), zeros([])))
+        schedule = Input("schedule", (4,))()
+        effects = []
+        for weight in weights:
+            op = AdamW(
+                settings.beta1, settings.beta2, settings.clip or math.inf, weight.initial.lr, weight.initial.decay
+            )
+            moments = [Variable(prefix + weight.name, weight.shape)() for prefix in MOMENTS]
+            effects.append(op.node(trace.tensors[weight.name], gradient_of(weight), *moments, schedule, norm))
+        self.program = device.load([norm], effects, {})
+
+    def update(self, rate: float, step: int) -> float:
+        """Takes step number `step`, from 1, and clears the gradients. Returns their norm, before clipping."""
+        settings = self._settings
+        schedule = np.array([rate, settings.weight_decay, 1 - settings.beta1**step, 1 - settings.beta2**step])
+        return float(self.program.run({"schedule": schedule}, {})[0])

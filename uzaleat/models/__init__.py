@@ -1,0 +1,1 @@
+"""The built-in architectures, one .gutr file each."""
