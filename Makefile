@@ -25,11 +25,12 @@ demo: all
 	./uzaLEAT train --data build/demo/python.txt --model build/demo/python.uleat --time 30s
 	./uzaLEAT generate --model build/demo/python.uleat --prompt 'The "for" statement' --max-tokens 120
 
+# import-linter must see the sources as plain files, not through the editable install.
 lint: $(VENV)/tested
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/lint-imports --no-cache
+	MESONPY_EDITABLE_SKIP=$(abspath $(wildcard build/cp*)) $(BIN)/lint-imports --no-cache
 
 test: all lint
 	$(BIN)/pytest -q -m 'not full'

@@ -1,1 +1,35 @@
 """Train language models on ordinary hardware, and chat with them."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from uzaleat.errors import UzaleatError
+    from uzaleat.model import Model, load
+    from uzaleat.monitor import Monitor
+    from uzaleat.records import Records
+    from uzaleat.training.benchmark import bench
+    from uzaleat.training.trainer import train
+
+__all__ = ["Model", "Monitor", "Records", "UzaleatError", "bench", "load", "train"]
+
+# Each is imported when it is first used, so that `uzaleat --help` waits for none of them.
+_HOMES = {
+    "Model": "model",
+    "Monitor": "monitor",
+    "Records": "records",
+    "UzaleatError": "errors",
+    "bench": "training.benchmark",
+    "load": "model",
+    "train": "training.trainer",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'uzaleat' has no attribute {name!r}")
+    return getattr(import_module(f"uzaleat.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -26,7 +26,8 @@ _RULES = {
     "beta1": _DECAY,
     "beta2": _DECAY,
     "weight_decay": _AMOUNT,
-    "warmup": _AMOUNT,
+    "most_dropout": _DECAY,
+    "warmup": _DECAY,
     "clip": _AMOUNT,
 }
 

@@ -1,0 +1,3 @@
+from uzaleat.cli import main
+
+main()

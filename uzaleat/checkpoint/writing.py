@@ -1,0 +1,83 @@
+"""Writes a model file so that, whatever happens, the one on disk is whole."""
+
+import fcntl
+import json
+import os
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Self
+
+from safetensors import SafetensorError
+from safetensors.numpy import save_file
+
+from uzaleat.checkpoint.reading import FACTS_KEY, FORMAT_VERSION, VERSION_KEY
+from uzaleat.errors import UzaleatError
+from uzaleat.graph.tensor import Array
+
+
+@contextmanager
+def _descriptor(path: Path) -> Iterator[int]:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+def _sync(path: Path) -> None:
+    with _descriptor(path) as descriptor:
+        os.fsync(descriptor)
+
+
+class CheckpointWriter:
+    """The right to write one model file, held for a whole run.
+
+    It is a locked folder beside the file, in which drafts are made. Having it proves that the place can be written,
+    and whatever a killed run left in it is cleared by the next.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self._shown, self._path = path, path.resolve()  # through a link, so that the link stays one
+        self.drafts = self._path.with_name(f".{self._path.name}.drafts")
+
+    def __enter__(self) -> Self:
+        if self._path.is_dir():
+            raise UzaleatError(f"--model {self._shown} is a folder; name a file, such as {self._shown / 'model.uleat'}")
+        if self._path.exists() and not os.access(self._path, os.W_OK):
+            raise UzaleatError(f"cannot write {self._shown}: it is read-only; name another --model")
+        try:
+            self.drafts.mkdir(exist_ok=True, parents=True)
+            self._lock = os.open(self.drafts, os.O_RDONLY)
+        except OSError as error:
+            raise UzaleatError(f"cannot write {self._shown}: {error.strerror}; name another --model") from error
+        try:
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            os.close(self._lock)
+            raise UzaleatError(f"another run is training {self._shown}; wait for it, or name another --model") from None
+        self._clear()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        shutil.rmtree(self.drafts, ignore_errors=True)
+        os.close(self._lock)
+
+    def _clear(self) -> None:
+        for draft in self.drafts.iterdir():
+            draft.unlink()
+
+    def write(self, facts: Mapping[str, Any], tensors: dict[str, Array]) -> None:
+        draft = self.drafts / "model"
+        try:
+            draft.touch()
+            mode = (self._path if self._path.exists() else draft).stat().st_mode
+            save_file(tensors, draft, {VERSION_KEY: str(FORMAT_VERSION), FACTS_KEY: json.dumps(facts)})
+            draft.chmod(mode)  # safetensors makes its files private
+            _sync(draft)
+            draft.replace(self._path)
+            _sync(self._path.parent)
+        except (OSError, SafetensorError) as error:
+            kept = "; the earlier checkpoint is whole" if self._path.exists() else ""
+            raise UzaleatError(f"cannot save {self._shown}: {getattr(error, 'strerror', error)}{kept}") from error

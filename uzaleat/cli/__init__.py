@@ -1,0 +1,82 @@
+"""The command line: the only code that prints or exits. Commands import what they need only when they run."""
+
+import contextlib
+import io
+import os
+import signal
+import sys
+from typing import NoReturn
+
+import click
+
+from uzaleat.cli import bench, chat, data, evaluate, generate, info, train
+from uzaleat.cli.terminal import complain
+from uzaleat.errors import OptionError, UzaleatError
+
+_COMMANDS = [train.train, chat.chat, generate.generate, evaluate.evaluate, data.data, info.info, bench.bench]
+_COMMAND_FLAGS = {"--train": "train", "--chat": "chat"}
+
+
+class _Group(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(self.commands)
+
+
+@click.group(cls=_Group, commands=_COMMANDS, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="uzaleat", message="uzaLEAT %(version)s")
+@click.option("--debug", is_flag=True, expose_value=False, help="Show the traceback of a failure.")
+def program() -> None:
+    """Train a language model on your own text, on the computer that you have, and chat with it.
+
+    \b
+        uzaleat train --data notes.txt
+        uzaleat chat
+
+    --train and --chat, anywhere among the flags, mean those two commands.
+    """
+
+
+def _with_command_first(arguments: list[str]) -> list[str]:
+    flags = [argument for argument in arguments if argument in _COMMAND_FLAGS]
+    if not flags or arguments[0] in program.commands:
+        return arguments
+    if len(set(flags)) > 1:
+        raise OptionError("--train and --chat exclude each other; give one")
+    return [_COMMAND_FLAGS[flags[0]], *(argument for argument in arguments if argument != flags[0])]
+
+
+def _fail(error: BaseException, message: str, status: int) -> NoReturn:
+    if "--debug" in sys.argv:
+        raise error
+    complain("error", message)
+    sys.exit(status)
+
+
+def main() -> NoReturn:
+    # Our kernels bring their own threads; NumPy's would only take time to start.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    for stream in (sys.stdin, sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="replace")
+    try:
+        with program.make_context("uzaleat", _with_command_first(sys.argv[1:])) as context:
+            program.invoke(context)
+        sys.stdout.flush()
+    except click.exceptions.Exit as end:
+        sys.exit(end.exit_code)
+    except click.ClickException as error:
+        error.show()
+        sys.exit(error.exit_code)
+    except KeyboardInterrupt as stop:
+        sys.exit(128 + getattr(stop, "signal", signal.SIGINT))
+    except BrokenPipeError:  # whoever read our output, such as `head`, has had enough
+        with contextlib.suppress(OSError):
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(128 + signal.SIGPIPE)
+    except UzaleatError as error:
+        _fail(error, str(error), 2 if isinstance(error, OptionError) else 1)
+    except MemoryError as error:
+        _fail(error, "out of memory; choose a smaller model, --context or --batch", 1)
+    except Exception as error:
+        _fail(error, f"{type(error).__name__}: {error}\nThis is a fault in uzaLEAT; --debug shows where.", 1)
+    sys.exit(0)

@@ -1,0 +1,113 @@
+"""The flags that several commands share. Their ranges are checked where the Python API checks them."""
+
+from collections.abc import Callable
+from itertools import groupby
+from typing import Any
+
+import click
+
+from uzaleat.options import DEFAULT_MODEL
+
+Decorator = Callable[[Any], Any]
+
+
+class Flag(click.Option):
+    def __init__(self, *args: Any, heading: str, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.heading = heading
+
+
+class Command(click.Command):
+    """Lists its flags under their headings."""
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        for heading, flags in groupby(self.get_params(ctx), lambda flag: getattr(flag, "heading", "Output")):
+            if rows := [row for flag in flags if (row := flag.get_help_record(ctx))]:
+                with formatter.section(heading):
+                    formatter.write_dl(rows)
+
+
+_METAVARS = {int: "N", float: "X"}
+
+
+def section(heading: str, *flags: dict[str, Any]) -> Decorator:
+    def decorate(command: Any) -> Any:
+        for settings in reversed(flags):
+            rest = {key: value for key, value in settings.items() if key != "names"}
+            command = click.option(*settings["names"], cls=Flag, heading=heading, **rest)(command)
+        return command
+
+    return decorate
+
+
+def flag(names: str, kind: type | str, help: str, **settings: Any) -> dict[str, Any]:
+    """`kind` is int, float, bool, or the word that stands for a text value in the help."""
+    if isinstance(kind, str):
+        settings["metavar"] = kind
+    elif kind is bool:
+        settings["is_flag"] = True
+    else:
+        settings.update(type=kind, metavar=_METAVARS[kind])
+    return {"names": names.split(), "help": help, **settings}
+
+
+def _pairs(ctx: click.Context, parameter: click.Parameter, given: tuple[str, ...]) -> dict[str, str]:
+    if wrong := [pair for pair in given if "=" not in pair]:
+        raise click.BadParameter(f"expected NAME=VALUE, not {wrong[0]!r}")
+    return {name.strip(): value.strip() for name, _, value in (pair.partition("=") for pair in given)}
+
+
+MODEL_FILE = flag("--model", "FILE", "The model file.", default=DEFAULT_MODEL, show_default=True)
+_PLUGIN = (
+    flag("--arch", "NAME", "An installed architecture.  [default: gpt]"),
+    flag("--plugin", "FILE.gutr", "An architecture of your own, in GUTR."),
+)
+_SIZES = (
+    flag("--hidden", int, "The width."),
+    flag("--layers", int, "The depth."),
+    flag("--context", int, "How many tokens the model sees at once."),
+    flag("--vocab", int, "How many different tokens there are."),
+    flag("--tt-rank", int, "For models that use it: the rank of tensor trains."),
+    flag("--proj-rank", int, "For models that use it: the rank of projections."),
+    flag("--num-experts", int, "For models that use it: the number of experts."),
+    flag("--window-size", int, "For models that use it: the attention window."),
+    flag("--update-interval", int, "For models that use it: steps between slow updates."),
+    flag(
+        "--set settings", "NAME=VALUE", "One of the model's own settings. Repeatable.", multiple=True, callback=_pairs
+    ),
+)
+DATA = flag("--data", "PATH", "A file, folder or glob. Repeatable.", multiple=True, required=True)
+READING = (
+    flag("--text-key", "KEY", "The field that holds plain text. A dotted path reaches nested ones."),
+    flag("--input-key", "KEY", "The field that holds the prompt."),
+    flag("--output-key", "KEY", "The field that holds the answer."),
+    flag("--encoding", "NAME", "The files' encoding, if it is not UTF-8."),
+    flag("--strict", bool, "Fail at a bad record, where it would be skipped."),
+)
+BATCH = flag("--batch", int, "Rows of --context tokens in each step.")
+SEED = flag("--seed", int, "The same seed gives the same run.  [default: 0]")
+_DEBUG = flag("--debug", bool, "Show the traceback of a failure.", expose_value=False)
+
+architecture = section("Model (what is left out is chosen for you)", *_PLUGIN, *_SIZES)
+# A trained model needs only its file. The flags that made it are accepted, and must agree with it.
+trained_model = section("Model", MODEL_FILE, *({**one, "hidden": True} for one in (*_PLUGIN, *_SIZES)))
+compute = section(
+    "Compute",
+    flag("--threads", int, "CPU threads.  [default: the cores that this process may use]"),
+    flag("--precision", "auto|fp32", "The arithmetic.  [default: auto]"),
+)
+sampling = section(
+    "Sampling",
+    flag("--max-tokens", int, "The most tokens to write."),
+    flag("--temperature", float, "Higher is wilder; 0 always takes the likeliest token.  [default: 0.8]"),
+    flag("--top-p", float, "Draw from the likeliest tokens that make up this share.  [default: 0.9]"),
+    flag("--top-k", int, "Draw from this many of the likeliest tokens."),
+    flag("--seed", int, "The same seed gives the same text.  [default: a fresh one, which is printed]"),
+)
+output = section("Output", flag("--json as_json", bool, "Print the result as one JSON object."), _DEBUG)
+debug = section("Output", _DEBUG)
+
+
+def take(options: dict[str, Any], group: type) -> dict[str, Any]:
+    """Moves out of `options` those that are fields of `group`."""
+    return {name: options.pop(name) for name in vars(group()) if name in options}

@@ -1,0 +1,47 @@
+"""uzaleat info"""
+
+from typing import Any
+
+import click
+
+import uzaleat
+from uzaleat.cli import flags
+from uzaleat.cli.terminal import clock, show, show_fields, show_json
+
+
+def _show_run(number: int, run: dict[str, Any]) -> None:
+    last = run["validations"][-1] if run["validations"] else None
+    show()
+    show_fields(
+        {
+            f"Run {number}": "finished" if run["finished"] else "unfinished",
+            "Command": run["command"],
+            "Length": f"{run['step']:,} steps, {run['tokens']:,} tokens, {run['epochs']:.1f} epochs",
+            "Time": f"{clock(run['seconds'])} on {run['device']}",
+            "Loss": " > ".join(f"{point['loss']:.3f}" for point in run["losses"][::-1][::40][::-1]) or None,
+            "Held out": last and f"{last['loss']:.3f} ({last['bits_per_byte']:.3f} bits per byte)",
+        }
+    )
+
+
+@click.command(cls=flags.Command)
+@flags.section("Model", flags.MODEL_FILE)
+@flags.output
+def info(model: str, as_json: bool) -> None:
+    """Show a model's architecture and history."""
+    facts = uzaleat.load(model).info()
+    if as_json:
+        show_json(facts)
+        return
+    show_fields(
+        {
+            "Architecture": facts["arch"] + (f" (from {facts['pack']})" if facts["pack"] else ""),
+            "Parameters": f"{facts['parameters']:,}",
+            "Sizes": ", ".join(f"{name} {facts['sizes'][name]}" for name in ("hidden", "layers", "context", "vocab")),
+            "Settings": ", ".join(f"{name} {value}" for name, value in facts["settings"].items()) or None,
+            "Learned from": "dialogue" if facts["dialogue"] else "plain text",
+            "Steps": f"{facts['step']:,}",
+        }
+    )
+    for number, run in enumerate(facts["runs"], 1):
+        _show_run(number, run)

@@ -1,0 +1,58 @@
+"""Printing. Text from data, models and file names is shown as text: it can move no cursor and carry no markup."""
+
+import contextlib
+import dataclasses
+import json
+import re
+import sys
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import click
+
+# Control characters but for tab and newline, and those that reorder the text around them.
+_UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+def visible(text: str) -> str:
+    return _UNSAFE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def tell(text: str, label: str = "") -> None:
+    """A line on standard error. Failing to print never ends a run."""
+    with contextlib.suppress(OSError):
+        click.echo(label + visible(text), file=sys.stderr)
+
+
+def complain(kind: str, text: str) -> None:
+    tell(text, click.style(f"{kind}: ", fg="red" if kind == "error" else "yellow", bold=True))
+
+
+def show(text: str = "", end: str = "\n") -> None:
+    print(visible(text), end=end, flush=True)
+
+
+def show_stream(pieces: Iterable[str]) -> None:
+    last = ""
+    try:
+        for last in pieces:
+            show(last, end="")
+    finally:
+        show(end="" if last.endswith("\n") else "\n")
+
+
+def show_json(result: Any) -> None:
+    print(json.dumps(result if isinstance(result, dict) else dataclasses.asdict(result)))
+
+
+def show_fields(fields: Mapping[str, object]) -> None:
+    """Names and values, in two columns. A value of None is left out."""
+    width = max(map(len, fields)) + 2
+    for name, value in fields.items():
+        if value is not None:
+            show(f"{name:{width}}{value}")
+
+
+def clock(seconds: float) -> str:
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes // 60}:{minutes % 60:02}:{rest:02}" if minutes >= 60 else f"{minutes}:{rest:02}"

@@ -1,0 +1,74 @@
+"""uzaleat train"""
+
+import shlex
+import time
+from typing import Any
+
+import click
+
+import uzaleat
+from uzaleat.cli import flags
+from uzaleat.cli.display import Display
+from uzaleat.cli.flags import flag, section
+from uzaleat.cli.terminal import clock, show_fields, show_json, tell
+from uzaleat.options import DEFAULT_MODEL
+
+BEGAN = time.monotonic()  # --time covers the whole command
+
+
+@click.command(cls=flags.Command)
+@section(
+    "Data",
+    flags.DATA,
+    flag("--holdout", "PATH", "Data to validate on.  [default: a share of --data]"),
+    flag("--tokenizer", "FILE", "A tokenizer.json: loaded if it exists, else trained and written there."),
+    *flags.READING,
+    flag("--shuffle-buffer", int, "How many pieces of data are packed at a time.  [default: 10000]"),
+)
+@section(
+    "Length (give one; by default, 3 minutes at most)",
+    flag("--time", "90s|10m|8h", "How long the whole command takes. The model is sized to suit."),
+    flag("--steps", int, "Optimiser steps."),
+    flag("--epochs", float, "Passes over the data."),
+)
+@flags.architecture
+@section(
+    "Training",
+    flags.MODEL_FILE,
+    flag("--lr", float, "The learning rate at its highest."),
+    flag("--weight-decay", float, "AdamW's weight decay."),
+    flags.BATCH,
+    flags.SEED,
+    flag("--sample-every", int, "Steps between samples; 0 for none.  [default: three in a run]"),
+    flag("--save-every", "30s|5m", "Time between checkpoints.  [default: 5m]"),
+)
+@flags.compute
+@flags.output
+def train(data: tuple[str, ...], as_json: bool, **options: Any) -> None:
+    """Train a model on your files, or resume.
+
+    Ctrl-C saves, and the same command goes on from there.
+    """
+    from uzaleat.training.interrupts import Interrupted
+
+    path = options["model"]
+    try:
+        with Display() as display:
+            result = uzaleat.train(data, monitor=display, began=BEGAN, **options)
+    except Interrupted:
+        tell(f"Stopped, and saved to {path}. The same command resumes.")
+        raise
+    if as_json:
+        show_json(result)
+        return
+    validation = result.val_loss and f"{result.val_loss:.3f} ({result.val_bits_per_byte:.3f} bits per byte)"
+    show_fields(
+        {
+            "Saved": path,
+            "Trained": f"{result.steps:,} steps in {clock(result.seconds)}, at {result.tokens_per_s:,.0f} tokens/s",
+            "Loss": f"{result.loss:.3f}",
+            "Held out": validation,
+            "Repeat": result.command,
+            "Next": shlex.join(["uzaleat", "chat", *["--model", path] * (path != DEFAULT_MODEL)]),
+        }
+    )

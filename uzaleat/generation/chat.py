@@ -1,0 +1,73 @@
+"""A conversation, kept within the model's context."""
+
+from collections.abc import Callable
+from dataclasses import asdict, replace
+
+from uzaleat.data import Message, Tokenizer
+from uzaleat.generation.completion import Completion, fresh_seed
+from uzaleat.options import SamplingOptions
+from uzaleat.plugins import LiveModel
+
+REPLY_TOKENS = 512
+CONTINUATION_TOKENS = 128  # a model of plain text seldom stops by itself
+
+
+class Chat:
+    """With a model that learned from plain text, and so knows no turns, the conversation is one growing text."""
+
+    def __init__(
+        self,
+        model: LiveModel,
+        tokenizer: Tokenizer,
+        knows_turns: bool,
+        system: str | None,
+        options: SamplingOptions,
+        notify: Callable[[str], None],
+    ) -> None:
+        self._model, self._tokenizer, self._knows_turns, self._notify = model, tokenizer, knows_turns, notify
+        self._system = [Message("system", system)] if system else []
+        self._turns: list[tuple[str, Completion]] = []
+        self._forgotten = 0  # turns that the model no longer sees
+        self.seed = fresh_seed() if options.seed is None else options.seed
+        limit = REPLY_TOKENS if knows_turns else CONTINUATION_TOKENS
+        self._options = options if options.max_tokens is not None else replace(options, max_tokens=limit)
+
+    @property
+    def messages(self) -> list[dict[str, str]]:
+        """The whole conversation so far."""
+        return [asdict(message) for message in self._messages(0)]
+
+    def clear(self) -> None:
+        """Starts a new conversation, with the same system text."""
+        self._turns, self._forgotten = [], 0
+
+    def reply(self, text: str) -> Completion:
+        """The answer, which is made as it is iterated. The history keeps as much of it as was."""
+        options = replace(self._options, seed=(self.seed + len(self._turns)) % 2**63)
+        completion = Completion(self._model, self._tokenizer, self._fitting_prompt(text), options)
+        self._turns.append((text, completion))
+        return completion
+
+    def _messages(self, first: int) -> list[Message]:
+        turns = ((Message("user", text), Message("assistant", reply.text)) for text, reply in self._turns[first:])
+        return [*self._system, *(message for turn in turns for message in turn)]
+
+    def _prompt(self, text: str) -> list[int]:
+        messages = [*self._messages(self._forgotten), Message("user", text)]
+        if self._knows_turns:
+            return self._tokenizer.encode_chat(messages, reply_prompt=True)[0]
+        return self._tokenizer.encode("".join(m.content + "\n" * (m.role != "user") for m in messages))
+
+    def _fitting_prompt(self, text: str) -> list[int]:
+        """Old turns go until there is room for an answer as long as the longest so far, or for half the context."""
+        context, before = self._model.sizes.context, self._forgotten
+        room = min(context // 2, max((len(reply.token_ids) for _, reply in self._turns), default=0))
+        while len(prompt := self._prompt(text)) > context - room and self._forgotten < len(self._turns):
+            self._forgotten += 1
+        if self._forgotten and not before:
+            self._notify(
+                f"the conversation has outgrown the context of {context} tokens, so the oldest turns are dropped"
+            )
+        if len(prompt) > context:
+            self._notify(f"this takes {len(prompt):,} tokens, and the model reads only the last {context:,}")
+        return prompt

@@ -1,0 +1,69 @@
+"""One continuation of some tokens, as a stream of text."""
+
+import secrets
+import time
+from collections.abc import Iterator, Sequence
+
+from uzaleat.data import Tokenizer
+from uzaleat.options import SamplingOptions
+from uzaleat.plugins import LiveModel
+from uzaleat.sampling import Sampler
+
+MAX_TOKENS, TEMPERATURE, TOP_P = 256, 0.8, 0.9
+
+
+def fresh_seed() -> int:
+    return secrets.randbelow(10**6)
+
+
+class Completion:
+    """Iterate over it for pieces of text as they are made. Its attributes grow as it goes, and `finish` runs it out."""
+
+    def __init__(self, model: LiveModel, tokenizer: Tokenizer, prompt: Sequence[int], options: SamplingOptions) -> None:
+        self.text = ""
+        self.token_ids: list[int] = []
+        self.seed = fresh_seed() if options.seed is None else options.seed
+        self.stopped = False  # by the model itself, not by the limit on tokens
+        self.prompt_tokens_per_s = self.tokens_per_s = 0.0
+        self._model, self._tokenizer, self._options = model, tokenizer, options
+        self._pieces = self._text(list(prompt) or [tokenizer.start_id])
+
+    def __iter__(self) -> Iterator[str]:
+        return self._pieces
+
+    def finish(self) -> "Completion":
+        for _ in self:
+            pass
+        return self
+
+    def _text(self, prompt: list[int]) -> Iterator[str]:
+        stream = self._tokenizer.stream()
+        for token in self._tokens(prompt):
+            if token in self._tokenizer.stop_ids:
+                self.stopped = True
+                break
+            self.token_ids.append(token)
+            if piece := stream.push(token):
+                self.text += piece
+                yield piece
+        if piece := stream.finish():
+            self.text += piece
+            yield piece
+
+    def _tokens(self, tokens: list[int]) -> Iterator[int]:
+        options, model = self._options, self._model
+        temperature = TEMPERATURE if options.temperature is None else options.temperature
+        sampler = Sampler(temperature, options.top_p or TOP_P, options.top_k or 0, self.seed)
+        model.prepare_decoding()
+        decoding = 0.0
+        for count in range(MAX_TOKENS if options.max_tokens is None else options.max_tokens):
+            began = time.perf_counter()
+            token = sampler.draw(model.reader.logits_after(tokens)[: self._tokenizer.vocab_size])
+            seconds = time.perf_counter() - began
+            if count:
+                decoding += seconds
+                self.tokens_per_s = count / decoding
+            else:
+                self.prompt_tokens_per_s = min(len(tokens), model.sizes.context) / seconds
+            tokens.append(token)
+            yield token

@@ -1,0 +1,168 @@
+"""What a user can ask for. Each field is a flag of the command line and a keyword of the Python API.
+
+None leaves the choice to the host, or to the model file.
+"""
+
+import dataclasses
+import math
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from numbers import Integral, Real
+from typing import Any, NamedTuple, Self
+
+from uzaleat.errors import OptionError
+
+FilePath = str | os.PathLike[str]
+Setting = bool | int | float | str
+
+DEFAULT_MODEL = "model.uleat"
+_LARGEST = 2**31 - 1
+_UNITS = {"h": 3600, "m": 60, "s": 1}
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+class _Range(NamedTuple):
+    kind: type
+    least: float
+    most: float
+    above: bool = False  # the least itself is not allowed
+
+    def check(self, name: str, value: Any) -> None:
+        number: float = value if issubclass(type(value), self.kind) else math.nan
+        if self.least <= number <= self.most and not (self.above and number == self.least):
+            return
+        kind = "a whole number" if self.kind is Integral else "a number"
+        low = f"above {self.least}" if self.above else f"of {self.least} or more"
+        high = f", and at most {self.most:,}" if number > self.most else ""
+        raise OptionError(f"{flag(name)} must be {kind} {low}{high}, not {value!r}")
+
+
+def _whole(least: int = 1, most: int = _LARGEST) -> Any:
+    return field(default=None, metadata={"range": _Range(Integral, least, most)})
+
+
+def _real(most: float = _LARGEST, above: bool = False) -> Any:
+    return field(default=None, metadata={"range": _Range(Real, 0, most, above)})
+
+
+def seconds_of(duration: str | float, name: str) -> float:
+    """From a number of seconds, or text such as 90s, 10m, 1.5h or 1h30m."""
+    text = re.sub(r"(?<=[hms])(ours?|rs?|in(ute)?s?|ec(ond)?s?)|\s", "", str(duration).lower())
+    parts = re.findall(r"(\d+\.?\d*|\.\d+)([hms]?)", text)
+    seconds = sum(float(number) * _UNITS.get(unit, 1) for number, unit in parts)
+    units_are_clear = len(parts) == 1 or all(unit for _, unit in parts)
+    if "".join(map("".join, parts)) != text or not units_are_clear or not 0 < seconds < math.inf:
+        raise OptionError(f"{flag(name)} must be a time such as 90s, 10m or 8h, not {duration!r}")
+    return seconds
+
+
+def duration_text(seconds: float) -> str:
+    unit = next((unit for unit, size in _UNITS.items() if seconds % size == 0), "s")
+    return f"{seconds / _UNITS[unit]:g}{unit}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    def __post_init__(self) -> None:
+        for option in dataclasses.fields(self):
+            if "range" in option.metadata and (value := getattr(self, option.name)) is not None:
+                option.metadata["range"].check(option.name, value)
+
+    @classmethod
+    def of(cls, given: Mapping[str, Any]) -> Self:
+        names = [option.name for option in dataclasses.fields(cls)]
+        if unknown := [name for name in given if name not in names]:
+            raise OptionError(f"there is no option {unknown[0]!r}; there are: {', '.join(names)}")
+        return cls(**{name: value for name, value in given.items() if value is not None})
+
+    def _at_most_one(self, *names: str) -> None:
+        if len(given := [flag(name) for name in names if getattr(self, name) is not None]) > 1:
+            raise OptionError(f"{' and '.join(given)} exclude each other; give one")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ComputeOptions(Options):
+    threads: int | None = _whole(most=1024)
+    precision: str = "auto"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.precision not in ("auto", "fp32"):
+            raise OptionError(f"--precision must be auto or fp32, not {self.precision!r}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataOptions(Options):
+    text_key: str | None = None
+    input_key: str | None = None
+    output_key: str | None = None
+    encoding: str | None = None
+    strict: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelOptions(Options):
+    arch: str | None = None
+    plugin: FilePath | None = None
+    hidden: int | None = _whole()
+    layers: int | None = _whole()
+    context: int | None = _whole(most=2**20)
+    vocab: int | None = _whole(most=2**24)
+    tt_rank: int | None = _whole()
+    proj_rank: int | None = _whole()
+    num_experts: int | None = _whole()
+    window_size: int | None = _whole()
+    update_interval: int | None = _whole()
+    settings: Mapping[str, Setting] = field(default_factory=dict)
+    batch: int | None = _whole(most=2**20)
+    seed: int | None = _whole(least=0)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._at_most_one("arch", "plugin")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainOptions(ModelOptions, DataOptions, ComputeOptions):
+    model: FilePath = DEFAULT_MODEL
+    holdout: FilePath | None = None
+    tokenizer: FilePath | None = None
+    shuffle_buffer: int | None = _whole()
+    epochs: float | None = _real(above=True)
+    steps: int | None = _whole()
+    time: str | float | None = None
+    lr: float | None = _real(above=True)
+    weight_decay: float | None = _real()
+    sample_every: int | None = _whole(least=0)
+    save_every: str | float = "5m"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._at_most_one("epochs", "steps", "time")
+        for name in ("time", "save_every"):
+            if getattr(self, name) is not None:
+                seconds_of(getattr(self, name), name)
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoadOptions(ModelOptions, ComputeOptions):
+    pass
+
+
+@dataclass(frozen=True, kw_only=True)
+class BenchOptions(ModelOptions, ComputeOptions):
+    seconds: float | None = _real(above=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingOptions(Options):
+    max_tokens: int | None = _whole(least=0)
+    temperature: float | None = _real()
+    top_p: float | None = _real(most=1, above=True)
+    top_k: int | None = _whole(least=0)
+    seed: int | None = _whole(least=0, most=2**63 - 1)

@@ -1,0 +1,20 @@
+"""Data as training will see it, for the Python API."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from uzaleat.data import Report, read_records, record_json
+from uzaleat.options import DataOptions
+from uzaleat.training.datasets import Paths, source_of
+
+
+class Records:
+    """Iterate over it for each record, `{"text": ...}` or `{"messages": [...]}`. `report` fills as they are read."""
+
+    def __init__(self, data: Paths, **options: Any) -> None:
+        self._source = source_of(data, DataOptions.of(options))
+        self.report = Report()
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        self.report = Report()
+        return map(record_json, read_records(self._source, self.report))

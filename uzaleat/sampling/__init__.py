@@ -1,0 +1,5 @@
+"""From logits to a token."""
+
+from uzaleat.sampling.sampler import Sampler
+
+__all__ = ["Sampler"]

@@ -1,0 +1,61 @@
+"""Times whole training steps on random tokens."""
+
+import statistics
+import time
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from uzaleat.batch import Batch
+from uzaleat.monitor import Monitor
+from uzaleat.options import BenchOptions
+from uzaleat.plugins import LiveModel, PluginSource, Sizes
+from uzaleat.training.compute import check_fits_memory, open_backend, peak_megabytes
+from uzaleat.training.setup import default_rate, optimizer_settings
+from uzaleat.training.sizing import fixed_sizes
+
+DEFAULT_SIZES = Sizes(hidden=128, layers=4, vocab=2048, context=128)
+DEFAULT_BATCH, DEFAULT_SECONDS = 8, 5.0
+LEAST_STEPS = 3
+
+
+@dataclass(frozen=True)
+class BenchResult:
+    tokens_per_s: float  # in the median step
+    parameters: int
+    peak_mb: float  # of the whole process
+    steps: int
+    device: str
+
+
+def bench(*, monitor: Monitor | None = None, **options: Any) -> BenchResult:
+    """The options are the flags of `uzaleat bench`. The first step, which builds the plans, is not timed."""
+    asked = BenchOptions.of(options)
+    backend = open_backend(asked)
+    model = LiveModel(PluginSource.chosen_by(asked), (monitor or Monitor()).note)
+    model.configure(asked.settings)
+    rows = asked.batch or model.defaults.get("batch", DEFAULT_BATCH)
+    sizes = replace(DEFAULT_SIZES, **fixed_sizes(asked, model.defaults))
+    model.start(sizes, asked.settings, asked.seed or 0, backend)
+    check_fits_memory(model.engine.parameters)
+    model.engine.initialize()
+    model.engine.optimizer_settings = optimizer_settings(model)
+    model.engine.micro_batch = min(model.engine.micro_batch, rows * sizes.context)
+
+    random, rate = np.random.default_rng(asked.seed or 0), default_rate(model) / 10
+
+    def timed_step() -> float:
+        inputs, targets = random.integers(sizes.vocab, size=(2, rows * sizes.context), dtype=np.int32)
+        batch = Batch(inputs, targets, np.arange(rows + 1, dtype=np.int32) * sizes.context)
+        began = time.perf_counter()
+        model.train(batch, rate)
+        return time.perf_counter() - began
+
+    timed_step()
+    times: list[float] = []
+    until = time.perf_counter() + (asked.seconds or DEFAULT_SECONDS)
+    while time.perf_counter() < until or len(times) < LEAST_STEPS:
+        times.append(timed_step())
+    speed = rows * sizes.context / statistics.median(times)
+    return BenchResult(speed, model.engine.parameters, peak_megabytes(), len(times), backend.name)

@@ -1,0 +1,52 @@
+"""The backend that a command runs on, and what the machine can do."""
+
+import os
+import resource
+import sys
+import time
+
+from uzaleat.backends.cpu import CpuBackend
+from uzaleat.errors import UzaleatError
+from uzaleat.graph import Tensor
+from uzaleat.graph.ops.leaves import Variable
+from uzaleat.graph.ops.matmul import matmul
+from uzaleat.graph.plan import Backend
+from uzaleat.graph.planner import make_plan
+from uzaleat.options import ComputeOptions
+
+PROBE_SECONDS = 0.03
+TRAINING_BYTES = 16  # for each parameter: itself, its gradient and the optimiser's two moments
+
+
+def open_backend(options: ComputeOptions) -> Backend:
+    return CpuBackend(options.threads)
+
+
+def measure_flops(backend: Backend) -> float:
+    """Arithmetic per second in matmuls of the size that a small model has."""
+    rows, width, layers = 1024, 96, 8
+    x: Tensor = Variable("x", (rows, width))()
+    for _ in range(layers):
+        x = matmul(x, Variable("w", (width, width))())
+    plan = make_plan([x], [], {}, backend.limits)
+    program = backend.load(plan, {name: backend.allocate(v.shape, v.dtype) for name, v in plan.variables.items()})
+    times: list[float] = []
+    while sum(times) < PROBE_SECONDS or len(times) < 3:
+        began = time.perf_counter()
+        program.run({}, {})
+        times.append(time.perf_counter() - began)
+    return 2 * rows * width * width * layers / min(times)
+
+
+def check_fits_memory(parameters: int) -> None:
+    needed, installed = parameters * TRAINING_BYTES, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if needed > installed:
+        raise UzaleatError(
+            f"training {parameters:,} parameters needs over {needed / 2**30:,.1f} GiB, and this machine has "
+            f"{installed / 2**30:,.1f}; choose a smaller --hidden, --layers or --vocab"
+        )
+
+
+def peak_megabytes() -> float:
+    """This process's largest resident memory so far, in MiB."""
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)

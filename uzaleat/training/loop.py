@@ -1,0 +1,132 @@
+"""The training loop."""
+
+import math
+import time
+from collections.abc import Callable
+
+from uzaleat.data import TrainingBatches
+from uzaleat.errors import UzaleatError
+from uzaleat.generation import Completion
+from uzaleat.monitor import Monitor, Progress
+from uzaleat.options import SamplingOptions
+from uzaleat.plugins import LiveModel
+from uzaleat.training.compute import peak_megabytes
+from uzaleat.training.datasets import HELD_TOKENS, TrainingData
+from uzaleat.training.evaluation import evaluate
+from uzaleat.training.interrupts import DeferredSignals, Interrupted
+from uzaleat.training.run import Run
+
+LOSS_POINTS, VALIDATIONS, SAMPLES = 200, 10, 4  # in a run, spread evenly
+SAMPLE_TOKENS = 48
+LOSS_MEMORY = 20  # steps over which the shown loss is smoothed
+SCORING_SPEEDUP = 3  # scoring a token beside training on it
+MOST_VALIDATION_SHARE = 0.05  # of the time
+
+
+class Loop:
+    def __init__(
+        self, model: LiveModel, data: TrainingData, run: Run, monitor: Monitor, save: Callable[[], None], began: float
+    ) -> None:
+        self._model, self._data, self._run, self._monitor, self._save = model, data, run, monitor, save
+        recipe = run.recipe
+        self._batches = TrainingBatches(
+            data.train, model.sizes.context, recipe.batch, recipe.seed, recipe.shuffle_buffer, run.position
+        )
+        self._clock = began
+        self._validation_seconds = 0.0
+
+    def train(self, sample_every: int | None, save_every: float) -> None:
+        run = self._run
+        run.setup_seconds += self._tick()
+        saved_at, done = run.seconds, self._done()
+        with DeferredSignals() as signals:
+            while (done < 1 or not run.step) and not signals.received:
+                self._step(run.recipe.rate_at(run.step, done if done < 1 else 0))
+                before, done = done, self._done()
+                self._report(before, done, sample_every)
+                if done < 1 and run.seconds - saved_at >= save_every:
+                    self._checkpoint()
+                    saved_at = run.seconds
+            if done >= 1:
+                self._validate(math.inf)
+                run.finished = True
+            self._checkpoint()
+        if signals.received and not run.finished:
+            raise Interrupted(signals.received)
+
+    def _step(self, rate: float) -> None:
+        run, batch = self._run, next(self._batches)
+        began = time.perf_counter()
+        loss = self._model.train(batch, rate)
+        run.step_seconds += time.perf_counter() - began
+        if not math.isfinite(loss):
+            advice = f"use a lower --lr than {run.recipe.lr:g}" if run.step else "look for log(0) or 0 / 0 in the model"
+            raise UzaleatError(
+                f"the loss or its gradient is not a finite number at step {run.step + 1:,}, so training stopped and "
+                f"nothing more was saved; {advice}"
+            )
+        run.step += 1
+        run.tokens += len(batch.inputs)
+        run.epochs = self._batches.epoch
+        run.loss = loss if run.loss is None else run.loss + (loss - run.loss) / min(1 + run.step // 10, LOSS_MEMORY)
+        self._tick()
+
+    def _tick(self) -> float:
+        """Adds the time since the last call to the run's. This clock stands still while the machine sleeps."""
+        before, self._clock = self._clock, time.monotonic()
+        self._run.seconds += self._clock - before
+        return self._clock - before
+
+    def _done(self) -> float:
+        """The share of the run that is behind it."""
+        run, length = self._run, self._run.recipe.length
+        if length.unit != "time":
+            return (run.step if length.unit == "steps" else run.epochs) / length.amount
+        if not run.step:
+            return 0.0
+        held_out = self._data.held_out.tokens if self._data.held_out else 0
+        # Time is set aside for the last validation, and for a step that would end past the limit.
+        ending = held_out / run.tokens_per_s / SCORING_SPEEDUP + run.step_seconds / run.step / 2
+        available = length.amount - run.setup_seconds - min(ending, length.amount / 2)
+        return (run.seconds - run.setup_seconds) / available if available > 0 else 1.0
+
+    def _report(self, before: float, done: float, sample_every: int | None) -> None:
+        def due(times: int) -> bool:
+            return done < 1 and int(done * times) > int(before * times)
+
+        run = self._run
+        assert run.loss is not None
+        if due(LOSS_POINTS) or done >= 1:
+            figures = {"loss": run.loss, "tokens_per_s": run.tokens_per_s, "peak_mb": peak_megabytes()}
+            run.losses.append({"step": run.step, "tokens": run.tokens, "seconds": run.seconds, **figures})
+        if due(VALIDATIONS) and self._validation_seconds <= MOST_VALIDATION_SHARE * run.step_seconds:
+            self._validate(HELD_TOKENS)
+        if due(SAMPLES) if sample_every is None else sample_every and run.step % sample_every == 0:
+            self._sample()
+        left = (run.seconds - run.setup_seconds) * max(0, 1 - done) / done
+        val_loss = run.validations[-1]["loss"] if run.validations else None
+        info = self._model.metrics.custom_info
+        self._monitor.progress(Progress(run.step, min(done, 1), run.loss, val_loss, run.tokens_per_s, left, info))
+
+    def _validate(self, most_tokens: float) -> None:
+        if self._data.held_out:
+            result = evaluate(self._model, self._data.tokenizer, self._data.held_out, most_tokens)
+            self._run.validations.append(
+                {"step": self._run.step, "loss": result.loss, "bits_per_byte": result.bits_per_byte}
+            )
+            self._validation_seconds += self._tick()
+
+    def _sample(self) -> None:
+        tokenizer, prompt = self._data.tokenizer, (self._data.held_out or self._data.train).sample_prompt()
+        options = SamplingOptions(max_tokens=SAMPLE_TOKENS, seed=self._run.recipe.seed)
+        text = Completion(self._model, tokenizer, prompt, options).finish().text
+        shown = tokenizer.decode(prompt[-SAMPLE_TOKENS:])
+        self._run.samples.append({"step": self._run.step, "prompt": shown, "text": text})
+        self._run.thin_history()
+        self._monitor.sample(self._run.step, shown, text)
+
+    def _checkpoint(self) -> None:
+        self._tick()
+        self._run.position = self._batches.position
+        self._run.thin_history()
+        self._save()

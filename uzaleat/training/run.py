@@ -1,0 +1,95 @@
+"""One run of training: what was chosen for it, how far it has come, and what it has seen."""
+
+import shlex
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from uzaleat.options import duration_text
+
+MOST_POINTS = 512
+MOST_SAMPLES = 32
+STEADY_SHARE = 0.4  # of a run, at the full rate; from there it falls straight to zero
+
+
+@dataclass(frozen=True)
+class Length:
+    unit: Literal["steps", "epochs", "time"]
+    amount: float
+
+    @property
+    def flags(self) -> list[str]:
+        return [f"--{self.unit}", duration_text(self.amount) if self.unit == "time" else f"{self.amount:.12g}"]
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """Every choice that decides a run's result, besides the model and the data."""
+
+    length: Length
+    batch: int
+    lr: float
+    weight_decay: float
+    seed: int
+    shuffle_buffer: int
+    beta1: float
+    beta2: float
+    clip: float
+    warmup: float  # a share of the run
+    micro_batch: int  # tokens
+    precision: str = "fp32"
+
+    def rate_at(self, step: int, done: float) -> float:
+        """For the step after `step`, with the share `done` of the run behind it."""
+        rising = done * (step + 1) / step / self.warmup if step and self.warmup else (0.01 if self.warmup else 1)
+        return self.lr * max(0, min(rising, 1, (1 - done) / (1 - STEADY_SHARE)))
+
+
+@dataclass
+class Run:
+    recipe: Recipe
+    flags: list[str]  # those that name the data and the model
+    fingerprint: str  # of the tokens
+    step: int = 0
+    tokens: int = 0
+    epochs: float = 0.0
+    seconds: float = 0.0  # all that its commands took
+    setup_seconds: float = 0.0  # of those, before their first steps
+    step_seconds: float = 0.0  # of those, inside steps
+    finished: bool = False
+    position: dict[str, Any] | None = None  # in the data
+    loss: float | None = None  # smoothed
+    device: str = ""
+    losses: list[dict[str, float]] = field(default_factory=list)
+    validations: list[dict[str, float]] = field(default_factory=list)
+    samples: list[dict[str, Any]] = field(default_factory=list)
+
+    @classmethod
+    def from_dict(cls, stored: dict[str, Any]) -> "Run":
+        recipe = Recipe(**{**stored["recipe"], "length": Length(**stored["recipe"]["length"])})
+        return cls(**{**stored, "recipe": recipe})
+
+    @property
+    def tokens_per_s(self) -> float:
+        return self.tokens / self.step_seconds if self.step_seconds else 0.0
+
+    @property
+    def choices(self) -> list[str]:
+        """The flags of this run. One that has finished under a time gives its steps, so that it can be repeated."""
+        recipe = self.recipe
+        length = Length("steps", self.step) if self.finished and recipe.length.unit == "time" else recipe.length
+        rates = ["--lr", f"{recipe.lr:.12g}", "--weight-decay", f"{recipe.weight_decay:.12g}"]
+        return [*self.flags, "--batch", str(recipe.batch), *rates, "--seed", str(recipe.seed), *length.flags]
+
+    @property
+    def command(self) -> str:
+        return shlex.join(["uzaleat", "train", *self.choices])
+
+    def thin_history(self) -> None:
+        """Drops every other entry of a list that has grown too long."""
+        for entries, most in (
+            (self.losses, MOST_POINTS),
+            (self.validations, MOST_POINTS),
+            (self.samples, MOST_SAMPLES),
+        ):
+            if len(entries) > most:
+                del entries[-2::-2]

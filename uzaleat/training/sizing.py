@@ -1,0 +1,118 @@
+"""Chooses what the user left open: the vocabulary, the model's size, the run's length, and how hard to regularise.
+
+The figures come from runs of `gpt` on English and Russian text and on dialogue; docs/training.md gives the rules.
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from uzaleat.data import Documents
+from uzaleat.options import ModelOptions, TrainOptions, seconds_of
+from uzaleat.plugins import Sizes
+from uzaleat.training.run import Length
+
+LADDER = [(64, 2), (64, 3), (96, 3), (128, 4), (192, 4), (256, 4), (256, 6), (384, 6), (512, 8), (768, 12)]
+TOKENS_PER_WEIGHT = 6  # a larger model pays only if the run has this many tokens for each weight of its blocks
+WEIGHTS_PER_DATA_TOKEN = 8  # and only if there is the data to fill it
+DEFAULT_SECONDS = 180
+DEFAULT_EPOCHS = 16  # more gain little, so small data finishes early
+LEAST_DEFAULT_STEPS = 400
+STEP_TOKENS = 1024
+MOST_DIALOGUE_CONTEXT = 1024
+LANGUAGE_TOKENS = 200_000  # with less, a model learns the look of its data and not the language
+
+
+def choose_vocab(data_bytes: int) -> int:
+    """A token should come up often enough to be learned: the vocabulary doubles with each eightfold of the data."""
+    doublings = math.floor(math.log(max(data_bytes, 1) / 80_000, 8))
+    return int(1024 * 2 ** min(max(doublings, -1), 3))
+
+
+def flops_per_token(sizes: Sizes) -> float:
+    """Of a transformer's training step: its matmuls, its attention, and the rest as the time that it takes."""
+    return 6 * (_block_weights(sizes) + sizes.hidden * sizes.vocab) + sizes.hidden * sizes.layers * (
+        12 * sizes.context + 1200
+    )
+
+
+def _block_weights(sizes: Sizes) -> int:
+    return 12 * sizes.hidden**2 * sizes.layers
+
+
+def fixed_sizes(options: ModelOptions, defaults: Mapping[str, Any]) -> dict[str, int]:
+    """The sizes that the user gave, or else the model."""
+    chosen = {name: getattr(options, name) or defaults.get(name) for name in vars(Sizes())}
+    return {name: size for name, size in chosen.items() if size}
+
+
+def asked_length(options: TrainOptions) -> Length | None:
+    if options.time is not None:
+        return Length("time", seconds_of(options.time, "time"))
+    if options.epochs:
+        return Length("epochs", options.epochs)
+    return Length("steps", options.steps) if options.steps else None
+
+
+@dataclass(frozen=True)
+class Budget:
+    """What a run has to work with."""
+
+    documents: Documents
+    length: Length | None
+    batch: int | None
+    flops: float  # per second; it matters only where the length is a time or is left open
+
+    def batch_for(self, sizes: Sizes) -> int:
+        """Rows for each step. Wider models want more, and tiny data needs several steps to an epoch."""
+        tokens = min(STEP_TOKENS * max(1, sizes.hidden // 96), max(self.documents.tokens // 4, 256))
+        return self.batch or max(1, round(tokens / sizes.context))
+
+    def _step_tokens(self, sizes: Sizes) -> int:
+        return min(self.batch_for(sizes) * sizes.context, self.documents.tokens)
+
+    def length_for(self, sizes: Sizes) -> Length:
+        if self.length:
+            return self.length
+        steps = max(LEAST_DEFAULT_STEPS, DEFAULT_EPOCHS * self.documents.tokens // self._step_tokens(sizes))
+        in_steps, in_time = Length("steps", steps), Length("time", DEFAULT_SECONDS)
+        return min(in_steps, in_time, key=lambda length: self._tokens(length, sizes))
+
+    def _tokens(self, length: Length, sizes: Sizes) -> float:
+        if length.unit == "time":
+            return length.amount * self.flops / flops_per_token(sizes)
+        return length.amount * (self.documents.tokens if length.unit == "epochs" else self._step_tokens(sizes))
+
+    def epochs_for(self, sizes: Sizes) -> float:
+        return self._tokens(self.length_for(sizes), sizes) / self.documents.tokens
+
+    def _context_for(self, hidden: int) -> int:
+        """For text, about the width. For dialogue, room for all but the longest few."""
+        text = 2 ** int(math.log2(min(max(hidden, 64), 512)))
+        longest = self.documents.length_quantile(0.98) if self.documents.dialogue_share > 0.2 else 0
+        return max(text, min(-(-longest // 32) * 32, MOST_DIALOGUE_CONTEXT))
+
+    def choose_sizes(self, fixed: Mapping[str, int]) -> Sizes:
+        """The largest rung of the ladder that the run can train well, with `fixed` in place of its own sizes."""
+
+        def rung(hidden: int, layers: int) -> Sizes:
+            context = self._context_for(fixed.get("hidden", hidden))
+            return replace(Sizes(hidden, layers, context=context), **fixed)
+
+        def pays(sizes: Sizes) -> bool:
+            weights, data = _block_weights(sizes), self.documents.tokens
+            return weights <= min(self.epochs_for(sizes) / TOKENS_PER_WEIGHT, WEIGHTS_PER_DATA_TOKEN) * data
+
+        ladder = LADDER
+        if "hidden" in fixed:  # no deeper than this width calls for
+            ladder = [(hidden, layers) for hidden, layers in LADDER if hidden <= fixed["hidden"]] or LADDER[:1]
+        rungs = [rung(*sizes) for sizes in ladder]
+        return next(filter(pays, reversed(rungs)), rungs[0])
+
+
+def regularisation(budget: Budget, sizes: Sizes) -> tuple[float, float]:
+    """Dropout and weight decay. Both grow with how often the data is seen, and with the model's room to memorise it."""
+    pressure = budget.epochs_for(sizes) * math.sqrt(_block_weights(sizes) / budget.documents.tokens)
+    dropout, decay = 0.12 * math.log2(max(pressure / 8, 1)), 0.4 * math.log2(max(pressure / 3, 1))
+    return round(dropout, 2), min(round(decay, 1), 1.0)

@@ -1,0 +1,64 @@
+"""From data to a model file."""
+
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from uzaleat.checkpoint import CheckpointWriter
+from uzaleat.monitor import Monitor
+from uzaleat.options import TrainOptions, seconds_of
+from uzaleat.training.compute import open_backend
+from uzaleat.training.datasets import Paths, source_of
+from uzaleat.training.loop import Loop
+from uzaleat.training.setup import Setup
+
+
+@dataclass(frozen=True)
+class TrainResult:
+    """Of the whole run, however often it was resumed."""
+
+    steps: int
+    tokens: int
+    loss: float | None
+    val_loss: float | None
+    val_bits_per_byte: float | None
+    tokens_per_s: float
+    seconds: float
+    parameters: int
+    device: str
+    gpu_calls: int
+    cpu_fallbacks: int
+    command: str  # that repeats it
+
+
+def train(data: Paths, *, monitor: Monitor | None = None, began: float | None = None, **options: Any) -> TrainResult:
+    """Trains the model in the file `model`, or resumes it. The options are the flags of `uzaleat train`.
+
+    `time` counts from `began`, a reading of `time.monotonic`; by default, from this call.
+    Ctrl-C saves the run and then raises KeyboardInterrupt.
+    """
+    began = time.monotonic() if began is None else began
+    asked, monitor = TrainOptions.of(options), monitor or Monitor()
+    source = source_of(data, asked)
+    source.find()  # a missing file is named before anything is made
+    with CheckpointWriter(Path(asked.model)) as writer:
+        prepared = Setup(source, asked, open_backend(asked), monitor).prepare()
+        stored, model, run = prepared.stored, prepared.model, prepared.stored.runs[-1]
+        loop = Loop(model, prepared.data, run, monitor, lambda: stored.write(writer, model), began)
+        loop.train(asked.sample_every, seconds_of(asked.save_every, "save_every"))
+    validation = run.validations[-1] if run.validations else {}
+    return TrainResult(
+        steps=run.step,
+        tokens=run.tokens,
+        loss=run.loss,
+        val_loss=validation.get("loss"),
+        val_bits_per_byte=validation.get("bits_per_byte"),
+        tokens_per_s=run.tokens_per_s,
+        seconds=run.seconds,
+        parameters=stored.parameters,
+        device=run.device,
+        gpu_calls=model.metrics.gpu_calls,
+        cpu_fallbacks=model.metrics.cpu_fallbacks,
+        command=run.command,
+    )
