@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from uzaleat.graph.ops.creation import zeros
-from uzaleat.graph.ops.views import Slice, concat
+from uzaleat.graph.ops.views import Concat, Slice
 from uzaleat.graph.origin import traced_at
 from uzaleat.graph.tensor import Tensor, nodes_behind
 
@@ -29,7 +29,7 @@ def _assemble(x: Tensor, pieces: Mapping[Slice, Tensor]) -> list[Tensor]:
             if cut in pieces:
                 parts.append(pieces[cut])
             reached = cut.stop
-        return concat(parts, axis)
+        return Concat(axis)(*parts)
 
     return [joined(row) for row in rows]
 

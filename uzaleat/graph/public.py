@@ -8,6 +8,8 @@ from collections.abc import Callable, Sequence
 from numbers import Integral, Real
 from typing import Any, TypeVar
 
+import numpy as np
+
 from uzaleat.graph.origin import GraphError
 from uzaleat.graph.shapes import Axis
 from uzaleat.graph.tensor import FUNCTIONS, Tensor
@@ -51,6 +53,13 @@ def _describe_value(value: object, depth: int = 0) -> str:
     return "nil" if value is None else f"a {type(value).__name__.lower()}"
 
 
+def _plain(value: object) -> object:
+    """NumPy's numbers as Python's, which is how shapes tell a length from a symbolic axis."""
+    if isinstance(value, list | tuple):
+        return [item.item() if isinstance(item, np.number) else item for item in value]
+    return value.item() if isinstance(value, np.number) else value
+
+
 def public(function: Function) -> Function:
     """Enters `function` under its name, less a trailing underscore. Its annotations say what it accepts.
 
@@ -66,7 +75,9 @@ def public(function: Function) -> Function:
             kind = signature.parameters[parameter].annotation
             if not _fits(value, kind):
                 raise GraphError(f"{name}: `{parameter}` must be {_describe_kind(kind)}, not {_describe_value(value)}")
-        result = function(*args, **kwargs)
+            if kind is not object:
+                arguments[parameter] = _plain(value)
+        result = function(**arguments)
         if isinstance(result, Tensor) and not any(isinstance(value, Tensor) for value in arguments.values()):
             return getattr(result.node.op, "number", result)
         return result

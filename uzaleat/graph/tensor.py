@@ -122,7 +122,7 @@ class Tensor:
     __lt__, __gt__ = _operator("less"), _operator("less", reflected=True)
     __le__, __ge__ = _operator("less_equal"), _operator("less_equal", reflected=True)
     __matmul__ = _operator("matmul")
-    __pow__ = _operator("pow")
+    __pow__, __rpow__ = _operator("pow"), _operator("pow", reflected=True)
 
     def __neg__(self) -> Tensor:
         return self * -1

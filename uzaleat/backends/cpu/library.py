@@ -34,9 +34,10 @@ def instruction_sets() -> list[str]:
     return ["baseline", *(name for name, bit in upgrades.items() if features & bit)]
 
 
-def chosen_instruction_set() -> str:
+def chosen_instruction_set(asked: str | None = None) -> str:
     available = instruction_sets()
-    wanted = os.environ.get("UZALEAT_ISA") or available[-1]
+    wanted = asked or os.environ.get("UZALEAT_ISA") or available[-1]
     if wanted not in available:
-        raise UzaleatError(f"UZALEAT_ISA is {wanted!r}, but this CPU can run only: {', '.join(available)}")
+        source = "the instruction set" if asked else "UZALEAT_ISA"
+        raise UzaleatError(f"{source} is {wanted!r}, but this CPU can run only: {', '.join(available)}")
     return wanted

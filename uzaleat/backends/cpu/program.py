@@ -26,7 +26,7 @@ class CpuProgram:
         self._memory.feed(feeds)
         for index, axis in enumerate(self.plan.axes):
             self._counts[index] = counts[axis]
-        timings = ffi.NULL if seconds is None else ffi.from_buffer("double[]", seconds)
+        timings = ffi.NULL if seconds is None else ffi.from_buffer("double[]", seconds.data)
         failed = self._kernels.uz_run(self._pool, self._instructions, len(self._instructions), self._counts, timings)
         if failed >= 0:
             raise self.plan.instructions[failed].index_error()

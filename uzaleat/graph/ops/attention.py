@@ -32,8 +32,10 @@ class Sight:
 
     def attend(self, q: Array, k: Array, v: Array, first: int = 0) -> tuple[Array, Array]:
         scores = self.scores(q, k, first)
-        log_sum = np.logaddexp.reduce(scores, axis=-1, keepdims=True)
-        return np.einsum("hqk,khd->qhd", np.exp(scores - log_sum), _for_each_head(v, q)), log_sum[..., 0].T
+        peak = scores.max(-1, keepdims=True)
+        weights = np.exp(scores - peak)
+        total = weights.sum(-1, keepdims=True)
+        return np.einsum("hqk,khd->qhd", weights / total, _for_each_head(v, q)), (peak + np.log(total))[..., 0].T
 
 
 def _for_each_head(shared: Array, q: Array) -> Array:
@@ -112,7 +114,7 @@ class CachedAttention(Op):
         out = np.zeros_like(q)
         for span, (_, length, first, slot) in zip(_spans(segments), segments, strict=True):
             end = first + length
-            if end > keys.shape[1]:
+            if min(first, slot) < 0 or end > keys.shape[1]:
                 raise IndexError
             keys[slot, first:end], values[slot, first:end] = k[span], v[span]
             out[span], _ = self.sight.attend(q[span], keys[slot, :end], values[slot, :end], first)

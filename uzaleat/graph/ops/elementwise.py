@@ -26,8 +26,9 @@ def _gelu(x: Array) -> Any:
 
 
 def _gelu_slope(x: Array) -> Any:
-    gate = _sigmoid(2 * _GELU_SCALE * (x + _GELU_CUBE * x * x * x))
-    return gate + x * gate * (1 - gate) * 2 * _GELU_SCALE * (1 + 3 * _GELU_CUBE * x * x)
+    squared = np.minimum(x * x, 1e4)  # the gate is 0 or 1 long before, and 0 times infinity is no number
+    gate = _sigmoid(2 * _GELU_SCALE * x * (1 + _GELU_CUBE * squared))
+    return gate + x * gate * (1 - gate) * 2 * _GELU_SCALE * (1 + 3 * _GELU_CUBE * squared)
 
 
 class Formula(NamedTuple):

@@ -37,6 +37,7 @@ class CrossEntropyGrad(Op):
         return [Spec(logits.shape)]
 
     def reference(self, logits: Array, targets: Array, log_sum: Array, grad: Array) -> Array:
+        check_ids(targets, logits.shape[1])
         result: Array = np.exp(logits - log_sum[:, None])
         result[np.arange(len(targets)), targets] -= 1
         result *= grad[:, None]

@@ -57,9 +57,12 @@ class AdamW(Op):
 def add_to(variable: Tensor, value: Tensor) -> list[Node]:
     """Adds each term of a sum apart, so that the kernel that makes a term can put it straight into the variable."""
     effects, terms = [], [value]
+    opened = set()  # a sum that is used again stays whole, or sums of sums would multiply out
     while terms:
         term = terms.pop()
-        if term.node.op == Elementwise("add") and all(part.shape == term.shape for part in term.node.inputs):
+        is_sum = term.node.op == Elementwise("add") and all(part.shape == term.shape for part in term.node.inputs)
+        if is_sum and term not in opened:
+            opened.add(term)
             terms += reversed(term.node.inputs)
         else:
             effects.append(AddTo().node(variable, term))

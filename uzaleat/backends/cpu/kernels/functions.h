@@ -9,13 +9,14 @@
 #define LN2_HIGH 0.693359375f
 #define LN2_LOW -2.12194440e-4f
 
-/* x = n ln 2 + r, so exp(x) = 2^n exp(r), with a series for the small r. At the clamps, 2^n is 0 or infinity. */
+/* x = n ln 2 + r, so exp(x) = 2^n exp(r), with a series for the small r. That is doubled and 2^n halved, since
+   2^128 is no float, though the result may be one. At the clamps the product is 0 or infinity. */
 INLINE vec vexp(vec x) {
-    x = vmin(splat(89), vmax(splat(-88), x));
+    x = vmin(splat(89), vmax(splat(-87.5f), x));
     vec rounded = x * 1.44269504f + ROUNDER, n = rounded - ROUNDER;
     vec r = x - n * LN2_HIGH - n * LN2_LOW;
-    vec series = 1 + r * (1 + r * (0.5f + r * (1.0f / 6 + r * (1.0f / 24 + r * (1.0f / 120 + r * (1.0f / 720))))));
-    return series * (vec)(((uvec)rounded + 127) << 23);
+    vec series = 2 + r * (2 + r * (1 + r * (2.0f / 6 + r * (2.0f / 24 + r * (2.0f / 120 + r * (2.0f / 720))))));
+    return series * (vec)(((uvec)rounded + 126) << 23);
 }
 
 /* x = 2^n m with m near 1, and ln m = 2 atanh((m - 1) / (m + 1)). */
@@ -56,7 +57,8 @@ INLINE vec vtanh(vec x) {
 INLINE vec vgelu(vec x) { return x / (1 + vexp(x * (-GELU_LINEAR - GELU_CUBIC * x * x))); }
 
 INLINE vec vgelu_slope(vec x) {
-    vec z = x * x, gate = vsigmoid(x * (GELU_LINEAR + GELU_CUBIC * z));
+    vec z = vmin(x * x, splat(1e4f)); /* the gate is 0 or 1 long before, and 0 times infinity is no number */
+    vec gate = vsigmoid(x * (GELU_LINEAR + GELU_CUBIC * z));
     return gate + x * gate * (1 - gate) * (GELU_LINEAR + 3 * GELU_CUBIC * z);
 }
 

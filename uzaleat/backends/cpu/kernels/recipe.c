@@ -120,7 +120,7 @@ const float *evaluate(const call *c, int64_t first, int64_t count, float *target
     return values[n - 1].data;
 }
 
-/* Saturates, since converting a float that is out of range is undefined. */
+/* Converting a float that is out of range is undefined, so it becomes an id that no table has. */
 static int32_t to_int(float x) { return fabsf(x) < 2147483648.0f ? (int32_t)x : INT32_MIN; }
 
 static void map_blocks(void *context, int64_t begin, int64_t end, float *scratch) {
