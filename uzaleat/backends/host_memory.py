@@ -3,7 +3,9 @@
 import contextlib
 import math
 import mmap
+import os
 from collections.abc import Mapping
+from pathlib import Path
 
 import numpy as np
 
@@ -16,15 +18,26 @@ _HUGE_PAGE = 2**21
 _CACHE_LINE = 64
 
 
+def installed_bytes() -> int:
+    """The machine's memory, held to the container's share of it."""
+    installed = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
+    try:
+        return min(installed, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    except (OSError, ValueError):
+        return installed
+
+
 def zeroed_bytes(size: int) -> Array:
     """Aligned zeros. Large ones cost no memory until they are written, and lie in huge pages where Linux has them."""
-    if size < _HUGE_PAGE:
-        raw = np.zeros(size + _CACHE_LINE, np.uint8)
-        return raw[-raw.ctypes.data % _CACHE_LINE :][:size]
     try:
+        if size < _HUGE_PAGE:
+            raw = np.zeros(size + _CACHE_LINE, np.uint8)
+            return raw[-raw.ctypes.data % _CACHE_LINE :][:size]
         pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    except OSError as error:
-        raise UzaleatError(f"cannot get {size >> 20:,} MiB of memory; choose a smaller model or context") from error
+    except (OSError, MemoryError) as error:
+        raise UzaleatError(
+            f"cannot get {size / 2**20:,.1f} MiB more of memory; choose a smaller model or context"
+        ) from error
     with contextlib.suppress(AttributeError, OSError):
         pages.madvise(mmap.MADV_HUGEPAGE)
     return np.frombuffer(pages, np.uint8)
@@ -32,6 +45,7 @@ def zeroed_bytes(size: int) -> Array:
 
 class HostBuffer:
     def __init__(self, shape: tuple[int, ...], dtype: DType) -> None:
+        self.shape = shape
         self.bytes = zeroed_bytes(math.prod(shape) * ITEM_BYTES)
         self._values = self.bytes.view(dtype).reshape(shape)
 

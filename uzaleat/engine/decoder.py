@@ -9,6 +9,7 @@ import numpy as np
 from uzaleat.batch import Ids
 from uzaleat.engine.device import Device
 from uzaleat.engine.trace import PICKED, Trace
+from uzaleat.errors import UzaleatError
 from uzaleat.graph import TOKENS, Tensor
 from uzaleat.graph.ops.leaves import Variable
 from uzaleat.graph.ops.sequence import SEGMENTS
@@ -16,6 +17,8 @@ from uzaleat.graph.shapes import Shape
 from uzaleat.graph.tensor import Array
 
 PROMPT_TOKENS = 512  # a longer prompt is read in pieces
+
+_CACHE_NUMBERS = itertools.count()  # so that two decoders of one model share no state
 
 
 class Continuation(NamedTuple):
@@ -28,18 +31,30 @@ class Continuation(NamedTuple):
 
 class Decoder:
     def __init__(self, device: Device, trace: Trace, context: int, slots: int) -> None:
-        numbers = itertools.count()
-
         def cache(shape: Shape) -> Tensor:
-            return Variable(f"cache.{slots}.{next(numbers)}", (slots, context, *shape))()
+            return Variable(f"cache.{next(_CACHE_NUMBERS)}", (slots, context, *shape))()
 
-        self._vocab = trace.vocab
+        self._vocab, self._context, self._slots = trace.vocab, context, slots
         self._capacity = max(min(context, PROMPT_TOKENS), slots)
         capacities = {TOKENS: self._capacity, PICKED: slots, SEGMENTS: slots}
         self._program = device.load([trace.for_inference(cache)], [], capacities)
 
+    def _check(self, continuations: Sequence[Continuation]) -> None:
+        free = set(range(self._slots))
+        for slot, position, tokens in continuations:
+            if slot not in free:
+                raise UzaleatError(f"each continuation needs its own slot, from 0 to {self._slots - 1}; got {slot}")
+            free.remove(slot)
+            if not len(tokens):
+                raise UzaleatError("a continuation needs at least one token")
+            if not 0 <= position <= self._context - len(tokens):
+                raise UzaleatError(
+                    f"{len(tokens):,} tokens from position {position:,} do not fit a context of {self._context:,}"
+                )
+
     def logits(self, continuations: Sequence[Continuation]) -> Array:
         """[continuations, vocabulary]: what follows the last token of each. They share passes through the model."""
+        self._check(continuations)
         result = np.empty((len(continuations), self._vocab), np.float32)
         pending = list(enumerate(continuations))
         while pending:

@@ -1,9 +1,11 @@
 """A model's variables on a backend, and the plans that share them."""
 
+import math
 from collections.abc import Mapping, Sequence
 
+from uzaleat.errors import UzaleatError
 from uzaleat.graph import Axis, Tensor
-from uzaleat.graph.plan import Backend, Buffer, Program
+from uzaleat.graph.plan import ITEM_BYTES, Backend, Buffer, Program
 from uzaleat.graph.planner import make_plan
 from uzaleat.graph.tensor import Node
 
@@ -12,11 +14,24 @@ class Device:
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
         self._variables: dict[str, Buffer] = {}
+        self._bytes = 0  # of the variables
+
+    def _require_room(self, size: int) -> None:
+        """A system may grant memory that it lacks, and end the process without a word when that is first written."""
+        needed, limit = self._bytes + size, self.backend.limits.memory_bytes
+        if needed > limit:
+            raise UzaleatError(
+                f"this model needs at least {needed >> 20:,} MiB of memory, and there is {limit >> 20:,} MiB; "
+                "choose a smaller model or context"
+            )
 
     def variable(self, name: str, shape: tuple[int, ...]) -> Buffer:
         """Zeros, the first time that it is asked for."""
         if name not in self._variables:
+            size = math.prod(shape) * ITEM_BYTES
+            self._require_room(size)
             self._variables[name] = self.backend.allocate(shape, "float32")
+            self._bytes += size
         return self._variables[name]
 
     def load(
@@ -27,4 +42,6 @@ class Device:
         chunks: tuple[Axis, int] | None = None,
     ) -> Program:
         plan = make_plan(outputs, effects, capacities, self.backend.limits, chunks)
-        return self.backend.load(plan, {name: self.variable(name, view.shape) for name, view in plan.variables.items()})
+        variables = {name: self.variable(name, view.shape) for name, view in plan.variables.items()}
+        self._require_room(sum(plan.arenas))
+        return self.backend.load(plan, variables)

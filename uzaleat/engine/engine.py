@@ -12,6 +12,7 @@ from uzaleat.engine.device import Device
 from uzaleat.engine.optimizer import MOMENTS, Optimizer, OptimizerSettings
 from uzaleat.engine.scoring import Accumulator, Scorer
 from uzaleat.engine.trace import Forward, Trace, Weight
+from uzaleat.errors import UzaleatError
 from uzaleat.graph import Evaluator
 from uzaleat.graph.plan import Backend, Buffer
 from uzaleat.graph.tensor import Array
@@ -50,13 +51,16 @@ class Engine:
         evaluator = Evaluator(self.device.backend)
         for weight, buffer in zip(self.trace.weights, self.weights().values(), strict=True):
             values = weight.initial.values
-            buffer.write(self._drawn(weight) if values is None else evaluator.read(values))
+            try:
+                buffer.write(self._drawn(weight) if values is None else evaluator.read(values))
+            except MemoryError:
+                raise UzaleatError(f"no memory is left to start {weight.name!r}; choose a smaller model") from None
 
     def _drawn(self, weight: Weight) -> Array:
         std, fill = weight.initial.std, weight.initial.fill
         if fill is not None or std == 0:
             return np.broadcast_to(np.float32(fill or 0), weight.shape)
-        noise = np.random.default_rng([self.seed, zlib.crc32(weight.name.encode())])
+        noise = np.random.default_rng([self.seed % 2**64, zlib.crc32(weight.name.encode())])
         values = noise.standard_normal(weight.shape, np.float32)
         values *= DEFAULT_STD if std is None else std
         return values

@@ -26,8 +26,12 @@ class OptimizerSettings:
     clip: float = 1.0  # 0: none
 
 
+def gradient_name(weight: Weight) -> str:
+    return f"gradient.{weight.name}"
+
+
 def gradient_of(weight: Weight) -> Tensor:
-    return Variable(f"gradient.{weight.name}", weight.shape)()
+    return Variable(gradient_name(weight), weight.shape)()
 
 
 class Optimizer:

@@ -6,8 +6,9 @@ import numpy as np
 
 from uzaleat.batch import UNSCORED, Batch
 from uzaleat.engine.device import Device
-from uzaleat.engine.optimizer import gradient_of
+from uzaleat.engine.optimizer import gradient_name, gradient_of
 from uzaleat.engine.trace import PICKED, Trace
+from uzaleat.errors import UzaleatError
 from uzaleat.graph import TOKENS, Axis, Tensor
 from uzaleat.graph.autodiff import gradients
 from uzaleat.graph.ops.leaves import Input
@@ -33,11 +34,14 @@ def _load(device: Device, trace: Trace, capacity: int, losses: Tensor, effects: 
 
 def _micro_batches(batch: Batch, capacity: int) -> Iterator[tuple[dict[str, Array], dict[Axis, int]]]:
     for part in batch.split(capacity):
+        if len(part.inputs) > capacity:
+            raise UzaleatError(f"a segment of {len(part.inputs):,} tokens does not fit a micro-batch of {capacity:,}")
         picks = np.flatnonzero(part.targets != UNSCORED)
         segments = np.zeros((len(part.bounds) - 1, 4), np.int32)
         segments[:, 0] = part.bounds[:-1]
         segments[:, 1] = part.bounds[1:] - part.bounds[:-1]
-        feeds = {"tokens": part.inputs, "picks": picks, "targets": part.targets[picks], "segments": segments}
+        targets = part.targets[picks]
+        feeds: dict[str, Array] = {"tokens": part.inputs, "picks": picks, "targets": targets, "segments": segments}
         yield feeds, {TOKENS: len(part.inputs), PICKED: len(picks), SEGMENTS: len(segments)}
 
 
@@ -50,7 +54,8 @@ class Scorer:
 
     def losses(self, batch: Batch) -> Array:
         """One for each scored target, in order."""
-        return np.concatenate([self._program.run(*run)[0].copy() for run in _micro_batches(batch, self._capacity)])
+        parts = [self._program.run(*run)[0].copy() for run in _micro_batches(batch, self._capacity)]
+        return np.concatenate(parts) if parts else np.zeros(0, np.float32)
 
 
 class Accumulator:
@@ -69,9 +74,18 @@ class Accumulator:
         self.weights = [weight for weight, _ in reached]
         self._capacity = capacity
         self.program = _load(device, trace, capacity, losses, effects)
+        self._gradients = [device.variable(gradient_name(weight), weight.shape) for weight in self.weights]
 
     def accumulate(self, batch: Batch, seed: int, step: int) -> float:
         """Returns the mean loss. It is divided once, by the whole batch's targets, so any split gives one update."""
+        try:
+            return self._accumulate(batch, seed, step)
+        except BaseException:  # a bad id, or Ctrl-C: half a batch must not leak into the next step
+            for gradient in self._gradients:
+                gradient.write(np.zeros((), np.float32))
+            raise
+
+    def _accumulate(self, batch: Batch, seed: int, step: int) -> float:
         scored, total, first = max(batch.scored, 1), 0.0, 0
         for feeds, counts in _micro_batches(batch, self._capacity):
             feeds["shares"] = np.array([1 / scored, counts[TOKENS] / len(batch.inputs)])

@@ -16,9 +16,10 @@ ITEM_BYTES = 4
 
 @dataclass(frozen=True)
 class Limits:
-    """What fusion and the memory plan must keep to on a backend."""
+    """What fusion, the memory plan and a model's variables must keep to on a backend."""
 
     alignment: int = 64  # bytes
+    memory_bytes: int = 2**62  # all allocations together
     arena_bytes: int = 2**62  # the largest single allocation
     operands: int = 8  # of a fused program, with its output
     program_values: int = 32  # its operands, numbers and steps together
@@ -119,10 +120,13 @@ class Plan:
 class Buffer(Protocol):
     """A variable's memory on a device. It starts as zeros."""
 
+    shape: tuple[int, ...]
+
     def read(self) -> Array:
         """The values. They may be the memory itself, and then change with it."""
 
-    def write(self, values: Array) -> None: ...
+    def write(self, values: Array) -> None:
+        """`values` are broadcast to the variable's shape."""
 
 
 class Program(Protocol):

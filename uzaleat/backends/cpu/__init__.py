@@ -7,7 +7,7 @@ from pathlib import Path
 
 from uzaleat.backends.cpu.library import chosen_instruction_set, ffi, load_kernels
 from uzaleat.backends.cpu.program import CpuProgram
-from uzaleat.backends.host_memory import HostBuffer
+from uzaleat.backends.host_memory import HostBuffer, installed_bytes
 from uzaleat.errors import UzaleatError
 from uzaleat.graph.plan import Buffer, Limits, Plan
 from uzaleat.graph.shapes import DType
@@ -30,10 +30,14 @@ class CpuBackend:
         self.threads = usable_cores() if threads is None else threads
         if not 1 <= self.threads <= MAX_THREADS:
             raise UzaleatError(f"--threads must be from 1 to {MAX_THREADS}, not {self.threads}")
-        self.instruction_set = instruction_set or chosen_instruction_set()
+        self.instruction_set = chosen_instruction_set(instruction_set)
         self.name = f"cpu ({self.instruction_set}, {self.threads} thread{'s' * (self.threads > 1)})"
         self._kernels = load_kernels(self.instruction_set)
-        self.limits = Limits(operands=self._kernels.UZ_MAX_OPERANDS, program_values=self._kernels.UZ_MAX_VALUES)
+        self.limits = Limits(
+            memory_bytes=installed_bytes(),
+            operands=self._kernels.UZ_MAX_OPERANDS,
+            program_values=self._kernels.UZ_MAX_VALUES,
+        )
         pool = self._kernels.uz_pool_create(self.threads)
         if not pool:
             raise UzaleatError(f"cannot start {self.threads} threads; ask for fewer with --threads")

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from uzaleat.backends.host_memory import HostBuffer, HostMemory
+from uzaleat.backends.host_memory import HostBuffer, HostMemory, installed_bytes
 from uzaleat.graph.plan import Buffer, Instruction, Limits, Plan
 from uzaleat.graph.shapes import Axis, DType
 from uzaleat.graph.tensor import Array, ShapedOp
@@ -43,7 +43,7 @@ class ReferenceBackend:
     name = "reference"
 
     def __init__(self, limits: Limits | None = None) -> None:
-        self.limits = limits or Limits()
+        self.limits = limits or Limits(memory_bytes=installed_bytes())
 
     def allocate(self, shape: tuple[int, ...], dtype: DType) -> HostBuffer:
         return HostBuffer(shape, dtype)
