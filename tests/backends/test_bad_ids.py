@@ -1,0 +1,36 @@
+"""An id outside its table is an error with a place, and never a stray read or write."""
+
+import numpy as np
+import pytest
+
+from tests.graph.cases import CASES, f
+from tests.graph.jobs import new_job
+from uzaleat.graph import TOKENS, GraphError
+from uzaleat.graph.ops.indexing import ScatterAdd
+from uzaleat.graph.ops.loss import CrossEntropy, CrossEntropyGrad
+
+USERS_OF_IDS = {
+    "embedding": lambda noise, ids: f.embedding(noise((7, 3)), ids),
+    "its gradient": lambda noise, ids: ScatterAdd((7, 3))(noise((TOKENS, 3)), ids),
+    "cross-entropy": lambda noise, ids: CrossEntropy()(noise((TOKENS, 7)), ids),
+    "the loss's gradient": lambda noise, ids: CrossEntropyGrad()(
+        noise((TOKENS, 7)), ids, noise((TOKENS,)), noise((TOKENS,))
+    ),
+}
+
+
+@pytest.mark.parametrize("user", USERS_OF_IDS)
+@pytest.mark.parametrize("bad", [-1, 7, 2**31 - 1, -(2**31)])
+def test_id_outside_its_table(backend, user, bad):
+    job = new_job([3])
+    job.outputs = [USERS_OF_IDS[user](job.noise, job.leaf((TOKENS,), np.array([0, bad, 6])))]
+    with pytest.raises(GraphError, match="outside its table"):
+        job.run(backend)
+
+
+@pytest.mark.parametrize(("column", "value"), [(2, 131), (2, -1), (3, 4), (3, -1)])
+def test_position_or_slot_outside_the_cache(backend, column, value):
+    job = CASES["cached attention in a window of 0"].job()
+    job.values["segments"][0, column] = value
+    with pytest.raises(GraphError, match="outside its table"):
+        job.run(backend)

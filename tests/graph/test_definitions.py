@@ -1,0 +1,130 @@
+"""What each function computes, forward and backward, against PyTorch in float64. The op cases take it from there."""
+
+import numpy as np
+import pytest
+import torch
+from torch.nn import functional
+
+from tests.graph.cases import CASES, Case, f, ids, positive, real
+from tests.graph.jobs import largest_error, new_job
+from uzaleat.graph import TOKENS as T
+from uzaleat.graph.ops.leaves import Variable
+from uzaleat.graph.ops.loss import CrossEntropy
+from uzaleat.graph.ops.updates import AdamW
+
+SEGMENTS = (5, 1, 7)
+SEGMENT = torch.arange(len(SEGMENTS)).repeat_interleave(torch.tensor(SEGMENTS))
+POSITION = torch.cat([torch.arange(length) for length in SEGMENTS])
+
+
+def assert_defined_by(definition, case):
+    job, operands = case.forward()
+    leaves = {name: torch.tensor(values) for name, values in job.values.items() if name.startswith("leaf")}
+    leaves = {name: x.double().requires_grad_() if x.is_floating_point() else x.long() for name, x in leaves.items()}
+    expected = definition(*leaves.values())
+    seeds, grads = job.differentiate(operands)
+    job.outputs += grads
+    (seed,) = seeds.values()
+    expected.backward(torch.tensor(job.values[seed.node.op.name]).double())
+    expected_grads = [leaves[x.node.op.name].grad.numpy() for x in operands]
+    assert largest_error(job.interpret(), [expected.detach().numpy(), *expected_grads]) < 1e-12
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("square", "exp", "sin", "cos", "tanh", "sigmoid", "abs", "relu", "silu", "softplus", "sqrt", "rsqrt", "log"),
+        *("add", "subtract", "multiply", "divide", "maximum", "minimum", "clamp"),
+    ],
+)
+def test_functions_of_the_same_name(name):
+    assert_defined_by(getattr(torch, name, None) or getattr(functional, name), CASES[name])
+
+
+DEFINITIONS = {
+    "gelu": (f.gelu, lambda x: functional.gelu(x, approximate="tanh"), real(T, 7, scale=3)),
+    "whole power": (lambda x: x**-5, lambda x: x**-5, real(T, 7)),
+    "power": (f.pow, torch.pow, positive(T, 7), real(7)),
+    "softmax": (f.softmax, lambda x: x.softmax(-1), real(T, 7)),
+    "log_softmax": (f.log_softmax, lambda x: x.log_softmax(-1), real(T, 7)),
+    "mean of the tokens": (lambda x: f.mean(x, 0), lambda x: x.mean(0), real(T, 7)),
+    "mean of all": (lambda x: f.mean(x, None), torch.mean, real(T, 7)),
+    "max": (lambda x: f.max(x, 1, True), lambda x: x.amax(1, True), real(T, 7, 3)),
+    "min": (f.min, lambda x: x.amin(-1), real(T, 7)),
+    "indices": (lambda x: x[:, -2, 1:-1], lambda x: x[:, -2, 1:-1], real(T, 3, 7)),
+    "split": (lambda x: f.split(x, [2, 4, 1])[1], lambda x: x.split([2, 4, 1], -1)[1], real(T, 7)),
+    "matmul": (f.matmul, torch.matmul, real(T, 3, 7), real(7, 5)),
+    "embedding": (f.embedding, lambda table, rows: table[rows], real(5, 7), ids(T, below=5)),
+    "rms_norm": (f.rms_norm, lambda x, w: functional.rms_norm(x, [7], w, 1e-6), real(T, 3, 7), real(7)),
+    "layer_norm": (f.layer_norm, lambda x, w, b: functional.layer_norm(x, [7], w, b), real(T, 7), real(7), real(7)),
+    "group_norm": (
+        lambda x, w, b: f.group_norm(x, 3, w, b),
+        lambda x, w, b: functional.group_norm(x, 3, w, b),
+        *(real(T, 21), real(21), real(21)),
+    ),
+    "cross-entropy": (
+        CrossEntropy(),
+        lambda logits, targets: functional.cross_entropy(logits, targets, reduction="none"),
+        *(real(T, 37, scale=5), ids(T, below=37)),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", DEFINITIONS)
+def test_definition(name):
+    ours, definition, *operands = DEFINITIONS[name]
+    assert_defined_by(definition, Case(ours, operands, SEGMENTS))
+
+
+def test_rope_is_a_complex_rotation():
+    def rotated(x):
+        angles = POSITION[:, None, None] * 500.0 ** -(torch.arange(5).double() / 5)
+        turned = torch.complex(*x.chunk(2, -1)) * torch.exp(1j * angles)
+        return torch.cat([turned.real, turned.imag], -1)
+
+    assert_defined_by(rotated, Case(lambda x: f.rope(x, 500.0), [real(T, 3, 10)], SEGMENTS))
+
+
+@pytest.mark.parametrize("causal", [True, False])
+@pytest.mark.parametrize("window", [0, 1, 3])
+@pytest.mark.parametrize(("key_heads", "scale"), [(6, None), (2, 0.7)])
+def test_attention(causal, window, key_heads, scale):
+    distance = POSITION[:, None] - POSITION
+    visible = (SEGMENT[:, None] == SEGMENT) & (distance.abs() < (window or 99)) & (distance >= (0 if causal else -99))
+
+    def attended(*qkv):
+        by_head = (x.transpose(0, 1) for x in qkv)
+        return functional.scaled_dot_product_attention(*by_head, visible, scale=scale, enable_gqa=True).transpose(0, 1)
+
+    operands = real(T, 6, 5), real(T, key_heads, 5), real(T, key_heads, 5)
+    assert_defined_by(attended, Case(lambda *qkv: f.attention(*qkv, causal, window, scale), operands, SEGMENTS))
+
+
+@pytest.mark.parametrize("size", [0.01, 10], ids=["not clipped", "clipped"])
+def test_adamw(size):
+    job = new_job([1])
+    weight = torch.tensor(job.rng.standard_normal(37), requires_grad=True)
+    optimizer = torch.optim.AdamW([weight], lr=0.2, betas=(0.8, 0.95), weight_decay=0.3)
+    state = [job.leaf((37,), np.zeros(37), Variable) for _ in range(4)]
+    job.effects = [AdamW(0.8, 0.95, clip=1.0, lr=2.0, decay=True).node(*state, job.noise((4,)), job.noise(()))]
+    ours, mean, variance = weight.detach().numpy().copy(), np.zeros(37), np.zeros(37)
+    for step in range(1, 6):
+        grad = size * job.rng.standard_normal(37)
+        schedule = np.array([0.1, 0.3, 1 - 0.8**step, 1 - 0.95**step])
+        values = ours, grad, mean, variance, schedule, np.linalg.norm(grad)
+        ours, cleared, mean, variance = job.interpret({f"leaf{2 + i}": x for i, x in enumerate(values)})
+        weight.grad = torch.tensor(grad)
+        torch.nn.utils.clip_grad_norm_([weight], 1.0)
+        optimizer.step()
+        assert ours == pytest.approx(weight.detach().numpy(), abs=1e-12)
+        assert not cleared.any()
+
+
+def test_dropout_drops_its_share_anew_for_each_seed_and_step():
+    job = new_job([400])
+    job.outputs = [f.dropout(f.ones([T, 250]), 0.25)]
+    masks = [job.interpret({"random": np.array([seed, step, 0])})[0] for seed, step in [(0, 0), (0, 1), (1, 0)]]
+    assert np.unique(masks) == pytest.approx([0, 1 / 0.75])
+    assert np.mean(masks, axis=(1, 2)) == pytest.approx(1, abs=0.01)
+    shifted = [np.roll(masks[0], 1, axis) for axis in (0, 1)]
+    assert np.corrcoef(np.reshape(masks + shifted, (5, -1))) == pytest.approx(np.eye(5), abs=0.02)
