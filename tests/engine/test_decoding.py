@@ -1,0 +1,86 @@
+"""Cached decoding against a full forward pass that keeps nothing."""
+
+import numpy as np
+import pytest
+
+from tests.engine.agreement import assert_same_to_rounding
+from tests.engine.samples import CONTEXT, VOCAB, built_in, engine_of, next_logits, random_tokens
+from tests.graph.cases import f
+from uzaleat.engine import Continuation, decoder
+from uzaleat.engine.trace import PICKED
+from uzaleat.errors import UzaleatError
+from uzaleat.graph import TOKENS
+from uzaleat.graph.ops.sequence import SEGMENTS
+
+TEXT, OTHER = random_tokens(CONTEXT, seed=1), random_tokens(CONTEXT, seed=2)
+
+
+def windowed(tokens):
+    x = f.reshape(f.embedding(f.param("embed", [VOCAB, 32]), tokens), [-1, 8, 4]) * 5
+    q, k, v = f.split(x, [4, 2, 2], axis=1)
+    mixed = f.attention(f.rope(q), f.rope(k), v, window=5)
+    return f.reshape(f.dropout(mixed, 0.5), [-1, 16]) @ f.param("head", [16, VOCAB])
+
+
+@pytest.fixture(params=["gpt", "gpt2", "windowed"])
+def engine(request, backend):
+    return engine_of(windowed, backend) if request.param == "windowed" else built_in(request.param, backend)
+
+
+def full_pass(engine, tokens):
+    """The logits after each token."""
+    counts = {TOKENS: len(tokens), PICKED: len(tokens), SEGMENTS: 1}
+    feeds = {"tokens": tokens, "picks": np.arange(len(tokens)), "segments": np.array([[0, len(tokens), 0, 0]])}
+    return engine.device.load([engine.trace.for_inference()], [], counts).run(feeds, counts)[0]
+
+
+def decoder_of(engine, slots):
+    return decoder.Decoder(engine.device, engine.trace, engine.context, slots)
+
+
+def test_token_by_token(engine):
+    decoded = [next_logits(engine, TEXT[i : i + 1], i) for i in range(CONTEXT)]
+    assert_same_to_rounding(decoded, full_pass(engine, TEXT))
+
+
+def test_a_prompt_of_several_pieces(engine, monkeypatch):
+    monkeypatch.setattr(decoder, "PROMPT_TOKENS", 8)
+    decoded = [next_logits(engine, TEXT[:19]), next_logits(engine, TEXT[19:35], 19), next_logits(engine, TEXT[35:], 35)]
+    assert_same_to_rounding(decoded, full_pass(engine, TEXT)[[18, 34, -1]])
+
+
+def test_a_rewound_slot_forgets_what_came_later(engine):
+    next_logits(engine, TEXT)
+    assert_same_to_rounding(next_logits(engine, OTHER[:3], 10), full_pass(engine, np.r_[TEXT[:10], OTHER[:3]])[-1])
+    assert_same_to_rounding(next_logits(engine, OTHER[:2]), full_pass(engine, OTHER[:2])[-1])
+
+
+def test_several_slots_at_once(engine):
+    slots, text, other = decoder_of(engine, 3), full_pass(engine, TEXT), full_pass(engine, OTHER)
+    prompts = [Continuation(2, 0, TEXT[:30]), Continuation(0, 0, OTHER[:25]), Continuation(1, 0, TEXT[:1])]
+    assert_same_to_rounding(slots.logits(prompts), [text[29], other[24], text[0]])
+    sequels = [Continuation(0, 25, OTHER[25:26]), Continuation(2, 30, TEXT[30:])]
+    assert_same_to_rounding(slots.logits(sequels), [other[25], text[-1]])
+
+
+def test_two_decoders_keep_their_own_state(backend):
+    engine = built_in("gpt", backend)
+    next_logits(engine, TEXT[:9])
+    decoder_of(engine, 1).logits([Continuation(0, 0, OTHER)])
+    assert_same_to_rounding(next_logits(engine, TEXT[9:10], 9), full_pass(engine, TEXT)[9])
+
+
+@pytest.mark.parametrize(
+    ("second", "message"),
+    [
+        (Continuation(1, 0, TEXT[:0]), "at least one token"),
+        (Continuation(1, 1, TEXT), "41 tokens from position 1 do not fit a context of 41"),
+        (Continuation(1, -1, TEXT[:1]), "do not fit"),
+        (Continuation(0, 0, TEXT[:1]), "its own slot"),
+        (Continuation(2, 0, TEXT[:1]), "its own slot, from 0 to 1"),
+        (Continuation(1, 0, np.array([VOCAB], np.int32)), "outside its table"),
+    ],
+)
+def test_a_bad_continuation_is_refused(backend, second, message):
+    with pytest.raises(UzaleatError, match=message):
+        decoder_of(engine_of(windowed, backend), 2).logits([Continuation(0, 0, TEXT[:3]), second])

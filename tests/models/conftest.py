@@ -1,0 +1,1 @@
+from tests.backends.roster import backend  # noqa: F401

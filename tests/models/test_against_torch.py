@@ -1,0 +1,53 @@
+"""The built-in models beside independent ones in PyTorch, from the same weights."""
+
+import pytest
+import torch
+
+from benchmarks.torch_gpt2 import GPT2, train_step
+from tests.engine.agreement import assert_same_to_rounding
+from tests.engine.samples import CONTEXT, HEADS, HIDDEN, LAYERS, VOCAB, built_in, next_logits, random_batch, values_of
+from tests.models.torch_gpt import GPT
+from uzaleat.engine import OptimizerSettings
+
+RATE, ROWS = 0.004, 3
+PEERS = {"gpt2": lambda: GPT2(VOCAB, CONTEXT, HIDDEN, LAYERS, HEADS), "gpt": lambda: GPT(VOCAB, HIDDEN, LAYERS, HEADS)}
+OWN_OPTIONS = {"embed.weight": {"lr": 0.15, "weight_decay": 0}, "head.weight": {"lr": 0.008}}  # of `gpt`
+
+
+def peer_of(name, engine):
+    peer, state = PEERS[name](), {}
+    for key, values in values_of(engine.weights()).items():
+        key = key if name == "gpt2" else f"{key}.weight"
+        is_linear = isinstance(peer.get_submodule(key.rpartition(".")[0]), torch.nn.Linear)
+        state[key] = torch.tensor(values.T if is_linear else values)
+    peer.load_state_dict(state)
+    return peer
+
+
+def rows(ids):
+    return torch.tensor(ids).long().view(-1, CONTEXT)
+
+
+@pytest.mark.parametrize("name", PEERS)
+def test_ten_training_steps(backend, name):
+    engine = built_in(name, backend)
+    engine.optimizer_settings = OptimizerSettings(beta1=0.8, beta2=0.95, weight_decay=0.5, clip=1.0)
+    peer = peer_of(name, engine)
+    groups = [
+        {"params": [weight], "weight_decay": 0.5 * (weight.ndim > 1)} | OWN_OPTIONS.get(key, {})
+        for key, weight in peer.named_parameters()
+    ]
+    optimizer = torch.optim.AdamW(groups, lr=RATE, betas=(0.8, 0.95))
+
+    batches = [random_batch([CONTEXT] * ROWS, seed=step % 3, unscored=0.3 * (step % 3)) for step in range(10)]
+    ours = [engine.train_step(batch, RATE) for batch in batches]
+    theirs = [train_step(peer, optimizer, rows(batch.inputs), rows(batch.targets)) for batch in batches]
+    assert ours == pytest.approx(theirs, abs=1e-4)
+    assert ours[-1] < ours[0] - 0.3
+
+
+@pytest.mark.parametrize("name", PEERS)
+def test_decoded_logits(backend, name):
+    engine, tokens = built_in(name, backend), random_batch([CONTEXT]).inputs
+    decoded = [next_logits(engine, tokens[i : i + 1], i) for i in range(CONTEXT)]
+    assert_same_to_rounding(decoded, peer_of(name, engine)(rows(tokens))[0].detach().numpy())
