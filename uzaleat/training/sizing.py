@@ -22,6 +22,7 @@ LEAST_DEFAULT_STEPS = 400
 STEP_TOKENS = 1024
 MOST_DIALOGUE_CONTEXT = 1024
 LANGUAGE_TOKENS = 200_000  # with less, a model learns the look of its data and not the language
+RECITING_TOKENS = 20_000  # with less, the best that it can do is to learn the data by heart
 
 
 def choose_vocab(data_bytes: int) -> int:
@@ -113,6 +114,8 @@ class Budget:
 
 def regularisation(budget: Budget, sizes: Sizes) -> tuple[float, float]:
     """Dropout and weight decay. Both grow with how often the data is seen, and with the model's room to memorise it."""
+    if budget.documents.tokens < RECITING_TOKENS:
+        return 0.0, 0.0
     pressure = budget.epochs_for(sizes) * math.sqrt(_block_weights(sizes) / budget.documents.tokens)
     dropout, decay = 0.12 * math.log2(max(pressure / 8, 1)), 0.4 * math.log2(max(pressure / 3, 1))
     return round(dropout, 2), min(round(decay, 1), 1.0)

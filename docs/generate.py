@@ -1,0 +1,94 @@
+"""Writes the reference pages that follow from the code. `make docs` runs it, and a test holds the pages to it."""
+
+import inspect
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+from uzaleat.cli import program
+from uzaleat.graph import FUNCTIONS
+
+OPS_INTRODUCTION = """\
+# Tensor functions
+
+`make docs` writes this page from the op table. Every function has a gradient, and runs on every backend.
+
+Operands broadcast as in NumPy. The first axis of an activation is its tokens, and only `attention`, `rope` and
+`positions` look along it. All arithmetic is fp32; comparisons give 1 or 0. An elementwise function that is given plain
+numbers returns a plain number. A tensor can have 6 axes and 2,147,483,647 elements.
+"""
+OPS_SECTIONS = {
+    "creation": "Weights and constants",
+    "matmul": "Layers",
+    "indexing": "Layers",
+    "norms": "Layers",
+    "dropout": "Layers",
+    "attention": "Sequences",
+    "sequence": "Sequences",
+    "views": "Shapes",
+    "reductions": "Reductions",
+    "activations": "Activations",
+    "elementwise": "Elementwise",
+}
+COMMANDS_INTRODUCTION = """\
+# Commands
+
+`make docs` writes this page from `--help`. `uzaleat` and `uzaLEAT` are the same program, and `--train` and `--chat`,
+anywhere among the flags, mean those commands.
+
+Results go to standard output; progress and warnings go to standard error.
+
+| Exit status | Meaning |
+|---|---|
+| 0 | Success |
+| 1 | A failure, explained in a few lines; `--debug` shows the traceback |
+| 2 | Wrong usage |
+| 130, 143 | Stopped by Ctrl-C or SIGTERM; training has saved first |
+
+| Command | Fields with `--json` |
+|---|---|
+| `train` | `steps`, `tokens`, `loss`, `val_loss`, `val_bits_per_byte`, `tokens_per_s`, `seconds`, `parameters`, \
+`device`, `gpu_calls`, `cpu_fallbacks`, `command` |
+| `generate` | `text` and `token_ids` (the continuation only), `prompt_tokens_per_s`, `tokens_per_s`, `seed`, `stopped` |
+| `eval` | `loss`, `perplexity`, `bits_per_byte`, `tokens` |
+| `data` | `records`, `skipped`, `files` |
+| `info` | `arch`, `pack`, `parameters`, `step`, `sizes`, `settings`, `dialogue`, `runs` |
+| `bench` | `tokens_per_s`, `parameters`, `peak_mb`, `steps`, `device` |
+
+`tokens_per_s` counts only the time spent inside training or decoding steps.
+"""
+
+
+def _call(name: str, function: Callable[..., Any]) -> str:
+    def spelled(parameter: inspect.Parameter) -> str:
+        if parameter.default is parameter.empty:
+            return parameter.name
+        return f"{parameter.name} = {'nil' if parameter.default is None else str(parameter.default).lower()}"
+
+    return f"{name}({', '.join(map(spelled, inspect.signature(function).parameters.values()))})"
+
+
+def ops_page() -> str:
+    rows: dict[str, list[str]] = {title: [] for title in OPS_SECTIONS.values()}
+    for name, function in sorted(FUNCTIONS.items()):
+        text = " ".join((function.__doc__ or "").split())
+        rows[OPS_SECTIONS[function.__module__.rpartition(".")[2]]].append(f"| `{_call(name, function)}` | {text} |\n")
+    tables = (f"\n## {title}\n\n| Function | Gives |\n|---|---|\n{''.join(lines)}" for title, lines in rows.items())
+    return OPS_INTRODUCTION + "".join(tables)
+
+
+def commands_page() -> str:
+    def help_of(name: str, command: click.Command) -> str:
+        return command.get_help(click.Context(command, info_name=f"uzaleat {name}", terminal_width=110))
+
+    sections = (f"\n## {name}\n\n```text\n{help_of(name, one)}\n```\n" for name, one in program.commands.items())
+    return COMMANDS_INTRODUCTION + "".join(sections)
+
+
+PAGES = {"ops.md": ops_page, "commands.md": commands_page}
+
+if __name__ == "__main__":
+    for filename, page in PAGES.items():
+        (Path(__file__).parent / filename).write_text(page(), "utf-8")
