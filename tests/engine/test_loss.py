@@ -43,6 +43,11 @@ def joined(f, tokens):
     return f.concat([x @ head[:, 20:], f.tanh(x) @ head[:, :20]], -1)
 
 
+def halved(f, tokens):
+    x, head = hidden(f, tokens), f.param("head", [WIDTH, VOCAB])
+    return x[:, :3] @ head[:3] + f.tanh(x[:, 3:] @ head[3:])
+
+
 def bigram(f, tokens):
     return f.embedding(f.param("table", [VOCAB, VOCAB]), tokens)
 
@@ -77,7 +82,7 @@ def small_chunks(monkeypatch, rows):
     monkeypatch.setattr(scoring, "CHUNK_LOGITS", 0)
 
 
-@pytest.mark.parametrize("model", [plain, tied, capped, gated, joined, bigram, unigram])
+@pytest.mark.parametrize("model", [plain, tied, capped, gated, joined, halved, bigram, unigram])
 @pytest.mark.parametrize("rows", [7, 8, 512])
 def test_losses_and_gradients_in_chunks(backend, monkeypatch, model, rows):
     small_chunks(monkeypatch, rows)

@@ -1,6 +1,5 @@
 """Random forward passes through the engine, with its picked tokens and its chunks, against the bare graph."""
 
-import itertools
 from functools import cache
 
 import numpy as np
@@ -34,16 +33,15 @@ class ModelGrower(Grower):
 
 
 def grown(seed):
-    """The first model, from this seed on, that does not mix tokens."""
-    for attempt in itertools.count(1000 * seed):
-        grower = ModelGrower(attempt)
-        grower.grow(grower.random.randint(6, 24))
-        logits = f.concat([f.reshape(x, [-1, -1]) for x in grower.pool if x.axis][-3:])
-        try:
-            Trace(lambda tokens, logits=logits: ForwardResult(logits), logits.shape[1])
-        except GraphError:
-            continue
-        return grower.job, grower.leaves, logits
+    """A model that mixes tokens is refused, and another is grown."""
+    grower = ModelGrower(seed)
+    grower.grow(grower.random.randint(6, 24))
+    logits = f.concat([f.reshape(x, [-1, -1]) for x in grower.pool if x.axis][-3:])
+    try:
+        Trace(lambda tokens: ForwardResult(logits), logits.shape[1])
+    except GraphError:
+        return grown(seed + 10**6)
+    return grower.job, grower.leaves, logits
 
 
 @cache

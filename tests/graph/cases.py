@@ -140,6 +140,7 @@ for size in [1, *around(tuned("LANES"), tuned("PROGRAM_BLOCK")), 3 * max(tuned("
 for a, b in [((), ()), ((T,), ()), ((T, 1), (300,)), ((T, 1, 5), (3, 1)), ((2, 1, 3, 1, 2, 1), (3, 1, 5, 1, 7))]:
     case(f"broadcast {a} with {b}", f.multiply, real(*a), real(*b))
 case("strided operands", lambda x, y: f.transpose(x)[:, 1:4] * y[:, :, 2:19], real(T, 17, 5), real(T, 3, 23))
+case("a result beside its own transpose", lambda x: (f.sin(x) - f.transpose(f.sin(x))) @ x, real(37, 37))
 case("more operands than one program takes", lambda *xs: sum(f.sin(x) for x in xs), *[real(T, 5)] * 19)
 case("more steps than one program takes", lambda x: sum(f.tanh(x * (n / 9)) for n in range(29)), real(T, 5))
 
