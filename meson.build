@@ -12,6 +12,8 @@ install_subdir(
   'uzaleat',
   install_dir: python.get_install_dir(),
   install_tag: 'python-runtime',
-  exclude_files: ['backends/cpu/kernels/meson.build'],
+  exclude_files: ['backends/cpu/kernels/meson.build', 'plugins/native/meson.build'],
 )
+install_subdir('sdk', install_dir: python.get_install_dir() / 'uzaleat', install_tag: 'python-runtime')
+subdir('uzaleat/plugins/native')
 subdir('uzaleat/backends/cpu/kernels')

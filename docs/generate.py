@@ -25,6 +25,7 @@ OPS_SECTIONS = {
     "indexing": "Layers",
     "norms": "Layers",
     "dropout": "Layers",
+    "loss": "Layers",
     "attention": "Sequences",
     "sequence": "Sequences",
     "views": "Shapes",

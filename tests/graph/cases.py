@@ -14,8 +14,7 @@ from uzaleat.graph import FUNCTIONS, Tensor
 from uzaleat.graph import TOKENS as T
 from uzaleat.graph.ops.elementwise import elementwise
 from uzaleat.graph.ops.leaves import Input, Variable
-from uzaleat.graph.ops.loss import CrossEntropy
-from uzaleat.graph.ops.updates import AdamW, add_to
+from uzaleat.graph.ops.updates import AdamW, add_to, assign
 from uzaleat.graph.tensor import Node
 
 
@@ -300,12 +299,18 @@ for width in [1, 19, 2003]:
     case(f"dropout of width {width}", lambda x: f.dropout(x, 0.3), real(T, width))
 case("dropout of a weight", lambda x: f.dropout(f.transpose(x), 0.9), real(19, 7))
 for classes in [*WIDTHS, *around({2 * lanes for lanes in tuned("LANES")})[-3:], 5003]:
-    case(f"cross-entropy of {classes}", CrossEntropy(), real(T, classes, scale=3), ids(T, below=classes))
-case("cross-entropy of no rows", CrossEntropy(), real(PICKED, 7), ids(PICKED, below=7), picked=0)
+    case(f"cross-entropy of {classes}", f.cross_entropy, real(T, classes, scale=3), ids(T, below=classes))
+case("cross-entropy of no rows", f.cross_entropy, real(PICKED, 7), ids(PICKED, below=7), picked=0)
 case(
     "adding to a variable",
     lambda total, x, w, i: add_to(total, x @ w + f.sum(f.embedding(w, i), 0) + f.exp(w)),
     *(variable(5, 7), real(5, 5), real(5, 7), ids(T, 5, below=5)),
+    backward=False,
+)
+case(
+    "assigning two variables from each other",
+    lambda a, b, x: assign([a, b], [f.transpose(b), a * x]),
+    *(variable(19, 19), variable(19, 19), real(19)),
     backward=False,
 )
 

@@ -29,7 +29,7 @@ def test_other_constants_share_a_plan_but_not_its_results(counter):
 
 def test_another_structure_has_its_own_plan(counter):
     read, a, b = Evaluator(counter).read, f.tensor([5]), f.tensor([3])
-    graphs = [a - b, b - a, a - a, a + b, a * 2, a * 3, f.tensor([[5]]) * 3]
+    graphs = [a - b, b - a, a - a, a + b, a * 2, a * 2 + 5, f.tensor([[5]]) * 3]
     assert [read(graph).item() for graph in graphs] == [2, -2, 0, 8, 10, 15, 15]
     assert counter.loads == len(graphs)
 

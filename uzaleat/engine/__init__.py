@@ -1,7 +1,9 @@
 """Turns a forward pass into training, scoring and cached decoding."""
 
 from uzaleat.engine.decoder import Continuation
+from uzaleat.engine.device import Device
 from uzaleat.engine.engine import Engine
 from uzaleat.engine.optimizer import OptimizerSettings
+from uzaleat.engine.workspace import Workspace
 
-__all__ = ["Continuation", "Engine", "OptimizerSettings"]
+__all__ = ["Continuation", "Device", "Engine", "OptimizerSettings", "Workspace"]

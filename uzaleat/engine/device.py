@@ -7,6 +7,7 @@ from uzaleat.errors import UzaleatError
 from uzaleat.graph import Axis, Tensor
 from uzaleat.graph.plan import ITEM_BYTES, Backend, Buffer, Program
 from uzaleat.graph.planner import make_plan
+from uzaleat.graph.shapes import DType
 from uzaleat.graph.tensor import Node
 
 
@@ -25,14 +26,21 @@ class Device:
                 "choose a smaller model or context"
             )
 
-    def variable(self, name: str, shape: tuple[int, ...]) -> Buffer:
+    def variable(self, name: str, shape: tuple[int, ...], dtype: DType = "float32") -> Buffer:
         """Zeros, the first time that it is asked for."""
         if name not in self._variables:
             size = math.prod(shape) * ITEM_BYTES
             self._require_room(size)
-            self._variables[name] = self.backend.allocate(shape, "float32")
+            self._variables[name] = self.backend.allocate(shape, dtype)
             self._bytes += size
         return self._variables[name]
+
+    def holds(self, name: str) -> bool:
+        return name in self._variables
+
+    def forget(self, name: str) -> None:
+        if buffer := self._variables.pop(name, None):
+            self._bytes -= math.prod(buffer.shape) * ITEM_BYTES
 
     def load(
         self,
@@ -42,6 +50,6 @@ class Device:
         chunks: tuple[Axis, int] | None = None,
     ) -> Program:
         plan = make_plan(outputs, effects, capacities, self.backend.limits, chunks)
-        variables = {name: self.variable(name, view.shape) for name, view in plan.variables.items()}
+        variables = {name: self.variable(name, view.shape, view.dtype) for name, view in plan.variables.items()}
         self._require_room(sum(plan.arenas))
         return self.backend.load(plan, variables)

@@ -1,33 +1,27 @@
 """From a forward pass to a model that trains, scores and decodes."""
 
 import math
-import zlib
 from functools import cached_property
-
-import numpy as np
 
 from uzaleat.batch import Batch
 from uzaleat.engine.decoder import Decoder
 from uzaleat.engine.device import Device
 from uzaleat.engine.optimizer import MOMENTS, Optimizer, OptimizerSettings
 from uzaleat.engine.scoring import Accumulator, Scorer
-from uzaleat.engine.trace import Forward, Trace, Weight
-from uzaleat.errors import UzaleatError
+from uzaleat.engine.trace import Forward, Trace
 from uzaleat.graph import Evaluator
 from uzaleat.graph.plan import Backend, Buffer
-from uzaleat.graph.tensor import Array
 
-DEFAULT_STD = 0.02
 MICRO_BATCH_TOKENS = 1024  # enough to fill the kernels; more only costs memory and cache
 
 
 class Engine:
     """Making one only traces the model. Memory is taken, and plans are built, when they are first needed."""
 
-    def __init__(self, forward: Forward, vocab: int, context: int, backend: Backend) -> None:
+    def __init__(self, forward: Forward, vocab: int, context: int, backend: Backend | Device) -> None:
         self.trace = Trace(forward, vocab)
         self.context = context
-        self.device = Device(backend)
+        self.device = backend if isinstance(backend, Device) else Device(backend)
         self.seed = 0
         self.step = 0  # updates since the optimiser's state was zero
         self.optimizer_settings = OptimizerSettings()
@@ -47,23 +41,9 @@ class Engine:
         return {prefix + w.name: self.device.variable(prefix + w.name, w.shape) for w in self.trace.weights}
 
     def initialize(self) -> None:
-        """Each weight's noise follows from the seed and its own name, so adding a weight changes no other."""
         evaluator = Evaluator(self.device.backend)
         for weight, buffer in zip(self.trace.weights, self.weights().values(), strict=True):
-            values = weight.initial.values
-            try:
-                buffer.write(self._drawn(weight) if values is None else evaluator.read(values))
-            except MemoryError:
-                raise UzaleatError(f"no memory is left to start {weight.name!r}; choose a smaller model") from None
-
-    def _drawn(self, weight: Weight) -> Array:
-        std, fill = weight.initial.std, weight.initial.fill
-        if fill is not None or std == 0:
-            return np.broadcast_to(np.float32(fill or 0), weight.shape)
-        noise = np.random.default_rng([self.seed % 2**64, zlib.crc32(weight.name.encode())])
-        values = noise.standard_normal(weight.shape, np.float32)
-        values *= DEFAULT_STD if std is None else std
-        return values
+            buffer.write(weight.first_values(self.seed, evaluator))
 
     @cached_property
     def accumulator(self) -> Accumulator:

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from uzaleat.engine.device import Device
-from uzaleat.engine.trace import Trace, Weight
+from uzaleat.engine.trace import Trace
+from uzaleat.engine.weights import Weight
 from uzaleat.graph import Tensor
 from uzaleat.graph.ops.creation import zeros
 from uzaleat.graph.ops.elementwise import sqrt, square

@@ -3,13 +3,13 @@
 import dataclasses
 import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
+from uzaleat.engine.weights import find_weights
 from uzaleat.graph import TOKENS, Axis, ForwardResult, GraphError, Tensor, traced_at
 from uzaleat.graph.ops.attention import Attention
 from uzaleat.graph.ops.dropout import Dropout
 from uzaleat.graph.ops.indexing import Gather
-from uzaleat.graph.ops.leaves import Initial, Input, Parameter
+from uzaleat.graph.ops.leaves import Input, Parameter
 from uzaleat.graph.ops.matmul import Matmul
 from uzaleat.graph.rewrite import rewrite
 from uzaleat.graph.shapes import fixed_size, show
@@ -20,13 +20,6 @@ Forward = Callable[[Tensor], ForwardResult]
 PICKED = Axis("picked")  # the tokens whose logits are wanted
 TOKEN_IDS = Input("tokens", (TOKENS,), "int32")()
 PICKS = Input("picks", (PICKED,), "int32")()
-
-
-@dataclass(frozen=True)
-class Weight:
-    name: str
-    shape: tuple[int, ...]
-    initial: Initial
 
 
 def _check_result(result: ForwardResult, vocab: int) -> None:
@@ -47,25 +40,6 @@ def _check_result(result: ForwardResult, vocab: int) -> None:
                 "only sequence ops, such as attention, may look across tokens",
                 node.origin,
             )
-
-
-def _find_weights(nodes: Sequence[Node]) -> list[Weight]:
-    declared: dict[str, Parameter] = {}
-    for node in nodes:
-        if not isinstance(op := node.op, Parameter):
-            continue
-        first = declared.setdefault(op.name, op)
-        if first.shape != op.shape:
-            raise GraphError(
-                f"{op.name!r} has shape {show(op.shape)} here, and {show(first.shape)} before", node.origin
-            )
-        if first.initial is None:
-            declared[op.name] = op
-    return [
-        Weight(name, shape, op.initial or Initial(None, None, None, 1.0, len(shape) > 1))
-        for name, op in declared.items()
-        for shape in [tuple(dim for dim in op.shape if isinstance(dim, int))]
-    ]
 
 
 def _for_picked_tokens(logits: Tensor) -> Tensor:
@@ -99,8 +73,8 @@ class Trace:
         _check_result(result, vocab)
         self.vocab = vocab
         self._results = [result.logits] + ([] if result.extra_loss is None else [result.extra_loss])
-        self.weights = _find_weights(nodes_behind(x.node for x in self._results))
-        self.tensors = {weight.name: Parameter(f"weights.{weight.name}", weight.shape)() for weight in self.weights}
+        self.weights = find_weights(nodes_behind(x.node for x in self._results))
+        self.tensors = {weight.name: Parameter(weight.variable, weight.shape)() for weight in self.weights}
 
     def _variant(self, change: Callable[[Node, Sequence[Tensor]], Tensor | None], results: int) -> list[Tensor]:
         def rule(node: Node, inputs: Sequence[Tensor]) -> Sequence[Tensor] | None:

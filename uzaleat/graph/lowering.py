@@ -9,7 +9,7 @@ import numpy as np
 from uzaleat.graph.fusion import ADD, COPY, ZERO, Map, MapReduce
 from uzaleat.graph.ops.indexing import ScatterAdd
 from uzaleat.graph.ops.leaves import Constant, Input, Number, Variable
-from uzaleat.graph.ops.updates import AddTo
+from uzaleat.graph.ops.updates import AddTo, Assign
 from uzaleat.graph.ops.views import Broadcast, Concat, Reshape, Slice, Transpose
 from uzaleat.graph.plan import Block, Instruction, Plan, View, dense_strides
 from uzaleat.graph.shapes import Axis, Shape, broadcast_shapes, symbolic_axis
@@ -105,6 +105,8 @@ class _Lowering:
             variable, value = (self.views[tensor] for tensor in node.inputs)
             if value.block is not variable.block:
                 self.plan.instructions.append(Instruction(Map(ADD), (variable, value), (variable,)))
+        elif isinstance(node.op, Assign):
+            self.copy(self.views[node.inputs[1]], self.variable(node.inputs[0]), node)
         else:
             self.kernel(node)
 

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from uzaleat.graph.ops.indexing import check_ids
+from uzaleat.graph.origin import GraphError
+from uzaleat.graph.public import public
 from uzaleat.graph.shapes import Spec
 from uzaleat.graph.tensor import Array, Gradients, Layout, Node, Op, Tensor
 
@@ -42,3 +44,13 @@ class CrossEntropyGrad(Op):
         result[np.arange(len(targets)), targets] -= 1
         result *= grad[:, None]
         return result
+
+
+@public
+def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
+    """Each row's loss in nats, from `logits` of shape [rows, V] and the whole numbers `targets` of shape [rows]."""
+    if (len(logits.shape), logits.shape[:1], logits.dtype, targets.dtype) != (2, targets.shape, "float32", "int32"):
+        raise GraphError(
+            f"cross_entropy takes logits [rows, V] and whole numbers [rows], and got {logits} and {targets}"
+        )
+    return CrossEntropy()(logits, targets)

@@ -1,11 +1,14 @@
 """Ops that change variables. They have no outputs; a plan lists them as its effects."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from uzaleat.graph.ops.elementwise import Elementwise
-from uzaleat.graph.shapes import Spec
+from uzaleat.graph.ops.leaves import Variable
+from uzaleat.graph.origin import GraphError
+from uzaleat.graph.shapes import Spec, show
 from uzaleat.graph.tensor import Array, Layout, Node, Op, Tensor
 
 
@@ -18,6 +21,20 @@ class AddTo(Op):
 
     def reference(self, variable: Array, value: Array) -> tuple[()]:
         variable += value
+        return ()
+
+
+@dataclass(frozen=True)
+class Assign(Op):
+    def infer(self, variable: Tensor, value: Tensor) -> list[Spec]:
+        if not isinstance(variable.node.op, Variable):
+            raise GraphError(f"{variable} is a result, and only a variable or a weight can be assigned")
+        if value.shape != variable.shape:
+            raise GraphError(f"cannot assign shape {show(value.shape)} to shape {show(variable.shape)}")
+        return []
+
+    def reference(self, variable: Array, value: Array) -> tuple[()]:
+        variable[...] = value
         return ()
 
 
@@ -52,6 +69,14 @@ class AdamW(Op):
             weight -= rate * self.lr / correction1 * mean / (np.sqrt(variance / correction2) + self.eps)
         grad[...] = 0
         return ()
+
+
+def assign(variables: Sequence[Tensor], values: Sequence[Tensor]) -> list[Node]:
+    """Every value is copied before any is stored, since one may be a view of a variable that changes."""
+    if len(variables) != len(values):
+        raise GraphError(f"cannot assign {len(values)} values to {len(variables)} variables")
+    copies = [Elementwise("copy")(value) for value in values]
+    return [Assign().node(variable, copy) for variable, copy in zip(variables, copies, strict=True)]
 
 
 def add_to(variable: Tensor, value: Tensor) -> list[Node]:
