@@ -37,9 +37,9 @@ def test_another_structure_has_its_own_plan(counter):
 def test_the_plan_that_has_waited_longest_is_dropped(counter):
     read, x = Evaluator(counter).read, f.arange(2)
     for number in [*range(CACHED_PLANS), 0, CACHED_PLANS, 0]:
-        read(x + number)
+        read(f.arange(number + 1) + x[0])
     assert counter.loads == CACHED_PLANS + 1
-    read(x + 1)
+    read(f.arange(2) + x[0])
     assert counter.loads == CACHED_PLANS + 2
 
 
