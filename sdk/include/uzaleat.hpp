@@ -13,6 +13,8 @@
 #ifndef UZALEAT_HPP
 #define UZALEAT_HPP
 
+#include <algorithm>
+#include <array>
 #include <cmath>
 #include <cstdint>
 #include <locale>
@@ -112,9 +114,11 @@ template <class T> T setting(const std::string &name, T value) {
         if constexpr (std::is_same_v<T, std::string>) value = given->second;
         else value = detail::parse<T>(name, given->second);
     }
-    state.settings[name] = detail::json(value);
+    std::string &text = state.settings[name] = detail::json(value);
+    if (std::is_floating_point_v<T> && text.find_first_of(".e") == text.npos) text += ".0";  // or it reads as an int
     return value;
 }
+inline std::string setting(const std::string &name, const char *value) { return setting(name, std::string(value)); }
 
 // The model's own defaults, as a global: `const Defaults defaults{{"hidden", 64}, {"lr", 0.003}};`
 struct Defaults {
@@ -154,6 +158,7 @@ class Tensor {
 
     // Runs what is pending. T is float, or int for whole numbers.
     template <class T = float> std::vector<T> read() const {
+        require_type<T>();
         size_t count = 1;
         for (int64_t length : shape()) count *= length > 0 ? length : 1;
         std::vector<T> values(count);
@@ -162,10 +167,21 @@ class Tensor {
     }
 
     template <class T> void upload(const T *values, size_t count) const {
+        require_type<T>();
         detail::check(detail::host().upload(handle(), values, count * sizeof(T)));
     }
 
   private:
+    // Both kinds have four bytes, so the host could not tell.
+    template <class T> void require_type() const {
+        static_assert(std::is_same_v<T, float> || std::is_same_v<T, int>, "a tensor holds floats or ints");
+        int64_t dims[UZ_MAX_RANK];
+        int rank, dtype;
+        detail::check(detail::host().shape(handle(), dims, &rank, &dtype));
+        require((dtype == UZ_INT32) == std::is_same_v<T, int>,
+                dtype == UZ_INT32 ? "this tensor holds ints, not floats" : "this tensor holds floats, not ints");
+    }
+
     std::shared_ptr<UzTensor> handle_;
 };
 
@@ -174,8 +190,8 @@ class Value {
   public:
     Value(std::nullptr_t) {}
     Value(bool flag) : kind_(UZ_BOOL), integer_(flag) {}
-    Value(int number) : kind_(UZ_INT), integer_(number) {}
-    Value(int64_t number) : kind_(UZ_INT), integer_(number) {}
+    template <class Whole, class = std::enable_if_t<std::is_integral_v<Whole>>>
+    Value(Whole number) : kind_(UZ_INT), integer_(static_cast<int64_t>(number)) {}
     Value(double number) : kind_(UZ_REAL), real_(number) {}
     Value(const char *text) : kind_(UZ_TEXT), text_(text) {}
     Value(std::string text) : kind_(UZ_TEXT), text_(std::move(text)) {}
@@ -229,7 +245,10 @@ template <class... Arguments> Tensor op(const char *name, const Arguments &...ar
 
 // The functions of docs/ops.md, with the same arguments.
 #define UZALEAT_OP(name)                                                                                               \
-    template <class... Rest> Tensor name(const Tensor &x, const Rest &...rest) { return op(#name, x, rest...); }
+    template <class... Rest> Tensor name(const Tensor &x, const Rest &...rest) { return op(#name, x, rest...); }       \
+    template <class... Rest> Tensor name(double a, const Tensor &b, const Rest &...rest) {                             \
+        return op(#name, a, b, rest...);                                                                               \
+    }
 UZALEAT_OP(abs) UZALEAT_OP(add) UZALEAT_OP(attention) UZALEAT_OP(clamp) UZALEAT_OP(cos) UZALEAT_OP(cross_entropy)
 UZALEAT_OP(divide) UZALEAT_OP(dropout) UZALEAT_OP(embedding) UZALEAT_OP(equal) UZALEAT_OP(exp) UZALEAT_OP(floor)
 UZALEAT_OP(gelu) UZALEAT_OP(group_norm) UZALEAT_OP(layer_norm) UZALEAT_OP(less) UZALEAT_OP(less_equal) UZALEAT_OP(log)
@@ -251,6 +270,12 @@ inline std::vector<Tensor> split(const Tensor &x, int parts, int axis = -1) {
 }
 inline std::vector<Tensor> split(const Tensor &x, const Shape &lengths, int axis = -1) {
     return op_results("split", {x, lengths, axis}, static_cast<int>(lengths.size()));
+}
+// For `auto [q, k, v] = split<3>(x);`
+template <int Parts> std::array<Tensor, Parts> split(const Tensor &x, int axis = -1) {
+    std::array<Tensor, Parts> parts;
+    std::copy_n(split(x, Parts, axis).begin(), Parts, parts.begin());
+    return parts;
 }
 inline Shape shape(const Tensor &x) { return x.shape(); }
 inline Tensor reshape(const Tensor &x, const Shape &shape) { return op("reshape", x, shape); }
@@ -287,7 +312,6 @@ inline Tensor variable(const Shape &shape, int dtype = UZ_FLOAT32) {
 
 // A variable with these values: floats, or ints such as token ids.
 template <class T> Tensor tensor(const T *values, int count) {
-    static_assert(std::is_same_v<T, float> || std::is_same_v<T, int>, "a tensor holds floats or ints");
     Tensor result = variable({count}, std::is_same_v<T, int> ? UZ_INT32 : UZ_FLOAT32);
     result.upload(values, count);
     return result;
