@@ -15,5 +15,12 @@ install_subdir(
   exclude_files: ['backends/cpu/kernels/meson.build', 'plugins/native/meson.build'],
 )
 install_subdir('sdk', install_dir: python.get_install_dir() / 'uzaleat', install_tag: 'python-runtime')
+install_subdir(
+  'template',
+  install_dir: python.get_install_dir() / 'uzaleat',
+  install_tag: 'python-runtime',
+  exclude_directories: ['__pycache__'],
+)
 subdir('uzaleat/plugins/native')
 subdir('uzaleat/backends/cpu/kernels')
+subdir('shaders')

@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from uzaleat.authoring.scaffold import scaffold
     from uzaleat.errors import UzaleatError
     from uzaleat.model import Model, load
     from uzaleat.monitor import Monitor
@@ -11,7 +12,7 @@ if TYPE_CHECKING:
     from uzaleat.training.benchmark import bench
     from uzaleat.training.trainer import train
 
-__all__ = ["Model", "Monitor", "Records", "UzaleatError", "bench", "load", "train"]
+__all__ = ["Model", "Monitor", "Records", "UzaleatError", "bench", "load", "scaffold", "train"]
 
 # Each is imported when it is first used, so that `uzaleat --help` waits for none of them.
 _HOMES = {
@@ -21,6 +22,7 @@ _HOMES = {
     "UzaleatError": "errors",
     "bench": "training.benchmark",
     "load": "model",
+    "scaffold": "authoring.scaffold",
     "train": "training.trainer",
 }
 

@@ -1,0 +1,1 @@
+{{ text_of("../sdk/include/uzaleat.hpp") }}

@@ -1,0 +1,1 @@
+"""A model pack for uzaLEAT."""
