@@ -27,10 +27,11 @@ def _unreadable(path: Path) -> UzaleatError:
 class Checkpoint:
     def __init__(self, path: Path) -> None:
         self.path = path
-        if not path.is_file():
-            what = "is not a file" if path.exists() else "does not exist; train it first, or name another --model"
-            raise UzaleatError(f"{path} {what}")
         try:
+            if not path.is_file():
+                what = "is not a file" if path.exists() else "does not exist; train it first, or name another --model"
+                raise UzaleatError(f"{path} {what}")
+            path.open("rb").close()  # safetensors calls every file that it cannot open missing
             self._file = safe_open(path, "numpy")
         except SafetensorError as error:
             raise _unreadable(path) from error

@@ -5,7 +5,7 @@ import json
 import os
 import shutil
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Self
 
@@ -39,34 +39,49 @@ class CheckpointWriter:
     """
 
     def __init__(self, path: Path) -> None:
-        self._shown, self._path = path, path.resolve()  # through a link, so that the link stays one
-        self.drafts = self._path.with_name(f".{self._path.name}.drafts")
+        self._shown, self._path = path, Path(os.path.realpath(path))  # through a link, so that the link stays one
+        self.drafts = self._path.parent / f".{self._path.name}.drafts"
+        self._new_folders: list[Path] = []
 
     def __enter__(self) -> Self:
-        if self._path.is_dir():
-            raise UzaleatError(f"--model {self._shown} is a folder; name a file, such as {self._shown / 'model.uleat'}")
-        if self._path.exists() and not os.access(self._path, os.W_OK):
-            raise UzaleatError(f"cannot write {self._shown}: it is read-only; name another --model")
         try:
-            self.drafts.mkdir(exist_ok=True, parents=True)
-            self._lock = os.open(self.drafts, os.O_RDONLY)
-        except OSError as error:
-            raise UzaleatError(f"cannot write {self._shown}: {error.strerror}; name another --model") from error
-        try:
-            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            self._check_replaceable()
+            self._new_folders = [folder for folder in self._path.parents if not folder.exists()]
+            self._lock = self._take_lock()
+            for draft in self.drafts.iterdir():
+                draft.unlink()
         except BlockingIOError:
-            os.close(self._lock)
             raise UzaleatError(f"another run is training {self._shown}; wait for it, or name another --model") from None
-        self._clear()
+        except OSError as error:
+            self._remove_unused_folders()
+            raise UzaleatError(f"cannot write {self._shown}: {error.strerror}; name another --model") from error
         return self
 
     def __exit__(self, *exception: object) -> None:
         shutil.rmtree(self.drafts, ignore_errors=True)
         os.close(self._lock)
+        self._remove_unused_folders()
 
-    def _clear(self) -> None:
-        for draft in self.drafts.iterdir():
-            draft.unlink()
+    def _check_replaceable(self) -> None:
+        if self._path.is_dir():
+            raise UzaleatError(f"--model {self._shown} is a folder; name a file, such as {self._shown / 'model.uleat'}")
+        if self._path.exists() and not self._path.is_file():
+            raise UzaleatError(f"--model {self._shown} is a pipe or device; name a file")
+        if self._path.exists() and not os.access(self._path, os.W_OK):
+            raise UzaleatError(f"cannot write {self._shown}: it is read-only; name another --model")
+
+    def _take_lock(self) -> int:
+        while True:
+            self.drafts.mkdir(exist_ok=True, parents=True)
+            with suppress(FileNotFoundError), _descriptor(self.drafts) as descriptor:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                if os.path.samestat(os.fstat(descriptor), self.drafts.stat()):  # else a run that ended removed it
+                    return os.dup(descriptor)
+
+    def _remove_unused_folders(self) -> None:
+        for folder in self._new_folders:
+            with suppress(OSError):
+                folder.rmdir()
 
     def write(self, facts: Mapping[str, Any], tensors: dict[str, Array]) -> None:
         draft = self.drafts / "model"

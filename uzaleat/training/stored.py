@@ -9,7 +9,7 @@ import numpy as np
 
 from uzaleat.checkpoint import Checkpoint, CheckpointWriter
 from uzaleat.data import Tokenizer
-from uzaleat.errors import UzaleatError
+from uzaleat.errors import OptionError, UzaleatError
 from uzaleat.graph.plan import Backend, Buffer
 from uzaleat.options import ModelOptions, Setting, flag
 from uzaleat.plugins import LiveModel, PluginSource, Sizes
@@ -47,7 +47,7 @@ class StoredModel:
                 bool(facts["knows_turns"]),
                 [Run.from_dict(run) for run in facts["runs"]],
             )
-        except (KeyError, TypeError, ValueError) as error:
+        except (KeyError, TypeError, ValueError, OptionError) as error:
             raise file.damaged(f"its header is not as expected ({error!r})") from error
         if stored.tokenizer.vocab_size > sizes.vocab:
             raise file.damaged("its tokenizer has more tokens than its model")
@@ -95,7 +95,8 @@ class StoredModel:
                 raise refuse(f"{flag(name)} is {asked}", f"has {size}")
         for name, value in options.settings.items():
             if name not in self.settings:
-                raise UzaleatError(f"{self.source.name} has no setting {name!r}; it has {', '.join(self.settings)}")
+                known = ", ".join(self.settings) or "none at all"
+                raise UzaleatError(f"{self.source.name} has no setting {name!r}; it has {known}")
             if _plain(value) != _plain(self.settings[name]):
                 raise refuse(f"--set gives {name}={value}", f"has {name}={self.settings[name]}")
 

@@ -1,0 +1,133 @@
+"""Data, small trained models, and ways to run and follow the program."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import pytest
+from safetensors.numpy import load_file
+
+import uzaleat
+
+TINY = {"hidden": 32, "layers": 1, "context": 32, "vocab": 300, "batch": 4, "threads": 1}
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture
+def here(tmp_path, monkeypatch):
+    """An empty working folder."""
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
+
+
+@pytest.fixture(scope="session")
+def english():
+    return "\n".join(dict.fromkeys(topics.values()))
+
+
+@pytest.fixture(scope="session")
+def notes(tmp_path_factory, english):
+    path = tmp_path_factory.mktemp("data") / "notes.txt"
+    path.write_text(english[:12_000], "utf-8")
+    return path
+
+
+@pytest.fixture(scope="session")
+def other_notes(notes, english):
+    path = notes.with_name("other.txt")
+    path.write_text(english[12_000:20_000], "utf-8")
+    return path
+
+
+@pytest.fixture
+def jsonl(here):
+    def jsonl(name, rows):
+        (here / name).write_text("".join(json.dumps(row) + "\n" for row in rows))
+        return here / name
+
+    return jsonl
+
+
+@pytest.fixture
+def train(here, notes):
+    """Trains a tiny model.uleat in the working folder, for five steps unless a length is given."""
+
+    def train(data=notes, **options):
+        length = {} if options.keys() & {"epochs", "time"} else {"steps": 5}
+        return uzaleat.train(data, **TINY | length | {"sample_every": 0} | options)
+
+    return train
+
+
+@pytest.fixture(scope="session")
+def tiny_flags():
+    return [f"--{name}={value}" for name, value in TINY.items()]
+
+
+@pytest.fixture(scope="session")
+def trained(tmp_path_factory, notes):
+    """The file of a tiny model of the notes. Tests must not change it."""
+    path = tmp_path_factory.mktemp("trained") / "notes.uleat"
+    uzaleat.train(notes, model=path, steps=60, **TINY)
+    return path
+
+
+@pytest.fixture(scope="session")
+def weight_bits():
+    def weight_bits(path="model.uleat"):
+        bits = {name: values.tobytes() for name, values in load_file(path).items() if name.startswith("weights.")}
+        assert bits
+        return bits
+
+    return weight_bits
+
+
+class Listener(uzaleat.Monitor):
+    def __init__(self):
+        self.notes, self.warnings, self.steps, self.samples = "", "", [], []
+
+    def note(self, text):
+        self.notes += text + "\n"
+
+    def warning(self, text):
+        self.warnings += text + "\n"
+
+    def progress(self, progress):
+        self.steps.append(progress)
+
+    def sample(self, step, prompt, text):
+        self.samples.append(step)
+
+
+@pytest.fixture
+def heard():
+    """A monitor that keeps what it is told."""
+    return Listener()
+
+
+@pytest.fixture(scope="session")
+def script_path():
+    return Path(sys.executable).with_name("uzaleat")
+
+
+@pytest.fixture
+def script(here, script_path):
+    """Runs the installed script in the working folder, and checks its exit status."""
+
+    def script(*arguments, status=0, typed="", env=None, **settings):
+        settings = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "encoding": "utf-8"} | settings
+        command = [script_path, *map(str, arguments)]
+        done = subprocess.run(command, input=typed, env=os.environ | (env or {}), timeout=300, **settings)
+        assert done.returncode == status, done.stderr
+        return done
+
+    return script
