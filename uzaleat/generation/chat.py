@@ -44,7 +44,8 @@ class Chat:
     def reply(self, text: str) -> Completion:
         """The answer, which is made as it is iterated. The history keeps as much of it as was."""
         options = replace(self._options, seed=(self.seed + len(self._turns)) % 2**63)
-        completion = Completion(self._model, self._tokenizer, self._fitting_prompt(text), options)
+        kept = len(self._encode(self._system, reply_prompt=False)) if self._system else 0
+        completion = Completion(self._model, self._tokenizer, self._fitting_prompt(text), options, kept)
         self._turns.append((text, completion))
         return completion
 
@@ -53,9 +54,11 @@ class Chat:
         return [*self._system, *(message for turn in turns for message in turn)]
 
     def _prompt(self, text: str) -> list[int]:
-        messages = [*self._messages(self._forgotten), Message("user", text)]
+        return self._encode([*self._messages(self._forgotten), Message("user", text)], reply_prompt=True)
+
+    def _encode(self, messages: list[Message], reply_prompt: bool) -> list[int]:
         if self._knows_turns:
-            return self._tokenizer.encode_chat(messages, reply_prompt=True)[0]
+            return self._tokenizer.encode_chat(messages, reply_prompt)[0]
         return self._tokenizer.encode("".join(m.content + "\n" * (m.role != "user") for m in messages))
 
     def _fitting_prompt(self, text: str) -> list[int]:
@@ -69,5 +72,5 @@ class Chat:
                 f"the conversation has outgrown the context of {context} tokens, so the oldest turns are dropped"
             )
         if len(prompt) > context:
-            self._notify(f"this takes {len(prompt):,} tokens, and the model reads only the last {context:,}")
+            self._notify(f"this takes {len(prompt):,} tokens, and the model reads only {context:,} of them")
         return prompt

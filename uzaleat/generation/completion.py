@@ -19,13 +19,16 @@ def fresh_seed() -> int:
 class Completion:
     """Iterate over it for pieces of text as they are made. Its attributes grow as it goes, and `finish` runs it out."""
 
-    def __init__(self, model: LiveModel, tokenizer: Tokenizer, prompt: Sequence[int], options: SamplingOptions) -> None:
+    def __init__(
+        self, model: LiveModel, tokenizer: Tokenizer, prompt: Sequence[int], options: SamplingOptions, kept: int = 0
+    ) -> None:
+        """The prompt's first `kept` tokens stay in the model's view when the text outgrows its context."""
         self.text = ""
         self.token_ids: list[int] = []
         self.seed = fresh_seed() if options.seed is None else options.seed
         self.stopped = False  # by the model itself, not by the limit on tokens
         self.prompt_tokens_per_s = self.tokens_per_s = 0.0
-        self._model, self._tokenizer, self._options = model, tokenizer, options
+        self._model, self._tokenizer, self._options, self._kept = model, tokenizer, options, kept
         self._pieces = self._text(list(prompt) or [tokenizer.start_id])
 
     def __iter__(self) -> Iterator[str]:
@@ -58,7 +61,7 @@ class Completion:
         decoding = 0.0
         for count in range(MAX_TOKENS if options.max_tokens is None else options.max_tokens):
             began = time.perf_counter()
-            token = sampler.draw(model.reader.logits_after(tokens)[: self._tokenizer.vocab_size])
+            token = sampler.draw(model.reader.logits_after(tokens, self._kept)[: self._tokenizer.vocab_size])
             seconds = time.perf_counter() - began
             if count:
                 decoding += seconds

@@ -11,19 +11,28 @@ from uzaleat.plugins.hookspecs import Reals
 class Reader:
     def __init__(self, read: Callable[[Ids, int], Reals], context: int) -> None:
         self._read, self._context = read, context
-        self._first = 0  # where in the tokens the state begins
+        self._skipped = 0  # tokens that the state leaves out
         self._held: list[int] = []
 
-    def logits_after(self, tokens: Sequence[int]) -> Reals:
-        """Reads only what is new since the last call. Past the context, it starts again from the last half."""
+    def logits_after(self, tokens: Sequence[int], kept: int = 0) -> Reals:
+        """Reads only what is new since the last call. Past the context, it starts again from the last half.
+
+        The first `kept` tokens always stay, as far as they fit in half the context.
+        """
         held, self._held = self._held, []  # if the model fails or is interrupted, its state is unknown
-        window = list(tokens[self._first :])
+        kept, excess = min(kept, self._context // 2), max(0, len(tokens) - self._context)
+
+        def skipping(count: int) -> list[int]:
+            self._skipped = count
+            return [*tokens[:kept], *tokens[kept + count :]]
+
+        window = skipping(self._skipped if excess else 0)
         if not held or window[: len(held)] != held or len(window) == len(held):
-            self._first = max(0, len(tokens) - self._context)
-            held, window = [], list(tokens[self._first :])
+            held, window = [], skipping(excess)
         elif len(window) > self._context:
-            self._first = len(tokens) - max(self._context // 2, min(len(window) - len(held), self._context))
-            held, window = [], list(tokens[self._first :])
+            room = self._context - kept
+            recent = max(room // 2, min(len(window) - len(held), room))
+            held, window = [], skipping(len(tokens) - kept - recent)
         logits = self._read(np.array(window[len(held) :], np.int32), len(held))
         self._held = window
         return logits
