@@ -1,5 +1,6 @@
 """A trained model, as the Python API presents it."""
 
+from copy import deepcopy
 from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
@@ -30,7 +31,7 @@ class Model:
 
     def info(self) -> dict[str, Any]:
         """The architecture, its sizes and settings, and the history of its training."""
-        stored = self._stored
+        stored, runs = self._stored, self._stored.runs
         kept = ("step", "tokens", "epochs", "seconds", "finished", "loss", "device", "losses", "validations", "samples")
         return {
             "arch": stored.source.name,
@@ -40,7 +41,7 @@ class Model:
             "sizes": asdict(stored.sizes),
             "settings": dict(stored.settings),
             "dialogue": stored.knows_turns,
-            "runs": [{"command": run.command} | {name: asdict(run)[name] for name in kept} for run in stored.runs],
+            "runs": [{"command": run.command} | {name: deepcopy(vars(run)[name]) for name in kept} for run in runs],
         }
 
     def generate(self, prompt: str = "", **sampling: Any) -> Completion:

@@ -32,10 +32,11 @@ class _Range(NamedTuple):
     most: float
     above: bool = False  # the least itself is not allowed
 
-    def check(self, name: str, value: Any) -> None:
-        number: float = value if issubclass(type(value), self.kind) else math.nan
+    def checked(self, name: str, value: Any) -> float:
+        """As a plain int or float: the model file's JSON cannot hold NumPy's."""
+        number: float = value if issubclass(type(value), self.kind) and not isinstance(value, bool) else math.nan
         if self.least <= number <= self.most and not (self.above and number == self.least):
-            return
+            return int(number) if self.kind is Integral else float(number)
         kind = "a whole number" if self.kind is Integral else "a number"
         low = f"above {self.least}" if self.above else f"of {self.least} or more"
         high = f", and at most {self.most:,}" if number > self.most else ""
@@ -63,7 +64,7 @@ def seconds_of(duration: str | float, name: str) -> float:
 
 def duration_text(seconds: float) -> str:
     unit = next((unit for unit, size in _UNITS.items() if seconds % size == 0), "s")
-    return f"{seconds / _UNITS[unit]:g}{unit}"
+    return f"{seconds / _UNITS[unit]:.12g}{unit}"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,7 +72,7 @@ class Options:
     def __post_init__(self) -> None:
         for option in dataclasses.fields(self):
             if "range" in option.metadata and (value := getattr(self, option.name)) is not None:
-                option.metadata["range"].check(option.name, value)
+                object.__setattr__(self, option.name, option.metadata["range"].checked(option.name, value))
 
     @classmethod
     def of(cls, given: Mapping[str, Any]) -> Self:

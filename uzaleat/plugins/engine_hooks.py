@@ -29,7 +29,8 @@ class EngineHooks:
 
     @hookimpl
     def model_train_step(self, input: Ids, target: Ids, seq_len: int, learning_rate: float, metrics: Metrics) -> float:
-        return self.model_train_batch(input, target, np.array([0, seq_len], np.int32), learning_rate, metrics)
+        bounds = np.array([0, seq_len], np.int32)
+        return self.model_train_batch(input[:seq_len], target[:seq_len], bounds, learning_rate, metrics)
 
     @hookimpl
     def model_score(self, input: Ids, target: Ids, bounds: Ids, losses: Reals) -> None:
@@ -44,8 +45,10 @@ class EngineHooks:
         return logits
 
     @hookimpl
-    def model_generate(self, prompt: Ids, output: Ids, max_tokens: int, temperature: float, top_p: float) -> int:
-        reader, tokens = Reader(self._logits, self._engine.context), prompt.tolist()
+    def model_generate(
+        self, prompt: Ids, prompt_len: int, output: Ids, max_tokens: int, temperature: float, top_p: float
+    ) -> int:
+        reader, tokens = Reader(self._logits, self._engine.context), prompt[:prompt_len].tolist()
         sampler = Sampler(temperature, top_p, seed=self._engine.seed)
         for index in range(max_tokens):
             tokens.append(sampler.draw(reader.logits_after(tokens)))

@@ -35,9 +35,11 @@ class LiveModel:
         self._manager.check_pending()
         self.hooks = self._manager.hook
 
-    def configure(self, values: Mapping[str, Setting]) -> None:
-        """Tells the plugin of sizes and settings."""
-        for name, value in values.items():
+    def configure(self, sizes: Mapping[str, int], settings: Mapping[str, Setting]) -> None:
+        """Tells the plugin of its settings, and of the sizes that are known so far."""
+        if misplaced := [name for name in settings if name in vars(Sizes())]:
+            raise UzaleatError(f"{misplaced[0]} is no setting; use {flag(misplaced[0])}")
+        for name, value in {**settings, **sizes}.items():
             self.hooks.model_set(name=name, value=str(value).lower() if isinstance(value, bool) else str(value))
 
     def _declared(self, part: str) -> dict[str, Any]:
@@ -53,9 +55,7 @@ class LiveModel:
 
     def start(self, sizes: Sizes, settings: Mapping[str, Setting], seed: int, backend: Backend) -> None:
         self.sizes = sizes
-        if misplaced := [name for name in settings if name in vars(sizes)]:
-            raise UzaleatError(f"{misplaced[0]} is no setting; use {flag(misplaced[0])}")
-        self.configure({**settings, **vars(sizes)})
+        self.configure(vars(sizes), settings)
         self.hooks.model_init(
             hidden_size=sizes.hidden,
             num_layers=sizes.layers,

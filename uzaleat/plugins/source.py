@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from importlib.resources import as_file, files
 from pathlib import Path
 
+from uzaleat.errors import UzaleatError
 from uzaleat.gutr import read_source
 from uzaleat.options import ModelOptions
 from uzaleat.plugins.discovery import find_model
@@ -28,7 +29,11 @@ class PluginSource:
             return cls(path.stem, None, None, str(path), read_source(path))
         model = find_model(options.arch or DEFAULT_ARCH)
         package, _, filename = model.target.partition(":")
-        with as_file(files(package) / filename) as path:
+        try:
+            resource = files(package) / filename
+        except Exception as error:  # importing a stranger's package may fail in any way
+            raise UzaleatError(f"the pack {model.pack} {model.version} is broken ({error!r}); reinstall it") from error
+        with as_file(resource) as path:
             return cls(model.name, model.pack, model.version, filename, read_source(path))
 
     @property

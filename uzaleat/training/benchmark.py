@@ -34,7 +34,7 @@ def bench(*, monitor: Monitor | None = None, **options: Any) -> BenchResult:
     asked = BenchOptions.of(options)
     backend = open_backend(asked)
     model = LiveModel(PluginSource.chosen_by(asked), (monitor or Monitor()).note)
-    model.configure(asked.settings)
+    model.configure(fixed_sizes(asked, {}), asked.settings)
     rows = asked.batch or model.defaults.get("batch", DEFAULT_BATCH)
     sizes = replace(DEFAULT_SIZES, **fixed_sizes(asked, model.defaults))
     model.start(sizes, asked.settings, asked.seed or 0, backend)

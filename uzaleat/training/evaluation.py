@@ -36,6 +36,6 @@ def evaluate(model: LiveModel, tokenizer: Tokenizer, documents: Documents, most_
         if tokens >= most_tokens:
             break
     if not math.isfinite(nats):
-        raise UzaleatError("the model's loss on held-out data is not a finite number; train it with a lower --lr")
+        raise UzaleatError("the model's loss on this data is not a finite number; train it with a lower --lr")
     loss = nats / tokens
     return Evaluation(loss, math.exp(min(loss, 700)), text_nats / math.log(2) / max(text_bytes, 1), tokens)

@@ -4,6 +4,9 @@ import math
 import time
 from collections.abc import Callable
 
+import numpy as np
+
+from uzaleat.batch import Batch
 from uzaleat.data import TrainingBatches
 from uzaleat.errors import UzaleatError
 from uzaleat.generation import Completion
@@ -32,6 +35,7 @@ class Loop:
         self._batches = TrainingBatches(
             data.train, model.sizes.context, recipe.batch, recipe.seed, recipe.shuffle_buffer, run.position
         )
+        self._last_batch: Batch | None = None
         self._clock = began
         self._validation_seconds = 0.0
 
@@ -60,16 +64,21 @@ class Loop:
         loss = self._model.train(batch, rate)
         run.step_seconds += time.perf_counter() - began
         if not math.isfinite(loss):
-            advice = f"use a lower --lr than {run.recipe.lr:g}" if run.step else "look for log(0) or 0 / 0 in the model"
-            raise UzaleatError(
-                f"the loss or its gradient is not a finite number at step {run.step + 1:,}, so training stopped and "
-                f"nothing more was saved; {advice}"
-            )
+            raise self._diverged()
+        self._last_batch = batch
         run.step += 1
         run.tokens += len(batch.inputs)
         run.epochs = self._batches.epoch
         run.loss = loss if run.loss is None else run.loss + (loss - run.loss) / min(1 + run.step // 10, LOSS_MEMORY)
         self._tick()
+
+    def _diverged(self) -> UzaleatError:
+        run = self._run
+        advice = f"use a lower --lr than {run.recipe.lr:g}" if run.step else "look for log(0) or 0 / 0 in the model"
+        return UzaleatError(
+            f"the loss or its gradient is not a finite number at step {run.step + 1:,}, so training stopped and "
+            f"nothing more was saved; {advice}"
+        )
 
     def _tick(self) -> float:
         """Adds the time since the last call to the run's. This clock stands still while the machine sleeps."""
@@ -126,6 +135,9 @@ class Loop:
         self._monitor.sample(self._run.step, shown, text)
 
     def _checkpoint(self) -> None:
+        # A step's loss is from before its update, which can leave weights that are finite and yet overflow in use.
+        if self._last_batch and not np.isfinite(self._model.losses(self._last_batch)).all():
+            raise self._diverged()
         self._tick()
         self._run.position = self._batches.position
         self._run.thin_history()

@@ -58,7 +58,7 @@ class Setup:
     def _afresh(self) -> Prepared:
         options = self._options
         model = LiveModel(PluginSource.chosen_by(options), self._monitor.note)
-        model.configure(options.settings)
+        model.configure(sizing.fixed_sizes(options, {}), options.settings)
         fixed = sizing.fixed_sizes(options, model.defaults)
         vocab = fixed.get("vocab") or sizing.choose_vocab(self._source.size())
         data = load_training_data(self._source, options, None, vocab, self._monitor)
@@ -72,7 +72,7 @@ class Setup:
         check_fits_memory(model.engine.parameters)
         model.engine.initialize()
         stored = StoredModel(model.source, sizes, model.settings, model.engine.parameters, data.tokenizer)
-        self._add_run(stored, model, data, budget, max(vocab, sizes.vocab) if options.tokenizer is None else None)
+        self._add_run(stored, model, data, budget, vocab if options.tokenizer is None else options.vocab)
         return Prepared(stored, model, data)
 
     def _from_file(self, file: Checkpoint) -> Prepared:
@@ -162,7 +162,7 @@ class Setup:
 
 def _model_flags(stored: StoredModel, vocab: int | None) -> list[str]:
     """`vocab` is what the tokenizer was asked for, which small data may not have filled."""
-    sizes = vars(stored.sizes) | {"vocab": vocab or stored.sizes.vocab}
+    sizes = vars(stored.sizes) | {"vocab": max(vocab or 0, stored.sizes.vocab)}
     usual = {name: size for name, size in vars(Sizes()).items() if name not in ("hidden", "layers", "vocab", "context")}
     flags = [part for name, size in sizes.items() if usual.get(name) != size for part in (flag(name), str(size))]
     settings = [part for name, value in stored.settings.items() for part in ("--set", f"{name}={value}")]

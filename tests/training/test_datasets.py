@@ -1,0 +1,76 @@
+"""The tokenizer's file, held-out data, and data that is hardly there."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+import tokenizers
+
+import uzaleat
+
+
+def test_a_tokenizer_is_written_and_then_loaded(train, other_notes, heard):
+    train(tokenizer="words.json", monitor=heard)
+    assert "Wrote the tokenizer to words.json" in heard.notes
+    assert tokenizers.Tokenizer.from_file("words.json").get_vocab_size() == 300
+    train(other_notes, tokenizer="words.json", model="other.uleat", vocab=None)
+    train(other_notes, tokenizer="copy.json", model="other.uleat")
+    assert Path("copy.json").read_bytes() == Path("words.json").read_bytes()
+
+
+def test_a_tokenizer_that_does_not_fit_is_refused(train, other_notes):
+    train()
+    train(other_notes, tokenizer="other.json", model="other.uleat")
+    with pytest.raises(uzaleat.UzaleatError, match=r"other\.json is not the tokenizer of model\.uleat"):
+        train(tokenizer="other.json")
+    with pytest.raises(uzaleat.UzaleatError, match=r"--vocab is 280, but other\.json has 300"):
+        train(tokenizer="other.json", model="new.uleat", vocab=280)
+
+
+@pytest.mark.parametrize("tokenizer", [None, "words.json"])
+def test_the_same_command_resumes_when_the_data_did_not_fill_the_vocabulary(train, stop, runs, tokenizer):
+    stop(2, vocab=5000, tokenizer=tokenizer)
+    train(vocab=5000, tokenizer=tokenizer)
+    assert uzaleat.load().info()["sizes"]["vocab"] < 5000
+    assert [run["step"] for run in runs()] == [5]
+
+
+def test_a_model_and_tokenizer_kept_among_the_data_do_not_change_it(train, stop, notes, runs):
+    shutil.copy(notes, ".")
+    stop(2, data=".", tokenizer="words.json")
+    train(".", tokenizer="words.json")
+    assert [run["step"] for run in runs()] == [5]
+
+
+def test_validation_on_a_holdout_is_its_evaluation(train, other_notes):
+    result = train(holdout=other_notes)
+    scores = uzaleat.load().evaluate(other_notes)
+    assert (result.val_loss, result.val_bits_per_byte) == pytest.approx((scores.loss, scores.bits_per_byte))
+
+
+def test_a_holdout_inside_the_data_folder_is_not_trained_on(train, notes, other_notes, weight_bits):
+    train(notes, holdout=other_notes, model="apart.uleat")
+    train(notes.parent, holdout=other_notes)
+    assert weight_bits() == weight_bits("apart.uleat")
+
+
+def test_a_holdout_cannot_be_all_of_the_data(train, notes):
+    with pytest.raises(uzaleat.UzaleatError, match="nothing to train on"):
+        train(holdout=notes)
+
+
+def test_a_single_row_is_learned_with_no_validation(jsonl, heard):
+    data = jsonl("one.jsonl", [{"prompt": "Who?", "answer": "Кот."}])
+    result = uzaleat.train(data, steps=40, monitor=heard)
+    assert result.val_loss is result.val_bits_per_byte is None
+    assert "validation is off" in heard.notes
+    assert "too little data" in heard.warnings
+    assert uzaleat.load().chat(temperature=0).reply("Who?").finish().text == "Кот."
+
+
+def test_skipped_and_cut_records_are_counted(train, jsonl, heard):
+    train(
+        jsonl("rows.jsonl", [{"prompt": " ".join(map(str, range(99))), "answer": "x"}, {"prompt": "?"}]), monitor=heard
+    )
+    assert "rows.jsonl:2: skipped" in heard.warnings
+    assert "1 of 1 records are longer than the context" in heard.notes

@@ -1,0 +1,24 @@
+import math
+from pathlib import Path
+
+import pytest
+
+import uzaleat
+
+
+@pytest.mark.parametrize("save_every", ["5m", "0.000001s"])
+def test_a_run_that_blows_up_leaves_a_checkpoint_whose_loss_is_finite(here, train, stop, notes, save_every):
+    stop(2, steps=50)
+    with pytest.raises(uzaleat.UzaleatError, match=r"finite.*lower --lr"):
+        train(steps=50, lr=1e9, weight_decay=1e9, save_every=save_every)
+    assert [path.name for path in here.iterdir()] == ["model.uleat"]
+    assert math.isfinite(uzaleat.load().evaluate(notes).loss)
+
+
+def test_weights_that_the_last_step_spoils_are_not_saved(train, jsonl):
+    data = jsonl("one.jsonl", [{"text": "Too little to validate on."}])
+    train(data)
+    before = Path("model.uleat").read_bytes()
+    with pytest.raises(uzaleat.UzaleatError, match=r"finite.*lower --lr"):
+        train(data, steps=2, lr=2e9, weight_decay=2e9)
+    assert Path("model.uleat").read_bytes() == before

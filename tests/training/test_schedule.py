@@ -1,0 +1,54 @@
+"""How long a run is, and its rate along the way."""
+
+import itertools
+import time
+from types import SimpleNamespace
+
+import pytest
+
+from uzaleat.training import loop
+from uzaleat.training.run import MOST_SAMPLES, Length, Recipe
+
+
+def rates(warmup):
+    recipe = Recipe(Length("steps", 10), 1, 6.0, 0, 0, 1, 0.9, 0.95, 1, warmup, 1)
+    return [recipe.rate_at(step, step / 10) for step in range(10)]
+
+
+def test_the_rate_holds_and_then_falls_straight_to_zero():
+    assert rates(warmup=0) == pytest.approx([6, 6, 6, 6, 6, 5, 4, 3, 2, 1])
+
+
+def test_a_warm_up_comes_first():
+    assert rates(warmup=0.3)[:4] == pytest.approx([0.06, 4, 6, 6])
+
+
+def test_an_epoch_is_every_token_once(train, heard):
+    result = train(epochs=2, batch=16, monitor=heard)
+    assert f"Data: {result.tokens // 2:,} tokens" in heard.notes
+    assert [progress.step for progress in heard.steps] == list(range(1, result.steps + 1))
+    assert (heard.steps[-1].done, heard.steps[-1].seconds_left) == (1, 0)
+
+
+def test_a_time_covers_the_start_up_and_repeats_as_steps(train, monkeypatch):
+    ticks = itertools.count(40)  # a clock on which start-up took 40 seconds, and everything after it takes one
+    monkeypatch.setattr(loop, "time", SimpleNamespace(monotonic=ticks.__next__, perf_counter=time.perf_counter))
+    result = train(time="100s", began=0)
+    assert 40 < result.steps <= 60
+    assert result.command.endswith(f"--steps {result.steps}")
+
+
+def test_a_time_that_is_over_before_training_still_gives_a_model(train):
+    assert train(time="1s", began=time.monotonic() - 5).steps == 1
+
+
+@pytest.mark.parametrize(("every", "steps"), [(None, [3, 6, 9]), (5, [5, 10]), (0, [])])
+def test_samples_come_when_they_are_due(train, heard, every, steps):
+    train(steps=12, sample_every=every, monitor=heard)
+    assert heard.samples == steps
+
+
+def test_the_stored_history_is_bounded_and_keeps_its_end(train, runs):
+    train(steps=70, sample_every=1)
+    assert len(runs()[0]["samples"]) <= MOST_SAMPLES
+    assert runs()[0]["samples"][-1]["step"] == runs()[0]["losses"][-1]["step"] == 70
