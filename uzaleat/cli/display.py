@@ -1,5 +1,6 @@
 """Shows a run's progress on standard error: a live bar in a terminal, and a line now and then in a log."""
 
+import contextlib
 import sys
 import time
 from typing import TYPE_CHECKING, Self
@@ -58,9 +59,13 @@ class Display(Monitor):
     def _show(self, done: float, text: str) -> None:
         self._shown_at = time.monotonic()
         text = f"{done:4.0%}  {text}"
-        if not sys.stderr.isatty():
+        if sys.stderr.isatty():
+            with contextlib.suppress(OSError):  # the run outlives its terminal
+                self._draw(done, text)
+        else:
             tell(text)
-            return
+
+    def _draw(self, done: float, text: str) -> None:
         from rich.console import Console
         from rich.live import Live
         from rich.progress_bar import ProgressBar
@@ -68,7 +73,13 @@ class Display(Monitor):
         from rich.text import Text
 
         if self._live is None:
-            self._live = Live(console=Console(stderr=True), auto_refresh=False, transient=True, redirect_stdout=False)
+            self._live = Live(
+                console=Console(stderr=True),
+                auto_refresh=False,
+                transient=True,
+                redirect_stdout=False,
+                redirect_stderr=False,  # in some versions of rich, the stand-in is never a terminal
+            )
             self._live.start()
         width = max(4, min(BAR_WIDTH, self._live.console.width - len(text) - 2))
         line = Table.grid(padding=(0, 1))
@@ -77,5 +88,6 @@ class Display(Monitor):
 
     def _clear(self) -> None:
         if self._live:
-            self._live.stop()
+            with contextlib.suppress(OSError):
+                self._live.stop()
             self._live = None

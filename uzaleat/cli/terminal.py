@@ -1,12 +1,12 @@
 """Printing. Text from data, models and file names is shown as text: it can move no cursor and carry no markup."""
 
-import contextlib
 import dataclasses
 import json
+import os
 import re
 import sys
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, TextIO
 
 import click
 
@@ -18,10 +18,18 @@ def visible(text: str) -> str:
     return _UNSAFE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
+def discard(stream: TextIO) -> None:
+    """For a stream that cannot be written: Python would try again as it exits, and change the exit status."""
+    with open(os.devnull, "wb") as nowhere:  # noqa: PTH123
+        os.dup2(nowhere.fileno(), stream.fileno())
+
+
 def tell(text: str, label: str = "") -> None:
     """A line on standard error. Failing to print never ends a run."""
-    with contextlib.suppress(OSError):
+    try:
         click.echo(label + visible(text), file=sys.stderr)
+    except OSError:
+        discard(sys.stderr)
 
 
 def complain(kind: str, text: str) -> None:

@@ -1,6 +1,8 @@
 """uzaleat train"""
 
 import shlex
+import signal
+import sys
 import time
 from typing import Any
 
@@ -51,6 +53,8 @@ def train(data: tuple[str, ...], as_json: bool, **options: Any) -> None:
     """
     from uzaleat.training.interrupts import Interrupted
 
+    # Before the first step there is nothing to save, but there are drafts to clear away.
+    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     path = options["model"]
     try:
         with Display() as display:

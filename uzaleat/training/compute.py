@@ -1,9 +1,11 @@
 """The backend that a command runs on, and what the machine can do."""
 
+import contextlib
 import os
 import resource
 import sys
 import time
+from pathlib import Path
 
 from uzaleat.backends.cpu import CpuBackend
 from uzaleat.errors import UzaleatError
@@ -49,4 +51,6 @@ def check_fits_memory(parameters: int) -> None:
 
 def peak_megabytes() -> float:
     """This process's largest resident memory so far, in MiB."""
+    with contextlib.suppress(OSError, IndexError):  # on Linux, getrusage starts from the peak of the parent process
+        return int(Path("/proc/self/status").read_bytes().split(b"VmHWM:")[1].split()[0]) / 2**10
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
