@@ -53,6 +53,21 @@ def test_options_that_cannot_work(options):
         Source(("a.txt",), **options)
 
 
+def test_the_environment_gives_the_default_keys(monkeypatch):
+    monkeypatch.setenv("UZALEAT_INPUT_KEY", "q")
+    monkeypatch.setenv("UZALEAT_OUTPUT_KEY", "a")
+    assert Source.from_environment((), None, None, None, "cp1252", True) == Source((), None, "q", "a", "cp1252", True)
+    assert Source.from_environment((), input_key="mine") == Source((), None, "mine", "a")
+    assert Source.from_environment((), text_key="body") == Source((), "body")
+    monkeypatch.setenv("UZALEAT_INPUT_KEY", "")
+    assert Source.from_environment((), output_key="mine") == Source((), None, None, "mine")
+
+
+def test_a_holdout_file_in_a_folder_is_ordinary_data(write, read, tmp_path):
+    write("holdout.jsonl", ["kept"])
+    assert read(tmp_path)[0] == ["kept"]
+
+
 def test_heavy_libraries_load_only_when_needed():
     code = "import sys, uzaleat.data; print(sorted({'pyarrow', 'jinja2'} & set(sys.modules)))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"

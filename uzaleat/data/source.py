@@ -38,6 +38,22 @@ class Source:
                 f"--encoding {self.encoding} is not a text encoding. Common ones are cp1252, cp1251 and utf-16."
             ) from None
 
+    @classmethod
+    def from_environment(
+        cls,
+        paths: tuple[str, ...],
+        text_key: str | None = None,
+        input_key: str | None = None,
+        output_key: str | None = None,
+        encoding: str | None = None,
+        strict: bool = False,
+    ) -> "Source":
+        """With UZALEAT_INPUT_KEY and UZALEAT_OUTPUT_KEY for the keys that are not given, unless `text_key` is."""
+        if not text_key:
+            input_key = input_key or os.environ.get("UZALEAT_INPUT_KEY") or None
+            output_key = output_key or os.environ.get("UZALEAT_OUTPUT_KEY") or None
+        return cls(paths, text_key, input_key, output_key, encoding, strict)
+
     def size(self) -> int:
         """Bytes on disk of the files that would be read."""
         return sum(file.path.stat().st_size for file in self.find()[0])
