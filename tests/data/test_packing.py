@@ -99,19 +99,36 @@ def test_every_target_comes_once_in_rows_that_fit(build, monkeypatch, seed):
                 assert ((targets[:-1] == inputs[1:]) | (targets[:-1] == UNSCORED)).all()
 
 
+@pytest.mark.parametrize("seed", range(25))
+def test_unpacked_rows_are_single_windows_with_every_token_a_target(build, seed):
+    rng = random.Random(seed)
+    documents, _ = build(random_sizes(rng))
+    wholes = [store.token_ids(documents.store.read(np.arange(a, a + n + 1))) for a, n, *_ in documents.index.tolist()]
+    pairs = Counter(pair for whole in wholes for pair in itertools.pairwise(whole.tolist()))
+    context, rows = rng.choice([1, 7, 16, 64]), rng.choice([1, 3, 8])
+    training = TrainingBatches(documents, context, rows, seed, rng.choice([1, 3, 10_000]), pack=False)
+    for batches in one_epoch(training), one_epoch(training):
+        assert scored_pairs(batches) == pairs and pairs.total() == sum(len(batch.targets) for batch in batches)
+        assert all(len(batch.bounds) == rows + 1 for batch in batches[:-1]) and len(batches[-1].bounds) <= rows + 1
+        assert max(map(len, segments(batches))) <= context
+
+
+@pytest.mark.parametrize("pack", [True, False])
 @pytest.mark.parametrize("shuffle_buffer", [1, 7, 10_000])
-def test_any_position_resumes_exactly(build, shuffle_buffer):
+def test_any_position_resumes_exactly(build, shuffle_buffer, pack):
     documents, _ = build([100, (5, 3), 4, (40, 2), (3, 30), 9, 2, (2, 2, 2, 2)])
-    batches = TrainingBatches(documents, 16, 3, 1, shuffle_buffer)
+    batches = TrainingBatches(documents, 16, 3, 1, shuffle_buffer, pack=pack)
     history = []
     while batches.epoch < 3:
         history.append((json.dumps(batches.position), batches.epoch, plain(next(batches))))
     for at, (position, epoch, _) in enumerate(history[:-3]):
-        resumed = TrainingBatches(documents, 16, 3, 1, shuffle_buffer, json.loads(position))
+        resumed = TrainingBatches(documents, 16, 3, 1, shuffle_buffer, json.loads(position), pack)
         assert resumed.epoch == epoch
         assert [plain(next(resumed)) for _ in range(3)] == [batch for *_, batch in history[at : at + 3]]
     with pytest.raises(UzaleatError, match="--context"):
-        TrainingBatches(documents, 8, 3, 1, shuffle_buffer, batches.position)
+        TrainingBatches(documents, 8, 3, 1, shuffle_buffer, batches.position, pack)
+    with pytest.raises(UzaleatError, match="another form"):
+        TrainingBatches(documents, 16, 3, 1, shuffle_buffer, batches.position, not pack)
 
 
 def test_one_long_text_is_shuffled_and_cut_anew_each_epoch(build):

@@ -21,6 +21,8 @@ class TrainingBatches:
 
     An epoch is a random order of all windows, taken a pool at a time. A pool's rows depend only on the seed, the epoch
     and the pool's number, so resuming packs one pool again and replays nothing.
+
+    Without `pack`, for a model that knows no bounds and no mask, a row is one window and every token is a target.
     """
 
     def __init__(
@@ -31,11 +33,16 @@ class TrainingBatches:
         seed: int,
         shuffle_buffer: int = 10_000,
         position: dict[str, Any] | None = None,
+        pack: bool = True,
     ) -> None:
         _check_positive({"--context": context, "--batch": rows, "--shuffle-buffer": shuffle_buffer})
-        self._documents, self._windows = documents, Windows(documents, context)
+        self._documents, self._windows = documents, Windows(documents, context, masked=pack)
+        self._pack, self._epoch_targets = pack, documents.scored if pack else documents.tokens
         self._context, self._rows, self._seed, self._pool_size = context, rows, seed, shuffle_buffer
         self._order = [documents.tokens, documents.scored, context, seed, shuffle_buffer]
+        self._order += [] if pack else [0]
+        if position and len(position["order"]) != len(self._order):
+            raise UzaleatError("The run cannot go on with a plugin that takes its batches in another form.")
         if position and position["order"] != self._order:
             raise UzaleatError(
                 "The run cannot go on with other data, or another --context, --seed or --shuffle-buffer."
@@ -50,7 +57,7 @@ class TrainingBatches:
 
     @property
     def epoch(self) -> float:
-        return self._epoch + self._targets / self._documents.scored
+        return self._epoch + self._targets / self._epoch_targets
 
     def __iter__(self) -> "TrainingBatches":
         return self
@@ -68,9 +75,9 @@ class TrainingBatches:
             if self._row == len(self._packed):
                 self._pool, self._row, self._packed = self._pool + 1, 0, None
         segments = parts[0] if len(parts) == 1 else Segments(*map(np.concatenate, zip(*parts, strict=True)))
-        batch = _read_batch(self._documents, segments)
+        batch = _read_batch(self._documents, segments, masked=self._pack)
         self._targets += batch.scored
-        if self._targets == self._documents.scored:
+        if self._targets == self._epoch_targets:
             self._epoch, self._pool, self._row, self._targets, self._packed = self._epoch + 1, 0, 0, 0, None
         return batch
 
@@ -78,6 +85,8 @@ class TrainingBatches:
         key = (self._seed, self._epoch)
         count, first = self._windows.count, self._pool * self._pool_size
         windows = self._windows.cut(permutation(count, first, min(first + self._pool_size, count), *key), key)
+        if not self._pack:
+            return Rows(windows, np.arange(len(windows.lengths)))
         row_of, rows = _fit(windows.lengths, self._context)
         return Rows(windows, permutation(rows, 0, rows, "rows", *key, self._pool)[row_of])  # _fit sorts them by length
 
@@ -131,10 +140,11 @@ def _fit(lengths: Ints, context: int) -> tuple[Ints, int]:
     return row_of, rows
 
 
-def _read_batch(documents: Documents, segments: Segments) -> Batch:
+def _read_batch(documents: Documents, segments: Segments, masked: bool = True) -> Batch:
     places, bounds = segments.places()
     inputs, targets = documents.store.read(np.add.outer((0, 1), places))
-    return Batch(token_ids(inputs), np.maximum(targets, UNSCORED), bounds.astype(np.int32))
+    targets = np.maximum(targets, UNSCORED) if masked else token_ids(targets)
+    return Batch(token_ids(inputs), targets, bounds.astype(np.int32))
 
 
 def _check_positive(sizes: dict[str, int]) -> None:

@@ -25,8 +25,9 @@ class Segments(NamedTuple):
 
 
 class Windows:
-    def __init__(self, documents: Documents, context: int) -> None:
-        self._documents, self._context = documents, context
+    def __init__(self, documents: Documents, context: int, masked: bool = True) -> None:
+        """Unless `masked`, a prompt's tokens are targets too."""
+        self._documents, self._context, self._masked = documents, context, masked
         lengths = documents.index["length"]
         # A long document has a spare number, for the window that a shifted grid adds.
         counts = -(-lengths // context) + (lengths > context)
@@ -49,7 +50,7 @@ class Windows:
         windows = Segments(documents["start"] + starts, ends - starts)
 
         useful = ends > starts
-        doubtful = np.flatnonzero(useful & is_cut & documents["dialogue"])
+        doubtful = np.flatnonzero(useful & is_cut & documents["dialogue"] & self._masked)
         for first in range(0, len(doubtful), CHECKED_TOGETHER):
             some = doubtful[first : first + CHECKED_TOGETHER]
             places, bounds = windows.take(some).places()
