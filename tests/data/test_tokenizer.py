@@ -87,7 +87,7 @@ def test_damaged_tokenizers(tokenizer, write, tmp_path):
         with pytest.raises(UzaleatError, match="damaged"):
             Tokenizer.from_dict(tokenizer.to_dict() | change)
     with pytest.raises(UzaleatError, match=r"not a tokenizer\.json"):
-        Tokenizer.from_file(write("t.json", "3\na b\n"))
+        Tokenizer.from_file(write("t.json", "a b\n"))
     with pytest.raises(UzaleatError, match="Cannot read"):
         Tokenizer.from_file(tmp_path / "absent.json")
     with pytest.raises(UzaleatError, match="Cannot write"):

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 
 import tokenizers
 
+from uzaleat.data.byte_level import byte_characters
 from uzaleat.data.cutting import cut_text
 from uzaleat.data.records import Record
 from uzaleat.data.template import CONTROL_TOKENS
@@ -49,7 +50,7 @@ def sample_text(records: Iterable[Record], vocab: int) -> list[str]:
 
 def train_tokenizer(sample: list[str], vocab: int) -> Tokenizer:
     """Ids 0 to 255 are the bytes, then come the control tokens, then the merges. Little text gives fewer merges."""
-    alphabet = _byte_characters()
+    alphabet = byte_characters()
     backend = tokenizers.Tokenizer(tokenizers.models.BPE())
     backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = tokenizers.decoders.ByteLevel()
@@ -63,10 +64,3 @@ def train_tokenizer(sample: list[str], vocab: int) -> Tokenizer:
     merged = sorted(learned, key=learned.get)[len(alphabet) :]
     stored["model"]["vocab"] = {token: index for index, token in enumerate([*alphabet, *CONTROL_TOKENS, *merged])}
     return Tokenizer.from_json(json.dumps(stored))
-
-
-def _byte_characters() -> list[str]:
-    """The character that stands for each byte: a printable one for itself, the others from U+0100 up, in order."""
-    characters = set(tokenizers.pre_tokenizers.ByteLevel.alphabet())
-    spare = iter(sorted(character for character in characters if ord(character) > 255))
-    return [chr(byte) if chr(byte) in characters else next(spare) for byte in range(256)]

@@ -59,7 +59,9 @@ def prepare(
         documents = Documents(TokenStore(entry, tokenizer), read_index(entry))
     except OSError as error:
         raise cache.unusable(error) from error
-    return Corpus(tokenizer, documents, Report(_accounts(facts["files"], files), ignored), facts["fingerprint"])
+    report = Report(_accounts(facts["files"], files), ignored)
+    report.too_short = report.records - len(documents)
+    return Corpus(tokenizer, documents, report, facts["fingerprint"])
 
 
 def _content_hash(source: Source, files: list[DataFile]) -> str:

@@ -1,10 +1,14 @@
 """A set of tokenized documents: its figures, and its split into training and held-out data."""
 
+from collections.abc import Iterator
+
 import numpy as np
 from numpy.typing import NDArray
 
+from uzaleat.data.records import Message, Record
 from uzaleat.data.shuffling import Ints, noise
 from uzaleat.data.store import Index, TokenStore, token_ids
+from uzaleat.data.tokenizer import Tokenizer
 
 LEAST_HELD_TOKENS = 100  # a loss over fewer says nothing
 MOST_TAILS = 16
@@ -14,8 +18,9 @@ SAMPLE_PROMPT_TOKENS = 8
 class Documents:
     """Lengths count input tokens, so a document fits a row if its length is at most the context."""
 
-    def __init__(self, store: TokenStore, index: Index) -> None:
+    def __init__(self, store: TokenStore, index: Index, cuts: frozenset[int] = frozenset()) -> None:
         self.store, self.index = store, index
+        self._cuts = cuts  # the places where a text's head ends and its tail begins
         self.tokens = int(index["length"].sum(dtype=np.int64))
         self.scored = int(index["scored"].sum(dtype=np.int64))
 
@@ -43,20 +48,38 @@ class Documents:
         ids: list[int] = token_ids(stored).tolist()
         return ids
 
+    def records(self, tokenizer: Tokenizer) -> Iterator[Record]:
+        """The documents as records again. A dialogue ends with its last answer."""
+
+        def text(start: int, end: int) -> str:
+            return tokenizer.decode(token_ids(self.store.read(np.arange(start, end))).tolist())
+
+        for document in self.index:
+            start, length, _, dialogue = document.item()
+            end = start + length + 1
+            if dialogue:
+                yield tuple(Message(role, text(first, last)) for role, first, last in self.store.messages(start, end))
+                continue
+            whole = text(start, end)
+            whole = whole.lstrip("\ufffd") if start in self._cuts else whole  # a cut may fall inside a character
+            if whole := whole.rstrip("\ufffd") if end - 1 in self._cuts else whole:
+                yield whole
+
     def split(self, share: float, most_tokens: int) -> tuple["Documents", "Documents | None"]:
         """Training and held-out documents. Every target is in just one of the two."""
         budget = min(int(self.tokens * share), most_tokens, self.tokens - 1)
         if budget < LEAST_HELD_TOKENS:
             return self, None
-        lengths = self.index["length"]
+        lengths, cuts = self.index["length"], self._cuts
         long_texts = np.flatnonzero((lengths > budget // 4) & ~self.index["dialogue"])
         if 2 * lengths[long_texts].sum(dtype=np.int64) > self.tokens:
             train, held = self._hold_tails(long_texts[:: -(-len(long_texts) // MOST_TAILS)], budget)
+            cuts |= frozenset(held["start"].tolist())
         else:
             train, held = self._hold_records(budget)
         if not len(held):
             return self, None
-        return Documents(self.store, train), Documents(self.store, held)
+        return Documents(self.store, train, cuts), Documents(self.store, held, cuts)
 
     def _hold_records(self, budget: int) -> tuple[Index, Index]:
         lengths = self.index["length"]

@@ -25,6 +25,7 @@ class FileReport:
 class Report:
     files: list[FileReport] = field(default_factory=list)
     ignored: list[str] = field(default_factory=list)  # paths that were never opened: their names say they are not data
+    too_short: int = 0  # records that were read, but whose tokens hold no target
 
     @property
     def records(self) -> int:
@@ -47,6 +48,7 @@ class Report:
         ]
         return [
             *_first(records, self.skipped, "skipped records"),
+            *([f"records skipped for being a single token: {self.too_short:,}"] if self.too_short else []),
             *_first(files, len(files), "unreadable files"),
             *_first(others, len(others), "files that are not data"),
         ]

@@ -3,6 +3,7 @@
 A token that is not scored is stored as ~id, which is negative, so the loss mask needs no file of its own.
 """
 
+import bisect
 import hashlib
 import itertools
 import mmap
@@ -13,15 +14,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from uzaleat.data.cutting import cut_text
-from uzaleat.data.records import Record
-from uzaleat.data.tokenizer import Span, Tokenizer
+from uzaleat.data.records import ROLES, Record
+from uzaleat.data.tokenizer import PIECE_CHARS, Span, Tokenizer
+from uzaleat.errors import UzaleatError
 
 # A document takes length + 1 stored tokens: the first is only an input, and the last only a target.
 DOCUMENT = np.dtype([("start", "<i8"), ("length", "<i4"), ("scored", "<i4"), ("dialogue", "?")])
+# A message's text runs from a mark with its role's number to the next mark, or to the end of the document.
+MARK = np.dtype([("place", "<i8"), ("role", "i1")])
+NO_ROLE = -1
 
-PIECE_CHARS = 1 << 12
-MOST_WORD_CHARS = 1 << 16
 BATCH_CHARS = 1 << 19
 MOST_RESIDENT_BYTES = 1 << 24
 
@@ -33,6 +35,14 @@ class TokenStore:
         with (folder / "tokens").open("rb") as file:
             self._map = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         self._tokens = np.frombuffer(self._map, _token_type(tokenizer))
+        marks = folder / "marks"
+        self._marks = np.memmap(marks, MARK, "r") if marks.stat().st_size else np.empty(0, MARK)
+
+    def messages(self, start: int, end: int) -> list[tuple[str, int, int]]:
+        """The role, start and end of each message's text between those places."""
+        first, last = (bisect.bisect_left(self._marks["place"], place) for place in (start, end))
+        marks = itertools.pairwise([*self._marks[first:last].tolist(), (end, NO_ROLE)])
+        return [(ROLES[role], begin, until) for (begin, role), (until, _) in marks if role != NO_ROLE]
 
     def read(self, places: NDArray[np.int64]) -> NDArray[np.int32]:
         """The tokens at those places, as stored."""
@@ -51,20 +61,33 @@ def read_index(folder: Path) -> Index:
 
 
 def write_store(folder: Path, records: Iterable[Record], tokenizer: Tokenizer) -> str:
-    """Tokenizes the records into the folder. Returns a fingerprint of the tokens and the documents' bounds."""
+    """Tokenizes the records into the folder. Returns a fingerprint of the tokens and the documents' bounds.
+
+    A record with no target, such as a bare text of one token, is left out of the index.
+    """
     folder.mkdir()
     token_hash, index_hash = hashlib.sha256(), hashlib.sha256()
     start = size = scored = 0  # of the document in hand, which may span batches
-    with (folder / "tokens").open("wb") as token_file, (folder / "index").open("wb") as index_file:
+    in_message = False
+    with (
+        (folder / "tokens").open("wb") as token_file,
+        (folder / "index").open("wb") as index_file,
+        (folder / "marks").open("wb") as mark_file,
+    ):
         for spans, endings in _batches(records, tokenizer):
             parts = tokenizer.encode_spans(spans)
-            documents = []
+            documents, marks = [], []
             for number, (span, part) in enumerate(zip(spans, parts, strict=True)):
-                scored += span.scored * (len(part) - (size == 0))
+                if span.role or (in_message and not isinstance(span.content, str)):
+                    marks.append((start + size, ROLES.index(span.role) if span.role else NO_ROLE))
+                    in_message = bool(span.role)
+                scored += span.scored * max(len(part) - (size == 0), 0)
                 size += len(part)
                 if number in endings:
-                    documents.append((start, size - 1, scored, endings[number]))
+                    if scored:
+                        documents.append((start, size - 1, scored, endings[number]))
                     start, size, scored = start + size, 0, 0
+            mark_file.write(np.array(marks, MARK).tobytes())
             ids = np.fromiter(itertools.chain.from_iterable(parts), _token_type(tokenizer))
             mask = np.repeat([span.scored for span in spans], [len(part) for part in parts])
             for file, digest, array in (
@@ -73,6 +96,8 @@ def write_store(folder: Path, records: Iterable[Record], tokenizer: Tokenizer) -
             ):
                 file.write(data := array.tobytes())
                 digest.update(data)
+        if not index_file.tell():
+            raise UzaleatError("No usable record: each is a single token, which leaves nothing to predict.")
     return hashlib.sha256(token_hash.digest() + index_hash.digest()).hexdigest()[:32]
 
 
@@ -94,14 +119,16 @@ def _batches(records: Iterable[Record], tokenizer: Tokenizer) -> Iterator[tuple[
 
 def _spans(record: Record, tokenizer: Tokenizer) -> Iterator[Span]:
     if isinstance(record, str):
-        spans = [Span([tokenizer.start_id], False), Span(record, True), Span([tokenizer.start_id], True)]
+        edge = [] if tokenizer.bare else [tokenizer.start_id]
+        spans = [Span(edge, False), Span(record, True), Span(edge, True)]
     else:
         spans = tokenizer.chat_spans(record, reply_prompt=False)
         while not spans[-1].scored:  # nothing is learned from what follows the last answer
             spans.pop()
     for span in spans:
         if isinstance(span.content, str) and len(span.content) > PIECE_CHARS:
-            yield from (Span(piece, span.scored) for piece in cut_text(span.content, PIECE_CHARS, MOST_WORD_CHARS))
+            for number, piece in enumerate(tokenizer.cut(span.content)):
+                yield Span(piece, span.scored, None if number else span.role)
         else:
             yield span
 

@@ -1,9 +1,10 @@
 """Text and dialogues to token ids, and back."""
 
+import codecs
 import functools
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,9 +12,16 @@ import numpy as np
 import tokenizers
 from numpy.typing import NDArray
 
+from uzaleat.data.byte_level import Seams, is_whole_text, whole_text_backend
+from uzaleat.data.cutting import cut_text
+from uzaleat.data.merge_lines import COUNT_LINE, read_tokens
 from uzaleat.data.records import ROLES, Message, well_formed
 from uzaleat.data.template import CHATML, CONTROL_TOKENS, END_OF_TEXT, TURN_END, render_frame
 from uzaleat.errors import UzaleatError
+
+PIECE_CHARS = 1 << 12
+MOST_WORD_CHARS = 1 << 16
+MOST_SEAMLESS_CHARS = 1 << 19
 
 
 class Span(NamedTuple):
@@ -21,18 +29,25 @@ class Span(NamedTuple):
 
     content: str | list[int]
     scored: bool
+    role: str | None = None  # of the message whose text begins here
 
 
 class Tokenizer:
-    """A tokenizer.json with its chat template. Control tokens enter only by id, and spell nothing."""
+    """A vocabulary with its chat template. Control tokens enter only by id, and spell nothing.
 
-    def __init__(self, backend: Any, chat_template: str, start_id: int, stop_ids: Iterable[int]) -> None:
+    A bare one has no template and no stop token, and puts nothing before, between or after the texts that it encodes.
+    """
+
+    def __init__(
+        self, backend: Any, chat_template: str, start_id: int, stop_ids: Iterable[int], bare: bool = False
+    ) -> None:
         backend.no_padding()
         backend.no_truncation()
         backend.encode_special_tokens = True  # which means: as ordinary text
         self._backend = backend
         self._controls = {t.content: i for i, t in backend.get_added_tokens_decoder().items() if t.special}
         self._frame = functools.lru_cache(maxsize=256)(self._encode_frame)
+        self.bare = bare
         self.chat_template = chat_template
         self.start_id = start_id
         self.stop_ids = tuple(stop_ids)
@@ -40,27 +55,57 @@ class Tokenizer:
         self.vocab_size: int = max(backend.get_vocab().values()) + 1
 
     @classmethod
-    def from_json(cls, text: str) -> "Tokenizer":
-        """From the text of a tokenizer.json. ChatML's control tokens are added where it lacks them."""
+    def from_json(cls, text: str, bare: bool = False) -> "Tokenizer":
+        """From the text of a tokenizer.json. Unless bare, it gains those of ChatML's control tokens that it lacks."""
         backend: Any = tokenizers.Tokenizer.from_str(text)
-        backend.add_special_tokens(list(CONTROL_TOKENS))
-        start = backend.token_to_id(END_OF_TEXT)
-        return cls(backend, CHATML, start, (start, backend.token_to_id(TURN_END)))
+        return cls._bare(backend) if bare else cls._with_chatml(backend, {})
 
     @classmethod
-    def from_file(cls, path: str | os.PathLike[str]) -> "Tokenizer":
+    def from_bytes(cls, data: bytes, name: str, bare: bool = False) -> "Tokenizer":
+        """From the content of a tokenizer.json or a tokenizer.bin. Errors call it `name`."""
+        data = data.removeprefix(codecs.BOM_UTF8).rstrip(b"\0")  # a plugin may count its string's terminator
+        if COUNT_LINE.match(data):
+            backend = whole_text_backend(read_tokens(data, name))
+            # A learned token may spell a control token. It stays text, and the control token takes another name.
+            taken = [token for token in CONTROL_TOKENS if backend.token_to_id(token) is not None]
+            return cls._bare(backend) if bare else cls._with_chatml(backend, {t: t.replace("|", "｜") for t in taken})
         try:
-            return cls.from_json(Path(path).read_text("utf-8-sig"))
+            return cls.from_json(data.decode(), bare)
+        except Exception as error:  # the library raises plain Exception
+            raise UzaleatError(
+                f"{name} is not a tokenizer.json ({error}), nor a tokenizer.bin, whose first line is a count. "
+                "Name another --tokenizer."
+            ) from error
+
+    @classmethod
+    def from_file(cls, path: str | os.PathLike[str], bare: bool = False) -> "Tokenizer":
+        try:
+            data = Path(path).read_bytes()
         except OSError as error:
             raise UzaleatError(f"Cannot read the tokenizer {path}: {error.strerror}.") from error
-        except Exception as error:  # the library raises plain Exception
-            raise UzaleatError(f"{path} is not a tokenizer.json ({error}). Name another --tokenizer.") from error
+        return cls.from_bytes(data, str(path), bare)
+
+    @classmethod
+    def _bare(cls, backend: Any) -> "Tokenizer":
+        tokenizer = cls(backend, "", 0, (), bare=True)
+        tokenizer.start_id = (tokenizer.encode("\n") or [0])[-1]
+        return tokenizer
+
+    @classmethod
+    def _with_chatml(cls, backend: Any, renamed: dict[str, str]) -> "Tokenizer":
+        template = CHATML
+        for token, name in renamed.items():
+            template = template.replace(token, name)
+        backend.add_special_tokens([renamed.get(token, token) for token in CONTROL_TOKENS])
+        start, end = (backend.token_to_id(renamed.get(token, token)) for token in (END_OF_TEXT, TURN_END))
+        return cls(backend, template, start, (start, end))
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> "Tokenizer":
         try:
             backend = tokenizers.Tokenizer.from_str(stored["tokenizer"])
-            tokenizer = cls(backend, str(stored["chat_template"]), stored["start_id"], stored["stop_ids"])
+            template, bare = str(stored["chat_template"]), bool(stored.get("bare"))
+            tokenizer = cls(backend, template, stored["start_id"], stored["stop_ids"], bare)
         except Exception as error:
             raise UzaleatError(f"The stored tokenizer is damaged ({error!r}).") from error
         if not all(type(i) is int and 0 <= i < tokenizer.vocab_size for i in (tokenizer.start_id, *tokenizer.stop_ids)):
@@ -73,9 +118,11 @@ class Tokenizer:
             "chat_template": self.chat_template,
             "start_id": self.start_id,
             "stop_ids": list(self.stop_ids),
+            **({"bare": True} if self.bare else {}),
         }
 
     def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes a tokenizer.json, whichever format was read."""
         aside = Path(path).with_name(f".{Path(path).name}.{os.getpid()}")
         try:
             try:
@@ -107,9 +154,20 @@ class Tokenizer:
                 lengths[index] = len(self.decode([*anchor, index]).encode()) - len(self.decode(anchor).encode())
         return lengths
 
+    @functools.cached_property
+    def _seams(self) -> Seams | None:
+        return Seams(self._backend) if is_whole_text(self._backend) else None
+
+    def cut(self, text: str) -> Iterator[str]:
+        """Short pieces that encode to the ids of the whole. Only a very long stretch is cut where that may not hold."""
+        if self._seams:
+            return self._seams.cut(text, PIECE_CHARS, MOST_SEAMLESS_CHARS)
+        return cut_text(text, PIECE_CHARS, MOST_WORD_CHARS)
+
     def encode(self, text: str) -> list[int]:
-        ids: list[int] = self._backend.encode(well_formed(text), add_special_tokens=False).ids
-        return ids
+        text = well_formed(text)
+        pieces = self._seams.cut(text, PIECE_CHARS, len(text)) if len(text) > PIECE_CHARS and self._seams else [text]
+        return [i for piece in pieces for i in self._backend.encode(piece, add_special_tokens=False).ids]
 
     def encode_spans(self, spans: Sequence[Span]) -> list[list[int]]:
         """The ids of each span, on all cores."""
@@ -141,12 +199,15 @@ class Tokenizer:
         for message, closing in zip(messages, closings, strict=True):
             is_answer = message.role == "assistant"
             end = next((n for n, i in enumerate(closing, 1) if i in self.stop_ids), 0) if is_answer else 0
-            spans += [Span(message.content, is_answer), Span(closing[:end], True), Span(closing[end:], False)]
-        return [span for span in spans if span.content]
+            spans.append(Span(message.content, is_answer, message.role))
+            spans += [Span(closing[:end], True), Span(closing[end:], False)]
+        return [span for span in spans if span.content or span.role]
 
     def _encode_frame(self, roles: tuple[str, ...], reply_prompt: bool) -> list[list[int]]:
         if unknown := [role for role in roles if role not in ROLES]:
             raise UzaleatError(f"Unknown role {unknown[0]!r}; expected one of {', '.join(ROLES)}.")
+        if self.bare:
+            return [[] for _ in range(len(roles) + 1)]
         controls = "|".join(map(re.escape, sorted(self._controls, key=len, reverse=True))) or "(?!)"
 
         def encode(text: str) -> list[int]:
