@@ -3,7 +3,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: all demo test test-full lint bench docs clean
+.PHONY: all demo test test-full lint bench docs shaders clean
 
 # The install is editable, and rebuilds the kernels by itself when their sources change.
 all: $(VENV)/built
@@ -43,6 +43,9 @@ bench: $(VENV)/tested
 
 docs: $(VENV)/built
 	$(BIN)/python docs/generate.py
+
+shaders:
+	$(PYTHON) shaders/build.py
 
 clean:
 	rm -rf $(VENV) build dist uzaLEAT

@@ -6,13 +6,17 @@ from functools import cached_property
 from uzaleat.batch import Batch
 from uzaleat.engine.decoder import Decoder
 from uzaleat.engine.device import Device
+from uzaleat.engine.micro_batch import suitable_tokens
 from uzaleat.engine.optimizer import MOMENTS, Optimizer, OptimizerSettings
 from uzaleat.engine.scoring import Accumulator, Scorer
 from uzaleat.engine.trace import Forward, Trace
 from uzaleat.graph import Evaluator
 from uzaleat.graph.plan import Backend, Buffer
 
-MICRO_BATCH_TOKENS = 1024  # enough to fill the kernels; more only costs memory and cache
+# fp16 loses small gradients, so under half the loss is scaled up as far as it goes without overflowing.
+FIRST_LOSS_SCALE = 2.0**16
+MOST_LOSS_SCALE = 2.0**24
+LOSS_SCALE_STEPS = 500  # between tries of a higher scale
 
 
 class Engine:
@@ -25,7 +29,8 @@ class Engine:
         self.seed = 0
         self.step = 0  # updates since the optimiser's state was zero
         self.optimizer_settings = OptimizerSettings()
-        self.micro_batch = max(context, MICRO_BATCH_TOKENS)  # tokens
+        self.loss_scale = FIRST_LOSS_SCALE  # used only under half
+        self.micro_batch = max(context, suitable_tokens(self.trace, self.device.backend.limits))  # tokens
 
     @property
     def parameters(self) -> int:
@@ -62,9 +67,19 @@ class Engine:
         return Decoder(self.device, self.trace, self.context, slots=1)
 
     def train_step(self, batch: Batch, rate: float) -> float:
-        """The batch's mean loss before the update. NaN if the gradients are not finite, and then nothing moves."""
-        loss = self.accumulator.accumulate(batch, self.seed, self.step)
-        if not math.isfinite(self.optimizer.update(rate, self.step + 1)):
-            return math.nan
+        """The batch's mean loss before the update. NaN if the gradients are not finite, and then nothing moves.
+
+        Under half, a step that only overflowed is skipped: it lowers the loss scale, and still returns its loss.
+        """
+        scaled = self.device.backend.precision == "half"
+        scale = self.loss_scale if scaled else 1.0
+        loss = self.accumulator.accumulate(batch, self.seed, self.step, scale)
+        if not math.isfinite(self.optimizer.update(rate, self.step + 1, scale)):
+            if scale <= 1 or not math.isfinite(loss):
+                return math.nan
+            self.loss_scale /= 2
+            return loss
         self.step += 1
+        if scaled and self.step % LOSS_SCALE_STEPS == 0:
+            self.loss_scale = min(2 * scale, MOST_LOSS_SCALE)
         return loss

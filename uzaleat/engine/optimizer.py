@@ -11,7 +11,7 @@ from uzaleat.engine.trace import Trace
 from uzaleat.engine.weights import Weight
 from uzaleat.graph import Tensor
 from uzaleat.graph.ops.creation import zeros
-from uzaleat.graph.ops.elementwise import sqrt, square
+from uzaleat.graph.ops.elementwise import maximum, sqrt, square
 from uzaleat.graph.ops.leaves import Input, Variable
 from uzaleat.graph.ops.reductions import sum_
 from uzaleat.graph.ops.updates import AdamW
@@ -40,17 +40,21 @@ class Optimizer:
         self._settings = settings
         norm = sqrt(sum((sum_(square(gradient_of(weight)), None) for weight in weights), zeros([])))
         schedule = Input("schedule", (4,))()
+        clip, divisor = settings.clip or math.inf, norm
+        if device.backend.precision == "half":
+            # AdamW divides the gradients by a norm that is over 1, so it takes the loss scale off as it clips.
+            scale = Input("scale", ())()
+            norm = norm / scale
+            clip, divisor = 1.0, scale * maximum(norm * (1 / clip), 1)
         effects = []
         for weight in weights:
-            op = AdamW(
-                settings.beta1, settings.beta2, settings.clip or math.inf, weight.initial.lr, weight.initial.decay
-            )
+            op = AdamW(settings.beta1, settings.beta2, clip, weight.initial.lr, weight.initial.decay)
             moments = [Variable(prefix + weight.name, weight.shape)() for prefix in MOMENTS]
-            effects.append(op.node(trace.tensors[weight.name], gradient_of(weight), *moments, schedule, norm))
+            effects.append(op.node(trace.tensors[weight.name], gradient_of(weight), *moments, schedule, divisor))
         self.program = device.load([norm], effects, {})
 
-    def update(self, rate: float, step: int) -> float:
+    def update(self, rate: float, step: int, loss_scale: float = 1.0) -> float:
         """Takes step number `step`, from 1, and clears the gradients. Returns their norm, before clipping."""
         settings = self._settings
         schedule = np.array([rate, settings.weight_decay, 1 - settings.beta1**step, 1 - settings.beta2**step])
-        return float(self.program.run({"schedule": schedule}, {})[0])
+        return float(self.program.run({"schedule": schedule, "scale": np.array(loss_scale)}, {})[0])

@@ -28,7 +28,7 @@ CHUNK_ROWS = 512
 
 
 def _load(device: Device, trace: Trace, capacity: int, losses: Tensor, effects: Sequence[Node]) -> Program:
-    rows = max(CHUNK_ROWS, CHUNK_LOGITS // trace.vocab)
+    rows = max(CHUNK_ROWS, CHUNK_LOGITS * device.backend.limits.breadth // trace.vocab)
     return device.load([losses], effects, dict.fromkeys([TOKENS, PICKED, SEGMENTS], capacity), (PICKED, rows))
 
 
@@ -76,19 +76,19 @@ class Accumulator:
         self.program = _load(device, trace, capacity, losses, effects)
         self._gradients = [device.variable(gradient_name(weight), weight.shape) for weight in self.weights]
 
-    def accumulate(self, batch: Batch, seed: int, step: int) -> float:
+    def accumulate(self, batch: Batch, seed: int, step: int, loss_scale: float = 1.0) -> float:
         """Returns the mean loss. It is divided once, by the whole batch's targets, so any split gives one update."""
         try:
-            return self._accumulate(batch, seed, step)
+            return self._accumulate(batch, seed, step, loss_scale)
         except BaseException:  # a bad id, or Ctrl-C: half a batch must not leak into the next step
             for gradient in self._gradients:
                 gradient.write(np.zeros((), np.float32))
             raise
 
-    def _accumulate(self, batch: Batch, seed: int, step: int) -> float:
+    def _accumulate(self, batch: Batch, seed: int, step: int, loss_scale: float) -> float:
         scored, total, first = max(batch.scored, 1), 0.0, 0
         for feeds, counts in _micro_batches(batch, self._capacity):
-            feeds["shares"] = np.array([1 / scored, counts[TOKENS] / len(batch.inputs)])
+            feeds["shares"] = loss_scale * np.array([1 / scored, counts[TOKENS] / len(batch.inputs)])
             feeds["random"] = np.array([seed % 2**31, step % 2**31, first % 2**31])
             total += float(self.program.run(feeds, counts)[0].sum(dtype=np.float64))
             first += counts[TOKENS]

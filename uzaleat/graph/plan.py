@@ -5,13 +5,15 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Protocol
+from typing import Literal, Protocol
 
 from uzaleat.graph.origin import GraphError, Origin
 from uzaleat.graph.shapes import Axis, DType
 from uzaleat.graph.tensor import Array, Layout, Op
 
 ITEM_BYTES = 4
+
+Precision = Literal["fp32", "half"]  # of a matmul's inputs; sums and variables are always fp32
 
 
 @dataclass(frozen=True)
@@ -21,8 +23,10 @@ class Limits:
     alignment: int = 64  # bytes
     memory_bytes: int = 2**62  # all allocations together
     arena_bytes: int = 2**62  # the largest single allocation
+    binding_bytes: int = 2**62  # the largest tensor that a sequence op can take; other ops work on parts
     operands: int = 8  # of a fused program, with its output
     program_values: int = 32  # its operands, numbers and steps together
+    breadth: int = 1  # how many times more work than a CPU it wants at once
 
 
 @dataclass(eq=False)
@@ -142,6 +146,17 @@ class Backend(Protocol):
 
     @property
     def limits(self) -> Limits: ...
+
+    @property
+    def precision(self) -> Precision: ...
+
+    @property
+    def gpu_calls(self) -> int:
+        """The kernels that it has run on a GPU so far."""
+
+    @property
+    def cpu_fallbacks(self) -> int:
+        """The ops that it has run on the CPU so far, for want of a GPU kernel."""
 
     def allocate(self, shape: tuple[int, ...], dtype: DType) -> Buffer: ...
 

@@ -9,7 +9,7 @@ from uzaleat.backends.cpu.library import chosen_instruction_set, ffi, load_kerne
 from uzaleat.backends.cpu.program import CpuProgram
 from uzaleat.backends.host_memory import HostBuffer, installed_bytes
 from uzaleat.errors import UzaleatError
-from uzaleat.graph.plan import Buffer, Limits, Plan
+from uzaleat.graph.plan import Buffer, Limits, Plan, Precision
 from uzaleat.graph.shapes import DType
 
 MAX_THREADS = 1024
@@ -26,6 +26,9 @@ def usable_cores() -> int:
 
 
 class CpuBackend:
+    precision: Precision = "fp32"
+    gpu_calls = cpu_fallbacks = 0
+
     def __init__(self, threads: int | None = None, instruction_set: str | None = None) -> None:
         self.threads = usable_cores() if threads is None else threads
         if not 1 <= self.threads <= MAX_THREADS:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from uzaleat.backends.host_memory import HostBuffer, HostMemory, installed_bytes
-from uzaleat.graph.plan import Buffer, Instruction, Limits, Plan
+from uzaleat.graph.plan import Buffer, Instruction, Limits, Plan, Precision
 from uzaleat.graph.shapes import Axis, DType
 from uzaleat.graph.tensor import Array, ShapedOp
 
@@ -41,6 +41,8 @@ class _ReferenceProgram:
 
 class ReferenceBackend:
     name = "reference"
+    precision: Precision = "fp32"
+    gpu_calls = cpu_fallbacks = 0
 
     def __init__(self, limits: Limits | None = None) -> None:
         self.limits = limits or Limits(memory_bytes=installed_bytes())

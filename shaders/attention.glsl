@@ -1,0 +1,148 @@
+// What attention and its gradient share. The scores exist only a tile at a time.
+//
+// A workgroup owns OWN tokens of one head, and up to OTHERS channels of their result. It meets the tokens that they
+// see OTHERS at a time. A thread holds a 4 x 4 block of each tile, as a matrix whose columns run over its own tokens.
+// Tiles ignore the segments' bounds: each token has its own range of others.
+//
+// q and grad [tokens, heads, width], k and v [tokens, key_heads, width], all with any stride between tokens.
+READS_QUADS(0, q)
+READS_QUADS(1, k)
+READS_QUADS(2, v)
+READS_QUADS(3, grad)
+const int Q = 0, K = 1, V = 2, GRAD = 3;
+
+layout(constant_id = 1) const bool IN_QUADS = false;
+layout(constant_id = 2) const int OWN = 32;
+layout(constant_id = 3) const int OTHERS = 64;
+layout(constant_id = 4) const int SLICE = 16; // of the axis that a product sums over
+
+ARGUMENTS {
+    ivec4 token_length, segment_length;
+    ivec4 strides;        // of q, k, v and grad
+    ivec4 result_strides; // of the including shader's results
+    int heads, key_heads, width, causal, window;
+    float scale;
+};
+
+const int OWN_QUADS = OWN / 4, OTHER_QUADS = OTHERS / 4, LINE_QUADS = OWN_QUADS + OTHER_QUADS, SLICE_QUADS = SLICE / 4;
+#define OWN_QUAD (THREAD % OWN_QUADS)
+#define OTHER_QUAD (THREAD / OWN_QUADS)
+
+shared vec4 slice[SLICE * LINE_QUADS + 2 * SLICE_QUADS];
+shared vec4 tile[OTHERS * OWN_QUADS];
+shared ivec2 ranges[OWN];
+
+int tokens, first_own, own_head, first_channel; // this workgroup's share
+ivec2 reach;                                    // the others that any of its tokens sees
+ivec4 first_seen, end_seen;                     // and those that each of this thread's sees
+
+// Whether it has any.
+bool find_share(int own_heads) {
+    int slices = ceil_div(width, OTHERS);
+    tokens = live(token_length);
+    first_channel = GROUP % slices * OTHERS;
+    own_head = GROUP / slices % own_heads;
+    first_own = GROUP / slices / own_heads * OWN;
+    return first_own < tokens;
+}
+
+// The first OWN threads each give a token's segment. Tokens past the end stand in for the last one.
+int token_of_thread() { return min(first_own + THREAD, tokens - 1); }
+
+void find_ranges(int start, int end, bool looks_back, bool looks_ahead) {
+    int token = token_of_thread();
+    if (THREAD < OWN)
+        ranges[THREAD] = ivec2(
+            looks_back ? max(start, token - window + 1) : token, looks_ahead ? min(end, token + window) : token + 1);
+    barrier();
+    reach = ivec2(ranges[0].x, ranges[OWN - 1].y);
+    [[unroll]] for (int i = 0; i < 4; i++) {
+        first_seen[i] = ranges[4 * OWN_QUAD + i].x;
+        end_seen[i] = ranges[4 * OWN_QUAD + i].y;
+    }
+}
+
+// `values` for the own tokens that see the token `other`, and `hidden` for the rest.
+vec4 where_seen(int other, vec4 values, float hidden) {
+    return mix(vec4(hidden), values, lessThan(uvec4(other - first_seen), uvec4(end_seen - first_seen)));
+}
+
+// Four channels, with zeros past the last token and the last channel.
+vec4 fetch(int source, int token, int head, int channel) {
+    vec4 values = vec4(0);
+    if (token < tokens && channel < width) {
+        int at = token * strides[source] + head * width + channel, last = width - channel - 1;
+        if (IN_QUADS) {
+            values = source == Q ? q_quad(at) : source == K ? k_quad(at) : source == V ? v_quad(at) : grad_quad(at);
+        } else {
+            [[unroll]] for (int i = 0; i < 4; i++) {
+                int inside = at + min(i, last);
+                values[i] = source == Q ? q(inside) : source == K ? k(inside) : source == V ? v(inside) : grad(inside);
+            }
+            values = mix(values, vec4(0), greaterThan(ivec4(0, 1, 2, 3), ivec4(last)));
+        }
+    }
+    return values;
+}
+
+// For each channel, the own tokens and then the others. The skew spreads the writes over the memory's banks.
+int in_slice(int channel, int quad) { return channel * LINE_QUADS + (channel >> 2) * 2 + quad; }
+
+mat4 fetch_block(int source, int token, int head, int channel) {
+    mat4 block;
+    [[unroll]] for (int i = 0; i < 4; i++) block[i] = fetch(source, token + i, head, channel);
+    return transpose(block);
+}
+
+// The dot product of each own token of one tensor with each other token of a second.
+mat4 dot_products(int own_source, int other_source, int first_other, int other_head) {
+    mat4 sums = mat4(0);
+    for (int first = 0; first < width; first += SLICE) {
+        barrier();
+        if (THREAD < LINE_QUADS * SLICE_QUADS) {
+            int quad = THREAD / SLICE_QUADS, channel = THREAD % SLICE_QUADS * 4;
+            mat4 block = quad < OWN_QUADS
+                ? fetch_block(own_source, first_own + 4 * quad, own_head, first + channel)
+                : fetch_block(other_source, first_other + 4 * (quad - OWN_QUADS), other_head, first + channel);
+            [[unroll]] for (int i = 0; i < 4; i++) slice[in_slice(channel + i, quad)] = block[i];
+        }
+        barrier();
+        [[unroll]] for (int channel = 0; channel < SLICE; channel++) {
+            vec4 own = slice[in_slice(channel, OWN_QUAD)], other = slice[in_slice(channel, OWN_QUADS + OTHER_QUAD)];
+            [[unroll]] for (int i = 0; i < 4; i++) sums[i] = fma(own, vec4(other[i]), sums[i]);
+        }
+    }
+    return sums;
+}
+
+// Adds the other tokens of `source`, by these weights, to this thread's four channels of its own tokens.
+void add_weighted(inout mat4 sums, mat4 weights, int source, int first_other, int other_head) {
+    barrier();
+    [[unroll]] for (int i = 0; i < 4; i++) tile[(4 * OTHER_QUAD + i) * OWN_QUADS + OWN_QUAD] = weights[i];
+    for (int first = 0; first < min(OTHERS, reach.y - first_other); first += SLICE) {
+        if (first > 0) barrier();
+        [[unroll]] for (int round = 0; round < SLICE * OTHER_QUADS; round += THREADS) {
+            int i = round + THREAD;
+            slice[i] = fetch(source, first_other + first + i / OTHER_QUADS, other_head, first_channel + i % OTHER_QUADS * 4);
+        }
+        barrier();
+        if (first_channel + 4 * OTHER_QUAD < width) {
+            [[unroll]] for (int other = 0; other < SLICE; other++) {
+                vec4 own = tile[(first + other) * OWN_QUADS + OWN_QUAD], channels = slice[other * OTHER_QUADS + OTHER_QUAD];
+                [[unroll]] for (int i = 0; i < 4; i++) sums[i] = fma(own, vec4(channels[i]), sums[i]);
+            }
+        }
+    }
+}
+
+// Writes a thread's block to the buffer `name`.
+#define PUT(name, stride, block) { \
+    mat4 by_token = transpose(block); \
+    int channel = first_channel + 4 * OTHER_QUAD; \
+    [[unroll]] for (int i = 0; i < 4; i++) { \
+        int token = first_own + 4 * OWN_QUAD + i, at = token * stride + own_head * width + channel; \
+        if (token >= tokens || channel >= width) continue; \
+        if (IN_QUADS) set_##name##_quad(at, by_token[i]); \
+        else for (int j = 0; j < min(4, width - channel); j++) set_##name(at + j, by_token[i][j]); \
+    } \
+}

@@ -1,0 +1,34 @@
+// What attention's gradient needs to know of each query, in one buffer.
+//
+// result and grad [tokens, heads, width] and log_sums [tokens, heads], with any stride between tokens; segments [count, 4].
+// notes [tokens, heads, 4]: the bits of the log sum and of dot(result, grad), and the segment's start and end.
+#version 450
+#extension GL_GOOGLE_include_directive : require
+#include "kernel.glsl"
+
+READS(0, float, result)
+READS(1, float, grad)
+READS(2, float, log_sums)
+READS(3, int, segments)
+WRITES(4, int, notes)
+
+ARGUMENTS {
+    ivec4 token_length, segment_length;
+    int lanes, heads, width, result_stride, grad_stride, log_sum_stride;
+};
+#include "rows.glsl"
+#include "segments.glsl"
+
+void main() {
+    int row = ROW, token = row / heads, head = row % heads, tokens = live(token_length), end = token < tokens ? width : 0;
+    float sum = 0;
+    for (int i = head * width + LANE; i < head * width + end; i += lanes)
+        sum += result(token * result_stride + i) * grad(token * grad_stride + i);
+    sum = row_sum(sum);
+    if (LANE > 0 || end == 0) return;
+    Segment segment = segment_of(token, tokens);
+    set_notes(4 * row, floatBitsToInt(log_sums(token * log_sum_stride + head)));
+    set_notes(4 * row + 1, floatBitsToInt(sum));
+    set_notes(4 * row + 2, segment.start);
+    set_notes(4 * row + 3, segment.end);
+}

@@ -1,0 +1,6 @@
+"""The Vulkan backend: compute shaders on any GPU. Importing it needs no Vulkan."""
+
+from uzaleat.backends.vulkan.backend import VulkanBackend
+from uzaleat.backends.vulkan.devices import DeviceInfo, best_device, list_devices
+
+__all__ = ["DeviceInfo", "VulkanBackend", "best_device", "list_devices"]

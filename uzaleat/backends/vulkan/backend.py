@@ -1,0 +1,82 @@
+"""The backend protocol, on one Vulkan device."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+from uzaleat.backends.vulkan.devices import DeviceInfo, describe
+from uzaleat.backends.vulkan.foreign import ForeignShaders
+from uzaleat.backends.vulkan.gpu import Gpu
+from uzaleat.backends.vulkan.instance import open_instance
+from uzaleat.backends.vulkan.kernels.recipes import OPERANDS, VALUES
+from uzaleat.backends.vulkan.memory import ALIGNMENT, Memory, VulkanBuffer
+from uzaleat.backends.vulkan.pipelines import Pipelines
+from uzaleat.backends.vulkan.precision import matmul_seconds, resolve
+from uzaleat.backends.vulkan.program import VulkanProgram
+from uzaleat.backends.vulkan.tuning import BREADTH
+from uzaleat.backends.vulkan.windows import MOST_BYTES
+from uzaleat.errors import UzaleatError
+from uzaleat.graph.plan import Buffer, Limits, Plan, Precision
+from uzaleat.graph.shapes import DType
+
+
+class VulkanBackend:
+    """For tests, `restrict` makes the device seem weaker, and `validate` makes the validation layer's messages errors."""
+
+    cpu_fallbacks = 0  # every op has a shader
+
+    def __init__(
+        self,
+        index: int,
+        precision: str = "auto",
+        *,
+        restrict: Callable[[DeviceInfo], DeviceInfo] | None = None,
+        validate: bool = False,
+    ) -> None:
+        instance = open_instance(validate)
+        physical = instance.physical_devices()
+        if not 0 <= index < len(physical):
+            raise UzaleatError(f"there is no Vulkan device {index}; `uzaleat devices` lists 0 to {len(physical) - 1}")
+        info = describe(instance, index, physical[index])
+        self.info = info = restrict(info) if restrict else info
+        if not info.usable:
+            raise UzaleatError(
+                f"{info.name} has Vulkan {info.api_version}, and 1.1 with compute shaders is needed; update its driver"
+            )
+        self.limits = Limits(
+            alignment=ALIGNMENT,
+            memory_bytes=info.memory_bytes,
+            arena_bytes=min(info.allocation_bytes, MOST_BYTES),
+            binding_bytes=min(info.binding_bytes, MOST_BYTES) - ALIGNMENT,
+            operands=OPERANDS,
+            program_values=VALUES,
+            breadth=BREADTH[info.kind],
+        )
+        gpu = Gpu(instance, physical[index], info)
+        self._memory, self._pipelines = Memory(gpu), Pipelines(gpu)
+        self._foreign = ForeignShaders(self._memory, self._pipelines)
+        self.gpu_calls = 0  # dispatches
+        self.precision: Precision = resolve(precision, info, self._matmul_seconds)
+        self.gpu_calls = 0  # without those that timed the precisions
+        self.name = f"vulkan ({info.name}, {self.precision})"
+
+    def _matmul_seconds(self, precision: Precision) -> float:
+        self.precision = precision
+        return matmul_seconds(self, self.info)
+
+    def _count_calls(self, dispatches: int) -> None:
+        self.gpu_calls += dispatches
+
+    def allocate(self, shape: tuple[int, ...], dtype: DType) -> VulkanBuffer:
+        return VulkanBuffer(self._memory, shape, dtype)
+
+    def load(self, plan: Plan, variables: Mapping[str, Buffer]) -> VulkanProgram:
+        with self._memory.gpu.lock:
+            half = self.precision == "half"
+            return VulkanProgram(plan, variables, self._memory, self._pipelines, half, self._count_calls)
+
+    def dispatch(
+        self, spirv: bytes, buffers: Sequence[Buffer], push_constants: bytes, groups: tuple[int, int, int]
+    ) -> None:
+        """Runs a compute shader's `main` to its end, with the buffers at bindings 0, 1, ... of set 0."""
+        with self._memory.gpu.lock:
+            self._foreign.dispatch(bytes(spirv), buffers, bytes(push_constants), groups)
+        self._count_calls(1)

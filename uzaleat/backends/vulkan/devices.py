@@ -1,0 +1,139 @@
+"""What each Vulkan device is, and what it can do."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from uzaleat.backends.host_memory import installed_bytes
+from uzaleat.backends.vulkan.api import Handle, listed, output, struct, text, version, vk
+from uzaleat.backends.vulkan.instance import Instance, open_instance
+
+Kind = Literal["discrete", "integrated", "virtual", "software"]
+
+COOPERATIVE_MATRIX = "VK_KHR_cooperative_matrix"
+
+_KINDS: dict[int, Kind] = {1: "integrated", 2: "discrete", 3: "virtual"}  # by VkPhysicalDeviceType
+_BEST_FIRST = ("discrete", "integrated", "virtual")
+
+
+@dataclass(frozen=True)
+class DeviceInfo:
+    index: int
+    name: str
+    kind: Kind
+    driver: str
+    api_version: str
+    usable: bool  # it has Vulkan 1.1 and a compute queue
+    memory_bytes: int
+    allocation_bytes: int  # the largest buffer
+    binding_bytes: int  # the most of a buffer that a shader can see
+    shared_bytes: int
+    workgroup_threads: int
+    workgroups: tuple[int, int, int]  # of one dispatch
+    storage_buffers: int  # of one shader
+    push_constant_bytes: int
+    subgroup_size: int
+    cooperative_matrix: tuple[int, int, int] | None  # M, N and K of its fp16 products with fp32 sums
+
+    def at_floor(self) -> "DeviceInfo":
+        """As the weakest device that is supported would describe itself."""
+        return replace(
+            self,
+            allocation_bytes=2**30,
+            binding_bytes=2**27,
+            shared_bytes=2**14,
+            workgroup_threads=128,
+            workgroups=(65535, 65535, 65535),
+            storage_buffers=8,
+            push_constant_bytes=128,
+            cooperative_matrix=None,
+        )
+
+
+def extensions_of(physical: Handle) -> set[str]:
+    offered = listed("VkExtensionProperties", vk.vkEnumerateDeviceExtensionProperties, physical, vk.ffi.NULL)
+    return {text(extension.extensionName) for extension in offered}
+
+
+def compute_family(physical: Handle) -> int | None:
+    families = listed("VkQueueFamilyProperties", vk.vkGetPhysicalDeviceQueueFamilyProperties, physical)
+    return next((i for i, family in enumerate(families) if family.queueFlags & vk.VK_QUEUE_COMPUTE_BIT), None)
+
+
+def half_features() -> list[Handle]:
+    """The features that the fp16 matmul needs, switched on, as a chain that starts at the first struct."""
+    matrices = struct("VkPhysicalDeviceCooperativeMatrixFeaturesKHR", cooperativeMatrix=1)
+    subgroups = struct("VkPhysicalDeviceVulkan13Features", pNext=matrices, computeFullSubgroups=1)
+    halves = struct("VkPhysicalDeviceVulkan12Features", pNext=subgroups, shaderFloat16=1, vulkanMemoryModel=1)
+    return [halves, subgroups, matrices]
+
+
+def _matrix_shape(instance: Instance, physical: Handle) -> tuple[int, int, int] | None:
+    halves, subgroups, matrices = half_features()
+    vk.vkGetPhysicalDeviceFeatures2(physical, struct("VkPhysicalDeviceFeatures2", pNext=halves))
+    needed = halves[0].shaderFloat16, halves[0].vulkanMemoryModel, subgroups[0].computeFullSubgroups
+    if not (all(needed) and matrices[0].cooperativeMatrix):
+        return None
+    command = instance.command("vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR")
+    offered = listed("VkCooperativeMatrixPropertiesKHR", command, physical, typed=True)
+    shapes = [
+        (one.MSize, one.NSize, one.KSize)
+        for one in offered
+        if one.AType == one.BType == vk.VK_COMPONENT_TYPE_FLOAT16_KHR
+        and one.CType == one.ResultType == vk.VK_COMPONENT_TYPE_FLOAT32_KHR
+        and one.scope == vk.VK_SCOPE_SUBGROUP_KHR
+        and {one.MSize, one.NSize, one.KSize} <= {8, 16}
+    ]
+    return max(shapes, default=None)
+
+
+def _memory_bytes(physical: Handle, kind: Kind) -> int:
+    memory = output("VkPhysicalDeviceMemoryProperties", vk.vkGetPhysicalDeviceMemoryProperties, physical)
+    heaps = memory.memoryHeaps[0 : memory.memoryHeapCount]
+    if kind == "discrete":
+        return int(max(heap.size for heap in heaps if heap.flags & vk.VK_MEMORY_HEAP_DEVICE_LOCAL_BIT))
+    # The others share the machine's memory, and may report more of it than can be had.
+    return int(min(sum(heap.size for heap in heaps), installed_bytes() * 3 // 4))
+
+
+def describe(instance: Instance, index: int, physical: Handle) -> DeviceInfo:
+    basics = output("VkPhysicalDeviceProperties", vk.vkGetPhysicalDeviceProperties, physical)
+    api, limits, extensions = basics.apiVersion, basics.limits, extensions_of(physical)
+    driver = struct("VkPhysicalDeviceDriverProperties")
+    names_driver = api >= version(1, 2) or "VK_KHR_driver_properties" in extensions
+    subgroup = struct("VkPhysicalDeviceSubgroupProperties", pNext=driver if names_driver else vk.ffi.NULL)
+    sizes = struct("VkPhysicalDeviceMaintenance3Properties", pNext=subgroup)
+    if api >= version(1, 1):
+        vk.vkGetPhysicalDeviceProperties2(physical, struct("VkPhysicalDeviceProperties2", pNext=sizes))
+    kind = _KINDS.get(basics.deviceType, "software")
+    has_matrices = api >= version(1, 3) and COOPERATIVE_MATRIX in extensions
+    return DeviceInfo(
+        index=index,
+        name=text(basics.deviceName),
+        kind=kind,
+        driver=f"{text(driver[0].driverName)} {text(driver[0].driverInfo)}".strip() or f"{basics.driverVersion:#x}",
+        api_version=f"{api >> 22 & 127}.{api >> 12 & 1023}.{api & 4095}",
+        usable=api >= version(1, 1) and compute_family(physical) is not None,
+        memory_bytes=_memory_bytes(physical, kind),
+        allocation_bytes=sizes[0].maxMemoryAllocationSize,
+        binding_bytes=limits.maxStorageBufferRange,
+        shared_bytes=limits.maxComputeSharedMemorySize,
+        workgroup_threads=min(limits.maxComputeWorkGroupInvocations, limits.maxComputeWorkGroupSize[0]),
+        workgroups=tuple(limits.maxComputeWorkGroupCount),
+        storage_buffers=limits.maxPerStageDescriptorStorageBuffers,
+        push_constant_bytes=limits.maxPushConstantsSize,
+        subgroup_size=subgroup[0].subgroupSize,
+        cooperative_matrix=_matrix_shape(instance, physical) if has_matrices else None,
+    )
+
+
+def list_devices() -> list[DeviceInfo]:
+    """Never empty: with no loader, driver or device it raises an error that says what to install."""
+    instance = open_instance(False)
+    return [describe(instance, index, physical) for index, physical in enumerate(instance.physical_devices())]
+
+
+def best_device(devices: Sequence[DeviceInfo]) -> DeviceInfo | None:
+    """The best real GPU: a discrete one before an integrated one, and then the one with most memory."""
+    real = [device for device in devices if device.usable and device.kind in _BEST_FIRST]
+    return min(real, key=lambda device: (_BEST_FIRST.index(device.kind), -device.memory_bytes), default=None)

@@ -1,0 +1,39 @@
+"""How each op is put to its shaders."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from uzaleat.backends.vulkan.kernels import attention, indexing, matmul, recipes, rows
+from uzaleat.backends.vulkan.launch import Launch, Setting
+from uzaleat.graph.fusion import Map, MapReduce, MapSum
+from uzaleat.graph.ops.attention import Attention, AttentionGrad, CachedAttention
+from uzaleat.graph.ops.dropout import Dropout
+from uzaleat.graph.ops.indexing import Gather, ScatterAdd
+from uzaleat.graph.ops.loss import CrossEntropy, CrossEntropyGrad
+from uzaleat.graph.ops.matmul import Contract, Matmul
+from uzaleat.graph.ops.norms import Normalize, NormalizeGrad
+from uzaleat.graph.ops.sequence import Positions, Rotate
+from uzaleat.graph.ops.updates import AdamW
+from uzaleat.graph.plan import Instruction
+from uzaleat.graph.tensor import Op
+
+KERNELS: dict[type[Op], Callable[[Any, Instruction, Setting], Iterator[Launch]]] = {
+    Map: recipes.map_,
+    MapReduce: recipes.map_reduce,
+    MapSum: recipes.map_reduce,
+    Matmul: matmul.matmul,
+    Contract: matmul.contract,
+    Gather: indexing.gather,
+    ScatterAdd: indexing.scatter_add,
+    Positions: indexing.positions,
+    Attention: attention.attention,
+    AttentionGrad: attention.attention_grad,
+    CachedAttention: attention.cached_attention,
+    Normalize: rows.normalize,
+    NormalizeGrad: rows.normalize_grad,
+    Rotate: rows.rotate,
+    Dropout: rows.dropout,
+    CrossEntropy: rows.cross_entropy,
+    CrossEntropyGrad: rows.cross_entropy_grad,
+    AdamW: rows.adamw,
+}

@@ -1,0 +1,75 @@
+"""Ops that treat each row, or each element, on its own."""
+
+import math
+from collections.abc import Iterator
+
+from uzaleat.backends.vulkan.launch import FAULT, Launch, Setting, groups_for, lanes_for, length_of
+from uzaleat.backends.vulkan.windows import Window, windows
+from uzaleat.graph.ops.dropout import Dropout
+from uzaleat.graph.ops.loss import CrossEntropy, CrossEntropyGrad
+from uzaleat.graph.ops.norms import Normalize, NormalizeGrad
+from uzaleat.graph.ops.sequence import Rotate
+from uzaleat.graph.ops.updates import AdamW
+from uzaleat.graph.plan import Instruction, View
+
+_LARGEST_REAL = 3e38
+
+
+def _by_rows(instruction: Instruction, setting: Setting) -> Iterator[Window]:
+    has_rows = len(instruction.inputs[0].shape) > 1
+    return windows(setting, instruction.views, ["r" if has_rows else ""] * len(instruction.views))
+
+
+def _stride(view: View) -> int:
+    return view.strides[0] if view.strides else 0
+
+
+def normalize(op: Normalize, instruction: Instruction, setting: Setting) -> Iterator[Launch]:
+    for (x, y, factors), _ in _by_rows(instruction, setting):
+        rows, width, lanes = length_of(x, -1), x.shape[-1], lanes_for(x.shape[-1])
+        arguments = [rows, lanes, rows.factor, width, _stride(x), op.center, float(op.eps)]
+        yield Launch("normalize", [x], [y, factors], arguments, groups_for(rows.most * lanes))
+
+
+def normalize_grad(op: NormalizeGrad, instruction: Instruction, setting: Setting) -> Iterator[Launch]:
+    for (*inputs, result), _ in _by_rows(instruction, setting):
+        rows, width, lanes = length_of(result, -1), result.shape[-1], lanes_for(result.shape[-1])
+        arguments = [rows, lanes, rows.factor, width, *map(_stride, inputs), op.center]
+        yield Launch("normalize_grad", inputs, [result], arguments, groups_for(rows.most * lanes))
+
+
+def rotate(op: Rotate, instruction: Instruction, setting: Setting) -> Iterator[Launch]:
+    for views, _ in _by_rows(instruction, setting):
+        tokens, heads, width = views[0].shape
+        arguments = [length_of(views[0]), *map(_stride, views), heads, width // 2, float(op.direction)]
+        yield Launch("rotate", views[:3], views[3:], arguments, groups_for(tokens * heads * width // 2))
+
+
+def cross_entropy(op: CrossEntropy, instruction: Instruction, setting: Setting) -> Iterator[Launch]:
+    for (logits, targets, *results), _ in _by_rows(instruction, setting):
+        (rows, classes), lanes = logits.shape, lanes_for(logits.shape[1])
+        arguments = [length_of(logits), lanes, classes, setting.number]
+        yield Launch("cross_entropy", [logits, targets], [*results, FAULT], arguments, groups_for(rows * lanes))
+
+
+def cross_entropy_grad(op: CrossEntropyGrad, instruction: Instruction, setting: Setting) -> Iterator[Launch]:
+    for (*inputs, result), _ in _by_rows(instruction, setting):
+        count = length_of(result, None)
+        arguments = [count, result.shape[1], setting.number]
+        yield Launch("cross_entropy_grad", inputs, [result, FAULT], arguments, groups_for(count.most))
+
+
+def dropout(op: Dropout, instruction: Instruction, setting: Setting) -> Iterator[Launch]:
+    for (x, random, y), starts in windows(setting, instruction.views, ["r", "", "r"]):
+        count = length_of(x, None)
+        arguments = [count, op.threshold, op.per_token, op.salt, starts["r"] * count.factor, 1 / (1 - op.rate)]
+        yield Launch("dropout", [x, random], [y], arguments, groups_for(count.most))
+
+
+def adamw(op: AdamW, instruction: Instruction, setting: Setting) -> Iterator[Launch]:
+    *state, schedule, norm = instruction.views
+    flat = [View(view.block, (math.prod(view.shape),), (1,), view.dtype, offset=view.offset) for view in state]
+    reals = [1 - op.beta1, 1 - op.beta2, min(op.clip, _LARGEST_REAL), op.lr, op.decay, op.eps]
+    for views, _ in windows(setting, flat, ["e"] * len(flat)):
+        (count,) = views[0].shape
+        yield Launch("adamw", [schedule, norm], views, [count, *map(float, reals)], groups_for(count))

@@ -1,0 +1,46 @@
+"""Where on the device each view of a program lies."""
+
+from collections.abc import Mapping, Sequence
+
+from uzaleat.backends.vulkan.launch import FAULT, Launch
+from uzaleat.backends.vulkan.memory import ALIGNMENT, Memory, Region, VulkanBuffer, aligned
+from uzaleat.backends.vulkan.windows import span
+from uzaleat.graph.plan import ITEM_BYTES, Block, Buffer, Plan, View
+
+SCRATCH_TURNS = 4  # scratch is used in turn, so that launches which share nothing else can run side by side
+
+
+class Placement:
+    def __init__(self, memory: Memory, plan: Plan, variables: Mapping[str, Buffer], launches: Sequence[Launch]) -> None:
+        self._arenas = [memory.take(size) for size in plan.arenas]
+        self._variables = {}
+        for name in plan.variables:
+            buffer = variables[name]
+            assert isinstance(buffer, VulkanBuffer) and buffer.memory is memory
+            self._variables[name] = buffer.region
+
+        self._others = {FAULT.block: memory.take(ITEM_BYTES)}
+        blocks = [view.block for launch in launches for view in launch.writes if view is not FAULT]
+        sizes = {block: aligned(block.size * ITEM_BYTES) for block in blocks if block.arena < 0 and not block.variable}
+        if sizes:
+            ring = memory.take(min(sum(sizes.values()), max(SCRATCH_TURNS * max(sizes.values()), 2**20)))
+            used = 0
+            for block, size in sizes.items():
+                used = used if used + size <= ring.size else 0
+                self._others[block] = ring.part(used, size)
+                used += size
+
+    def _block(self, block: Block) -> Region:
+        if block.variable is not None:
+            return self._variables[block.variable]
+        return self._others.get(block) or self._arenas[block.arena].part(block.offset, block.size * ITEM_BYTES)
+
+    def region(self, view: View) -> Region:
+        """From its first element to its last."""
+        return self._block(view.block).part(view.offset * ITEM_BYTES, span(view))
+
+    def binding(self, view: View) -> tuple[Region, int]:
+        """The region stretched back to where a binding may start, and the elements that this puts before the view."""
+        allocation, offset, size = self.region(view)
+        slack = offset % ALIGNMENT
+        return Region(allocation, offset - slack, size + slack), slack // ITEM_BYTES

@@ -1,0 +1,180 @@
+"""A plan as command buffers, which are recorded once and submitted for every run."""
+
+import struct
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from uzaleat.backends.vulkan import tuning
+from uzaleat.backends.vulkan.api import Handle
+from uzaleat.backends.vulkan.gpu import Commands
+from uzaleat.backends.vulkan.kernels import KERNELS
+from uzaleat.backends.vulkan.launch import FAULT, Launch, Setting
+from uzaleat.backends.vulkan.memory import Memory, Region, aligned, record_copy
+from uzaleat.backends.vulkan.pipelines import Pipelines, built_in
+from uzaleat.backends.vulkan.placement import Placement
+from uzaleat.backends.vulkan.schedule import Dispatch, Piece, submissions, waves
+from uzaleat.backends.vulkan.timestamps import seconds_of_each
+from uzaleat.graph.origin import GraphError
+from uzaleat.graph.plan import ITEM_BYTES, Buffer, Plan, View
+from uzaleat.graph.shapes import Axis
+from uzaleat.graph.tensor import Array
+
+# As kernel.glsl has them: the storage buffers, then the arguments and the counts; and a piece's push constants.
+STORAGE_BUFFERS = 8
+MOST_AXES = 8
+PUSH_BYTES = ITEM_BYTES * (1 + STORAGE_BUFFERS)
+
+NO_FAULT = 2**31 - 1
+
+
+class _Port(NamedTuple):
+    """A value that crosses between the host and the device in every run."""
+
+    device: Region
+    host: Region
+    array: Array  # the host's side
+
+
+class _Recording(NamedTuple):
+    budget: float
+    submissions: list[Commands]
+    dispatches: int
+
+
+def _launches(plan: Plan, memory: Memory, half: bool) -> list[Launch]:
+    launches: list[Launch] = []
+    for number, instruction in enumerate(plan.instructions):
+        try:
+            launches += KERNELS[type(instruction.op)](
+                instruction.op, instruction, Setting(memory.gpu.info, half, number)
+            )
+        except GraphError as error:
+            raise GraphError(str(error), instruction.origin) from None
+    return launches
+
+
+class VulkanProgram:
+    def __init__(
+        self,
+        plan: Plan,
+        variables: Mapping[str, Buffer],
+        memory: Memory,
+        pipelines: Pipelines,
+        half: bool,
+        count_calls: Callable[[int], None],
+    ) -> None:
+        assert len(plan.axes) <= MOST_AXES
+        self.plan = plan
+        self._memory, self._gpu, self._pipelines, self._count_calls = memory, memory.gpu, pipelines, count_calls
+        self._layout = pipelines.layout(STORAGE_BUFFERS, 2, PUSH_BYTES)
+        launches = _launches(plan, memory, half)
+        self._placement = Placement(memory, plan, variables, launches)
+        for view, values in plan.constants:
+            memory.write(self._placement.region(view), values.astype(view.dtype))
+        self._open_ports()
+        self._dispatches = self._prepare(launches)
+        self._recordings: dict[int, _Recording] = {}
+
+    def _open_ports(self) -> None:
+        views = [FAULT, *self.plan.inputs.values(), *self.plan.outputs]
+        regions = [self._memory.take(MOST_AXES * ITEM_BYTES), *map(self._placement.region, views)]
+        host, used, ports = self._memory.mapped(sum(aligned(region.size) for region in regions)), 0, []
+        for view, region in zip([View(FAULT.block, (MOST_AXES,), (1,), "int32"), *views], regions, strict=True):
+            part = host.part(used, region.size)
+            ports.append(_Port(region, part, part.mapped().view(view.dtype).reshape(view.shape)))
+            used += aligned(region.size)
+        self._counts, self._fault, *rest = ports
+        self._inputs = dict(zip(self.plan.inputs, rest, strict=False))
+        self._outputs = rest[len(self._inputs) :]
+
+    def _prepare(self, launches: Sequence[Launch]) -> list[Dispatch]:
+        """In the order of their waves."""
+        packed = [launch.packed_arguments(self.plan.axes) for launch in launches]
+        packed = [data.ljust(aligned(len(data)), b"\0") for data in packed]
+        self._arguments = self._memory.take(sum(map(len, packed)))
+        self._memory.write(self._arguments, np.frombuffer(b"".join(packed), np.uint8))
+
+        bindings, accesses, offsets, used = [], [], [], 0
+        for launch, data in zip(launches, packed, strict=True):
+            regions, slack = zip(*map(self._placement.binding, [*launch.reads, *launch.writes]), strict=True)
+            uniforms = [self._arguments.part(used, len(data)), self._counts.device]
+            bindings.append(dict(enumerate(regions)) | dict(enumerate(uniforms, STORAGE_BUFFERS)))
+            accesses.append((regions[: len(launch.reads)], regions[len(launch.reads) :]))
+            offsets.append(struct.pack(f"{len(slack)}i", *slack).ljust(PUSH_BYTES - ITEM_BYTES, b"\0"))
+            used += len(data)
+        pipelines = [self._pipeline(launch) for launch in launches]
+        self._pipelines.save()
+        sets = self._layout.descriptor_sets(bindings, self)
+        return sorted(map(Dispatch, launches, pipelines, sets, offsets, waves(accesses)), key=lambda one: one.wave)
+
+    def _pipeline(self, launch: Launch) -> Handle:
+        constants = (launch.threads, *launch.constants)
+        return self._pipelines.get(built_in(launch.shader), self._layout, constants, launch.shader == "matmul_half")
+
+    def _record_piece(self, commands: Handle, piece: Piece) -> None:
+        dispatch, push = piece.dispatch, struct.pack("i", piece.first_group) + piece.dispatch.offsets
+        self._layout.record(commands, dispatch.pipeline, dispatch.buffers, push, (piece.groups, 1, 1))
+
+    def _record(self, budget: float) -> _Recording:
+        runs = submissions(self._dispatches, budget, self._gpu.info.workgroups[0])
+        recorded = [Commands(self._gpu) for _ in runs]
+        for pieces, commands in zip(runs, recorded, strict=True):
+            with commands.recording() as handle:
+                if pieces is runs[0]:
+                    for port in (self._counts, self._fault, *self._inputs.values()):
+                        record_copy(handle, port.host, port.device)
+                    self._gpu.barrier(handle)
+                for before, piece in zip([*pieces[:1], *pieces], pieces, strict=False):
+                    if piece.dispatch.wave != before.dispatch.wave:
+                        self._gpu.barrier(handle, shaders_only=True)
+                    self._record_piece(handle, piece)
+                if pieces is runs[-1]:
+                    self._gpu.barrier(handle)
+                    for port in (self._fault, *self._outputs):
+                        record_copy(handle, port.device, port.host)
+        return _Recording(budget, recorded, sum(map(len, runs)))
+
+    def run(self, feeds: Mapping[str, Array], counts: Mapping[Axis, int]) -> list[Array]:
+        with self._gpu.lock:
+            self._gpu.settle()
+            for name, port in self._inputs.items():
+                (port.array[: len(feeds[name])] if port.array.ndim else port.array)[...] = feeds[name]
+            live = [counts[axis] for axis in self.plan.axes]
+            self._counts.array[: len(live)] = live
+            self._fault.array[...] = NO_FAULT
+            self._submit(max(live, default=0).bit_length())
+            if self._fault.array != NO_FAULT:
+                raise self.plan.instructions[int(self._fault.array)].index_error()
+            outputs = zip(self.plan.outputs, self._outputs, strict=True)
+            return [(port.array[: counts[view.axis]] if view.axis else port.array).copy() for view, port in outputs]
+
+    def _submit(self, size: int) -> None:
+        """Runs of about one `size` share a recording, which is cut again when its submissions prove long or short."""
+        if size not in self._recordings:
+            self._recordings[size] = self._record(tuning.FIRST_SUBMISSION_WORK)
+        recording, longest = self._recordings[size], 0.0
+        for commands in recording.submissions:
+            began = time.perf_counter()
+            commands.submit()
+            longest = max(longest, time.perf_counter() - began)
+        self._count_calls(recording.dispatches)
+        spare = tuning.SUBMISSION_SECONDS / longest
+        if spare < 1 / 2:
+            budget = min(recording.budget, sum(dispatch.launch.work for dispatch in self._dispatches)) * spare
+            self._recordings[size] = self._record(max(budget, tuning.LEAST_SUBMISSION_WORK))
+        elif spare > 2 and len(recording.submissions) > 1:
+            self._recordings[size] = self._record(recording.budget * spare)
+
+    def profile(self) -> list[tuple[Launch, float]]:
+        """Repeats the last run, one launch at a time, and gives each one's seconds by the device's own clock."""
+        most_groups = self._gpu.info.workgroups[0]
+
+        def record(commands: Handle, dispatch: Dispatch) -> None:
+            for piece in submissions([dispatch], dispatch.launch.work, most_groups)[0]:
+                self._record_piece(commands, piece)
+
+        seconds = seconds_of_each(self._gpu, self._dispatches, record)
+        return [(dispatch.launch, time) for dispatch, time in zip(self._dispatches, seconds, strict=True)]
