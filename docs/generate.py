@@ -55,7 +55,9 @@ Results go to standard output; progress and warnings go to standard error.
 | `generate` | `text` and `token_ids` (the continuation only), `prompt_tokens_per_s`, `tokens_per_s`, `seed`, `stopped` |
 | `eval` | `loss`, `perplexity`, `bits_per_byte`, `tokens` |
 | `data` | `records`, `skipped`, `files` |
-| `info` | `arch`, `pack`, `parameters`, `step`, `sizes`, `settings`, `dialogue`, `runs` |
+| `info` | `arch`, `pack`, `parameters`, `has_weights`, `step`, `sizes`, `settings`, `dialogue`, `runs` |
+| `plugins` | `models`, each with `name`, `pack` and `version` |
+| `check` | `ok`, `findings`, `hooks`, `missing`, `weights` |
 | `bench` | `tokens_per_s`, `parameters`, `peak_mb`, `steps`, `device` |
 
 `tokens_per_s` counts only the time spent inside training or decoding steps.

@@ -4,15 +4,28 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from uzaleat.authoring.check import check
     from uzaleat.authoring.scaffold import scaffold
     from uzaleat.errors import UzaleatError
     from uzaleat.model import Model, load
     from uzaleat.monitor import Monitor
+    from uzaleat.plugins.discovery import installed_models
     from uzaleat.records import Records
     from uzaleat.training.benchmark import bench
     from uzaleat.training.trainer import train
 
-__all__ = ["Model", "Monitor", "Records", "UzaleatError", "bench", "load", "scaffold", "train"]
+__all__ = [
+    "Model",
+    "Monitor",
+    "Records",
+    "UzaleatError",
+    "bench",
+    "check",
+    "installed_models",
+    "load",
+    "scaffold",
+    "train",
+]
 
 # Each is imported when it is first used, so that `uzaleat --help` waits for none of them.
 _HOMES = {
@@ -21,6 +34,8 @@ _HOMES = {
     "Records": "records",
     "UzaleatError": "errors",
     "bench": "training.benchmark",
+    "check": "authoring.check",
+    "installed_models": "plugins.discovery",
     "load": "model",
     "scaffold": "authoring.scaffold",
     "train": "training.trainer",

@@ -1,4 +1,4 @@
-"""The one exception that uzaLEAT raises on purpose."""
+"""The exceptions that uzaLEAT raises on purpose."""
 
 
 class UzaleatError(Exception):
@@ -7,3 +7,11 @@ class UzaleatError(Exception):
 
 class OptionError(UzaleatError):
     """An option with a value that it cannot have, or options that exclude each other."""
+
+
+class Interrupted(KeyboardInterrupt):
+    """A signal has stopped the work. With `saved`, it stopped a training run, whose state is in its file."""
+
+    def __init__(self, signal: int, saved: bool = False) -> None:
+        super().__init__(f"stopped by signal {signal}")
+        self.signal, self.saved = signal, saved

@@ -89,6 +89,7 @@ class Options:
 @dataclass(frozen=True, kw_only=True)
 class ComputeOptions(Options):
     threads: int | None = _whole(most=1024)
+    gpu: bool = False
     precision: str = "auto"
 
     def __post_init__(self) -> None:
@@ -110,6 +111,7 @@ class DataOptions(Options):
 class ModelOptions(Options):
     arch: str | None = None
     plugin: FilePath | None = None
+    model_so: FilePath | None = None
     hidden: int | None = _whole()
     layers: int | None = _whole()
     context: int | None = _whole(most=2**20)
@@ -125,14 +127,18 @@ class ModelOptions(Options):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._at_most_one("arch", "plugin")
+        self._at_most_one("arch", "plugin", "model_so")
 
 
 @dataclass(frozen=True, kw_only=True)
-class TrainOptions(ModelOptions, DataOptions, ComputeOptions):
+class LoadOptions(ModelOptions, ComputeOptions):
+    tokenizer: FilePath | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainOptions(LoadOptions, DataOptions):
     model: FilePath = DEFAULT_MODEL
     holdout: FilePath | None = None
-    tokenizer: FilePath | None = None
     shuffle_buffer: int | None = _whole()
     epochs: float | None = _real(above=True)
     steps: int | None = _whole()
@@ -140,6 +146,9 @@ class TrainOptions(ModelOptions, DataOptions, ComputeOptions):
     lr: float | None = _real(above=True)
     weight_decay: float | None = _real()
     sample_every: int | None = _whole(least=0)
+    max_tokens: int | None = _whole(least=0)  # this and the next two are for the samples
+    temperature: float | None = _real()
+    top_p: float | None = _real(most=1, above=True)
     save_every: str | float = "5m"
 
     def __post_init__(self) -> None:
@@ -151,18 +160,13 @@ class TrainOptions(ModelOptions, DataOptions, ComputeOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class LoadOptions(ModelOptions, ComputeOptions):
-    pass
-
-
-@dataclass(frozen=True, kw_only=True)
 class BenchOptions(ModelOptions, ComputeOptions):
     seconds: float | None = _real(above=True)
 
 
 @dataclass(frozen=True, kw_only=True)
 class SamplingOptions(Options):
-    max_tokens: int | None = _whole(least=0)
+    max_tokens: int | None = _whole(least=0, most=2**24)
     temperature: float | None = _real()
     top_p: float | None = _real(most=1, above=True)
     top_k: int | None = _whole(least=0)

@@ -2,6 +2,7 @@
 
 import json
 import os
+from pathlib import Path
 
 import pytest
 
@@ -63,3 +64,9 @@ def test_a_reader_that_has_had_enough_ends_the_output_quietly(script, notes, clo
 def test_a_log_that_nobody_reads_does_not_end_a_run(script, notes, tiny_flags, closed_pipe):
     flags = ["train", "--data", notes, *tiny_flags, "--steps=5", "--json"]
     assert json.loads(script(*flags, stderr=closed_pipe, env={"PYTHONUNBUFFERED": ""}).stdout)["steps"] == 5
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="there is no /dev/full")
+def test_output_to_a_full_disk_is_a_plain_failure(script, notes):
+    with Path("/dev/full").open("w") as full:
+        assert script("data", notes, stdout=full, status=1).stderr == "error: [Errno 28] No space left on device\n"

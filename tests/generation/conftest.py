@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from uzaleat.data.bpe import train_tokenizer
-from uzaleat.plugins import Sizes
 from uzaleat.plugins.reader import Reader
+from uzaleat.plugins.sizes import Sizes
 
 
 @pytest.fixture(scope="session")
@@ -14,6 +14,8 @@ def tokenizer():
 
 class Actor:
     """Stands in for a model. It speaks its lines, a token at a time, and keeps the text that it saw before each."""
+
+    hooks, declares_nothing = ("model_logits",), False
 
     def __init__(self, tokenizer, lines, context):
         self.sizes = Sizes(vocab=tokenizer.vocab_size + 1, context=context)

@@ -27,6 +27,6 @@ def test_a_shared_name_needs_its_pack(rival_pack):
 
 
 def test_a_broken_pack_is_named_and_harms_no_other(rival_pack, train):
-    with pytest.raises(UzaleatError, match=r"rival 2\.0.*reinstall"):
+    with pytest.raises(UzaleatError, match="lost, as its pack rival was imported, failed"):
         train(arch="lost")
     assert train(arch="gpt").steps == 5

@@ -11,7 +11,7 @@ from uzaleat.training.run import MOST_SAMPLES, Length, Recipe
 
 
 def rates(warmup):
-    recipe = Recipe(Length("steps", 10), 1, 6.0, 0, 0, 1, 0.9, 0.95, 1, warmup, 1)
+    recipe = Recipe(Length("steps", 10), 1, 6.0, 0, 0, 1, 0.9, 0.95, 1, warmup, 1, falls=True)
     return [recipe.rate_at(step, step / 10) for step in range(10)]
 
 

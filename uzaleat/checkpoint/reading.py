@@ -13,15 +13,19 @@ FORMAT_VERSION = 1
 VERSION_KEY, FACTS_KEY = "uzaleat.format", "uzaleat.facts"
 
 
-def _unreadable(path: Path) -> UzaleatError:
-    """Tells one of our files that was cut short from a file that never was one."""
+def is_ours(path: Path) -> bool:
+    """By its opening, so that one of our files that was cut short is told from a file that never was one."""
     with path.open("rb") as file:
         opening = file.read(2**16)
-    if not opening:
+    return opening[8:9] == b"{" and (b'"uzaleat.' in opening or b'{"__metadata__":{"uzaleat.'.startswith(opening[8:]))
+
+
+def _unreadable(path: Path) -> UzaleatError:
+    if not (size := path.stat().st_size):
         return UzaleatError(f"{path} is empty, so it holds no model; delete it, or name another --model")
-    if b'"uzaleat.' in opening and opening[8:9] == b"{":
-        return UzaleatError(f"{path} is cut off or damaged, at {path.stat().st_size:,} bytes; copy it again")
-    return UzaleatError(f"{path} is not a uzaLEAT model file; name another --model")
+    if is_ours(path):
+        return UzaleatError(f"{path} is cut off or damaged, at {size:,} bytes; copy it again")
+    return UzaleatError(f"{path} is not a uzaLEAT model file; name another --model, or its plugin with --model-so")
 
 
 class Checkpoint:

@@ -39,17 +39,17 @@ class CheckpointWriter:
     """
 
     def __init__(self, path: Path) -> None:
-        self._shown, self._path = path, Path(os.path.realpath(path))  # through a link, so that the link stays one
-        self.drafts = self._path.parent / f".{self._path.name}.drafts"
+        self._shown, self.path = path, Path(os.path.realpath(path))  # through a link, so that the link stays one
+        self.drafts = self.path.parent / f".{self.path.name}.drafts"
         self._new_folders: list[Path] = []
 
     def __enter__(self) -> Self:
         try:
             self._check_replaceable()
-            self._new_folders = [folder for folder in self._path.parents if not folder.exists()]
+            self._new_folders = [folder for folder in self.path.parents if not folder.exists()]
             self._lock = self._take_lock()
             for draft in self.drafts.iterdir():
-                draft.unlink()
+                shutil.rmtree(draft) if draft.is_dir() else draft.unlink()
         except BlockingIOError:
             raise UzaleatError(f"another run is training {self._shown}; wait for it, or name another --model") from None
         except OSError as error:
@@ -63,11 +63,11 @@ class CheckpointWriter:
         self._remove_unused_folders()
 
     def _check_replaceable(self) -> None:
-        if self._path.is_dir():
+        if self.path.is_dir():
             raise UzaleatError(f"--model {self._shown} is a folder; name a file, such as {self._shown / 'model.uleat'}")
-        if self._path.exists() and not self._path.is_file():
+        if self.path.exists() and not self.path.is_file():
             raise UzaleatError(f"--model {self._shown} is a pipe or device; name a file")
-        if self._path.exists() and not os.access(self._path, os.W_OK):
+        if self.path.exists() and not os.access(self.path, os.W_OK):
             raise UzaleatError(f"cannot write {self._shown}: it is read-only; name another --model")
 
     def _take_lock(self) -> int:
@@ -83,16 +83,28 @@ class CheckpointWriter:
             with suppress(OSError):
                 folder.rmdir()
 
+    @contextmanager
+    def _saving(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, SafetensorError) as error:
+            kept = "; the earlier checkpoint is whole" if self.path.exists() else ""
+            raise UzaleatError(f"cannot save {self._shown}: {getattr(error, 'strerror', error)}{kept}") from error
+
     def write(self, facts: Mapping[str, Any], tensors: dict[str, Array]) -> None:
         draft = self.drafts / "model"
-        try:
+        with self._saving():
             draft.touch()
-            mode = (self._path if self._path.exists() else draft).stat().st_mode
+            mode = draft.stat().st_mode
             save_file(tensors, draft, {VERSION_KEY: str(FORMAT_VERSION), FACTS_KEY: json.dumps(facts)})
             draft.chmod(mode)  # safetensors makes its files private
+        self.install(draft)
+
+    def install(self, draft: Path) -> None:
+        """Puts a finished draft in the file's place."""
+        with self._saving():
+            if self.path.exists():
+                shutil.copymode(self.path, draft)
             _sync(draft)
-            draft.replace(self._path)
-            _sync(self._path.parent)
-        except (OSError, SafetensorError) as error:
-            kept = "; the earlier checkpoint is whole" if self._path.exists() else ""
-            raise UzaleatError(f"cannot save {self._shown}: {getattr(error, 'strerror', error)}{kept}") from error
+            draft.replace(self.path)
+            _sync(self.path.parent)

@@ -1,6 +1,5 @@
 """The command line: the only code that prints or exits. Commands import what they need only when they run."""
 
-import contextlib
 import io
 import os
 import signal
@@ -9,11 +8,23 @@ from typing import NoReturn
 
 import click
 
-from uzaleat.cli import bench, chat, data, evaluate, generate, info, train
-from uzaleat.cli.terminal import complain
-from uzaleat.errors import OptionError, UzaleatError
+from uzaleat.cli import bench, chat, check, data, evaluate, generate, info, new, plugins, sdk, train
+from uzaleat.cli.terminal import complain, discard, reserve_stdout
+from uzaleat.errors import Interrupted, OptionError, UzaleatError
 
-_COMMANDS = [train.train, chat.chat, generate.generate, evaluate.evaluate, data.data, info.info, bench.bench]
+_COMMANDS = [
+    train.train,
+    chat.chat,
+    generate.generate,
+    evaluate.evaluate,
+    data.data,
+    info.info,
+    bench.bench,
+    new.new,
+    plugins.plugins,
+    check.check,
+    sdk.sdk,
+]
 _COMMAND_FLAGS = {"--train": "train", "--chat": "chat"}
 
 
@@ -52,9 +63,17 @@ def _fail(error: BaseException, message: str, status: int) -> NoReturn:
     sys.exit(status)
 
 
+def _terminate(number: int, frame: object) -> NoReturn:
+    """SIGTERM unwinds as Ctrl-C does, so that drafts are cleared and plugins are cleaned up."""
+    raise Interrupted(number)
+
+
 def main() -> NoReturn:
     # Our kernels bring their own threads; NumPy's would only take time to start.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    signal.signal(signal.SIGTERM, _terminate)
+    if "--json" in sys.argv:
+        reserve_stdout()
     for stream in (sys.stdin, sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="replace")
@@ -70,13 +89,15 @@ def main() -> NoReturn:
     except KeyboardInterrupt as stop:
         sys.exit(128 + getattr(stop, "signal", signal.SIGINT))
     except BrokenPipeError:  # whoever read our output, such as `head`, has had enough
-        with contextlib.suppress(OSError):
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        discard(sys.stdout)
         sys.exit(128 + signal.SIGPIPE)
     except UzaleatError as error:
         _fail(error, str(error), 2 if isinstance(error, OptionError) else 1)
     except MemoryError as error:
         _fail(error, "out of memory; choose a smaller model, --context or --batch", 1)
+    except OSError as error:  # such as a full disk under the output
+        discard(sys.stdout)
+        _fail(error, str(error), 1)
     except Exception as error:
         _fail(error, f"{type(error).__name__}: {error}\nThis is a fault in uzaLEAT; --debug shows where.", 1)
     sys.exit(0)

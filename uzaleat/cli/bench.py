@@ -24,7 +24,7 @@ def bench(as_json: bool, **options: Any) -> None:
     show_fields(
         {
             "Speed": f"{result.tokens_per_s:,.0f} tokens/s, in the median of {result.steps:,} steps",
-            "Parameters": f"{result.parameters:,}",
+            "Parameters": result.parameters and f"{result.parameters:,}",
             "Peak memory": f"{result.peak_mb:,.0f} MiB",
             "Device": result.device,
         }

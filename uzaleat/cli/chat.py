@@ -33,7 +33,7 @@ def _typed_lines() -> Iterator[str]:
 @flags.sampling
 @flags.compute
 @flags.debug
-def chat(model: str, system: str | None, **options: Any) -> None:
+def chat(model: str | None, system: str | None, **options: Any) -> None:
     """Talk with a model.
 
     /clear forgets the conversation, and Ctrl-C cuts a reply short. quit, or the end of the input, ends it.
@@ -43,7 +43,7 @@ def chat(model: str, system: str | None, **options: Any) -> None:
     conversation = loaded.chat(system, **sampling)
     interactive = sys.stdin.isatty()
     manner = "answers you" if loaded.info()["dialogue"] else "learned from plain text, so it continues what you type"
-    tell(f"{model} {manner}. Seed {conversation.seed}; /clear starts afresh, and quit ends.")
+    tell(f"{loaded.path.name} {manner}. Seed {conversation.seed}; /clear starts afresh, and quit ends.")
     for line in map(str.strip, _typed_lines() if interactive and sys.stdout.isatty() else sys.stdin):
         if line.lower() in ("quit", "/quit", "exit", "/exit"):
             break

@@ -43,7 +43,7 @@ class Display(Monitor):
             self._show(done, stage)
 
     def progress(self, progress: Progress) -> None:
-        if self._is_due():
+        if self._is_due() or (progress.info and progress.done == 1):  # a short run still shows what its plugin says
             parts = [
                 f"step {progress.step:,}",
                 f"loss {progress.loss:.3f}" + (f" (val {progress.val_loss:.3f})" if progress.val_loss else ""),

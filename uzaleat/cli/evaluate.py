@@ -16,7 +16,7 @@ from uzaleat.options import DataOptions
 @flags.section("Data", flags.DATA, *flags.READING)
 @flags.compute
 @flags.output
-def evaluate(model: str, data: tuple[str, ...], as_json: bool, **options: Any) -> None:
+def evaluate(model: str | None, data: tuple[str, ...], as_json: bool, **options: Any) -> None:
     """Score how well a model predicts some data.
 
     Every token is scored once; in dialogue, only the answers. Bits per byte compares across tokenizers.

@@ -60,7 +60,8 @@ def _pairs(ctx: click.Context, parameter: click.Parameter, given: tuple[str, ...
 MODEL_FILE = flag("--model", "FILE", "The model file.", default=DEFAULT_MODEL, show_default=True)
 _PLUGIN = (
     flag("--arch", "NAME", "An installed architecture.  [default: gpt]"),
-    flag("--plugin", "FILE.gutr", "An architecture of your own, in GUTR."),
+    flag("--plugin", "FILE", "A model of your own, in a .gutr or .py file."),
+    flag("--model-so", "FILE", "A model of your own, as a shared library."),
 )
 _SIZES = (
     flag("--hidden", int, "The width."),
@@ -89,18 +90,30 @@ SEED = flag("--seed", int, "The same seed gives the same run.  [default: 0]")
 _DEBUG = flag("--debug", bool, "Show the traceback of a failure.", expose_value=False)
 
 architecture = section("Model (what is left out is chosen for you)", *_PLUGIN, *_SIZES)
-# A trained model needs only its file. The flags that made it are accepted, and must agree with it.
-trained_model = section("Model", MODEL_FILE, *({**one, "hidden": True} for one in (*_PLUGIN, *_SIZES)))
+# Sizes are stored in a model's file. The flags that made it are accepted, and must agree with it.
+trained_model = section(
+    "Model",
+    flag("--model", "FILE", f"The model file.  [default: the one that the pack of --arch ships, else {DEFAULT_MODEL}]"),
+    flag("--arch", "NAME", "An installed model that comes trained."),
+    flag("--plugin", "FILE", "The Python file that the model was trained with."),
+    flag("--model-so", "FILE", "The library that the model was trained with."),
+    flag("--tokenizer", "FILE", "For a model file of the C++ uzaLEAT.  [default: its plugin's, else tokenizer.bin]"),
+    *({**one, "hidden": True} for one in _SIZES),
+)
 compute = section(
     "Compute",
     flag("--threads", int, "CPU threads.  [default: the cores that this process may use]"),
+    flag("--gpu", bool, "Use the best GPU. With none, warn and use the CPU."),
     flag("--precision", "auto|fp32", "The arithmetic.  [default: auto]"),
 )
-sampling = section(
-    "Sampling",
+SAMPLES = (
     flag("--max-tokens", int, "The most tokens to write."),
     flag("--temperature", float, "Higher is wilder; 0 always takes the likeliest token.  [default: 0.8]"),
     flag("--top-p", float, "Draw from the likeliest tokens that make up this share.  [default: 0.9]"),
+)
+sampling = section(
+    "Sampling",
+    *SAMPLES,
     flag("--top-k", int, "Draw from this many of the likeliest tokens."),
     flag("--seed", int, "The same seed gives the same text.  [default: a fresh one, which is printed]"),
 )

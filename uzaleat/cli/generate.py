@@ -17,7 +17,7 @@ from uzaleat.options import SamplingOptions
 @flags.sampling
 @flags.compute
 @flags.output
-def generate(model: str, prompt: str, as_json: bool, **options: Any) -> None:
+def generate(model: str | None, prompt: str, as_json: bool, **options: Any) -> None:
     """Print a model's continuation of some text."""
     sampling = flags.take(options, SamplingOptions)
     completion = uzaleat.load(model, monitor=Display(), **options).stream(prompt, **sampling)

@@ -36,7 +36,8 @@ def info(model: str, as_json: bool) -> None:
     show_fields(
         {
             "Architecture": facts["arch"] + (f" (from {facts['pack']})" if facts["pack"] else ""),
-            "Parameters": f"{facts['parameters']:,}",
+            "Parameters": f"{facts['parameters']:,}" if facts["parameters"] else None,
+            "Weights": None if facts["has_weights"] else "none, since the plugin's model_save wrote nothing",
             "Sizes": ", ".join(f"{name} {facts['sizes'][name]}" for name in ("hidden", "layers", "context", "vocab")),
             "Settings": ", ".join(f"{name} {value}" for name, value in facts["settings"].items()) or None,
             "Learned from": "dialogue" if facts["dialogue"] else "plain text",

@@ -13,6 +13,8 @@ import click
 # Control characters but for tab and newline, and those that reorder the text around them.
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
+_results: TextIO | None = None  # standard output, once it is reserved
+
 
 def visible(text: str) -> str:
     return _UNSAFE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
@@ -22,6 +24,13 @@ def discard(stream: TextIO) -> None:
     """For a stream that cannot be written: Python would try again as it exits, and change the exit status."""
     with open(os.devnull, "wb") as nowhere:  # noqa: PTH123
         os.dup2(nowhere.fileno(), stream.fileno())
+
+
+def reserve_stdout() -> None:
+    """From here on, whatever a plugin prints, in Python or in C, goes to standard error."""
+    global _results
+    _results = os.fdopen(os.dup(sys.stdout.fileno()), "w")
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
 
 
 def tell(text: str, label: str = "") -> None:
@@ -37,7 +46,7 @@ def complain(kind: str, text: str) -> None:
 
 
 def show(text: str = "", end: str = "\n") -> None:
-    print(visible(text), end=end, flush=True)
+    print(visible(text), end=end, file=_results, flush=True)
 
 
 def show_stream(pieces: Iterable[str]) -> None:
@@ -50,7 +59,7 @@ def show_stream(pieces: Iterable[str]) -> None:
 
 
 def show_json(result: Any) -> None:
-    print(json.dumps(result if isinstance(result, dict) else dataclasses.asdict(result)))
+    print(json.dumps(result if isinstance(result, dict) else dataclasses.asdict(result)), file=_results, flush=True)
 
 
 def show_fields(fields: Mapping[str, object]) -> None:

@@ -1,8 +1,6 @@
 """uzaleat train"""
 
 import shlex
-import signal
-import sys
 import time
 from typing import Any
 
@@ -13,6 +11,7 @@ from uzaleat.cli import flags
 from uzaleat.cli.display import Display
 from uzaleat.cli.flags import flag, section
 from uzaleat.cli.terminal import clock, show_fields, show_json, tell
+from uzaleat.errors import Interrupted
 from uzaleat.options import DEFAULT_MODEL
 
 BEGAN = time.monotonic()  # --time covers the whole command
@@ -23,7 +22,7 @@ BEGAN = time.monotonic()  # --time covers the whole command
     "Data",
     flags.DATA,
     flag("--holdout", "PATH", "Data to validate on.  [default: a share of --data]"),
-    flag("--tokenizer", "FILE", "A tokenizer.json: loaded if it exists, else trained and written there."),
+    flag("--tokenizer", "FILE", "A tokenizer.json or .bin: loaded if it exists, else trained and written there."),
     *flags.READING,
     flag("--shuffle-buffer", int, "How many pieces of data are packed at a time.  [default: 10000]"),
 )
@@ -44,6 +43,7 @@ BEGAN = time.monotonic()  # --time covers the whole command
     flag("--sample-every", int, "Steps between samples; 0 for none.  [default: three in a run]"),
     flag("--save-every", "30s|5m", "Time between checkpoints.  [default: 5m]"),
 )
+@section("Samples", *flags.SAMPLES)
 @flags.compute
 @flags.output
 def train(data: tuple[str, ...], as_json: bool, **options: Any) -> None:
@@ -51,16 +51,14 @@ def train(data: tuple[str, ...], as_json: bool, **options: Any) -> None:
 
     Ctrl-C saves, and the same command goes on from there.
     """
-    from uzaleat.training.interrupts import Interrupted
 
-    # Before the first step there is nothing to save, but there are drafts to clear away.
-    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     path = options["model"]
     try:
         with Display() as display:
             result = uzaleat.train(data, monitor=display, began=BEGAN, **options)
-    except Interrupted:
-        tell(f"Stopped, and saved to {path}. The same command resumes.")
+    except Interrupted as stop:
+        if stop.saved:
+            tell(f"Stopped, and saved to {path}. The same command resumes.")
         raise
     if as_json:
         show_json(result)
@@ -73,6 +71,15 @@ def train(data: tuple[str, ...], as_json: bool, **options: Any) -> None:
             "Loss": f"{result.loss:.3f}",
             "Held out": validation,
             "Repeat": result.command,
-            "Next": shlex.join(["uzaleat", "chat", *["--model", path] * (path != DEFAULT_MODEL)]),
+            "Next": shlex.join(
+                ["uzaleat", "chat", *["--model", path] * (path != DEFAULT_MODEL), *_code_flags(options)]
+            ),
         }
     )
+
+
+def _code_flags(options: dict[str, Any]) -> list[str]:
+    """The model file holds GUTR, but other code must be named again."""
+    if options["model_so"]:
+        return ["--model-so", options["model_so"]]
+    return ["--plugin", options["plugin"]] if options["plugin"] and not options["plugin"].endswith(".gutr") else []

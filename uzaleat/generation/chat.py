@@ -6,7 +6,7 @@ from dataclasses import asdict, replace
 from uzaleat.data import Message, Tokenizer
 from uzaleat.generation.completion import Completion, fresh_seed
 from uzaleat.options import SamplingOptions
-from uzaleat.plugins import LiveModel
+from uzaleat.plugins.live import LiveModel
 
 REPLY_TOKENS = 512
 CONTINUATION_TOKENS = 128  # a model of plain text seldom stops by itself
@@ -30,7 +30,9 @@ class Chat:
         self._forgotten = 0  # turns that the model no longer sees
         self.seed = fresh_seed() if options.seed is None else options.seed
         limit = REPLY_TOKENS if knows_turns else CONTINUATION_TOKENS
-        self._options = options if options.max_tokens is not None else replace(options, max_tokens=limit)
+        self._options = (
+            options if options.max_tokens is not None or model.declares_nothing else replace(options, max_tokens=limit)
+        )
 
     @property
     def messages(self) -> list[dict[str, str]]:
@@ -63,6 +65,8 @@ class Chat:
 
     def _fitting_prompt(self, text: str) -> list[int]:
         """Old turns go until there is room for an answer as long as the longest so far, or for half the context."""
+        if self._tokenizer.bare:  # a model of the C++ uzaLEAT never saw a second turn, nor a mark between turns
+            self._forgotten = len(self._turns)
         context, before = self._model.sizes.context, self._forgotten
         room = min(context // 2, max((len(reply.token_ids) for _, reply in self._turns), default=0))
         while len(prompt := self._prompt(text)) > context - room and self._forgotten < len(self._turns):

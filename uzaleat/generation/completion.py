@@ -6,10 +6,12 @@ from collections.abc import Iterator, Sequence
 
 from uzaleat.data import Tokenizer
 from uzaleat.options import SamplingOptions
-from uzaleat.plugins import LiveModel
+from uzaleat.plugins.live import LiveModel
+from uzaleat.plugins.plain import generate_at_once
 from uzaleat.sampling import Sampler
 
 MAX_TOKENS, TEMPERATURE, TOP_P = 256, 0.8, 0.9
+PLAIN_MAX_TOKENS = 50  # as in the C++ uzaLEAT
 
 
 def fresh_seed() -> int:
@@ -57,9 +59,28 @@ class Completion:
         options, model = self._options, self._model
         temperature = TEMPERATURE if options.temperature is None else options.temperature
         sampler = Sampler(temperature, options.top_p or TOP_P, options.top_k or 0, self.seed)
+        usual = PLAIN_MAX_TOKENS if model.declares_nothing else MAX_TOKENS
+        draw = self._one_by_one if "model_logits" in model.hooks else self._all_at_once
+        return draw(tokens, sampler, usual if options.max_tokens is None else options.max_tokens)
+
+    def _all_at_once(self, tokens: list[int], sampler: Sampler, max_tokens: int) -> Iterator[int]:
+        model, began = self._model, time.perf_counter()
+        if not max_tokens:
+            return
+        if "model_seed" in model.hooks.own:
+            model.hooks.call("model_seed", seed=self.seed)
+        prompt = tokens[-model.sizes.context :]
+        written = generate_at_once(
+            model.hooks, prompt, max_tokens, sampler.temperature, sampler.top_p, model.sizes.vocab
+        )
+        self.tokens_per_s = len(written) / (time.perf_counter() - began)
+        yield from written
+
+    def _one_by_one(self, tokens: list[int], sampler: Sampler, max_tokens: int) -> Iterator[int]:
+        model = self._model
         model.prepare_decoding()
         decoding = 0.0
-        for count in range(MAX_TOKENS if options.max_tokens is None else options.max_tokens):
+        for count in range(max_tokens):
             began = time.perf_counter()
             token = sampler.draw(model.reader.logits_after(tokens, self._kept)[: self._tokenizer.vocab_size])
             seconds = time.perf_counter() - began

@@ -16,7 +16,7 @@ class _Rule(NamedTuple):
 _SIZE = _Rule("a whole number above 0", lambda number: is_int(number) and number > 0)
 _DECAY = _Rule("at least 0 and below 1", lambda number: 0 <= number < 1)
 _AMOUNT = _Rule("a number, 0 or more", lambda number: number >= 0)
-_RULES = {
+RULES = {
     "hidden": _SIZE,
     "layers": _SIZE,
     "context": _SIZE,
@@ -36,9 +36,9 @@ def read_defaults(record: Record, record_place: Place) -> dict[str, int | float]
     defaults = {}
     for name, value in record.fields.items():
         place = record.places.get(name, record_place)
-        if name not in _RULES:
-            raise error_at(place, f"there is no default called {quoted(name)}{choices(name, _RULES)}")
-        rule = _RULES[name]
+        if name not in RULES:
+            raise error_at(place, f"there is no default called {quoted(name)}{choices(name, RULES)}")
+        rule = RULES[name]
         if not is_number(value) or not rule.allows(value):
             raise error_at(place, f"the default `{name}` must be {rule.wording}, not {describe(value)}")
         defaults[name] = value

@@ -1,7 +1,4 @@
-"""Finds model plugins, and drives them through hooks that mirror the C ABI."""
+"""Finds model plugins, and drives them through hooks that mirror the C ABI.
 
-from uzaleat.plugins.live import LiveModel
-from uzaleat.plugins.sizes import Sizes
-from uzaleat.plugins.source import PluginSource
-
-__all__ = ["LiveModel", "PluginSource", "Sizes"]
+Nothing is imported here, so that listing the installed models loads no NumPy.
+"""

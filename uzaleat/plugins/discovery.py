@@ -3,8 +3,12 @@
 import difflib
 from dataclasses import dataclass
 from importlib.metadata import entry_points
+from importlib.resources import files
+from importlib.util import find_spec
+from pathlib import Path
 
 from uzaleat.errors import UzaleatError
+from uzaleat.plugins.faults import blame
 
 GROUP = "uzaleat.models"
 
@@ -14,15 +18,39 @@ class InstalledModel:
     name: str
     pack: str
     version: str
-    target: str  # PACKAGE:FILE
+    module: str
+    attribute: str  # a file in that package, or a class in that module; empty for the module itself
+
+    def file(self, filename: str, package: str | None = None) -> Path | None:
+        """A file of the pack. This imports its package."""
+        try:
+            resource = files(package or self.module) / filename
+        except KeyError:  # how some editable installs say that there is no such file
+            return None
+        except (Exception, SystemExit) as error:
+            raise blame(self.name, f"as its pack {self.pack} was imported", error) from error
+        return Path(str(resource)) if resource.is_file() else None
+
+    def trained_file(self) -> Path | None:
+        """The weights that the pack ships for this model."""
+        package = self.module.partition(".")[0]
+        is_lone_module = package == self.module and "." not in self.attribute
+        if is_lone_module and not ((spec := find_spec(package)) and spec.submodule_search_locations):
+            return None
+        return self.file(f"{self.name}.uleat", package)
 
 
 def installed_models() -> list[InstalledModel]:
-    return sorted(
-        InstalledModel(entry.name, entry.dist.name, entry.dist.version, entry.value)
-        for entry in entry_points(group=GROUP)
-        if entry.dist
-    )
+    """Every model that an installed pack offers, with its `name`, `pack` and `version`."""
+    models = []
+    for entry in entry_points(group=GROUP):
+        if entry.dist:
+            module, _, attribute = entry.value.partition(":")
+            metadata = entry.dist.metadata  # parsed again on each use
+            models.append(
+                InstalledModel(entry.name, metadata["Name"], metadata["Version"], module.strip(), attribute.strip())
+            )
+    return sorted(models)
 
 
 def find_model(name: str) -> InstalledModel:
@@ -36,6 +64,6 @@ def find_model(name: str) -> InstalledModel:
         raise UzaleatError(f"{len(found)} packs have a model called {name!r}; pick one with {choices}")
     names = [model.name for model in models]
     advice = "".join(f"; did you mean {near}?" for near in difflib.get_close_matches(name, names, 1))
-    if name.endswith(".gutr"):
-        advice = f"; for a file, use --plugin {name}"
+    if name.endswith((".gutr", ".py", ".so")):
+        advice = f"; for a file, use {'--model-so' if name.endswith('.so') else '--plugin'} {name}"
     raise UzaleatError(f"no model called {name!r} is installed (there are: {', '.join(names)}){advice}")

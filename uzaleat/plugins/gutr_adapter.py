@@ -6,7 +6,6 @@ from typing import Any
 
 from uzaleat.graph import ForwardResult, Tensor
 from uzaleat.gutr import Module, parse
-from uzaleat.plugins.hookspecs import hookimpl
 from uzaleat.plugins.sizes import Sizes
 
 
@@ -23,23 +22,19 @@ class GutrPlugin:
         names = {"hidden": "H", "layers": "L", "vocab": "V", "context": "ctx_len"}
         return self._program.run({names.get(name, name): size for name, size in sizes.items()}, self._settings, output)
 
-    @hookimpl
     def model_set(self, name: str, value: str) -> None:
         if name in vars(self._sizes):
             self._sizes = replace(self._sizes, **{name: int(value)})
         else:
             self._settings[name] = value
 
-    @hookimpl
     def model_describe(self) -> dict[str, Any]:
         module = self._module or self._run(lambda line: None)  # a rehearsal, since the sizes are not final
         return {"settings": module.settings, "defaults": module.defaults}
 
-    @hookimpl
     def model_init(self) -> None:
         self._module = self._run(self._output)
 
-    @hookimpl
     def model_forward(self, tokens: Tensor) -> ForwardResult:
         assert self._module
         return self._module.forward(tokens)

@@ -1,6 +1,6 @@
 """The hooks. Each has the name and the arguments of its C function; pointers are NumPy arrays.
 
-An implementation names only the arguments that it wants.
+sdk/include/uzaleat.h specifies them. An implementation needs no decorator, and names only the arguments that it wants.
 """
 
 from dataclasses import dataclass
@@ -11,11 +11,11 @@ import pluggy
 from numpy.typing import NDArray
 
 from uzaleat.batch import Ids
+from uzaleat.engine import Workspace
 from uzaleat.graph import ForwardResult, Tensor
 
 PROJECT = "uzaleat"
 hookspec = pluggy.HookspecMarker(PROJECT)
-hookimpl = pluggy.HookimplMarker(PROJECT)
 
 Reals = NDArray[np.float32]
 
@@ -31,6 +31,13 @@ class Metrics:
     gpu_calls: int = 0
     cpu_fallbacks: int = 0
     custom_info: str = ""
+
+    def summary(self) -> str:
+        """What the host does not show already."""
+        counts = [
+            f"{name} {count:,}" for name in ("fl_updates", "gpu_calls", "cpu_fallbacks") if (count := vars(self)[name])
+        ]
+        return "  ".join([f"ppl {self.ppl:.4g}"] * bool(self.ppl) + counts + str(self.custom_info).splitlines())
 
 
 @hookspec
@@ -75,6 +82,36 @@ def model_cleanup() -> None:
 
 
 @hookspec(firstresult=True)
+def model_get_tokenizer_size() -> int | None:
+    """The bytes of the tokenizer that a file of the plugin's own format holds; 0 for none."""
+
+
+@hookspec
+def model_get_tokenizer_data(buffer: NDArray[np.uint8], size: int) -> None:
+    """Writes that tokenizer to `buffer`."""
+
+
+@hookspec
+def model_load_holdout(path: str) -> None:
+    """Is given the held-out records, as JSONL."""
+
+
+@hookspec(firstresult=True)
+def model_abi_version() -> int | None:
+    """The version of the ABI that the plugin was written for."""
+
+
+@hookspec(firstresult=True)
+def model_last_error() -> str | None:
+    """Why the last call failed. A Python plugin simply raises."""
+
+
+@hookspec
+def model_attach(host: Workspace) -> None:
+    """Is given the host's tensors, for a learning rule of its own."""
+
+
+@hookspec(firstresult=True)
 def model_describe() -> dict[str, Any] | None:
     """`{"settings": {name: value}, "defaults": {name: number}}`. It is asked before `model_init`, and again after."""
 
@@ -90,8 +127,11 @@ def model_seed(seed: int) -> None:
 
 
 @hookspec(firstresult=True)
-def model_forward(tokens: Tensor) -> Tensor | ForwardResult | None:
-    """Builds the logits [tokens, vocabulary]. The host traces it once, and supplies the hooks that follow from it."""
+def model_forward(tokens: Tensor, extra_loss: list[Tensor]) -> Tensor | ForwardResult | None:
+    """Builds the logits [tokens, vocabulary]. The host traces it once, and supplies the hooks that follow from it.
+
+    What is appended to `extra_loss`, one number each, is added to the loss in training.
+    """
 
 
 @hookspec(firstresult=True)

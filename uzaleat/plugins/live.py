@@ -1,19 +1,24 @@
-"""One running model: its plugin, its own plugin manager, and the engine behind it."""
+"""One running model: its plugin's hooks and, for a forward pass, the engine behind them."""
 
+import weakref
 from collections.abc import Callable, Mapping
-from typing import Any
+from pathlib import Path
+from typing import Any, Self
 
 import numpy as np
-import pluggy
 
 from uzaleat.batch import Batch, Ids
-from uzaleat.engine import Engine
+from uzaleat.engine import Device, Engine, Workspace
 from uzaleat.errors import UzaleatError
+from uzaleat.graph import ForwardResult, GraphError, Tensor
 from uzaleat.graph.plan import Backend
 from uzaleat.options import Setting, flag
-from uzaleat.plugins import hookspecs
+from uzaleat.plugins.description import describe
 from uzaleat.plugins.engine_hooks import EngineHooks
+from uzaleat.plugins.faults import PluginError
+from uzaleat.plugins.hooks import Hooks
 from uzaleat.plugins.hookspecs import Metrics, Reals
+from uzaleat.plugins.plain import checked_loss, train_by_sequence
 from uzaleat.plugins.reader import Reader
 from uzaleat.plugins.sizes import Sizes
 from uzaleat.plugins.source import PluginSource
@@ -23,40 +28,80 @@ class LiveModel:
     """It can be configured and asked for its defaults at once. All else needs `start`."""
 
     sizes: Sizes
-    engine: Engine
     reader: Reader
 
-    def __init__(self, source: PluginSource, output: Callable[[str], None]) -> None:
-        self.source = source
+    def __init__(
+        self, source: PluginSource, backend: Backend, output: Callable[[str], None], threads: int | None = None
+    ) -> None:
+        self.source, self.backend = source, backend
         self.metrics = Metrics()
-        self._manager = pluggy.PluginManager(hookspecs.PROJECT)
-        self._manager.add_hookspecs(hookspecs)
-        self._manager.register(source.instantiate(output))
-        self._manager.check_pending()
-        self.hooks = self._manager.hook
+        self.engine: Engine | None = None
+        self.hooks = Hooks(source.instantiate(output, threads), source.name)
+        self._device = Device(backend)
+        self._workspace = Workspace(self._device)
+        self._cleanup: Callable[[], object] = lambda: None
+        self.hooks.call("model_attach", host=self._workspace)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Left undone, it happens when the model is collected, or when Python exits."""
+        self._cleanup()
+
+    @property
+    def is_forward_pass(self) -> bool:
+        return "model_forward" in self.hooks.own
+
+    @property
+    def declares_nothing(self) -> bool:
+        """Then it may be a plugin of the C++ uzaLEAT, and gets that program's defaults."""
+        return not self.is_forward_pass and "model_describe" not in self.hooks
+
+    @property
+    def takes_batches(self) -> bool:
+        return "model_train_batch" in self.hooks
+
+    @property
+    def parameters(self) -> int | None:
+        """A plugin that keeps its own weights does not tell."""
+        return self.engine.parameters if self.engine else None
 
     def configure(self, sizes: Mapping[str, int], settings: Mapping[str, Setting]) -> None:
         """Tells the plugin of its settings, and of the sizes that are known so far."""
         if misplaced := [name for name in settings if name in vars(Sizes())]:
             raise UzaleatError(f"{misplaced[0]} is no setting; use {flag(misplaced[0])}")
         for name, value in {**settings, **sizes}.items():
-            self.hooks.model_set(name=name, value=str(value).lower() if isinstance(value, bool) else str(value))
-
-    def _declared(self, part: str) -> dict[str, Any]:
-        return dict((self.hooks.model_describe() or {}).get(part, {}))
+            self.hooks.call("model_set", name=name, value=str(value).lower() if isinstance(value, bool) else str(value))
 
     @property
     def settings(self) -> dict[str, Setting]:
-        return self._declared("settings")
+        """Those that --set can change, with their values."""
+        return describe(self.hooks).settings if "model_set" in self.hooks else {}
 
     @property
     def defaults(self) -> dict[str, Any]:
-        return self._declared("defaults")
+        return describe(self.hooks).defaults
 
-    def start(self, sizes: Sizes, settings: Mapping[str, Setting], seed: int, backend: Backend) -> None:
+    def seed(self, seed: int) -> None:
+        self._workspace.seed = seed
+        self.hooks.call("model_seed", seed=seed)
+
+    def _begin(self, sizes: Sizes) -> None:
         self.sizes = sizes
+        self.reader = Reader(self._logits, sizes.context)
+        self._cleanup = weakref.finalize(self, _clean_up, self.hooks)
+
+    def start(self, sizes: Sizes, settings: Mapping[str, Setting], seed: int) -> None:
+        """The engine's weights get no values here: they are loaded next, or `engine.initialize` draws them."""
         self.configure(vars(sizes), settings)
-        self.hooks.model_init(
+        self.seed(seed)
+        self._begin(sizes)
+        self.hooks.call(
+            "model_init",
             hidden_size=sizes.hidden,
             num_layers=sizes.layers,
             vocab_size=sizes.vocab,
@@ -66,37 +111,68 @@ class LiveModel:
             window_size=sizes.window_size,
             update_interval=sizes.update_interval,
         )
-        self.engine = Engine(
-            lambda tokens: self.hooks.model_forward(tokens=tokens), sizes.vocab, sizes.context, backend
-        )
-        self._manager.register(EngineHooks(self.engine))
-        self.hooks.model_seed(seed=seed)
-        self.reader = Reader(self._logits, sizes.context)
+        if self.is_forward_pass:
+            self._start_engine(seed)
         known = self.settings
         if unknown := [name for name in settings if name not in known]:
-            raise UzaleatError(
-                f"{self.source.name} has no setting {unknown[0]!r}; it has {', '.join(known) or 'none at all'}"
-            )
+            has = ", ".join(known) or "none at all; --set needs the functions model_describe and model_set"
+            raise UzaleatError(f"{self.source.name} has no setting {unknown[0]!r}; it has {has}")
+
+    def start_from_own_file(self, path: Path, sizes: Sizes) -> None:
+        """As the C++ uzaLEAT did: the plugin gets no model_init, and takes its sizes from its file."""
+        self._begin(sizes)
+        self.hooks.call("model_load", path=str(path))
+
+    def _start_engine(self, seed: int) -> None:
+        try:
+            self.engine = Engine(self._forward, self.sizes.vocab, self.sizes.context, self._device)
+        except GraphError as error:
+            if self.source.language == "gutr":
+                raise
+            raise PluginError(self.source.name, "in model_forward", f"failed: {error}") from error
+        self.engine.seed = seed
+        self.hooks.supply(EngineHooks(self.engine))
+
+    def _forward(self, tokens: Tensor) -> ForwardResult:
+        extra: list[Tensor] = []
+        result = self.hooks.call("model_forward", tokens=tokens, extra_loss=extra)
+        if isinstance(result, ForwardResult):
+            return result
+        if wrong := [value for value in (result, *extra) if not isinstance(value, Tensor)]:
+            raise PluginError(self.source.name, "in model_forward", f"gave {wrong[0]!r:.40}, where a tensor belongs")
+        return ForwardResult(result, extra_loss=sum(extra[1:], extra[0]) if extra else None)
 
     def train(self, batch: Batch, rate: float) -> float:
         self.reader.forget()
-        loss: float = self.hooks.model_train_batch(**_arguments(batch), learning_rate=rate, metrics=self.metrics)
-        return loss
+        if not self.takes_batches:
+            return train_by_sequence(self.hooks, batch, rate, self.metrics)
+        loss = self.hooks.call("model_train_batch", **_arguments(batch), learning_rate=rate, metrics=self.metrics)
+        return checked_loss(self.hooks, "model_train_batch", loss)
 
     def losses(self, batch: Batch) -> Reals:
         """One for each token; zero where it is not scored."""
+        if "model_score" not in self.hooks:
+            raise UzaleatError(f"eval needs the function model_score, which the plugin {self.source.name} lacks")
+        self.reader.forget()
         losses = np.zeros(len(batch.inputs), np.float32)
-        self.hooks.model_score(**_arguments(batch), losses=losses)
+        self.hooks.call("model_score", **_arguments(batch), losses=losses)
         return losses
 
     def prepare_decoding(self) -> None:
         """Builds what decoding needs, so that the first token's time is its own."""
-        _ = self.engine.decoder
+        if self.engine and "model_logits" not in self.hooks.own:
+            _ = self.engine.decoder
 
     def _logits(self, tokens: Ids, position: int) -> Reals:
-        logits = np.empty(self.sizes.vocab, np.float32)
-        self.hooks.model_logits(tokens=tokens, count=len(tokens), position=position, logits=logits)
+        logits = np.full(self.sizes.vocab, np.nan, np.float32)
+        self.hooks.call("model_logits", tokens=tokens, count=len(tokens), position=position, logits=logits)
+        if "model_logits" in self.hooks.own and np.isnan(logits).any():
+            raise PluginError(self.source.name, "in model_logits", "left logits unwritten, or wrote NaN")
         return logits
+
+
+def _clean_up(hooks: Hooks) -> None:
+    hooks.call("model_cleanup")
 
 
 def _arguments(batch: Batch) -> dict[str, object]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 class Sizes:
     hidden: int = 768
     layers: int = 12
-    vocab: int = 5256
+    vocab: int = 256 + 3 + 5000  # bytes, control tokens and merges
     context: int = 1024
     tt_rank: int = 64
     proj_rank: int = 64

@@ -10,9 +10,11 @@ import numpy as np
 from uzaleat.batch import Batch
 from uzaleat.monitor import Monitor
 from uzaleat.options import BenchOptions
-from uzaleat.plugins import LiveModel, PluginSource, Sizes
+from uzaleat.plugins.live import LiveModel
+from uzaleat.plugins.sizes import Sizes
+from uzaleat.plugins.source import PluginSource
 from uzaleat.training.compute import check_fits_memory, open_backend, peak_megabytes
-from uzaleat.training.setup import default_rate, optimizer_settings
+from uzaleat.training.recipes import default_rate, optimizer_settings
 from uzaleat.training.sizing import fixed_sizes
 
 DEFAULT_SIZES = Sizes(hidden=128, layers=4, vocab=2048, context=128)
@@ -23,7 +25,7 @@ LEAST_STEPS = 3
 @dataclass(frozen=True)
 class BenchResult:
     tokens_per_s: float  # in the median step
-    parameters: int
+    parameters: int | None
     peak_mb: float  # of the whole process
     steps: int
     device: str
@@ -32,16 +34,21 @@ class BenchResult:
 def bench(*, monitor: Monitor | None = None, **options: Any) -> BenchResult:
     """The options are the flags of `uzaleat bench`. The first step, which builds the plans, is not timed."""
     asked = BenchOptions.of(options)
-    backend = open_backend(asked)
-    model = LiveModel(PluginSource.chosen_by(asked), (monitor or Monitor()).note)
+    monitor = monitor or Monitor()
+    with LiveModel(PluginSource.chosen_by(asked), open_backend(asked, monitor), monitor.note, asked.threads) as model:
+        return _time_steps(model, asked)
+
+
+def _time_steps(model: LiveModel, asked: BenchOptions) -> BenchResult:
     model.configure(fixed_sizes(asked, {}), asked.settings)
     rows = asked.batch or model.defaults.get("batch", DEFAULT_BATCH)
     sizes = replace(DEFAULT_SIZES, **fixed_sizes(asked, model.defaults))
-    model.start(sizes, asked.settings, asked.seed or 0, backend)
-    check_fits_memory(model.engine.parameters)
-    model.engine.initialize()
-    model.engine.optimizer_settings = optimizer_settings(model)
-    model.engine.micro_batch = min(model.engine.micro_batch, rows * sizes.context)
+    model.start(sizes, asked.settings, asked.seed or 0)
+    if engine := model.engine:
+        check_fits_memory(engine.parameters, model.backend)
+        engine.initialize()
+        engine.optimizer_settings = optimizer_settings(model)
+        engine.micro_batch = min(engine.micro_batch, rows * sizes.context)
 
     random, rate = np.random.default_rng(asked.seed or 0), default_rate(model) / 10
 
@@ -58,4 +65,4 @@ def bench(*, monitor: Monitor | None = None, **options: Any) -> BenchResult:
     while time.perf_counter() < until or len(times) < LEAST_STEPS:
         times.append(timed_step())
     speed = rows * sizes.context / statistics.median(times)
-    return BenchResult(speed, model.engine.parameters, peak_megabytes(), len(times), backend.name)
+    return BenchResult(speed, model.parameters, peak_megabytes(), len(times), model.backend.name)

@@ -1,7 +1,6 @@
 """The backend that a command runs on, and what the machine can do."""
 
 import contextlib
-import os
 import resource
 import sys
 import time
@@ -14,13 +13,16 @@ from uzaleat.graph.ops.leaves import Variable
 from uzaleat.graph.ops.matmul import matmul
 from uzaleat.graph.plan import Backend
 from uzaleat.graph.planner import make_plan
+from uzaleat.monitor import Monitor
 from uzaleat.options import ComputeOptions
 
 PROBE_SECONDS = 0.03
 TRAINING_BYTES = 16  # for each parameter: itself, its gradient and the optimiser's two moments
 
 
-def open_backend(options: ComputeOptions) -> Backend:
+def open_backend(options: ComputeOptions, monitor: Monitor) -> Backend:
+    if options.gpu:
+        monitor.warning("this version of uzaLEAT has no GPU backend, so it uses the CPU")
     return CpuBackend(options.threads)
 
 
@@ -40,8 +42,8 @@ def measure_flops(backend: Backend) -> float:
     return 2 * rows * width * width * layers / min(times)
 
 
-def check_fits_memory(parameters: int) -> None:
-    needed, installed = parameters * TRAINING_BYTES, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+def check_fits_memory(parameters: int, backend: Backend) -> None:
+    needed, installed = parameters * TRAINING_BYTES, backend.limits.memory_bytes
     if needed > installed:
         raise UzaleatError(
             f"training {parameters:,} parameters needs over {needed / 2**30:,.1f} GiB, and this machine has "

@@ -1,17 +1,21 @@
 """The data that a command was pointed at, as tokens."""
 
+import json
 import os
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from uzaleat.data import Corpus, Documents, Source, Tokenizer, prepare
+from uzaleat.data import Corpus, Documents, Source, Tokenizer, prepare, record_json
 from uzaleat.errors import OptionError, UzaleatError
 from uzaleat.monitor import Monitor
 from uzaleat.options import DataOptions, FilePath, TrainOptions
 
 Paths = FilePath | Sequence[FilePath]
 
+USUAL_HOLDOUT = Path("holdout.jsonl")
 HELD_SHARE = 0.03
 HELD_TOKENS = 16_384
 
@@ -22,7 +26,7 @@ def source_of(data: Paths, options: DataOptions) -> Source:
     )
     if not paths:
         raise OptionError("there is no data; name a file or folder with --data")
-    return Source(paths, options.text_key, options.input_key, options.output_key, options.encoding, options.strict)
+    return Source.from_environment(paths, **{name: getattr(options, name) for name in vars(DataOptions())})
 
 
 def tokenize(
@@ -40,16 +44,13 @@ class TrainingData:
     train: Documents
     held_out: Documents | None
     fingerprint: str
+    holdout: Source | None = None  # the files that `held_out` came from, if they are its own
 
 
-def _given_tokenizer(options: TrainOptions, stored: Tokenizer | None) -> Tokenizer | None:
+def _given_tokenizer(options: TrainOptions) -> Tokenizer | None:
     if options.tokenizer is None or not Path(options.tokenizer).exists():
-        return stored
+        return None
     tokenizer = Tokenizer.from_file(options.tokenizer)
-    if stored and tokenizer != stored:
-        raise UzaleatError(
-            f"{options.tokenizer} is not the tokenizer of {options.model}; leave out --tokenizer, or name a new --model"
-        )
     if options.vocab and options.vocab < tokenizer.vocab_size:
         raise UzaleatError(f"--vocab is {options.vocab}, but {options.tokenizer} has {tokenizer.vocab_size} tokens")
     return tokenizer
@@ -65,17 +66,43 @@ def _without(source: Source, holdout: Source) -> Source:
     return source if len(kept) == len(files) else replace(source, paths=tuple(kept))
 
 
+def _holdout_of(source: Source, options: TrainOptions, monitor: Monitor) -> Source | None:
+    if options.holdout is not None:
+        return source_of(options.holdout, options)
+    usual = USUAL_HOLDOUT.resolve()
+    if not usual.is_file() or all(file.path.resolve() == usual for file in source.find()[0]):
+        return None
+    monitor.note(f"{USUAL_HOLDOUT} is in this folder, so it is the held-out data.")
+    return source_of(USUAL_HOLDOUT, options)
+
+
 def load_training_data(
-    source: Source, options: TrainOptions, stored: Tokenizer | None, vocab: int, monitor: Monitor
+    source: Source, options: TrainOptions, stored: Tokenizer | None, vocab: int, validates: bool, monitor: Monitor
 ) -> TrainingData:
-    """With no tokenizer stored or given, one of `vocab` tokens is trained."""
-    holdout = None if options.holdout is None else source_of(options.holdout, options)
+    """With no tokenizer stored or given, one of `vocab` tokens is trained. `validates` asks for held-out data."""
+    holdout = _holdout_of(source, options, monitor)
     source = _without(source, holdout) if holdout else source
-    corpus = tokenize(source, _given_tokenizer(options, stored), vocab, options.threads, monitor)
+    corpus = tokenize(source, stored or _given_tokenizer(options), vocab, options.threads, monitor)
+    tokenizer, documents = corpus.tokenizer, corpus.documents
     if options.tokenizer is not None and not Path(options.tokenizer).exists():
-        corpus.tokenizer.save(options.tokenizer)
+        tokenizer.save(options.tokenizer)
         monitor.note(f"Wrote the tokenizer to {options.tokenizer}.")
-    if holdout:
-        held = tokenize(holdout, corpus.tokenizer, None, options.threads, monitor).documents
-        return TrainingData(corpus.tokenizer, corpus.documents, held, f"{corpus.fingerprint} whole")
-    return TrainingData(corpus.tokenizer, *corpus.documents.split(HELD_SHARE, HELD_TOKENS), corpus.fingerprint)
+    if holdout and validates:
+        held = tokenize(holdout, tokenizer, None, options.threads, monitor).documents
+        return TrainingData(tokenizer, documents, held, f"{corpus.fingerprint} whole", holdout)
+    return TrainingData(tokenizer, *documents.split(HELD_SHARE if validates else 0, HELD_TOKENS), corpus.fingerprint)
+
+
+@contextmanager
+def held_out_file(data: TrainingData) -> Iterator[Path]:
+    """The held-out records as JSONL. A user's own such file stays as it is, with the keys that its plugin expects."""
+    files = data.holdout.find()[0] if data.holdout else []
+    if len(files) == 1 and files[0].path.suffix.lower() == ".jsonl":
+        yield files[0].path
+        return
+    assert data.held_out
+    with tempfile.TemporaryDirectory() as folder:
+        with (path := Path(folder, USUAL_HOLDOUT)).open("w", encoding="utf-8") as file:
+            for record in data.held_out.records(data.tokenizer):
+                print(json.dumps(record_json(record), ensure_ascii=False), file=file)
+        yield path

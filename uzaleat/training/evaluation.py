@@ -8,7 +8,7 @@ import numpy as np
 from uzaleat.batch import UNSCORED
 from uzaleat.data import Documents, Tokenizer, evaluation_batches
 from uzaleat.errors import UzaleatError
-from uzaleat.plugins import LiveModel
+from uzaleat.plugins.live import LiveModel
 
 BATCH_TOKENS = 4096
 

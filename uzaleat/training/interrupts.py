@@ -6,14 +6,6 @@ from types import FrameType
 from typing import Self
 
 
-class Interrupted(KeyboardInterrupt):
-    """Training was stopped by a signal, and its state has been saved."""
-
-    def __init__(self, number: int) -> None:
-        super().__init__(signal.Signals(number).name)
-        self.signal = number
-
-
 class DeferredSignals:
     """Notes the first signal in `received`. A second one meets the usual handlers."""
 

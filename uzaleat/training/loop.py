@@ -8,19 +8,19 @@ import numpy as np
 
 from uzaleat.batch import Batch
 from uzaleat.data import TrainingBatches
-from uzaleat.errors import UzaleatError
+from uzaleat.errors import Interrupted, UzaleatError
 from uzaleat.generation import Completion
 from uzaleat.monitor import Monitor, Progress
-from uzaleat.options import SamplingOptions
-from uzaleat.plugins import LiveModel
+from uzaleat.options import SamplingOptions, TrainOptions, seconds_of
 from uzaleat.training.compute import peak_megabytes
-from uzaleat.training.datasets import HELD_TOKENS, TrainingData
+from uzaleat.training.datasets import HELD_TOKENS
 from uzaleat.training.evaluation import evaluate
-from uzaleat.training.interrupts import DeferredSignals, Interrupted
-from uzaleat.training.run import Run
+from uzaleat.training.interrupts import DeferredSignals
+from uzaleat.training.setup import Prepared
 
 LOSS_POINTS, VALIDATIONS, SAMPLES = 200, 10, 4  # in a run, spread evenly
-SAMPLE_TOKENS = 48
+SAMPLE_TOKENS = 50
+PLAIN_SAMPLE_EVERY = 50  # steps, as in the C++ uzaLEAT
 LOSS_MEMORY = 20  # steps over which the shown loss is smoothed
 SCORING_SPEEDUP = 3  # scoring a token beside training on it
 MOST_VALIDATION_SHARE = 0.05  # of the time
@@ -28,26 +28,37 @@ MOST_VALIDATION_SHARE = 0.05  # of the time
 
 class Loop:
     def __init__(
-        self, model: LiveModel, data: TrainingData, run: Run, monitor: Monitor, save: Callable[[], None], began: float
+        self, prepared: Prepared, options: TrainOptions, monitor: Monitor, save: Callable[[], None], began: float
     ) -> None:
-        self._model, self._data, self._run, self._monitor, self._save = model, data, run, monitor, save
-        recipe = run.recipe
+        self._model, self._data, self._run = prepared.model, prepared.data, prepared.stored.runs[-1]
+        self._options, self._monitor, self._save = options, monitor, save
+        model, recipe = self._model, self._run.recipe
         self._batches = TrainingBatches(
-            data.train, model.sizes.context, recipe.batch, recipe.seed, recipe.shuffle_buffer, run.position
+            self._data.train,
+            model.sizes.context,
+            recipe.batch,
+            recipe.seed,
+            recipe.shuffle_buffer,
+            self._run.position,
+            pack=model.takes_batches,
         )
-        self._last_batch: Batch | None = None
+        self._held_out = self._data.held_out if "model_score" in model.hooks else None
+        self._sample_every = options.sample_every
+        if options.sample_every is None and model.declares_nothing:
+            self._sample_every = PLAIN_SAMPLE_EVERY
         self._clock = began
         self._validation_seconds = 0.0
+        self._last_batch: Batch | None = None
 
-    def train(self, sample_every: int | None, save_every: float) -> None:
-        run = self._run
+    def train(self) -> None:
+        run, save_every = self._run, seconds_of(self._options.save_every, "save_every")
         run.setup_seconds += self._tick()
         saved_at, done = run.seconds, self._done()
         with DeferredSignals() as signals:
             while (done < 1 or not run.step) and not signals.received:
                 self._step(run.recipe.rate_at(run.step, done if done < 1 else 0))
                 before, done = done, self._done()
-                self._report(before, done, sample_every)
+                self._report(before, done)
                 if done < 1 and run.seconds - saved_at >= save_every:
                     self._checkpoint()
                     saved_at = run.seconds
@@ -56,7 +67,7 @@ class Loop:
                 run.finished = True
             self._checkpoint()
         if signals.received and not run.finished:
-            raise Interrupted(signals.received)
+            raise Interrupted(signals.received, saved=True)
 
     def _step(self, rate: float) -> None:
         run, batch = self._run, next(self._batches)
@@ -76,8 +87,8 @@ class Loop:
         run = self._run
         advice = f"use a lower --lr than {run.recipe.lr:g}" if run.step else "look for log(0) or 0 / 0 in the model"
         return UzaleatError(
-            f"the loss or its gradient is not a finite number at step {run.step + 1:,}, so training stopped and "
-            f"nothing more was saved; {advice}"
+            f"the loss of {self._model.source.name}, or its gradient, is not a finite number at step "
+            f"{run.step + 1:,}, so training stopped and nothing more was saved; {advice}"
         )
 
     def _tick(self) -> float:
@@ -93,13 +104,13 @@ class Loop:
             return (run.step if length.unit == "steps" else run.epochs) / length.amount
         if not run.step:
             return 0.0
-        held_out = self._data.held_out.tokens if self._data.held_out else 0
+        held_out = self._held_out.tokens if self._held_out else 0
         # Time is set aside for the last validation, and for a step that would end past the limit.
         ending = held_out / run.tokens_per_s / SCORING_SPEEDUP + run.step_seconds / run.step / 2
         available = length.amount - run.setup_seconds - min(ending, length.amount / 2)
         return (run.seconds - run.setup_seconds) / available if available > 0 else 1.0
 
-    def _report(self, before: float, done: float, sample_every: int | None) -> None:
+    def _report(self, before: float, done: float) -> None:
         def due(times: int) -> bool:
             return done < 1 and int(done * times) > int(before * times)
 
@@ -110,16 +121,17 @@ class Loop:
             run.losses.append({"step": run.step, "tokens": run.tokens, "seconds": run.seconds, **figures})
         if due(VALIDATIONS) and self._validation_seconds <= MOST_VALIDATION_SHARE * run.step_seconds:
             self._validate(HELD_TOKENS)
-        if due(SAMPLES) if sample_every is None else sample_every and run.step % sample_every == 0:
+        every = self._sample_every
+        if due(SAMPLES) if every is None else every and run.step % every == 0:
             self._sample()
         left = (run.seconds - run.setup_seconds) * max(0, 1 - done) / done
         val_loss = run.validations[-1]["loss"] if run.validations else None
-        info = self._model.metrics.custom_info
+        info = self._model.metrics.summary()
         self._monitor.progress(Progress(run.step, min(done, 1), run.loss, val_loss, run.tokens_per_s, left, info))
 
     def _validate(self, most_tokens: float) -> None:
-        if self._data.held_out:
-            result = evaluate(self._model, self._data.tokenizer, self._data.held_out, most_tokens)
+        if self._held_out:
+            result = evaluate(self._model, self._data.tokenizer, self._held_out, most_tokens)
             self._run.validations.append(
                 {"step": self._run.step, "loss": result.loss, "bits_per_byte": result.bits_per_byte}
             )
@@ -127,7 +139,13 @@ class Loop:
 
     def _sample(self) -> None:
         tokenizer, prompt = self._data.tokenizer, (self._data.held_out or self._data.train).sample_prompt()
-        options = SamplingOptions(max_tokens=SAMPLE_TOKENS, seed=self._run.recipe.seed)
+        asked, run = self._options, self._run
+        options = SamplingOptions(
+            max_tokens=SAMPLE_TOKENS if asked.max_tokens is None else asked.max_tokens,
+            temperature=asked.temperature,
+            top_p=asked.top_p,
+            seed=run.recipe.seed + run.step,
+        )
         text = Completion(self._model, tokenizer, prompt, options).finish().text
         shown = tokenizer.decode(prompt[-SAMPLE_TOKENS:])
         self._run.samples.append({"step": self._run.step, "prompt": shown, "text": text})
@@ -136,7 +154,7 @@ class Loop:
 
     def _checkpoint(self) -> None:
         # A step's loss is from before its update, which can leave weights that are finite and yet overflow in use.
-        if self._last_batch and not np.isfinite(self._model.losses(self._last_batch)).all():
+        if self._last_batch and self._model.engine and not np.isfinite(self._model.losses(self._last_batch)).all():
             raise self._diverged()
         self._tick()
         self._run.position = self._batches.position

@@ -35,13 +35,14 @@ class Recipe:
     beta2: float
     clip: float
     warmup: float  # a share of the run
-    micro_batch: int  # tokens
+    micro_batch: int  # tokens; 0 for a plugin with no forward pass
+    falls: bool  # else the rate stays as it is to the end
     precision: str = "fp32"
 
     def rate_at(self, step: int, done: float) -> float:
         """For the step after `step`, with the share `done` of the run behind it."""
         rising = done * (step + 1) / step / self.warmup if step and self.warmup else (0.01 if self.warmup else 1)
-        return self.lr * max(0, min(rising, 1, (1 - done) / (1 - STEADY_SHARE)))
+        return self.lr * max(0, min(rising, 1, (1 - done) / (1 - STEADY_SHARE) if self.falls else 1))
 
 
 @dataclass
@@ -77,7 +78,9 @@ class Run:
         """The flags of this run. One that has finished under a time gives its steps, so that it can be repeated."""
         recipe = self.recipe
         length = Length("steps", self.step) if self.finished and recipe.length.unit == "time" else recipe.length
-        rates = ["--lr", f"{recipe.lr:.12g}", "--weight-decay", f"{recipe.weight_decay:.12g}"]
+        rates = ["--lr", f"{recipe.lr:.12g}"]
+        if recipe.micro_batch:  # the optimiser is the host's
+            rates += ["--weight-decay", f"{recipe.weight_decay:.12g}"]
         return [*self.flags, "--batch", str(recipe.batch), *rates, "--seed", str(recipe.seed), *length.flags]
 
     @property

@@ -1,25 +1,28 @@
 """Makes a model and its run ready: afresh, from an unfinished run, or from the weights of a finished one."""
 
 import shlex
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from uzaleat.checkpoint import Checkpoint
-from uzaleat.data import Source
+from uzaleat.data import Source, Tokenizer
 from uzaleat.engine import OptimizerSettings
+from uzaleat.errors import UzaleatError
 from uzaleat.graph.plan import Backend
 from uzaleat.monitor import Monitor
 from uzaleat.options import DataOptions, Setting, TrainOptions, flag
-from uzaleat.plugins import LiveModel, PluginSource, Sizes
-from uzaleat.training import sizing
-from uzaleat.training.compute import check_fits_memory, measure_flops
-from uzaleat.training.datasets import TrainingData, load_training_data
-from uzaleat.training.run import Recipe, Run
+from uzaleat.plugins.extensions import missing_extensions
+from uzaleat.plugins.live import LiveModel
+from uzaleat.plugins.sizes import Sizes
+from uzaleat.plugins.source import PluginSource
+from uzaleat.training import recipes, sizing
+from uzaleat.training.agreement import check_agrees
+from uzaleat.training.compute import check_fits_memory
+from uzaleat.training.datasets import TrainingData, held_out_file, load_training_data
+from uzaleat.training.foreign import is_foreign, keep_original, open_foreign
+from uzaleat.training.run import Run
 from uzaleat.training.stored import StoredModel, load_tensors
-
-DEFAULT_SEED = 0
-DEFAULT_SHUFFLE_BUFFER = 10_000
-RATE_AT_64 = 0.003  # for a model that declares none; wider ones get less
 
 
 @dataclass(frozen=True)
@@ -29,65 +32,88 @@ class Prepared:
     data: TrainingData
 
 
-def default_rate(model: LiveModel) -> float:
-    return float(f"{model.defaults.get('lr', RATE_AT_64 * min(1, 64 / model.sizes.hidden) ** 0.5):.3g}")
-
-
-def optimizer_settings(model: LiveModel) -> OptimizerSettings:
-    declared = model.defaults
-    return OptimizerSettings(**{name: declared[name] for name in vars(OptimizerSettings()) if name in declared})
-
-
 class Setup:
-    def __init__(self, source: Source, options: TrainOptions, backend: Backend, monitor: Monitor) -> None:
+    """What must be undone when the run ends goes on `stack`."""
+
+    def __init__(
+        self, source: Source, options: TrainOptions, backend: Backend, monitor: Monitor, stack: ExitStack
+    ) -> None:
         self._source, self._options, self._backend, self._monitor = source, options, backend, monitor
+        self._stack = stack
 
     def prepare(self) -> Prepared:
         path = Path(self._options.model)
-        prepared = self._from_file(Checkpoint(path)) if path.exists() and path.stat().st_size else self._afresh()
-        run, engine = prepared.stored.runs[-1], prepared.model.engine
+        if not path.exists() or not path.stat().st_size:
+            prepared = self._afresh()
+        else:
+            prepared = (
+                self._from_foreign(path) if is_foreign(path, self._options) else self._from_file(Checkpoint(path))
+            )
+        model, run = prepared.model, prepared.stored.runs[-1]
         recipe = run.recipe
-        engine.optimizer_settings = OptimizerSettings(recipe.beta1, recipe.beta2, recipe.weight_decay, recipe.clip)
-        engine.step, engine.micro_batch = run.step, recipe.micro_batch
-        prepared.model.hooks.model_seed(seed=recipe.seed)
+        if engine := model.engine:
+            engine.optimizer_settings = OptimizerSettings(recipe.beta1, recipe.beta2, recipe.weight_decay, recipe.clip)
+            engine.seed, engine.step, engine.micro_batch = recipe.seed, run.step, recipe.micro_batch
+        if "model_load_holdout" in model.hooks and prepared.data.held_out:
+            held_out = self._stack.enter_context(held_out_file(prepared.data))
+            model.hooks.call("model_load_holdout", path=str(held_out))
         prepared.stored.knows_turns |= prepared.data.train.dialogue_share > 0
         run.device = self._backend.name
         self._announce(prepared)
         return prepared
 
+    def _load_data(self, model: LiveModel, tokenizer: Tokenizer | None, vocab: int) -> TrainingData:
+        """Nothing is held out from a plugin that could do nothing with it."""
+        validates = model.is_forward_pass or bool(model.hooks.own & {"model_score", "model_load_holdout"})
+        if self._options.weight_decay and not model.is_forward_pass:
+            raise UzaleatError(f"--weight-decay is for the host's optimiser, and {model.source.name} has its own")
+        return load_training_data(self._source, self._options, tokenizer, vocab, validates, self._monitor)
+
     def _afresh(self) -> Prepared:
         options = self._options
-        model = LiveModel(PluginSource.chosen_by(options), self._monitor.note)
+        source = PluginSource.chosen_by(options)
+        model = self._stack.enter_context(LiveModel(source, self._backend, self._monitor.note, options.threads))
         model.configure(sizing.fixed_sizes(options, {}), options.settings)
-        fixed = sizing.fixed_sizes(options, model.defaults)
+        fixed = sizing.fixed_sizes(options, recipes.defaults_of(model))
         vocab = fixed.get("vocab") or sizing.choose_vocab(self._source.size())
-        data = load_training_data(self._source, options, None, vocab, self._monitor)
-        budget = self._budget(data, model)
+        data = self._load_data(model, None, vocab)
+        budget = recipes.budget_for(model, data.train, options)
         sizes = budget.choose_sizes({**fixed, "vocab": data.tokenizer.vocab_size})
 
         settings: dict[str, Setting] = dict(options.settings)
         if (most := model.defaults.get("most_dropout")) and "dropout" in model.settings:
             settings.setdefault("dropout", min(sizing.regularisation(budget, sizes)[0], most))
-        model.start(sizes, settings, DEFAULT_SEED if options.seed is None else options.seed, self._backend)
-        check_fits_memory(model.engine.parameters)
-        model.engine.initialize()
-        stored = StoredModel(model.source, sizes, model.settings, model.engine.parameters, data.tokenizer)
+        model.start(sizes, settings, recipes.seed_of(options))
+        if model.engine:
+            check_fits_memory(model.engine.parameters, self._backend)
+            model.engine.initialize()
+        stored = StoredModel(source, sizes, model.settings, model.parameters, data.tokenizer)
         self._add_run(stored, model, data, budget, vocab if options.tokenizer is None else options.vocab)
         return Prepared(stored, model, data)
 
     def _from_file(self, file: Checkpoint) -> Prepared:
         options, stored = self._options, StoredModel.read(file)
-        stored.check_agrees(options, file)
-        data = load_training_data(self._source, options, stored.tokenizer, stored.sizes.vocab, self._monitor)
-        check_fits_memory(stored.parameters)
-        model = stored.start(file, self._backend, self._monitor.note)
+        check_agrees(stored, options, file.path)
+        check_fits_memory(stored.parameters or 0, self._backend)
+        model = self._stack.enter_context(stored.start(file, options, self._backend, self._monitor))
+        data = self._load_data(model, stored.tokenizer, stored.sizes.vocab)
         if reason := self._why_not_resume(stored.runs[-1], data):
             self._monitor.note(f"{file.path} {reason}, so a new run goes on from its weights.")
-            self._add_run(stored, model, data, self._budget(data, model), None)
+            self._add_run(stored, model, data, recipes.budget_for(model, data.train, options), None)
         else:
-            load_tensors(file, model.engine.optimizer_state())
+            if model.engine:
+                load_tensors(file, model.engine.optimizer_state())
             self._monitor.note(f"Resuming {file.path} after step {stored.runs[-1].step:,}.")
             self._apply_changes(stored.runs[-1])
+        return Prepared(stored, model, data)
+
+    def _from_foreign(self, path: Path) -> Prepared:
+        stored, model = open_foreign(path, self._options, self._backend, self._monitor)
+        self._stack.enter_context(model)
+        data = self._load_data(model, stored.tokenizer, stored.sizes.vocab)
+        self._monitor.note(f"{path} is in its plugin's own format, and stays so; a new run goes on from its weights.")
+        keep_original(path, self._monitor)
+        self._add_run(stored, model, data, recipes.budget_for(model, data.train, self._options), None)
         return Prepared(stored, model, data)
 
     def _why_not_resume(self, run: Run, data: TrainingData) -> str | None:
@@ -111,50 +137,31 @@ class Setup:
             )
             run.recipe = replace(run.recipe, length=length)
 
-    def _budget(self, data: TrainingData, model: LiveModel) -> sizing.Budget:
-        length = sizing.asked_length(self._options)
-        flops = measure_flops(self._backend) if length is None or length.unit == "time" else 0.0
-        return sizing.Budget(data.train, length, self._options.batch or model.defaults.get("batch"), flops)
-
     def _add_run(
         self, stored: StoredModel, model: LiveModel, data: TrainingData, budget: sizing.Budget, vocab: int | None
     ) -> None:
-        options, sizes, declared = self._options, stored.sizes, optimizer_settings(model)
-        batch = budget.batch_for(sizes)
-        weight_decay = model.defaults.get("weight_decay", sizing.regularisation(budget, sizes)[1])
-        recipe = Recipe(
-            length=budget.length_for(sizes),
-            batch=batch,
-            lr=options.lr or default_rate(model),
-            weight_decay=weight_decay if options.weight_decay is None else options.weight_decay,
-            seed=DEFAULT_SEED if options.seed is None else options.seed,
-            shuffle_buffer=options.shuffle_buffer or DEFAULT_SHUFFLE_BUFFER,
-            beta1=declared.beta1,
-            beta2=declared.beta2,
-            clip=declared.clip,
-            warmup=model.defaults.get("warmup", 0),
-            micro_batch=min(model.engine.micro_batch, batch * sizes.context),
-        )
-        stored.runs.append(Run(recipe, self._data_flags() + _model_flags(stored, vocab), data.fingerprint))
+        flags = self._data_flags() + _model_flags(stored, vocab)
+        stored.runs.append(Run(recipes.choose_recipe(model, budget, self._options), flags, data.fingerprint))
 
     def _data_flags(self) -> list[str]:
         flags = [part for path in self._source.paths for part in ("--data", path)]
         for name in (*vars(DataOptions()), "holdout", "tokenizer", "shuffle_buffer"):
-            if value := getattr(self._options, name):
+            if value := getattr(self._source, name, None) or getattr(self._options, name):
                 flags += [flag(name)] if value is True else [flag(name), str(value)]
         return flags
 
     def _announce(self, prepared: Prepared) -> None:
         monitor, stored, data = self._monitor, prepared.stored, prepared.data
-        held = (
-            f"{data.held_out.tokens:,} held out" if data.held_out else "too few to hold any out, so validation is off"
-        )
+        held = f"{data.held_out.tokens:,} held out" if data.held_out else "none held out, so validation is off"
         monitor.note(f"Data: {data.train.tokens:,} tokens, {held}.")
-        monitor.note(f"Model: {stored.source.name}, {stored.parameters:,} parameters, on {self._backend.name}.")
+        size = f", {stored.parameters:,} parameters, on {self._backend.name}" if stored.parameters else ""
+        monitor.note(f"Model: {stored.source.name}{size}.")
         monitor.note(f"Choices: {shlex.join(stored.runs[-1].choices)}")
+        for hook, cost in missing_extensions(prepared.model.hooks, in_training=True).items():
+            monitor.note(f"It has no {hook}, so {cost}.")
         if cut := data.train.cut_dialogues(stored.sizes.context):
             monitor.note(f"{cut:,} of {len(data.train):,} records are longer than the context, and are read in parts.")
-        if data.train.tokens < sizing.LANGUAGE_TOKENS and not stored.step:
+        if data.train.tokens < sizing.LANGUAGE_TOKENS and not stored.step and not stored.tokenizer.bare:
             monitor.warning(
                 "this is too little data to learn a language from: the model will copy its look, and may recite it"
             )

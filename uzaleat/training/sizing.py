@@ -10,7 +10,7 @@ from typing import Any
 
 from uzaleat.data import Documents
 from uzaleat.options import ModelOptions, TrainOptions, seconds_of
-from uzaleat.plugins import Sizes
+from uzaleat.plugins.sizes import Sizes
 from uzaleat.training.run import Length
 
 LADDER = [(64, 2), (64, 3), (96, 3), (128, 4), (192, 4), (256, 4), (256, 6), (384, 6), (512, 8), (768, 12)]

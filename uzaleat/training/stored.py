@@ -1,9 +1,8 @@
 """A trained model as its file holds it."""
 
+import contextlib
 import json
-from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
-from itertools import pairwise
 
 import numpy as np
 
@@ -11,8 +10,13 @@ from uzaleat.checkpoint import Checkpoint, CheckpointWriter
 from uzaleat.data import Tokenizer
 from uzaleat.errors import OptionError, UzaleatError
 from uzaleat.graph.plan import Backend, Buffer
-from uzaleat.options import ModelOptions, Setting, flag
-from uzaleat.plugins import LiveModel, PluginSource, Sizes
+from uzaleat.graph.tensor import Array
+from uzaleat.monitor import Monitor
+from uzaleat.options import LoadOptions, ModelOptions, Setting
+from uzaleat.plugins.live import LiveModel
+from uzaleat.plugins.saved_state import load_files, saved_files
+from uzaleat.plugins.sizes import Sizes
+from uzaleat.plugins.source import PluginSource
 from uzaleat.training.run import Run
 
 
@@ -23,10 +27,11 @@ class StoredModel:
     source: PluginSource
     sizes: Sizes
     settings: dict[str, Setting]
-    parameters: int
+    parameters: int | None
     tokenizer: Tokenizer
     knows_turns: bool = False  # it has learned from dialogues
     runs: list[Run] = field(default_factory=list)  # the last is the current one
+    plugin_files: list[str] | None = None  # what a plugin with its own model_save wrote
 
     @property
     def step(self) -> int:
@@ -39,13 +44,14 @@ class StoredModel:
             sizes = Sizes(**facts["sizes"])
             ModelOptions(**facts["sizes"])  # checks their ranges
             stored = cls(
-                PluginSource(**facts["plugin"]),
+                PluginSource.from_dict(facts["plugin"]),
                 sizes,
                 dict(facts["settings"]),
-                int(facts["parameters"]),
+                None if facts["parameters"] is None else int(facts["parameters"]),
                 Tokenizer.from_dict(json.loads(file.tensor("tokenizer", "uint8").tobytes())),
                 bool(facts["knows_turns"]),
                 [Run.from_dict(run) for run in facts["runs"]],
+                None if facts["plugin_files"] is None else list(map(str, facts["plugin_files"])),
             )
         except (KeyError, TypeError, ValueError, OptionError) as error:
             raise file.damaged(f"its header is not as expected ({error!r})") from error
@@ -53,66 +59,62 @@ class StoredModel:
             raise file.damaged("its tokenizer has more tokens than its model")
         return stored
 
-    def start(self, file: Checkpoint, backend: Backend, output: Callable[[str], None]) -> LiveModel:
+    def start(self, file: Checkpoint, options: LoadOptions, backend: Backend, monitor: Monitor) -> LiveModel:
         """The model, running, with its weights."""
-        model = LiveModel(self.source, output)
-        model.start(self.sizes, self.settings, self.runs[-1].recipe.seed if self.runs else 0, backend)
-        if model.engine.parameters != self.parameters:
-            raise file.damaged(f"its source declares {model.engine.parameters:,} parameters, not {self.parameters:,}")
-        load_tensors(file, model.engine.weights())
+        source = self.source.found(options, file.path)
+        if (source.name, source.version) != (self.source.name, self.source.version):
+            monitor.warning(f"{file.path} was made with {_title(self.source)}, and now runs on {_title(source)}")
+        model = LiveModel(source, backend, monitor.note, options.threads)
+        model.start(self.sizes, self.settings, self.runs[-1].recipe.seed if self.runs else 0)
+        if model.parameters != self.parameters:
+            now, then = (f"{count:,}" if count else "no" for count in (model.parameters, self.parameters))
+            if source.gutr:
+                raise file.damaged(f"its source declares {now} parameters, not {then}")
+            raise UzaleatError(
+                f"{source.name} declares {now} parameters, and {file.path} holds {then}; has it changed?"
+            )
+        if model.engine:
+            load_tensors(file, model.engine.weights())
+        if self.plugin_files:
+            load_files(model.hooks, self.plugin_files, lambda name: file.tensor(f"plugin.{name}", "uint8"))
+        elif self.plugin_files is not None:
+            monitor.warning(f"{file.path} holds no weights, since model_save wrote none; the model starts afresh")
+        self.source = source
         return model
 
-    def write(self, writer: CheckpointWriter, model: LiveModel) -> None:
+    def write(self, writer: CheckpointWriter, model: LiveModel) -> bool:
+        """Whether there were any weights to write."""
+        tensors = self._engine_tensors(model)
+        tensors["tokenizer"] = np.frombuffer(json.dumps(self.tokenizer.to_dict()).encode(), np.uint8)
+        saves_itself = "model_save" in model.hooks.own
+        with contextlib.ExitStack() as stack:
+            files = stack.enter_context(saved_files(model.hooks, writer.drafts)) if saves_itself else {}
+            self.plugin_files = list(files) if saves_itself else None
+            facts = {
+                "plugin": self.source.to_dict(),
+                "sizes": asdict(self.sizes),
+                "settings": self.settings,
+                "parameters": self.parameters,
+                "knows_turns": self.knows_turns,
+                "runs": [asdict(run) for run in self.runs],
+                "plugin_files": self.plugin_files,
+            }
+            writer.write(facts, tensors | {f"plugin.{name}": content for name, content in files.items()})
+        return bool(model.engine or self.plugin_files)
+
+    def _engine_tensors(self, model: LiveModel) -> dict[str, Array]:
         """A finished run is never resumed, so its optimiser state, two thirds of the file, is left out."""
+        if not model.engine:
+            return {}
         buffers = model.engine.weights() | ({} if self.runs[-1].finished else model.engine.optimizer_state())
         tensors = {name: buffer.read() for name, buffer in buffers.items()}
         if not all(np.isfinite(values.sum(dtype=np.float64)) for values in tensors.values()):
             raise UzaleatError("the weights are no longer finite numbers, so they were not saved; use a lower --lr")
-        tensors["tokenizer"] = np.frombuffer(json.dumps(self.tokenizer.to_dict()).encode(), np.uint8)
-        facts = {
-            "plugin": asdict(self.source),
-            "sizes": asdict(self.sizes),
-            "settings": self.settings,
-            "parameters": self.parameters,
-            "knows_turns": self.knows_turns,
-            "runs": [asdict(run) for run in self.runs],
-        }
-        writer.write(facts, tensors)
-
-    def check_agrees(self, options: ModelOptions, file: Checkpoint) -> None:
-        """Refuses options that describe another model."""
-
-        def refuse(asked: str, stored: str) -> UzaleatError:
-            return UzaleatError(f"{asked}, but {file.path} {stored}; to train another model, name a new --model")
-
-        if options.arch and options.arch not in (self.source.name, f"{self.source.pack}:{self.source.name}"):
-            raise refuse(f"--arch is {options.arch}", f"holds a {self.source.name}")
-        if options.plugin and PluginSource.chosen_by(options).gutr.splitlines() != self.source.gutr.splitlines():
-            raise refuse(f"--plugin is {options.plugin}", f"was made from another text ({self.source.filename})")
-        for name, size in vars(self.sizes).items():
-            asked = getattr(options, name)
-            if asked not in (None, size) and not (name == "vocab" and asked > size and self._was_asked_for(asked)):
-                raise refuse(f"{flag(name)} is {asked}", f"has {size}")
-        for name, value in options.settings.items():
-            if name not in self.settings:
-                known = ", ".join(self.settings) or "none at all"
-                raise UzaleatError(f"{self.source.name} has no setting {name!r}; it has {known}")
-            if _plain(value) != _plain(self.settings[name]):
-                raise refuse(f"--set gives {name}={value}", f"has {name}={self.settings[name]}")
-
-    def _was_asked_for(self, vocab: int) -> bool:
-        """Whether the first run had this --vocab, which its data was too small to fill."""
-        flags = self.runs[0].flags if self.runs else []
-        return ("--vocab", str(vocab)) in pairwise(flags)
+        return tensors
 
 
-def _plain(value: Setting) -> float | str:
-    """A setting as it compares, whether it was typed or stored."""
-    text = str(value).strip().lower()
-    try:
-        return float({"true": 1, "yes": 1, "on": 1, "false": 0, "no": 0, "off": 0}.get(text, text))
-    except ValueError:
-        return str(value)
+def _title(source: PluginSource) -> str:
+    return f"{source.pack} {source.version}" if source.pack else source.name
 
 
 def load_tensors(file: Checkpoint, buffers: dict[str, Buffer]) -> None:

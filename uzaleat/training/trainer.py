@@ -1,13 +1,14 @@
 """From data to a model file."""
 
 import time
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from uzaleat.checkpoint import CheckpointWriter
 from uzaleat.monitor import Monitor
-from uzaleat.options import TrainOptions, seconds_of
+from uzaleat.options import TrainOptions
 from uzaleat.training.compute import open_backend
 from uzaleat.training.datasets import Paths, source_of
 from uzaleat.training.loop import Loop
@@ -25,7 +26,7 @@ class TrainResult:
     val_bits_per_byte: float | None
     tokens_per_s: float
     seconds: float
-    parameters: int
+    parameters: int | None  # a plugin that keeps its own weights does not tell
     device: str
     gpu_calls: int
     cpu_fallbacks: int
@@ -42,11 +43,15 @@ def train(data: Paths, *, monitor: Monitor | None = None, began: float | None = 
     asked, monitor = TrainOptions.of(options), monitor or Monitor()
     source = source_of(data, asked)
     source.find()  # a missing file is named before anything is made
-    with CheckpointWriter(Path(asked.model)) as writer:
-        prepared = Setup(source, asked, open_backend(asked), monitor).prepare()
+    with CheckpointWriter(Path(asked.model)) as writer, ExitStack() as stack:
+        prepared = Setup(source, asked, open_backend(asked, monitor), monitor, stack).prepare()
         stored, model, run = prepared.stored, prepared.model, prepared.stored.runs[-1]
-        loop = Loop(model, prepared.data, run, monitor, lambda: stored.write(writer, model), began)
-        loop.train(asked.sample_every, seconds_of(asked.save_every, "save_every"))
+
+        def save() -> None:
+            if not stored.write(writer, model):
+                monitor.warning(f"model_save of {model.source.name} wrote nothing, so no weights are saved")
+
+        Loop(prepared, asked, monitor, save, began).train()
     validation = run.validations[-1] if run.validations else {}
     return TrainResult(
         steps=run.step,

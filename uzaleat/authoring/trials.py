@@ -1,0 +1,187 @@
+"""The trials of `uzaleat check`. This is the child process: it logs each result at once, since it may not survive."""
+
+import json
+import math
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from uzaleat.batch import Batch
+from uzaleat.errors import UzaleatError
+from uzaleat.monitor import Monitor
+from uzaleat.options import LoadOptions
+from uzaleat.plugins.extensions import missing_extensions
+from uzaleat.plugins.live import LiveModel
+from uzaleat.plugins.plain import generate_at_once
+from uzaleat.plugins.saved_state import load_files, saved_files
+from uzaleat.plugins.sizes import Sizes
+from uzaleat.plugins.source import PluginSource, language_of
+from uzaleat.training.compute import open_backend
+from uzaleat.training.recipes import default_rate, optimizer_settings
+
+SIZES = Sizes(hidden=64, layers=2, vocab=320, context=32)
+PATTERN = np.array([104, 300, 101, 7, 108, 111, 32, 119, 275, 114, 100], np.int32)
+ROWS = 4
+MOST_STEPS, MOST_LEARNING_SECONDS = 300, 30
+CLEAR_FALL, LEAST_FALL = 0.5, 0.02  # as shares of the first loss
+
+
+class UntriedError(Exception):
+    """The plugin lacks what this trial needs, which is no fault."""
+
+
+def _batch(step: int) -> Batch:
+    rows = np.array([np.resize(np.roll(PATTERN, -step - 3 * row), SIZES.context + 1) for row in range(ROWS)])
+    return Batch(rows[:, :-1].flatten(), rows[:, 1:].flatten(), np.arange(ROWS + 1, dtype=np.int32) * SIZES.context)
+
+
+def _write(model: LiveModel, prompt: int, max_tokens: int, temperature: float = 0) -> list[int]:
+    model.reader.forget()
+    return generate_at_once(model.hooks, np.resize(PATTERN, prompt).tolist(), max_tokens, temperature, 0.9, SIZES.vocab)
+
+
+class Trials:
+    """Each gives what it saw, or raises UzaleatError."""
+
+    def __init__(self, options: LoadOptions, log: Callable[..., None]) -> None:
+        self._options, self._log = options, log
+
+    def _opened(self) -> LiveModel:
+        return LiveModel(self._source, self._backend, lambda line: None, self._options.threads)
+
+    def _started(self, seed: int, model: LiveModel | None = None) -> LiveModel:
+        model = model or self._opened()
+        declared = {name: size for name, size in model.defaults.items() if name in ("hidden", "layers")}
+        model.start(replace(SIZES, **declared), {}, seed)
+        if model.engine:
+            model.engine.initialize()
+            model.engine.optimizer_settings = optimizer_settings(model)
+        return model
+
+    def _step(self, model: LiveModel, step: int) -> float:
+        if not math.isfinite(loss := model.train(_batch(step), default_rate(model))):
+            raise UzaleatError(
+                f"the plugin {model.source.name} gave a loss that is not finite ({loss}) at step {step + 1}"
+            )
+        return loss
+
+    def loading(self) -> str:
+        self._source = PluginSource.chosen_by(self._options)
+        self._backend = open_backend(self._options, Monitor())
+        self._model = self._opened()
+        self._log(hooks=sorted(self._model.hooks.own))
+        form = "a forward pass" if self._model.is_forward_pass else "the five required functions"
+        version = self._model.hooks.call("model_abi_version")
+        return f"a {self._source.language} plugin with {form}" + (f", for ABI version {version}" if version else "")
+
+    def starting(self) -> str:
+        model = self._started(0, self._model)
+        weights = {weight.name: weight.shape for weight in model.engine.trace.weights} if model.engine else {}
+        self._log(missing=missing_extensions(model.hooks), weights=weights)
+        sizes = ", ".join(f"{name} {getattr(model.sizes, name)}" for name in ("hidden", "layers", "context", "vocab"))
+        return sizes + (f": {model.parameters:,} parameters" if model.parameters else "")
+
+    def learning(self) -> str:
+        until, losses = time.monotonic() + MOST_LEARNING_SECONDS, [self._step(self._model, 0)]
+        while len(losses) < MOST_STEPS and time.monotonic() < until and losses[-1] >= (1 - CLEAR_FALL) * losses[0]:
+            losses.append(self._step(self._model, len(losses)))
+        course = (
+            f"from {losses[0]:.3f} to {losses[-1]:.3f} in {len(losses)} steps at rate {default_rate(self._model):g}"
+        )
+        if not losses[-1] < (1 - LEAST_FALL) * losses[0]:
+            raise UzaleatError(f"the loss did not fall on a repeating pattern: it went {course}")
+        return f"the loss fell {course}"
+
+    def generating(self) -> str:
+        context = SIZES.context
+        cases = [(1, 1, 0.0), (3, 7, 0.8), (context, 5, 1.0), (5, 3 * context, 0.8)]
+        if not sum(len(_write(self._model, *case)) for case in cases):
+            raise UzaleatError("model_generate never wrote a token")
+        return "it keeps to max_tokens and to the vocabulary, also past the context"
+
+    def _outputs(self, model: LiveModel) -> tuple[list[int], list[float]]:
+        model.seed(0)
+        return _write(model, 4, 16), model.losses(_batch(0)).tolist() if "model_score" in model.hooks else []
+
+    def saving(self) -> str:
+        with self._started(1) as other, saved_files(self._model.hooks, None) as files:
+            if not files:
+                raise UzaleatError("model_save wrote nothing, so all that the model learns is lost")
+            load_files(other.hooks, list(files), files.__getitem__)
+            if self._outputs(other) != self._outputs(self._model):
+                raise UzaleatError("after model_save and model_load, a new model gives other tokens or losses")
+            return f"a new model that loads its {sum(map(len, files.values())):,} bytes gives the same output"
+
+    def seeding(self) -> str:
+        if "model_seed" not in self._model.hooks:
+            raise UntriedError("it takes no seed")
+
+        def run() -> object:
+            with self._started(7) as model:
+                losses = [self._step(model, step) for step in range(3)]
+                model.seed(7)
+                return losses, _write(model, 4, 16, temperature=1)
+
+        if run() != run():
+            raise UzaleatError("two runs with one seed gave other losses or samples")
+        return "one seed gives the same losses and samples twice"
+
+    def scoring(self) -> str:
+        if "model_score" not in self._model.hooks:
+            raise UntriedError("it has no model_score")
+        first, second = (self._model.losses(_batch(0)) for _ in range(2))
+        if not np.isfinite(first).all() or (first < 0).any() or not first.any():
+            raise UzaleatError("model_score must write each token's loss, a finite number that is not negative")
+        if not np.array_equal(first, second):
+            raise UzaleatError("model_score gave other losses when it was asked again; it must learn nothing")
+        return "the same losses twice"
+
+    def decoding(self) -> str:
+        if "model_logits" not in self._model.hooks:
+            raise UntriedError("it has no model_logits")
+        reader, tokens = self._model.reader, np.resize(PATTERN, SIZES.context).tolist()
+        reader.forget()
+        stepwise = [reader.logits_after(tokens[: count + 1]) for count in range(len(tokens))][-1]
+        reader.forget()
+        if not np.allclose(stepwise, reader.logits_after(tokens), rtol=1e-3, atol=1e-3):
+            raise UzaleatError("model_logits gives other logits token by token than for the whole prompt")
+        return "token by token, it gives the logits of the whole prompt"
+
+    def ending(self) -> str:
+        if "model_cleanup" not in self._model.hooks:
+            raise UntriedError("it has no model_cleanup")
+        self._model.close()
+        return "model_cleanup returned"
+
+
+NEEDED = ["loading", "starting"]  # by all that follow
+OTHERS = ["learning", "generating", "saving", "seeding", "scoring", "decoding", "ending"]
+
+
+def main(target: str, compute: dict[str, Any], log_file: Path) -> None:
+    def log(**entry: object) -> None:
+        with log_file.open("a") as file:
+            print(json.dumps(entry), file=file)
+
+    which = "plugin" if language_of(target) or Path(target).is_file() else "arch"
+    trials = Trials(LoadOptions.of({**compute, which: target}), log)
+    for name in NEEDED + OTHERS:
+        log(running=name)
+        try:
+            log(finding=[name, True, getattr(trials, name)()])
+        except UntriedError as reason:
+            log(finding=[name, None, str(reason)])
+        except UzaleatError as error:
+            log(finding=[name, False, str(error)])
+            if name in NEEDED:
+                break
+    log(running=None)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], json.loads(sys.argv[2]), Path(sys.argv[3]))

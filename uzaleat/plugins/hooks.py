@@ -1,0 +1,108 @@
+"""One plugin's hooks, behind its own plugin manager. Every call that the host makes passes through here."""
+
+import difflib
+import inspect
+from types import SimpleNamespace
+from typing import Any
+
+import pluggy
+
+from uzaleat.gutr import GutrError
+from uzaleat.plugins import hookspecs
+from uzaleat.plugins.faults import PluginError, blame
+
+ABI_VERSION = 1
+REQUIRED = ("model_init", "model_train_step", "model_generate", "model_save", "model_load")
+HOOKS = [name for name in vars(hookspecs) if name.startswith("model_")]
+
+# The engine's hook would bypass the plugin's own.
+_REPLACED_BY = {"model_train_batch": "model_train_step", "model_logits": "model_generate"}
+
+
+def _implementations(plugin: object) -> dict[str, Any]:
+    """Its functions that are named as hooks are. They need no decorator."""
+    members = {name: getattr(plugin, name) for name in dir(plugin) if name.startswith("model_")}
+    return {name: member for name, member in members.items() if inspect.isroutine(member)}
+
+
+class _Manager(pluggy.PluginManager):
+    def parse_hookimpl_opts(self, plugin: object, name: str) -> Any:
+        return {} if name.startswith("model_") else None
+
+
+class Hooks:
+    def __init__(self, plugin: object, name: str) -> None:
+        self.name = name
+        self._manager = _Manager(hookspecs.PROJECT)
+        self._manager.add_hookspecs(hookspecs)
+        implementations = _implementations(plugin)
+        self.own = frozenset(implementations)
+        self._present = set(self.own)
+        self._register(implementations)
+        self._check_version()
+        if "model_forward" not in self.own and (missing := [hook for hook in REQUIRED if hook not in self.own]):
+            raise PluginError(
+                name,
+                "as it loaded",
+                f"lacks {', '.join(missing)}. A plugin needs all five required functions, or else model_forward; "
+                'in C++ they must be declared extern "C"',
+            )
+
+    def __contains__(self, hook: str) -> bool:
+        return hook in self._present
+
+    def _register(self, implementations: dict[str, Any]) -> None:
+        try:
+            self._manager.register(SimpleNamespace(**implementations))
+            self._manager.check_pending()
+        except pluggy.PluginValidationError as error:
+            raise PluginError(self.name, "as it loaded", _what_is_misspelt(implementations) or str(error)) from error
+
+    def _check_version(self) -> None:
+        if "model_abi_version" in self.own:
+            version = self._call("model_abi_version", {})
+            if not isinstance(version, int) or not 1 <= version <= ABI_VERSION:
+                advice = "upgrade uzaLEAT" if isinstance(version, int) and version > 0 else "it should give 1"
+                what = f"asks for ABI version {version}, and this host knows up to {ABI_VERSION}; {advice}"
+                raise PluginError(self.name, "in model_abi_version", what)
+
+    def supply(self, fallback: object) -> None:
+        """Takes from `fallback` the hooks that the plugin lacks."""
+        wanted = {
+            name: member
+            for name, member in _implementations(fallback).items()
+            if name not in self.own and _REPLACED_BY.get(name) not in self.own
+        }
+        self._register(wanted)
+        self._present.update(wanted)
+
+    def call(self, hook: str, **arguments: object) -> Any:
+        """None if there is no such hook."""
+        result = self._call(hook, arguments)
+        if "model_last_error" in self.own and hook in self.own and (text := self._call("model_last_error", {})):
+            raise PluginError(self.name, f"in {hook}", f"failed: {text}")
+        return result
+
+    def _call(self, hook: str, arguments: dict[str, object]) -> Any:
+        try:
+            return getattr(self._manager.hook, hook)(**arguments)
+        except GutrError:  # it names its file and line
+            raise
+        except (Exception, SystemExit) as error:
+            if hook not in self.own:
+                raise
+            raise blame(self.name, f"in {hook}", error) from error
+
+
+def _what_is_misspelt(implementations: dict[str, Any]) -> str | None:
+    def nearest(name: str, choices: list[str]) -> str:
+        return "".join(f"; did you mean {near}?" for near in difflib.get_close_matches(name, choices, 1))
+
+    for name, function in implementations.items():
+        if name not in HOOKS:
+            return f"has {name}, which is no hook{nearest(name, HOOKS)}"
+        known = list(inspect.signature(getattr(hookspecs, name)).parameters)
+        for argument in inspect.signature(function).parameters:
+            if argument not in known:
+                return f"gives {name} the argument {argument}; it can take only: {', '.join(known) or 'nothing'}"
+    return None

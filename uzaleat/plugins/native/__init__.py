@@ -1,0 +1,1 @@
+"""Plugins that are shared libraries with the C ABI of sdk/include/uzaleat.h."""

@@ -1,0 +1,73 @@
+"""A plugin's shared library: loading it, and calling it under guard."""
+
+import contextlib
+import os
+import shutil
+import tempfile
+from collections.abc import Callable
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+from uzaleat.errors import UzaleatError
+from uzaleat.plugins.native.abi import FUNCTIONS, ffi
+
+ffi.cdef("extern const char *uz_running; void uz_guard(void); void omp_set_num_threads(int);")
+_guard: Any = ffi.dlopen(str(files("uzaleat.plugins.native") / "libguard.so"))
+_guard.uz_guard()
+
+# Libraries are never unloaded, since threads that they started may still be in their code.
+_loaded: list[tuple[Path, Any]] = []
+
+
+def _why_not(path: Path, error: OSError) -> UzaleatError:
+    reason = str(error).partition("': ")[2].partition(".  Additionally")[0].rpartition(f"{path.name}: ")[2] or error
+    advice = ""
+    if "undefined symbol" in str(error):
+        advice = "; link the library that defines it"
+        if "vulkan" in str(reason).lower() or "uzaleat" in str(reason).lower():
+            advice = "; the C++ uzaLEAT's classes do not exist here; use the host table of uzaleat.h"
+    return UzaleatError(f"cannot load the plugin {path}: {reason}{advice}")
+
+
+class Library:
+    """`functions` has those of the ABI that it exports. Its state is its own, even if the file is already loaded."""
+
+    def __init__(self, path: Path, name: str) -> None:
+        if not path.is_file():
+            raise UzaleatError(f"the plugin {path} does not exist; build it, or name another with --model-so")
+        self.name = name
+        try:
+            self._library = self._guarded("its start-up code", self._open)(path.resolve())
+        except OSError as error:
+            raise _why_not(path, error) from error
+        self.functions = {
+            f: self._guarded(f, getattr(self._library, f)) for f in FUNCTIONS if hasattr(self._library, f)
+        }
+
+    @staticmethod
+    def _open(path: Path) -> Any:
+        with contextlib.ExitStack() as stack:
+            place = path
+            if any(path == loaded for loaded, _ in _loaded):  # the loader shares one file's globals, but not a copy's
+                place = Path(shutil.copy(path, stack.enter_context(tempfile.TemporaryDirectory())))
+            _loaded.append((path, ffi.dlopen(str(place), os.RTLD_NOW | os.RTLD_LOCAL)))
+        return _loaded[-1][1]
+
+    def _guarded(self, function_name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+        name = "".join(character if character.isprintable() else "?" for character in self.name)
+        blame = ffi.new("char[]", f"error: the plugin {name}, in {function_name}, ".encode())
+
+        def call(*arguments: object) -> Any:
+            _guard.uz_running = blame
+            try:
+                return function(*arguments)
+            finally:
+                _guard.uz_running = ffi.NULL
+
+        return call
+
+    def use_threads(self, threads: int) -> None:
+        """Reaches the OpenMP runtime, if the library links one."""
+        if hasattr(self._library, "omp_set_num_threads"):
+            self._library.omp_set_num_threads(threads)

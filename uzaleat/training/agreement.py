@@ -1,0 +1,55 @@
+"""Refuses options that describe another model than the one in the file."""
+
+from itertools import pairwise
+from pathlib import Path
+
+from uzaleat.data import Tokenizer
+from uzaleat.errors import UzaleatError
+from uzaleat.options import LoadOptions, Setting, flag
+from uzaleat.plugins.source import PluginSource
+from uzaleat.training.stored import StoredModel
+
+
+def _plain(value: Setting) -> float | str:
+    """A setting as it compares, whether it was typed or stored."""
+    text = str(value).strip().lower()
+    try:
+        return float({"true": 1, "yes": 1, "on": 1, "false": 0, "no": 0, "off": 0}.get(text, text))
+    except ValueError:
+        return str(value)
+
+
+def _was_asked_for(stored: StoredModel, vocab: int) -> bool:
+    """Whether the first run had this --vocab, which its data was too small to fill."""
+    return vocab > stored.sizes.vocab and any(("--vocab", str(vocab)) in pairwise(r.flags) for r in stored.runs[:1])
+
+
+def check_agrees(stored: StoredModel, options: LoadOptions, path: Path) -> None:
+    def refuse(asked: str, held: str) -> UzaleatError:
+        return UzaleatError(f"{asked}, but {path} {held}; to train another model, name a new --model")
+
+    source = stored.source
+    if options.arch and options.arch not in (source.name, f"{source.pack}:{source.name}"):
+        raise refuse(f"--arch is {options.arch}", f"holds a {source.name}")
+    if options.plugin is not None or options.model_so is not None:
+        given = PluginSource.chosen_by(options)
+        if given.language != source.language:
+            raise refuse(" is ".join(given.flags), f"holds a {source.name}, which is a {source.language} plugin")
+        if (given.gutr or "").splitlines() != (source.gutr or "").splitlines():
+            raise refuse(" is ".join(given.flags), f"was made from another text ({source.filename})")
+    for name, size in vars(stored.sizes).items():
+        asked = getattr(options, name)
+        if asked not in (None, size) and not (name == "vocab" and _was_asked_for(stored, asked)):
+            raise refuse(f"{flag(name)} is {asked}", f"has {size}")
+    for name, value in options.settings.items():
+        if name not in stored.settings:
+            raise UzaleatError(
+                f"{source.name} has no setting {name!r}; it has {', '.join(stored.settings) or 'none at all'}"
+            )
+        if _plain(value) != _plain(stored.settings[name]):
+            raise refuse(f"--set gives {name}={value}", f"has {name}={stored.settings[name]}")
+    given_tokenizer = options.tokenizer is not None and Path(options.tokenizer).exists()
+    if options.tokenizer and given_tokenizer and Tokenizer.from_file(options.tokenizer) != stored.tokenizer:
+        raise UzaleatError(
+            f"{options.tokenizer} is not the tokenizer of {path}; leave out --tokenizer, or name a new --model"
+        )

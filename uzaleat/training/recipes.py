@@ -1,0 +1,66 @@
+"""Chooses a run's recipe: the user's word first, then the model's, then the host's."""
+
+from dataclasses import replace
+from typing import Any
+
+from uzaleat.data import Documents
+from uzaleat.engine import OptimizerSettings
+from uzaleat.options import TrainOptions
+from uzaleat.plugins.live import LiveModel
+from uzaleat.plugins.sizes import Sizes
+from uzaleat.training import sizing
+from uzaleat.training.compute import measure_flops
+from uzaleat.training.run import Length, Recipe
+
+DEFAULT_SEED = 0
+DEFAULT_SHUFFLE_BUFFER = 10_000
+RATE_AT_64 = 0.003  # for a forward pass that declares none; wider ones get less
+
+# The host cannot know what a five-function plugin costs, so it gets the C++ uzaLEAT's defaults, which Sizes has too.
+PLAIN_DEFAULTS = {**vars(Sizes()), "batch": 8, "lr": 0.0001}
+PLAIN_LENGTH = Length("epochs", 3)
+
+
+def defaults_of(model: LiveModel) -> dict[str, Any]:
+    return model.defaults if model.is_forward_pass else PLAIN_DEFAULTS | model.defaults
+
+
+def seed_of(options: TrainOptions) -> int:
+    return DEFAULT_SEED if options.seed is None else options.seed
+
+
+def default_rate(model: LiveModel) -> float:
+    return float(f"{defaults_of(model).get('lr', RATE_AT_64 * min(1, 64 / model.sizes.hidden) ** 0.5):.3g}")
+
+
+def optimizer_settings(model: LiveModel) -> OptimizerSettings:
+    declared = model.defaults
+    return replace(
+        OptimizerSettings(), **{name: declared[name] for name in vars(OptimizerSettings()) if name in declared}
+    )
+
+
+def budget_for(model: LiveModel, documents: Documents, options: TrainOptions) -> sizing.Budget:
+    length = sizing.asked_length(options) or (None if model.is_forward_pass else PLAIN_LENGTH)
+    flops = measure_flops(model.backend) if length is None or length.unit == "time" else 0.0
+    return sizing.Budget(documents, length, options.batch or defaults_of(model).get("batch"), flops)
+
+
+def choose_recipe(model: LiveModel, budget: sizing.Budget, options: TrainOptions) -> Recipe:
+    sizes, defaults, optimizer = model.sizes, model.defaults, optimizer_settings(model)
+    batch = budget.batch_for(sizes)
+    weight_decay = defaults.get("weight_decay", sizing.regularisation(budget, sizes)[1] if model.engine else 0)
+    return Recipe(
+        length=budget.length_for(sizes),
+        batch=batch,
+        lr=options.lr or default_rate(model),
+        falls=model.is_forward_pass or "lr" in defaults,
+        weight_decay=weight_decay if options.weight_decay is None else options.weight_decay,
+        seed=seed_of(options),
+        shuffle_buffer=options.shuffle_buffer or DEFAULT_SHUFFLE_BUFFER,
+        beta1=optimizer.beta1,
+        beta2=optimizer.beta2,
+        clip=optimizer.clip,
+        warmup=defaults.get("warmup", 0),
+        micro_batch=min(model.engine.micro_batch, batch * sizes.context) if model.engine else 0,
+    )
