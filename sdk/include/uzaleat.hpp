@@ -99,7 +99,8 @@ template <class T> T parse(const std::string &name, const std::string &given) {
     std::istringstream text(given);
     text.imbue(std::locale::classic());
     T value{};
-    const char *kind = std::is_same_v<T, bool> ? "true or false" : std::is_integral_v<T> ? "a whole number" : "a number";
+    const char *kind =
+        std::is_same_v<T, bool> ? "true or false" : std::is_integral_v<T> ? "a whole number" : "a number";
     require(text >> std::boolalpha >> value && (text >> std::ws).eof(),
             "the setting `" + name + "` must be " + kind + ", but was set to `" + given + "`");
     return value;
@@ -203,7 +204,8 @@ class Value {
     // It points into this object.
     UzValue view() const {
         items_.clear();
-        for (const Tensor &tensor : tensors_) items_.push_back({nullptr, UZ_TENSOR, 0, 0, 0, {}, tensor.handle(), {}, {}});
+        for (const Tensor &tensor : tensors_)
+            items_.push_back({nullptr, UZ_TENSOR, 0, 0, 0, {}, tensor.handle(), {}, {}});
         int count = static_cast<int>(ints_.size() + items_.size());
         UzTensor tensor = tensors_.empty() ? 0 : tensors_[0].handle();
         return {name_, kind_, count, integer_, real_, text_.c_str(), tensor, ints_.data(), items_.data()};

@@ -41,7 +41,8 @@ Floats read_token(int token) {
 
 Floats logits_of(const Floats &hidden) {
     Floats logits(V);
-    for (int v = 0; v < V; v++) logits[v] = std::transform_reduce(hidden.begin(), hidden.end(), row(weights, HEAD, v), 0.f);
+    for (int v = 0; v < V; v++)
+        logits[v] = std::transform_reduce(hidden.begin(), hidden.end(), row(weights, HEAD, v), 0.f);
     return logits;
 }
 
@@ -125,7 +126,10 @@ int model_generate(const int *prompt, int prompt_len, int *output, int max_token
     return guarded([&] {
         Floats hidden = memory = Floats(H);
         for (int t = 0; t < prompt_len; t++) hidden = read_token(prompt[t]);
-        for (int t = 0; t < max_tokens; t++) hidden = read_token(output[t] = draw(logits_of(hidden), temperature, top_p));
+        for (int t = 0; t < max_tokens; t++) {
+            output[t] = draw(logits_of(hidden), temperature, top_p);
+            hidden = read_token(output[t]);
+        }
         return max_tokens;
     });
 }
