@@ -52,7 +52,8 @@ Results go to standard output; progress and warnings go to standard error.
 |---|---|
 | `train` | `steps`, `tokens`, `loss`, `val_loss`, `val_bits_per_byte`, `tokens_per_s`, `seconds`, `parameters`, \
 `device`, `gpu_calls`, `cpu_fallbacks`, `command` |
-| `generate` | `text` and `token_ids` (the continuation only), `prompt_tokens_per_s`, `tokens_per_s`, `seed`, `stopped` |
+| `generate` | `text` and `token_ids` (the continuation only), \
+`prompt_tokens_per_s`, `tokens_per_s`, `seed`, `stopped` |
 | `eval` | `loss`, `perplexity`, `bits_per_byte`, `tokens` |
 | `data` | `records`, `skipped`, `files` |
 | `info` | `arch`, `pack`, `parameters`, `has_weights`, `step`, `sizes`, `settings`, `dialogue`, `runs` |

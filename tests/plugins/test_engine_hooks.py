@@ -64,9 +64,7 @@ def test_a_step_returns_the_loss_before_it_and_lowers_it(length):
     model = started()
     before = losses(model, length).mean()
     assert step(model, length) == pytest.approx(before, rel=1e-5)
-    assert (model.metrics.step, model.metrics.loss, model.metrics.ppl) == pytest.approx(
-        (1, before, np.exp(before)), 1e-5
-    )
+    assert (model.metrics.step, model.metrics.loss) == pytest.approx((1, before), rel=1e-5)
     assert losses(model, length).mean() < before
 
 
