@@ -34,10 +34,10 @@ def test_records_come_back_as_they_went_in(any_tokenizer, prose, tmp_path, monke
     assert list(stored(tmp_path / "s", records, any_tokenizer).records(any_tokenizer)) == records
 
 
-def test_a_held_out_tail_is_whole_characters(any_tokenizer, tmp_path):
+def test_a_held_out_passage_is_whole_characters(any_tokenizer, tmp_path):
     text = "".join(map(chr, range(0x4E00, 0x5200)))
     documents = stored(tmp_path / "s", [text], any_tokenizer)
     for budget in range(200, 204):
-        (head,), (tail,) = (part.records(any_tokenizer) for part in documents.split(0.5, budget))
-        assert text.startswith(head) and text.endswith(tail) and len(tail) > 60
-        assert len(text) - 1 <= len(head + tail) <= len(text)
+        (head, tail), (passage,) = (part.records(any_tokenizer) for part in documents.split(0.5, budget))
+        assert text.startswith(head) and text.endswith(tail) and passage in text and len(passage) > 60
+        assert len(text) - 2 <= len(head + passage + tail) <= len(text)

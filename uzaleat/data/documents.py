@@ -11,7 +11,7 @@ from uzaleat.data.store import Index, TokenStore, token_ids
 from uzaleat.data.tokenizer import Tokenizer
 
 LEAST_HELD_TOKENS = 100  # a loss over fewer says nothing
-MOST_TAILS = 16
+PASSAGE_TOKENS, MOST_PASSAGES = 256, 64
 SAMPLE_PROMPT_TOKENS = 8
 
 
@@ -73,8 +73,8 @@ class Documents:
         lengths, cuts = self.index["length"], self._cuts
         long_texts = np.flatnonzero((lengths > budget // 4) & ~self.index["dialogue"])
         if 2 * lengths[long_texts].sum(dtype=np.int64) > self.tokens:
-            train, held = self._hold_tails(long_texts[:: -(-len(long_texts) // MOST_TAILS)], budget)
-            cuts |= frozenset(held["start"].tolist())
+            train, held = self._hold_passages(long_texts, budget)
+            cuts |= frozenset([*held["start"].tolist(), *(held["start"] + held["length"]).tolist()])
         else:
             train, held = self._hold_records(budget)
         if not len(held):
@@ -89,15 +89,26 @@ class Documents:
         chosen = np.sort(drawn[np.cumsum(lengths[drawn], dtype=np.int64) <= budget])
         return np.delete(self.index, chosen), self.index[chosen]
 
-    def _hold_tails(self, texts: Ints, budget: int) -> tuple[Index, Index]:
-        train, held = self.index.copy(), self.index[texts]
-        lengths = held["length"].astype(np.int64)
-        tails = np.minimum(lengths * budget // lengths.sum(), lengths // 2)
-        # The last target of the head is the first input of the tail.
-        train["length"][texts] = train["scored"][texts] = lengths - tails
-        held["start"] += lengths - tails
-        held["length"] = held["scored"] = tails
-        return train, held[tails > 0]
+    def _hold_passages(self, texts: Ints, budget: int) -> tuple[Index, Index]:
+        """Short passages from all over. One long stretch could be a whole chapter, whose names then go unlearned."""
+        count = min(max(budget // PASSAGE_TOKENS, len(texts)), MOST_PASSAGES)
+        ends = self.index["length"][texts].cumsum(dtype=np.int64)
+        owners = texts[np.searchsorted(ends, (np.arange(count) + 0.5) / count * ends[-1])]
+        train, held, untouched = [], [], 0
+        for text, passages in zip(*np.unique(owners, return_counts=True), strict=True):
+            start, length = int(self.index["start"][text]), int(self.index["length"][text])
+            width = min(budget // count, length // passages // 2)
+            firsts = (2 * np.arange(passages) + 1) * length // (2 * passages) - width // 2
+            # The last target of one piece is the first input of the next.
+            edges = np.array([0, *np.column_stack([firsts, firsts + width]).flat, length])
+            pieces = self.index[[text] * (len(edges) - 1)]
+            pieces["start"] = start + edges[:-1]
+            pieces["length"] = pieces["scored"] = np.diff(edges)
+            train += [self.index[untouched:text], pieces[::2]]
+            held.append(pieces[1::2])
+            untouched = text + 1
+        parts = np.concatenate([*train, self.index[untouched:]]), np.concatenate(held)
+        return parts[0][parts[0]["length"] > 0], parts[1][parts[1]["length"] > 0]
 
     def _dialogue_lengths(self) -> NDArray[np.int32]:
         return np.compress(self.index["dialogue"], self.index["length"])
