@@ -185,8 +185,8 @@ def test_a_split_shares_out_every_target(build, sizes):
 def test_what_is_held_out(build, numbers):
     _, passage = build([1999])[0].split(0.1, 10_000)
     assert segments(evaluation_batches(passage, 1000, 1)) == [list(range(899, 1099))]
-    _, passages = build([99_999])[0].split(0.01, 10_000)
-    assert [ids[0] // 1000 for ids in segments(evaluation_batches(passages, 333, 1))] == [16, 49, 83]
+    _, passages = build([29_999])[0].split(0.03, 10_000)
+    assert [ids[0] // 1000 for ids in segments(evaluation_batches(passages, 333, 1))] == [4, 14, 24]
     _, records = build([19] * 400)[0].split(0.1, 10_000)
     whole = segments(evaluation_batches(records, 1000, 1))
     assert all(len(segment) == 20 and segment[0] == numbers.start_id for segment in whole)
