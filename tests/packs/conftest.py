@@ -1,0 +1,93 @@
+"""A scratch environment outside the checkout, with the examples and one pack of each scaffold installed by pip."""
+
+import json
+import os
+import site
+import subprocess
+import sys
+import venv
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+EXAMPLES = sorted(path.parent for path in ROOT.glob("examples/plugins/*/pyproject.toml"))
+SCAFFOLDS = {
+    "Forward-Cpp": "--lang cpp",
+    "forward-py": "--lang python",
+    "forward_gutr": "--lang gutr",
+    "five-cpp": "--lang cpp --five-functions",
+    "FivePy": "--lang python --five-functions",
+}
+
+
+class Environment:
+    """`folder` holds the environment and the scaffolds."""
+
+    def __init__(self, folder):
+        self.folder, self.bin = folder, folder / "env/bin"
+        self.path = [self.bin, os.environ["PATH"]]
+        venv.create(folder / "env", with_pip=True)
+
+    def run(self, command, cwd=".", typed="", status=0):
+        """Runs lines of shell, as someone who has activated the environment. Returns their standard output."""
+        variables = os.environ | {"PATH": os.pathsep.join(map(str, self.path))}
+        done = subprocess.run(
+            ["bash", "-ec", command], cwd=cwd, env=variables, input=typed, capture_output=True, text=True, timeout=900
+        )
+        assert done.returncode == status, f"{command}\n{done.stdout}{done.stderr}"
+        return done.stdout
+
+    def json(self, command, cwd="."):
+        return json.loads(self.run(f"uzaleat {command} --json", cwd))
+
+    def borrow_packages(self):
+        """Sees those of the running environment, uzaLEAT among them, and installs nothing there."""
+        own = Path(self.run("python -c 'import site; print(site.getsitepackages()[0])'").strip())
+        lines = [f"import site; site.addsitedir({folder!r})\n" for folder in site.getsitepackages()]
+        (own / "borrowed.pth").write_text("".join(lines))
+        self.path.append(Path(sys.executable).parent)  # for meson
+        for script in ("uzaleat", "pytest"):
+            (self.bin / script).write_text(f'#!/bin/sh\nexec "{self.bin}/python" -P -m {script} "$@"\n')
+            (self.bin / script).chmod(0o755)
+
+
+@pytest.fixture(scope="session", params=["borrowing", pytest.param("fresh", marks=pytest.mark.full)])
+def environment(request, tmp_path_factory, private_cache):
+    environment = Environment(tmp_path_factory.mktemp(request.param))
+    if request.param == "fresh":
+        environment.run(f"pip install '{ROOT}' meson ninja pytest")
+    else:
+        environment.borrow_packages()
+    return environment
+
+
+@pytest.fixture(scope="session")
+def packs(environment):
+    """The environment, once it has all the packs."""
+    for name, flags in SCAFFOLDS.items():
+        environment.run(f"uzaleat new {name} {flags}", environment.folder)
+    folders = [*EXAMPLES, *(environment.folder / name for name in SCAFFOLDS)]
+    environment.run("pip install " + " ".join(f"'{folder}'" for folder in folders))
+    return environment
+
+
+@pytest.fixture(params=SCAFFOLDS)
+def scaffold(request):
+    return request.param
+
+
+@pytest.fixture(params=[folder.name for folder in EXAMPLES])
+def example(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def toy():
+    return "--hidden 64 --layers 2 --context 64 --batch 8 --vocab 512 --sample-every 0"
+
+
+@pytest.fixture(scope="session")
+def tool():
+    """The path of a program that was installed with the tests."""
+    return lambda name: Path(sys.executable).with_name(name)

@@ -1,0 +1,70 @@
+"""The examples and the scaffolds, installed by pip with no file edited."""
+
+import math
+import os
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+
+GUESSING = math.log(512)
+
+
+def learns_and_chats(packs, name, flags):
+    assert packs.json(f"train --arch {name} --steps 30 {flags}")["loss"] < GUESSING - 1
+    assert packs.run("uzaleat chat --max-tokens 10 --seed 1", typed="The\n").strip()
+
+
+def test_example_conforms_learns_and_chats(packs, example, here, notes, toy):
+    assert packs.json(f"check {example}")["ok"]
+    learns_and_chats(packs, example, f"--data {notes} {toy}")
+
+
+def test_scaffold_learns_and_chats(packs, scaffold, here, notes, toy):
+    learns_and_chats(packs, scaffold, f"--data {notes} {toy}")
+
+
+def test_scaffold_passes_its_own_tests(packs, scaffold):
+    """They are `uzaleat check`, and three questions that differ only in their first word."""
+    assert "2 passed" in packs.run("pytest", packs.folder / scaffold)
+
+
+def test_a_name_means_the_model_even_beside_its_folder(packs):
+    assert packs.json("check forward_gutr", packs.folder)["ok"]
+
+
+def test_one_forward_pass_in_three_languages(packs, here, notes, toy):
+    names = ["forward_gutr", "forward-py", "Forward-Cpp"]
+    flags = f"--data {notes} {toy} --steps 10 --set heads=4"
+    losses = [packs.json(f"train --arch {name} --model {name}.uleat {flags}")["loss"] for name in names]
+    assert losses == pytest.approx([losses[0]] * 3, rel=1e-6)
+    first, *others = (load_file(f"{name}.uleat") for name in names)
+    for other in others:
+        assert other.keys() == first.keys()
+        for name in filter(lambda name: name.startswith("weights."), first):
+            np.testing.assert_allclose(other[name], first[name], atol=1e-5, err_msg=name)
+
+
+@pytest.mark.full
+def test_a_native_pack_ships_trained_weights(packs, here, notes, toy):
+    """The guide does the same with a GUTR pack."""
+    shutil.copytree(packs.folder / "five-cpp", "pack")
+    packs.run(f"uzaleat train --arch five-cpp --data {notes} {toy} --steps 20 --model trained.uleat")
+    writing = "generate --prompt The --temperature 0 --max-tokens 10"
+    expected = packs.json(f"{writing} --model trained.uleat")["text"]
+    packs.run("mv trained.uleat pack/src/five_cpp/five-cpp.uleat; pip install ./pack; rm -r pack")
+    assert packs.json(f"{writing} --arch five-cpp")["text"] == expected
+
+
+@pytest.mark.full
+def test_scaffold_learns_shakespeare_in_under_three_bits_per_byte(packs, scaffold, here, toy):
+    if not (folder := os.environ.get("UZALEAT_TEST_DATA")):
+        pytest.skip("UZALEAT_TEST_DATA names no folder of real data")
+    text = Path(folder, "text", "tinyshakespeare.txt").read_text()
+    cut = len(text) * 9 // 10
+    Path("train.txt").write_text(text[:cut])
+    Path("test.txt").write_text(text[cut:])
+    packs.run(f"uzaleat train --arch {scaffold} --data train.txt {toy} --steps 300")
+    assert packs.json("eval --data test.txt")["bits_per_byte"] < 3
