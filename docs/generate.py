@@ -57,6 +57,7 @@ Results go to standard output; progress and warnings go to standard error.
 | `eval` | `loss`, `perplexity`, `bits_per_byte`, `tokens` |
 | `data` | `records`, `skipped`, `files` |
 | `info` | `arch`, `pack`, `parameters`, `has_weights`, `step`, `sizes`, `settings`, `dialogue`, `runs` |
+| `devices` | `cpu`, `gpus`, `vulkan_problem` |
 | `plugins` | `models`, each with `name`, `pack` and `version` |
 | `check` | `ok`, `findings`, `hooks`, `missing`, `weights` |
 | `bench` | `tokens_per_s`, `parameters`, `peak_mb`, `steps`, `device` |

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from uzaleat.plugins.discovery import installed_models
     from uzaleat.records import Records
     from uzaleat.training.benchmark import bench
+    from uzaleat.training.compute import devices
     from uzaleat.training.trainer import train
 
 __all__ = [
@@ -21,6 +22,7 @@ __all__ = [
     "UzaleatError",
     "bench",
     "check",
+    "devices",
     "installed_models",
     "load",
     "scaffold",
@@ -35,6 +37,7 @@ _HOMES = {
     "UzaleatError": "errors",
     "bench": "training.benchmark",
     "check": "authoring.check",
+    "devices": "training.compute",
     "installed_models": "plugins.discovery",
     "load": "model",
     "scaffold": "authoring.scaffold",

@@ -90,12 +90,13 @@ class Options:
 class ComputeOptions(Options):
     threads: int | None = _whole(most=1024)
     gpu: bool = False
+    device: int | None = _whole(least=0)
     precision: str = "auto"
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.precision not in ("auto", "fp32"):
-            raise OptionError(f"--precision must be auto or fp32, not {self.precision!r}")
+        if self.precision not in ("auto", "fp32", "half"):
+            raise OptionError(f"--precision must be auto, fp32 or half, not {self.precision!r}")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -142,6 +142,13 @@ typedef struct UzHost {
     int (*gradients)(UzTensor loss, const UzTensor *tensors, int count, UzTensor *results);
     /* Computes all the values, and then stores each in its variable or parameter. */
     int (*assign)(const UzTensor *variables, const UzTensor *values, int count);
+
+    /* Sets *result to 1 if the tensors are on a Vulkan device, else to 0. */
+    int (*on_gpu)(int *result);
+    /* On a Vulkan device, runs `main` of a compute shader in groups[0] x groups[1] x groups[2] workgroups. Variable i
+       is the storage buffer at set 0, binding i, densely in row-major order. The shader must stay within them. */
+    int (*dispatch)(const uint32_t *spirv, size_t spirv_bytes, const UzTensor *variables, int count,
+                    const void *push_constants, size_t push_bytes, const uint32_t *groups);
 } UzHost;
 
 /* The table is the host's, and valid until model_cleanup returns. */

@@ -16,6 +16,7 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <cstddef>
 #include <cstdint>
 #include <locale>
 #include <map>
@@ -341,6 +342,25 @@ inline void assign(const std::vector<Tensor> &variables, const std::vector<Tenso
     require(variables.size() == values.size(), "assign needs one value for each variable");
     detail::check(detail::host().assign(detail::handles(variables).data(), detail::handles(values).data(),
                                         static_cast<int>(values.size())));
+}
+
+// ---- For shaders of the plugin's own ----
+
+inline bool on_gpu() {
+    int result = 0;
+    const UzHost &host = detail::host();
+    if (host.size > offsetof(UzHost, dispatch)) detail::check(host.on_gpu(&result));
+    return result;
+}
+
+// Variable i is the storage buffer at binding i. `push` is a struct, laid out as the shader's push constants are.
+template <size_t Words, class Push>
+void dispatch(const uint32_t (&spirv)[Words], const std::vector<Tensor> &variables, const Push &push, uint32_t x,
+              uint32_t y = 1, uint32_t z = 1) {
+    require(on_gpu(), "a shader needs a Vulkan device; add --gpu or --device");
+    const uint32_t groups[] = {x, y, z};
+    detail::check(detail::host().dispatch(spirv, sizeof spirv, detail::handles(variables).data(),
+                                          static_cast<int>(variables.size()), &push, sizeof push, groups));
 }
 
 // ---- Exports ----

@@ -12,21 +12,24 @@ from typing import Any
 import numpy as np
 
 from uzaleat.batch import Batch
+from uzaleat.engine.self_test import TOLERANCE
 from uzaleat.errors import UzaleatError
+from uzaleat.graph.plan import Backend
 from uzaleat.monitor import Monitor
-from uzaleat.options import LoadOptions
+from uzaleat.options import ComputeOptions, LoadOptions
 from uzaleat.plugins.extensions import missing_extensions
 from uzaleat.plugins.live import LiveModel
 from uzaleat.plugins.plain import generate_at_once
 from uzaleat.plugins.saved_state import load_files, saved_files
 from uzaleat.plugins.sizes import Sizes
 from uzaleat.plugins.source import PluginSource, language_of
-from uzaleat.training.compute import open_backend
+from uzaleat.training.compute import is_gpu, open_backend
 from uzaleat.training.recipes import default_rate, optimizer_settings
 
 SIZES = Sizes(hidden=64, layers=2, vocab=320, context=32)
 PATTERN = np.array([104, 300, 101, 7, 108, 111, 32, 119, 275, 114, 100], np.int32)
 ROWS = 4
+COMPARED_STEPS = 5
 MOST_STEPS, MOST_LEARNING_SECONDS = 300, 30
 CLEAR_FALL, LEAST_FALL = 0.5, 0.02  # as shares of the first loss
 
@@ -51,8 +54,8 @@ class Trials:
     def __init__(self, options: LoadOptions, log: Callable[..., None]) -> None:
         self._options, self._log = options, log
 
-    def _opened(self) -> LiveModel:
-        return LiveModel(self._source, self._backend, lambda line: None, self._options.threads)
+    def _opened(self, backend: Backend | None = None) -> LiveModel:
+        return LiveModel(self._source, backend or self._backend, lambda line: None, self._options.threads)
 
     def _started(self, seed: int, model: LiveModel | None = None) -> LiveModel:
         model = model or self._opened()
@@ -72,7 +75,7 @@ class Trials:
 
     def loading(self) -> str:
         self._source = PluginSource.chosen_by(self._options)
-        self._backend = open_backend(self._options, Monitor())
+        self._backend = open_backend(ComputeOptions(threads=self._options.threads), Monitor())
         self._model = self._opened()
         self._log(hooks=sorted(self._model.hooks.own))
         form = "a forward pass" if self._model.is_forward_pass else "the five required functions"
@@ -152,6 +155,24 @@ class Trials:
             raise UzaleatError("model_logits gives other logits token by token than for the whole prompt")
         return "token by token, it gives the logits of the whole prompt"
 
+    def comparing(self) -> str:
+        """On --device, else on the best GPU."""
+        if not self._model.engine and "model_attach" not in self._model.hooks:
+            raise UntriedError("it does not use the host's tensors, so the host cannot put it on a GPU")
+        precision = "fp32" if self._options.precision == "auto" else self._options.precision
+        gpu = open_backend(replace(self._options, gpu=True, precision=precision), Monitor())
+        if not is_gpu(gpu):
+            raise UntriedError("there is no GPU to compare the CPU with; --device takes a software one")
+
+        def losses(backend: Backend) -> list[float]:
+            with self._started(7, self._opened(backend)) as model:
+                return [self._step(model, step) for step in range(COMPARED_STEPS)]
+
+        for step, (expected, got) in enumerate(zip(losses(self._backend), losses(gpu), strict=True), 1):
+            if not math.isclose(got, expected, rel_tol=TOLERANCE[gpu.precision], abs_tol=1e-4):
+                raise UzaleatError(f"at step {step} the loss is {got:.4f} on {gpu.name}, and {expected:.4f} on the CPU")
+        return f"{gpu.name} gives the CPU's losses for {COMPARED_STEPS} steps, in {gpu.gpu_calls:,} GPU calls"
+
     def ending(self) -> str:
         if "model_cleanup" not in self._model.hooks:
             raise UntriedError("it has no model_cleanup")
@@ -160,7 +181,7 @@ class Trials:
 
 
 NEEDED = ["loading", "starting"]  # by all that follow
-OTHERS = ["learning", "generating", "saving", "seeding", "scoring", "decoding", "ending"]
+OTHERS = ["learning", "generating", "saving", "seeding", "scoring", "decoding", "comparing", "ending"]
 
 
 def main(target: str, compute: dict[str, Any], log_file: Path) -> None:

@@ -8,7 +8,7 @@ from typing import NoReturn
 
 import click
 
-from uzaleat.cli import bench, chat, check, data, evaluate, generate, info, new, plugins, sdk, train
+from uzaleat.cli import bench, chat, check, data, devices, evaluate, generate, info, new, plugins, sdk, train
 from uzaleat.cli.terminal import complain, discard, reserve_stdout
 from uzaleat.errors import Interrupted, OptionError, UzaleatError
 
@@ -20,6 +20,7 @@ _COMMANDS = [
     data.data,
     info.info,
     bench.bench,
+    devices.devices,
     new.new,
     plugins.plugins,
     check.check,

@@ -104,7 +104,8 @@ compute = section(
     "Compute",
     flag("--threads", int, "CPU threads.  [default: the cores that this process may use]"),
     flag("--gpu", bool, "Use the best GPU. With none, warn and use the CPU."),
-    flag("--precision", "auto|fp32", "The arithmetic.  [default: auto]"),
+    flag("--device", int, "Use exactly this Vulkan device, as `uzaleat devices` numbers them."),
+    flag("--precision", "auto|fp32|half", "half: 16-bit matrix inputs on a GPU.  [default: auto, where it is faster]"),
 )
 SAMPLES = (
     flag("--max-tokens", int, "The most tokens to write."),

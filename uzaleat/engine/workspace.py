@@ -8,6 +8,7 @@ import numpy as np
 
 from uzaleat.engine.device import Device
 from uzaleat.engine.weights import find_weights
+from uzaleat.errors import UzaleatError
 from uzaleat.graph import Evaluator, GraphError, Tensor
 from uzaleat.graph.autodiff import gradients
 from uzaleat.graph.ops.creation import ones, zeros
@@ -67,6 +68,16 @@ class Workspace:
         (loss, *wanted), _ = rewrite([loss, *tensors], [], one_node_for_each_name)
         grads = gradients({loss: ones(loss.shape)}, wanted)
         return [zeros(x.shape) if grad is None else grad for x, grad in zip(wanted, grads, strict=True)]
+
+    @property
+    def on_gpu(self) -> bool:
+        return hasattr(self._device.backend, "dispatch")
+
+    def dispatch(self, spirv: bytes, variables: Sequence[Tensor], push_constants: bytes, groups: Sequence[int]) -> None:
+        """Runs a compute shader's `main`, with the variables as the storage buffers of set 0, from binding 0 on."""
+        if not (dispatch := getattr(self._device.backend, "dispatch", None)):
+            raise UzaleatError("a shader needs a Vulkan device, and this runs on the CPU; add --gpu or --device")
+        dispatch(spirv, [self.buffer_of(variable) for variable in variables], push_constants, tuple(groups))
 
     def buffer_of(self, variable: Tensor) -> Buffer:
         if not isinstance(variable.node.op, Variable):

@@ -13,7 +13,8 @@ from uzaleat.options import BenchOptions
 from uzaleat.plugins.live import LiveModel
 from uzaleat.plugins.sizes import Sizes
 from uzaleat.plugins.source import PluginSource
-from uzaleat.training.compute import check_fits_memory, open_backend, peak_megabytes
+from uzaleat.training.compute import open_backend
+from uzaleat.training.machine import check_fits_memory, peak_megabytes
 from uzaleat.training.recipes import default_rate, optimizer_settings
 from uzaleat.training.sizing import fixed_sizes
 

@@ -1,58 +1,67 @@
-"""The backend that a command runs on, and what the machine can do."""
+"""The backend that a command runs on."""
 
-import contextlib
-import resource
-import sys
-import time
-from pathlib import Path
+from dataclasses import asdict, replace
+from typing import Any
 
-from uzaleat.backends.cpu import CpuBackend
+from uzaleat.backends.cpu import CpuBackend, usable_cores
+from uzaleat.backends.cpu.library import chosen_instruction_set, instruction_sets
 from uzaleat.errors import UzaleatError
-from uzaleat.graph import Tensor
-from uzaleat.graph.ops.leaves import Variable
-from uzaleat.graph.ops.matmul import matmul
 from uzaleat.graph.plan import Backend
-from uzaleat.graph.planner import make_plan
 from uzaleat.monitor import Monitor
 from uzaleat.options import ComputeOptions
 
-PROBE_SECONDS = 0.03
-TRAINING_BYTES = 16  # for each parameter: itself, its gradient and the optimiser's two moments
+
+def is_gpu(backend: Backend) -> bool:
+    return not isinstance(backend, CpuBackend)
 
 
-def open_backend(options: ComputeOptions, monitor: Monitor) -> Backend:
-    if options.gpu:
-        monitor.warning("this version of uzaLEAT has no GPU backend, so it uses the CPU")
-    return CpuBackend(options.threads)
+def _best_gpu() -> int:
+    from uzaleat.backends.vulkan import best_device, list_devices
 
-
-def measure_flops(backend: Backend) -> float:
-    """Arithmetic per second in matmuls of the size that a small model has."""
-    rows, width, layers = 1024, 96, 8
-    x: Tensor = Variable("x", (rows, width))()
-    for _ in range(layers):
-        x = matmul(x, Variable("w", (width, width))())
-    plan = make_plan([x], [], {}, backend.limits)
-    program = backend.load(plan, {name: backend.allocate(v.shape, v.dtype) for name, v in plan.variables.items()})
-    times: list[float] = []
-    while sum(times) < PROBE_SECONDS or len(times) < 3:
-        began = time.perf_counter()
-        program.run({}, {})
-        times.append(time.perf_counter() - began)
-    return 2 * rows * width * width * layers / min(times)
-
-
-def check_fits_memory(parameters: int, backend: Backend) -> None:
-    needed, installed = parameters * TRAINING_BYTES, backend.limits.memory_bytes
-    if needed > installed:
+    found = list_devices()
+    if best := best_device(found):
+        return best.index
+    if software := next((one for one in found if one.usable), None):
         raise UzaleatError(
-            f"training {parameters:,} parameters needs over {needed / 2**30:,.1f} GiB, and this machine has "
-            f"{installed / 2**30:,.1f}; choose a smaller --hidden, --layers or --vocab"
+            f"Vulkan has no GPU here, only the software device {software.name}; install your GPU's Vulkan driver, or "
+            f"take that device with --device {software.index}"
         )
+    raise UzaleatError(f"{found[0].name} has Vulkan {found[0].api_version}, and 1.1 is needed; update its driver")
 
 
-def peak_megabytes() -> float:
-    """This process's largest resident memory so far, in MiB."""
-    with contextlib.suppress(OSError, IndexError):  # on Linux, getrusage starts from the peak of the parent process
-        return int(Path("/proc/self/status").read_bytes().split(b"VmHWM:")[1].split()[0]) / 2**10
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+def open_backend(options: ComputeOptions, monitor: Monitor, earlier_precision: str | None = None) -> Backend:
+    """Under `auto`, a resumed run keeps its `earlier_precision` where the device has it."""
+    index = options.device
+    if index is None and options.gpu:
+        try:
+            index = _best_gpu()
+        except UzaleatError as reason:
+            monitor.warning(f"--gpu cannot be used, so this runs on the CPU, in fp32: {reason}")
+            options = replace(options, precision="fp32")
+    if index is None:
+        if options.precision == "half":
+            raise UzaleatError("--precision half needs a GPU; add --gpu, or use --precision fp32")
+        return CpuBackend(options.threads)
+
+    from uzaleat.backends.vulkan import VulkanBackend
+
+    if options.precision == "auto" and earlier_precision == "fp32":
+        return VulkanBackend(index, "fp32")
+    return VulkanBackend(index, options.precision)
+
+
+def devices() -> dict[str, Any]:
+    """The CPU, and each Vulkan device with its limits. With no device, `vulkan_problem` says why."""
+    from uzaleat.backends.vulkan import best_device, list_devices
+
+    cpu = {
+        "instruction_set": chosen_instruction_set(),
+        "instruction_sets": instruction_sets(),
+        "threads": usable_cores(),
+    }
+    try:
+        found = list_devices()
+    except UzaleatError as problem:
+        return {"cpu": cpu, "gpus": [], "vulkan_problem": str(problem)}
+    gpus = [asdict(one) | {"chosen": one == best_device(found)} for one in found]
+    return {"cpu": cpu, "gpus": gpus, "vulkan_problem": None}

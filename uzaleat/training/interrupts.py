@@ -1,13 +1,18 @@
 """Lets a training step finish before Ctrl-C or SIGTERM takes effect."""
 
+import contextlib
 import signal
 import threading
+from collections.abc import Callable
 from types import FrameType
 from typing import Self
 
 
 class DeferredSignals:
     """Notes the first signal in `received`. A second one meets the usual handlers."""
+
+    def __init__(self, acknowledge: Callable[[], None]) -> None:
+        self._acknowledge = acknowledge
 
     def __enter__(self) -> Self:
         self.received: int | None = None
@@ -18,6 +23,8 @@ class DeferredSignals:
     def _note(self, number: int, frame: FrameType | None) -> None:
         self.received = number
         self.__exit__()
+        with contextlib.suppress(RuntimeError):  # the signal may have come in the midst of printing
+            self._acknowledge()
 
     def __exit__(self, *exception: object) -> None:
         for number, handler in self._usual.items():

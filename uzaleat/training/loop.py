@@ -12,10 +12,12 @@ from uzaleat.errors import Interrupted, UzaleatError
 from uzaleat.generation import Completion
 from uzaleat.monitor import Monitor, Progress
 from uzaleat.options import SamplingOptions, TrainOptions, seconds_of
-from uzaleat.training.compute import peak_megabytes
+from uzaleat.training.compute import is_gpu
 from uzaleat.training.datasets import HELD_TOKENS
 from uzaleat.training.evaluation import evaluate
+from uzaleat.training.gpu_advice import AFTER_STEPS, gpu_advice
 from uzaleat.training.interrupts import DeferredSignals
+from uzaleat.training.machine import peak_megabytes
 from uzaleat.training.setup import Prepared
 
 LOSS_POINTS, VALIDATIONS, SAMPLES = 200, 10, 4  # in a run, spread evenly
@@ -24,6 +26,7 @@ PLAIN_SAMPLE_EVERY = 50  # steps, as in the C++ uzaLEAT
 LOSS_MEMORY = 20  # steps over which the shown loss is smoothed
 SCORING_SPEEDUP = 3  # scoring a token beside training on it
 MOST_VALIDATION_SHARE = 0.05  # of the time
+STOPPING = "Saving at the end of this step. Ctrl-C again leaves at once."
 
 
 class Loop:
@@ -49,12 +52,13 @@ class Loop:
         self._clock = began
         self._validation_seconds = 0.0
         self._last_batch: Batch | None = None
+        self._first_steps: list[tuple[int, float]] | None = [] if is_gpu(model.backend) else None
 
     def train(self) -> None:
         run, save_every = self._run, seconds_of(self._options.save_every, "save_every")
         run.setup_seconds += self._tick()
         saved_at, done = run.seconds, self._done()
-        with DeferredSignals() as signals:
+        with DeferredSignals(lambda: self._monitor.note(STOPPING)) as signals:
             while (done < 1 or not run.step) and not signals.received:
                 self._step(run.recipe.rate_at(run.step, done if done < 1 else 0))
                 before, done = done, self._done()
@@ -73,7 +77,9 @@ class Loop:
         run, batch = self._run, next(self._batches)
         began = time.perf_counter()
         loss = self._model.train(batch, rate)
-        run.step_seconds += time.perf_counter() - began
+        seconds = time.perf_counter() - began
+        run.step_seconds += seconds
+        self._watch_gpu(len(batch.inputs), seconds)
         if not math.isfinite(loss):
             raise self._diverged()
         self._last_batch = batch
@@ -82,6 +88,18 @@ class Loop:
         run.epochs = self._batches.epoch
         run.loss = loss if run.loss is None else run.loss + (loss - run.loss) / min(1 + run.step // 10, LOSS_MEMORY)
         self._tick()
+
+    def _watch_gpu(self, tokens: int, seconds: float) -> None:
+        """Judges it once, by its fastest step of the first few, or sooner if they are slow."""
+        if self._first_steps is None:
+            return
+        self._first_steps.append((tokens, seconds))
+        slow = len(self._first_steps) > 1 and seconds > 0.5
+        if len(self._first_steps) >= AFTER_STEPS or slow or not self._model.engine:
+            fastest = max(self._first_steps, key=lambda step: step[0] / step[1])
+            self._first_steps = None
+            if advice := gpu_advice(self._model, *fastest, self._options.threads):
+                self._monitor.warning(advice)
 
     def _diverged(self) -> UzaleatError:
         run = self._run
@@ -158,5 +176,7 @@ class Loop:
             raise self._diverged()
         self._tick()
         self._run.position = self._batches.position
+        if engine := self._model.engine:
+            self._run.updates, self._run.loss_scale = engine.step, engine.loss_scale
         self._run.thin_history()
         self._save()

@@ -9,7 +9,7 @@ from uzaleat.options import TrainOptions
 from uzaleat.plugins.live import LiveModel
 from uzaleat.plugins.sizes import Sizes
 from uzaleat.training import sizing
-from uzaleat.training.compute import measure_flops
+from uzaleat.training.machine import measure_speed
 from uzaleat.training.run import Length, Recipe
 
 DEFAULT_SEED = 0
@@ -42,14 +42,14 @@ def optimizer_settings(model: LiveModel) -> OptimizerSettings:
 
 def budget_for(model: LiveModel, documents: Documents, options: TrainOptions) -> sizing.Budget:
     length = sizing.asked_length(options) or (None if model.is_forward_pass else PLAIN_LENGTH)
-    flops = measure_flops(model.backend) if length is None or length.unit == "time" else 0.0
-    return sizing.Budget(documents, length, options.batch or defaults_of(model).get("batch"), flops)
+    speed = measure_speed(model.backend) if model.is_forward_pass and (not length or length.unit == "time") else None
+    return sizing.Budget(documents, length, options.batch or defaults_of(model).get("batch"), speed)
 
 
 def choose_recipe(model: LiveModel, budget: sizing.Budget, options: TrainOptions) -> Recipe:
     sizes, defaults, optimizer = model.sizes, model.defaults, optimizer_settings(model)
     batch = budget.batch_for(sizes)
-    weight_decay = defaults.get("weight_decay", sizing.regularisation(budget, sizes)[1] if model.engine else 0)
+    weight_decay = defaults.get("weight_decay", sizing.regularisation(budget, sizes)[1]) if model.engine else 0
     return Recipe(
         length=budget.length_for(sizes),
         batch=batch,
@@ -63,4 +63,5 @@ def choose_recipe(model: LiveModel, budget: sizing.Budget, options: TrainOptions
         clip=optimizer.clip,
         warmup=defaults.get("warmup", 0),
         micro_batch=min(model.engine.micro_batch, batch * sizes.context) if model.engine else 0,
+        precision=model.backend.precision,
     )

@@ -60,6 +60,9 @@ class Run:
     position: dict[str, Any] | None = None  # in the data
     loss: float | None = None  # smoothed
     device: str = ""
+    compute: list[str] = field(default_factory=list)  # the flags that chose that device
+    updates: int = 0  # steps, less those that half precision skipped
+    loss_scale: float | None = None
     losses: list[dict[str, float]] = field(default_factory=list)
     validations: list[dict[str, float]] = field(default_factory=list)
     samples: list[dict[str, Any]] = field(default_factory=list)
@@ -81,7 +84,16 @@ class Run:
         rates = ["--lr", f"{recipe.lr:.12g}"]
         if recipe.micro_batch:  # the optimiser is the host's
             rates += ["--weight-decay", f"{recipe.weight_decay:.12g}"]
-        return [*self.flags, "--batch", str(recipe.batch), *rates, "--seed", str(recipe.seed), *length.flags]
+        return [
+            *self.flags,
+            "--batch",
+            str(recipe.batch),
+            *rates,
+            "--seed",
+            str(recipe.seed),
+            *length.flags,
+            *self.compute,
+        ]
 
     @property
     def command(self) -> str:

@@ -1,13 +1,15 @@
 """Makes a model and its run ready: afresh, from an unfinished run, or from the weights of a finished one."""
 
 import shlex
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from uzaleat.backends.cpu import CpuBackend
 from uzaleat.checkpoint import Checkpoint
 from uzaleat.data import Source, Tokenizer
-from uzaleat.engine import OptimizerSettings
+from uzaleat.engine import Engine, OptimizerSettings
+from uzaleat.engine.self_test import check_against
 from uzaleat.errors import UzaleatError
 from uzaleat.graph.plan import Backend
 from uzaleat.monitor import Monitor
@@ -18,9 +20,10 @@ from uzaleat.plugins.sizes import Sizes
 from uzaleat.plugins.source import PluginSource
 from uzaleat.training import recipes, sizing
 from uzaleat.training.agreement import check_agrees
-from uzaleat.training.compute import check_fits_memory
+from uzaleat.training.compute import is_gpu
 from uzaleat.training.datasets import TrainingData, held_out_file, load_training_data
 from uzaleat.training.foreign import is_foreign, keep_original, open_foreign
+from uzaleat.training.machine import check_fits_memory
 from uzaleat.training.run import Run
 from uzaleat.training.stored import StoredModel, load_tensors
 
@@ -50,17 +53,35 @@ class Setup:
                 self._from_foreign(path) if is_foreign(path, self._options) else self._from_file(Checkpoint(path))
             )
         model, run = prepared.model, prepared.stored.runs[-1]
-        recipe = run.recipe
-        if engine := model.engine:
-            engine.optimizer_settings = OptimizerSettings(recipe.beta1, recipe.beta2, recipe.weight_decay, recipe.clip)
-            engine.seed, engine.step, engine.micro_batch = recipe.seed, run.step, recipe.micro_batch
+        if model.engine:
+            self._ready(model.engine, run)
         if "model_load_holdout" in model.hooks and prepared.data.held_out:
             held_out = self._stack.enter_context(held_out_file(prepared.data))
             model.hooks.call("model_load_holdout", path=str(held_out))
         prepared.stored.knows_turns |= prepared.data.train.dialogue_share > 0
-        run.device = self._backend.name
+        run.device, run.compute = self._backend.name, self._compute_flags()
         self._announce(prepared)
         return prepared
+
+    def _ready(self, engine: Engine, run: Run) -> None:
+        if run.step and run.device != self._backend.name:
+            if run.recipe.precision != self._backend.precision or bool(run.compute) != is_gpu(self._backend):
+                micro_batch = min(engine.micro_batch, run.recipe.batch * engine.context)
+                run.recipe = replace(run.recipe, micro_batch=micro_batch, precision=self._backend.precision)
+            self._monitor.note(f"It moves from {run.device} to {self._backend.name}.")
+        recipe = run.recipe
+        engine.optimizer_settings = OptimizerSettings(recipe.beta1, recipe.beta2, recipe.weight_decay, recipe.clip)
+        engine.seed, engine.step, engine.loss_scale = recipe.seed, run.updates, run.loss_scale or engine.loss_scale
+        engine.micro_batch = min(recipe.micro_batch, engine.micro_batch)
+        if is_gpu(self._backend):
+            check_against(engine, CpuBackend(self._options.threads))
+        _ = engine.optimizer  # the plans are built now, so that the first step's time is its own
+
+    def _compute_flags(self) -> list[str]:
+        if not is_gpu(self._backend):
+            return []
+        device = ["--gpu"] if self._options.device is None else ["--device", str(self._options.device)]
+        return [*device, "--precision", self._backend.precision]
 
     def _load_data(self, model: LiveModel, tokenizer: Tokenizer | None, vocab: int) -> TrainingData:
         """Nothing is held out from a plugin that could do nothing with it."""
@@ -165,6 +186,14 @@ class Setup:
             monitor.warning(
                 "this is too little data to learn a language from: the model will copy its look, and may recite it"
             )
+
+
+def unfinished_precision(path: Path) -> str | None:
+    """That of the run which the file would resume. What is wrong with the file is told later."""
+    with suppress(UzaleatError, LookupError, TypeError):
+        run = Checkpoint(path).facts["runs"][-1]
+        return None if run["finished"] or not run["compute"] else str(run["recipe"]["precision"])
+    return None
 
 
 def _model_flags(stored: StoredModel, vocab: int | None) -> list[str]:

@@ -11,6 +11,7 @@ from typing import Any
 from uzaleat.data import Documents
 from uzaleat.options import ModelOptions, TrainOptions, seconds_of
 from uzaleat.plugins.sizes import Sizes
+from uzaleat.training.machine import Speed
 from uzaleat.training.run import Length
 
 LADDER = [(64, 2), (64, 3), (96, 3), (128, 4), (192, 4), (256, 4), (256, 6), (384, 6), (512, 8), (768, 12)]
@@ -20,6 +21,7 @@ DEFAULT_SECONDS = 180
 DEFAULT_EPOCHS = 16  # more gain little, so small data finishes early
 LEAST_DEFAULT_STEPS = 400
 STEP_TOKENS = 1024
+KERNELS_PER_LAYER = 30
 MOST_DIALOGUE_CONTEXT = 1024
 LANGUAGE_TOKENS = 200_000  # with less, a model learns the look of its data and not the language
 RECITING_TOKENS = 20_000  # with less, the best that it can do is to learn the data by heart
@@ -36,6 +38,10 @@ def flops_per_token(sizes: Sizes) -> float:
     return 6 * (_block_weights(sizes) + sizes.hidden * sizes.vocab) + sizes.hidden * sizes.layers * (
         12 * sizes.context + 1200
     )
+
+
+def step_seconds(sizes: Sizes, tokens: int, speed: Speed) -> float:
+    return tokens * flops_per_token(sizes) / speed.flops + KERNELS_PER_LAYER * (sizes.layers + 1) * speed.kernel_seconds
 
 
 def _block_weights(sizes: Sizes) -> int:
@@ -63,7 +69,7 @@ class Budget:
     documents: Documents
     length: Length | None
     batch: int | None
-    flops: float  # per second; it matters only where the length is a time or is left open
+    speed: Speed | None  # needed only where the length is a time or is left open
 
     def batch_for(self, sizes: Sizes) -> int:
         """Rows for each step. Wider models want more, and tiny data needs several steps to an epoch."""
@@ -82,7 +88,9 @@ class Budget:
 
     def _tokens(self, length: Length, sizes: Sizes) -> float:
         if length.unit == "time":
-            return length.amount * self.flops / flops_per_token(sizes)
+            assert self.speed
+            tokens = self._step_tokens(sizes)
+            return length.amount * tokens / step_seconds(sizes, tokens, self.speed)
         return length.amount * (self.documents.tokens if length.unit == "epochs" else self._step_tokens(sizes))
 
     def epochs_for(self, sizes: Sizes) -> float:

@@ -12,7 +12,7 @@ from uzaleat.options import TrainOptions
 from uzaleat.training.compute import open_backend
 from uzaleat.training.datasets import Paths, source_of
 from uzaleat.training.loop import Loop
-from uzaleat.training.setup import Setup
+from uzaleat.training.setup import Setup, unfinished_precision
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,8 @@ def train(data: Paths, *, monitor: Monitor | None = None, began: float | None = 
     source = source_of(data, asked)
     source.find()  # a missing file is named before anything is made
     with CheckpointWriter(Path(asked.model)) as writer, ExitStack() as stack:
-        prepared = Setup(source, asked, open_backend(asked, monitor), monitor, stack).prepare()
+        backend = open_backend(asked, monitor, unfinished_precision(Path(asked.model)))
+        prepared = Setup(source, asked, backend, monitor, stack).prepare()
         stored, model, run = prepared.stored, prepared.model, prepared.stored.runs[-1]
 
         def save() -> None:
@@ -63,7 +64,7 @@ def train(data: Paths, *, monitor: Monitor | None = None, began: float | None = 
         seconds=run.seconds,
         parameters=stored.parameters,
         device=run.device,
-        gpu_calls=model.metrics.gpu_calls,
-        cpu_fallbacks=model.metrics.cpu_fallbacks,
+        gpu_calls=backend.gpu_calls + model.metrics.gpu_calls,
+        cpu_fallbacks=backend.cpu_fallbacks + model.metrics.cpu_fallbacks,
         command=run.command,
     )

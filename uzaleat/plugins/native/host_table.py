@@ -29,6 +29,10 @@ def _items(pointer: Any, count: int) -> list[Any]:
     return [pointer[index] for index in range(count)]
 
 
+def _bytes(pointer: Any, size: int) -> bytes:
+    return bytes(ffi.buffer(pointer, size)) if pointer else b""
+
+
 def _dims(pointer: Any, count: int) -> list[Dim]:
     return [TOKENS if length == c.UZ_TOKENS else length for length in _items(pointer, count)]
 
@@ -170,3 +174,13 @@ class HostTable:
     def assign(self, variables: Any, values: Any, count: int) -> None:
         tensors = [self.tensor(handle) for handle in _items(values, count)]
         self._workspace.assign([self._on_device(handle) for handle in _items(variables, count)], tensors)
+
+    def on_gpu(self, result: Any) -> None:
+        result[0] = self._workspace.on_gpu
+
+    def dispatch(
+        self, spirv: Any, spirv_bytes: int, variables: Any, count: int, push: Any, push_bytes: int, groups: Any
+    ) -> None:
+        code, constants = _bytes(spirv, spirv_bytes), _bytes(push, push_bytes)
+        tensors = [self._on_device(handle) for handle in _items(variables, count)]
+        self._workspace.dispatch(code, tensors, constants, _items(groups, 3))
