@@ -20,7 +20,7 @@ OFFSETS = {"step": 0, "loss": 8, "ppl": 12, "fl_updates": 16, "gpu_calls": 24, "
 def declared():
     """The header's functions with their arguments' names, as a C parser reads them."""
     text = subprocess.run(["cc", "-E", "-P", "-"], input=abi.DECLARATIONS, capture_output=True, text=True).stdout
-    tree = pycparser.CParser().parse("typedef long size_t, int64_t, uint64_t;" + text)
+    tree = pycparser.CParser().parse("typedef long size_t, int64_t, uint32_t, uint64_t;" + text)
     functions = [node for node in tree.ext if isinstance(node.type, pycparser.c_ast.FuncDecl)]
     return {node.name: [one.name for one in node.type.args.params if one.name] for node in functions}
 
