@@ -15,8 +15,8 @@ OPS_INTRODUCTION = """\
 
 `make docs` writes this page from the op table. Every function has a gradient, and runs on every backend.
 
-Operands broadcast as in NumPy. The first axis of an activation is its tokens, and only `attention`, `rope` and
-`positions` look along it. All arithmetic is fp32; comparisons give 1 or 0. An elementwise function that is given plain
+Operands broadcast as in NumPy. The first axis of an activation is its tokens, and only the functions under
+Sequences look along it. All arithmetic is fp32; comparisons give 1 or 0. An elementwise function that is given plain
 numbers returns a plain number. A tensor can have 6 axes and 2,147,483,647 elements.
 """
 OPS_SECTIONS = {
@@ -28,6 +28,7 @@ OPS_SECTIONS = {
     "loss": "Layers",
     "attention": "Sequences",
     "sequence": "Sequences",
+    "shift": "Sequences",
     "views": "Shapes",
     "reductions": "Reductions",
     "activations": "Activations",

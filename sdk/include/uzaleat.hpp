@@ -257,8 +257,8 @@ UZALEAT_OP(divide) UZALEAT_OP(dropout) UZALEAT_OP(embedding) UZALEAT_OP(equal) U
 UZALEAT_OP(gelu) UZALEAT_OP(group_norm) UZALEAT_OP(layer_norm) UZALEAT_OP(less) UZALEAT_OP(less_equal) UZALEAT_OP(log)
 UZALEAT_OP(log_softmax) UZALEAT_OP(matmul) UZALEAT_OP(max) UZALEAT_OP(maximum) UZALEAT_OP(mean) UZALEAT_OP(min)
 UZALEAT_OP(minimum) UZALEAT_OP(multiply) UZALEAT_OP(not_equal) UZALEAT_OP(positions) UZALEAT_OP(pow) UZALEAT_OP(relu)
-UZALEAT_OP(rms_norm) UZALEAT_OP(rope) UZALEAT_OP(rsqrt) UZALEAT_OP(sigmoid) UZALEAT_OP(silu) UZALEAT_OP(sin)
-UZALEAT_OP(softmax) UZALEAT_OP(softplus) UZALEAT_OP(sqrt) UZALEAT_OP(square) UZALEAT_OP(stop_gradient)
+UZALEAT_OP(rms_norm) UZALEAT_OP(rope) UZALEAT_OP(rsqrt) UZALEAT_OP(shift) UZALEAT_OP(sigmoid) UZALEAT_OP(silu)
+UZALEAT_OP(sin) UZALEAT_OP(softmax) UZALEAT_OP(softplus) UZALEAT_OP(sqrt) UZALEAT_OP(square) UZALEAT_OP(stop_gradient)
 UZALEAT_OP(subtract) UZALEAT_OP(sum) UZALEAT_OP(tanh) UZALEAT_OP(to_int) UZALEAT_OP(transpose) UZALEAT_OP(where)
 #undef UZALEAT_OP
 

@@ -34,3 +34,12 @@ def test_position_or_slot_outside_the_cache(backend, column, value):
     job.values["segments"][0, column] = value
     with pytest.raises(GraphError, match="outside its table"):
         job.run(backend)
+
+
+@pytest.mark.parametrize("name", ["kept shift"])
+@pytest.mark.parametrize("slot", [-1, 5])
+def test_slot_outside_the_kept_state(backend, name, slot):
+    job = CASES[name].job()
+    job.values["segments"][0, 3] = slot
+    with pytest.raises(GraphError, match="outside its table"):
+        job.run(backend)

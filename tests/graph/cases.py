@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from importlib.resources import files
 from itertools import cycle
+from types import SimpleNamespace
 
 import numpy as np
 
@@ -292,6 +293,27 @@ for window in [0, 1, 40]:
         firsts=(130, 70, 0, 95),
         backward=False,
     )
+
+for width in [*WIDTHS, 2003]:
+    case(f"shift of width {width}", f.shift, real(T, width))
+case("shift of single numbers", f.shift, real(T))
+case("shift of some heads, twice", lambda x: f.shift(f.shift(x[:, 1:3])), real(T, 5, 7))
+case("shift of a broadcast", lambda x: f.shift(f.broadcast_to(x, [T, 19])), real(19))
+case("shift of a fixed length", f.shift, real(7, 3))
+
+
+def with_kept_state(function):
+    """`function` as it decodes. The last operand is its state."""
+
+    def decode(*operands):
+        node = function(*operands[:-1]).node
+        return node.op.for_inference(node.inputs, SimpleNamespace(kept=lambda shape: operands[-1]))
+
+    return decode
+
+
+GOING_ON = {"segments": (1, 35, 1, 7), "firsts": (130, 70, 0, 0), "backward": False}
+case("kept shift", with_kept_state(f.shift), real(T, 3, 19), variable(5, 3, 19), **GOING_ON)
 
 # Dropout, the loss and the updates
 

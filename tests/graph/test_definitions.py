@@ -62,6 +62,7 @@ DEFINITIONS = {
         lambda x, w, b: functional.group_norm(x, 3, w, b),
         *(real(T, 21), real(21), real(21)),
     ),
+    "shift": (f.shift, lambda x: x.roll(1, 0) * (POSITION > 0)[:, None], real(T, 7)),
     "cross-entropy": (
         CrossEntropy(),
         lambda logits, targets: functional.cross_entropy(logits, targets, reduction="none"),

@@ -13,6 +13,7 @@ from uzaleat.graph.ops.loss import CrossEntropy, CrossEntropyGrad
 from uzaleat.graph.ops.matmul import Contract, Matmul
 from uzaleat.graph.ops.norms import Normalize, NormalizeGrad
 from uzaleat.graph.ops.sequence import Positions, Rotate
+from uzaleat.graph.ops.shift import KeptShift, Shift
 from uzaleat.graph.ops.updates import AdamW
 from uzaleat.graph.plan import Instruction, View
 from uzaleat.graph.tensor import Op
@@ -54,6 +55,11 @@ def _table(view: View, row_axes: int) -> Operand:
     """A dense view as [rows, width]."""
     width = math.prod(view.shape[row_axes:])
     return Operand(view, (math.prod(view.shape[:row_axes]), width), (width, 1))
+
+
+def _rows(view: View) -> Operand:
+    """A view with dense rows as [rows, width]."""
+    return Operand(view, (view.shape[0], math.prod(view.shape[1:])), (view.strides[0], 1))
 
 
 def _matrix(view: View) -> Operand:
@@ -111,6 +117,11 @@ def _attention(op: Attention | AttentionGrad | CachedAttention, *views: View) ->
     return Call(kernel, [_as_is(view) for view in views], [op.sight.causal, op.sight.window], [op.sight.scale])
 
 
+def _shift(op: Shift | KeptShift, *views: View) -> Call:
+    operands = [_rows(view) for view in views]
+    return Call("shift", operands, [op.step]) if isinstance(op, Shift) else Call("kept_shift", operands, [1])
+
+
 def _dropout(op: Dropout, *views: View) -> Call:
     return Call("dropout", [_merged(v) for v in views], [op.threshold, op.per_token, op.salt], [1 / (1 - op.rate)])
 
@@ -138,6 +149,8 @@ _CALLS: dict[type[Op], Callable[..., Call]] = {
     Attention: _attention,
     AttentionGrad: _attention,
     CachedAttention: _attention,
+    Shift: _shift,
+    KeptShift: _shift,
     Dropout: _dropout,
     CrossEntropy: _plain("cross_entropy"),
     CrossEntropyGrad: _plain("cross_entropy_grad"),

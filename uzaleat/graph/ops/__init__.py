@@ -13,6 +13,7 @@ from uzaleat.graph.ops import (
     norms,
     reductions,
     sequence,
+    shift,
     updates,
     views,
 )
@@ -30,6 +31,7 @@ __all__ = [
     "norms",
     "reductions",
     "sequence",
+    "shift",
     "updates",
     "views",
 ]

@@ -48,6 +48,15 @@ static inline bool segments_fit(call *c, const uz_tensor *table, int64_t tokens)
     return !c->out_of_range;
 }
 
+/* Likewise, whether every segment's slot is one of `slots`. */
+static inline bool slots_fit(call *c, const uz_tensor *table, int64_t slots) {
+    for (int64_t i = 0; i < table->shape[0]; i++) {
+        const segment *s = (const segment *)row(table, i);
+        if (s->slot < 0 || s->slot >= slots) c->out_of_range = true;
+    }
+    return !c->out_of_range;
+}
+
 /* Runs `body` over `count` items of about `elements` elements each, on as many threads as that is worth. */
 static inline void for_each(call *c, int64_t count, int64_t elements, range_body *body) {
     parallel_for(c->pool, count, ceil_div(TASK_ELEMENTS, max64(elements, 1)), body, c);
@@ -55,4 +64,4 @@ static inline void for_each(call *c, int64_t count, int64_t elements, range_body
 
 typedef void kernel(call *);
 kernel map, reduce, matmul, gather, scatter_add, normalize, normalize_grad, positions, rotate, attention,
-    attention_grad, cached_attention, dropout, cross_entropy, cross_entropy_grad, adamw;
+    attention_grad, cached_attention, shift, kept_shift, dropout, cross_entropy, cross_entropy_grad, adamw;

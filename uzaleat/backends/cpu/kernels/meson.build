@@ -12,6 +12,7 @@ sources = files(
   'reduce.c',
   'run.c',
   'sequence.c',
+  'shift.c',
   'tile.c',
 )
 

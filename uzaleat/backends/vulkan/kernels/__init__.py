@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from uzaleat.backends.vulkan.kernels import attention, indexing, matmul, recipes, rows
+from uzaleat.backends.vulkan.kernels import attention, indexing, matmul, recipes, rows, shift
 from uzaleat.backends.vulkan.launch import Launch, Setting
 from uzaleat.graph.fusion import Map, MapReduce, MapSum
 from uzaleat.graph.ops.attention import Attention, AttentionGrad, CachedAttention
@@ -13,6 +13,7 @@ from uzaleat.graph.ops.loss import CrossEntropy, CrossEntropyGrad
 from uzaleat.graph.ops.matmul import Contract, Matmul
 from uzaleat.graph.ops.norms import Normalize, NormalizeGrad
 from uzaleat.graph.ops.sequence import Positions, Rotate
+from uzaleat.graph.ops.shift import KeptShift, Shift
 from uzaleat.graph.ops.updates import AdamW
 from uzaleat.graph.plan import Instruction
 from uzaleat.graph.tensor import Op
@@ -29,6 +30,8 @@ KERNELS: dict[type[Op], Callable[[Any, Instruction, Setting], Iterator[Launch]]]
     Attention: attention.attention,
     AttentionGrad: attention.attention_grad,
     CachedAttention: attention.cached_attention,
+    Shift: shift.shift,
+    KeptShift: shift.shift,
     Normalize: rows.normalize,
     NormalizeGrad: rows.normalize_grad,
     Rotate: rows.rotate,
