@@ -279,7 +279,7 @@ case("attention of a fixed length", f.attention, *[real(9, 2, 7)] * 3)
 def cached_attention(window):
     def attend(q, k, v, *caches):
         node, unused = f.attention(q, k, v, window=window).node, iter(caches)
-        return node.op.for_inference(node.inputs, lambda shape: next(unused))
+        return node.op.for_inference(node.inputs, SimpleNamespace(cache=lambda shape: next(unused)))
 
     return attend
 

@@ -29,15 +29,23 @@ class Continuation(NamedTuple):
     tokens: Ids
 
 
+class _State:
+    def __init__(self, slots: int, context: int) -> None:
+        self._slots, self._context = slots, context
+
+    def cache(self, shape: Shape) -> Tensor:
+        return self.kept((self._context, *shape))
+
+    def kept(self, shape: Shape) -> Tensor:
+        return Variable(f"state.{next(_CACHE_NUMBERS)}", (self._slots, *shape))()
+
+
 class Decoder:
     def __init__(self, device: Device, trace: Trace, context: int, slots: int) -> None:
-        def cache(shape: Shape) -> Tensor:
-            return Variable(f"cache.{next(_CACHE_NUMBERS)}", (slots, context, *shape))()
-
         self._vocab, self._context, self._slots = trace.vocab, context, slots
         self._capacity = max(min(context, PROMPT_TOKENS), slots)
         capacities = {TOKENS: self._capacity, PICKED: slots, SEGMENTS: slots}
-        self._program = device.load([trace.for_inference(cache)], [], capacities)
+        self._program = device.load([trace.for_inference(_State(slots, context))], [], capacities)
 
     def _check(self, continuations: Sequence[Continuation]) -> None:
         free = set(range(self._slots))

@@ -13,7 +13,7 @@ from uzaleat.graph.ops.leaves import Input, Parameter
 from uzaleat.graph.ops.matmul import Matmul
 from uzaleat.graph.rewrite import rewrite
 from uzaleat.graph.shapes import fixed_size, show
-from uzaleat.graph.tensor import CacheMaker, Node, ShapedOp, nodes_behind
+from uzaleat.graph.tensor import DecodeState, Node, ShapedOp, nodes_behind
 
 Forward = Callable[[Tensor], ForwardResult]
 
@@ -94,6 +94,6 @@ class Trace:
         logits, *extra = self._variant(number_dropouts, 2)
         return logits, extra[0] if extra else None
 
-    def for_inference(self, cache: CacheMaker | None = None) -> Tensor:
-        """The picked tokens' logits. With a `cache`, sequence ops keep their state in it."""
-        return self._variant(lambda node, inputs: node.op.for_inference(inputs, cache), 1)[0]
+    def for_inference(self, state: DecodeState | None = None) -> Tensor:
+        """The picked tokens' logits. With a `state`, sequence ops keep theirs in it."""
+        return self._variant(lambda node, inputs: node.op.for_inference(inputs, state), 1)[0]

@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Protocol, Self
 
 from numpy.typing import NDArray
 
@@ -17,11 +17,18 @@ from uzaleat.graph.shapes import Axis, DType, Shape, Spec, check_shape, show, sy
 Array = NDArray[Any]
 Gradients = Sequence["Tensor | None"]
 
-# Makes the state that a sequence op keeps between decode steps, from the shape that it keeps for one position.
-CacheMaker = Callable[[Shape], "Tensor"]
-
 OPS: dict[str, type[Op]] = {}
 FUNCTIONS: dict[str, Callable[..., Any]] = {}
+
+
+class DecodeState(Protocol):
+    """Makes the variables in which a sequence op keeps its state between decode runs."""
+
+    def cache(self, shape: Shape) -> Tensor:
+        """[slots, context, *shape]: something for each position, so decoding ends at the context."""
+
+    def kept(self, shape: Shape) -> Tensor:
+        """[slots, *shape]: the same size however long the text is."""
 
 
 class Layout(Enum):
@@ -58,8 +65,8 @@ class Op:
         """The gradient of each input, given that of the first output. Other outputs only serve this method."""
         raise GraphError(f"{type(self).__name__} has no gradient", node.origin)
 
-    def for_inference(self, inputs: Sequence[Tensor], cache: CacheMaker | None) -> Tensor | None:
-        """What stands in for the first output outside training, if that differs. Decoding gives a `cache`."""
+    def for_inference(self, inputs: Sequence[Tensor], state: DecodeState | None) -> Tensor | None:
+        """What stands in for the first output outside training, if that differs. Decoding gives a `state`."""
         return None
 
     def node(self, *inputs: Tensor) -> Node:

@@ -11,7 +11,7 @@ from uzaleat.graph.ops.sequence import segments_of
 from uzaleat.graph.origin import GraphError
 from uzaleat.graph.public import public
 from uzaleat.graph.shapes import Spec, fixed_length, show
-from uzaleat.graph.tensor import Array, CacheMaker, Gradients, Layout, Node, Op, Tensor
+from uzaleat.graph.tensor import Array, DecodeState, Gradients, Layout, Node, Op, Tensor
 
 MAX_HEAD_WIDTH = 1024
 
@@ -60,11 +60,11 @@ class Attention(Op):
     def gradient(self, node: Node, grad: Tensor) -> Gradients:
         return [*AttentionGrad(self.sight).node(*node.inputs, *node.outputs, grad).outputs, None]
 
-    def for_inference(self, inputs: Sequence[Tensor], cache: CacheMaker | None) -> Tensor | None:
+    def for_inference(self, inputs: Sequence[Tensor], state: DecodeState | None) -> Tensor | None:
         q, k, v, _ = inputs
-        if cache is None or not q.axis:
+        if state is None or not q.axis:
             return None
-        return CachedAttention(self.sight)(*inputs, cache(k.shape[1:]), cache(v.shape[1:]))
+        return CachedAttention(self.sight)(*inputs, state.cache(k.shape[1:]), state.cache(v.shape[1:]))
 
     def reference(self, q: Array, k: Array, v: Array, segments: Array) -> tuple[Array, Array]:
         out, log_sum = np.zeros_like(q), np.zeros_like(q[..., 0])

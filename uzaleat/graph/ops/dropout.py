@@ -9,7 +9,7 @@ from uzaleat.graph.ops.leaves import Input, require_float
 from uzaleat.graph.origin import GraphError
 from uzaleat.graph.public import public
 from uzaleat.graph.shapes import Spec, fixed_size
-from uzaleat.graph.tensor import Array, CacheMaker, Gradients, Layout, Node, Op, Tensor
+from uzaleat.graph.tensor import Array, DecodeState, Gradients, Layout, Node, Op, Tensor
 
 # The seed, the step, and the index in the whole batch of this run's first token.
 RANDOM_STATE = Input("random", (3,), "int32")()
@@ -41,7 +41,7 @@ class Dropout(Op):
     def gradient(self, node: Node, grad: Tensor) -> Gradients:
         return [self(grad, node.inputs[1]), None]
 
-    def for_inference(self, inputs: Sequence[Tensor], cache: CacheMaker | None) -> Tensor:
+    def for_inference(self, inputs: Sequence[Tensor], state: DecodeState | None) -> Tensor:
         return inputs[0]
 
     def reference(self, x: Array, random: Array) -> Array:
