@@ -143,6 +143,6 @@ void add_weighted(inout mat4 sums, mat4 weights, int source, int first_other, in
         int token = first_own + 4 * OWN_QUAD + i, at = token * stride + own_head * width + channel; \
         if (token >= tokens || channel >= width) continue; \
         if (IN_QUADS) set_##name##_quad(at, by_token[i]); \
-        else for (int j = 0; j < min(4, width - channel); j++) set_##name(at + j, by_token[i][j]); \
+        else [[unroll]] for (int j = 0; j < 4; j++) if (channel + j < width) set_##name(at + j, by_token[i][j]); \
     } \
 }

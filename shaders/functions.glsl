@@ -44,38 +44,31 @@ vec4 logarithm(vec4 x) {
     return mix(y, vec4(-INFINITY), equal(magnitude(x), uvec4(0)));
 }
 
-// The binary digits of 1 / (2 pi), after a word of zeros.
-const uint TURNS_PER_RADIAN[7] = {0u, 0x28be60dbu, 0x9391054au, 0x7f09d5f4u, 0x7d4d3770u, 0x36d8a566u, 0x4f10e410u};
-
-uint turn_digits(int first) {
-    int word = first >> 5, shift = first & 31;
-    return TURNS_PER_RADIAN[word] << shift | TURNS_PER_RADIAN[word + 1] >> 1 >> (31 - shift);
+// 32 binary digits of 1 / (2 pi), from the `first` on. A word of zeros comes before the point.
+uvec4 turn_digits(uvec4 first) {
+    const uint WORDS[7] = {0u, 0x28be60dbu, 0x9391054au, 0x7f09d5f4u, 0x7d4d3770u, 0x36d8a566u, 0x4f10e410u};
+    uvec4 high = uvec4(0), low = uvec4(0), shift = first & 31u;
+    [[unroll]] for (int word = 0; word < 6; word++) {
+        uvec4 here = -uvec4(equal(first >> 5, uvec4(word)));
+        high |= WORDS[word] & here;
+        low |= WORDS[word + 1] & here;
+    }
+    return high << shift | low >> 1 >> (31 - shift);
 }
 
 // sin(x + quarters * pi / 2). The angle becomes a 32-bit fraction of a turn, in whole numbers, which is exact for any
 // x: the digits of 1 / (2 pi) that would only count whole turns are never read.
-float sine(float x, uint quarters) {
-    uint bits = floatBitsToUint(x), exponent = bits >> 23 & 255u, mantissa = bits & 0x7fffffu | 0x800000u;
-    float r = x;
-    if (exponent >= 126) {
-        uint high, low;
-        umulExtended(mantissa, turn_digits(int(exponent) - 86), high, low);
-        uint turn = mantissa * turn_digits(int(exponent) - 118) + high;
-        if (x < 0) turn = -turn;
-        uint nearest = (turn + 0x20000000u) >> 30;
-        r = float(int(turn - (nearest << 30))) * 1.46291808e-9;
-        quarters += nearest;
-    }
-    float z = r * r;
-    float y = (quarters & 1u) == 0
-        ? r + r * z * (-1.0 / 6 + z * (1.0 / 120 + z * (-1.0 / 5040 + z / 362880)))
-        : 1 + z * (-0.5 + z * (1.0 / 24 + z * (-1.0 / 720 + z / 40320)));
-    return exponent == 255 ? NAN : (quarters & 2u) == 0 ? y : -y;
-}
-
 vec4 sine(vec4 x, uint quarters) {
-    [[dont_unroll]] for (int i = 0; i < 4; i++) x = vec4(x.yzw, sine(x.x, quarters));
-    return x;
+    uvec4 exponent = magnitude(x) >> 23, mantissa = magnitude(x) & 0x7fffffu | 0x800000u, high, low;
+    umulExtended(mantissa, turn_digits(exponent - 86), high, low);
+    uvec4 turn = (mantissa * turn_digits(exponent - 118) + high) * uvec4(floatBitsToInt(x) >> 31 | 1);
+    bvec4 small = lessThan(exponent, uvec4(126));
+    uvec4 nearest = (turn + 0x20000000u) >> 30, quarter = quarters + nearest * uvec4(not(small));
+    vec4 r = mix(vec4(ivec4(turn - (nearest << 30))) * 1.46291808e-9, x, small), z = r * r;
+    vec4 odd = r + r * z * (-1.0 / 6 + z * (1.0 / 120 + z * (-1.0 / 5040 + z / 362880)));
+    vec4 even = 1 + z * (-0.5 + z * (1.0 / 24 + z * (-1.0 / 720 + z / 40320)));
+    vec4 y = mix(odd, even, bvec4(quarter & 1u));
+    return mix(vec4(NAN), mix(y, -y, bvec4(quarter & 2u)), is_finite(x));
 }
 
 vec4 sigmoid(vec4 x) { return 1 / (1 + exponential(-x)); }

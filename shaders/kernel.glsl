@@ -2,6 +2,7 @@
 //
 // A launch is a line of workgroups, which the host may cut anywhere. It covers the plan's capacity, so a kernel leaves
 // alone what lies past the live rows. Specialization constant 0 is the size of a workgroup, and the rest are the kernel's.
+// A loop that is to be unrolled must hold only such loops, or some drivers leave it, and its arrays, in memory.
 #extension GL_EXT_control_flow_attributes : require
 
 layout(local_size_x_id = 0) in;

@@ -59,9 +59,7 @@ void put(int row, int column, vec4 values) {
     if (C_IN_QUADS) {
         set_c_quad(place, accumulate != 0 ? c_quad(place) + values : values);
     } else {
-        for (int i = 0; i < min(4, columns - column); i++) {
-            set_c(place + i, accumulate != 0 ? c(place + i) + values.x : values.x);
-            values = values.yzwx;
-        }
+        [[unroll]] for (int i = 0; i < 4; i++)
+            if (column + i < columns) set_c(place + i, accumulate != 0 ? c(place + i) + values[i] : values[i]);
     }
 }

@@ -25,12 +25,16 @@ STEP(0) STEP(1) STEP(2) STEP(3) STEP(4) STEP(5) STEP(6) STEP(7)
 STEP(8) STEP(9) STEP(10) STEP(11) STEP(12) STEP(13) STEP(14) STEP(15)
 STEP(16) STEP(17) STEP(18) STEP(19) STEP(20) STEP(21) STEP(22) STEP(23)
 STEP(24) STEP(25) STEP(26) STEP(27) STEP(28) STEP(29) STEP(30) STEP(31)
-int PROGRAM[32] = {
-    STEP_0, STEP_1, STEP_2, STEP_3, STEP_4, STEP_5, STEP_6, STEP_7,
-    STEP_8, STEP_9, STEP_10, STEP_11, STEP_12, STEP_13, STEP_14, STEP_15,
-    STEP_16, STEP_17, STEP_18, STEP_19, STEP_20, STEP_21, STEP_22, STEP_23,
-    STEP_24, STEP_25, STEP_26, STEP_27, STEP_28, STEP_29, STEP_30, STEP_31,
-};
+
+#define PICK(n) i == n ? STEP_##n :
+int step_at(int i) {
+    return
+        PICK(0) PICK(1) PICK(2) PICK(3) PICK(4) PICK(5) PICK(6) PICK(7)
+        PICK(8) PICK(9) PICK(10) PICK(11) PICK(12) PICK(13) PICK(14) PICK(15)
+        PICK(16) PICK(17) PICK(18) PICK(19) PICK(20) PICK(21) PICK(22) PICK(23)
+        PICK(24) PICK(25) PICK(26) PICK(27) PICK(28) PICK(29) PICK(30) PICK(31)
+        0;
+}
 
 // In the order of OPCODES in kernels/recipes.py. The first four name an operand or a number, and take no step's value.
 const int LOAD = 0, LOAD_QUAD = 1, LOAD_WHOLE = 2, NUMBER = 3, COPY = 4, ADD = 5, SUBTRACT = 6, MULTIPLY = 7, DIVIDE = 8,
@@ -103,7 +107,7 @@ vec4 formula(int opcode, vec4 a, vec4 b, vec4 c) {
 vec4 evaluate(int index) {
     vec4 values[STEPS];
     [[unroll]] for (int i = 0; i < STEPS; i++) {
-        int opcode = PROGRAM[i] & 255, a = PROGRAM[i] >> 8 & 255, b = PROGRAM[i] >> 16 & 255, c = PROGRAM[i] >> 24;
+        int step = step_at(i), opcode = step & 255, a = step >> 8 & 255, b = step >> 16 & 255, c = step >> 24;
         if (opcode < NUMBER) {
             vec4 loaded = operand(a, opcode == LOAD_QUAD, index);
             values[i] = opcode == LOAD_WHOLE ? vec4(floatBitsToInt(loaded)) : loaded;

@@ -1,1 +1,3 @@
-from tests.backends.roster import backend  # noqa: F401
+from tests.backends.roster import backend_fixture
+
+backend = backend_fixture()

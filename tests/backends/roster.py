@@ -4,16 +4,31 @@ from functools import partial
 
 import pytest
 
+from tests.backends.vulkan.devices import open_vulkan
 from uzaleat.backends.cpu import CpuBackend
 from uzaleat.backends.cpu.library import instruction_sets
 from uzaleat.backends.reference import ReferenceBackend
+from uzaleat.backends.vulkan import DeviceInfo
 
 BACKENDS = {
     "reference": ReferenceBackend,
     **{name: partial(CpuBackend, 2, name) for name in instruction_sets()},
+    "vulkan": open_vulkan,
+    "vulkan at the floor": partial(open_vulkan, DeviceInfo.at_floor),
 }
 
 
-@pytest.fixture(scope="session", params=BACKENDS)
-def backend(request):
-    return BACKENDS[request.param]()
+def backend_fixture(slow=()):
+    @pytest.fixture(
+        name="backend",
+        scope="session",
+        params=[pytest.param(name, marks=[pytest.mark.full] * (name in slow)) for name in BACKENDS],
+    )
+    def backend(request):
+        return BACKENDS[request.param]()
+
+    return backend
+
+
+# A software driver takes long to compile the shaders of many different graphs.
+backend = backend_fixture(slow=["vulkan", "vulkan at the floor"])

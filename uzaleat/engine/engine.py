@@ -4,7 +4,7 @@ import math
 from functools import cached_property
 
 from uzaleat.batch import Batch
-from uzaleat.engine.decoder import Decoder
+from uzaleat.engine.decoder import UNBOUNDED, Decoder
 from uzaleat.engine.device import Device
 from uzaleat.engine.micro_batch import suitable_tokens
 from uzaleat.engine.optimizer import MOMENTS, Optimizer, OptimizerSettings
@@ -30,11 +30,16 @@ class Engine:
         self.step = 0  # updates since the optimiser's state was zero
         self.optimizer_settings = OptimizerSettings()
         self.loss_scale = FIRST_LOSS_SCALE  # used only under half
-        self.micro_batch = max(context, suitable_tokens(self.trace, self.device.backend.limits))  # tokens
+        self.micro_batch = max(context, suitable_tokens(self.trace, context, self.device.backend.limits))  # tokens
 
     @property
     def parameters(self) -> int:
         return sum(math.prod(weight.shape) for weight in self.trace.weights)
+
+    @property
+    def reach(self) -> int:
+        """How many tokens decoding can read. A recurrent model goes on past the context that it was trained on."""
+        return self.context if self.trace.is_bounded else UNBOUNDED
 
     def weights(self) -> dict[str, Buffer]:
         return self._variables("weights.")
@@ -52,7 +57,7 @@ class Engine:
 
     @cached_property
     def accumulator(self) -> Accumulator:
-        return Accumulator(self.device, self.trace, self.micro_batch)
+        return Accumulator(self.device, self.trace, self.micro_batch, self.context)
 
     @cached_property
     def optimizer(self) -> Optimizer:
@@ -60,7 +65,7 @@ class Engine:
 
     @cached_property
     def scorer(self) -> Scorer:
-        return Scorer(self.device, self.trace, self.micro_batch)
+        return Scorer(self.device, self.trace, self.micro_batch, self.context)
 
     @cached_property
     def decoder(self) -> Decoder:

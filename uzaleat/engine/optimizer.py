@@ -38,7 +38,8 @@ def gradient_of(weight: Weight) -> Tensor:
 class Optimizer:
     def __init__(self, device: Device, trace: Trace, weights: Sequence[Weight], settings: OptimizerSettings) -> None:
         self._settings = settings
-        norm = sqrt(sum((sum_(square(gradient_of(weight)), None) for weight in weights), zeros([])))
+        squares = [sum_(square(gradient_of(weight)), None) for weight in weights]  # first, so a GPU can do all at once
+        norm = sqrt(sum(squares, zeros([])))
         schedule = Input("schedule", (4,))()
         clip, divisor = settings.clip or math.inf, norm
         if device.backend.precision == "half":

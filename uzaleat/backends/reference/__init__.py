@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from uzaleat.backends.host_memory import HostBuffer, HostMemory, installed_bytes
+from uzaleat.graph.loops.kernels import Put, Repeat, Take
 from uzaleat.graph.plan import Buffer, Instruction, Limits, Plan, Precision
 from uzaleat.graph.shapes import Axis, DType
 from uzaleat.graph.tensor import Array, ShapedOp
@@ -22,13 +23,23 @@ class _ReferenceProgram:
                 self._execute(instruction, counts)
         return self._memory.results(counts)
 
-    def _execute(self, instruction: Instruction, counts: Mapping[Axis, int]) -> None:
+    def _execute(self, instruction: Instruction, counts: Mapping[Axis, int], turn: int = 0) -> None:
         arrays = [
             self._memory.array(view)[: view.live_shape(counts)[0]] if view.axis else self._memory.array(view)
             for view in instruction.views
         ]
         inputs, outputs = arrays[: len(instruction.inputs)], arrays[len(instruction.inputs) :]
         op = instruction.op
+        if isinstance(op, Repeat):
+            for inner_turn in op.turns:
+                for inner in op.instructions:
+                    self._execute(inner, counts, inner_turn)
+            return
+        if isinstance(op, Take | Put):
+            whole, share = (*inputs, *outputs) if isinstance(op, Take) else (*outputs, *inputs)
+            in_whole = whole[turn * len(share) :][: len(share)]
+            np.copyto(*((share, in_whole) if isinstance(op, Take) else (in_whole, share)))
+            return
         if isinstance(op, ShapedOp):
             op = op.with_shape(outputs[0].shape)
         try:

@@ -28,7 +28,7 @@ _FAILURES = {
     "VK_ERROR_INCOMPATIBLE_DRIVER": f"Vulkan has no driver; {INSTALL_DRIVER}",
     "VK_ERROR_LAYER_NOT_PRESENT": "the Khronos validation layer is missing; install vulkan-validationlayers",
     "VK_ERROR_DEVICE_LOST": (
-        "the GPU was lost: its driver reset it, or it was unplugged. Run the same command again, which resumes training "
+        "the GPU was lost: its driver reset it, or it was unplugged. Run the same command again, which resumes "
         "from the last checkpoint; if this keeps happening, update the driver, lower --batch, or leave out --gpu"
     ),
 }

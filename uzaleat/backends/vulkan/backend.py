@@ -19,7 +19,7 @@ from uzaleat.graph.shapes import DType
 
 
 class VulkanBackend:
-    """For tests, `restrict` makes the device seem weaker, and `validate` makes the validation layer's messages errors."""
+    """For tests, `restrict` makes the device seem weaker, and `validate` raises the validation layer's messages."""
 
     cpu_fallbacks = 0  # every op has a shader
 

@@ -14,7 +14,8 @@ from uzaleat.graph.shapes import Axis
 FAULT = View(Block(1), (), (), "int32")  # the word in which kernels report an id outside its table
 
 
-class Length(NamedTuple):
+@dataclass(frozen=True)
+class Length:
     """What `live` in kernel.glsl takes."""
 
     axis: Axis | None
@@ -33,7 +34,7 @@ def length_of(view: View, axes: int | None = 1) -> Length:
     return Length(view.axis, view.start, shape[0], math.prod(shape[1:])) if shape else Length(None, 0, 1, 1)
 
 
-Argument = int | float | Length | Sequence[int] | Sequence[float]
+Arguments = Sequence[float | Length | Sequence[float]]  # in the order of a shader's ARGUMENTS
 
 
 class Setting(NamedTuple):
@@ -49,7 +50,7 @@ class Launch:
     shader: str
     reads: Sequence[View]  # bound in this order, and then
     writes: Sequence[View]
-    arguments: Sequence[Argument]
+    arguments: Arguments
     groups: int
     constants: Sequence[int] = ()
     threads: int = THREADS
@@ -64,10 +65,13 @@ class Launch:
         words: list[float] = []
         for argument in self.arguments:
             if isinstance(argument, Length):
-                words += [axes.index(argument.axis) if argument.axis else -1, *argument[1:]]
+                axis = axes.index(argument.axis) if argument.axis else -1
+                words += [axis, argument.start, argument.capacity, argument.factor]
             else:
                 words += argument if isinstance(argument, Sequence) else [argument]
-        return b"".join(_real(word) if isinstance(word, float) else struct.pack("I", word % 2**32) for word in words)
+        return b"".join(
+            _real(word) if isinstance(word, float) else struct.pack("I", int(word) % 2**32) for word in words
+        )
 
 
 def _real(number: float) -> bytes:

@@ -97,8 +97,8 @@ class Memory:
         """Device memory, with whatever it held before."""
         if size > self.gpu.info.allocation_bytes:
             raise UzaleatError(
-                f"a tensor of {size >> 20:,} MiB is over the {self.gpu.info.allocation_bytes >> 20:,} MiB that this GPU "
-                "can allocate at once; choose a smaller model or vocabulary, or leave out --gpu"
+                f"a tensor of {size >> 20:,} MiB is over the {self.gpu.info.allocation_bytes >> 20:,} MiB that this "
+                "GPU can allocate at once; choose a smaller model or vocabulary, or leave out --gpu"
             )
         if size > SMALL_BYTES:
             return Region(Allocation(self.gpu, size), 0, size)

@@ -1,4 +1,4 @@
-"""Choosing between fp32 and half. Some drivers list cooperative matrices that their hardware lacks, so they are timed."""
+"""Choosing fp32 or half. Some drivers list cooperative matrices that their hardware lacks, so they are timed."""
 
 import time
 from collections.abc import Callable

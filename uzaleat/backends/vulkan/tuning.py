@@ -25,8 +25,11 @@ class Tile(NamedTuple):
         return 4 * self.slice * (self.rows + self.columns + 2)
 
 
-BASE_TILE = Tile(64, 64, 16, 2, 1)
-LARGE_TILE = Tile(128, 128, 16, 2, 2)
+# The largest that fits the device, and leaves it enough workgroups, is taken. The last keeps to the floor.
+TILES = (Tile(128, 128, 32, 2, 2), Tile(128, 128, 16, 2, 2), Tile(64, 64, 16, 2, 1))
+SMALL_TILE = Tile(
+    32, 32, 32, 1, 1
+)  # where even the last would leave the device idle, and waiting for memory is the cost
 
 
 class HalfTile(NamedTuple):

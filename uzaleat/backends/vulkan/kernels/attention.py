@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from uzaleat.backends.vulkan.launch import (
     FAULT,
-    Argument,
+    Arguments,
     Launch,
     Setting,
     ceil_div,
@@ -27,7 +27,7 @@ def _whole(views: Sequence[View], setting: Setting) -> Sequence[View]:
     return next(windows(setting, views, [""] * len(views))).views
 
 
-def _sight(sight: Sight) -> list[Argument]:
+def _sight(sight: Sight) -> Arguments:
     return [sight.causal, min(sight.window or _NO_WINDOW, _NO_WINDOW), sight.scale]
 
 
@@ -71,7 +71,14 @@ def attention_grad(op: AttentionGrad, instruction: Instruction, setting: Setting
     views = _whole([*instruction.views, scratch(tokens, heads, 4)], setting)
     q, k, v, segments, result, log_sums, grad, grad_q, grad_k, grad_v, notes = views
     lanes, known = lanes_for(width), [result, grad, log_sums]
-    arguments = [length_of(q), length_of(segments), lanes, heads, width, *(view.strides[0] for view in known)]
+    arguments: Arguments = [
+        length_of(q),
+        length_of(segments),
+        lanes,
+        heads,
+        width,
+        *(view.strides[0] for view in known),
+    ]
     yield Launch("attention_notes", [*known, segments], [notes], arguments, groups_for(tokens * heads * lanes))
     yield _tiled("attention_grad", op.sight, [q, k, v, grad], segments, notes, [grad_q, grad_q], False)
     yield _tiled("attention_grad", op.sight, [q, k, v, grad], segments, notes, [grad_k, grad_v], True)
@@ -80,7 +87,7 @@ def attention_grad(op: AttentionGrad, instruction: Instruction, setting: Setting
 def cached_attention(op: CachedAttention, instruction: Instruction, setting: Setting) -> Iterator[Launch]:
     q, k, v, segments, keys, values, result = _whole(instruction.views, setting)
     (tokens, heads, width), (slots, positions, key_heads, _) = q.shape, keys.shape
-    places = [length_of(q), length_of(segments), slots, positions]
+    places: Arguments = [length_of(q), length_of(segments), slots, positions]
     arguments = [*places, key_heads * width, k.strides[0], v.strides[0], setting.number]
     yield Launch(
         "cache_write", [k, v, segments], [keys, values, FAULT], arguments, groups_for(tokens * key_heads * width)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 
 from uzaleat.backends.vulkan import tuning
-from uzaleat.backends.vulkan.launch import FAULT, Launch, Setting, groups_for, length_of, power_of_two
+from uzaleat.backends.vulkan.launch import FAULT, Arguments, Launch, Setting, groups_for, length_of, power_of_two
 from uzaleat.backends.vulkan.windows import windows
 from uzaleat.graph.ops.indexing import Gather, ScatterAdd
 from uzaleat.graph.ops.sequence import Positions
@@ -15,7 +15,14 @@ def gather(op: Gather, instruction: Instruction, setting: Setting) -> Iterator[L
     whole, ids, _ = instruction.views
     width, by_id = math.prod(whole.shape[1:]), "i" if ids.shape else ""
     for (table, ids, rows), starts in windows(setting, instruction.views, ["t", by_id, by_id]):
-        arguments = [length_of(ids, None), length_of(whole), width, starts["t"], table.shape[0], setting.number]
+        arguments: Arguments = [
+            length_of(ids, None),
+            length_of(whole),
+            width,
+            starts["t"],
+            table.shape[0],
+            setting.number,
+        ]
         yield Launch("gather", [table, ids], [rows, FAULT], arguments, groups_for(math.prod(rows.shape)))
 
 
@@ -25,11 +32,19 @@ def scatter_add(op: ScatterAdd, instruction: Instruction, setting: Setting) -> I
     longest = {"i": max(1, tuning.LONGEST_SCATTER // math.prod(ids.shape[1:]))}
     for (rows, ids, table), starts in windows(setting, instruction.views, [by_id, by_id, "t"], longest):
         owners = min(power_of_two(table.shape[0]), tuning.SCATTER_OWNERS, 2 * tuning.busy_groups(setting.device))
-        arguments = [length_of(ids, None), length_of(whole), width, starts["t"], table.shape[0], setting.number, owners]
+        arguments: Arguments = [
+            length_of(ids, None),
+            length_of(whole),
+            width,
+            starts["t"],
+            table.shape[0],
+            setting.number,
+            owners,
+        ]
         yield Launch("scatter_add", [rows, ids], [table, FAULT], arguments, owners * groups_for(width))
 
 
 def positions(op: Positions, instruction: Instruction, setting: Setting) -> Iterator[Launch]:
     for (segments, result), _ in windows(setting, instruction.views, ["", ""]):
-        arguments = [length_of(result), length_of(segments)]
+        arguments: Arguments = [length_of(result), length_of(segments)]
         yield Launch("positions", [segments], [result], arguments, groups_for(result.shape[0]))

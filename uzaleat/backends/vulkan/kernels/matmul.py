@@ -70,14 +70,13 @@ def _kernel(rows: int, columns: int, depth: int, setting: Setting) -> _Kernel:
         threads = half.subgroups_down * half.subgroups_across * device.subgroup_size
         sizes = half.subgroups_down * half.down * m, half.subgroups_across * half.across * n
         return _Kernel("matmul_half", *sizes, half.slice, threads, [m, n, k, *half])
-    tile = tuning.LARGE_TILE
-    groups = (rows // tile.rows) * (columns // tile.columns) * ceil_div(depth, 4 * tuning.SHORTEST_PART)
-    if (
-        tile.threads > device.workgroup_threads
-        or tile.shared_bytes > device.shared_bytes
-        or groups < tuning.busy_groups(device)
-    ):
-        tile = tuning.BASE_TILE
+
+    def suits(tile: tuning.Tile) -> bool:
+        groups = round(rows / tile.rows) * round(columns / tile.columns) * ceil_div(depth, 4 * tuning.SHORTEST_PART)
+        fits = tile.threads <= device.workgroup_threads and tile.shared_bytes <= device.shared_bytes
+        return fits and groups >= tuning.busy_groups(device)
+
+    tile = next(filter(suits, tuning.TILES), tuning.SMALL_TILE)
     return _Kernel("matmul", tile.rows, tile.columns, tile.slice, tile.threads, tile)
 
 

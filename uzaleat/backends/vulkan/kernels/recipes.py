@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from uzaleat.backends.vulkan import tuning
 from uzaleat.backends.vulkan.launch import (
-    Argument,
+    Arguments,
     Launch,
     Length,
     Setting,
@@ -87,7 +87,7 @@ class _Program:
         steps += self._recipe.steps
         return [int.from_bytes([OPCODES.index(name), *sources], "little") for name, sources in steps]
 
-    def launch(self, shader: str, variant: bool, arguments: Sequence[Argument], groups: int) -> Launch:
+    def launch(self, shader: str, variant: bool, arguments: Arguments, groups: int) -> Launch:
         # Every binding needs a buffer, though the driver drops the loads from the spare ones.
         reads = [*self._inputs, *[[*self._inputs, self._result][0]] * (OPERANDS - 1 - len(self._inputs))]
         shape, steps = self._result.shape, self._steps()
@@ -102,7 +102,7 @@ def map_(op: Map, instruction: Instruction, setting: Setting) -> Iterator[Launch
     for views, _ in windows(setting, instruction.views, [_AXES] * len(instruction.views)):
         count = length_of(views[-1], None)
         program = _Program(op.recipe, views, count.factor if count.axis else count.most)
-        arguments = [count, [0] * 10]
+        arguments: Arguments = [count, [0] * 10]  # the rest are a reduction's
         yield program.launch("map", op.dtype == "int32", arguments, groups_for(count.most // program.width))
 
 
@@ -149,7 +149,16 @@ def _reduction(
     parts = max(parts, ceil_div(steps, tuning.LONGEST_REDUCE))
 
     def launch(program: _Program, part_stride: int, accumulate: bool) -> Launch:
-        arguments = [outer, reduced, inner, lanes, ceil_div(steps, parts) * lanes, part_stride, parts, accumulate]
+        arguments: Arguments = [
+            outer,
+            reduced,
+            inner,
+            lanes,
+            ceil_div(steps, parts) * lanes,
+            part_stride,
+            parts,
+            accumulate,
+        ]
         return program.launch("reduce", reduce.kind == "max", arguments, groups * parts)
 
     if parts == 1:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 
-from uzaleat.backends.vulkan.launch import FAULT, Launch, Setting, groups_for, lanes_for, length_of
+from uzaleat.backends.vulkan.launch import FAULT, Arguments, Launch, Setting, groups_for, lanes_for, length_of
 from uzaleat.backends.vulkan.windows import Window, windows
 from uzaleat.graph.ops.dropout import Dropout
 from uzaleat.graph.ops.loss import CrossEntropy, CrossEntropyGrad
@@ -27,42 +27,49 @@ def _stride(view: View) -> int:
 def normalize(op: Normalize, instruction: Instruction, setting: Setting) -> Iterator[Launch]:
     for (x, y, factors), _ in _by_rows(instruction, setting):
         rows, width, lanes = length_of(x, -1), x.shape[-1], lanes_for(x.shape[-1])
-        arguments = [rows, lanes, rows.factor, width, _stride(x), op.center, float(op.eps)]
+        arguments: Arguments = [rows, lanes, rows.factor, width, _stride(x), op.center, float(op.eps)]
         yield Launch("normalize", [x], [y, factors], arguments, groups_for(rows.most * lanes))
 
 
 def normalize_grad(op: NormalizeGrad, instruction: Instruction, setting: Setting) -> Iterator[Launch]:
     for (*inputs, result), _ in _by_rows(instruction, setting):
         rows, width, lanes = length_of(result, -1), result.shape[-1], lanes_for(result.shape[-1])
-        arguments = [rows, lanes, rows.factor, width, *map(_stride, inputs), op.center]
+        arguments: Arguments = [rows, lanes, rows.factor, width, *map(_stride, inputs), op.center]
         yield Launch("normalize_grad", inputs, [result], arguments, groups_for(rows.most * lanes))
 
 
 def rotate(op: Rotate, instruction: Instruction, setting: Setting) -> Iterator[Launch]:
     for views, _ in _by_rows(instruction, setting):
         tokens, heads, width = views[0].shape
-        arguments = [length_of(views[0]), *map(_stride, views), heads, width // 2, float(op.direction)]
+        arguments: Arguments = [length_of(views[0]), *map(_stride, views), heads, width // 2, float(op.direction)]
         yield Launch("rotate", views[:3], views[3:], arguments, groups_for(tokens * heads * width // 2))
 
 
 def cross_entropy(op: CrossEntropy, instruction: Instruction, setting: Setting) -> Iterator[Launch]:
     for (logits, targets, *results), _ in _by_rows(instruction, setting):
         (rows, classes), lanes = logits.shape, lanes_for(logits.shape[1])
-        arguments = [length_of(logits), lanes, classes, setting.number]
+        arguments: Arguments = [length_of(logits), lanes, classes, setting.number]
         yield Launch("cross_entropy", [logits, targets], [*results, FAULT], arguments, groups_for(rows * lanes))
 
 
 def cross_entropy_grad(op: CrossEntropyGrad, instruction: Instruction, setting: Setting) -> Iterator[Launch]:
     for (*inputs, result), _ in _by_rows(instruction, setting):
         count = length_of(result, None)
-        arguments = [count, result.shape[1], setting.number]
+        arguments: Arguments = [count, result.shape[1], setting.number]
         yield Launch("cross_entropy_grad", inputs, [result, FAULT], arguments, groups_for(count.most))
 
 
 def dropout(op: Dropout, instruction: Instruction, setting: Setting) -> Iterator[Launch]:
     for (x, random, y), starts in windows(setting, instruction.views, ["r", "", "r"]):
         count = length_of(x, None)
-        arguments = [count, op.threshold, op.per_token, op.salt, starts["r"] * count.factor, 1 / (1 - op.rate)]
+        arguments: Arguments = [
+            count,
+            op.threshold,
+            op.per_token,
+            op.salt,
+            starts["r"] * count.factor,
+            1 / (1 - op.rate),
+        ]
         yield Launch("dropout", [x, random], [y], arguments, groups_for(count.most))
 
 

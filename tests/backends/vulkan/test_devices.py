@@ -1,0 +1,61 @@
+"""Describing and choosing devices, and what is remembered of them."""
+
+import json
+from dataclasses import asdict, replace
+
+import pytest
+
+from tests.backends.vulkan.devices import chosen_device, new_vulkan
+from tests.graph.cases import CASES
+from uzaleat.backends.vulkan import best_device
+from uzaleat.backends.vulkan.disk_cache import CacheFile
+from uzaleat.backends.vulkan.precision import resolve
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    return tmp_path / "uzaleat" / "vulkan"
+
+
+def test_a_description_is_json():
+    described = json.loads(json.dumps(asdict(chosen_device())))
+    assert described["name"] and described["driver"] and described["binding_bytes"] >= 2**27
+
+
+def test_the_best_device_is_a_real_one():
+    kinds = [
+        ("software", 9, True),
+        ("integrated", 8, True),
+        ("discrete", 2, True),
+        ("discrete", 4, True),
+        ("discrete", 6, False),
+    ]
+    devices = [replace(chosen_device(), kind=kind, memory_bytes=size, usable=usable) for kind, size, usable in kinds]
+    assert [best_device(devices[:count]) for count in (1, 2, 3, 5)] == [None, *devices[1:4]]
+
+
+@pytest.mark.parametrize(("half_seconds", "expected"), [(0.5, "half"), (0.95, "fp32")])
+def test_auto_takes_half_only_where_it_is_faster_and_remembers(cache, half_seconds, expected):
+    device = replace(chosen_device(), cooperative_matrix=(16, 16, 16), shared_bytes=2**15, workgroup_threads=1024)
+    assert resolve("auto", device, {"half": half_seconds, "fp32": 1}.get) == expected
+    assert resolve("auto", device, lambda _: pytest.fail("timed again")) == expected
+    assert resolve("auto", replace(device, driver="newer"), {"half": 1, "fp32": 9}.get) == "half"
+
+
+def test_pipelines_are_kept_on_disk_and_a_damaged_file_is_ignored(cache):
+    backend, job = new_vulkan(), CASES["tanh"].job()
+    job.run(backend)
+    file, (path,) = CacheFile(backend.info, "pipelines"), cache.iterdir()
+    assert file.read()
+    path.write_bytes(path.read_bytes()[:-1])
+    assert not file.read()
+    job.run(new_vulkan())
+    assert file.read()
+
+
+def test_a_cache_folder_that_cannot_be_made_is_no_error(cache):
+    cache.parent.write_text("a file")
+    file = CacheFile(chosen_device(), "pipelines")
+    file.write(b"data")
+    assert file.read() == b""

@@ -1,0 +1,78 @@
+"""The ways of running an op that only large tensors, or a large device, bring out."""
+
+from dataclasses import replace
+
+import pytest
+
+from tests.backends.vulkan.devices import open_vulkan
+from tests.graph.cases import CASES, Case, f, ids, real
+from tests.graph.jobs import largest_error
+from uzaleat.backends.vulkan import tuning
+from uzaleat.graph import TOKENS, GraphError
+
+
+def assert_agrees(case, backend):
+    job = case.job()
+    assert largest_error(job.run(backend), job.interpret()) < 1e-5
+
+
+def tiny_bindings(device):
+    return replace(device, binding_bytes=1200)
+
+
+def discrete(device):
+    return replace(device, kind="discrete")
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *(
+            "tanh",
+            "strided operands",
+            "broadcast (tokens, 1) with (300,)",
+            "sum along 1",
+            "max along 0",
+            "max along None",
+        ),
+        *("matmul 13x47x67", "matmul of heads", "matmul of 5 by a transpose", "embedding of width 37"),
+        *("picking 5 tokens", "embedding by a grid of ids", "layer_norm of width 37", "rope of width 74"),
+        *("dropout of width 19", "cross-entropy of 37", "AdamW of shape (131, 127)", "adding to a variable"),
+    ],
+)
+def test_ops_on_windows(name):
+    assert_agrees(CASES[name], open_vulkan(tiny_bindings))
+
+
+def test_attention_that_no_binding_holds_is_refused():
+    with pytest.raises(GraphError, match="choose a smaller context or batch"):
+        CASES["attention over 211"].job().run(open_vulkan(tiny_bindings))
+
+
+@pytest.mark.parametrize(
+    "tile", [pytest.param(tile, marks=[pytest.mark.full] * (tile != tuning.TILES[-1])) for tile in tuning.TILES]
+)
+def test_each_tile_of_the_matmul(vulkan, monkeypatch, tile):
+    if tile.shared_bytes > vulkan.info.shared_bytes:
+        tile = tile._replace(rows=64, columns=64, down=1, across=1)
+    monkeypatch.setattr(tuning, "TILES", ())
+    monkeypatch.setattr(tuning, "SMALL_TILE", tile)
+    assert_agrees(Case(f.matmul, (real(TOKENS, 132), real(132, 260)), segments=(131,)), vulkan)
+
+
+@pytest.mark.parametrize("name", ["matmul 1031x67x263", "matmul 13x773x67", "sum in parts", "max of one token"])
+def test_work_shared_out_for_a_large_device(name):
+    assert_agrees(CASES[name], open_vulkan(discrete))
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case(f.matmul, (real(TOKENS, 70001), real(70001, 3)), segments=(2,)),
+        Case(f.matmul, (real(TOKENS, 3), real(3, 3)), segments=(70001,)),
+        Case(f.embedding, (real(1, 1), ids(TOKENS, below=1)), segments=(70001,)),
+    ],
+    ids=["depth", "tokens", "ids"],
+)
+def test_sums_longer_than_a_loop_may_run(vulkan, case):
+    assert_agrees(case, vulkan)
