@@ -5,10 +5,11 @@ from dataclasses import replace
 import pytest
 
 from tests.backends.vulkan.devices import open_vulkan
-from tests.graph.cases import CASES, Case, f, ids, real
+from tests.graph.cases import CASES, Case, f, ids, real, whole
 from tests.graph.jobs import largest_error
 from uzaleat.backends.vulkan import tuning
 from uzaleat.graph import TOKENS, GraphError
+from uzaleat.graph.ops.indexing import ScatterAdd
 
 
 def assert_agrees(case, backend):
@@ -70,7 +71,7 @@ def test_work_shared_out_for_a_large_device(name):
     [
         Case(f.matmul, (real(TOKENS, 70001), real(70001, 3)), segments=(2,)),
         Case(f.matmul, (real(TOKENS, 3), real(3, 3)), segments=(70001,)),
-        Case(f.embedding, (real(1, 1), ids(TOKENS, below=1)), segments=(70001,)),
+        Case(ScatterAdd((1, 3)), (whole(TOKENS, 3), ids(TOKENS, below=1)), segments=(70001,), backward=False),
     ],
     ids=["depth", "tokens", "ids"],
 )
