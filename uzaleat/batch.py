@@ -23,12 +23,15 @@ class Batch:
     def scored(self) -> int:
         return int(np.count_nonzero(self.targets != UNSCORED))
 
+    def segments(self, first: int, last: int) -> "Batch":
+        start, end = self.bounds[first], self.bounds[last]
+        return Batch(self.inputs[start:end], self.targets[start:end], self.bounds[first : last + 1] - start)
+
     def split(self, capacity: int) -> Iterator["Batch"]:
         """Cuts between segments, into batches of at most `capacity` tokens. No segment may be longer than that."""
         first = 0
         while first < len(self.bounds) - 1:
             start = self.bounds[first]
             last = max(first + 1, int(np.searchsorted(self.bounds, start + capacity, side="right")) - 1)
-            end = self.bounds[last]
-            yield Batch(self.inputs[start:end], self.targets[start:end], self.bounds[first : last + 1] - start)
+            yield self.segments(first, last)
             first = last

@@ -77,7 +77,7 @@ class Model:
 
     def stream(self, prompt: str = "", **sampling: Any) -> Completion:
         """As `generate`, but the text is made as you iterate over the result."""
-        tokenizer, context = self._stored.tokenizer, self._stored.sizes.context
+        tokenizer, context = self._stored.tokenizer, self._live.reach
         tokens = tokenizer.encode(prompt)
         if len(tokens) > context:
             self._monitor.warning(

@@ -149,6 +149,14 @@ typedef struct UzHost {
        is the storage buffer at set 0, binding i, densely in row-major order. The shader must stay within them. */
     int (*dispatch)(const uint32_t *spirv, size_t spirv_bytes, const UzTensor *variables, int count,
                     const void *push_constants, size_t push_bytes, const uint32_t *groups);
+
+    /* The tensor function `scan`. It calls `step` once, with one token's `state_count` states and then its
+       `input_count` inputs. The step writes as many new states and then its outputs, `room` at most, to `results`, and
+       returns their number, or -1 if it failed. The handles that it gets are its own, and those that it writes become
+       the host's. `*output_count` is the room in `outputs` on the way in, and their number on the way out. */
+    int (*scan)(int (*step)(void *context, const UzTensor *arguments, UzTensor *results, int room), void *context,
+                const UzTensor *states, int state_count, const UzTensor *inputs, int input_count, UzTensor *outputs,
+                int *output_count);
 } UzHost;
 
 /* The table is the host's, and valid until model_cleanup returns. */

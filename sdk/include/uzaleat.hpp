@@ -18,6 +18,7 @@
 #include <cmath>
 #include <cstddef>
 #include <cstdint>
+#include <exception>
 #include <locale>
 #include <map>
 #include <memory>
@@ -260,6 +261,7 @@ UZALEAT_OP(minimum) UZALEAT_OP(multiply) UZALEAT_OP(not_equal) UZALEAT_OP(positi
 UZALEAT_OP(rms_norm) UZALEAT_OP(rope) UZALEAT_OP(rsqrt) UZALEAT_OP(shift) UZALEAT_OP(sigmoid) UZALEAT_OP(silu)
 UZALEAT_OP(sin) UZALEAT_OP(softmax) UZALEAT_OP(softplus) UZALEAT_OP(sqrt) UZALEAT_OP(square) UZALEAT_OP(stop_gradient)
 UZALEAT_OP(subtract) UZALEAT_OP(sum) UZALEAT_OP(tanh) UZALEAT_OP(to_int) UZALEAT_OP(transpose) UZALEAT_OP(where)
+UZALEAT_OP(wkv7)
 #undef UZALEAT_OP
 
 template <class... Rest> Tensor param(const std::string &name, const Shape &shape, const Rest &...rest) {
@@ -326,6 +328,17 @@ inline std::vector<UzTensor> handles(const std::vector<Tensor> &tensors) {
     for (const Tensor &tensor : tensors) result.push_back(tensor.handle());
     return result;
 }
+
+// A handle of its own for the host to take over.
+inline UzTensor hand_over(const Tensor &tensor) {
+    if (!tensor.handle()) return 0;
+    UzValue argument = {nullptr, UZ_TENSOR, 0, 0, 0, {}, tensor.handle(), {}, {}};
+    UzTensor result;
+    int count = 1;
+    check(host().op("tensor", &argument, 1, &result, &count));
+    return result;
+}
+
 }  // namespace detail
 
 inline std::vector<Tensor> grad(const Tensor &loss, const std::vector<Tensor> &tensors) {
@@ -342,6 +355,55 @@ inline void assign(const std::vector<Tensor> &variables, const std::vector<Tenso
     require(variables.size() == values.size(), "assign needs one value for each variable");
     detail::check(detail::host().assign(detail::handles(variables).data(), detail::handles(values).data(),
                                         static_cast<int>(values.size())));
+}
+
+// ---- Recurrences ----
+
+using Tensors = std::vector<Tensor>;
+
+// `step(states, inputs)` returns a pair: the new states, and its outputs.
+template <class Step> Tensors scan(Step step, const Tensors &states, const Tensors &inputs) {
+    struct Context {
+        Step &step;
+        size_t states, inputs;
+        std::exception_ptr error;
+    } context{step, states.size(), inputs.size(), nullptr};
+    auto traced = [](void *pointer, const UzTensor *arguments, UzTensor *results, int room) noexcept {
+        auto &context = *static_cast<Context *>(pointer);
+        try {
+            Tensors state, items;
+            for (size_t i = 0; i < context.states + context.inputs; i++)
+                (i < context.states ? state : items).push_back(Tensor::adopt(arguments[i]));
+            auto [next, outputs] = std::pair<Tensors, Tensors>(context.step(state, items));
+            require(next.size() == state.size(), "scan: the step must return as many states as it takes");
+            next.insert(next.end(), outputs.begin(), outputs.end());
+            require(next.size() <= static_cast<size_t>(room), "scan: the step has too many outputs");
+            for (const Tensor &tensor : next) *results++ = detail::hand_over(tensor);
+            return static_cast<int>(next.size());
+        } catch (...) {
+            context.error = std::current_exception();
+            return -1;
+        }
+    };
+    require(detail::host().size > offsetof(UzHost, scan), "scan needs a newer uzaLEAT");
+    UzTensor made[64];
+    int count = 64;
+    int status = detail::host().scan(traced, &context, detail::handles(states).data(), static_cast<int>(states.size()),
+                                     detail::handles(inputs).data(), static_cast<int>(inputs.size()), made, &count);
+    if (context.error) std::rethrow_exception(context.error);
+    detail::check(status);
+    Tensors outputs;
+    for (int i = 0; i < count; i++) outputs.push_back(Tensor::adopt(made[i]));
+    return outputs;
+}
+
+// For one state, one input and one output: `step(state, input)` returns a pair of tensors.
+template <class Step> Tensor scan(Step step, const Tensor &state, const Tensor &input) {
+    auto on_lists = [&](const Tensors &states, const Tensors &inputs) {
+        auto [next, output] = step(states[0], inputs[0]);
+        return std::pair{Tensors{next}, Tensors{output}};
+    };
+    return scan(on_lists, Tensors{state}, Tensors{input})[0];
 }
 
 // ---- For shaders of the plugin's own ----
@@ -400,16 +462,6 @@ inline const char *describe() {
     state().description = json(std::map<std::string, std::string>{{"settings", json(state().settings)},
                                                                   {"defaults", json(state().defaults)}});
     return state().description.c_str();
-}
-
-// A handle of its own for the host to take over.
-inline UzTensor hand_over(const Tensor &tensor) {
-    if (!tensor.handle()) return 0;
-    UzValue argument = {nullptr, UZ_TENSOR, 0, 0, 0, {}, tensor.handle(), {}, {}};
-    UzTensor result;
-    int count = 1;
-    check(host().op("tensor", &argument, 1, &result, &count));
-    return result;
 }
 
 }  // namespace detail

@@ -19,6 +19,7 @@ class Actor:
 
     def __init__(self, tokenizer, lines, context):
         self.sizes = Sizes(vocab=tokenizer.vocab_size + 1, context=context)
+        self.reach = context
         self.reader = Reader(self._read, context)
         self.views = []
         self._tokenizer, self._held = tokenizer, []

@@ -315,6 +315,27 @@ def with_kept_state(function):
 GOING_ON = {"segments": (1, 35, 1, 7), "firsts": (130, 70, 0, 0), "backward": False}
 case("kept shift", with_kept_state(f.shift), real(T, 3, 19), variable(5, 3, 19), **GOING_ON)
 
+
+def wkv7_operands(*shape, decay=0.3):
+    """In the ranges where the recurrence is stable: no kappa is longer than 1, and `a` is a share."""
+
+    def between(low, high):
+        return Operand(shape, lambda rng, size: rng.uniform(low, high, size))
+
+    reach = shape[-1] ** -0.5
+    return real(*shape), between(-decay, 0), real(*shape), real(*shape), between(-reach, reach), between(0, 1)
+
+
+for width in [*WIDTHS, 64, 113, 128]:
+    case(f"wkv7 of width {width}", f.wkv7, *wkv7_operands(T, 2, width), segments=(11, 1, 2))
+case("wkv7 that hardly forgets", f.wkv7, *wkv7_operands(T, 3, 17, decay=0.001), segments=(3, 211, 1))
+case("wkv7 that forgets at once", f.wkv7, *wkv7_operands(T, 3, 17, decay=200), segments=(37,))
+case("wkv7 of a fixed length", f.wkv7, *wkv7_operands(9, 2, 5))
+case("wkv7 within a concat", lambda *xs: f.concat([xs[0], f.wkv7(*xs)], axis=1), *wkv7_operands(T, 2, 5))
+for width in [19, 64]:
+    operands = *wkv7_operands(T, 2, width), variable(5, 2, width, width)
+    case(f"kept wkv7 of width {width}", with_kept_state(f.wkv7), *operands, **GOING_ON)
+
 # Dropout, the loss and the updates
 
 for width in [1, 19, 2003]:
@@ -335,6 +356,40 @@ case(
     *(variable(19, 19), variable(19, 19), real(19)),
     backward=False,
 )
+
+
+def gated(x, u, first):
+    def step(h, xt):
+        gate, new = f.split(xt + h @ u, 2)
+        h = f.sigmoid(gate) * h + f.tanh(new)
+        return [h, h * 2]
+
+    return f.scan(step, first, x)
+
+
+def decaying(x, y, rate):
+    def step(state, pair):
+        (total, weight), (xt, yt) = state, pair
+        return [[total * rate + xt * yt, f.maximum(weight * rate, yt)], [total / (1 + weight * weight), weight]]
+
+    return f.scan(step, [f.zeros(x.shape[1:]), f.ones(x.shape[1:])], [x, y])
+
+
+def remembering(k, v, w):
+    """Its state is a matrix, large enough to be kept only once in each stretch."""
+
+    def step(memory, pair):
+        memory = memory * f.sigmoid(w) + f.reshape(pair[0], [-1, 1]) * pair[1]
+        return [memory, f.tanh(pair[0] @ memory * 0.1)]
+
+    return f.scan(step, f.zeros([k.shape[1], v.shape[1]]), [k, v])
+
+
+for length in [1, 7]:
+    case(f"scan of {length} with a matmul", gated, real(length, 38), real(19, 38, scale=0.3), real(19))
+    case(f"elementwise scan of {length}", decaying, real(length, 3, 47), real(length, 3, 47), real(47, scale=0.4))
+case("elementwise scan of many turns", decaying, real(600, 2), real(600, 2), real(2, scale=0.2))
+case("scan with a large state", remembering, real(11, 48), real(11, 47), real(47))
 
 
 def adamw_case(name, shape, norm, decay=True):

@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch.nn import functional
 
-from tests.graph.cases import CASES, Case, f, ids, positive, real
+from tests.graph.cases import CASES, Case, f, ids, positive, real, wkv7_operands
 from tests.graph.jobs import largest_error, new_job
 from uzaleat.graph import TOKENS as T
 from uzaleat.graph.ops.leaves import Variable
@@ -99,6 +99,20 @@ def test_attention(causal, window, key_heads, scale):
 
     operands = real(T, 6, 5), real(T, key_heads, 5), real(T, key_heads, 5)
     assert_defined_by(attended, Case(lambda *qkv: f.attention(*qkv, causal, window, scale), operands, SEGMENTS))
+
+
+def test_wkv7():
+    def recurrence(*operands):
+        results = []
+        for position, *vectors in zip(POSITION, *operands, strict=True):
+            r, log_w, k, v, kappa, a = (x[:, :, None] for x in vectors)
+            if position == 0:
+                state = torch.zeros(3, 5, 5).double()
+            state = state @ (log_w.exp() * torch.eye(5) - kappa @ (kappa * a).mT) + v @ k.mT
+            results.append((state @ r)[:, :, 0])
+        return torch.stack(results)
+
+    assert_defined_by(recurrence, Case(f.wkv7, wkv7_operands(T, 3, 5), SEGMENTS))
 
 
 @pytest.mark.parametrize("size", [0.01, 10], ids=["not clipped", "clipped"])

@@ -8,17 +8,21 @@ import numpy as np
 
 from uzaleat.batch import Ids
 from uzaleat.engine.device import Device
+from uzaleat.engine.lanes import Track
 from uzaleat.engine.trace import PICKED, Trace
 from uzaleat.errors import UzaleatError
 from uzaleat.graph import TOKENS, Tensor
 from uzaleat.graph.ops.leaves import Variable
 from uzaleat.graph.ops.sequence import SEGMENTS
+from uzaleat.graph.plan import Program
 from uzaleat.graph.shapes import Shape
 from uzaleat.graph.tensor import Array
 
+UNBOUNDED = 2**31 - 1  # the context of a model whose state has one size, however much it has read
 PROMPT_TOKENS = 512  # a longer prompt is read in pieces
+PROMPT_TURNS = 32  # likewise under a scan, whose plan takes all its turns however few tokens there are
 
-_CACHE_NUMBERS = itertools.count()  # so that two decoders of one model share no state
+_DECODERS = itertools.count()  # so that two decoders of one model share no state
 
 
 class Continuation(NamedTuple):
@@ -30,22 +34,35 @@ class Continuation(NamedTuple):
 
 
 class _State:
-    def __init__(self, slots: int, context: int) -> None:
+    """Names its variables in order, so that two plans of one decoder share them."""
+
+    def __init__(self, decoder: int, slots: int, context: int) -> None:
+        self._names = (f"state.{decoder}.{number}" for number in itertools.count())
         self._slots, self._context = slots, context
+        self.can_rewind = True
 
     def cache(self, shape: Shape) -> Tensor:
-        return self.kept((self._context, *shape))
+        return Variable(next(self._names), (self._slots, self._context, *shape))()
 
     def kept(self, shape: Shape) -> Tensor:
-        return Variable(f"state.{next(_CACHE_NUMBERS)}", (self._slots, *shape))()
+        self.can_rewind = False
+        return Variable(next(self._names), (self._slots, *shape))()
 
 
 class Decoder:
     def __init__(self, device: Device, trace: Trace, context: int, slots: int) -> None:
-        self._vocab, self._context, self._slots = trace.vocab, context, slots
-        self._capacity = max(min(context, PROMPT_TOKENS), slots)
-        capacities = {TOKENS: self._capacity, PICKED: slots, SEGMENTS: slots}
-        self._program = device.load([trace.for_inference(_State(slots, context))], [], capacities)
+        self._vocab, self._slots = trace.vocab, slots
+        self._context = context if trace.is_bounded else UNBOUNDED
+        self._read = [0] * slots
+        self._capacity = PROMPT_TURNS * slots if trace.has_scan else max(min(context, PROMPT_TOKENS), slots)
+        self._longest = PROMPT_TURNS if trace.has_scan else self._capacity
+        self._programs: dict[Track | None, Program] = {}
+        number, capacities = next(_DECODERS), {TOKENS: self._capacity, PICKED: slots, SEGMENTS: slots}
+        for track in [Track(slots, 1), Track(slots, PROMPT_TURNS)] if trace.has_scan else [None]:
+            state = _State(number, slots, context)
+            logits, effects = trace.for_decoding(state, track.inputs if track else None)
+            self._programs[track] = device.load([logits], effects, capacities)
+        self._can_rewind = state.can_rewind
 
     def _check(self, continuations: Sequence[Continuation]) -> None:
         free = set(range(self._slots))
@@ -59,6 +76,10 @@ class Decoder:
                 raise UzaleatError(
                     f"{len(tokens):,} tokens from position {position:,} do not fit a context of {self._context:,}"
                 )
+            if position > self._read[slot] or not (self._can_rewind or position in (0, self._read[slot])):
+                raise UzaleatError(
+                    f"slot {slot} has read {self._read[slot]:,} tokens, and cannot go on from {position:,}"
+                )
 
     def logits(self, continuations: Sequence[Continuation]) -> Array:
         """[continuations, vocabulary]: what follows the last token of each. They share passes through the model."""
@@ -66,18 +87,26 @@ class Decoder:
         result = np.empty((len(continuations), self._vocab), np.float32)
         pending = list(enumerate(continuations))
         while pending:
-            pieces, segments, picks, finished, used = [], [], [], [], 0
+            pieces, segments, picks, finished, later, used = [], [], [], [], [], 0
             while pending and used < self._capacity:
                 index, (slot, position, tokens) = pending.pop(0)
-                piece = tokens[: self._capacity - used]
+                piece = tokens[: min(self._capacity - used, self._longest)]
                 pieces.append(piece)
                 segments.append((used, len(piece), position, slot))
                 used += len(piece)
+                self._read[slot] = position + len(piece)
                 if len(piece) < len(tokens):
-                    pending.insert(0, (index, Continuation(slot, position + len(piece), tokens[len(piece) :])))
+                    later.append((index, Continuation(slot, self._read[slot], tokens[len(piece) :])))
                 else:
                     picks.append(used - 1)
                     finished.append(index)
-            feeds = {"tokens": np.concatenate(pieces), "picks": np.array(picks), "segments": np.array(segments)}
-            result[finished] = self._program.run(feeds, {TOKENS: used, PICKED: len(picks), SEGMENTS: len(segments)})[0]
+            result[finished] = self._run(np.concatenate(pieces), np.array(segments), np.array(picks))
+            pending = later + pending
         return result
+
+    def _run(self, tokens: Ids, segments: Array, picks: Array) -> Array:
+        feeds: dict[str, Array] = {"tokens": tokens, "picks": picks, "segments": segments}
+        track = next(track for track in self._programs if not track or track.turns >= segments[:, 1].max())
+        if track:
+            feeds |= track.feeds(segments, segments[:, 3].tolist(), [0] * len(segments), holding=True)
+        return self._programs[track].run(feeds, {TOKENS: len(tokens), PICKED: len(picks), SEGMENTS: len(segments)})[0]

@@ -6,14 +6,17 @@ from collections.abc import Callable, Sequence
 
 from uzaleat.engine.weights import find_weights
 from uzaleat.graph import TOKENS, Axis, ForwardResult, GraphError, Tensor, traced_at
+from uzaleat.graph.loops.lanes import Lanes, Scan
 from uzaleat.graph.ops.attention import Attention
 from uzaleat.graph.ops.dropout import Dropout
 from uzaleat.graph.ops.indexing import Gather
 from uzaleat.graph.ops.leaves import Input, Parameter
 from uzaleat.graph.ops.matmul import Matmul
-from uzaleat.graph.rewrite import rewrite
+from uzaleat.graph.ops.sequence import Positions
+from uzaleat.graph.ops.updates import assign
+from uzaleat.graph.rewrite import Rule, rewrite
 from uzaleat.graph.shapes import fixed_size, show
-from uzaleat.graph.tensor import DecodeState, Node, ShapedOp, nodes_behind
+from uzaleat.graph.tensor import DecodeState, Node, Op, ShapedOp, nodes_behind
 
 Forward = Callable[[Tensor], ForwardResult]
 
@@ -73,27 +76,57 @@ class Trace:
         _check_result(result, vocab)
         self.vocab = vocab
         self._results = [result.logits] + ([] if result.extra_loss is None else [result.extra_loss])
-        self.weights = find_weights(nodes_behind(x.node for x in self._results))
+        self._nodes = nodes_behind(x.node for x in self._results)
+        self.weights = find_weights(self._nodes)
         self.tensors = {weight.name: Parameter(weight.variable, weight.shape)() for weight in self.weights}
 
-    def _variant(self, change: Callable[[Node, Sequence[Tensor]], Tensor | None], results: int) -> list[Tensor]:
+    def _has(self, *kinds: type[Op]) -> bool:
+        return any(isinstance(node.op, kinds) and node.outputs[0].axis for node in self._nodes)
+
+    @property
+    def has_scan(self) -> bool:
+        """Then its plans need lanes."""
+        return self._has(Scan)
+
+    @property
+    def is_bounded(self) -> bool:
+        """Whether it needs to know where a token stands, and so cannot read past its context."""
+        return self._has(Attention, Positions)
+
+    def _variant(self, change: Rule, results: int) -> list[Tensor]:
         def rule(node: Node, inputs: Sequence[Tensor]) -> Sequence[Tensor] | None:
-            replacement = self.tensors[node.op.name] if isinstance(node.op, Parameter) else change(node, inputs)
-            return None if replacement is None else [replacement]
+            return [self.tensors[node.op.name]] if isinstance(node.op, Parameter) else change(node, inputs)
 
         logits, *others = rewrite(self._results[:results], [], rule)[0]
         return [_for_picked_tokens(logits), *others]
 
-    def for_training(self) -> tuple[Tensor, Tensor | None]:
+    def for_training(self, lanes: Lanes | None = None) -> tuple[Tensor, Tensor | None]:
         """The picked tokens' logits, and the model's extra loss."""
         salts = itertools.count()
 
-        def number_dropouts(node: Node, inputs: Sequence[Tensor]) -> Tensor | None:
-            return dataclasses.replace(node.op, salt=next(salts))(*inputs) if isinstance(node.op, Dropout) else None
+        def change(node: Node, inputs: Sequence[Tensor]) -> Sequence[Tensor] | None:
+            if isinstance(node.op, Scan) and lanes:
+                return node.op.laid(inputs, lanes)[0]
+            return [dataclasses.replace(node.op, salt=next(salts))(*inputs)] if isinstance(node.op, Dropout) else None
 
-        logits, *extra = self._variant(number_dropouts, 2)
+        logits, *extra = self._variant(change, 2)
         return logits, extra[0] if extra else None
 
-    def for_inference(self, state: DecodeState | None = None) -> Tensor:
-        """The picked tokens' logits. With a `state`, sequence ops keep theirs in it."""
-        return self._variant(lambda node, inputs: node.op.for_inference(inputs, state), 1)[0]
+    def for_inference(self, lanes: Lanes | None = None) -> Tensor:
+        """The picked tokens' logits."""
+        return self.for_decoding(None, lanes)[0]
+
+    def for_decoding(self, state: DecodeState | None, lanes: Lanes | None) -> tuple[Tensor, list[Node]]:
+        """The logits, with sequence ops that keep their state, and the effects that store it. A slot is a lane."""
+        effects = []
+
+        def change(node: Node, inputs: Sequence[Tensor]) -> Sequence[Tensor] | None:
+            if isinstance(op := node.op, Scan) and lanes:
+                held = [state.kept(first.shape) for first in inputs[: op.states]] if state else []
+                outputs, lasts = op.laid(inputs, lanes, held)
+                effects.extend(assign(held, lasts) if held else [])
+                return outputs
+            replacement = op.for_inference(inputs, state)
+            return None if replacement is None else [replacement]
+
+        return self._variant(change, 1)[0], effects

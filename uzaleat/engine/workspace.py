@@ -12,6 +12,7 @@ from uzaleat.errors import UzaleatError
 from uzaleat.graph import Evaluator, GraphError, Tensor
 from uzaleat.graph.autodiff import gradients
 from uzaleat.graph.ops.creation import ones, zeros
+from uzaleat.graph.ops.elementwise import Elementwise
 from uzaleat.graph.ops.leaves import Input, Parameter, Variable
 from uzaleat.graph.ops.updates import assign
 from uzaleat.graph.plan import Buffer
@@ -31,6 +32,8 @@ class Workspace:
 
     def __init__(self, device: Device) -> None:
         self.seed = 0
+        self.step = 0  # of training, over all the model's runs
+        self.cpu_fallbacks = 0  # what a plugin computed on the host, for want of a GPU kernel
         self._device = device
         self._evaluator = Evaluator(device.backend)
 
@@ -42,8 +45,14 @@ class Workspace:
 
     def read(self, tensor: Tensor) -> Array:
         """Runs what the tensor is waiting for, on the variables as they are now."""
-        self._start_weights([tensor])
-        return self._evaluator.run([tensor], [], self._buffer)[0]
+        return self.run([tensor], [], [])[0]
+
+    def run(self, results: Sequence[Tensor], variables: Sequence[Tensor], values: Sequence[Tensor]) -> list[Array]:
+        """`read` and `assign` in one plan, which shares their work. The results are from before the assignment."""
+        self._start_weights([*results, *variables, *values])
+        if variables:  # a result may be a view of one
+            results = [Elementwise("copy")(x) if x.dtype == "float32" else x for x in results]
+        return self._evaluator.run(results, assign(variables, values), self._buffer)
 
     def upload(self, variable: Tensor, values: Array) -> None:
         if np.shape(values) != variable.shape:
@@ -52,8 +61,7 @@ class Workspace:
 
     def assign(self, variables: Sequence[Tensor], values: Sequence[Tensor]) -> None:
         """Computes all the values, and then stores each in its variable or weight."""
-        self._start_weights([*variables, *values])
-        self._evaluator.run([], assign(variables, values), self._buffer)
+        self.run([], variables, values)
 
     def gradients(self, loss: Tensor, tensors: Sequence[Tensor]) -> list[Tensor]:
         """Of the one number `loss`, for each of `tensors`; zeros for one that the loss does not depend on."""

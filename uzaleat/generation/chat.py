@@ -67,7 +67,7 @@ class Chat:
         """Old turns go until there is room for an answer as long as the longest so far, or for half the context."""
         if self._tokenizer.bare:  # a model of the C++ uzaLEAT never saw a second turn, nor a mark between turns
             self._forgotten = len(self._turns)
-        context, before = self._model.sizes.context, self._forgotten
+        context, before = self._model.reach, self._forgotten
         room = min(context // 2, max((len(reply.token_ids) for _, reply in self._turns), default=0))
         while len(prompt := self._prompt(text)) > context - room and self._forgotten < len(self._turns):
             self._forgotten += 1

@@ -88,6 +88,6 @@ class Completion:
                 decoding += seconds
                 self.tokens_per_s = count / decoding
             else:
-                self.prompt_tokens_per_s = min(len(tokens), model.sizes.context) / seconds
+                self.prompt_tokens_per_s = min(len(tokens), model.reach) / seconds
             tokens.append(token)
             yield token

@@ -3,6 +3,7 @@
 from uzaleat.graph import ops
 from uzaleat.graph.evaluator import Evaluator
 from uzaleat.graph.forward import ForwardResult
+from uzaleat.graph.loops import scan
 from uzaleat.graph.origin import GraphError, Origin, traced_at
 from uzaleat.graph.shapes import TOKENS, Axis
 from uzaleat.graph.tensor import FUNCTIONS, Tensor
@@ -17,5 +18,6 @@ __all__ = [
     "Origin",
     "Tensor",
     "ops",
+    "scan",
     "traced_at",
 ]

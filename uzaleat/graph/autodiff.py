@@ -39,8 +39,8 @@ def gradients(seeds: Mapping[Tensor, Tensor], wrt: Sequence[Tensor]) -> list[Ten
     nodes = nodes_behind(tensor.node for tensor in seeds)
     depends = set(wrt)
     for node in nodes:
-        if node.outputs[0].dtype == "float32" and depends.intersection(node.inputs):
-            depends.add(node.outputs[0])
+        if depends.intersection(node.inputs):
+            depends.update(y for y in node.outputs if y.dtype == "float32")
 
     totals = dict(seeds)
     pieces: defaultdict[Tensor, dict[Slice, Tensor]] = defaultdict(dict)
@@ -49,17 +49,18 @@ def gradients(seeds: Mapping[Tensor, Tensor], wrt: Sequence[Tensor]) -> list[Ten
         totals[x] = totals[x] + term if x in totals else term
 
     for node in reversed(nodes):
-        y = node.outputs[0]
         with traced_at(node.origin):
-            for term in _assemble(y, pieces.pop(y, {})):
-                add(y, term)
-            if y not in totals or y not in depends or not depends.intersection(node.inputs):
+            for y in node.outputs:
+                for term in _assemble(y, pieces.pop(y, {})):
+                    add(y, term)
+            grads = [totals.get(y) if y in depends else None for y in node.outputs]
+            if all(grad is None for grad in grads) or not depends.intersection(node.inputs):
                 continue
             if isinstance(node.op, Slice):
-                cuts = pieces[node.inputs[0]]
-                cuts[node.op] = cuts[node.op] + totals[y] if node.op in cuts else totals[y]
+                cuts, total = pieces[node.inputs[0]], totals[node.outputs[0]]
+                cuts[node.op] = cuts[node.op] + total if node.op in cuts else total
                 continue
-            for x, grad in zip(node.inputs, node.op.gradient(node, totals[y]), strict=True):
+            for x, grad in zip(node.inputs, node.op.gradients(node, grads), strict=True):
                 if grad is not None and x in depends:
                     add(x, grad)
     return [totals.get(x) for x in wrt]

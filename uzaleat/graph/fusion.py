@@ -32,11 +32,14 @@ class Recipe:
     steps: tuple[Step, ...]
 
     def run(self, operands: Sequence[Array]) -> Array:
+        return self.values(operands)[-1]
+
+    def values(self, operands: Sequence[Array]) -> list[Array]:
         with np.errstate(over="ignore"):
             values = [*operands, *(np.array(number, np.float32) for number in self.numbers)]
         for step in self.steps:
             values.append(compute(step.formula, *(values[source] for source in step.sources)))
-        return values[-1]
+        return values
 
 
 COPY = Recipe((), ())

@@ -7,6 +7,9 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from uzaleat.graph.fusion import ADD, COPY, ZERO, Map, MapReduce
+from uzaleat.graph.loops.body import Slot
+from uzaleat.graph.loops.kernels import Put, Repeat, Take
+from uzaleat.graph.loops.loop import Loop
 from uzaleat.graph.ops.indexing import ScatterAdd
 from uzaleat.graph.ops.leaves import Constant, Input, Number, Variable
 from uzaleat.graph.ops.updates import AddTo, Assign
@@ -19,26 +22,28 @@ _VIEW_OPS = Reshape | Broadcast | Transpose | Slice
 
 
 class _Lowering:
-    def __init__(
-        self, outputs: Sequence[Tensor], effects: Sequence[Node], capacities: Mapping[Axis, int], chunked: Axis | None
-    ) -> None:
+    def __init__(self, capacities: Mapping[Axis, int], chunked: Axis | None) -> None:
         self.capacities, self.chunked = capacities, chunked
         self.plan = Plan([], {}, [], [], {}, list(capacities))
         self.views: dict[Tensor, View] = {}
         self.wanted: dict[Tensor, View] = {}  # where a result should be written, to save a copy
         self.added: set[Tensor] = set()  # results that are added to their place
+        self.uses: Counter[Tensor] = Counter()
 
+    def compute(self, outputs: Sequence[Tensor], effects: Sequence[Node] = (), pinned: bool = False) -> list[View]:
+        """Gives each output a dense block of its own."""
         nodes = nodes_behind([*(tensor.node for tensor in outputs), *effects])
-        self.uses = Counter([*outputs, *(tensor for node in nodes for tensor in node.inputs)])
-        for tensor in outputs:
-            self.plan.outputs.append(self.fresh(tensor, pinned=True))
-            self.offer(tensor, self.plan.outputs[-1])
+        self.uses.update([*outputs, *(tensor for node in nodes for tensor in node.inputs)])
+        places = [self.fresh(tensor, pinned) for tensor in outputs]
+        for tensor, place in zip(outputs, places, strict=True):
+            self.offer(tensor, place)
         for node in reversed(nodes):
             self.offer_places(node)
         for node in nodes:
             self.lower(node)
-        for tensor, view in zip(outputs, self.plan.outputs, strict=True):
-            self.copy(self.views[tensor], view, tensor.node)
+        for tensor, place in zip(outputs, places, strict=True):
+            self.copy(self.views[tensor], place, tensor.node)
+        return places
 
     def sized(self, shape: Shape) -> tuple[int, ...]:
         return tuple(self.capacities[dim] if isinstance(dim, Axis) else dim for dim in shape)
@@ -93,7 +98,11 @@ class _Lowering:
         return self.views[tensor]
 
     def lower(self, node: Node) -> None:
-        if not node.inputs and not isinstance(node.op, Map | MapReduce):
+        if isinstance(node.op, Slot):  # its loop has given it a view
+            return
+        if isinstance(node.op, Loop):
+            self.loop(node, node.op)
+        elif not node.inputs and not isinstance(node.op, Map | MapReduce):
             self.views[node.outputs[0]] = self.leaf(node.outputs[0])
         elif isinstance(node.op, _VIEW_OPS):
             self.views[node.outputs[0]] = self.view(node)
@@ -135,6 +144,29 @@ class _Lowering:
         assert reshaped is not None
         return reshaped
 
+    def loop(self, node: Node, op: Loop) -> None:
+        """The body works on blocks of its own. Each turn copies its shares in and out, and its next states over."""
+        slots, results = op.body.opened()
+        firsts, *others = op.parts(node.inputs)
+        sequences, constants = ([self.laid(tensor, op.reads, node) for tensor in part] for part in others)
+        states, shares = ([self.fresh(slot) for slot in part] for part in op.parts(slots)[:2])
+        joined = [self.wanted.get(tensor) or self.fresh(tensor) for tensor in node.outputs[op.states :]]
+        self.views.update(zip([*slots, *node.outputs], [*states, *shares, *constants, *states, *joined], strict=True))
+        for first, state in zip(firsts, states, strict=True):
+            self.copy(self.views[first], state, node)
+
+        body = [Instruction(Take(), (whole,), (share,)) for whole, share in zip(sequences, shares, strict=True)]
+        around, self.plan.instructions = self.plan.instructions, body
+        places = self.compute(results)
+        body += [Instruction(Put(), (y,), (whole,)) for y, whole in zip(places[op.states :], joined, strict=True)]
+        for place, state in zip(places, states, strict=False):
+            self.copy(place, state, node)
+        written = dict.fromkeys(view for instruction in body for view in instruction.outputs)
+        around.append(
+            Instruction(Repeat(op.order(), tuple(body)), (*sequences, *constants), (*written,), False, node.origin)
+        )
+        self.plan.instructions = around
+
     def kernel(self, node: Node) -> None:
         op = node.op
         inputs = [self.laid(tensor, op.reads, node) for tensor in node.inputs]
@@ -156,4 +188,6 @@ def lower(
     outputs: Sequence[Tensor], effects: Sequence[Node], capacities: Mapping[Axis, int], chunked: Axis | None
 ) -> Plan:
     """Instructions whose blocks have no place yet. Sums over the `chunked` axis accumulate, ready to be cut up."""
-    return _Lowering(outputs, effects, capacities, chunked).plan
+    lowering = _Lowering(capacities, chunked)
+    lowering.plan.outputs = lowering.compute(outputs, effects, pinned=True)
+    return lowering.plan

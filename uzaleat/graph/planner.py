@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from uzaleat.graph.chunking import in_chunks
 from uzaleat.graph.fusion import fuse
+from uzaleat.graph.loops.planning import plan_loops
 from uzaleat.graph.lowering import lower
 from uzaleat.graph.memory import place_blocks
 from uzaleat.graph.plan import Limits, Plan
@@ -21,6 +22,7 @@ def make_plan(
 ) -> Plan:
     """A plan that computes `outputs` and carries out `effects`. `chunks` is an axis to run so many rows at a time."""
     outputs, effects = rewrite(outputs, effects, merge_repeats())
+    outputs, effects = plan_loops(outputs, effects, limits)
     outputs, effects = fuse(outputs, effects, limits)
     plan = lower(outputs, effects, capacities, chunks[0] if chunks else None)
     if chunks:

@@ -22,6 +22,7 @@ _KINDS: dict[Any, tuple[str, Callable[[object], bool]]] = {
     float: ("a number", lambda value: isinstance(value, Real)),
     int: ("a whole number", lambda value: isinstance(value, Integral) and not isinstance(value, bool)),
     bool: ("true or false", lambda value: isinstance(value, bool)),
+    Callable[..., object]: ("a function", callable),
     str: ("a string", lambda value: isinstance(value, str)),
     types.NoneType: ("nil", lambda value: value is None),
     object: ("anything", lambda value: True),

@@ -52,6 +52,7 @@ class Op:
     accumulates: ClassVar[bool] = False  # its kernels can add the result to what the output holds
     overwrites: ClassVar[tuple[int, ...]] = ()  # inputs whose memory the first output may take
     external: ClassVar[bool] = False  # its values come at run time, from the host or from a variable
+    on_last_axis: ClassVar[bool] = False  # it treats all that comes before its one input's last axis alike
     sequence: ClassVar[bool] = False  # it looks across the tokens of a segment
 
     infer: ClassVar[Callable[..., Sequence[Spec]]]  # the outputs' shapes, from the input tensors
@@ -64,6 +65,11 @@ class Op:
     def gradient(self, node: Node, grad: Tensor) -> Gradients:
         """The gradient of each input, given that of the first output. Other outputs only serve this method."""
         raise GraphError(f"{type(self).__name__} has no gradient", node.origin)
+
+    def gradients(self, node: Node, grads: Gradients) -> Gradients:
+        """As `gradient`, for an op through whose other outputs gradients flow too."""
+        assert grads[0] is not None
+        return self.gradient(node, grads[0])
 
     def for_inference(self, inputs: Sequence[Tensor], state: DecodeState | None) -> Tensor | None:
         """What stands in for the first output outside training, if that differs. Decoding gives a `state`."""

@@ -40,7 +40,7 @@ class EngineHooks:
     def model_generate(
         self, prompt: Ids, prompt_len: int, output: Ids, max_tokens: int, temperature: float, top_p: float
     ) -> int:
-        reader, tokens = Reader(self._logits, self._engine.context), prompt[:prompt_len].tolist()
+        reader, tokens = Reader(self._logits, self._engine.reach), prompt[:prompt_len].tolist()
         sampler = Sampler(temperature, top_p, seed=self._engine.seed)
         for index in range(max_tokens):
             tokens.append(sampler.draw(reader.logits_after(tokens)))

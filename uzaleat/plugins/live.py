@@ -10,7 +10,7 @@ import numpy as np
 from uzaleat.batch import Batch, Ids
 from uzaleat.engine import Device, Engine, Workspace
 from uzaleat.errors import UzaleatError
-from uzaleat.graph import ForwardResult, GraphError, Tensor
+from uzaleat.graph import GraphError
 from uzaleat.graph.plan import Backend
 from uzaleat.options import Setting, flag
 from uzaleat.plugins.description import describe
@@ -66,6 +66,11 @@ class LiveModel:
         return "model_train_batch" in self.hooks
 
     @property
+    def reach(self) -> int:
+        """How many tokens it can read in decoding."""
+        return self.engine.reach if self.engine and "model_logits" not in self.hooks.own else self.sizes.context
+
+    @property
     def parameters(self) -> int | None:
         """A plugin that keeps its own weights does not tell."""
         return self.engine.parameters if self.engine else None
@@ -75,7 +80,7 @@ class LiveModel:
         if misplaced := [name for name in settings if name in vars(Sizes())]:
             raise UzaleatError(f"{misplaced[0]} is no setting; use {flag(misplaced[0])}")
         for name, value in {**settings, **sizes}.items():
-            self.hooks.call("model_set", name=name, value=str(value).lower() if isinstance(value, bool) else str(value))
+            self.hooks.configure(name, value)
 
     @property
     def settings(self) -> dict[str, Setting]:
@@ -90,6 +95,10 @@ class LiveModel:
         self._workspace.seed = seed
         self.hooks.call("model_seed", seed=seed)
 
+    def resume_at(self, step: int) -> None:
+        """Its earlier runs took this many steps."""
+        self._workspace.step = step
+
     def _begin(self, sizes: Sizes) -> None:
         self.sizes = sizes
         self.reader = Reader(self._logits, sizes.context)
@@ -100,17 +109,7 @@ class LiveModel:
         self.configure(vars(sizes), settings)
         self.seed(seed)
         self._begin(sizes)
-        self.hooks.call(
-            "model_init",
-            hidden_size=sizes.hidden,
-            num_layers=sizes.layers,
-            vocab_size=sizes.vocab,
-            context_size=sizes.context,
-            tt_rank=sizes.tt_rank,
-            num_experts=sizes.num_experts,
-            window_size=sizes.window_size,
-            update_interval=sizes.update_interval,
-        )
+        self.hooks.call("model_init", **sizes.for_init())
         if self.is_forward_pass:
             self._start_engine(seed)
         known = self.settings
@@ -125,28 +124,22 @@ class LiveModel:
 
     def _start_engine(self, seed: int) -> None:
         try:
-            self.engine = Engine(self._forward, self.sizes.vocab, self.sizes.context, self._device)
+            self.engine = Engine(self.hooks.forward, self.sizes.vocab, self.sizes.context, self._device)
         except GraphError as error:
             if self.source.language == "gutr":
                 raise
             raise PluginError(self.source.name, "in model_forward", f"failed: {error}") from error
         self.engine.seed = seed
+        self.reader = Reader(self._logits, self.reach)
         self.hooks.supply(EngineHooks(self.engine))
-
-    def _forward(self, tokens: Tensor) -> ForwardResult:
-        extra: list[Tensor] = []
-        result = self.hooks.call("model_forward", tokens=tokens, extra_loss=extra)
-        if isinstance(result, ForwardResult):
-            return result
-        if wrong := [value for value in (result, *extra) if not isinstance(value, Tensor)]:
-            raise PluginError(self.source.name, "in model_forward", f"gave {wrong[0]!r:.40}, where a tensor belongs")
-        return ForwardResult(result, extra_loss=sum(extra[1:], extra[0]) if extra else None)
 
     def train(self, batch: Batch, rate: float) -> float:
         self.reader.forget()
         if not self.takes_batches:
-            return train_by_sequence(self.hooks, batch, rate, self.metrics)
-        loss = self.hooks.call("model_train_batch", **_arguments(batch), learning_rate=rate, metrics=self.metrics)
+            loss = train_by_sequence(self.hooks, batch, rate, self.metrics)
+        else:
+            loss = self.hooks.call("model_train_batch", **_arguments(batch), learning_rate=rate, metrics=self.metrics)
+        self._workspace.step += 1
         return checked_loss(self.hooks, "model_train_batch", loss)
 
     def losses(self, batch: Batch) -> Reals:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from uzaleat.graph.fusion import Map, MapReduce, MapSum, Recipe
+from uzaleat.graph.loops.kernels import MapLoop, Put, Repeat, Take
 from uzaleat.graph.ops.attention import Attention, AttentionGrad, CachedAttention
 from uzaleat.graph.ops.dropout import Dropout
 from uzaleat.graph.ops.indexing import Gather, ScatterAdd
@@ -15,6 +16,7 @@ from uzaleat.graph.ops.norms import Normalize, NormalizeGrad
 from uzaleat.graph.ops.sequence import Positions, Rotate
 from uzaleat.graph.ops.shift import KeptShift, Shift
 from uzaleat.graph.ops.updates import AdamW
+from uzaleat.graph.ops.wkv7 import KeptWkv7, Wkv7, Wkv7Grad
 from uzaleat.graph.plan import Instruction, View
 from uzaleat.graph.tensor import Op
 
@@ -34,6 +36,8 @@ class Call:
     ints: Sequence[int] = ()
     reals: Sequence[float] = ()
     recipe: Recipe | None = None
+    recipe_operands: int = 0
+    body: Sequence[Instruction] = ()
 
 
 def _as_is(view: View) -> Operand:
@@ -78,14 +82,23 @@ def _groups(view: View, width_axes: int) -> Operand:
 
 
 def _map(op: Map, *views: View) -> Call:
-    return Call("map", [_merged(view) for view in views], recipe=op.recipe)
+    return Call("map", [_merged(view) for view in views], recipe=op.recipe, recipe_operands=len(views) - 1)
 
 
 def _reduce(op: MapReduce, *views: View) -> Call:
     shape, (first, last) = views[0].shape, (op.reduce.first, op.reduce.last)
     length = 0 if views[0].axis and first == 0 else math.prod(shape[first:last])
     ints = [op.reduce.kind == "max", length, math.prod(shape[last:])]
-    return Call("reduce", [_merged(view) for view in views], ints, recipe=op.recipe)
+    return Call("reduce", [_merged(view) for view in views], ints, recipe=op.recipe, recipe_operands=len(views) - 1)
+
+
+def _map_loop(op: MapLoop, *views: View) -> Call:
+    operands = views[0].shape[0] + views[1].shape[0]
+    return Call("map_loop", [_as_is(view) for view in views], [op.reverse], recipe=op.recipe, recipe_operands=operands)
+
+
+def _repeat(op: Repeat, *views: View) -> Call:
+    return Call("repeat", [], [len(op.turns), op.turns.step < 0], body=op.instructions)
 
 
 def _matmul(op: Matmul | Contract, *views: View) -> Call:
@@ -138,6 +151,10 @@ _CALLS: dict[type[Op], Callable[..., Call]] = {
     Map: _map,
     MapReduce: _reduce,
     MapSum: _reduce,
+    MapLoop: _map_loop,
+    Repeat: _repeat,
+    Take: _plain("take"),
+    Put: _plain("put"),
     Matmul: _matmul,
     Contract: _matmul,
     Gather: _gather,
@@ -151,6 +168,9 @@ _CALLS: dict[type[Op], Callable[..., Call]] = {
     CachedAttention: _attention,
     Shift: _shift,
     KeptShift: _shift,
+    Wkv7: _plain("wkv7"),
+    Wkv7Grad: _plain("wkv7_grad"),
+    KeptWkv7: _plain("kept_wkv7"),
     Dropout: _dropout,
     CrossEntropy: _plain("cross_entropy"),
     CrossEntropyGrad: _plain("cross_entropy_grad"),

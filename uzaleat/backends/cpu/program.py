@@ -46,7 +46,9 @@ class CpuProgram:
             "accumulate": instruction.accumulate,
             "tensor_count": len(call.operands),
             "tensors": self._kept("uz_tensor[]", [self._tensor(operand) for operand in call.operands]),
-            "recipe": self._recipe(call.recipe, len(instruction.inputs)) if call.recipe else ffi.NULL,
+            "recipe": self._recipe(call.recipe, call.recipe_operands) if call.recipe else ffi.NULL,
+            "body": self._kept("uz_instruction[]", [self._instruction(one) for one in call.body]),
+            "body_count": len(call.body),
             "ints": list(call.ints),
             "reals": list(call.reals),
         }

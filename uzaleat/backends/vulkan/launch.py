@@ -55,6 +55,7 @@ class Launch:
     constants: Sequence[int] = ()
     threads: int = THREADS
     operations: float = 0  # besides moving its views
+    advances: Sequence[int] = ()  # in a loop: how many elements each binding moves on with every turn
 
     @property
     def work(self) -> float:

@@ -15,10 +15,11 @@ from uzaleat.backends.vulkan.launch import FAULT, Launch, Setting
 from uzaleat.backends.vulkan.memory import Memory, Region, aligned, record_copy
 from uzaleat.backends.vulkan.pipelines import Pipelines, built_in
 from uzaleat.backends.vulkan.placement import Placement
-from uzaleat.backends.vulkan.schedule import Dispatch, Piece, submissions, waves
+from uzaleat.backends.vulkan.schedule import Dispatch, Piece, Repeated, in_order, submissions
 from uzaleat.backends.vulkan.timestamps import seconds_of_each
+from uzaleat.graph.loops.kernels import Repeat
 from uzaleat.graph.origin import GraphError
-from uzaleat.graph.plan import ITEM_BYTES, Buffer, Plan, View
+from uzaleat.graph.plan import ITEM_BYTES, Buffer, Instruction, Plan, View
 from uzaleat.graph.shapes import Axis
 from uzaleat.graph.tensor import Array
 
@@ -44,16 +45,16 @@ class _Recording(NamedTuple):
     dispatches: int
 
 
-def _launches(plan: Plan, memory: Memory, half: bool) -> list[Launch]:
-    launches: list[Launch] = []
-    for number, instruction in enumerate(plan.instructions):
-        try:
-            launches += KERNELS[type(instruction.op)](
-                instruction.op, instruction, Setting(memory.gpu.info, half, number)
-            )
-        except GraphError as error:
-            raise GraphError(str(error), instruction.origin) from None
-    return launches
+def _add_launches(instruction: Instruction, setting: Setting, launches: list[Launch]) -> list[int | Repeated]:
+    """Gives the numbers that they have in `launches`."""
+    if isinstance(op := instruction.op, Repeat):
+        return [Repeated(op.turns, [item for one in op.instructions for item in _add_launches(one, setting, launches)])]
+    first = len(launches)
+    try:
+        launches += KERNELS[type(op)](op, instruction, setting)
+    except GraphError as error:
+        raise GraphError(str(error), instruction.origin) from None
+    return list(range(first, len(launches)))
 
 
 class VulkanProgram:
@@ -70,12 +71,17 @@ class VulkanProgram:
         self.plan = plan
         self._memory, self._gpu, self._pipelines, self._count_calls = memory, memory.gpu, pipelines, count_calls
         self._layout = pipelines.layout(STORAGE_BUFFERS, 2, PUSH_BYTES)
-        launches = _launches(plan, memory, half)
+        launches: list[Launch] = []
+        items = [
+            item
+            for number, instruction in enumerate(plan.instructions)
+            for item in _add_launches(instruction, Setting(memory.gpu.info, half, number), launches)
+        ]
         self._placement = Placement(memory, plan, variables, launches)
         for view, values in plan.constants:
             memory.write(self._placement.region(view), values.astype(view.dtype))
         self._open_ports()
-        self._dispatches = self._prepare(launches)
+        self._dispatches = in_order(items, self._prepare(launches))
         self._recordings: dict[int, _Recording] = {}
 
     def _open_ports(self) -> None:
@@ -91,7 +97,6 @@ class VulkanProgram:
         self._outputs = rest[len(self._inputs) :]
 
     def _prepare(self, launches: Sequence[Launch]) -> list[Dispatch]:
-        """In the order of their waves."""
         packed = [launch.packed_arguments(self.plan.axes) for launch in launches]
         packed = [data.ljust(aligned(len(data)), b"\0") for data in packed]
         self._arguments = self._memory.take(sum(map(len, packed)))
@@ -103,19 +108,22 @@ class VulkanProgram:
             uniforms = [self._arguments.part(used, len(data)), self._counts.device]
             bindings.append(dict(enumerate(regions)) | dict(enumerate(uniforms, STORAGE_BUFFERS)))
             accesses.append((regions[: len(launch.reads)], regions[len(launch.reads) :]))
-            offsets.append(struct.pack(f"{len(slack)}i", *slack).ljust(PUSH_BYTES - ITEM_BYTES, b"\0"))
+            offsets.append(slack)
             used += len(data)
         pipelines = [self._pipeline(launch) for launch in launches]
         self._pipelines.save()
         sets = self._layout.descriptor_sets(bindings, self)
-        return sorted(map(Dispatch, launches, pipelines, sets, offsets, waves(accesses)), key=lambda one: one.wave)
+        return list(map(Dispatch, launches, pipelines, sets, offsets, accesses))
 
     def _pipeline(self, launch: Launch) -> Handle:
         constants = (launch.threads, *launch.constants)
         return self._pipelines.get(built_in(launch.shader), self._layout, constants, launch.shader == "matmul_half")
 
     def _record_piece(self, commands: Handle, piece: Piece) -> None:
-        dispatch, push = piece.dispatch, struct.pack("i", piece.first_group) + piece.dispatch.offsets
+        dispatch = piece.dispatch
+        push = struct.pack(f"{1 + len(dispatch.offsets)}i", piece.first_group, *dispatch.offsets).ljust(
+            PUSH_BYTES, b"\0"
+        )
         self._layout.record(commands, dispatch.pipeline, dispatch.buffers, push, (piece.groups, 1, 1))
 
     def _record(self, budget: float) -> _Recording:

@@ -9,6 +9,8 @@ from uzaleat.backends.vulkan.api import Handle
 from uzaleat.backends.vulkan.launch import Launch
 from uzaleat.backends.vulkan.memory import Allocation, Region
 
+Access = tuple[Sequence[Region], Sequence[Region]]  # what is read, and what is written
+
 
 class Dispatch(NamedTuple):
     """A launch that is ready to be recorded."""
@@ -16,8 +18,16 @@ class Dispatch(NamedTuple):
     launch: Launch
     pipeline: Handle
     buffers: Handle
-    offsets: bytes
-    wave: int
+    offsets: Sequence[int]  # of each tensor in its binding
+    access: Access
+    wave: tuple[int, ...] = ()  # in a loop: the loop's wave, the turn, and the wave within that
+
+
+class Repeated(NamedTuple):
+    """A loop, with the numbers of its body's launches."""
+
+    turns: range
+    body: Sequence["int | Repeated"]
 
 
 class Piece(NamedTuple):
@@ -26,7 +36,7 @@ class Piece(NamedTuple):
     groups: int
 
 
-def waves(accesses: Sequence[tuple[Sequence[Region], Sequence[Region]]]) -> list[int]:
+def waves(accesses: Sequence[Access]) -> list[int]:
     """For each launch's reads and writes, the earliest wave in which it can run. Only waves need barriers between."""
     Use = tuple[int, int, int]  # start, end and wave
     read: defaultdict[Allocation, list[Use]] = defaultdict(list)
@@ -47,6 +57,27 @@ def waves(accesses: Sequence[tuple[Sequence[Region], Sequence[Region]]]) -> list
             written[allocation].append((offset, offset + size, wave))
         result.append(wave)
     return result
+
+
+def in_order(items: Sequence[int | Repeated], dispatches: Sequence[Dispatch]) -> list[Dispatch]:
+    """Sorted by wave, with each loop unrolled. Every turn shares the body's pipelines and descriptors."""
+    groups = [[dispatches[item]] if isinstance(item, int) else in_order(item.body, dispatches) for item in items]
+    accesses = [
+        ([r for one in group for r in one.access[0]], [w for one in group for w in one.access[1]]) for group in groups
+    ]
+    ordered: list[Dispatch] = []
+    for item, group, wave in zip(items, groups, waves(accesses), strict=True):
+        if isinstance(item, int):
+            ordered.append(group[0]._replace(wave=(wave,)))
+            continue
+        for count, turn in enumerate(item.turns):
+            for one in group:
+                if one.launch.advances and len(one.wave) == 1:  # else it follows an inner loop's turns
+                    one = one._replace(
+                        offsets=[a + turn * b for a, b in zip(one.offsets, one.launch.advances, strict=True)]
+                    )
+                ordered.append(one._replace(wave=(wave, count, *one.wave)))
+    return sorted(ordered, key=lambda one: one.wave)
 
 
 def submissions(dispatches: Sequence[Dispatch], budget: float, most_groups: int) -> list[list[Piece]]:

@@ -46,6 +46,8 @@ HALF_TILE = HalfTile(4, 2, 2, 4, 32)
 
 SHORTEST_PART = 128  # of a matmul's depth, when it is cut so that more workgroups share it
 ATTENTION_TILE = (32, 64, 16)  # own tokens, other tokens, slice
+WKV_CHUNK = 8  # tokens that wkv7 stages at once, if they fit
+WKV_SHARED_FLOATS = 4096
 ROW_ELEMENTS = 8  # for each thread that shares a row
 REDUCE_COLUMNS = 16  # threads side by side, in a reduction over an axis that is not the last
 REDUCE_STEPS = 16  # for each thread, before a reduction is cut into parts
@@ -53,7 +55,9 @@ SCATTER_OWNERS = 256
 
 # Some drivers end a thread's loops in silence after 65,535 rounds in all, so a launch sums no more than these.
 LONGEST_DEPTH = 2**15
+WKV_LAP = 2**12  # tokens of a segment
 LONGEST_SCATTER = 2**14
+LONGEST_LOOP = 2**9  # turns
 LONGEST_REDUCE = 2**12  # steps of a thread
 
 # How many times more work than a CPU a kind of device wants at once.

@@ -16,6 +16,7 @@ from uzaleat.graph.ops import (
     shift,
     updates,
     views,
+    wkv7,
 )
 
 __all__ = [
@@ -34,4 +35,5 @@ __all__ = [
     "shift",
     "updates",
     "views",
+    "wkv7",
 ]

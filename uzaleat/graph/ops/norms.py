@@ -20,6 +20,7 @@ class Normalize(Op):
     eps: float
 
     overwrites = (0,)
+    on_last_axis = True
 
     def infer(self, x: Tensor) -> list[Spec]:
         require_float("a norm", x)

@@ -184,3 +184,33 @@ class HostTable:
         code, constants = _bytes(spirv, spirv_bytes), _bytes(push, push_bytes)
         tensors = [self._on_device(handle) for handle in _items(variables, count)]
         self._workspace.dispatch(code, tensors, constants, _items(groups, 3))
+
+    def scan(
+        self,
+        step: Any,
+        context: Any,
+        states: Any,
+        state_count: int,
+        inputs: Any,
+        input_count: int,
+        outputs: Any,
+        room: Any,
+    ) -> None:
+        def traced(state: list[Tensor], items: list[Tensor]) -> list[list[Tensor]]:
+            results = ffi.new("UzTensor[]", state_count + room[0])
+            count = step(context, [self.lend(x) for x in (*state, *items)], results, len(results))
+            if not state_count < count <= len(results):
+                raise UzaleatError(
+                    "scan: the step failed" if count < 0 else "scan: the step must give states and outputs"
+                )
+            tensors = [self.tensor(handle) for handle in results[0:count]]
+            for handle in set(results[0:count]):
+                self.release(handle)
+            return [tensors[:state_count], tensors[state_count:]]
+
+        given = (
+            [self.tensor(handle) for handle in _items(*part)] for part in ((states, state_count), (inputs, input_count))
+        )
+        made = FUNCTIONS["scan"](traced, *given)
+        room[0] = len(made)
+        outputs[0 : len(made)] = map(self.lend, made)

@@ -17,6 +17,7 @@ typedef struct {
     const uz_instruction *op;
     const uz_tensor *t;
     uz_pool *pool;
+    int64_t turn; /* of the innermost loop */
     atomic_bool out_of_range;
 } call;
 
@@ -62,6 +63,11 @@ static inline void for_each(call *c, int64_t count, int64_t elements, range_body
     parallel_for(c->pool, count, ceil_div(TASK_ELEMENTS, max64(elements, 1)), body, c);
 }
 
+/* As uz_run, on tensors whose live lengths are set. */
+int64_t run_all(uz_pool *pool, const uz_instruction *instructions, int64_t count, int64_t turn, double *seconds);
+
 typedef void kernel(call *);
+kernel map_loop, repeat, take, put;
 kernel map, reduce, matmul, gather, scatter_add, normalize, normalize_grad, positions, rotate, attention,
-    attention_grad, cached_attention, shift, kept_shift, dropout, cross_entropy, cross_entropy_grad, adamw;
+    attention_grad, cached_attention, shift, kept_shift, wkv7, wkv7_grad, kept_wkv7, dropout, cross_entropy,
+    cross_entropy_grad, adamw;

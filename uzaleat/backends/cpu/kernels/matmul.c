@@ -104,12 +104,16 @@ static void choose_parts(product *p, int64_t threads) {
     }
 }
 
-/* Decoding has so few rows that each weight is used once: it is read in place, in the order in which it lies. */
+/* Whether b, which a recurrence uses again in every turn, can stay in L2. */
+static bool is_cached(const product *p) { return p->k * p->n <= 2 * DEPTH_BLOCK * COLUMN_BLOCK; }
+
+/* Decoding and recurrences have too few rows to repay packing. A large b is read in the order in which it lies. */
 static void streamed_panels(void *context, int64_t begin, int64_t end, float *scratch) {
     const product *p = context;
     int64_t j = begin * TILE_COLUMNS, width = min64(p->n, end * TILE_COLUMNS) - j, whole = width / LANES * LANES;
-    for (int64_t k = 0; k < p->k; k += STREAM_DEPTH) {
-        int64_t depth = min64(STREAM_DEPTH, p->k - k);
+    int64_t step = is_cached(p) ? DEPTH_BLOCK : STREAM_DEPTH;
+    for (int64_t k = 0; k < p->k; k += step) {
+        int64_t depth = min64(step, p->k - k);
         const float *b = p->b + k * p->b_depth_stride + j;
         bool accumulate = p->accumulate || k > 0;
         multiply(p->m, whole, depth, left_at(p, 0, k), b, p->b_depth_stride, p->c + j, p->c_stride, accumulate);
@@ -146,7 +150,7 @@ void matmul(call *c) {
     };
     if (p.m == 0 || p.k == 0) {
         if (!p.accumulate) fill_floats(p.c, 0, p.m * p.n);
-    } else if (p.m <= TILE_ROWS && p.b_column_stride == 1) {
+    } else if (p.m <= (is_cached(&p) ? UNPACKED_ROWS : TILE_ROWS) && p.b_column_stride == 1) {
         int64_t panels = ceil_div(p.n, TILE_COLUMNS); /* one range for each thread keeps its reads long */
         int64_t grain = max64(panels / pool_threads(c->pool), ceil_div(TASK_ELEMENTS, p.k * TILE_COLUMNS));
         parallel_for(c->pool, panels, grain, streamed_panels, &p);

@@ -4,6 +4,7 @@ sources = files(
   'attention.c',
   'dropout.c',
   'indexing.c',
+  'loops.c',
   'loss.c',
   'matmul.c',
   'norms.c',
@@ -14,6 +15,7 @@ sources = files(
   'sequence.c',
   'shift.c',
   'tile.c',
+  'wkv7.c',
 )
 
 if host_machine.cpu_family() == 'x86_64'

@@ -1,10 +1,14 @@
 /* What Python hands to the kernels. cffi reads this file as it stands, so it holds no preprocessor lines. */
 
-enum { UZ_MAX_RANK = 6, UZ_MAX_OPERANDS = 8, UZ_MAX_VALUES = 32 };
+enum { UZ_MAX_RANK = 6, UZ_MAX_OPERANDS = 8, UZ_MAX_VALUES = 32, UZ_MAX_LOOP_VALUES = 96 };
 
 typedef enum {
     UZ_MAP,
     UZ_REDUCE,
+    UZ_MAP_LOOP,
+    UZ_REPEAT,
+    UZ_TAKE,
+    UZ_PUT,
     UZ_MATMUL,
     UZ_GATHER,
     UZ_SCATTER_ADD,
@@ -17,6 +21,9 @@ typedef enum {
     UZ_CACHED_ATTENTION,
     UZ_SHIFT,
     UZ_KEPT_SHIFT,
+    UZ_WKV7,
+    UZ_WKV7_GRAD,
+    UZ_KEPT_WKV7,
     UZ_DROPOUT,
     UZ_CROSS_ENTROPY,
     UZ_CROSS_ENTROPY_GRAD,
@@ -58,8 +65,8 @@ typedef struct {
 /* A fused elementwise program. Values are numbered: operands, numbers, then steps. The last is the result. */
 typedef struct {
     int32_t operand_count, number_count, step_count;
-    float numbers[UZ_MAX_VALUES];
-    uz_step steps[UZ_MAX_VALUES];
+    float numbers[UZ_MAX_LOOP_VALUES];
+    uz_step steps[UZ_MAX_LOOP_VALUES];
 } uz_recipe;
 
 typedef struct {
@@ -70,13 +77,15 @@ typedef struct {
     int64_t axis, start, capacity, factor;
 } uz_tensor;
 
-typedef struct {
+typedef struct uz_instruction {
     uz_kernel kernel;
     int32_t accumulate, tensor_count;
     uz_tensor *tensors; /* the inputs, then the outputs */
     const uz_recipe *recipe;
     int64_t ints[4]; /* fixed arguments, which each kernel names */
     double reals[6];
+    const struct uz_instruction *body; /* what UZ_REPEAT repeats; it has no symbolic axis */
+    int64_t body_count;
 } uz_instruction;
 
 typedef struct uz_pool uz_pool;

@@ -2,12 +2,6 @@
 
 #include "functions.h"
 
-/* A block of values. A step of 0 repeats one vector, for an operand that is the same all along the block. */
-typedef struct {
-    const float *data;
-    int64_t step;
-} value;
-
 /* Walks a strided tensor in row-major order, a run of its last axis at a time. */
 typedef struct {
     const uz_tensor *t;
@@ -61,7 +55,7 @@ static value fetch(const uz_tensor *t, int64_t first, int64_t count, float *bloc
 
 INLINE vec truth(ivec mask) { return (vec)(mask & (ivec)splat(1)); }
 
-static void apply(uz_formula formula, value x, value y, value z, float *out, int64_t count) {
+void apply(uz_formula formula, value x, value y, value z, float *out, int64_t count) {
 #define FORMULA(name, expression)                                                                                      \
     case name:                                                                                                         \
         _Pragma("GCC unroll 2") for (int64_t i = 0; i < count;                                                         \

@@ -4,6 +4,10 @@
 static kernel *const KERNELS[] = {
     [UZ_MAP] = map,
     [UZ_REDUCE] = reduce,
+    [UZ_MAP_LOOP] = map_loop,
+    [UZ_REPEAT] = repeat,
+    [UZ_TAKE] = take,
+    [UZ_PUT] = put,
     [UZ_MATMUL] = matmul,
     [UZ_GATHER] = gather,
     [UZ_SCATTER_ADD] = scatter_add,
@@ -16,25 +20,32 @@ static kernel *const KERNELS[] = {
     [UZ_CACHED_ATTENTION] = cached_attention,
     [UZ_SHIFT] = shift,
     [UZ_KEPT_SHIFT] = kept_shift,
+    [UZ_WKV7] = wkv7,
+    [UZ_WKV7_GRAD] = wkv7_grad,
+    [UZ_KEPT_WKV7] = kept_wkv7,
     [UZ_DROPOUT] = dropout,
     [UZ_CROSS_ENTROPY] = cross_entropy,
     [UZ_CROSS_ENTROPY_GRAD] = cross_entropy_grad,
     [UZ_ADAMW] = adamw,
 };
 
+int64_t run_all(uz_pool *pool, const uz_instruction *instructions, int64_t count, int64_t turn, double *seconds) {
+    for (int64_t i = 0; i < count; i++) {
+        call c = {.op = &instructions[i], .t = instructions[i].tensors, .pool = pool, .turn = turn};
+        double began = seconds ? monotonic_seconds() : 0;
+        KERNELS[c.op->kernel](&c);
+        if (seconds) seconds[i] += monotonic_seconds() - began;
+        if (c.out_of_range) return i;
+    }
+    return -1;
+}
+
 int64_t uz_run(uz_pool *pool, uz_instruction *instructions, int64_t count, const int64_t *counts, double *seconds) {
-    int64_t failed = -1;
     pool_enter(pool);
-    for (int64_t i = 0; i < count && failed < 0; i++) {
-        uz_instruction *op = &instructions[i];
+    for (uz_instruction *op = instructions; op < instructions + count; op++)
         for (uz_tensor *t = op->tensors; t < op->tensors + op->tensor_count; t++)
             if (t->axis >= 0) t->shape[0] = min64(max64(counts[t->axis] - t->start, 0), t->capacity) * t->factor;
-        call c = {.op = op, .t = op->tensors, .pool = pool};
-        double began = seconds ? monotonic_seconds() : 0;
-        KERNELS[op->kernel](&c);
-        if (seconds) seconds[i] += monotonic_seconds() - began;
-        if (c.out_of_range) failed = i;
-    }
+    int64_t failed = run_all(pool, instructions, count, 0, seconds);
     pool_leave(pool);
     return failed;
 }

@@ -1,7 +1,5 @@
 #include "tile.h"
 
-#define UNROLL _Pragma("GCC unroll 16")
-
 /* `rows` and `vectors` are constants at each use, so the loops unroll and the sums stay in registers. */
 INLINE void tile(int rows, int vectors, int64_t columns, int64_t depth, left_matrix a, const float *b, int64_t b_stride,
                  float *c, int64_t c_stride, bool accumulate) {

@@ -23,12 +23,16 @@ enum {
     ROW_BLOCK = 8 * TILE_ROWS,     /* rows of a transposed left operand that are packed together */
     ROWS_WORTH_PACKING = 256,      /* a thread packs its own copy of the right operand for this many rows */
     STREAM_DEPTH = 8,              /* rows of an unpacked right operand that are read side by side */
+    UNPACKED_ROWS = 3 * TILE_ROWS, /* a right operand is not packed for so few rows, if it fits in L2 */
     TASK_MULTIPLIES = 1 << 17,     /* the least matmul work that is worth another thread */
 
     QUERY_BLOCK = 32,              /* attention holds KEY_BLOCK x QUERY_BLOCK scores at a time */
     KEY_BLOCK = 96,
 
+    WKV_AHEAD = 2,                 /* tokens between the step of wkv7 and what it prefetches */
+
     PROGRAM_BLOCK = 256,           /* floats that a fused program takes through all its steps at once */
+    LOOP_BLOCK = 128,              /* likewise for a fused loop, which has more values */
     TASK_ELEMENTS = 8192,          /* the least elementwise work that is worth another thread */
     SUM_PARTS = 32,                /* a long sum is cut into this many parts at most */
 

@@ -3,9 +3,10 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from uzaleat.backends.vulkan.kernels import attention, indexing, matmul, recipes, rows, shift
+from uzaleat.backends.vulkan.kernels import attention, indexing, loops, matmul, recipes, rows, shift, wkv7
 from uzaleat.backends.vulkan.launch import Launch, Setting
 from uzaleat.graph.fusion import Map, MapReduce, MapSum
+from uzaleat.graph.loops.kernels import MapLoop, Put, Take
 from uzaleat.graph.ops.attention import Attention, AttentionGrad, CachedAttention
 from uzaleat.graph.ops.dropout import Dropout
 from uzaleat.graph.ops.indexing import Gather, ScatterAdd
@@ -15,6 +16,7 @@ from uzaleat.graph.ops.norms import Normalize, NormalizeGrad
 from uzaleat.graph.ops.sequence import Positions, Rotate
 from uzaleat.graph.ops.shift import KeptShift, Shift
 from uzaleat.graph.ops.updates import AdamW
+from uzaleat.graph.ops.wkv7 import KeptWkv7, Wkv7, Wkv7Grad
 from uzaleat.graph.plan import Instruction
 from uzaleat.graph.tensor import Op
 
@@ -22,6 +24,9 @@ KERNELS: dict[type[Op], Callable[[Any, Instruction, Setting], Iterator[Launch]]]
     Map: recipes.map_,
     MapReduce: recipes.map_reduce,
     MapSum: recipes.map_reduce,
+    MapLoop: loops.map_loop,
+    Take: loops.share,
+    Put: loops.share,
     Matmul: matmul.matmul,
     Contract: matmul.contract,
     Gather: indexing.gather,
@@ -32,6 +37,9 @@ KERNELS: dict[type[Op], Callable[[Any, Instruction, Setting], Iterator[Launch]]]
     CachedAttention: attention.cached_attention,
     Shift: shift.shift,
     KeptShift: shift.shift,
+    Wkv7: wkv7.wkv7,
+    Wkv7Grad: wkv7.wkv7_grad,
+    KeptWkv7: wkv7.wkv7,
     Normalize: rows.normalize,
     NormalizeGrad: rows.normalize_grad,
     Rotate: rows.rotate,

@@ -22,7 +22,7 @@ from uzaleat.graph.fusion import COPY, Map, MapReduce, Recipe
 from uzaleat.graph.ops.reductions import Reduce
 from uzaleat.graph.plan import Instruction, View
 
-# As recipe.glsl has them.
+# As recipe.glsl and steps.glsl have them.
 OPERANDS = 8
 VALUES = 32
 OPCODES = (
@@ -62,6 +62,12 @@ def _padded(values: Sequence[float], count: int) -> list[float]:
     return [*values, *[0] * (count - len(values))]
 
 
+def encoded(loads: Sequence[tuple[str, Sequence[int]]], recipe: Recipe) -> list[int]:
+    """The operands' loads and the recipe, as steps.glsl takes them."""
+    steps = [*loads, *(("number", [index]) for index in range(len(recipe.numbers))), *recipe.steps]
+    return [int.from_bytes([OPCODES.index(name), *sources], "little") for name, sources in steps]
+
+
 class _Program:
     """A recipe on its views, the result last, as recipe.glsl takes it. `run` elements in a row are live together."""
 
@@ -82,10 +88,7 @@ class _Program:
                 else "load"
             )
 
-        steps: list[tuple[str, Sequence[int]]] = [(load(view), [slot]) for slot, view in enumerate(self._inputs)]
-        steps += [("number", [index]) for index in range(len(self._recipe.numbers))]
-        steps += self._recipe.steps
-        return [int.from_bytes([OPCODES.index(name), *sources], "little") for name, sources in steps]
+        return encoded([(load(view), [slot]) for slot, view in enumerate(self._inputs)], self._recipe)
 
     def launch(self, shader: str, variant: bool, arguments: Arguments, groups: int) -> Launch:
         # Every binding needs a buffer, though the driver drops the loads from the spare ones.

@@ -1,0 +1,29 @@
+"""Recurrences: a turn's share of a sequence, and whole loops that are elementwise."""
+
+import math
+from collections.abc import Iterator
+
+from uzaleat.backends.vulkan import tuning
+from uzaleat.backends.vulkan.kernels.recipes import encoded
+from uzaleat.backends.vulkan.launch import Launch, Setting, groups_for
+from uzaleat.backends.vulkan.windows import windows
+from uzaleat.graph.loops.kernels import MOST_LOOP_VALUES, MapLoop, Put, Take
+from uzaleat.graph.plan import Instruction
+
+
+def share(op: Take | Put, instruction: Instruction, setting: Setting) -> Iterator[Launch]:
+    for (source, target), _ in windows(setting, instruction.views, ["", ""]):
+        count = math.prod((target if isinstance(op, Take) else source).shape)
+        advances = (count, 0) if isinstance(op, Take) else (0, count)
+        yield Launch("share", [source], [target], [count], groups_for(count), advances=advances)
+
+
+def map_loop(op: MapLoop, instruction: Instruction, setting: Setting) -> Iterator[Launch]:
+    for (starts, sequences, *results), _ in windows(setting, instruction.views, [""] * 4):
+        fixed, (count, turns, n) = starts.shape[0], sequences.shape
+        steps = encoded([("load", [0])] * fixed + [("load", [index]) for index in range(count)], op.recipe)
+        numbers = [*op.recipe.numbers, *[0.0] * (MOST_LOOP_VALUES - len(op.recipe.numbers))]
+        constants = [op.states, fixed, len(steps), op.outputs, *steps]
+        for first in range(0, turns, tuning.LONGEST_LOOP):
+            arguments = (numbers, n, turns, op.reverse, first, min(turns, first + tuning.LONGEST_LOOP))
+            yield Launch("map_loop", [starts, sequences], results, arguments, groups_for(n), constants)
