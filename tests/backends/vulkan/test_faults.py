@@ -91,16 +91,17 @@ def test_a_lost_device(monkeypatch, command):
 
 
 def test_ctrl_c_ends_a_wait_and_the_device_goes_on(vulkan, monkeypatch):
-    buffer, waits = vulkan.allocate((3,), "int32"), []
+    buffer, waits, wait = vulkan.allocate((3,), "int32"), [], vk.vkWaitForFences
 
     def busy(*arguments):
         waits.append(arguments[-1])
-        if len(waits) == 3:
-            raise KeyboardInterrupt
-        return vk.VK_TIMEOUT
+        if len(waits) < 3:
+            return vk.VK_TIMEOUT
+        monkeypatch.setattr(vk, "vkWaitForFences", wait)
+        raise KeyboardInterrupt
 
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(vk, "vkWaitForFences", busy)
+    monkeypatch.setattr(vk, "vkWaitForFences", busy)
+    with pytest.raises(KeyboardInterrupt):
         buffer.write(7)
     assert waits == [WAIT_NANOSECONDS] * 3 and WAIT_NANOSECONDS < 10**9 / 2
     assert buffer.read().tolist() == [7, 7, 7]
