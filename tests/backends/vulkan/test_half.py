@@ -5,12 +5,13 @@ import math
 import numpy as np
 import pytest
 
-from tests.backends.vulkan.devices import chosen_device, open_vulkan
+from tests.backends.vulkan.devices import chosen_device
 from tests.engine.agreement import assert_same_to_rounding
 from tests.engine.samples import built_in, random_batch, values_of
 from tests.graph.cases import CASES
 from tests.graph.jobs import largest_error
 from uzaleat.backends.cpu import CpuBackend
+from uzaleat.backends.vulkan import VulkanBackend
 from uzaleat.backends.vulkan.precision import has_half
 from uzaleat.engine import OptimizerSettings
 from uzaleat.engine import engine as engine_module
@@ -19,11 +20,12 @@ from uzaleat.engine.self_test import check_against
 BATCH = random_batch([30, 30, 7])
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def half():
+    """With no validation layer, since the one in Debian 12 is older than cooperative matrices."""
     if not has_half(chosen_device()):
         pytest.skip("this device has no cooperative matrices; docs/gpu.md says how to get one that has")
-    return open_vulkan(None, "half")
+    return VulkanBackend(chosen_device().index, "half")
 
 
 @pytest.mark.full

@@ -21,7 +21,7 @@ def test_the_spirv_is_current_and_installed():
 
 
 def test_every_formula_has_the_same_opcode_on_both_sides():
-    declaration = re.search(r"const int (LOAD = .*?);", (SHADERS / "recipe.glsl").read_text(), re.S)[1]
+    declaration = re.search(r"const int (LOAD = .*?);", (SHADERS / "steps.glsl").read_text(), re.S)[1]
     assert re.findall(r"(\w+) = (\d+)", declaration) == [(name.upper(), str(i)) for i, name in enumerate(OPCODES)]
     assert set(FORMULAS) <= set(OPCODES)
 

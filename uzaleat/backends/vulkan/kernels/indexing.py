@@ -8,21 +8,20 @@ from uzaleat.backends.vulkan.launch import FAULT, Arguments, Launch, Setting, gr
 from uzaleat.backends.vulkan.windows import windows
 from uzaleat.graph.ops.indexing import Gather, ScatterAdd
 from uzaleat.graph.ops.sequence import Positions
-from uzaleat.graph.plan import Instruction
+from uzaleat.graph.plan import Instruction, View
+
+
+def _look_up(ids: View, whole: View, table: View, first_row: int, setting: Setting) -> Arguments:
+    """For `table`, which is a window of `whole`."""
+    width = math.prod(whole.shape[1:])
+    return [length_of(ids, None), length_of(whole), width, first_row, table.shape[0], setting.number]
 
 
 def gather(op: Gather, instruction: Instruction, setting: Setting) -> Iterator[Launch]:
     whole, ids, _ = instruction.views
-    width, by_id = math.prod(whole.shape[1:]), "i" if ids.shape else ""
+    by_id = "i" if ids.shape else ""
     for (table, ids, rows), starts in windows(setting, instruction.views, ["t", by_id, by_id]):
-        arguments: Arguments = [
-            length_of(ids, None),
-            length_of(whole),
-            width,
-            starts["t"],
-            table.shape[0],
-            setting.number,
-        ]
+        arguments = _look_up(ids, whole, table, starts["t"], setting)
         yield Launch("gather", [table, ids], [rows, FAULT], arguments, groups_for(math.prod(rows.shape)))
 
 
@@ -32,15 +31,7 @@ def scatter_add(op: ScatterAdd, instruction: Instruction, setting: Setting) -> I
     longest = {"i": max(1, tuning.LONGEST_SCATTER // math.prod(ids.shape[1:]))}
     for (rows, ids, table), starts in windows(setting, instruction.views, [by_id, by_id, "t"], longest):
         owners = min(power_of_two(table.shape[0]), tuning.SCATTER_OWNERS, 2 * tuning.busy_groups(setting.device))
-        arguments: Arguments = [
-            length_of(ids, None),
-            length_of(whole),
-            width,
-            starts["t"],
-            table.shape[0],
-            setting.number,
-            owners,
-        ]
+        arguments = [*_look_up(ids, whole, table, starts["t"], setting), owners]
         yield Launch("scatter_add", [rows, ids], [table, FAULT], arguments, owners * groups_for(width))
 
 
