@@ -136,7 +136,8 @@ class VulkanProgram:
                         record_copy(handle, port.host, port.device)
                     self._gpu.barrier(handle)
                 for before, piece in zip([*pieces[:1], *pieces], pieces, strict=False):
-                    if piece.dispatch.wave != before.dispatch.wave:
+                    # The pieces of one launch write different elements, but to a checker they share whole bindings.
+                    if piece.dispatch.wave != before.dispatch.wave or piece.first_group:
                         self._gpu.barrier(handle, shaders_only=True)
                     self._record_piece(handle, piece)
                 if pieces is runs[-1]:
