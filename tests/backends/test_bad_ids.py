@@ -36,7 +36,7 @@ def test_position_or_slot_outside_the_cache(backend, column, value):
         job.run(backend)
 
 
-@pytest.mark.parametrize("name", ["kept shift"])
+@pytest.mark.parametrize("name", ["kept shift", "kept wkv7 of width 19"])
 @pytest.mark.parametrize("slot", [-1, 5])
 def test_slot_outside_the_kept_state(backend, name, slot):
     job = CASES[name].job()
