@@ -54,6 +54,28 @@ def test_a_holdout_inside_the_data_folder_is_not_trained_on(train, notes, other_
     assert weight_bits() == weight_bits("apart.uleat")
 
 
+def test_a_bad_file_beside_a_holdout_is_still_only_skipped(train, notes, other_notes, heard):
+    shutil.copytree(notes.parent, "data")
+    Path("data/broken.parquet").write_text("no table")
+    assert train("data", holdout=Path("data", other_notes.name), monitor=heard).steps == 5
+    assert "broken.parquet" in heard.warnings
+
+
+def test_another_holdout_on_resuming_is_announced_and_recorded(train, stop, other_notes, heard, runs):
+    Path("later.txt").write_text(other_notes.read_text()[:2000])
+    stop(2, holdout=other_notes)
+    result = train(holdout="later.txt", monitor=heard)
+    assert "The held-out data changes to later.txt" in heard.notes
+    assert "--holdout later.txt" in result.command and other_notes.name not in result.command
+    assert [run["step"] for run in runs()] == [5]
+
+
+def test_the_same_holdout_on_resuming_is_no_change(train, stop, other_notes, heard):
+    stop(2, holdout=other_notes)
+    train(holdout=shutil.copy(other_notes, "moved.txt"), monitor=heard)
+    assert "Resuming" in heard.notes and "changes" not in heard.notes
+
+
 def test_a_holdout_cannot_be_all_of_the_data(train, notes):
     with pytest.raises(uzaleat.UzaleatError, match="nothing to train on"):
         train(holdout=notes)

@@ -3,8 +3,10 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+from safetensors.numpy import load_file
 
 import uzaleat
+from uzaleat.checkpoint import Checkpoint, CheckpointWriter
 
 
 @pytest.mark.parametrize("arch", ["gpt", "gpt2"])
@@ -60,6 +62,24 @@ def test_a_finished_run_is_followed_by_a_new_one_from_its_weights(train, runs, h
     assert heard.steps[0].loss == pytest.approx(first.loss, abs=0.5)
     assert [(run["step"], run["finished"]) for run in runs()] == [(40, True), (5, True)]
     assert uzaleat.load().info()["step"] == 45
+
+
+def test_a_file_with_no_runs_is_trained_from_its_weights(train, trained, runs, heard):
+    with CheckpointWriter(Path("model.uleat")) as writer:
+        writer.write(Checkpoint(trained).facts | {"runs": []}, load_file(trained))
+    train(monitor=heard)
+    assert "holds no run to resume, so a new run goes on from its weights" in heard.notes
+    assert heard.steps[0].loss == pytest.approx(uzaleat.load(trained).info()["runs"][0]["loss"], abs=0.5)
+    assert [run["step"] for run in runs()] == [5]
+
+
+def test_a_terminal_that_hangs_up_twice_still_saves(stop, runs):
+    usual = signal.signal(signal.SIGHUP, signal.default_int_handler)
+    try:
+        assert stop(2, [signal.SIGHUP, signal.SIGHUP]).saved
+    finally:
+        signal.signal(signal.SIGHUP, usual)
+    assert runs()[0]["step"] == 2
 
 
 def test_a_new_rate_is_applied_and_announced(train, stop, heard, weight_bits):

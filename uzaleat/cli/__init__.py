@@ -65,7 +65,7 @@ def _fail(error: BaseException, message: str, status: int) -> NoReturn:
 
 
 def _terminate(number: int, frame: object) -> NoReturn:
-    """SIGTERM unwinds as Ctrl-C does, so that drafts are cleared and plugins are cleaned up."""
+    """SIGTERM and SIGHUP unwind as Ctrl-C does, so that drafts are cleared and plugins are cleaned up."""
     raise Interrupted(number)
 
 
@@ -73,6 +73,8 @@ def main() -> NoReturn:
     # Our kernels bring their own threads; NumPy's would only take time to start.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     signal.signal(signal.SIGTERM, _terminate)
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
+        signal.signal(signal.SIGHUP, _terminate)
     if "--json" in sys.argv:
         reserve_stdout()
     for stream in (sys.stdin, sys.stdout, sys.stderr):

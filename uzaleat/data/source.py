@@ -4,7 +4,7 @@ import glob
 import io
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from uzaleat.data.cache import cache_folder
@@ -27,6 +27,7 @@ class Source:
     output_key: str | None = None
     encoding: str | None = None
     strict: bool = False
+    excluded: frozenset[Path] = field(default=frozenset(), repr=False)  # resolved paths; no part of the cache's key
 
     def __post_init__(self) -> None:
         if self.text_key and (self.input_key or self.output_key):
@@ -65,6 +66,8 @@ class Source:
         for pattern in self.paths:
             try:
                 for path, named in _expand(pattern):
+                    if path.resolve() in self.excluded:
+                        continue
                     asked_for = named or (path.suffix and pattern.endswith(path.suffix))  # as in src/*.py
                     kind = format_of(path) or ("text" if asked_for else None)
                     if kind and path.is_file():

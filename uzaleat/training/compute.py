@@ -1,5 +1,6 @@
 """The backend that a command runs on."""
 
+from contextlib import suppress
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -15,7 +16,8 @@ def is_gpu(backend: Backend) -> bool:
     return not isinstance(backend, CpuBackend)
 
 
-def _best_gpu() -> int:
+def best_gpu() -> int:
+    """Its index. With none, the error says why."""
     from uzaleat.backends.vulkan import best_device, list_devices
 
     found = list_devices()
@@ -34,7 +36,7 @@ def open_backend(options: ComputeOptions, monitor: Monitor, earlier_precision: s
     index = options.device
     if index is None and options.gpu:
         try:
-            index = _best_gpu()
+            index = best_gpu()
         except UzaleatError as reason:
             monitor.warning(f"--gpu cannot be used, so this runs on the CPU, in fp32: {reason}")
             options = replace(options, precision="fp32")
@@ -45,8 +47,9 @@ def open_backend(options: ComputeOptions, monitor: Monitor, earlier_precision: s
 
     from uzaleat.backends.vulkan import VulkanBackend
 
-    if options.precision == "auto" and earlier_precision == "fp32":
-        return VulkanBackend(index, "fp32")
+    if options.precision == "auto" and earlier_precision:
+        with suppress(UzaleatError):  # any other reason than the precision comes again below
+            return VulkanBackend(index, earlier_precision)
     return VulkanBackend(index, options.precision)
 
 

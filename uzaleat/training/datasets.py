@@ -45,6 +45,7 @@ class TrainingData:
     held_out: Documents | None
     fingerprint: str
     holdout: Source | None = None  # the files that `held_out` came from, if they are its own
+    holdout_fingerprint: str | None = None
 
 
 def _given_tokenizer(options: TrainOptions) -> Tokenizer | None:
@@ -58,12 +59,10 @@ def _given_tokenizer(options: TrainOptions) -> Tokenizer | None:
 
 def _without(source: Source, holdout: Source) -> Source:
     """The source less the held-out files, which people often keep in the same folder."""
-    held = {file.path.resolve() for file in holdout.find()[0]}
-    files = source.find()[0]
-    kept = [str(file.path) for file in files if file.path.resolve() not in held]
-    if files and not kept:
+    rest = replace(source, excluded=frozenset(file.path.resolve() for file in holdout.find()[0]))
+    if source.find()[0] and not rest.find()[0]:
         raise UzaleatError("--holdout is all of the data, which leaves nothing to train on")
-    return source if len(kept) == len(files) else replace(source, paths=tuple(kept))
+    return rest
 
 
 def _holdout_of(source: Source, options: TrainOptions, monitor: Monitor) -> Source | None:
@@ -88,8 +87,9 @@ def load_training_data(
         tokenizer.save(options.tokenizer)
         monitor.note(f"Wrote the tokenizer to {options.tokenizer}.")
     if holdout and validates:
-        held = tokenize(holdout, tokenizer, None, options.threads, monitor).documents
-        return TrainingData(tokenizer, documents, held, f"{corpus.fingerprint} whole", holdout)
+        held = tokenize(holdout, tokenizer, None, options.threads, monitor)
+        fingerprint = f"{corpus.fingerprint} whole"
+        return TrainingData(tokenizer, documents, held.documents, fingerprint, holdout, held.fingerprint)
     return TrainingData(tokenizer, *documents.split(HELD_SHARE if validates else 0, HELD_TOKENS), corpus.fingerprint)
 
 

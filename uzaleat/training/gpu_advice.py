@@ -1,24 +1,51 @@
 """Tells the user, early in a run, if the GPU is doing them no good."""
 
 from uzaleat.backends.cpu import CpuBackend
+from uzaleat.monitor import Monitor
 from uzaleat.plugins.live import LiveModel
+from uzaleat.training.compute import is_gpu
 from uzaleat.training.machine import measure_speed
 from uzaleat.training.sizing import step_seconds
 
 AFTER_STEPS = 10
+SLOW_STEP_SECONDS = 0.5
 MARGIN = 1.3  # the CPU's time is only an estimate
 
 
-def gpu_advice(model: LiveModel, tokens: int, seconds: float, threads: int | None) -> str | None:
-    """From the tokens and the time of a step that the model has just taken."""
-    if not model.engine:
-        if model.backend.gpu_calls or model.metrics.gpu_calls:
-            return None
-        return f"the plugin {model.source.name} does not use the GPU; it computes for itself, and not on the host table"
-    on_cpu = step_seconds(model.sizes, tokens, measure_speed(CpuBackend(threads)))
-    if seconds < MARGIN * on_cpu:
-        return None
-    return (
-        f"{model.backend.name} trains {tokens / seconds:,.0f} tokens/s, and the CPU should manage about "
-        f"{tokens / on_cpu:,.0f}; to move there, press Ctrl-C and give the same command without --gpu or --device"
-    )
+class GpuWatch:
+    """Judges the GPU once, by the fastest of the first few steps, or sooner if they are slow."""
+
+    def __init__(self, model: LiveModel, threads: int | None, monitor: Monitor) -> None:
+        self._model, self._threads, self._monitor = model, threads, monitor
+        self._watching = is_gpu(model.backend)
+        self._calls_before = model.backend.gpu_calls
+        self._steps: list[tuple[int, float]] = []
+
+    def saw_step(self, tokens: int, seconds: float) -> None:
+        if not self._watching:
+            return
+        self._steps.append((tokens, seconds))
+        if not self._model.engine:
+            self._watching = False
+            self._judge_use()
+        elif len(self._steps) >= (2 if seconds > SLOW_STEP_SECONDS else AFTER_STEPS):
+            self._watching = False
+            self._judge_speed(*max(self._steps, key=lambda step: step[0] / step[1]))
+
+    def _judge_use(self) -> None:
+        model = self._model
+        if model.backend.gpu_calls == self._calls_before and not model.metrics.gpu_calls:
+            self._monitor.warning(
+                f"the plugin {model.source.name} does not use the GPU; "
+                "it computes for itself, and not on the host table"
+            )
+
+    def _judge_speed(self, tokens: int, seconds: float) -> None:
+        backend = self._model.backend
+        on_cpu = step_seconds(self._model.sizes, tokens, measure_speed(CpuBackend(self._threads)))
+        if seconds >= MARGIN * on_cpu:
+            flags = "--gpu, --device or --precision" if backend.precision == "half" else "--gpu or --device"
+            self._monitor.warning(
+                f"{backend.name} trains {tokens / seconds:,.0f} tokens/s, and the CPU should manage about "
+                f"{tokens / on_cpu:,.0f}; to move there, press Ctrl-C and give the same command without {flags}"
+            )

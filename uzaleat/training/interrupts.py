@@ -1,4 +1,4 @@
-"""Lets a training step finish before Ctrl-C or SIGTERM takes effect."""
+"""Lets a training step finish before Ctrl-C, SIGTERM or a closed terminal takes effect."""
 
 import contextlib
 import signal
@@ -9,20 +9,27 @@ from typing import Self
 
 
 class DeferredSignals:
-    """Notes the first signal in `received`. A second one meets the usual handlers."""
+    """Notes the first signal in `received`. A second one meets the usual handlers.
+
+    SIGHUP never counts as the second, since a terminal that closes may send it twice. Under nohup it stays ignored.
+    """
 
     def __init__(self, acknowledge: Callable[[], None]) -> None:
         self._acknowledge = acknowledge
 
     def __enter__(self) -> Self:
         self.received: int | None = None
-        numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-        self._usual = {number: signal.signal(number, self._note) for number in numbers}
+        numbers = [signal.SIGINT, signal.SIGTERM]
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+            numbers.append(signal.SIGHUP)
+        hears = threading.current_thread() is threading.main_thread()
+        self._usual = {number: signal.signal(number, self._note) for number in numbers if hears}
         return self
 
     def _note(self, number: int, frame: FrameType | None) -> None:
         self.received = number
-        self.__exit__()
+        for other, handler in self._usual.items():
+            signal.signal(other, signal.SIG_IGN if other == signal.SIGHUP else handler)
         with contextlib.suppress(RuntimeError):  # the signal may have come in the midst of printing
             self._acknowledge()
 

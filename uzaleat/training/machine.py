@@ -13,6 +13,7 @@ from uzaleat.graph.ops.leaves import Variable
 from uzaleat.graph.ops.matmul import matmul
 from uzaleat.graph.plan import Backend
 from uzaleat.graph.planner import make_plan
+from uzaleat.training.compute import is_gpu
 
 PROBE_SECONDS = 0.02
 PROBE_WIDTH, PROBE_KERNELS = 96, 16
@@ -43,12 +44,18 @@ def measure_speed(backend: Backend) -> Speed:
     return Speed(2 * rows * PROBE_WIDTH**2 / _seconds_per_matmul(backend, rows), _seconds_per_matmul(backend, 16))
 
 
+def _size_text(size: int) -> str:
+    return f"{size / 2**30:,.1f} GiB" if size >= 2**30 else f"{size / 2**20:,.1f} MiB"
+
+
 def check_fits_memory(parameters: int, backend: Backend) -> None:
     needed, installed = parameters * TRAINING_BYTES, backend.limits.memory_bytes
     if needed > installed:
         raise UzaleatError(
-            f"training {parameters:,} parameters needs over {needed / 2**30:,.1f} GiB, and {backend.name} has "
-            f"{installed / 2**30:,.1f}; choose a smaller --hidden, --layers or --vocab"
+            f"training {parameters:,} parameters needs over {_size_text(needed)}, and {backend.name} has "
+            f"{_size_text(installed)}; choose a smaller --hidden, --layers or --vocab"
+            + ", or leave out --gpu and --device"
+            * is_gpu(backend)
         )
 
 

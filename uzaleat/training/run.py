@@ -50,6 +50,7 @@ class Run:
     recipe: Recipe
     flags: list[str]  # those that name the data and the model
     fingerprint: str  # of the tokens
+    holdout_fingerprint: str | None = None  # of those held out, if they have files of their own
     step: int = 0
     tokens: int = 0
     epochs: float = 0.0

@@ -9,10 +9,12 @@ from typing import Any
 from uzaleat.checkpoint import CheckpointWriter
 from uzaleat.monitor import Monitor
 from uzaleat.options import TrainOptions
+from uzaleat.training.announcement import announce
 from uzaleat.training.compute import open_backend
 from uzaleat.training.datasets import Paths, source_of
 from uzaleat.training.loop import Loop
-from uzaleat.training.setup import Setup, unfinished_precision
+from uzaleat.training.resuming import unfinished_precision
+from uzaleat.training.setup import Setup
 
 
 @dataclass(frozen=True)
@@ -28,7 +30,7 @@ class TrainResult:
     seconds: float
     parameters: int | None  # a plugin that keeps its own weights does not tell
     device: str
-    gpu_calls: int
+    gpu_calls: int  # these two count since the run was last resumed
     cpu_fallbacks: int
     command: str  # that repeats it
 
@@ -46,6 +48,7 @@ def train(data: Paths, *, monitor: Monitor | None = None, began: float | None = 
     with CheckpointWriter(Path(asked.model)) as writer, ExitStack() as stack:
         backend = open_backend(asked, monitor, unfinished_precision(Path(asked.model)))
         prepared = Setup(source, asked, backend, monitor, stack).prepare()
+        announce(prepared, monitor)
         stored, model, run = prepared.stored, prepared.model, prepared.stored.runs[-1]
 
         def save() -> None:

@@ -1,0 +1,44 @@
+"""Puts a run on its backend, which need not be the one that it began on."""
+
+from dataclasses import replace
+
+from uzaleat.backends.cpu import CpuBackend
+from uzaleat.engine import Engine, OptimizerSettings
+from uzaleat.engine.self_test import check_against
+from uzaleat.graph import ForwardResult, Tensor
+from uzaleat.graph.ops.creation import param
+from uzaleat.graph.ops.indexing import embedding
+from uzaleat.monitor import Monitor
+from uzaleat.options import ComputeOptions
+from uzaleat.plugins.live import LiveModel
+from uzaleat.training.compute import is_gpu
+from uzaleat.training.repeating import compute_flags
+from uzaleat.training.run import Run
+
+
+def place(run: Run, model: LiveModel, options: ComputeOptions, monitor: Monitor) -> None:
+    backend, engine = model.backend, model.engine
+    if run.step and run.device != backend.name:
+        monitor.note(f"It moves from {run.device} to {backend.name}.")
+        if engine and (run.recipe.precision != backend.precision or bool(run.compute) != is_gpu(backend)):
+            micro_batch = min(engine.micro_batch, run.recipe.batch * engine.context)
+            run.recipe = replace(run.recipe, micro_batch=micro_batch)
+        run.recipe = replace(run.recipe, precision=backend.precision)
+    run.device, run.compute = backend.name, compute_flags(backend, options)
+    if is_gpu(backend) and (engine or "model_attach" in model.hooks):
+        check_against(engine or Engine(_smallest_model, 1, 1, backend), CpuBackend(options.threads))
+    if engine:
+        _ready(engine, run)
+
+
+def _smallest_model(tokens: Tensor) -> ForwardResult:
+    """The driver's test takes an engine, which a plugin with its own learning rule lacks."""
+    return ForwardResult(embedding(param("table", [1, 1]), tokens))
+
+
+def _ready(engine: Engine, run: Run) -> None:
+    recipe = run.recipe
+    engine.optimizer_settings = OptimizerSettings(recipe.beta1, recipe.beta2, recipe.weight_decay, recipe.clip)
+    engine.seed, engine.step, engine.loss_scale = recipe.seed, run.updates, run.loss_scale or engine.loss_scale
+    engine.micro_batch = min(recipe.micro_batch, engine.micro_batch)
+    _ = engine.optimizer  # the plans are built now, so that the first step's time is its own

@@ -1,0 +1,37 @@
+"""The flags that would repeat a run."""
+
+from uzaleat.data import Source
+from uzaleat.graph.plan import Backend
+from uzaleat.options import ComputeOptions, DataOptions, TrainOptions, flag
+from uzaleat.plugins.sizes import Sizes
+from uzaleat.training.compute import is_gpu
+from uzaleat.training.stored import StoredModel
+
+
+def data_flags(source: Source, options: TrainOptions) -> list[str]:
+    flags = [part for path in source.paths for part in ("--data", path)]
+    for name in (*vars(DataOptions()), "holdout", "tokenizer", "shuffle_buffer"):
+        if value := getattr(source, name, None) or getattr(options, name):
+            flags += [flag(name)] if value is True else [flag(name), str(value)]
+    return flags
+
+
+def with_holdout(flags: list[str], path: str) -> list[str]:
+    at = flags.index("--holdout") if "--holdout" in flags else len(flags)
+    return [*flags[:at], "--holdout", path, *flags[at + 2 :]]
+
+
+def model_flags(stored: StoredModel, vocab: int | None) -> list[str]:
+    """`vocab` is what the tokenizer was asked for, which small data may not have filled."""
+    sizes = vars(stored.sizes) | {"vocab": max(vocab or 0, stored.sizes.vocab)}
+    usual = {name: size for name, size in vars(Sizes()).items() if name not in ("hidden", "layers", "vocab", "context")}
+    flags = [part for name, size in sizes.items() if usual.get(name) != size for part in (flag(name), str(size))]
+    settings = [part for name, value in stored.settings.items() for part in ("--set", f"{name}={value}")]
+    return [*stored.source.flags, *flags, *settings]
+
+
+def compute_flags(backend: Backend, options: ComputeOptions) -> list[str]:
+    if not is_gpu(backend):
+        return []
+    device = ["--gpu"] if options.device is None else ["--device", str(options.device)]
+    return [*device, "--precision", backend.precision]

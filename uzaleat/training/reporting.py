@@ -1,0 +1,72 @@
+"""What a run shows and records as it goes: its loss, validations and samples."""
+
+import time
+
+from uzaleat.generation import Completion
+from uzaleat.monitor import Monitor, Progress
+from uzaleat.options import SamplingOptions, TrainOptions
+from uzaleat.training.datasets import HELD_TOKENS
+from uzaleat.training.evaluation import evaluate
+from uzaleat.training.machine import peak_megabytes
+from uzaleat.training.setup import Prepared
+
+LOSS_POINTS, VALIDATIONS, SAMPLES = 200, 10, 4  # in a run, spread evenly
+SAMPLE_TOKENS = 50
+PLAIN_SAMPLE_EVERY = 50  # steps, as in the C++ uzaLEAT
+MOST_VALIDATION_SHARE = 0.05  # of the time
+
+
+class Reporter:
+    def __init__(self, prepared: Prepared, options: TrainOptions, monitor: Monitor) -> None:
+        self._model, self._data, self._run = prepared.model, prepared.data, prepared.stored.runs[-1]
+        self._options, self._monitor = options, monitor
+        self.held_out = self._data.held_out if "model_score" in self._model.hooks else None
+        self._sample_every = options.sample_every
+        if options.sample_every is None and self._model.declares_nothing:
+            self._sample_every = PLAIN_SAMPLE_EVERY
+        self._validation_seconds = 0.0
+
+    def report(self, before: float, done: float) -> None:
+        """After a step that took the share of the run that is done from `before` to `done`."""
+
+        def due(times: int) -> bool:
+            return done < 1 and int(done * times) > int(before * times)
+
+        run = self._run
+        assert run.loss is not None
+        if due(LOSS_POINTS) or done >= 1:
+            figures = {"loss": run.loss, "tokens_per_s": run.tokens_per_s, "peak_mb": peak_megabytes()}
+            run.losses.append({"step": run.step, "tokens": run.tokens, "seconds": run.seconds, **figures})
+        if due(VALIDATIONS) and self._validation_seconds <= MOST_VALIDATION_SHARE * run.step_seconds:
+            self.validate(HELD_TOKENS)
+        every = self._sample_every
+        if due(SAMPLES) if every is None else every and run.step % every == 0:
+            self._sample()
+        left = (run.seconds - run.setup_seconds) * max(0, 1 - done) / done
+        val_loss = run.validations[-1]["loss"] if run.validations else None
+        info = self._model.metrics.summary()
+        self._monitor.progress(Progress(run.step, min(done, 1), run.loss, val_loss, run.tokens_per_s, left, info))
+
+    def validate(self, most_tokens: float) -> None:
+        if self.held_out:
+            began = time.monotonic()
+            result = evaluate(self._model, self._data.tokenizer, self.held_out, most_tokens)
+            self._run.validations.append(
+                {"step": self._run.step, "loss": result.loss, "bits_per_byte": result.bits_per_byte}
+            )
+            self._validation_seconds += time.monotonic() - began
+
+    def _sample(self) -> None:
+        tokenizer, prompt = self._data.tokenizer, (self._data.held_out or self._data.train).sample_prompt()
+        asked, run = self._options, self._run
+        options = SamplingOptions(
+            max_tokens=SAMPLE_TOKENS if asked.max_tokens is None else asked.max_tokens,
+            temperature=asked.temperature,
+            top_p=asked.top_p,
+            seed=run.recipe.seed + run.step,
+        )
+        text = Completion(self._model, tokenizer, prompt, options).finish().text
+        shown = tokenizer.decode(prompt[-SAMPLE_TOKENS:])
+        self._run.samples.append({"step": self._run.step, "prompt": shown, "text": text})
+        self._run.thin_history()
+        self._monitor.sample(self._run.step, shown, text)
