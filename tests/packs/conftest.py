@@ -10,6 +10,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.packs.glslang import GLSLANG, require_glslang
+
 ROOT = Path(__file__).parents[2]
 EXAMPLES = sorted(path.parent for path in ROOT.glob("examples/plugins/*/pyproject.toml"))
 SCAFFOLDS = {
@@ -19,6 +21,10 @@ SCAFFOLDS = {
     "five-cpp": "--lang cpp --five-functions",
     "FivePy": "--lang python --five-functions",
 }
+
+
+def has_shader(folder):
+    return any(folder.glob("*.comp"))
 
 
 class Environment:
@@ -67,7 +73,8 @@ def packs(environment):
     """The environment, once it has all the packs."""
     for name, flags in SCAFFOLDS.items():
         environment.run(f"uzaleat new {name} {flags}", environment.folder)
-    folders = [*EXAMPLES, *(environment.folder / name for name in SCAFFOLDS)]
+    examples = [folder for folder in EXAMPLES if GLSLANG or not has_shader(folder)]
+    folders = [*examples, *(environment.folder / name for name in SCAFFOLDS)]
     environment.run("pip install " + " ".join(f"'{folder}'" for folder in folders))
     return environment
 
@@ -77,9 +84,11 @@ def scaffold(request):
     return request.param
 
 
-@pytest.fixture(params=[folder.name for folder in EXAMPLES])
+@pytest.fixture(params=EXAMPLES, ids=lambda folder: folder.name)
 def example(request):
-    return request.param
+    if has_shader(request.param):
+        require_glslang()
+    return request.param.name
 
 
 @pytest.fixture(scope="session")

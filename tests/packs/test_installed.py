@@ -9,6 +9,9 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
+from tests.backends.vulkan.devices import chosen_device
+from tests.packs.glslang import require_glslang
+
 GUESSING = math.log(512)
 
 
@@ -20,6 +23,12 @@ def learns_and_chats(packs, name, flags):
 def test_example_conforms_learns_and_chats(packs, example, here, notes, toy):
     assert packs.json(f"check {example}")["ok"]
     learns_and_chats(packs, example, f"--data {notes} {toy}")
+
+
+def test_the_example_with_a_shader_gives_the_cpus_losses(packs):
+    require_glslang()
+    findings = packs.json(f"check adagrad --device {chosen_device().index}")["findings"]
+    assert {finding["name"]: finding["ok"] for finding in findings}["comparing"] is True
 
 
 def test_scaffold_learns_and_chats(packs, scaffold, here, notes, toy):

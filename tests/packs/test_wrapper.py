@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import uzaleat
+from tests.packs.glslang import SHADER, compile_shader
 from uzaleat.graph import FUNCTIONS
 
 ROOT = Path(__file__).parents[2]
@@ -20,11 +21,12 @@ def test_it_has_every_function_of_the_op_table(here):
 
 @pytest.mark.full
 @pytest.mark.parametrize("compiler", ["g++", "clang++"])
-def test_the_examples_and_scaffolds_compile_without_a_warning(compiler):
+def test_the_examples_and_scaffolds_compile_without_a_warning(here, compiler):
     if not shutil.which(compiler):
         pytest.skip(f"{compiler} is not installed")
     sources = [*ROOT.glob("template/models/*.cpp"), *ROOT.glob("examples/plugins/*/*.cpp")]
-    assert subprocess.call([compiler, *STRICT, "-fsyntax-only", *sources]) == 0
+    compile_shader(SHADER.read_text(), here)
+    assert subprocess.call([compiler, *STRICT, "-I.", "-fsyntax-only", *sources]) == 0
 
 
 def test_arguments_results_and_settings_keep_their_kinds(here, train):

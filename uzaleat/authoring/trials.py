@@ -15,6 +15,7 @@ from uzaleat.batch import Batch
 from uzaleat.engine.self_test import TOLERANCE
 from uzaleat.errors import UzaleatError
 from uzaleat.graph.plan import Backend
+from uzaleat.graph.tensor import Array
 from uzaleat.monitor import Monitor
 from uzaleat.options import ComputeOptions, LoadOptions
 from uzaleat.plugins.extensions import missing_extensions
@@ -23,13 +24,15 @@ from uzaleat.plugins.plain import generate_at_once
 from uzaleat.plugins.saved_state import load_files, saved_files
 from uzaleat.plugins.sizes import Sizes
 from uzaleat.plugins.source import PluginSource, language_of
-from uzaleat.training.compute import is_gpu, open_backend
+from uzaleat.training.compute import best_gpu, open_backend
 from uzaleat.training.recipes import default_rate, optimizer_settings
 
 SIZES = Sizes(hidden=64, layers=2, vocab=320, context=32)
+OWN_SIZES = vars(SIZES).keys() - {"vocab", "context"}  # those that a model's defaults may change
 PATTERN = np.array([104, 300, 101, 7, 108, 111, 32, 119, 275, 114, 100], np.int32)
 ROWS = 4
 COMPARED_STEPS = 5
+SAFE_LOSS_SCALE = 2.0**8  # under half, an overflow would skip a step that the CPU takes
 MOST_STEPS, MOST_LEARNING_SECONDS = 300, 30
 CLEAR_FALL, LEAST_FALL = 0.5, 0.02  # as shares of the first loss
 
@@ -48,6 +51,16 @@ def _write(model: LiveModel, prompt: int, max_tokens: int, temperature: float = 
     return generate_at_once(model.hooks, np.resize(PATTERN, prompt).tolist(), max_tokens, temperature, 0.9, SIZES.vocab)
 
 
+def _difference(results: dict[str, Array], expected: dict[str, Array], tolerance: float) -> str | None:
+    """The first that is beyond rounding."""
+    for name, values in expected.items():
+        worst = np.abs(results[name] - values).argmax()
+        got, wanted = results[name].flat[worst], values.flat[worst]
+        if not abs(got - wanted) <= max(tolerance * np.abs(values).max(), 1e-4):
+            return f"in {name}: {got:.4f} against {wanted:.4f}"
+    return None
+
+
 class Trials:
     """Each gives what it saw, or raises UzaleatError."""
 
@@ -59,7 +72,7 @@ class Trials:
 
     def _started(self, seed: int, model: LiveModel | None = None) -> LiveModel:
         model = model or self._opened()
-        declared = {name: size for name, size in model.defaults.items() if name in ("hidden", "layers")}
+        declared = {name: size for name, size in model.defaults.items() if name in OWN_SIZES}
         model.start(replace(SIZES, **declared), {}, seed)
         if model.engine:
             model.engine.initialize()
@@ -115,6 +128,9 @@ class Trials:
         with self._started(1) as other, saved_files(self._model.hooks, None) as files:
             if not files:
                 raise UzaleatError("model_save wrote nothing, so all that the model learns is lost")
+            if "model_save" in other.hooks.own and other.engine and self._model.engine:  # as a model file does
+                for name, buffer in self._model.engine.weights().items():
+                    other.engine.weights()[name].write(buffer.read())
             load_files(other.hooks, list(files), files.__getitem__)
             if self._outputs(other) != self._outputs(self._model):
                 raise UzaleatError("after model_save and model_load, a new model gives other tokens or losses")
@@ -155,22 +171,33 @@ class Trials:
             raise UzaleatError("model_logits gives other logits token by token than for the whole prompt")
         return "token by token, it gives the logits of the whole prompt"
 
+    def _results(self, backend: Backend) -> dict[str, Array]:
+        with self._started(7, self._opened(backend)) as model:
+            results = {}
+            if "model_logits" in model.hooks:
+                results["the first logits"] = np.nan_to_num(model.reader.logits_after(PATTERN.tolist()), neginf=0)
+            if model.engine:
+                model.engine.loss_scale = SAFE_LOSS_SCALE
+            steps = range(COMPARED_STEPS)
+            return results | {f"the loss of step {step + 1}": np.array(self._step(model, step)) for step in steps}
+
     def comparing(self) -> str:
         """On --device, else on the best GPU."""
         if not self._model.engine and "model_attach" not in self._model.hooks:
             raise UntriedError("it does not use the host's tensors, so the host cannot put it on a GPU")
+        try:
+            index = best_gpu() if self._options.device is None else self._options.device
+        except UzaleatError as reason:
+            raise UntriedError(reason) from reason
         precision = "fp32" if self._options.precision == "auto" else self._options.precision
-        gpu = open_backend(replace(self._options, gpu=True, precision=precision), Monitor())
-        if not is_gpu(gpu):
-            raise UntriedError("there is no GPU to compare the CPU with; --device takes a software one")
-
-        def losses(backend: Backend) -> list[float]:
-            with self._started(7, self._opened(backend)) as model:
-                return [self._step(model, step) for step in range(COMPARED_STEPS)]
-
-        for step, (expected, got) in enumerate(zip(losses(self._backend), losses(gpu), strict=True), 1):
-            if not math.isclose(got, expected, rel_tol=TOLERANCE[gpu.precision], abs_tol=1e-4):
-                raise UzaleatError(f"at step {step} the loss is {got:.4f} on {gpu.name}, and {expected:.4f} on the CPU")
+        gpu = open_backend(ComputeOptions(device=index, precision=precision), Monitor())
+        expected, results = self._results(self._backend), self._results(gpu)
+        if not gpu.gpu_calls:
+            raise UntriedError("it computes for itself, and gave the GPU nothing to do")
+        if difference := _difference(results, expected, TOLERANCE[gpu.precision]):
+            if _difference(self._results(self._backend), expected, TOLERANCE[gpu.precision]):
+                raise UntriedError("even two runs on the CPU differ; seed its random numbers in model_seed")
+            raise UzaleatError(f"{gpu.name} differs from the CPU {difference}")
         return f"{gpu.name} gives the CPU's losses for {COMPARED_STEPS} steps, in {gpu.gpu_calls:,} GPU calls"
 
     def ending(self) -> str:
