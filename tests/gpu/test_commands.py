@@ -1,0 +1,46 @@
+"""Each command that runs a model, on the device, beside the CPU."""
+
+import json
+
+import pytest
+
+import uzaleat
+from tests.backends.vulkan.devices import chosen_device
+
+
+@pytest.fixture
+def on_device(device):
+    return [f"--device={device}", "--precision=fp32"]
+
+
+def test_train(script, train, on_device, notes, tiny_flags):
+    result = json.loads(script("train", "--data", notes, *tiny_flags, "--steps=5", "--json", *on_device).stdout)
+    expected = train(model="cpu.uleat")
+    assert (result["loss"], result["val_loss"]) == pytest.approx((expected.loss, expected.val_loss), abs=1e-3)
+    assert chosen_device().name in result["device"]
+    assert result["gpu_calls"] > 0 and result["cpu_fallbacks"] == 0
+
+
+def test_eval(script, trained, on_device, other_notes):
+    result = json.loads(script("eval", "--model", trained, "--data", other_notes, "--json", *on_device).stdout)
+    expected = uzaleat.load(trained).evaluate(other_notes)
+    assert (result["loss"], result["tokens"]) == pytest.approx((expected.loss, expected.tokens), abs=1e-3)
+
+
+@pytest.mark.parametrize("command", [["generate", "--prompt=The"], ["chat"]], ids=lambda command: command[0])
+def test_writing_past_the_context(script, trained, on_device, command):
+    flags = [*command, "--model", trained, "--max-tokens=40", "--seed=1"]
+    expected = script(*flags, typed="The\n").stdout
+    assert expected.strip()
+    assert script(*flags, *on_device, typed="The\n").stdout == expected
+
+
+def test_bench(script, on_device, tiny_flags):
+    result = json.loads(script("bench", *tiny_flags, "--seconds=0.01", "--json", *on_device).stdout)
+    assert chosen_device().name in result["device"] and result["steps"] >= 3
+
+
+@pytest.mark.parametrize("command", ["eval --data=notes.txt", "generate --prompt=The", "chat"])
+def test_a_command_that_loads_a_model_heeds_the_device(failure, device, trained, here, command):
+    (here / "notes.txt").write_text("Some words to score.")
+    assert "there is no Vulkan device 99" in failure(*command.split(), "--model", trained, "--device=99")
