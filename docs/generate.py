@@ -22,6 +22,7 @@ numbers returns a plain number. A tensor can have 6 axes and 2,147,483,647 eleme
 OPS_SECTIONS = {
     "creation": "Weights and constants",
     "matmul": "Layers",
+    "experts": "Layers",
     "indexing": "Layers",
     "norms": "Layers",
     "dropout": "Layers",
@@ -33,6 +34,7 @@ OPS_SECTIONS = {
     "wkv7": "Sequences",
     "views": "Shapes",
     "reductions": "Reductions",
+    "selection": "Reductions",
     "activations": "Activations",
     "elementwise": "Elementwise",
 }

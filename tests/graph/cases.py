@@ -214,6 +214,37 @@ case("matmul of heads", lambda x, w: [x @ w, x[:, 1:] @ w], real(T, 3, 19), real
 case("matmul of columns", lambda x, w: x[:, 1:2] @ f.transpose(w[:, 2:3]), real(T, 3), real(19, 5))
 case("matmul of no rows", f.matmul, real(PICKED, 19), real(19, 7), picked=0)
 
+# Experts
+
+for width, k in [(1, 1), (6, 2), (19, 19), (1031, 5)]:
+    case(f"top {k} of {width}", lambda x, k=k: f.top_k(x, k), real(T, width))
+case("top_k with ties", lambda x: f.top_k(x, 7), whole(T, 37), smooth=False)
+case("top_k of some heads", lambda x: f.top_k(x[:, 1:3, 2:], 3), real(T, 5, 9))
+case("top_k of a vector", lambda x: f.top_k(x, 3), real(19))
+case("top_k of no rows", lambda x: f.top_k(x, 3), real(PICKED, 7), picked=0)
+
+
+def expert_case(name, tokens, experts, k, n):
+    operands = real(T, k), real(experts, k, n), ids(T, below=experts)
+    case(f"expert_matmul {name}", f.expert_matmul, *operands, segments=(tokens,))
+
+
+for k, n in [(1, 1), (19, 37), (49, 65), (max(tuned("DEPTH_BLOCK")) + 1, max(tuned("COLUMN_BLOCK")) + 1)]:
+    expert_case(f"by {k}x{n}", 41, 3, k, n)
+expert_case("of one token", 1, 3, 19, 7)
+expert_case("with one expert", 64, 1, 19, 7)
+expert_case("with idle experts", 37, 67, 5, 7)
+expert_case("of long runs", 2 * max(tuned("DEPTH_BLOCK")) + 99, 2, 19, 7)
+case("expert_matmul of a shared row", f.expert_matmul, real(T, 19), real(5, 19, 7), ids(T, 3, below=5))
+case("expert_matmul of a row for each", f.expert_matmul, real(T, 3, 19), real(5, 19, 7), ids(T, 3, below=5))
+case("expert_matmul of a vector", f.expert_matmul, real(19), real(5, 19, 7), ids(below=5))
+case("expert_matmul of no rows", f.expert_matmul, real(PICKED, 19), real(5, 19, 7), ids(PICKED, below=5), picked=0)
+case(
+    "expert_matmul of strided operands",
+    lambda x, w, scores: f.expert_matmul(x[:, 2:], f.transpose(w), f.top_k(scores, 2)[1][:, 1]),
+    *(real(T, 21), real(5, 7, 19), real(T, 5)),
+)
+
 # Look-ups
 
 for width in WIDTHS:

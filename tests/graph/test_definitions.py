@@ -54,6 +54,12 @@ DEFINITIONS = {
     "indices": (lambda x: x[:, -2, 1:-1], lambda x: x[:, -2, 1:-1], real(T, 3, 7)),
     "split": (lambda x: f.split(x, [2, 4, 1])[1], lambda x: x.split([2, 4, 1], -1)[1], real(T, 7)),
     "matmul": (f.matmul, torch.matmul, real(T, 3, 7), real(7, 5)),
+    "top_k": (lambda x: f.top_k(x, 3)[0], lambda x: x.topk(3).values, real(T, 2, 7)),
+    "expert_matmul": (
+        f.expert_matmul,
+        lambda x, w, chosen: torch.einsum("tk,tckn->tcn", x, w[chosen]),
+        *(real(T, 7), real(4, 7, 5), ids(T, 3, below=4)),
+    ),
     "embedding": (f.embedding, lambda table, rows: table[rows], real(5, 7), ids(T, below=5)),
     "rms_norm": (f.rms_norm, lambda x, w: functional.rms_norm(x, [7], w, 1e-6), real(T, 3, 7), real(7)),
     "layer_norm": (f.layer_norm, lambda x, w, b: functional.layer_norm(x, [7], w, b), real(T, 7), real(7), real(7)),

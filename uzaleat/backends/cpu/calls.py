@@ -9,10 +9,12 @@ from uzaleat.graph.fusion import Map, MapReduce, MapSum, Recipe
 from uzaleat.graph.loops.kernels import MapLoop, Put, Repeat, Take
 from uzaleat.graph.ops.attention import Attention, AttentionGrad, CachedAttention
 from uzaleat.graph.ops.dropout import Dropout
+from uzaleat.graph.ops.experts import ExpertContract, ExpertMatmul, OrderByExpert
 from uzaleat.graph.ops.indexing import Gather, ScatterAdd
 from uzaleat.graph.ops.loss import CrossEntropy, CrossEntropyGrad
 from uzaleat.graph.ops.matmul import Contract, Matmul
 from uzaleat.graph.ops.norms import Normalize, NormalizeGrad
+from uzaleat.graph.ops.selection import TopK
 from uzaleat.graph.ops.sequence import Positions, Rotate
 from uzaleat.graph.ops.shift import KeptShift, Shift
 from uzaleat.graph.ops.updates import AdamW
@@ -105,6 +107,25 @@ def _matmul(op: Matmul | Contract, *views: View) -> Call:
     return Call("matmul", [_matrix(view) for view in views], [isinstance(op, Contract)])
 
 
+def _top_k(op: TopK, *views: View) -> Call:
+    return Call("top_k", [_table(view, len(view.shape) - 1) for view in views])
+
+
+def _order_by_expert(op: OrderByExpert, ids: View, order: View) -> Call:
+    return Call("order_by_expert", [_merged(ids), _merged(order)], [op.experts])
+
+
+def _expert_matmul(op: ExpertMatmul, x: View, w: View, ids: View, order: View, y: View) -> Call:
+    axes = len(ids.shape)
+    operands = [_table(x, axes), _as_is(w), _merged(ids), _merged(order), _table(y, axes)]
+    return Call("expert_matmul", operands, [op.transposed])
+
+
+def _expert_contract(op: ExpertContract, a: View, b: View, ids: View, order: View, w: View) -> Call:
+    axes = len(ids.shape)
+    return Call("expert_contract", [_table(a, axes), _table(b, axes), _merged(ids), _merged(order), _as_is(w)])
+
+
 def _gather(op: Gather, table: View, ids: View, rows: View) -> Call:
     return Call("gather", [_table(table, 1), _merged(ids), _table(rows, len(ids.shape))])
 
@@ -157,6 +178,10 @@ _CALLS: dict[type[Op], Callable[..., Call]] = {
     Put: _plain("put"),
     Matmul: _matmul,
     Contract: _matmul,
+    TopK: _top_k,
+    OrderByExpert: _order_by_expert,
+    ExpertMatmul: _expert_matmul,
+    ExpertContract: _expert_contract,
     Gather: _gather,
     ScatterAdd: _scatter_add,
     Normalize: _normalize,

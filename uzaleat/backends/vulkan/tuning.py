@@ -46,6 +46,7 @@ HALF_TILE = HalfTile(4, 2, 2, 4, 32)
 
 SHORTEST_PART = 128  # of a matmul's depth, when it is cut so that more workgroups share it
 ATTENTION_TILE = (32, 64, 16)  # own tokens, other tokens, slice
+EXPERT_TILE = (32, 64, 16)  # rows, columns, slice
 WKV_CHUNK = 8  # tokens that wkv7 stages at once, if they fit
 WKV_SHARED_FLOATS = 4096
 ROW_ELEMENTS = 8  # for each thread that shares a row
@@ -55,6 +56,7 @@ SCATTER_OWNERS = 256
 
 # Some drivers end a thread's loops in silence after 65,535 rounds in all, so a launch sums no more than these.
 LONGEST_DEPTH = 2**15
+MOST_ROUTED_ROWS = 2**19  # all may go to one expert, whose gradient takes a round for each slice of them
 WKV_LAP = 2**12  # tokens of a segment
 LONGEST_SCATTER = 2**14
 LONGEST_LOOP = 2**9  # turns

@@ -3,16 +3,18 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from uzaleat.backends.vulkan.kernels import attention, indexing, loops, matmul, recipes, rows, shift, wkv7
+from uzaleat.backends.vulkan.kernels import attention, experts, indexing, loops, matmul, recipes, rows, shift, wkv7
 from uzaleat.backends.vulkan.launch import Launch, Setting
 from uzaleat.graph.fusion import Map, MapReduce, MapSum
 from uzaleat.graph.loops.kernels import MapLoop, Put, Take
 from uzaleat.graph.ops.attention import Attention, AttentionGrad, CachedAttention
 from uzaleat.graph.ops.dropout import Dropout
+from uzaleat.graph.ops.experts import ExpertContract, ExpertMatmul, OrderByExpert
 from uzaleat.graph.ops.indexing import Gather, ScatterAdd
 from uzaleat.graph.ops.loss import CrossEntropy, CrossEntropyGrad
 from uzaleat.graph.ops.matmul import Contract, Matmul
 from uzaleat.graph.ops.norms import Normalize, NormalizeGrad
+from uzaleat.graph.ops.selection import TopK
 from uzaleat.graph.ops.sequence import Positions, Rotate
 from uzaleat.graph.ops.shift import KeptShift, Shift
 from uzaleat.graph.ops.updates import AdamW
@@ -29,6 +31,10 @@ KERNELS: dict[type[Op], Callable[[Any, Instruction, Setting], Iterator[Launch]]]
     Put: loops.share,
     Matmul: matmul.matmul,
     Contract: matmul.contract,
+    TopK: experts.top_k,
+    OrderByExpert: experts.order_by_expert,
+    ExpertMatmul: experts.product,
+    ExpertContract: experts.product,
     Gather: indexing.gather,
     ScatterAdd: indexing.scatter_add,
     Positions: indexing.positions,
