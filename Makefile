@@ -40,6 +40,7 @@ test-full: all lint
 
 bench: $(VENV)/tested
 	$(BIN)/python benchmarks/training.py
+	$(BIN)/python -m benchmarks.recurrent
 
 docs: $(VENV)/built
 	$(BIN)/python docs/generate.py

@@ -49,6 +49,13 @@ def other_notes(notes, english):
 
 
 @pytest.fixture
+def shakespeare():
+    if not (folder := os.environ.get("UZALEAT_TEST_DATA")):
+        pytest.skip("UZALEAT_TEST_DATA names no folder of real data")
+    return Path(folder, "text", "tinyshakespeare.txt")
+
+
+@pytest.fixture
 def jsonl(here):
     def jsonl(name, rows):
         (here / name).write_text("".join(json.dumps(row) + "\n" for row in rows))
