@@ -12,7 +12,7 @@ install_subdir(
   'uzaleat',
   install_dir: python.get_install_dir(),
   install_tag: 'python-runtime',
-  exclude_files: ['backends/cpu/kernels/meson.build', 'plugins/native/meson.build'],
+  exclude_files: ['backends/cpu/kernels/meson.build', 'backends/guard/meson.build'],
 )
 install_subdir('sdk', install_dir: python.get_install_dir() / 'uzaleat', install_tag: 'python-runtime')
 install_subdir(
@@ -21,6 +21,6 @@ install_subdir(
   install_tag: 'python-runtime',
   exclude_directories: ['__pycache__'],
 )
-subdir('uzaleat/plugins/native')
+subdir('uzaleat/backends/guard')
 subdir('uzaleat/backends/cpu/kernels')
 subdir('shaders')

@@ -51,7 +51,7 @@ Results go to standard output; progress and warnings go to standard error.
 | 0 | Success |
 | 1 | A failure, explained in a few lines; `--debug` shows the traceback |
 | 2 | Wrong usage |
-| 130, 143 | Stopped by Ctrl-C or SIGTERM; training has saved first |
+| 129, 130, 143 | Stopped by SIGHUP, Ctrl-C or SIGTERM; training has saved first |
 
 | Command | Fields with `--json` |
 |---|---|

@@ -31,10 +31,7 @@ def package_name(name: str) -> str:
 
 
 def model_source(lang: str, five_functions: bool) -> str:
-    source = f"models/{'five_functions' if five_functions else 'forward'}.{SUFFIXES[lang]}"
-    if not (TEMPLATE / source).is_file():
-        raise Refusal(f"a {lang} model is always a forward pass; write the five functions in cpp or python")
-    return source
+    return f"models/{'five_functions' if five_functions else 'forward'}.{SUFFIXES[lang]}"
 
 
 def text_of(path: str) -> str:

@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from uzaleat.authoring.check import check
     from uzaleat.authoring.scaffold import scaffold
     from uzaleat.errors import UzaleatError
+    from uzaleat.graph.packs.discovery import installed_ops
     from uzaleat.model import Model, load
     from uzaleat.monitor import Monitor
     from uzaleat.plugins.discovery import installed_models
@@ -24,6 +25,7 @@ __all__ = [
     "check",
     "devices",
     "installed_models",
+    "installed_ops",
     "load",
     "scaffold",
     "train",
@@ -39,6 +41,7 @@ _HOMES = {
     "check": "authoring.check",
     "devices": "training.compute",
     "installed_models": "plugins.discovery",
+    "installed_ops": "graph.packs.discovery",
     "load": "model",
     "scaffold": "authoring.scaffold",
     "train": "training.trainer",

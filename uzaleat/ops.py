@@ -1,4 +1,4 @@
-"""The tensor functions of docs/ops.md, for a model that is written in Python."""
+"""The tensor functions of docs/ops.md and the ops of installed packs, for a model that is written in Python."""
 
 import functools
 import linecache
@@ -7,8 +7,10 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from uzaleat.graph import FUNCTIONS, TOKENS, Tensor, traced_at
+from uzaleat.graph.packs.definition import PackOp
+from uzaleat.graph.packs.functions import find_function
 
-__all__ = ["TOKENS", "Tensor", *FUNCTIONS]
+__all__ = ["TOKENS", "PackOp", "Tensor", *FUNCTIONS]
 
 
 class _Line(NamedTuple):
@@ -25,14 +27,14 @@ class _Line(NamedTuple):
 @functools.cache
 def __getattr__(name: str) -> Callable[..., Any]:
     """Each function notes its caller's line, for faults that are found only when the whole graph is there."""
-    if name not in FUNCTIONS:
+    if name.startswith("_") or not (function := find_function(name)):
         raise AttributeError(f"uzaleat.ops has no function {name!r}", name=name, obj=sys.modules[__name__])
 
-    @functools.wraps(FUNCTIONS[name])
+    @functools.wraps(function)
     def placed(*args: Any, **kwargs: Any) -> Any:
         caller = sys._getframe(1)
         with traced_at(_Line(caller.f_code.co_filename, caller.f_lineno)):
-            return FUNCTIONS[name](*args, **kwargs)
+            return function(*args, **kwargs)
 
     return placed
 

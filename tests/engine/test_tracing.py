@@ -8,6 +8,7 @@ import pytest
 from tests.engine.samples import values_of
 from uzaleat.backends.reference import ReferenceBackend
 from uzaleat.engine import Engine
+from uzaleat.errors import UzaleatError
 from uzaleat.graph import FUNCTIONS, ForwardResult, GraphError
 from uzaleat.gutr import parse
 
@@ -41,7 +42,7 @@ def initial_weights(line="", seed=0):
     ],
 )
 def test_refused_with_its_place(line, culprit, message):
-    with pytest.raises(GraphError, match=re.escape(message)) as error:
+    with pytest.raises(UzaleatError, match=re.escape(message)) as error:
         traced(line)
     assert f"model.gutr:3:{5 + line.index(culprit)}" in str(error.value)
 

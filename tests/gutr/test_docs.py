@@ -5,9 +5,6 @@ import pytest
 
 from uzaleat.graph import FUNCTIONS, TOKENS
 from uzaleat.gutr import GutrError, limits, parse
-from uzaleat.gutr.builtins import builtins
-from uzaleat.gutr.interpreter import Interpreter
-from uzaleat.gutr.settings import Settings
 
 PAGE = (Path(__file__).parents[2] / "docs/gutr.md").read_text(encoding="utf-8")
 TRANSFORMER, *EXAMPLES, MISTAKE = re.findall(r"```gutr\n(.*?)```", PAGE, re.DOTALL)
@@ -34,8 +31,8 @@ def test_the_error_is_as_shown():
     assert f"```error\n{caught.value}\n```" in PAGE
 
 
-def test_every_builtin_is_listed():
-    own = builtins(Interpreter(), Settings({}), print).keys() - FUNCTIONS.keys()
+def test_every_builtin_is_listed(run):
+    own = {name for scope in run("").globals.parent.outwards() for name in scope.names} - FUNCTIONS.keys()
     assert [name for name in own if f"`{name}(" not in PAGE] == []
 
 

@@ -118,3 +118,17 @@ def test_a_plugin_with_its_own_rule_passes_check(build):
 def test_an_exception_in_the_wrapper_becomes_a_message(train, build, value, message):
     with pytest.raises(uzaleat.UzaleatError, match=f"libown_rule.so, in model_init, failed: .*{message}"):
         train(model_so=build("own_rule.cpp"), settings={"copies": value})
+
+
+def test_a_scan_in_cpp_trains_to_the_bits_of_the_same_one_in_gutr(train, build, here, weight_bits):
+    (here / "same.gutr").write_text("""
+        fn step(h, x) { next = tanh(matmul(h, param("u", [H, H], std = 0.1)) + x); return [next, next]; }
+        fn forward(tokens) {
+            x = embedding(param("embed", [V, H], std = 1.0), tokens);
+            return matmul(scan(step, zeros([H]), x), param("head", [H, V]));
+        }""")
+    train(plugin="same.gutr", model="gutr.uleat")
+    train(model_so=build("recurrent.cpp"))
+    assert weight_bits() == weight_bits("gutr.uleat")
+    with pytest.raises(uzaleat.UzaleatError, match="in model_forward, failed: thrown within the step"):
+        train(model_so=build("recurrent.cpp"), model="wrong.uleat", settings={"wrong": True})

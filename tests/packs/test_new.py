@@ -10,7 +10,7 @@ import pytest
 import uzaleat
 
 ROOT = Path(__file__).parents[2]
-FORMS = [("cpp", False), ("python", False), ("gutr", False), ("cpp", True), ("python", True)]
+FORMS = [("cpp", False), ("python", False), ("gutr", False), ("cpp", True), ("python", True), ("gutr", True)]
 
 
 def contents(folder):
@@ -37,7 +37,8 @@ def test_a_pack_is_complete_and_tidy(here, tool, lang, five_functions):
 
 
 def test_the_headers_are_the_sdks(here):
-    assert contents(uzaleat.scaffold("net", "cpp") / "include") == contents(ROOT / "sdk/include")
+    headers = {name: (ROOT / "sdk/include" / name).read_bytes() for name in ("uzaleat.h", "uzaleat.hpp")}
+    assert contents(uzaleat.scaffold("net", "cpp") / "include") == headers
 
 
 def test_the_command_says_what_comes_next_and_leaves_nothing_else(script, here):
@@ -65,11 +66,8 @@ def test_a_bad_name_is_refused(here, name, reason):
     assert list(here.iterdir()) == []
 
 
-@pytest.mark.parametrize(
-    ("flags", "reason"), [("--lang gutr --five-functions", "always a forward pass"), ("--lang go", "cpp, python, gutr")]
-)
-def test_a_form_that_does_not_exist_is_refused(script, here, flags, reason):
-    assert reason in script("new", "net", *flags.split(), status=2).stderr
+def test_a_language_that_does_not_exist_is_refused(script, here):
+    assert "cpp, python, gutr" in script("new", "net", "--lang", "go", status=2).stderr
     assert list(here.iterdir()) == []
 
 

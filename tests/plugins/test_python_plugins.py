@@ -166,3 +166,27 @@ def test_a_model_whose_pack_is_gone_names_it(install, train):
     shutil.rmtree(package.with_name("gone_pack-1.2.dist-info"))
     with pytest.raises(uzaleat.UzaleatError, match=r"install its pack, gone_pack 1\.2"):
         uzaleat.load().generate("x")
+
+
+def test_changed_code_is_announced(train, plugin_file, heard):
+    train(plugin=plugin_file(FORWARD))
+    uzaleat.load(plugin="mine.py", monitor=heard).generate("x", max_tokens=1)
+    assert not heard.warnings
+    uzaleat.load(plugin=plugin_file(FORWARD.replace("tokens)\n", "tokens) * 2\n")), monitor=heard).generate(
+        "x", max_tokens=1
+    )
+    assert "the code of mine.py has changed" in heard.warnings
+
+
+def test_an_edited_gutr_pack_contradicts_its_model_until_it_has_a_new_version(install, train):
+    package = install("gutr_pack", "edited", "")
+    info = package.with_name("gutr_pack-1.2.dist-info")
+    (info / "entry_points.txt").write_text("[uzaleat.models]\nedited = gutr_pack:m.gutr\n")
+    source = 'fn forward(tokens) { return embedding(param("table", [V, V]), tokens); }'
+    (package / "m.gutr").write_text(source)
+    train(arch="edited")
+    (package / "m.gutr").write_text(source.replace("table", "renamed"))
+    with pytest.raises(uzaleat.UzaleatError, match=r"another text of m\.gutr"):
+        train(arch="edited")
+    (info / "METADATA").write_text("Name: gutr_pack\nVersion: 1.3\n")
+    assert train(arch="edited").steps == 5

@@ -37,7 +37,7 @@ def _run_trials(target: str, options: ComputeOptions, log: Path) -> str:
     except subprocess.TimeoutExpired:
         return f"the plugin {target} had not answered after {MOST_SECONDS} seconds"
     said = child.stderr.decode(errors="replace").strip().splitlines()[-3:]
-    advice = ". The last checkpoint is unharmed."
+    advice = ". Any earlier checkpoint is unharmed."
     return "\n".join(said).replace("error: ", "").replace(advice, "") or f"it ended with status {child.returncode}"
 
 

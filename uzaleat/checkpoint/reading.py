@@ -25,6 +25,9 @@ def _unreadable(path: Path) -> UzaleatError:
         return UzaleatError(f"{path} is empty, so it holds no model; delete it, or name another --model")
     if is_ours(path):
         return UzaleatError(f"{path} is cut off or damaged, at {size:,} bytes; copy it again")
+    if path.suffix in (".gutr", ".py", ".so"):
+        flag = "--model-so" if path.suffix == ".so" else "--plugin"
+        return UzaleatError(f"{path} is not a uzaLEAT model file, but a model's code; use {flag} {path}")
     return UzaleatError(f"{path} is not a uzaLEAT model file; name another --model, or its plugin with --model-so")
 
 
@@ -34,6 +37,8 @@ class Checkpoint:
         try:
             if not path.is_file():
                 what = "is not a file" if path.exists() else "does not exist; train it first, or name another --model"
+                if path.name and (near := path.with_name(f"{path.name}.uleat")).is_file():
+                    what = f"is not a model file; did you mean {near}?"
                 raise UzaleatError(f"{path} {what}")
             path.open("rb").close()  # safetensors calls every file that it cannot open missing
             self._file = safe_open(path, "numpy")

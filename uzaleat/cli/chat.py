@@ -49,6 +49,8 @@ def chat(model: str | None, system: str | None, **options: Any) -> None:
             break
         if line == "/clear":
             conversation.clear()
+        elif line == "/help":
+            tell("/clear forgets the conversation, Ctrl-C cuts a reply short, and quit ends.")
         elif line:
             with contextlib.suppress(*[KeyboardInterrupt] * interactive):
                 show_stream(conversation.reply(line))

@@ -57,7 +57,11 @@ def data(paths: tuple[str, ...], data: tuple[str, ...], dump: bool, as_json: boo
     elif first and not dump:
         for file in report.files[:MOST_FILES]:
             kind = ", ".join(dict.fromkeys(filter(None, (file.format, file.shape))))
-            show(f"{file.path} ({kind}): {file.records:,} read, {file.skipped:,} skipped")
+            show(
+                f"{file.path} ({kind}): {file.records:,} read, {file.skipped:,} skipped"
+                if file.records or not file.problem
+                else f"{file.path}: not read"
+            )
         if len(report.files) > 1:
             show(f"In all {len(report.files):,} files: {report.records:,} read, {report.skipped:,} skipped")
         _show_sample(first)

@@ -1,5 +1,6 @@
 """The flags that several commands share. Their ranges are checked where the Python API checks them."""
 
+import shlex
 from collections.abc import Callable
 from itertools import groupby
 from typing import Any
@@ -18,10 +19,24 @@ class Flag(click.Option):
 
 
 class Command(click.Command):
-    """Lists its flags under their headings."""
+    """Lists its flags under their headings, and says which flag a stray argument may have been meant for."""
+
+    allow_extra_args = True
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        if (stray := super().parse_args(ctx, args)) and not ctx.resilient_parsing:
+            names = [one.name for one in self.params]
+            likely = ["model"] * stray[0].endswith(".uleat") + ["data", "prompt", "model"]
+            meant = next((f"; did you mean --{name} {shlex.quote(stray[0])}?" for name in likely if name in names), "")
+            each = " Each path needs its own --data, or else quote the glob." * meant.startswith(
+                "; did you mean --data"
+            )
+            ctx.fail(f"unexpected argument {stray[0]!r}{meant}{each}")
+        return stray
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        for heading, flags in groupby(self.get_params(ctx), lambda flag: getattr(flag, "heading", "Output")):
+        options = [one for one in self.get_params(ctx) if isinstance(one, click.Option)]
+        for heading, flags in groupby(options, lambda flag: getattr(flag, "heading", "Output")):
             if rows := [row for flag in flags if (row := flag.get_help_record(ctx))]:
                 with formatter.section(heading):
                     formatter.write_dl(rows)

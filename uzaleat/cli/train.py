@@ -1,6 +1,8 @@
 """uzaleat train"""
 
 import shlex
+import shutil
+import sys
 import time
 from typing import Any
 
@@ -72,10 +74,15 @@ def train(data: tuple[str, ...], as_json: bool, **options: Any) -> None:
             "Held out": validation,
             "Repeat": result.command,
             "Next": shlex.join(
-                ["uzaleat", "chat", *["--model", path] * (path != DEFAULT_MODEL), *_code_flags(options)]
+                [_as_typed(), "chat", *["--model", path] * (path != DEFAULT_MODEL), *_code_flags(options)]
             ),
         }
     )
+
+
+def _as_typed() -> str:
+    """The program, as it can be called from this shell."""
+    return "uzaleat" if shutil.which("uzaleat") and not sys.argv[0].startswith(".") else sys.argv[0]
 
 
 def _code_flags(options: dict[str, Any]) -> list[str]:

@@ -21,6 +21,7 @@ def suitable_tokens(trace: Trace, context: int, limits: Limits) -> int:
     logits, _ = trace.for_training()
     nodes = [n for n in nodes_behind([logits.node]) if not isinstance(n.op, Broadcast | Reshape | Slice | Transpose)]
     sizes = [fixed_size(y.shape) * ITEM_BYTES for node in nodes for y in node.outputs if y.axis == TOKENS]
+    sizes = sizes or [ITEM_BYTES]  # logits that are the same for every token
     weights = COPIES_OF_WEIGHTS * ITEM_BYTES * sum(math.prod(weight.shape) for weight in trace.weights)
     fitting = max(MICRO_BATCH_TOKENS, int(SHARE_OF_MEMORY * limits.memory_bytes - weights) // sum(sizes))
     wanted = max(MICRO_BATCH_TOKENS * limits.breadth, LANES * context * trace.has_scan)

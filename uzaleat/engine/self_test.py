@@ -44,9 +44,8 @@ def _results(backend: Backend) -> dict[str, Array]:
     return results | {name: buffer.read() for name, buffer in (engine.optimizer_state() | engine.weights()).items()}
 
 
-def check_against(engine: Engine, trusted_backend: Backend) -> None:
-    """Decodes and trains a small model of its own, on the engine's backend and on the trusted one."""
-    backend = engine.device.backend
+def check_against(backend: Backend, trusted_backend: Backend) -> None:
+    """Decodes and trains a small model of its own, on both backends."""
     results = _results(backend)
     for name, expected in _results(trusted_backend).items():
         error = np.abs(results[name] - expected).max() / np.abs(expected).max()

@@ -36,6 +36,9 @@ class Completion:
     def __iter__(self) -> Iterator[str]:
         return self._pieces
 
+    def __str__(self) -> str:
+        return self.finish().text
+
     def finish(self) -> "Completion":
         for _ in self:
             pass

@@ -61,16 +61,15 @@ def _plain(value: object) -> object:
     return value.item() if isinstance(value, np.number) else value
 
 
-def public(function: Function) -> Function:
-    """Enters `function` under its name, less a trailing underscore. Its annotations say what it accepts.
+def checked(function: Callable[..., Any], name: str) -> Callable[..., Any]:
+    """`function`, refusing the arguments that its annotations do not accept.
 
     Called with plain numbers, a function whose result is then a plain number returns it as one.
     """
-    name = function.__name__.rstrip("_")
     signature = inspect.signature(function)
 
     @functools.wraps(function)
-    def checked(*args: Any, **kwargs: Any) -> Any:
+    def call(*args: Any, **kwargs: Any) -> Any:
         arguments = signature.bind(*args, **kwargs).arguments
         for parameter, value in arguments.items():
             kind = signature.parameters[parameter].annotation
@@ -83,6 +82,12 @@ def public(function: Function) -> Function:
             return getattr(result.node.op, "number", result)
         return result
 
-    checked.__name__ = name
-    FUNCTIONS[name] = checked
+    call.__name__ = name
+    return call
+
+
+def public(function: Function) -> Function:
+    """Enters `function`, `checked`, under its name, less a trailing underscore."""
+    name = function.__name__.rstrip("_")
+    FUNCTIONS[name] = checked(function, name)
     return function

@@ -2,33 +2,38 @@
 
 import json
 from collections.abc import Callable
-from typing import TypeVar
 
 from uzaleat.errors import UzaleatError
 from uzaleat.graph import FUNCTIONS
 from uzaleat.gutr import limits, operators
 from uzaleat.gutr.interpreter import Interpreter
-from uzaleat.gutr.settings import Settings
+from uzaleat.gutr.learning import Learning
+from uzaleat.gutr.numerics import Numerics
 from uzaleat.gutr.source import printable
-from uzaleat.gutr.values import Builtin, Record, Value, describe, show
+from uzaleat.gutr.values import Builtin, Record, Value, expect, show
+from uzaleat.gutr.weights import Weights
 
-_Kind = TypeVar("_Kind")
 _Values = list[Value]  # within `_Core`, `list` is a method
 
 
-def builtins(interpreter: Interpreter, settings: Settings, output: Callable[[str], None]) -> dict[str, Value]:
-    core = _Core(interpreter, settings, output)
+def builtins(interpreter: Interpreter, weights: Weights, output: Callable[[str], None]) -> dict[str, Value]:
+    """All but the few that top_level.py binds to each file."""
     table: dict[str, Value] = {name: Builtin(name, function, foreign=True) for name, function in FUNCTIONS.items()}
-    return table | {name: Builtin(name, getattr(core, name)) for name in vars(_Core) if not name.startswith("_")}
+    for group in (
+        _Core(interpreter, output),
+        Numerics(interpreter, weights.workspace),
+        Learning(interpreter.tensors, weights),
+    ):
+        table |= {name: Builtin(name, getattr(group, name)) for name in vars(type(group)) if not name.startswith("_")}
+    return table
 
 
 class _Core:
     """Each public method is the builtin of its name."""
 
-    def __init__(self, interpreter: Interpreter, settings: Settings, output: Callable[[str], None]) -> None:
+    def __init__(self, interpreter: Interpreter, output: Callable[[str], None]) -> None:
         self._interpreter = interpreter
         self._budget = interpreter.budget
-        self._settings = settings
         self._output = output
 
     def print(self, *values: Value) -> None:
@@ -42,16 +47,16 @@ class _Core:
         return [*items]
 
     def append(self, items: Value, item: Value) -> _Values:
-        grown = _expect(items, list, "`append` needs a list")
+        grown = expect(items, list, "`append` needs a list")
         limits.check_length(len(grown) + 1)
         grown.append(item)
         return grown
 
     def list_len(self, items: Value) -> int:
-        return len(items if isinstance(items, str) else _expect(items, list, "`list_len` needs a list or a string"))
+        return len(items if isinstance(items, str) else expect(items, list, "`list_len` needs a list or a string"))
 
     def list_nth(self, items: Value, index: Value) -> Value:
-        return operators.get_item(_expect(items, list, "`list_nth` needs a list"), [index], self._budget)
+        return operators.get_item(expect(items, list, "`list_nth` needs a list"), [index], self._budget)
 
     def slice(self, value: Value, start: Value, end: Value = None) -> Value:
         part = operators.get_item(value, [slice(start, end)], self._budget)
@@ -59,11 +64,16 @@ class _Core:
         return part
 
     def sect_get(self, record: Value, name: Value, default: Value = None) -> Value:
-        fields = _expect(record, Record, "`sect_get` needs a record").fields
-        return fields.get(_expect(name, str, "a field's name is a string"), default)
+        fields = expect(record, Record, "`sect_get` needs a record").fields
+        return fields.get(expect(name, str, "a field's name is a string"), default)
+
+    def sect_keys(self, record: Value) -> _Values:
+        fields = expect(record, Record, "`sect_keys` needs a record").fields
+        self._budget.allocate(len(fields))
+        return [*fields]
 
     def json_parse(self, text: Value) -> Value:
-        document = _expect(text, str, "`json_parse` needs a string")
+        document = expect(text, str, "`json_parse` needs a string")
         self._budget.spend(len(document))
         try:
             return self._interpreter.foreign.from_python(json.loads(document))
@@ -72,23 +82,6 @@ class _Core:
         except ValueError:  # Python's guard against numbers of thousands of digits
             raise UzaleatError("a number in this JSON is too large") from None
 
-    def set_global(self, name: Value, value: Value) -> None:
-        self._interpreter.globals.names[_expect(name, str, "a global's name is a string")] = value
-
-    def get_global(self, name: Value) -> Value:
-        return self._interpreter.look_up(_expect(name, str, "a global's name is a string"), self._interpreter.globals)
-
-    def setting(self, name: Value, default: Value) -> Value:
-        if not isinstance(default, bool | int | float | str):
-            raise UzaleatError(f"a setting's default is a number, a string, true or false, not {describe(default)}")
-        return self._settings.declare(_expect(name, str, "a setting's name is a string"), default)
-
     def require(self, condition: Value, message: Value) -> None:
         if not self._interpreter.is_true(condition):
             raise UzaleatError(self.string(message))
-
-
-def _expect(value: Value, kind: type[_Kind], expectation: str) -> _Kind:
-    if not isinstance(value, kind):
-        raise UzaleatError(f"{expectation}, not {describe(value)}")
-    return value

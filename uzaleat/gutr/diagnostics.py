@@ -24,9 +24,10 @@ class Frame(NamedTuple):
 
     function: str
     called_at: Place | None  # None if the host called
+    verb: str = "called"
 
     def __str__(self) -> str:
-        return f"  in {self.function}" + (f", called at {self.called_at}" if self.called_at else "")
+        return f"  in {self.function}" + (f", {self.verb} at {self.called_at}" if self.called_at else "")
 
 
 class Origin(NamedTuple):

@@ -9,14 +9,17 @@ from typing import Any, NamedTuple
 
 from uzaleat.errors import UzaleatError
 from uzaleat.graph import Axis, Tensor, traced_at
+from uzaleat.graph.packs.discovery import installed_ops
+from uzaleat.graph.packs.functions import find_function
 from uzaleat.gutr import limits, operators, syntax
 from uzaleat.gutr.diagnostics import Frame, GutrError, Origin, counted, error_at, quoted, suggestion
 from uzaleat.gutr.foreign import ForeignCalls
 from uzaleat.gutr.operators import Subscript
 from uzaleat.gutr.signatures import check_arguments
 from uzaleat.gutr.source import Place
-from uzaleat.gutr.tensors import Tensors
+from uzaleat.gutr.tensors import Call, Tensors
 from uzaleat.gutr.values import Builtin, Closure, Record, Scope, Value, describe, is_number
+from uzaleat.gutr.weights import Weights
 
 _PYTHON_FRAMES_PER_CALL = 25  # enough for ordinary code; more ends in a RecursionError, which is reported too
 _FAILURES = (UzaleatError, ArithmeticError, RecursionError, MemoryError)
@@ -33,50 +36,64 @@ class _Jump(enum.Enum):
 
 
 _Outcome = Returned | _Jump | None  # how a statement ended; None goes on to the next
+Loader = Callable[[syntax.Import, dict[str, Value]], Value]  # runs an import, given the values of its fields
 
 
 class Interpreter:
-    """One run of one program: its globals, its calls in progress and its budget."""
+    """One run of one program: its calls in progress and its budget."""
 
-    def __init__(self) -> None:
+    def __init__(self, weights: Weights) -> None:
         self.builtins = Scope({})
-        self.globals = Scope({}, self.builtins)
         self.budget = limits.Budget()
-        self.tensors = Tensors(self.budget)
+        self.tensors = Tensors(self.budget, weights)
         self.foreign = ForeignCalls(self.budget, self._call_back)
         self._frames: tuple[Frame, ...] = ()
         self._builtin_calls: list[Place] = []
-        self._tracing = False
 
-    def run(self, top_level: syntax.Block) -> None:
-        with self._entered(tracing=False):
-            self._block(top_level, self.globals)
+    def run(self, top_level: syntax.Block, scope: Scope, load: Loader, imported_by: syntax.Import | None) -> None:
+        frame = imported_by and Frame(imported_by.target, imported_by.place, "imported")
+        with self._within(frame) if frame else self._entered():
+            for node in top_level:
+                if not isinstance(node, syntax.Import):
+                    self._block((node,), scope)
+                    continue
+                try:
+                    scope.names[node.name] = load(node, self._fields(node.fields, scope))
+                except _FAILURES as failure:
+                    raise self.placed(failure, node.place) from None
 
-    def trace(self, function: Closure, arguments: list[Value]) -> Returned:
-        """Call a function for the host, which will replay the graph that it builds."""
-        with self._entered(tracing=True):
+    def call_for_host(
+        self, function: Closure | Builtin, arguments: list[Value], defined_at: Place, call: Call | None = None
+    ) -> Returned:
+        """With no `call` this traces the function, and the host will replay the graph that it builds."""
+        with self._entered(call, tracing=call is None):
             try:
+                if isinstance(function, Builtin):
+                    return Returned(self._apply(function, arguments, {}, defined_at), defined_at)
                 check_arguments(function, len(arguments), ())
                 return self._invoke(function, arguments, {}, called_at=None)
             except _FAILURES as failure:
-                raise self._placed(failure, function.definition.place) from None
+                raise self.placed(failure, defined_at) from None
 
     def look_up(self, name: str, scope: Scope) -> Value:
         for each in scope.outwards():
             if name in each.names:
                 return each.names[name]
+        if function := find_function(name):
+            return Builtin(name, function, foreign=True)
         known = ["true", "false", "nil", *(known for each in scope.outwards() for known in each.names)]
+        known += [op.name for op in installed_ops()]
         raise UzaleatError(f"unknown name {quoted(name)}{suggestion(name, known)}")
 
     def is_true(self, value: Value) -> bool:
         if isinstance(value, Axis):
             raise UzaleatError(f"a condition cannot be {describe(value)}")
-        return self.tensors.truth(value, self._tracing) if isinstance(value, Tensor) else bool(value)
+        return self.tensors.truth(value) if isinstance(value, Tensor) else bool(value)
 
     @contextlib.contextmanager
-    def _entered(self, tracing: bool) -> Iterator[None]:
+    def _entered(self, call: Call | None = None, tracing: bool = False) -> Iterator[None]:
         self.budget.refill()
-        self._tracing = tracing
+        self.tensors.enter(call, tracing)
         python_limit = sys.getrecursionlimit()
         sys.setrecursionlimit(python_limit + limits.CALL_DEPTH * _PYTHON_FRAMES_PER_CALL)
         try:
@@ -84,7 +101,16 @@ class Interpreter:
         finally:
             sys.setrecursionlimit(python_limit)
 
-    def _placed(self, failure: BaseException, place: Place) -> GutrError:
+    @contextlib.contextmanager
+    def _within(self, frame: Frame) -> Iterator[None]:
+        callers = self._frames
+        self._frames = (frame, *callers)
+        try:
+            yield
+        finally:
+            self._frames = callers
+
+    def placed(self, failure: BaseException, place: Place) -> GutrError:
         match failure:
             case GutrError():
                 return failure
@@ -113,7 +139,7 @@ class Interpreter:
                 self.budget.spend()
                 outcome = self._execute(statement, scope)
             except _FAILURES as failure:
-                raise self._placed(failure, statement.place) from None
+                raise self.placed(failure, statement.place) from None
             if outcome is not None:
                 return outcome
         return None
@@ -172,7 +198,7 @@ class Interpreter:
         try:
             return self.is_true(self._evaluate(node, scope))
         except _FAILURES as failure:
-            raise self._placed(failure, node.place) from None
+            raise self.placed(failure, node.place) from None
 
     def _assign(self, target: syntax.Expression, value: Value, scope: Scope) -> None:
         self.budget.spend()
@@ -232,7 +258,7 @@ class Interpreter:
                 case syntax.Function():
                     return Closure(node, scope)
         except _FAILURES as failure:
-            raise self._placed(failure, node.place) from None
+            raise self.placed(failure, node.place) from None
 
     def _combine(self, node: syntax.Binary | syntax.Update, left: Value, right: Value) -> Value:
         if isinstance(left, Tensor) or isinstance(right, Tensor):
@@ -290,17 +316,14 @@ class Interpreter:
     def _invoke(
         self, closure: Closure, positional: list[Value], named: dict[str, Value], called_at: Place | None
     ) -> Returned:
-        callers, definition = self._frames, closure.definition
-        if len(callers) >= limits.CALL_DEPTH:
+        definition = closure.definition
+        if len(self._frames) >= limits.CALL_DEPTH:
             raise UzaleatError(f"calls are nested more than {limits.CALL_DEPTH} deep. Is this recursion endless?")
         given = {parameter.name: value for parameter, value in zip(definition.parameters, positional, strict=False)}
         scope = Scope(given | named, closure.scope)
-        self._frames = (Frame(closure.name, called_at), *callers)
-        try:
+        with self._within(Frame(closure.name, called_at)):
             for parameter in definition.parameters:
                 if parameter.default and parameter.name not in scope.names:
                     scope.names[parameter.name] = self._evaluate(parameter.default, scope)
             outcome = self._block(definition.body, scope)
-        finally:
-            self._frames = callers
         return outcome if isinstance(outcome, Returned) else Returned(None, definition.place)

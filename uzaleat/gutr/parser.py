@@ -20,14 +20,13 @@ _ESCAPES = {"n": "\n", "t": "\t", "r": "\r", '"': '"', "\\": "\\"}
 
 
 def parse_block(source: Source) -> Block:
-    if len(source.text) > limits.SOURCE_CHARACTERS:
-        raise error_at(Place(source, 0, 0), f"a GUTR program has at most {limits.SOURCE_CHARACTERS:,} characters")
     try:
         tree = _lark().parse(source.text)
     except UnexpectedInput as error:
         raise explain_syntax_error(error, source, _lark()) from None
     block: Block = _Builder(source).build(tree, depth=0)
-    _check_jumps(block, in_function=False, in_loop=False)
+    _check_placing(tuple(s for s in block if not isinstance(s, syntax.Import)), in_function=False, in_loop=False)
+    _check_distinct([statement for statement in block if isinstance(statement, syntax.Import)], "import's name")
     return block
 
 
@@ -87,6 +86,14 @@ class _Builder:
     def return_(self, place: Place, value: Expression | None) -> Statement:
         return syntax.Return(place, value or syntax.Constant(place, None))
 
+    def import_(self, _: Place, literal: Token, alias: Token | None, fields: tuple[Field, ...] = ()) -> Statement:
+        place = self._place(literal)
+        target = str(self.string(place, literal).value)
+        name = alias.value if alias else re.split("[/:]", target)[-1].removesuffix(".gutr")
+        if not name.isidentifier():
+            raise error_at(place, f"{quoted(name)} cannot be a name. Give one, as in `import {literal[:60]} as other;`")
+        return syntax.Import(place, target, name, fields)
+
     evaluate = syntax.Evaluate
     while_ = syntax.While
     break_ = syntax.Break
@@ -94,7 +101,7 @@ class _Builder:
 
     def function(self, place: Place, parameters: tuple[Parameter, ...], *note_and_body: Any) -> syntax.Function:
         body: Block = note_and_body[-1]
-        _check_jumps(body, in_function=True, in_loop=False)
+        _check_placing(body, in_function=True, in_loop=False)
         return syntax.Function(place, "fn", parameters, body)
 
     def parameters(self, _: Place, *parameters: Parameter) -> tuple[Parameter, ...]:
@@ -161,7 +168,7 @@ class _Builder:
             raise error_at(place, "this number is too large for an int, which has 64 bits. Write it as a float")
         return syntax.Constant(place, int(significant))
 
-    def string(self, place: Place, literal: Token) -> Expression:
+    def string(self, place: Place, literal: Token) -> syntax.Constant:
         def unescape(escape: re.Match[str]) -> str:
             if escape[1] not in _ESCAPES:
                 where = Place(self._source, place.start + escape.start(), place.start + escape.end())
@@ -187,7 +194,7 @@ def _check_target(target: Expression) -> None:
         raise error_at(target.place, "only a name, an item, a field or a list of those can be assigned to")
 
 
-def _check_distinct(named: Sequence[Field | Parameter], kind: str) -> None:
+def _check_distinct(named: Sequence[Field | Parameter | syntax.Import], kind: str) -> None:
     seen = set()
     for item in named:
         if item.name in seen:
@@ -195,14 +202,16 @@ def _check_distinct(named: Sequence[Field | Parameter], kind: str) -> None:
         seen.add(item.name)
 
 
-def _check_jumps(block: Block, in_function: bool, in_loop: bool) -> None:
+def _check_placing(block: Block, in_function: bool, in_loop: bool) -> None:
     for statement in block:
         match statement:
             case syntax.If():
-                _check_jumps(statement.then + statement.otherwise, in_function, in_loop)
+                _check_placing(statement.then + statement.otherwise, in_function, in_loop)
             case syntax.While() | syntax.For():
-                _check_jumps(statement.body, in_function, in_loop=True)
+                _check_placing(statement.body, in_function, in_loop=True)
             case syntax.Break() | syntax.Continue() if not in_loop:
                 raise error_at(statement.place, f"`{type(statement).__name__.lower()}` is not inside a loop")
             case syntax.Return() if not in_function:
                 raise error_at(statement.place, "`return` is not inside a function")
+            case syntax.Import():
+                raise error_at(statement.place, "`import` belongs at the top level, outside all braces")

@@ -1,75 +1,105 @@
-"""A program as the host sees it: parsed once, run for some sizes, and then traced."""
+"""A program as the host sees it: parsed once, run for some sizes, and then traced or called."""
 
 from collections.abc import Callable, Mapping
+from typing import NoReturn
 
+from uzaleat.backends.reference import ReferenceBackend
+from uzaleat.engine import Device, Workspace
+from uzaleat.errors import UzaleatError
 from uzaleat.graph import TOKENS, ForwardResult, Tensor
-from uzaleat.gutr import syntax
+from uzaleat.graph.tensor import nodes_behind
 from uzaleat.gutr.builtins import builtins
 from uzaleat.gutr.defaults import read_defaults
 from uzaleat.gutr.diagnostics import choices, error_at, quoted
+from uzaleat.gutr.five_functions import SIGNATURES, FiveFunctions
+from uzaleat.gutr.imports import File, Finder, Linker
 from uzaleat.gutr.interpreter import Interpreter, Returned
-from uzaleat.gutr.parser import parse_block
 from uzaleat.gutr.settings import Setting, Settings
 from uzaleat.gutr.source import Place, Source, normalise
-from uzaleat.gutr.values import Closure, Record, Value, describe, is_number
+from uzaleat.gutr.top_level import TopLevel
+from uzaleat.gutr.values import Builtin, Closure, Record, Value, describe, is_number
+from uzaleat.gutr.weights import Weights, name_of
 
 _RESULT_FIELDS = ("logits", "hidden", "extra_loss")
 
 
-def parse(source: str, filename: str) -> "Program":
-    """Check a program's syntax. `filename` is only for errors: no file is opened."""
-    return Program(Source(filename, normalise(source)))
+def _nothing_to_import(key: str) -> NoReturn:
+    raise UzaleatError("this program is not from a file, so it has no neighbours")
+
+
+def parse(source: str, filename: str, find: Finder = _nothing_to_import) -> "Program":
+    """Check the syntax of a program and of its imports. `filename` is only for errors: no file is opened."""
+    return Program(Linker(find).link(Source(filename, normalise(source))))
 
 
 class Program:
-    def __init__(self, source: Source) -> None:
-        self._source = source
-        self._top_level = parse_block(source)
+    def __init__(self, main: File) -> None:
+        self.main = main
+        self.own_functions = {name: place for name in SIGNATURES if (place := main.defines(name))}  # of the five
+
+    @property
+    def is_forward_pass(self) -> bool:
+        return bool(self.main.defines("forward")) or not self.own_functions
+
+    def check_complete(self) -> None:
+        missing = [f"`{signature}`" for name, signature in SIGNATURES.items() if name not in self.own_functions]
+        if missing and not self.is_forward_pass:
+            message = f"a model with no `forward(tokens)` needs all five functions, and this lacks {', '.join(missing)}"
+            raise error_at(next(iter(self.own_functions.values())), message)
 
     def run(
-        self, globals: Mapping[str, int], settings: Mapping[str, Setting], output: Callable[[str], None]
+        self,
+        globals: Mapping[str, int],
+        settings: Mapping[str, Setting],
+        output: Callable[[str], None],
+        workspace: Workspace | None = None,
     ) -> "Module":
         """Run the top level, sharing nothing with earlier runs. `output` is given each line that the program prints."""
-        interpreter, declared = Interpreter(), Settings(settings)
-        interpreter.builtins.names.update(builtins(interpreter, declared, output))
-        interpreter.globals.names.update(globals)
-        interpreter.run(self._top_level)
-        return Module(self, interpreter, declared, globals.get("V"))
+        return Module(self, globals, Settings(settings), output, workspace or Workspace(Device(ReferenceBackend())))
 
     def place_of(self, name: str) -> Place:
         """Where the top level last defines `name`, or else the start of the file."""
-        for statement in reversed(self._top_level):
-            match statement:
-                case syntax.Assign(target=syntax.Name() as target) if target.name == name:
-                    return target.place
-        return Place(self._source, 0, 0)
+        return self.main.defines(name) or Place(self.main.source, 0, 0)
 
 
 class Module:
     """A program whose top level has run."""
 
-    def __init__(self, program: Program, interpreter: Interpreter, settings: Settings, vocab: int | None) -> None:
-        self._program = program
-        self._interpreter = interpreter
-        self._vocab = vocab
+    def __init__(
+        self,
+        program: Program,
+        sizes: Mapping[str, int],
+        settings: Settings,
+        output: Callable[[str], None],
+        workspace: Workspace,
+    ) -> None:
+        self._program, self._vocab = program, sizes.get("V")
+        self._weights = Weights(workspace)
+        self._interpreter = Interpreter(self._weights)
+        self._interpreter.builtins.names.update(builtins(self._interpreter, self._weights, output))
+        top = TopLevel(self._interpreter, self._weights, sizes, settings)
+        top.run(program.main)
+        self.globals = top.scope
+        self.functions = FiveFunctions(self._interpreter, self._weights, top.scope, program.own_functions)
         self.settings: dict[str, Setting] = settings.in_force  # tracing may declare more
         self.defaults: dict[str, int | float] = self._read_defaults()
 
     def forward(self, tokens: Tensor) -> ForwardResult:
         """Trace the program's `forward`."""
-        names = self._interpreter.globals.names
-        function = names.get("forward")
-        if not isinstance(function, Closure):
-            raise error_at(self._program.place_of("forward"), _no_forward(names))
-        result = _forward_result(returned := self._interpreter.trace(function, [tokens]))
+        function, place = self.globals.names.get("forward"), self._program.place_of("forward")
+        if not isinstance(function, Closure | Builtin):
+            raise error_at(place, _no_forward(self.globals.names))
+        result = _forward_result(returned := self._interpreter.call_for_host(function, [tokens], place))
         shape = result.logits.shape
         if len(shape) != 2 or shape[0] != TOKENS or self._vocab not in (None, shape[1]):
             expected = f"[tokens, {self._vocab or 'V'}], a score for each token of the vocabulary"
             raise error_at(returned.place, f"the logits must be {expected}, not {describe(result.logits)}")
-        return result
+        used = (x for node in nodes_behind([result.logits.node]) for x in node.outputs)
+        self.functions.stored_by_host = set(filter(None, map(name_of, used)))
+        return self._weights.starting_as_assigned(result)
 
     def _read_defaults(self) -> dict[str, int | float]:
-        record = self._interpreter.globals.names.get("defaults", Record({}))
+        record = self.globals.names.get("defaults", Record({}))
         place = self._program.place_of("defaults")
         if not isinstance(record, Record):
             raise error_at(

@@ -1,6 +1,7 @@
 """The values that a program declares with `setting`, and that its user may override."""
 
 import contextlib
+import copy
 import math
 import re
 from collections.abc import Mapping
@@ -8,7 +9,7 @@ from collections.abc import Mapping
 from uzaleat.errors import UzaleatError
 from uzaleat.gutr import limits
 from uzaleat.gutr.diagnostics import quoted
-from uzaleat.gutr.values import describe
+from uzaleat.gutr.values import Value, describe
 
 Setting = bool | int | float | str
 
@@ -16,14 +17,32 @@ _TRUTHS = dict.fromkeys(["true", "yes", "on", "1"], True) | dict.fromkeys(["fals
 
 
 class Settings:
+    """As one file sees them. `in_force` has those of all files, by their full names."""
+
     def __init__(self, overrides: Mapping[str, Setting]) -> None:
         self.in_force: dict[str, Setting] = {}
+        self.prefix = ""
         self._overrides = dict(overrides)
         self._defaults: dict[str, Setting] = {}
+
+    @property
+    def declared(self) -> list[str]:
+        return [name.removeprefix(self.prefix) for name in self.in_force if name.startswith(self.prefix)]
+
+    def within(self, prefix: str, given: Mapping[str, Value]) -> "Settings":
+        """Those of an import. What the importer gives it yields to what the user sets."""
+        inner = copy.copy(self)
+        inner.prefix = self.prefix + prefix
+        for name, value in given.items():
+            if not isinstance(value, bool | int | float | str):
+                raise UzaleatError(f"the setting {quoted(name)} cannot be {describe(value)}")
+            self._overrides.setdefault(inner.prefix + name, value)
+        return inner
 
     def declare(self, name: str, default: Setting) -> Setting:
         if not re.fullmatch(r"[\w.-]{1,100}", name):
             raise UzaleatError(f"a setting's name is up to 100 letters, digits, `_`, `.` and `-`, not {quoted(name)}")
+        name = self.prefix + name
         first = self._defaults.setdefault(name, default)
         if (type(first), first) != (type(default), default):
             raise UzaleatError(f"the setting {quoted(name)} already has {describe(first)} as its default")

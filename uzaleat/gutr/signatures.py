@@ -19,7 +19,7 @@ class _Signature(NamedTuple):
 
 def check_arguments(function: Closure | Builtin, count: int, named: Collection[str]) -> None:
     """Refuse a call with `count` positional arguments and these named ones, unless they fit."""
-    signature = _of_closure(function) if isinstance(function, Closure) else _of_python(function.function)
+    signature = _of_closure(function) if isinstance(function, Closure) else _of_python(function.like)
     names = signature.positional + signature.named_only
 
     def refusal(problem: str) -> UzaleatError:
@@ -54,7 +54,7 @@ def _of_python(function: Callable[..., Any]) -> _Signature:
     return _inspect(function)
 
 
-@functools.cache
+@functools.lru_cache(maxsize=512)
 def _inspect(function: Callable[..., Any]) -> _Signature:
     parameters = inspect.signature(function).parameters.values()
     return _Signature(

@@ -157,5 +157,12 @@ class Return(NamedTuple):
     value: Expression
 
 
-Statement = Assign | Update | Evaluate | If | While | For | Break | Continue | Return
+class Import(NamedTuple):
+    place: Place
+    target: str
+    name: str
+    fields: tuple[Field, ...]  # the sizes and settings that it is given
+
+
+Statement = Import | Assign | Update | Evaluate | If | While | For | Break | Continue | Return
 Block = tuple[Statement, ...]

@@ -95,6 +95,8 @@ def _expectation(accepted: set[str]) -> str:
         return "a statement"
     if "NUMBER" in accepted:
         return "a value"
+    if accepted == {"STRING"}:
+        return 'a file or model in double quotes, as in `import "gpt";`'
     named = ["a name"] if "NAME" in accepted else []
     named += [f"`{text}`" for terminal, text in _PUNCTUATION.items() if terminal in accepted]
     return " or ".join(named) or ("`=`" if "EQUAL" in accepted else "`(`")

@@ -1,5 +1,9 @@
 """A program's dealings with the graph that cost more than a step: growing it, and reading values from it."""
 
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+
 import numpy as np
 
 from uzaleat.backends.reference import ReferenceBackend
@@ -7,18 +11,59 @@ from uzaleat.errors import UzaleatError
 from uzaleat.graph import Evaluator, Tensor
 from uzaleat.graph.ops.leaves import Constant
 from uzaleat.graph.shapes import fixed_size
-from uzaleat.graph.tensor import nodes_behind
+from uzaleat.graph.tensor import Array, nodes_behind
 from uzaleat.gutr import limits
 from uzaleat.gutr.values import Value, describe
+from uzaleat.gutr.weights import Weights
 
 _ELEMENTS_SHOWN = 100  # of a larger tensor, only the corners
 
 
+@dataclass
+class Call:
+    """The host's call of one of the five functions, in which every tensor has values."""
+
+    function: str
+    seed: Sequence[int]
+    sequence: int = 0  # of this step's calls of `train_step`
+    file: str | None = None  # the one that it may save or load
+    tokens_left: int = 0  # `generate` has a new budget after each token that it draws, this many times
+
+
 class Tensors:
-    def __init__(self, budget: limits.Budget) -> None:
-        self._budget = budget
+    def __init__(self, budget: limits.Budget, weights: Weights) -> None:
+        self._budget, self._weights = budget, weights
         self._evaluator = Evaluator(ReferenceBackend())
         self._paid_up_to = -1  # a node's serial number
+        self.enter()
+
+    def enter(self, call: Call | None = None, tracing: bool = False) -> None:
+        """With neither, it is the top level that runs."""
+        self.call, self._tracing = call, tracing
+        self._chance: np.random.Generator | None = None
+
+    def require_call(self, builtin: str) -> Call:
+        if not self.call:
+            raise UzaleatError(
+                f"`{builtin}` works only in `init`, `train_step`, `generate`, `save` and `load`, "
+                "not at the top level or in `forward`"
+            )
+        return self.call
+
+    def chance(self) -> np.random.Generator:
+        """It follows from the seed and the place in the run, so there is nothing of it to save."""
+        if self._tracing:
+            raise UzaleatError("`forward` is traced once, so it can draw nothing at random. Use `param` or `dropout`")
+        if self._chance is None:
+            call = self.call or Call("", [self._weights.workspace.seed])
+            words = [zlib.crc32(call.function.encode()), call.sequence, *call.seed]
+            self._chance = np.random.default_rng([word % 2**64 for word in words])
+        return self._chance
+
+    def constant(self, array: Array) -> Tensor:
+        tensor = Constant(array)()
+        self.pay_for(tensor)
+        return tensor
 
     def pay_for(self, result: Value) -> None:
         """Charge for the new nodes behind an operation's result. One call can make thousands, or a vast constant."""
@@ -34,31 +79,44 @@ class Tensors:
             held = node.op.array.size if isinstance(node.op, Constant) else 0
             self._budget.spend(limits.STEPS_PER_NODE + held // limits.ELEMENTS_PER_STEP)
 
-    def truth(self, tensor: Tensor, tracing: bool) -> bool:
-        if tracing or fixed_size(tensor.shape) != 1 or not tensor.is_known:
+    def pay_to_walk(self, nodes: int) -> None:
+        self._budget.spend(nodes)
+
+    def truth(self, tensor: Tensor) -> bool:
+        if self._tracing or fixed_size(tensor.shape) != 1 or not (tensor.is_known or self.call):
             raise UzaleatError(
                 f"a program cannot branch on {describe(tensor)}. Choose between tensors with `where(condition, a, b)`, "
                 "or test for a missing one with `== nil`"
             )
-        if not self._pay_to_read(tensor):
+        return bool(self.read(tensor).item())
+
+    def read(self, tensor: Tensor) -> Array:
+        if not (tensor.is_known or self.call):
+            raise UzaleatError(
+                f"{describe(tensor)} here depends on the tokens or on weights, so it has values only in `train_step` "
+                "and the other four functions"
+            )
+        if (values := self._values(tensor)) is None:
             raise UzaleatError("this tensor is too costly to compute while the program runs")
-        return bool(self._evaluator.read(tensor).item())
+        return values
 
     def show(self, tensor: Tensor) -> str:
         """The values, if they can be had, or else the shape."""
-        if not self._pay_to_read(tensor):
+        if (values := self._values(tensor)) is None:
             return f"tensor {list(tensor.shape)}"
-        values = self._evaluator.read(tensor)
         text = np.array2string(values, separator=", ", threshold=_ELEMENTS_SHOWN, formatter={"all": str})
         return f"tensor({' '.join(text.split())})"
 
-    def _pay_to_read(self, tensor: Tensor) -> bool:
-        """False if the values are not known yet, or are too many to compute."""
+    def _values(self, tensor: Tensor) -> Array | None:
+        """None if they are not known yet, or are too many to compute."""
+        if isinstance(tensor.node.op, Constant):
+            self._budget.spend(limits.STEPS_PER_NODE + tensor.node.op.array.size // limits.ELEMENTS_PER_STEP)
+            return tensor.node.op.array
         nodes = nodes_behind([tensor.node])
-        self._budget.spend(len(nodes))
+        self.pay_to_walk(len(nodes))
         elements = sum(fixed_size(output.shape) for node in nodes for output in node.outputs)
-        if elements > limits.READ_ELEMENTS or not tensor.is_known:
-            return False
-        planning = limits.STEPS_PER_READ + len(nodes) * limits.STEPS_PER_NODE
-        self._budget.spend(planning + elements // limits.ELEMENTS_PER_STEP)
-        return True
+        if not self.call and (elements > limits.READ_ELEMENTS or not tensor.is_known):
+            return None
+        per_step = limits.DEVICE_ELEMENTS_PER_STEP if self.call else limits.ELEMENTS_PER_STEP
+        self._budget.spend(limits.STEPS_PER_READ + len(nodes) * limits.STEPS_PER_NODE + elements // per_step)
+        return self._weights.read(tensor) if self.call else self._evaluator.read(tensor)

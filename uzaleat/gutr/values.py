@@ -3,13 +3,15 @@
 import json
 import math
 from collections.abc import Callable, Iterator
-from typing import Any, TypeAlias, TypeGuard
+from typing import Any, TypeAlias, TypeGuard, TypeVar
 
 from uzaleat.errors import UzaleatError
 from uzaleat.graph import Axis, Tensor
 from uzaleat.gutr import limits, syntax
 from uzaleat.gutr.diagnostics import choices, quoted
 from uzaleat.gutr.source import Place
+
+_Kind = TypeVar("_Kind")
 
 
 class Record:
@@ -45,15 +47,18 @@ class Closure:
 
 
 class Builtin:
-    """A Python function, which a program calls by the function's own signature.
+    """A Python function, which a program calls by the function's own signature, or by that of `like`.
 
     A foreign one knows nothing of GUTR, so it is handed copies of lists, and closures as Python callables.
     """
 
-    def __init__(self, name: str, function: Callable[..., Any], foreign: bool = False) -> None:
+    def __init__(
+        self, name: str, function: Callable[..., Any], foreign: bool = False, like: Callable[..., Any] | None = None
+    ) -> None:
         self.name = name
         self.function = function
         self.foreign = foreign
+        self.like = like or function
 
 
 Value: TypeAlias = bool | int | float | str | list["Value"] | Record | Closure | Builtin | Tensor | Axis | None
@@ -73,6 +78,12 @@ def in_range(number: int | float) -> int | float:
     if not math.isfinite(number):
         raise UzaleatError("the result is not a finite number")
     return number
+
+
+def expect(value: Value, kind: type[_Kind], expectation: str) -> _Kind:
+    if not isinstance(value, kind):
+        raise UzaleatError(f"{expectation}, not {describe(value)}")
+    return value
 
 
 def describe(value: Value) -> str:

@@ -1,5 +1,6 @@
 """Installed models. Listing them reads metadata only, so a broken pack harms no other."""
 
+import contextlib
 import difflib
 from dataclasses import dataclass
 from importlib.metadata import entry_points
@@ -30,6 +31,12 @@ class InstalledModel:
         except (Exception, SystemExit) as error:
             raise blame(self.name, f"as its pack {self.pack} was imported", error) from error
         return Path(str(resource)) if resource.is_file() else None
+
+    def module_file(self) -> Path | None:
+        """Where its Python lies. What cannot be found is left for the import to explain."""
+        with contextlib.suppress(Exception, SystemExit):
+            return Path(origin) if (spec := find_spec(self.module)) and (origin := spec.origin) else None
+        return None
 
     def trained_file(self) -> Path | None:
         """The weights that the pack ships for this model."""

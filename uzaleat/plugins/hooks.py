@@ -7,7 +7,8 @@ from typing import Any
 
 import pluggy
 
-from uzaleat.gutr import GutrError
+from uzaleat.graph import ForwardResult, Tensor
+from uzaleat.gutr import GutrError, Setting
 from uzaleat.plugins import hookspecs
 from uzaleat.plugins.faults import PluginError, blame
 
@@ -82,6 +83,18 @@ class Hooks:
         if "model_last_error" in self.own and hook in self.own and (text := self._call("model_last_error", {})):
             raise PluginError(self.name, f"in {hook}", f"failed: {text}")
         return result
+
+    def configure(self, name: str, value: Setting) -> None:
+        self.call("model_set", name=name, value=str(value).lower() if isinstance(value, bool) else str(value))
+
+    def forward(self, tokens: Tensor) -> ForwardResult:
+        extra: list[Tensor] = []
+        result = self.call("model_forward", tokens=tokens, extra_loss=extra)
+        if isinstance(result, ForwardResult):
+            return result
+        if wrong := [value for value in (result, *extra) if not isinstance(value, Tensor)]:
+            raise PluginError(self.name, "in model_forward", f"gave {wrong[0]!r:.40}, where a tensor belongs")
+        return ForwardResult(result, extra_loss=sum(extra[1:], extra[0]) if extra else None)
 
     def _call(self, hook: str, arguments: dict[str, object]) -> Any:
         try:

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+GUTR_NAMES = {"hidden": "H", "layers": "L", "vocab": "V", "context": "ctx_len"}  # the others keep their names
+
 
 @dataclass(frozen=True)
 class Sizes:
@@ -14,3 +16,8 @@ class Sizes:
     num_experts: int = 6
     window_size: int = 4096
     update_interval: int = 10_000
+
+    def for_init(self) -> dict[str, int]:
+        """As the arguments of model_init."""
+        names = {"hidden": "hidden_size", "layers": "num_layers", "vocab": "vocab_size", "context": "context_size"}
+        return {names.get(name, name): size for name, size in vars(self).items() if name != "proj_rank"}

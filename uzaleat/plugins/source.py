@@ -1,16 +1,20 @@
 """Where a model's code comes from."""
 
+import contextlib
+import hashlib
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
 from uzaleat.errors import UzaleatError
-from uzaleat.gutr import read_source
+from uzaleat.gutr import parse, read_source
 from uzaleat.options import ModelOptions
 from uzaleat.plugins.discovery import InstalledModel, find_model, installed_models
 from uzaleat.plugins.faults import blame
-from uzaleat.plugins.gutr_adapter import GutrPlugin
+from uzaleat.plugins.gutr_adapter import gutr_plugin
+from uzaleat.plugins.gutr_imports import gather_imports, stored_finder
+from uzaleat.plugins.hooks import Hooks
 from uzaleat.plugins.python_loader import plugin_from_entry, plugin_from_file
 
 DEFAULT_ARCH = "gpt"
@@ -24,6 +28,32 @@ def language_of(filename: str) -> Language | None:
     return "python" if filename.endswith(".py") else "gutr" if filename.endswith(".gutr") else None
 
 
+def _digest(path: Path | None) -> str | None:
+    with contextlib.suppress(OSError):  # loading it will say what is wrong
+        return hashlib.sha256(path.read_bytes()).hexdigest()[:16] if path else None
+    return None
+
+
+def _check_kind(path: Path, flag: str) -> None:
+    """For the usual mix-ups of --arch, --plugin and --model-so."""
+    if path.is_dir():
+        raise UzaleatError(f"{flag} takes a file, and {path} is a folder; install a pack with pip, and use --arch NAME")
+    if path.suffix in (".c", ".cc", ".cpp"):
+        compiler = "cc" if path.suffix == ".c" else "g++"
+        command = f"{compiler} -O3 -fPIC -shared {path} -o lib{path.stem}.so"
+        raise UzaleatError(f"{path} must be compiled first, with `{command}`; give that library to --model-so")
+    if flag == "--model-so" and language_of(path.name) in ("gutr", "python"):
+        raise UzaleatError(f"{path} is no library; use --plugin {path}")
+
+
+def _foreign_model(name: str) -> InstalledModel:
+    """`name` is PACK:NAME, from a model file."""
+    for model in installed_models():
+        if name == f"{model.pack}:{model.name}" and language_of(model.attribute) != "gutr":
+            return model
+    raise UzaleatError(f"this needs the model {name}; install its pack, {name.partition(':')[0]}")
+
+
 @dataclass(frozen=True)
 class PluginSource:
     """A model file stores all of this but `place`: code is never loaded from where a file says that it lies."""
@@ -35,6 +65,9 @@ class PluginSource:
     gutr: str | None = None
     language: Language = "gutr"
     place: Path | InstalledModel | None = None
+    imports: dict[str, str] = field(default_factory=dict)  # the text of each GUTR file that it imports, by its key
+    imported_models: dict[str, str] = field(default_factory=dict)  # PACK:NAME of those in Python or C++
+    digest: str | None = None  # of the library or Python file, to notice that it has changed
 
     @classmethod
     def chosen_by(cls, options: ModelOptions) -> "PluginSource":
@@ -46,30 +79,42 @@ class PluginSource:
 
     @classmethod
     def _of_file(cls, path: Path, language: Language) -> "PluginSource":
+        _check_kind(path, "--model-so" if language == "native" else "--plugin")
         if language == "gutr":
-            return cls(path.stem, None, None, str(path), read_source(path))
+            return cls(path.stem, None, None, str(path))._with_gutr(path)
         if not path.is_file():
             raise UzaleatError(f"the plugin {path} {'is not a file' if path.exists() else 'does not exist'}")
-        return cls(path.name, None, None, str(path), None, language, path)
+        return cls(path.name, None, None, str(path), None, language, path, digest=_digest(path))
 
     @classmethod
     def _of_pack(cls, model: InstalledModel) -> "PluginSource":
         source = cls(model.name, model.pack, model.version, model.attribute, None, "python", model)
         if (language := language_of(model.attribute)) not in ("gutr", "native"):
-            return source
+            return replace(source, digest=_digest(model.module_file()))
         path = model.file(model.attribute)
         if path is None:
             raise UzaleatError(f"the pack {model.pack} lacks the file {model.attribute} of its model {model.name}")
-        return replace(source, language=language, place=path, gutr=read_source(path) if language == "gutr" else None)
+        source = replace(source, language=language, place=path)
+        return source._with_gutr(path) if language == "gutr" else replace(source, digest=_digest(path))
+
+    def _with_gutr(self, path: Path) -> "PluginSource":
+        text = read_source(path)
+        imports, models = gather_imports(text, self.filename, path.parent)
+        return replace(self, gutr=text, imports=imports, imported_models=models)
 
     def to_dict(self) -> dict[str, Any]:
-        return {name: value for name, value in asdict(replace(self, place=None)).items() if name != "place"}
+        """Empty imports are left out, so that a version from before imports can open the file."""
+        facts = asdict(replace(self, place=None))
+        return {name: value for name, value in facts.items() if name != "place" and value != {}}
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> "PluginSource":
         source = replace(cls(**stored), place=None)
         if not isinstance(source.gutr, str if source.language == "gutr" else type(None)):
             raise ValueError("the plugin's language and its source disagree")
+        for texts in (source.imports, source.imported_models):
+            if not isinstance(texts, dict) or not all(isinstance(text, str) for text in texts.values()):
+                raise ValueError("the plugin's imports are not texts by name")
         return source
 
     def found(self, options: ModelOptions, model_file: Path) -> "PluginSource":
@@ -94,8 +139,13 @@ class PluginSource:
 
     def instantiate(self, output: Callable[[str], None], threads: int | None) -> object:
         """An object with hooks. `output` is given what a GUTR model prints."""
+
+        def open_model(name: str) -> Hooks:
+            return Hooks(self._of_pack(_foreign_model(name)).instantiate(output, threads), name)
+
         if self.gutr is not None:
-            return GutrPlugin(self.gutr, self.filename, output)
+            find = stored_finder(self.filename, self.imports, self.imported_models, open_model)
+            return gutr_plugin(parse(self.gutr, self.filename, find), output)
         assert self.place is not None
         if self.language == "native":
             from uzaleat.plugins.native.adapter import native_plugin

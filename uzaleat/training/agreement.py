@@ -5,7 +5,7 @@ from pathlib import Path
 
 from uzaleat.data import Tokenizer
 from uzaleat.errors import UzaleatError
-from uzaleat.options import LoadOptions, Setting, flag
+from uzaleat.options import LoadOptions, Setting, TrainOptions, flag
 from uzaleat.plugins.source import PluginSource
 from uzaleat.training.stored import StoredModel
 
@@ -25,18 +25,30 @@ def _was_asked_for(stored: StoredModel, vocab: int) -> bool:
 
 
 def check_agrees(stored: StoredModel, options: LoadOptions, path: Path) -> None:
+    training = isinstance(options, TrainOptions)
+
     def refuse(asked: str, held: str) -> UzaleatError:
-        return UzaleatError(f"{asked}, but {path} {held}; to train another model, name a new --model")
+        advice = "to train another model, name a new --model" if training else "leave that out, or name another --model"
+        return UzaleatError(f"{asked}, but {path} {held}; {advice}")
 
     source = stored.source
     if options.arch and options.arch not in (source.name, f"{source.pack}:{source.name}"):
         raise refuse(f"--arch is {options.arch}", f"holds a {source.name}")
+    if training and options.arch and source.gutr and source.pack not in (None, "uzaleat"):
+        # Under the same version, other text is its author's edit. After an upgrade, the stored text goes on.
+        installed = PluginSource.chosen_by(options)
+        if installed.version == source.version and (installed.gutr, installed.imports) != (source.gutr, source.imports):
+            raise refuse(f"--arch is {options.arch}", f"was made from another text of {source.filename}")
     if options.plugin is not None or options.model_so is not None:
         given = PluginSource.chosen_by(options)
         if given.language != source.language:
             raise refuse(" is ".join(given.flags), f"holds a {source.name}, which is a {source.language} plugin")
         if (given.gutr or "").splitlines() != (source.gutr or "").splitlines():
             raise refuse(" is ".join(given.flags), f"was made from another text ({source.filename})")
+        for key, text in source.imports.items():
+            # An installed model's stored text is what runs, as with --arch, so an upgrade contradicts nothing.
+            if ":" not in key and given.imports.get(key, "").splitlines() != text.splitlines():
+                raise refuse(" is ".join(given.flags), f"was made from another text of its import {key}")
     for name, size in vars(stored.sizes).items():
         asked = getattr(options, name)
         if asked not in (None, size) and not (name == "vocab" and _was_asked_for(stored, asked)):

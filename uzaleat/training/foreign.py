@@ -79,6 +79,7 @@ def open_foreign(path: Path, options: LoadOptions, backend: Backend, monitor: Mo
     model = LiveModel(PluginSource.chosen_by(options), backend, monitor.note, options.threads)
     if "model_load" not in model.hooks.own:
         raise UzaleatError(f"{path} is not a uzaLEAT model file; name another --model")
+    monitor.note(f"{path} is no .uleat file, so it goes to model_load as a file of the plugin's own.")
     model.configure({}, options.settings)
     model.start_from_own_file(path, replace(Sizes(), **fixed_sizes(options, {})))
     tokenizer = _tokenizer_of(model, path, options)

@@ -5,9 +5,6 @@ from dataclasses import replace
 from uzaleat.backends.cpu import CpuBackend
 from uzaleat.engine import Engine, OptimizerSettings
 from uzaleat.engine.self_test import check_against
-from uzaleat.graph import ForwardResult, Tensor
-from uzaleat.graph.ops.creation import param
-from uzaleat.graph.ops.indexing import embedding
 from uzaleat.monitor import Monitor
 from uzaleat.options import ComputeOptions
 from uzaleat.plugins.live import LiveModel
@@ -26,14 +23,9 @@ def place(run: Run, model: LiveModel, options: ComputeOptions, monitor: Monitor)
         run.recipe = replace(run.recipe, precision=backend.precision)
     run.device, run.compute = backend.name, compute_flags(backend, options)
     if is_gpu(backend) and (engine or "model_attach" in model.hooks):
-        check_against(engine or Engine(_smallest_model, 1, 1, backend), CpuBackend(options.threads))
+        check_against(backend, CpuBackend(options.threads))
     if engine:
         _ready(engine, run)
-
-
-def _smallest_model(tokens: Tensor) -> ForwardResult:
-    """The driver's test takes an engine, which a plugin with its own learning rule lacks."""
-    return ForwardResult(embedding(param("table", [1, 1]), tokens))
 
 
 def _ready(engine: Engine, run: Run) -> None:

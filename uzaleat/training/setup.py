@@ -93,6 +93,11 @@ class Setup:
         data = self._load_data(model, stored.tokenizer, stored.sizes.vocab)
         if reason := why_not_resume(stored.runs, data, options):
             self._monitor.note(f"{file.path} {reason}, so a new run goes on from its weights.")
+            if stored.runs and stored.runs[-1].fingerprint != data.fingerprint:
+                self._monitor.warning(
+                    f"{file.path} learned from other data. It keeps that tokenizer and size, and will be replaced; "
+                    "for a model of this data alone, name a new --model"
+                )
             self._add_run(stored, model, data, recipes.budget_for(model, data.train, options), None)
         else:
             if model.engine:
@@ -102,10 +107,12 @@ class Setup:
         return Prepared(stored, model, data)
 
     def _from_foreign(self, path: Path) -> Prepared:
+        if any(file.path.samefile(path) for file in self._source.find()[0] if file.named):
+            raise UzaleatError(f"{path} is both --data and --model; name another --model")
         stored, model = open_foreign(path, self._options, self._backend, self._monitor)
         self._stack.enter_context(model)
         data = self._load_data(model, stored.tokenizer, stored.sizes.vocab)
-        self._monitor.note(f"{path} is in its plugin's own format, and stays so; a new run goes on from its weights.")
+        self._monitor.note(f"{path} stays in that format; a new run goes on from its weights.")
         keep_original(path, self._monitor)
         self._add_run(stored, model, data, recipes.budget_for(model, data.train, self._options), None)
         return Prepared(stored, model, data)

@@ -23,7 +23,7 @@ LEAST_DEFAULT_STEPS = 400
 STEP_TOKENS = 1024
 KERNELS_PER_LAYER = 30
 MOST_DIALOGUE_CONTEXT = 1024
-LANGUAGE_TOKENS = 200_000  # with less, a model learns the look of its data and not the language
+LANGUAGE_TOKENS = 80_000  # with less, a model learns the look of its data and not the language
 RECITING_TOKENS = 20_000  # with less, the best that it can do is to learn the data by heart
 
 

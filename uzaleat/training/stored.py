@@ -64,11 +64,16 @@ class StoredModel:
         source = self.source.found(options, file.path)
         if (source.name, source.version) != (self.source.name, self.source.version):
             monitor.warning(f"{file.path} was made with {_title(self.source)}, and now runs on {_title(source)}")
+        elif self.source.digest not in (None, source.digest):
+            monitor.warning(
+                f"the code of {source.name} has changed since {file.path} was saved, and may not suit its weights"
+            )
         model = LiveModel(source, backend, monitor.note, options.threads)
         model.start(self.sizes, self.settings, self.runs[-1].recipe.seed if self.runs else 0)
+        model.resume_at(self.step)
         if model.parameters != self.parameters:
             now, then = (f"{count:,}" if count else "no" for count in (model.parameters, self.parameters))
-            if source.gutr:
+            if source.gutr and not source.imported_models:
                 raise file.damaged(f"its source declares {now} parameters, not {then}")
             raise UzaleatError(
                 f"{source.name} declares {now} parameters, and {file.path} holds {then}; has it changed?"

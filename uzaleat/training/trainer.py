@@ -1,5 +1,6 @@
 """From data to a model file."""
 
+import math
 import time
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -15,6 +16,8 @@ from uzaleat.training.datasets import Paths, source_of
 from uzaleat.training.loop import Loop
 from uzaleat.training.resuming import unfinished_precision
 from uzaleat.training.setup import Setup
+
+DIVERGED = 1.5  # times the loss of guessing
 
 
 @dataclass(frozen=True)
@@ -32,7 +35,7 @@ class TrainResult:
     device: str
     gpu_calls: int  # these two count since the run was last resumed
     cpu_fallbacks: int
-    command: str  # that repeats it
+    command: str  # that repeats it, from the weights that it began with
 
 
 def train(data: Paths, *, monitor: Monitor | None = None, began: float | None = None, **options: Any) -> TrainResult:
@@ -56,6 +59,11 @@ def train(data: Paths, *, monitor: Monitor | None = None, began: float | None = 
                 monitor.warning(f"model_save of {model.source.name} wrote nothing, so no weights are saved")
 
         Loop(prepared, asked, monitor, save, began).train()
+    if run.loss and run.loss > DIVERGED * math.log(stored.sizes.vocab) and model.engine:
+        monitor.warning(
+            f"the loss has ended far above that of blind guessing; "
+            f"train a new --model with a lower --lr than {run.recipe.lr:g}"
+        )
     validation = run.validations[-1] if run.validations else {}
     return TrainResult(
         steps=run.step,

@@ -39,7 +39,7 @@ def test_products_of_what_fp16_holds_are_as_exact_as_in_fp32(half, name):
 @pytest.mark.full
 def test_training_in_half_follows_fp32_through_overflows(half):
     engine, cpu = built_in("gpt2", half), built_in("gpt2", CpuBackend(1))
-    check_against(engine, cpu.device.backend)
+    check_against(engine.device.backend, cpu.device.backend)
     engine.micro_batch, engine.loss_scale, losses = 67, 2.0**26, {}
     for _ in range(25):
         step = engine.step

@@ -85,7 +85,7 @@ def test_a_gpu_takes_as_many_tokens_at_once_as_its_memory_holds():
 def test_the_self_test_passes_and_leaves_the_engine_alone(vulkan):
     engine = built_in("gpt", vulkan)
     before = bits(engine)
-    check_against(engine, CpuBackend(1))
+    check_against(engine.device.backend, CpuBackend(1))
     assert (engine.step, bits(engine)) == (0, before)
 
 
@@ -96,4 +96,4 @@ def test_the_self_test_finds_a_kernel_that_does_nothing(vulkan, monkeypatch, sha
         VulkanProgram, "_record_piece", lambda *args: args[2].dispatch.launch.shader == shader or record(*args)
     )
     with pytest.raises(UzaleatError, match=r"computes wrong numbers.*Update the driver"):
-        check_against(built_in("gpt", vulkan), CpuBackend(1))
+        check_against(vulkan, CpuBackend(1))

@@ -19,6 +19,7 @@ from uzaleat.graph.ops.sequence import Positions, Rotate
 from uzaleat.graph.ops.shift import KeptShift, Shift
 from uzaleat.graph.ops.updates import AdamW
 from uzaleat.graph.ops.wkv7 import KeptWkv7, Wkv7, Wkv7Grad
+from uzaleat.graph.packs.call import PackCall
 from uzaleat.graph.plan import Instruction, View
 from uzaleat.graph.tensor import Op
 
@@ -164,6 +165,11 @@ def _adamw(op: AdamW, *views: View) -> Call:
     return Call("adamw", [_merged(view) for view in views], [op.decay], [op.beta1, op.beta2, op.clip, op.lr, op.eps])
 
 
+def _pack_op(op: PackCall, *views: View) -> Call:
+    pairs = zip(views, (*op.shared, False), strict=True)
+    return Call("pack_op", [_table(view, 0 if shared else len(view.shape) - 1) for view, shared in pairs])
+
+
 def _plain(kernel: str) -> Callable[..., Call]:
     return lambda op, *views: Call(kernel, [_as_is(view) for view in views])
 
@@ -197,6 +203,7 @@ _CALLS: dict[type[Op], Callable[..., Call]] = {
     Wkv7Grad: _plain("wkv7_grad"),
     KeptWkv7: _plain("kept_wkv7"),
     Dropout: _dropout,
+    PackCall: _pack_op,
     CrossEntropy: _plain("cross_entropy"),
     CrossEntropyGrad: _plain("cross_entropy_grad"),
     AdamW: _adamw,

@@ -5,6 +5,7 @@ from typing import Any
 
 from uzaleat.backends.cpu.calls import Operand, call_for
 from uzaleat.backends.cpu.library import ffi
+from uzaleat.backends.cpu.pack_ops import PackOps
 from uzaleat.backends.host_memory import HostMemory
 from uzaleat.graph.fusion import Recipe
 from uzaleat.graph.plan import Buffer, Instruction, Plan
@@ -17,6 +18,7 @@ class CpuProgram:
         self.plan = plan
         self._kernels, self._pool = kernels, pool
         self._memory = HostMemory(plan, variables)
+        self._pack_ops = PackOps(self._memory)
         self._structs: list[Any] = []  # C points into these
         self._instructions = ffi.new("uz_instruction[]", [self._instruction(one) for one in plan.instructions])
         self._counts = ffi.new("int64_t[]", len(plan.axes))
@@ -29,6 +31,7 @@ class CpuProgram:
         timings = ffi.NULL if seconds is None else ffi.from_buffer("double[]", seconds.data)
         failed = self._kernels.uz_run(self._pool, self._instructions, len(self._instructions), self._counts, timings)
         if failed >= 0:
+            self._pack_ops.raise_error()
             raise self.plan.instructions[failed].index_error()
         return self._memory.results(counts)
 
@@ -47,6 +50,7 @@ class CpuProgram:
             "tensor_count": len(call.operands),
             "tensors": self._kept("uz_tensor[]", [self._tensor(operand) for operand in call.operands]),
             "recipe": self._recipe(call.recipe, call.recipe_operands) if call.recipe else ffi.NULL,
+            "pack_op": self._pack_ops.struct(instruction),
             "body": self._kept("uz_instruction[]", [self._instruction(one) for one in call.body]),
             "body_count": len(call.body),
             "ints": list(call.ints),

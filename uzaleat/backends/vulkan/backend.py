@@ -21,7 +21,7 @@ from uzaleat.graph.shapes import DType
 class VulkanBackend:
     """For tests, `restrict` makes the device seem weaker, and `validate` raises the validation layer's messages."""
 
-    cpu_fallbacks = 0  # every op has a shader
+    cpu_fallbacks = 0  # runs of a pack's op that has no shader
 
     def __init__(
         self,
@@ -62,8 +62,9 @@ class VulkanBackend:
         self.precision = precision
         return matmul_seconds(self, self.info)
 
-    def _count_calls(self, dispatches: int) -> None:
+    def _count_calls(self, dispatches: int, fallbacks: int = 0) -> None:
         self.gpu_calls += dispatches
+        self.cpu_fallbacks += fallbacks
 
     def allocate(self, shape: tuple[int, ...], dtype: DType) -> VulkanBuffer:
         return VulkanBuffer(self._memory, shape, dtype)

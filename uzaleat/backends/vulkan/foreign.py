@@ -1,6 +1,6 @@
 """Running a plugin's own compute shader."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 from uzaleat.backends.vulkan.devices import DeviceInfo
 from uzaleat.backends.vulkan.gpu import Commands
@@ -32,7 +32,9 @@ def _instructions(spirv: bytes) -> Iterator[list[int]]:
         at += count
 
 
-def _check_shader(spirv: bytes, buffers: int, push_bytes: int, device: DeviceInfo) -> None:
+def check_shader(
+    spirv: bytes, buffers: int, push_bytes: int, device: DeviceInfo, uniforms: Collection[int] = ()
+) -> None:
     """A driver trusts what it is given, and may crash on a shader that asks for what is not there."""
     has_main = False
     for opcode, *operands in _instructions(spirv):
@@ -41,7 +43,7 @@ def _check_shader(spirv: bytes, buffers: int, push_bytes: int, device: DeviceInf
             has_main |= operands[:1] == [_COMPUTE] and operands[2:4] == _MAIN
         elif opcode == _DECORATE and what == _SET and value:
             raise UzaleatError(f"the shader uses descriptor set {value}, and its buffers are in set 0")
-        elif opcode == _DECORATE and what == _BINDING and value >= buffers:
+        elif opcode == _DECORATE and what == _BINDING and value >= buffers and value not in uniforms:
             raise UzaleatError(f"the shader uses binding {value}, and was given {buffers} buffers")
         elif opcode == _VARIABLE and value == _PUSH_CONSTANT and not push_bytes:
             raise UzaleatError("the shader has push constants, and was given none")
@@ -76,7 +78,7 @@ class ForeignShaders:
             raise UzaleatError("a shader's buffers must be on the device that runs it")
         _check_arguments(regions, len(push), groups, gpu.info)
         if (key := (spirv, len(regions), len(push))) not in self._checked:
-            _check_shader(*key, gpu.info)
+            check_shader(*key, gpu.info)
             self._checked.add(key)
         layout = self._pipelines.layout(len(regions), 0, gpu.info.push_constant_bytes)
         pipeline = self._pipelines.get(spirv, layout)

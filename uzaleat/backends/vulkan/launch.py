@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from uzaleat.backends.vulkan.devices import DeviceInfo
 from uzaleat.backends.vulkan.tuning import ELEMENT_WORK, ROW_ELEMENTS, THREADS
+from uzaleat.graph.packs.call import PackCall
 from uzaleat.graph.plan import Block, View, dense_strides
 from uzaleat.graph.shapes import Axis
 
@@ -56,6 +57,8 @@ class Launch:
     threads: int = THREADS
     operations: float = 0  # besides moving its views
     advances: Sequence[int] = ()  # in a loop: how many elements each binding moves on with every turn
+    spirv: bytes | None = None  # of a shader from a pack
+    on_host: PackCall | None = None  # with this there is no shader: the plan pauses, and the CPU computes it
 
     @property
     def work(self) -> float:

@@ -13,6 +13,7 @@ from uzaleat.backends.vulkan.gpu import Commands
 from uzaleat.backends.vulkan.kernels import KERNELS
 from uzaleat.backends.vulkan.launch import FAULT, Launch, Setting
 from uzaleat.backends.vulkan.memory import Memory, Region, aligned, record_copy
+from uzaleat.backends.vulkan.pauses import Pause
 from uzaleat.backends.vulkan.pipelines import Pipelines, built_in
 from uzaleat.backends.vulkan.placement import Placement
 from uzaleat.backends.vulkan.schedule import Dispatch, Piece, Repeated, in_order, submissions
@@ -42,6 +43,7 @@ class _Port(NamedTuple):
 class _Recording(NamedTuple):
     budget: float
     submissions: list[Commands]
+    pauses: list[Pause | None]  # what follows each submission
     dispatches: int
 
 
@@ -65,7 +67,7 @@ class VulkanProgram:
         memory: Memory,
         pipelines: Pipelines,
         half: bool,
-        count_calls: Callable[[int], None],
+        count_calls: Callable[[int, int], None],
     ) -> None:
         assert len(plan.axes) <= MOST_AXES
         self.plan = plan
@@ -116,11 +118,14 @@ class VulkanProgram:
         return list(map(Dispatch, launches, pipelines, sets, offsets, accesses))
 
     def _pipeline(self, launch: Launch) -> Handle:
-        constants = (launch.threads, *launch.constants)
-        return self._pipelines.get(built_in(launch.shader), self._layout, constants, launch.shader == "matmul_half")
+        if launch.on_host:
+            return None
+        spirv, constants = launch.spirv or built_in(launch.shader), (launch.threads, *launch.constants)
+        return self._pipelines.get(spirv, self._layout, constants, launch.shader == "matmul_half")
 
     def _record_piece(self, commands: Handle, piece: Piece) -> None:
-        dispatch = piece.dispatch
+        if (dispatch := piece.dispatch).launch.on_host:
+            return
         push = struct.pack(f"{1 + len(dispatch.offsets)}i", piece.first_group, *dispatch.offsets).ljust(
             PUSH_BYTES, b"\0"
         )
@@ -144,7 +149,9 @@ class VulkanProgram:
                     self._gpu.barrier(handle)
                     for port in (self._fault, *self._outputs):
                         record_copy(handle, port.device, port.host)
-        return _Recording(budget, recorded, sum(map(len, runs)))
+        lasts = [pieces[-1].dispatch.launch if pieces else None for pieces in runs]
+        pauses = [Pause(last, self._memory, self._placement) if last and last.on_host else None for last in lasts]
+        return _Recording(budget, recorded, pauses, sum(map(len, runs)) - sum(map(bool, pauses)))
 
     def run(self, feeds: Mapping[str, Array], counts: Mapping[Axis, int]) -> list[Array]:
         with self._gpu.lock:
@@ -154,27 +161,28 @@ class VulkanProgram:
             live = [counts[axis] for axis in self.plan.axes]
             self._counts.array[: len(live)] = live
             self._fault.array[...] = NO_FAULT
-            self._submit(max(live, default=0).bit_length())
+            self._submit(max(live, default=0).bit_length(), counts)
             if self._fault.array != NO_FAULT:
                 raise self.plan.instructions[int(self._fault.array)].index_error()
             outputs = zip(self.plan.outputs, self._outputs, strict=True)
             return [(port.array[: counts[view.axis]] if view.axis else port.array).copy() for view, port in outputs]
 
-    def _submit(self, size: int) -> None:
+    def _submit(self, size: int, counts: Mapping[Axis, int]) -> None:
         """Runs of about one `size` share a recording, which is cut again when its submissions prove long or short."""
         if size not in self._recordings:
             self._recordings[size] = self._record(tuning.FIRST_SUBMISSION_WORK)
-        recording, longest = self._recordings[size], 0.0
-        for commands in recording.submissions:
+        recording, longest, fallbacks = self._recordings[size], 0.0, 0
+        for commands, pause in zip(recording.submissions, recording.pauses, strict=True):
             began = time.perf_counter()
             commands.submit()
             longest = max(longest, time.perf_counter() - began)
-        self._count_calls(recording.dispatches)
+            fallbacks += bool(pause and pause.run(counts))
+        self._count_calls(recording.dispatches, fallbacks)
         spare = tuning.SUBMISSION_SECONDS / longest
         if spare < 1 / 2:
             budget = min(recording.budget, sum(dispatch.launch.work for dispatch in self._dispatches)) * spare
             self._recordings[size] = self._record(max(budget, tuning.LEAST_SUBMISSION_WORK))
-        elif spare > 2 and len(recording.submissions) > 1:
+        elif spare > 2 and recording.pauses.count(None) > 1:
             self._recordings[size] = self._record(recording.budget * spare)
 
     def profile(self) -> list[tuple[Launch, float]]:

@@ -81,7 +81,10 @@ def in_order(items: Sequence[int | Repeated], dispatches: Sequence[Dispatch]) ->
 
 
 def submissions(dispatches: Sequence[Dispatch], budget: float, most_groups: int) -> list[list[Piece]]:
-    """Runs of at most `budget` work, for which a dispatch is cut between workgroups if it must be."""
+    """Runs of at most `budget` work, for which a dispatch is cut between workgroups if it must be.
+
+    A launch on the host ends its run, and another run follows it.
+    """
     result: list[list[Piece]] = [[]]
     spent = 0.0
     for dispatch in dispatches:
@@ -95,4 +98,7 @@ def submissions(dispatches: Sequence[Dispatch], budget: float, most_groups: int)
                 spent = 0
             result[-1].append(piece)
             spent += cost
+        if dispatch.launch.on_host:
+            result.append([])
+            spent = 0
     return result

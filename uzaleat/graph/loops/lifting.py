@@ -10,6 +10,7 @@ from uzaleat.graph.ops.matmul import Matmul
 from uzaleat.graph.ops.reductions import Reduce, sum_
 from uzaleat.graph.ops.views import Broadcast, Concat, Reshape, Slice, Transpose, broadcast_to, reshape
 from uzaleat.graph.origin import GraphError
+from uzaleat.graph.packs.call import PackCall
 from uzaleat.graph.tensor import Node, Tensor
 
 
@@ -44,6 +45,11 @@ def lift(node: Node, lifted: Mapping[Tensor, Tensor]) -> Sequence[Tensor]:
             return [replace(op, axis=op.axis + 1)(*(on_rows(x, lifted) for x in node.inputs))]
         case Matmul() | Gather() if not inputs[isinstance(op, Matmul)].axis:
             return [op(*inputs)]
+        case PackCall():
+            given = list(zip(node.inputs, op.shared, strict=True))
+            if any(shared and x in lifted for x, shared in given):
+                raise GraphError(f"{op.entry.name}: a shared tensor cannot change from token to token", node.origin)
+            return [op(*(x if shared else on_rows(x, lifted) for x, shared in given))]
         case _ if op.on_last_axis:
             return op.node(*inputs).outputs
     what = "look up rows of a value that changes" if isinstance(op, Gather) else f"use {type(op).__name__.lower()}"

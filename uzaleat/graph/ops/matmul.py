@@ -2,12 +2,19 @@
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from uzaleat.graph.ops.leaves import require_float
 from uzaleat.graph.ops.views import transpose
 from uzaleat.graph.origin import GraphError
 from uzaleat.graph.public import public
 from uzaleat.graph.shapes import Spec, show
 from uzaleat.graph.tensor import Array, Gradients, Layout, Node, Op, Tensor
+
+
+def _product(a: Array, b: Array) -> Array:
+    """In doubles: how BLAS rounds a row of floats depends on the CPU, and on the rows around it."""
+    return np.asarray(np.matmul(a, b, dtype=np.float64), np.result_type(a, b))
 
 
 @dataclass(frozen=True)
@@ -28,8 +35,7 @@ class Matmul(Op):
         return [self(grad, transpose(w)), grad_w]
 
     def reference(self, x: Array, w: Array) -> Array:
-        result: Array = x @ w
-        return result
+        return _product(x, w)
 
 
 @dataclass(frozen=True)
@@ -43,8 +49,7 @@ class Contract(Op):
         return [Spec((a.shape[-1], b.shape[-1]))]
 
     def reference(self, a: Array, b: Array) -> Array:
-        result: Array = a.reshape(-1, a.shape[-1]).T @ b.reshape(-1, b.shape[-1])
-        return result
+        return _product(a.reshape(-1, a.shape[-1]).T, b.reshape(-1, b.shape[-1]))
 
 
 @public

@@ -11,6 +11,7 @@ from uzaleat.engine import Workspace
 from uzaleat.errors import UzaleatError
 from uzaleat.graph import FUNCTIONS, TOKENS, Axis, Tensor
 from uzaleat.graph.ops.leaves import Constant, as_tensor
+from uzaleat.graph.packs.functions import find_function
 from uzaleat.graph.plan import ITEM_BYTES
 from uzaleat.graph.shapes import Dim, DType, check_shape, fixed_size
 from uzaleat.plugins.native.abi import constants as c
@@ -152,15 +153,15 @@ class HostTable:
 
     def op(self, name: Any, arguments: Any, count: int, results: Any, result_count: Any) -> None:
         name, values = _text(name), _items(arguments, count)
-        if name not in FUNCTIONS or name == "shape":
+        if name == "shape" or not (function := find_function(name)):
             raise UzaleatError(f"there is no op called {name!r}")
         positional = [self._argument(value) for value in values if not value.name]
         named = {_text(value.name): self._argument(value) for value in values if value.name}
         try:
-            inspect.signature(FUNCTIONS[name]).bind(*positional, **named)
+            inspect.signature(function).bind(*positional, **named)
         except TypeError as error:
             raise UzaleatError(f"{name}: {error}") from error
-        made = FUNCTIONS[name](*positional, **named)
+        made = function(*positional, **named)
         tensors = made if isinstance(made, list) else [as_tensor(made)]
         if len(tensors) > result_count[0]:
             raise UzaleatError(f"{name} gives {len(tensors)} results, and there is room for {result_count[0]}")

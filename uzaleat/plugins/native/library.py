@@ -5,16 +5,14 @@ import os
 import shutil
 import tempfile
 from collections.abc import Callable
-from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
+from uzaleat.backends.guard import guarded
 from uzaleat.errors import UzaleatError
 from uzaleat.plugins.native.abi import FUNCTIONS, ffi
 
-ffi.cdef("extern const char *uz_running; void uz_guard(void); void omp_set_num_threads(int);")
-_guard: Any = ffi.dlopen(str(files("uzaleat.plugins.native") / "libguard.so"))
-_guard.uz_guard()
+ffi.cdef("void omp_set_num_threads(int);")
 
 # Libraries are never unloaded, since threads that they started may still be in their code.
 _loaded: list[tuple[Path, Any]] = []
@@ -55,17 +53,7 @@ class Library:
         return _loaded[-1][1]
 
     def _guarded(self, function_name: str, function: Callable[..., Any]) -> Callable[..., Any]:
-        name = "".join(character if character.isprintable() else "?" for character in self.name)
-        blame = ffi.new("char[]", f"error: the plugin {name}, in {function_name}, ".encode())
-
-        def call(*arguments: object) -> Any:
-            _guard.uz_running = blame
-            try:
-                return function(*arguments)
-            finally:
-                _guard.uz_running = ffi.NULL
-
-        return call
+        return guarded(function, f"the plugin {self.name}", function_name)
 
     def use_threads(self, threads: int) -> None:
         """Reaches the OpenMP runtime, if the library links one."""

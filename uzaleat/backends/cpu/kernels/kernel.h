@@ -67,6 +67,7 @@ static inline void for_each(call *c, int64_t count, int64_t elements, range_body
 int64_t run_all(uz_pool *pool, const uz_instruction *instructions, int64_t count, int64_t turn, double *seconds);
 
 typedef void kernel(call *);
+kernel pack_op;
 kernel map_loop, repeat, take, put;
 kernel map, reduce, matmul, gather, scatter_add, normalize, normalize_grad, positions, rotate, attention,
     attention_grad, cached_attention, shift, kept_shift, wkv7, wkv7_grad, kept_wkv7, top_k, order_by_expert,

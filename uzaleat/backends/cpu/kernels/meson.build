@@ -9,6 +9,7 @@ sources = files(
   'loss.c',
   'matmul.c',
   'norms.c',
+  'pack.c',
   'pool.c',
   'recipe.c',
   'reduce.c',

@@ -29,6 +29,7 @@ typedef enum {
     UZ_EXPERT_MATMUL,
     UZ_EXPERT_CONTRACT,
     UZ_DROPOUT,
+    UZ_PACK_OP,
     UZ_CROSS_ENTROPY,
     UZ_CROSS_ENTROPY_GRAD,
     UZ_ADAMW
@@ -81,11 +82,22 @@ typedef struct {
     int64_t axis, start, capacity, factor;
 } uz_tensor;
 
+/* An op from a pack. It has a `kernel`, or else the plan pauses for `in_python`, which returns 0 if it failed. */
+typedef struct {
+    void (*kernel)(int64_t rows, const float *const *inputs, const int64_t *widths, const double *numbers, float *result);
+    int (*in_python)(int64_t rows);
+    const char **running, *blame; /* `*running` is `blame` while the kernel runs, so that a crash is laid there */
+    int32_t shared[UZ_MAX_OPERANDS];
+    int64_t widths[UZ_MAX_OPERANDS];
+    double numbers[UZ_MAX_OPERANDS];
+} uz_pack_op;
+
 typedef struct uz_instruction {
     uz_kernel kernel;
     int32_t accumulate, tensor_count;
     uz_tensor *tensors; /* the inputs, then the outputs */
     const uz_recipe *recipe;
+    const uz_pack_op *pack_op;
     int64_t ints[4]; /* fixed arguments, which each kernel names */
     double reals[6];
     const struct uz_instruction *body; /* what UZ_REPEAT repeats; it has no symbolic axis */
@@ -101,6 +113,6 @@ int uz_cpu_features(void);
 uz_pool *uz_pool_create(int threads);
 void uz_pool_destroy(uz_pool *pool);
 
-/* Returns -1, or the index of the instruction that met an id outside its table; nothing after that one has run.
-   If `seconds` is not NULL, each instruction's time is added to its entry. */
+/* Returns -1, or the index of the instruction that met an id outside its table, or whose `in_python` failed; nothing
+   after that one has run. If `seconds` is not NULL, each instruction's time is added to its entry. */
 int64_t uz_run(uz_pool *pool, uz_instruction *instructions, int64_t count, const int64_t *counts, double *seconds);

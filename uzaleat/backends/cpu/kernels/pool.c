@@ -113,6 +113,8 @@ static void announce(uz_pool *pool) {
 
 static void *serve(void *argument) {
     worker *self = argument;
+    char crash_stack[1 << 16]; /* where a handler can run when a pack's kernel has overflowed the rest */
+    sigaltstack(&(stack_t){.ss_sp = crash_stack, .ss_size = sizeof crash_stack}, NULL);
     set_float_mode(float_mode() | FLUSH_TO_ZERO);
     for (;;) {
         uint64_t seen = self->pool->generation;
@@ -158,8 +160,9 @@ void pool_leave(uz_pool *pool) {
 }
 
 static void start_workers(uz_pool *pool) {
-    sigset_t all, before; /* signals belong to the caller's threads */
+    sigset_t all, before; /* signals belong to the caller's threads, but for a crash, which no other can report */
     sigfillset(&all);
+    sigdelset(&all, SIGSEGV), sigdelset(&all, SIGBUS), sigdelset(&all, SIGFPE), sigdelset(&all, SIGILL);
     pthread_sigmask(SIG_SETMASK, &all, &before);
     for (; pool->started < pool->threads; pool->started++) {
         worker *next = &pool->workers[pool->started];

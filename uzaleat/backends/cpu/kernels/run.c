@@ -28,6 +28,7 @@ static kernel *const KERNELS[] = {
     [UZ_EXPERT_MATMUL] = expert_matmul,
     [UZ_EXPERT_CONTRACT] = expert_contract,
     [UZ_DROPOUT] = dropout,
+    [UZ_PACK_OP] = pack_op,
     [UZ_CROSS_ENTROPY] = cross_entropy,
     [UZ_CROSS_ENTROPY_GRAD] = cross_entropy_grad,
     [UZ_ADAMW] = adamw,

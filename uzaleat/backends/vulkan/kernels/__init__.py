@@ -3,7 +3,18 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from uzaleat.backends.vulkan.kernels import attention, experts, indexing, loops, matmul, recipes, rows, shift, wkv7
+from uzaleat.backends.vulkan.kernels import (
+    attention,
+    experts,
+    indexing,
+    loops,
+    matmul,
+    packs,
+    recipes,
+    rows,
+    shift,
+    wkv7,
+)
 from uzaleat.backends.vulkan.launch import Launch, Setting
 from uzaleat.graph.fusion import Map, MapReduce, MapSum
 from uzaleat.graph.loops.kernels import MapLoop, Put, Take
@@ -19,6 +30,7 @@ from uzaleat.graph.ops.sequence import Positions, Rotate
 from uzaleat.graph.ops.shift import KeptShift, Shift
 from uzaleat.graph.ops.updates import AdamW
 from uzaleat.graph.ops.wkv7 import KeptWkv7, Wkv7, Wkv7Grad
+from uzaleat.graph.packs.call import PackCall
 from uzaleat.graph.plan import Instruction
 from uzaleat.graph.tensor import Op
 
@@ -50,6 +62,7 @@ KERNELS: dict[type[Op], Callable[[Any, Instruction, Setting], Iterator[Launch]]]
     NormalizeGrad: rows.normalize_grad,
     Rotate: rows.rotate,
     Dropout: rows.dropout,
+    PackCall: packs.pack_op,
     CrossEntropy: rows.cross_entropy,
     CrossEntropyGrad: rows.cross_entropy_grad,
     AdamW: rows.adamw,

@@ -3,5 +3,5 @@ shared_module(
   'guard.c',
   name_suffix: 'so',
   install: true,
-  install_dir: python.get_install_dir() / 'uzaleat/plugins/native',
+  install_dir: python.get_install_dir() / 'uzaleat/backends/guard',
 )

@@ -32,7 +32,7 @@ static void blame(const char *what) {
     if (isatty(STDERR_FILENO)) say("\r\033[K\033[?25h"); /* wipes the progress bar, and shows the cursor that it hid */
     say(who);
     say(what);
-    say(". The last checkpoint is unharmed.\n");
+    say(". Any earlier checkpoint is unharmed.\n");
     _exit(1);
 }
 

@@ -1,0 +1,44 @@
+"""The C kernel of an op from a pack."""
+
+import functools
+import math
+import os
+from pathlib import Path
+from typing import Any
+
+import cffi
+import numpy as np
+
+from uzaleat.backends import guard
+from uzaleat.graph.packs.call import PackCall
+from uzaleat.graph.packs.discovery import file_beside
+from uzaleat.graph.tensor import Array
+
+
+@functools.cache
+def _library(path: Path, function: str) -> tuple[Any, Any]:
+    """It is never unloaded, since plans point into it."""
+    ffi = cffi.FFI()
+    ffi.cdef(f"void {function}(int64_t, const float *const *, const int64_t *, const double *, float *);")
+    return ffi, ffi.dlopen(str(path), os.RTLD_NOW | os.RTLD_LOCAL)
+
+
+class PackKernel:
+    def __init__(self, op: PackCall) -> None:
+        filename, _, name = str(op.definition.kernel).rpartition(":")
+        self._op, self._culprit = op, (str(op.entry), f"its C kernel {name}")
+        with op.entry.blamed("as its C kernel was loaded"):
+            path = file_beside(type(op.definition), filename)
+            self._ffi, library = guard.guarded(_library, str(op.entry), "its start-up code")(path, name)
+            self.function = getattr(library, name)
+        self.running, self.blame = guard.RUNNING, guard.blame(*self._culprit)
+
+    def __call__(self, *arrays: Array) -> Array:
+        """As `PackCall.reference`, on dense arrays and on the calling thread."""
+        op, ffi = self._op, self._ffi
+        rows = arrays[op.shared.index(False)].shape[:-1]
+        result = np.empty((*rows, op.width), np.float32)
+        *inputs, output = (ffi.from_buffer("float[]", array) for array in (*arrays, result))
+        widths = op.widths([array.shape for array in arrays])
+        guard.guarded(self.function, *self._culprit)(math.prod(rows), inputs, widths, op.numbers, output)
+        return result

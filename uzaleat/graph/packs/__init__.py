@@ -1,0 +1,1 @@
+"""Ops from packs: how one is declared, found, called and entered in a graph."""

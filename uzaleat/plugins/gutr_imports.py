@@ -1,0 +1,91 @@
+"""What a GUTR program imports: gathered once from its folder and the installed packs, and then served from memory."""
+
+import functools
+import weakref
+from collections.abc import Callable, Mapping
+from pathlib import Path, PurePath
+
+from uzaleat.engine import Workspace
+from uzaleat.errors import UzaleatError
+from uzaleat.graph import ForwardResult, Tensor
+from uzaleat.gutr import parse, read_source
+from uzaleat.gutr.imports import Declare, Finder, ForeignModel
+from uzaleat.gutr.source import Source, normalise
+from uzaleat.plugins.description import describe
+from uzaleat.plugins.discovery import find_model
+from uzaleat.plugins.hooks import Hooks
+from uzaleat.plugins.sizes import GUTR_NAMES, Sizes
+
+
+def gather_imports(text: str, filename: str, folder: Path) -> tuple[dict[str, str], dict[str, str]]:
+    """By their keys: the texts of GUTR files, and the PACK:NAME of other models. Nothing is run."""
+    texts: dict[str, str] = {}
+    models: dict[str, str] = {}
+    folders = {"": folder}
+
+    def find(key: str) -> Source | ForeignModel:
+        name, _, path = key.rpartition(":")
+        if path:
+            texts[key] = _read_within(folders[name], path)
+        elif not (model := find_model(name)).attribute.endswith(".gutr"):
+            models[key] = f"{model.pack}:{model.name}"
+        elif file := model.file(model.attribute):
+            texts[key], folders[name] = read_source(file), file.parent
+        else:
+            raise UzaleatError(f"the pack {model.pack} lacks the file {model.attribute}")
+        return stored_finder(filename, texts, models, _never_opened)(key)
+
+    if "import" in text:
+        parse(text, filename, find)
+    return texts, models
+
+
+def _never_opened(name: str) -> Hooks:
+    raise AssertionError(f"gathering imports runs no model, and so not {name}")
+
+
+def _read_within(folder: Path, path: str) -> str:
+    file = folder / path
+    try:
+        if not file.is_file():
+            raise UzaleatError(f"there is no file {file}")
+        if not file.resolve().is_relative_to(folder.resolve()):
+            raise UzaleatError(f"{file} is a link that leaves the program's folder")
+    except OSError as error:
+        raise UzaleatError(error.strerror) from None
+    return read_source(file)
+
+
+def stored_finder(
+    filename: str, texts: Mapping[str, str], models: Mapping[str, str], open_model: Callable[[str], Hooks]
+) -> Finder:
+    """It opens no file, whatever the program asks for."""
+
+    def find(key: str) -> Source | ForeignModel:
+        if key in models:
+            return lambda sizes, declare, workspace: _start(open_model(models[key]), sizes, declare, workspace)
+        if key not in texts:
+            raise UzaleatError("the model file does not hold it")
+        shown = key.removesuffix(":") if ":" in key else str(PurePath(filename).parent / key)
+        return Source(shown, normalise(texts[key]))
+
+    return find
+
+
+def _start(
+    hooks: Hooks, globals: Mapping[str, int], declare: Declare, workspace: Workspace
+) -> Callable[[Tensor], ForwardResult]:
+    if "model_forward" not in hooks:
+        raise UzaleatError(f"{hooks.name} has the five functions and no forward pass, so it cannot be imported")
+    sizes = Sizes(**{name: globals[GUTR_NAMES.get(name, name)] for name in vars(Sizes())})
+    hooks.call("model_attach", host=workspace)
+    for name, size in vars(sizes).items():
+        hooks.configure(name, size)
+    for name, default in describe(hooks).settings.items() if "model_set" in hooks else []:
+        if (value := declare(name, default)) != default:
+            hooks.configure(name, value)
+    hooks.call("model_seed", seed=workspace.seed)
+    hooks.call("model_init", **sizes.for_init())
+    forward = functools.partial(Hooks.forward, hooks)
+    weakref.finalize(forward, hooks.call, "model_cleanup")
+    return forward
