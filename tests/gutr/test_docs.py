@@ -5,9 +5,10 @@ import pytest
 
 from uzaleat.graph import FUNCTIONS, TOKENS
 from uzaleat.gutr import GutrError, limits, parse
+from uzaleat.gutr.defaults import RULES
 
 PAGE = (Path(__file__).parents[2] / "docs/gutr.md").read_text(encoding="utf-8")
-TRANSFORMER, *EXAMPLES, MISTAKE = re.findall(r"```gutr\n(.*?)```", PAGE, re.DOTALL)
+TRANSFORMER, *EXAMPLES, MIXTURE, OWN_RULE, MISTAKE = re.findall(r"```gutr\n(.*?)```", PAGE, re.DOTALL)
 
 
 def test_the_opening_transformer(run, tokens):
@@ -25,6 +26,23 @@ def test_an_example_prints_what_it_says(example, run):
     assert lines == re.findall(r"// prints: (.*)", example)
 
 
+def test_the_mixture_of_imports(train, here, weight_bits):
+    (here / "mixture.gutr").write_text(MIXTURE)
+    train(plugin="mixture.gutr", settings={"wide.dropout": 0.1})
+    assert {name.split(".")[1] for name in weight_bits()} == {"share", "wide", "small"}
+    assert "weights.small.head" in weight_bits()
+
+
+def test_the_learning_rule(train, here, heard):
+    (here / "signs.gutr").write_text(OWN_RULE)
+    train(plugin="signs.gutr", steps=20, monitor=heard)
+    assert heard.steps[-1].loss < heard.steps[0].loss - 0.5
+
+
+def test_every_default_is_listed():
+    assert [name for name in RULES if not re.search(rf"^\|[^|]*`{name}`", PAGE, re.MULTILINE)] == []
+
+
 def test_the_error_is_as_shown():
     with pytest.raises(GutrError) as caught:
         parse(MISTAKE, "model.gutr").run({}, {}, print)
@@ -37,5 +55,6 @@ def test_every_builtin_is_listed(run):
 
 
 def test_the_limits_are_as_stated():
-    names = ["SOURCE_CHARACTERS", "NESTING", "PARAMETERS", "CALL_DEPTH", "STEPS", "LENGTH", "READ_ELEMENTS"]
+    names = ["SOURCE_CHARACTERS", "IMPORTS", "NESTING", "PARAMETERS", "CALL_DEPTH", "STEPS", "LENGTH"]
+    names += ["READ_ELEMENTS", "HOST_ELEMENTS"]
     assert re.findall(r"\| ([\d,]+) \|", PAGE) == [f"{getattr(limits, name):,}" for name in names]
