@@ -131,10 +131,11 @@ class Trials:
             if "model_save" in other.hooks.own and other.engine and self._model.engine:  # as a model file does
                 for name, buffer in self._model.engine.weights().items():
                     other.engine.weights()[name].write(buffer.read())
-            load_files(other.hooks, list(files), files.__getitem__)
+            load_files(other.hooks, list(files), lambda name: [files[name].read_bytes()])
             if self._outputs(other) != self._outputs(self._model):
                 raise UzaleatError("after model_save and model_load, a new model gives other tokens or losses")
-            return f"a new model that loads its {sum(map(len, files.values())):,} bytes gives the same output"
+            size = sum(path.stat().st_size for path in files.values())
+            return f"a new model that loads its {size:,} bytes gives the same output"
 
     def seeding(self) -> str:
         if "model_seed" not in self._model.hooks:

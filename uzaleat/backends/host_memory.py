@@ -45,7 +45,7 @@ def zeroed_bytes(size: int) -> Array:
 
 class HostBuffer:
     def __init__(self, shape: tuple[int, ...], dtype: DType) -> None:
-        self.shape = shape
+        self.shape, self.dtype = shape, dtype
         self.bytes = zeroed_bytes(math.prod(shape) * ITEM_BYTES)
         self._values = self.bytes.view(dtype).reshape(shape)
 
@@ -54,6 +54,12 @@ class HostBuffer:
 
     def write(self, values: Array) -> None:
         self._values[...] = values
+
+    def read_part(self, start: int, count: int) -> Array:
+        return self._values.reshape(-1)[start : start + count]
+
+    def write_part(self, start: int, values: Array) -> None:
+        self.read_part(start, len(values))[:] = values
 
 
 class HostMemory:

@@ -1,6 +1,8 @@
 """The .uleat file: named tensors and a JSON header, in one safetensors file."""
 
+from uzaleat.checkpoint.buffers import content_of, load_tensors
+from uzaleat.checkpoint.container import Content
 from uzaleat.checkpoint.reading import Checkpoint, is_ours
 from uzaleat.checkpoint.writing import CheckpointWriter
 
-__all__ = ["Checkpoint", "CheckpointWriter", "is_ours"]
+__all__ = ["Checkpoint", "CheckpointWriter", "Content", "content_of", "is_ours", "load_tensors"]

@@ -1,11 +1,17 @@
-"""Opens a model file. Tensors are read one at a time, when they are asked for."""
+"""Opens a model file. Tensors are read a piece at a time, when they are asked for."""
 
 import json
+import os
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError, safe_open
+import numpy as np
 
+from uzaleat.checkpoint.container import CODES, LENGTH_BYTES, PIECE_BYTES, byte_count, parse_header
+from uzaleat.checkpoint.limits import MOST_AXES, MOST_HEADER_BYTES, MOST_TENSORS
 from uzaleat.errors import UzaleatError
 from uzaleat.graph.tensor import Array
 
@@ -32,21 +38,19 @@ def _unreadable(path: Path) -> UzaleatError:
 
 
 class Checkpoint:
+    """It keeps the file open, so its tensors stay the same when a run replaces the file."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
-        try:
+        with self._reading():
             if not path.is_file():
                 what = "is not a file" if path.exists() else "does not exist; train it first, or name another --model"
                 if path.name and (near := path.with_name(f"{path.name}.uleat")).is_file():
                     what = f"is not a model file; did you mean {near}?"
                 raise UzaleatError(f"{path} {what}")
-            path.open("rb").close()  # safetensors calls every file that it cannot open missing
-            self._file = safe_open(path, "numpy")
-        except SafetensorError as error:
-            raise _unreadable(path) from error
-        except OSError as error:
-            raise UzaleatError(f"cannot read {path}: {error.strerror or error}") from error
-        metadata = self._file.metadata() or {}
+            self._descriptor = os.open(path, os.O_RDONLY)
+            weakref.finalize(self, os.close, self._descriptor)
+            metadata = self._read_header()
         if VERSION_KEY not in metadata:
             raise UzaleatError(f"{path} is a safetensors file, but not a uzaLEAT model; name another --model")
         if metadata[VERSION_KEY] != str(FORMAT_VERSION):
@@ -59,14 +63,56 @@ class Checkpoint:
         except (KeyError, ValueError, RecursionError) as error:
             raise self.damaged("its header cannot be read") from error
 
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise UzaleatError(f"cannot read {self.path}: {error.strerror or error}") from error
+
+    def _read_header(self) -> dict[str, str]:
+        length = int.from_bytes(os.pread(self._descriptor, LENGTH_BYTES, 0), "little")
+        self._data_start = LENGTH_BYTES + length
+        data_bytes = os.fstat(self._descriptor).st_size - self._data_start
+        if data_bytes < 0 or (length > MOST_HEADER_BYTES and not is_ours(self.path)):
+            raise _unreadable(self.path)
+        if length > MOST_HEADER_BYTES:
+            raise UzaleatError(f"{self.path} has a header of {length:,} bytes, and the limit is {MOST_HEADER_BYTES:,}")
+        try:
+            metadata, self._entries = parse_header(os.pread(self._descriptor, length, LENGTH_BYTES), data_bytes)
+        except ValueError as error:
+            raise _unreadable(self.path) from error
+        if len(self._entries) > MOST_TENSORS:
+            raise UzaleatError(f"{self.path} has {len(self._entries):,} tensors, and the limit is {MOST_TENSORS:,}")
+        return metadata
+
     def damaged(self, reason: str) -> UzaleatError:
         return UzaleatError(f"{self.path} is damaged: {reason}")
 
+    def shape(self, name: str, dtype: str, expected: tuple[int, ...] | None = None) -> tuple[int, ...]:
+        """That of a tensor, which must be there, and be of this kind."""
+        if name not in self._entries:
+            raise self.damaged(f"it has no tensor {name!r}")
+        code, shape, start, stop = self._entries[name]
+        if code != CODES[dtype] or expected not in (None, shape):
+            wanted = CODES[dtype] + (f" {list(expected)}" if expected else "")
+            raise self.damaged(f"{name!r} is {code[:20]} {list(shape[:MOST_AXES])}, not {wanted}")
+        if len(shape) > MOST_AXES or stop - start != byte_count(dtype, shape):
+            raise self.damaged(f"the bytes of {name!r} do not make its shape")
+        return shape
+
+    def pieces(self, name: str, dtype: str, shape: tuple[int, ...] | None = None) -> Iterator[Array]:
+        """A tensor's values, flat and in order."""
+        self.shape(name, dtype, shape)
+        entry = self._entries[name]
+        for start in range(entry.start, entry.stop, PIECE_BYTES):
+            size = min(PIECE_BYTES, entry.stop - start)
+            with self._reading():
+                piece = os.pread(self._descriptor, size, self._data_start + start)
+            if len(piece) < size:
+                raise self.damaged("it was cut off while it was being read")
+            yield np.frombuffer(piece, dtype)
+
     def tensor(self, name: str, dtype: str, shape: tuple[int, ...] | None = None) -> Array:
-        try:
-            values: Array = self._file.get_tensor(name)
-        except (SafetensorError, TypeError) as error:
-            raise self.damaged(f"it has no readable tensor {name!r}") from error
-        if values.dtype != dtype or shape not in (None, values.shape):
-            raise self.damaged(f"{name!r} is {values.dtype} {list(values.shape)}, not {dtype} {list(shape or [])}")
-        return values
+        shape = self.shape(name, dtype, shape)
+        return np.concatenate([np.zeros(0, dtype), *self.pieces(name, dtype)]).reshape(shape)

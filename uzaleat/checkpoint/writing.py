@@ -9,9 +9,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Self
 
-from safetensors import SafetensorError
-from safetensors.numpy import save_file
-
+from uzaleat.checkpoint.container import Content, header_of, write_container
+from uzaleat.checkpoint.limits import MOST_HEADER_BYTES, MOST_TENSORS
 from uzaleat.checkpoint.reading import FACTS_KEY, FORMAT_VERSION, VERSION_KEY
 from uzaleat.errors import UzaleatError
 from uzaleat.graph.tensor import Array
@@ -87,17 +86,21 @@ class CheckpointWriter:
     def _saving(self) -> Iterator[None]:
         try:
             yield
-        except (OSError, SafetensorError) as error:
+        except OSError as error:
             kept = "; the earlier checkpoint is whole" if self.path.exists() else ""
-            raise UzaleatError(f"cannot save {self._shown}: {getattr(error, 'strerror', error)}{kept}") from error
+            raise UzaleatError(f"cannot save {self._shown}: {error.strerror or error}{kept}") from error
 
-    def write(self, facts: Mapping[str, Any], tensors: dict[str, Array]) -> None:
+    def write(self, facts: Mapping[str, Any], tensors: Mapping[str, Array | Content]) -> None:
+        contents = {name: t if isinstance(t, Content) else Content.of(t) for name, t in tensors.items()}
+        header = header_of({VERSION_KEY: str(FORMAT_VERSION), FACTS_KEY: json.dumps(facts)}, contents)
+        if len(header) > MOST_HEADER_BYTES or len(contents) > MOST_TENSORS:
+            raise UzaleatError(
+                f"cannot save {self._shown}: it would have {len(contents):,} tensors and a header of {len(header):,} "
+                f"bytes, and the limits are {MOST_TENSORS:,} and {MOST_HEADER_BYTES:,}"
+            )
         draft = self.drafts / "model"
-        with self._saving():
-            draft.touch()
-            mode = draft.stat().st_mode
-            save_file(tensors, draft, {VERSION_KEY: str(FORMAT_VERSION), FACTS_KEY: json.dumps(facts)})
-            draft.chmod(mode)  # safetensors makes its files private
+        with self._saving(), draft.open("wb") as file:
+            write_container(file, header, contents)
         self.install(draft)
 
     def install(self, draft: Path) -> None:

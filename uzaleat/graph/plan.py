@@ -125,12 +125,18 @@ class Buffer(Protocol):
     """A variable's memory on a device. It starts as zeros."""
 
     shape: tuple[int, ...]
+    dtype: DType
 
     def read(self) -> Array:
         """The values. They may be the memory itself, and then change with it."""
 
     def write(self, values: Array) -> None:
         """`values` are broadcast to the variable's shape."""
+
+    def read_part(self, start: int, count: int) -> Array:
+        """Some of the values, as if they lay in one row. They too may be the memory itself."""
+
+    def write_part(self, start: int, values: Array) -> None: ...
 
 
 class Program(Protocol):

@@ -4,7 +4,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
-from uzaleat.checkpoint import Checkpoint
+from uzaleat.checkpoint import Checkpoint, load_tensors
 from uzaleat.data import Source, Tokenizer
 from uzaleat.errors import UzaleatError
 from uzaleat.graph.plan import Backend
@@ -21,7 +21,7 @@ from uzaleat.training.placement import place
 from uzaleat.training.repeating import data_flags, model_flags
 from uzaleat.training.resuming import apply_changes, why_not_resume
 from uzaleat.training.run import Run
-from uzaleat.training.stored import StoredModel, load_tensors
+from uzaleat.training.stored import StoredModel
 
 
 @dataclass(frozen=True)

@@ -6,11 +6,10 @@ from dataclasses import asdict, dataclass, field
 
 import numpy as np
 
-from uzaleat.checkpoint import Checkpoint, CheckpointWriter
+from uzaleat.checkpoint import Checkpoint, CheckpointWriter, Content, content_of, load_tensors
 from uzaleat.data import Tokenizer
 from uzaleat.errors import OptionError, UzaleatError
-from uzaleat.graph.plan import Backend, Buffer
-from uzaleat.graph.tensor import Array
+from uzaleat.graph.plan import Backend
 from uzaleat.monitor import Monitor
 from uzaleat.options import LoadOptions, ModelOptions, Setting
 from uzaleat.plugins.live import LiveModel
@@ -81,7 +80,7 @@ class StoredModel:
         if model.engine:
             load_tensors(file, model.engine.weights())
         if self.plugin_files:
-            load_files(model.hooks, self.plugin_files, lambda name: file.tensor(f"plugin.{name}", "uint8"))
+            load_files(model.hooks, self.plugin_files, lambda name: file.pieces(f"plugin.{name}", "uint8"))
         elif self.plugin_files is not None:
             monitor.warning(f"{file.path} holds no weights, since model_save wrote none; the model starts afresh")
         self.source = source
@@ -90,7 +89,7 @@ class StoredModel:
     def write(self, writer: CheckpointWriter, model: LiveModel) -> bool:
         """Whether there were any weights to write."""
         tensors = self._engine_tensors(model)
-        tensors["tokenizer"] = np.frombuffer(json.dumps(self.tokenizer.to_dict()).encode(), np.uint8)
+        tensors["tokenizer"] = Content.of(np.frombuffer(json.dumps(self.tokenizer.to_dict()).encode(), np.uint8))
         saves_itself = "model_save" in model.hooks.own
         with contextlib.ExitStack() as stack:
             files = stack.enter_context(saved_files(model.hooks, writer.drafts)) if saves_itself else {}
@@ -104,24 +103,16 @@ class StoredModel:
                 "runs": [asdict(run) for run in self.runs],
                 "plugin_files": self.plugin_files,
             }
-            writer.write(facts, tensors | {f"plugin.{name}": content for name, content in files.items()})
+            writer.write(facts, tensors | {f"plugin.{name}": Content.of_file(path) for name, path in files.items()})
         return bool(model.engine or self.plugin_files)
 
-    def _engine_tensors(self, model: LiveModel) -> dict[str, Array]:
+    def _engine_tensors(self, model: LiveModel) -> dict[str, Content]:
         """A finished run is never resumed, so its optimiser state, two thirds of the file, is left out."""
         if not model.engine:
             return {}
         buffers = model.engine.weights() | ({} if self.runs[-1].finished else model.engine.optimizer_state())
-        tensors = {name: buffer.read() for name, buffer in buffers.items()}
-        if not all(np.isfinite(values.sum(dtype=np.float64)) for values in tensors.values()):
-            raise UzaleatError("the weights are no longer finite numbers, so they were not saved; use a lower --lr")
-        return tensors
+        return {name: content_of(buffer) for name, buffer in buffers.items()}
 
 
 def _title(source: PluginSource) -> str:
     return f"{source.pack} {source.version}" if source.pack else source.name
-
-
-def load_tensors(file: Checkpoint, buffers: dict[str, Buffer]) -> None:
-    for name, buffer in buffers.items():
-        buffer.write(file.tensor(name, "float32", buffer.shape))

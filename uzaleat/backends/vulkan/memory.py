@@ -137,17 +137,24 @@ class Memory:
 
 class VulkanBuffer:
     def __init__(self, memory: Memory, shape: tuple[int, ...], dtype: DType) -> None:
-        self.memory, self.shape, self._dtype = memory, shape, dtype
+        self.memory, self.shape, self.dtype = memory, shape, dtype
         self.region = memory.take(math.prod(shape) * ITEM_BYTES)
         memory.fill(self.region, 0)
 
     def read(self) -> Array:
-        return self.memory.read(self.region).view(self._dtype).reshape(self.shape)
+        return self.memory.read(self.region).view(self.dtype).reshape(self.shape)
 
     def write(self, values: Array) -> None:
-        values = np.asarray(values, self._dtype)
+        values = np.asarray(values, self.dtype)
         whole = np.broadcast_to(values, self.shape)
         if any(whole.strides):
             self.memory.write(self.region, whole)
         else:
             self.memory.fill(self.region, int(np.array(whole.flat[0]).view(np.uint32)))
+
+    def read_part(self, start: int, count: int) -> Array:
+        return self.memory.read(self.region.part(start * ITEM_BYTES, count * ITEM_BYTES)).view(self.dtype)
+
+    def write_part(self, start: int, values: Array) -> None:
+        part = self.region.part(start * ITEM_BYTES, len(values) * ITEM_BYTES)
+        self.memory.write(part, np.asarray(values, self.dtype))
