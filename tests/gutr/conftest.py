@@ -1,10 +1,9 @@
 import pytest
 
+from tests.gutr.suite import SIZES
 from uzaleat.graph import TOKENS
 from uzaleat.graph.ops.leaves import Input
 from uzaleat.gutr import parse
-
-SIZES = {"H": 8, "L": 2, "V": 16, "ctx_len": 4}
 
 
 @pytest.fixture

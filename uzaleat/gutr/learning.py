@@ -11,6 +11,7 @@ from uzaleat.graph import Tensor
 from uzaleat.graph.ops.leaves import Parameter
 from uzaleat.graph.ops.views import broadcast_to
 from uzaleat.graph.tensor import Array, nodes_behind
+from uzaleat.gutr import limits
 from uzaleat.gutr.diagnostics import quoted
 from uzaleat.gutr.tensors import Tensors
 from uzaleat.gutr.values import Record, Value, describe, expect
@@ -38,7 +39,10 @@ class Learning:
     def grad(self, loss: Value, params: Value) -> Value:
         self._tensors.require_call("grad")
         loss = expect(loss, Tensor, "the loss is a tensor")
-        grads: list[Value] = [*self._weights.gradients(loss, self._each(params))]
+        wanted = self._each(params)
+        nodes = nodes_behind(tensor.node for tensor in [loss, *wanted])
+        self._tensors.pay_to_walk(len(nodes) * limits.STEPS_PER_COPIED_NODE)
+        grads: list[Value] = [*self._weights.gradients(loss, wanted)]
         self._tensors.pay_for(grads)
         if isinstance(params, Record):
             return Record(dict(zip(params.fields, grads, strict=True)))

@@ -16,13 +16,15 @@ HOST_ELEMENTS = 2**26  # in a random tensor, or a matrix for `solve` or `svd`
 # Work that is much slower than a step, or that keeps memory, is charged as several.
 STEPS_PER_CALL = 5
 STEPS_PER_NODE = 40  # of the graph
+STEPS_PER_COPIED_NODE = 10  # `grad` copies the graph behind its loss
 STEPS_PER_PRINT = 500
 STEPS_PER_READ = 1_000
 STEPS_PER_IMPORT = 500
 STEPS_PER_FOREIGN_MODEL = 50_000
 ELEMENTS_PER_STEP = 40
 DEVICE_ELEMENTS_PER_STEP = 4_000  # that the backend computes, in the five functions
-ALGEBRA_PER_STEP = 500_000  # of the N^3 that `solve` and `svd` take
+ALGEBRA_PER_STEP = 500_000  # of the N^3 that `solve` takes
+SOLVES_PER_SVD = 20
 
 
 class Budget:

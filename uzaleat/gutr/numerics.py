@@ -33,6 +33,8 @@ class Numerics:
 
     def token_ids(self, ids: Value) -> Tensor:
         items = expect(ids, list, "`token_ids` needs a list")
+        if not items:
+            raise UzaleatError("`token_ids` needs at least one id, since no tensor is empty")
         self._budget.spend(len(items))
         for item in items:
             if not is_int(item) or not 0 <= item < 2**31:
@@ -53,7 +55,7 @@ class Numerics:
     def svd(self, a: Value) -> list[Value]:
         if not isinstance(a, Tensor) or len(a.shape) != 2:
             raise UzaleatError(f"`svd` needs a matrix, not {describe(a)}")
-        matrix = self._for_algebra(a)
+        matrix = self._for_algebra(a, limits.SOLVES_PER_SVD)
         self._count_fallback()
         return [self._real(part) for part in np.linalg.svd(matrix, full_matrices=False)]
 
@@ -95,10 +97,10 @@ class Numerics:
         limits.check_elements(fixed_size(FUNCTIONS["zeros"](lengths).shape))
         return lengths
 
-    def _for_algebra(self, tensor: Tensor) -> Array:
+    def _for_algebra(self, tensor: Tensor, solves: int = 1) -> Array:
         elements = fixed_size(tensor.shape)
         limits.check_elements(elements)
-        self._budget.spend(elements * math.isqrt(elements) // limits.ALGEBRA_PER_STEP)
+        self._budget.spend(solves * elements * math.isqrt(elements) // limits.ALGEBRA_PER_STEP)
         array = self._tensors.read(tensor).astype(np.float64)
         if not np.isfinite(array).all():
             raise UzaleatError(f"{describe(tensor)} here holds numbers that are not finite")

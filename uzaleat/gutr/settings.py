@@ -23,6 +23,7 @@ class Settings:
         self.in_force: dict[str, Setting] = {}
         self.prefix = ""
         self._overrides = dict(overrides)
+        self._given: dict[str, Setting] = {}  # by importers
         self._defaults: dict[str, Setting] = {}
 
     @property
@@ -36,7 +37,14 @@ class Settings:
         for name, value in given.items():
             if not isinstance(value, bool | int | float | str):
                 raise UzaleatError(f"the setting {quoted(name)} cannot be {describe(value)}")
-            self._overrides.setdefault(inner.prefix + name, value)
+            full_name = inner.prefix + name
+            if (earlier := self._given.get(full_name, self._defaults.get(full_name, value))) != value:
+                raise UzaleatError(
+                    f"the setting {quoted(full_name)} is already {describe(earlier)}. "
+                    "A file with no `forward` shares its importer's settings"
+                )
+            self._given[full_name] = value
+            self._overrides.setdefault(full_name, value)
         return inner
 
     def declare(self, name: str, default: Setting) -> Setting:

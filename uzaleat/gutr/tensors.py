@@ -109,6 +109,7 @@ class Tensors:
 
     def _values(self, tensor: Tensor) -> Array | None:
         """None if they are not known yet, or are too many to compute."""
+        tensor = self._weights.current(tensor)
         if isinstance(tensor.node.op, Constant):
             self._budget.spend(limits.STEPS_PER_NODE + tensor.node.op.array.size // limits.ELEMENTS_PER_STEP)
             return tensor.node.op.array
@@ -119,4 +120,4 @@ class Tensors:
             return None
         per_step = limits.DEVICE_ELEMENTS_PER_STEP if self.call else limits.ELEMENTS_PER_STEP
         self._budget.spend(limits.STEPS_PER_READ + len(nodes) * limits.STEPS_PER_NODE + elements // per_step)
-        return self._weights.read(tensor) if self.call else self._evaluator.read(tensor)
+        return self._weights.workspace.read(tensor) if self.call else self._evaluator.read(tensor)

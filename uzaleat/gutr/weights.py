@@ -4,6 +4,7 @@ Tensors are lazy, and yet an assignment must change only what is computed after 
 the weight stand for the assigned value, and the call ends with one plan that gives its result and stores them all.
 """
 
+import bisect
 import dataclasses
 from collections.abc import Callable, Sequence
 
@@ -87,8 +88,9 @@ class Weights:
                     )
         return self.workspace.gradients(loss, tensors)
 
-    def read(self, tensor: Tensor) -> Array:
-        return self.workspace.read(self._resolve([tensor])[0])
+    def current(self, tensor: Tensor) -> Tensor:
+        """With this call's assignments worked in, so that the workspace can read it."""
+        return self._resolve([tensor])[0]
 
     def finish(self, results: Sequence[Tensor]) -> list[Array]:
         """End a call: compute its results, and store what it assigned."""
@@ -110,7 +112,6 @@ class Weights:
         return [self._as_of(tensor, when) for tensor in tensors]
 
     def _as_of(self, tensor: Tensor, when: int) -> Tensor:
-        for assigned_at, value in reversed(self._assigned.get(name_of(tensor) or "", [])):
-            if assigned_at < when:
-                return value
-        return self._resolved.get(tensor, tensor)
+        history = self._assigned.get(name_of(tensor) or "", [])
+        earlier = bisect.bisect_left(history, when, key=lambda assignment: assignment[0])
+        return history[earlier - 1][1] if earlier else self._resolved.get(tensor, tensor)
