@@ -33,10 +33,10 @@ lint: $(VENV)/tested
 	MESONPY_EDITABLE_SKIP=$(abspath $(wildcard build/cp*)) $(BIN)/lint-imports --no-cache
 
 test: all lint
-	$(BIN)/pytest -q -m 'not full'
+	$(BIN)/pytest -q -n auto -m 'not full'
 
 test-full: all lint
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q -n auto
 
 bench: $(VENV)/tested
 	$(BIN)/python benchmarks/training.py

@@ -10,9 +10,23 @@ from pydoc_data.topics import topics
 import pytest
 from safetensors.numpy import load_file
 
-import uzaleat
+import uzaleat  # this rebuilds an editable install, once, before any worker starts
+from uzaleat.backends.cpu import usable_cores
 
+MOST_WORKERS = 8  # each one imports PyTorch
 TINY = {"hidden": 32, "layers": 1, "context": 32, "vocab": 300, "batch": 4, "threads": 1}
+
+
+def pytest_xdist_auto_num_workers():
+    return min(usable_cores(), MOST_WORKERS)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """One worker takes a whole file, or all that share a scratch environment, so no costly fixture is made twice."""
+    for item in items:
+        parameters = item.callspec.params if hasattr(item, "callspec") else {}
+        item.add_marker(pytest.mark.xdist_group(parameters.get("environment", item.nodeid.partition("::")[0])))
 
 
 @pytest.fixture(scope="session", autouse=True)
