@@ -15,12 +15,11 @@ def any_tokenizer(request, tokenizer):
 
 
 def stored(folder, records, tokenizer):
-    store.write_store(folder, records, tokenizer)
+    store.write_store(folder, records, tokenizer, batch_bytes=200, known_words=10)
     return Documents(store.TokenStore(folder, tokenizer), store.read_index(folder))
 
 
-def test_records_come_back_as_they_went_in(any_tokenizer, prose, tmp_path, monkeypatch):
-    monkeypatch.setattr(store, "BATCH_CHARS", 200)
+def test_records_come_back_as_they_went_in(any_tokenizer, prose, tmp_path):
     rng = random.Random(0)
 
     def text():

@@ -45,7 +45,7 @@ def build(tmp_path, numbers):
             for answer in records[-1][1::2]:
                 pairs.update(itertools.pairwise([WORDS + 1, *map(int, answer.content.split()), numbers.stop_ids[1]]))
         folder = tmp_path / str(next(folders))
-        store.write_store(folder, records, numbers)
+        store.write_store(folder, records, numbers, batch_bytes=200)
         return Documents(store.TokenStore(folder, numbers), store.read_index(folder)), pairs
 
     return build
@@ -81,8 +81,7 @@ def random_sizes(rng):
 
 @pytest.mark.parametrize("seed", range(25))
 def test_every_target_comes_once_in_rows_that_fit(build, monkeypatch, seed):
-    monkeypatch.setattr(store, "BATCH_CHARS", 200)
-    monkeypatch.setattr(store, "MOST_RESIDENT_BYTES", 100)
+    monkeypatch.setattr(store, "MOST_MAPPED_BYTES", 100 if seed % 5 else 1 << 20)
     rng = random.Random(seed)
     documents, pairs = build(random_sizes(rng))
     context, rows = rng.choice([1, 7, 16, 64]), rng.choice([1, 3, 8])

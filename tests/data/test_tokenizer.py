@@ -2,12 +2,15 @@ import json
 import random
 
 import jinja2
+import numpy as np
 import pytest
 import tokenizers
 
 from uzaleat.data import Message, Tokenizer
 from uzaleat.data.bpe import sample_text, train_tokenizer
 from uzaleat.data.cutting import cut_text
+from uzaleat.data.span_encoder import SpanEncoder
+from uzaleat.data.tokenizer import Span
 from uzaleat.errors import UzaleatError
 
 BITS = [*"ab '\n\t\r,.\"1_é日，。🙂\0\ufffd\u0301\u00a0\x1c", "  ", "\n\n", "'s", " the", "<|im_end|>", "<|endoftext|>"]
@@ -46,6 +49,21 @@ def test_any_text_round_trips_and_stays_text(tokenizer):
         assert tokenizer.byte_lengths[ids].sum() == len(text.encode())
     assert not tokenizer.byte_lengths[list(tokenizer.control_ids)].any()
     assert tokenizer.decode(tokenizer.encode("a\udc80")) == "a\ufffd"
+
+
+@pytest.mark.parametrize("most_words", [0, 40, 10_000])
+def test_remembered_words_give_the_ids_of_the_library(most_words):
+    spaces = [character for character in map(chr, range(0x3001)) if character.isspace()]
+    bits = [*BITS, *spaces, "\u180e", "\u200b", "\ufeff", "a" * 30]
+    texts = ["".join(random.Random(seed).choices(bits, k=60)) for seed in range(300)]
+    texts += [text.encode("ascii", "ignore").decode() for text in texts]
+    tokenizer = train_tokenizer(texts * 2, 20_000)  # nearly every word is one token, so a wrong cut shows
+    library = tokenizers.Tokenizer.from_str(tokenizer.to_dict()["tokenizer"])
+    library.encode_special_tokens = True
+    encoder = SpanEncoder(tokenizer, most_words)
+    for text in texts:
+        parts = encoder.encode([Span(text, True), Span([7, 256], False), Span("", True)])
+        assert [np.frombuffer(part, np.int32).tolist() for part in parts] == [library.encode(text).ids, [7, 256], []]
 
 
 def test_a_stream_holds_back_a_split_character(tokenizer):

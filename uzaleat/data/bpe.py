@@ -27,9 +27,14 @@ def check_vocab(vocab: int) -> None:
         )
 
 
+def sample_bytes(vocab: int) -> int:
+    """About 1 kB for each token to be learned, from 2 to 8 MB."""
+    return min(max(vocab << 10, 2 << 20), 8 << 20)
+
+
 def sample_text(records: Iterable[Record], vocab: int) -> list[str]:
-    """Short pieces drawn evenly from all the records: about 1 kB for each token to be learned, from 2 to 8 MB."""
-    room = min(max(vocab << 10, 2 << 20), 8 << 20)
+    """Short pieces drawn evenly from all the records, in a random order."""
+    room = sample_bytes(vocab)
     draw = random.Random(0).random
     kept: list[tuple[float, int, str]] = []  # a heap; the pieces that drew the highest numbers stay
     bar = 0.0
@@ -45,7 +50,22 @@ def sample_text(records: Iterable[Record], vocab: int) -> list[str]:
                 while room < 0:
                     bar, cost, _ = heapq.heappop(kept)
                     room += cost
-    return [piece for _, _, piece in kept]
+    return [piece for _, _, piece in sorted(kept, reverse=True)]
+
+
+def trim_sample(sample: list[str], most_word_bytes: int) -> int:
+    """Keeps the first pieces whose distinct words fit. Returns their bytes, or more than the most if some did not."""
+    seen: set[str] = set()
+    word_bytes = fitting = 0
+    for piece in sample:
+        new = set(piece.split()) - seen
+        word_bytes += len("".join(new).encode())
+        if word_bytes > most_word_bytes:
+            break
+        seen |= new
+        fitting += 1
+    del sample[fitting:]
+    return word_bytes
 
 
 def train_tokenizer(sample: list[str], vocab: int) -> Tokenizer:

@@ -34,17 +34,24 @@ def whole_text_backend(tokens: list[bytes]) -> Any:
     return backend
 
 
+def is_plain_byte_level(backend: Any) -> bool:
+    """Whether the text's bytes reach the model with nothing changed, added or picked out."""
+    return (
+        isinstance(backend.pre_tokenizer, tokenizers.pre_tokenizers.ByteLevel)
+        and not backend.pre_tokenizer.add_prefix_space
+        and backend.normalizer is None
+        and all(token.special for token in backend.get_added_tokens_decoder().values())
+    )
+
+
 def is_whole_text(backend: Any) -> bool:
     """Whether the merges alone decide the tokens, so that a token may span words."""
-    splitter = backend.pre_tokenizer
     return (
-        isinstance(splitter, tokenizers.pre_tokenizers.ByteLevel)
-        and not (splitter.use_regex or splitter.add_prefix_space)
-        and backend.normalizer is None
+        is_plain_byte_level(backend)
+        and not backend.pre_tokenizer.use_regex
         and isinstance(backend.model, tokenizers.models.BPE)
         and not (backend.model.continuing_subword_prefix or backend.model.end_of_word_suffix)
         and not backend.model.ignore_merges
-        and all(token.special for token in backend.get_added_tokens_decoder().values())
     )
 
 

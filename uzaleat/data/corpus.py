@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from uzaleat.data import cache
+from uzaleat.data.allowance import share_out
 from uzaleat.data.bpe import DEFAULT_VOCAB, check_vocab
 from uzaleat.data.documents import Documents
 from uzaleat.data.job import Job, Progress, run_in_child
@@ -22,6 +23,7 @@ class Corpus:
     documents: Documents
     report: Report
     fingerprint: str  # of the tokens, their loss mask and the documents' bounds
+    is_lean: bool  # its tokenizer was trained on less text than more memory would allow
 
 
 def prepare(
@@ -30,38 +32,48 @@ def prepare(
     tokenizer: Tokenizer | None,
     vocab: int | None = None,
     threads: int | None = None,
+    memory: int | None = None,
     progress: Progress | None = None,
 ) -> Corpus:
-    """Tokenizes the source. With no tokenizer, it first trains one of at most `vocab` tokens."""
+    """Tokenizes the source. With no tokenizer, it first trains one of at most `vocab` tokens.
+
+    `memory` is the bytes that the work may take, in a process of its own that has ended by the return.
+    """
     vocab = DEFAULT_VOCAB if vocab is None else vocab
+    if tokenizer is None:
+        check_vocab(vocab)
     files, ignored = source.find()
     stamps = _stamps(files)
     content = _content_hash(source, files)
-    trained = cache.entry_path("tokenizer", content, vocab)
-    if tokenizer is None:
-        check_vocab(vocab)
-    stored = tokenizer.to_dict() if tokenizer else cache.read_entry(trained)
+    allowance = share_out(memory, files, vocab, threads)
+    most = allowance.word_bytes
+    whole, trimmed = (cache.entry_path("tokenizer", content, vocab, size) for size in (None, most))
+    trained: Any = None if tokenizer else cache.read_entry(whole)
+    if not tokenizer and (not trained or trained["word_bytes"] > most):
+        trained = cache.read_entry(trimmed)
+    stored: Any = tokenizer.to_dict() if tokenizer else trained and trained["tokenizer"]
     entry = cache.entry_path("tokens", content, stored)
     try:
         facts = cache.read_entry(entry)
         if facts is None:
             with cache.draft_folder() as draft:
-                facts = run_in_child(Job(source, stored, vocab, draft), threads, progress)
+                facts = run_in_child(Job(source, stored, vocab, draft, allowance), progress)
                 if _stamps(source.find()[0]) != stamps:
                     raise UzaleatError("The data changed while it was being read. Try again once it is written.")
-                if stored is None:  # the tokens are filed under this tokenizer, where a resumed run will look
-                    stored = facts.pop("tokenizer")
+                if new := facts.pop("trained"):  # the tokens are filed under it, where a resumed run will look
+                    trained, stored = new, new["tokenizer"]
                     entry = cache.entry_path("tokens", content, stored)
-                    cache.publish(draft / "tokenizer", trained, stored)
+                    cache.publish(draft / "tokenizer", trimmed if new["word_bytes"] > most else whole, new)
                 cache.publish(draft / "tokens", entry, facts)
-            cache.evict(keep=[entry, trained])
+            cache.evict(keep=[entry, whole, trimmed])
         tokenizer = tokenizer or Tokenizer.from_dict(stored)
         documents = Documents(TokenStore(entry, tokenizer), read_index(entry))
     except OSError as error:
         raise cache.unusable(error) from error
     report = Report(_accounts(facts["files"], files), ignored)
     report.too_short = report.records - len(documents)
-    return Corpus(tokenizer, documents, report, facts["fingerprint"])
+    is_lean = bool(trained) and trained["word_bytes"] > most and most < share_out(None, files, vocab, 1).word_bytes
+    return Corpus(tokenizer, documents, report, facts["fingerprint"], is_lean)
 
 
 def _content_hash(source: Source, files: list[DataFile]) -> str:

@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from uzaleat.data.allowance import Allowance
 from uzaleat.data.source import Source
 from uzaleat.errors import UzaleatError
 
@@ -27,14 +28,15 @@ class Job:
     tokenizer: dict[str, Any] | None  # None: train one
     vocab: int
     draft: Path
+    allowance: Allowance
 
 
-def run_in_child(job: Job, threads: int | None, progress: Progress | None) -> dict[str, Any]:
+def run_in_child(job: Job, progress: Progress | None) -> dict[str, Any]:
     """Sends the job to the worker's input, and follows the events on its output, a JSON line each, to the result."""
     environment = os.environ | {
         "PYTHONPATH": os.pathsep.join(str(Path(folder).absolute()) for folder in sys.path),
         "TOKENIZERS_PARALLELISM": "true",
-        "RAYON_NUM_THREADS": str(threads or 0),  # 0: every core that the process may use
+        "RAYON_NUM_THREADS": str(job.allowance.threads),
         "OPENBLAS_NUM_THREADS": "1",
     }
     command = [sys.executable, "-P", "-m", "uzaleat.data.worker"]

@@ -7,6 +7,8 @@ import bisect
 import hashlib
 import itertools
 import mmap
+import os
+import weakref
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -15,6 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from uzaleat.data.records import ROLES, Record
+from uzaleat.data.span_encoder import ID_BYTES, SpanEncoder
 from uzaleat.data.tokenizer import PIECE_CHARS, Span, Tokenizer
 from uzaleat.errors import UzaleatError
 
@@ -24,17 +27,16 @@ DOCUMENT = np.dtype([("start", "<i8"), ("length", "<i4"), ("scored", "<i4"), ("d
 MARK = np.dtype([("place", "<i8"), ("role", "i1")])
 NO_ROLE = -1
 
-BATCH_CHARS = 1 << 19
-MOST_RESIDENT_BYTES = 1 << 24
+MOST_MAPPED_BYTES = 1 << 22
 
 Index = NDArray[np.void]  # of DOCUMENT
 
 
 class TokenStore:
     def __init__(self, folder: Path, tokenizer: Tokenizer) -> None:
-        with (folder / "tokens").open("rb") as file:
-            self._map = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        self._tokens = np.frombuffer(self._map, _token_type(tokenizer))
+        self._file = os.open(folder / "tokens", os.O_RDONLY)
+        weakref.finalize(self, os.close, self._file)
+        self._tokens = np.frombuffer(mmap.mmap(self._file, 0, access=mmap.ACCESS_READ), _token_type(tokenizer))
         marks = folder / "marks"
         self._marks = np.memmap(marks, MARK, "r") if marks.stat().st_size else np.empty(0, MARK)
 
@@ -46,10 +48,14 @@ class TokenStore:
 
     def read(self, places: NDArray[np.int64]) -> NDArray[np.int32]:
         """The tokens at those places, as stored."""
-        tokens = self._tokens.take(places).astype(np.int32)
-        if len(self._map) > MOST_RESIDENT_BYTES:  # else every page ever touched counts in the process's memory
-            self._map.madvise(mmap.MADV_DONTNEED)
-        return tokens
+        if self._tokens.nbytes <= MOST_MAPPED_BYTES or not places.size:
+            return self._tokens.take(places).astype(np.int32)
+        # One touch of a mapping can make 2 MB of it resident, so a large store's runs of tokens are copied out.
+        flat, width = places.ravel(), self._tokens.itemsize
+        firsts = np.flatnonzero(np.diff(flat, prepend=-2) != 1)
+        runs = zip(np.diff(firsts, append=len(flat)).tolist(), flat[firsts].tolist(), strict=True)
+        data = b"".join([os.pread(self._file, count * width, start * width) for count, start in runs])
+        return np.frombuffer(data, self._tokens.dtype).astype(np.int32).reshape(places.shape)
 
 
 def token_ids(stored: NDArray[np.int32]) -> NDArray[np.int32]:
@@ -60,12 +66,19 @@ def read_index(folder: Path) -> Index:
     return np.asarray(np.memmap(folder / "index", DOCUMENT, "r"))
 
 
-def write_store(folder: Path, records: Iterable[Record], tokenizer: Tokenizer) -> str:
+def write_store(
+    folder: Path,
+    records: Iterable[Record],
+    tokenizer: Tokenizer,
+    batch_bytes: int = 1 << 18,
+    known_words: int = 1 << 16,
+) -> str:
     """Tokenizes the records into the folder. Returns a fingerprint of the tokens and the documents' bounds.
 
     A record with no target, such as a bare text of one token, is left out of the index.
     """
     folder.mkdir()
+    encoder = SpanEncoder(tokenizer, known_words)
     token_hash, index_hash = hashlib.sha256(), hashlib.sha256()
     start = size = scored = 0  # of the document in hand, which may span batches
     in_message = False
@@ -74,22 +87,23 @@ def write_store(folder: Path, records: Iterable[Record], tokenizer: Tokenizer) -
         (folder / "index").open("wb") as index_file,
         (folder / "marks").open("wb") as mark_file,
     ):
-        for spans, endings in _batches(records, tokenizer):
-            parts = tokenizer.encode_spans(spans)
+        for spans, endings in _batches(records, tokenizer, batch_bytes):
+            parts = encoder.encode(spans)
+            counts = [len(part) // ID_BYTES for part in parts]
             documents, marks = [], []
-            for number, (span, part) in enumerate(zip(spans, parts, strict=True)):
+            for number, (span, count) in enumerate(zip(spans, counts, strict=True)):
                 if span.role or (in_message and not isinstance(span.content, str)):
                     marks.append((start + size, ROLES.index(span.role) if span.role else NO_ROLE))
                     in_message = bool(span.role)
-                scored += span.scored * max(len(part) - (size == 0), 0)
-                size += len(part)
+                scored += span.scored * max(count - (size == 0), 0)
+                size += count
                 if number in endings:
                     if scored:
                         documents.append((start, size - 1, scored, endings[number]))
                     start, size, scored = start + size, 0, 0
             mark_file.write(np.array(marks, MARK).tobytes())
-            ids = np.fromiter(itertools.chain.from_iterable(parts), _token_type(tokenizer))
-            mask = np.repeat([span.scored for span in spans], [len(part) for part in parts])
+            ids = np.frombuffer(b"".join(parts), np.int32).astype(_token_type(tokenizer))
+            mask = np.repeat([span.scored for span in spans], counts)
             for file, digest, array in (
                 (token_file, token_hash, np.where(mask, ids, ~ids)),
                 (index_file, index_hash, np.array(documents, DOCUMENT)),
@@ -101,18 +115,21 @@ def write_store(folder: Path, records: Iterable[Record], tokenizer: Tokenizer) -
     return hashlib.sha256(token_hash.digest() + index_hash.digest()).hexdigest()[:32]
 
 
-def _batches(records: Iterable[Record], tokenizer: Tokenizer) -> Iterator[tuple[list[Span], dict[int, bool]]]:
+def _batches(
+    records: Iterable[Record], tokenizer: Tokenizer, most_bytes: int
+) -> Iterator[tuple[list[Span], dict[int, bool]]]:
     """Spans to encode together; and for each one that ends a document, by its number, whether that is a dialogue."""
     spans: list[Span] = []
     endings: dict[int, bool] = {}
-    chars = 0
+    size = 0
     for record in records:
         for span in _spans(record, tokenizer):
-            if chars > BATCH_CHARS:
+            if size > most_bytes:
                 yield spans, endings
-                spans, endings, chars = [], {}, 0
+                spans, endings, size = [], {}, 0
             spans.append(span)
-            chars += len(span.content) + 16  # however short, a span takes memory
+            is_wide = isinstance(span.content, str) and not span.content.isascii()
+            size += len(span.content) * (3 if is_wide else 1) + 4  # however short, a span takes memory
         endings[len(spans) - 1] = not isinstance(record, str)
     yield spans, endings
 

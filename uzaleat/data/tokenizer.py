@@ -12,7 +12,7 @@ import numpy as np
 import tokenizers
 from numpy.typing import NDArray
 
-from uzaleat.data.byte_level import Seams, is_whole_text, whole_text_backend
+from uzaleat.data.byte_level import Seams, is_plain_byte_level, is_whole_text, whole_text_backend
 from uzaleat.data.cutting import cut_text
 from uzaleat.data.merge_lines import COUNT_LINE, read_tokens
 from uzaleat.data.records import ROLES, Message, well_formed
@@ -169,11 +169,19 @@ class Tokenizer:
         pieces = self._seams.cut(text, PIECE_CHARS, len(text)) if len(text) > PIECE_CHARS and self._seams else [text]
         return [i for piece in pieces for i in self._backend.encode(piece, add_special_tokens=False).ids]
 
-    def encode_spans(self, spans: Sequence[Span]) -> list[list[int]]:
-        """The ids of each span, on all cores."""
-        texts = [span.content for span in spans if isinstance(span.content, str)]
-        encoded = iter(self._backend.encode_batch_fast(texts, add_special_tokens=False))
-        return [next(encoded).ids if isinstance(span.content, str) else span.content for span in spans]
+    def encode_many(self, texts: list[str]) -> Iterator[list[int]]:
+        """The ids of each text, on all cores."""
+        return (encoded.ids for encoded in self._backend.encode_batch_fast(texts, add_special_tokens=False))
+
+    @property
+    def splits_as_gpt2(self) -> bool:
+        """Whether a word's ids depend on that word alone, with GPT-2's idea of a word."""
+        return is_plain_byte_level(self._backend) and bool(self._backend.pre_tokenizer.use_regex)
+
+    def forget_words(self) -> None:
+        """Turns off the library's cache of words, which in text without spaces takes tens of megabytes a thread."""
+        if isinstance(self._backend.model, tokenizers.models.BPE):
+            self._backend.model._resize_cache(0)
 
     def decode(self, ids: Iterable[int]) -> str:
         text: str = self._backend.decode(list(map(int, ids)), skip_special_tokens=True)

@@ -1,5 +1,6 @@
 """The child process: trains the tokenizer if need be, and writes the tokens into the job's draft folder."""
 
+import ctypes
 import json
 import os
 import pickle
@@ -12,7 +13,7 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
 
-from uzaleat.data.bpe import sample_text, train_tokenizer
+from uzaleat.data.bpe import sample_text, train_tokenizer, trim_sample
 from uzaleat.data.cache import unusable
 from uzaleat.data.job import Job
 from uzaleat.data.reading import Reading
@@ -40,18 +41,24 @@ def main() -> None:
 
 
 def _work(job: Job) -> dict[str, Any]:
-    result: dict[str, Any] = {}
-    if job.tokenizer:
-        tokenizer = Tokenizer.from_dict(job.tokenizer)
-    else:
-        sample = sample_text(_followed(Reading(job.source, Report()), "reading"), job.vocab)
-        _send("progress", "training the tokenizer", 0.0)
-        tokenizer = train_tokenizer(sample, job.vocab)
-        result["tokenizer"] = tokenizer.to_dict()
-        _send("progress", "training the tokenizer", 1.0)
-    report = Report()
-    fingerprint = write_store(job.draft / "tokens", _followed(Reading(job.source, report), "tokenizing"), tokenizer)
-    return result | {"fingerprint": fingerprint, "files": list(map(asdict, report.files))}
+    trained = {} if job.tokenizer else _train(job)
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # glibc keeps what the trainer's threads freed
+        trim(0)
+    tokenizer = Tokenizer.from_dict(job.tokenizer or trained["tokenizer"])
+    tokenizer.forget_words()
+    report, allowance = Report(), job.allowance
+    records = _followed(Reading(job.source, report), "tokenizing")
+    fingerprint = write_store(job.draft / "tokens", records, tokenizer, allowance.batch_bytes, allowance.known_words)
+    return {"trained": trained, "fingerprint": fingerprint, "files": list(map(asdict, report.files))}
+
+
+def _train(job: Job) -> dict[str, Any]:
+    sample = sample_text(_followed(Reading(job.source, Report()), "reading"), job.vocab)
+    word_bytes = trim_sample(sample, job.allowance.word_bytes)
+    _send("progress", "training the tokenizer", 0.0)
+    tokenizer = train_tokenizer(sample, job.vocab)
+    _send("progress", "training the tokenizer", 1.0)
+    return {"tokenizer": tokenizer.to_dict(), "word_bytes": word_bytes}
 
 
 def _followed(reading: Reading, stage: str) -> Iterator[Record]:

@@ -30,9 +30,18 @@ def source_of(data: Paths, options: DataOptions) -> Source:
 
 
 def tokenize(
-    source: Source, tokenizer: Tokenizer | None, vocab: int | None, threads: int | None, monitor: Monitor
+    source: Source,
+    tokenizer: Tokenizer | None,
+    vocab: int | None,
+    threads: int | None,
+    monitor: Monitor,
+    memory: int | None = None,
 ) -> Corpus:
-    corpus = prepare(source, tokenizer=tokenizer, vocab=vocab, threads=threads, progress=monitor.preparing)
+    corpus = prepare(
+        source, tokenizer=tokenizer, vocab=vocab, threads=threads, memory=memory, progress=monitor.preparing
+    )
+    if corpus.is_lean:
+        monitor.note("To fit the memory, the tokenizer learned from a smaller sample of the data.")
     for note in corpus.report.notes():
         monitor.warning(note)
     return corpus
@@ -76,18 +85,29 @@ def _holdout_of(source: Source, options: TrainOptions, monitor: Monitor) -> Sour
 
 
 def load_training_data(
-    source: Source, options: TrainOptions, stored: Tokenizer | None, vocab: int, validates: bool, monitor: Monitor
+    source: Source,
+    options: TrainOptions,
+    stored: Tokenizer | None,
+    vocab: int,
+    validates: bool,
+    monitor: Monitor,
+    *,
+    memory: int | None = None,
+    writes: bool = True,
 ) -> TrainingData:
-    """With no tokenizer stored or given, one of `vocab` tokens is trained. `validates` asks for held-out data."""
+    """With no tokenizer stored or given, one of `vocab` tokens is trained. `validates` asks for held-out data.
+
+    `memory` is the bytes that preparing may add to the command's. Without `writes`, only the cache is written.
+    """
     holdout = _holdout_of(source, options, monitor)
     source = _without(source, holdout) if holdout else source
-    corpus = tokenize(source, stored or _given_tokenizer(options), vocab, options.threads, monitor)
+    corpus = tokenize(source, stored or _given_tokenizer(options), vocab, options.threads, monitor, memory)
     tokenizer, documents = corpus.tokenizer, corpus.documents
-    if options.tokenizer is not None and not Path(options.tokenizer).exists():
+    if writes and options.tokenizer is not None and not Path(options.tokenizer).exists():
         tokenizer.save(options.tokenizer)
         monitor.note(f"Wrote the tokenizer to {options.tokenizer}.")
     if holdout and validates:
-        held = tokenize(holdout, tokenizer, None, options.threads, monitor)
+        held = tokenize(holdout, tokenizer, None, options.threads, monitor, memory)
         fingerprint = f"{corpus.fingerprint} whole"
         return TrainingData(tokenizer, documents, held.documents, fingerprint, holdout, held.fingerprint)
     return TrainingData(tokenizer, *documents.split(HELD_SHARE if validates else 0, HELD_TOKENS), corpus.fingerprint)

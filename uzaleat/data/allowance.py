@@ -1,0 +1,39 @@
+"""Shares out the memory that preparing data may take. The costs are measured, on text in which no word comes twice."""
+
+import math
+import os
+from dataclasses import dataclass
+
+from uzaleat.data.bpe import sample_bytes
+from uzaleat.data.source import DataFile
+
+MOST_MEMORY = 400 << 20  # more would gain little, so any machine with this much free trains the same tokenizer
+WORKER_BYTES = 40 << 20  # Python, NumPy and the tokenizers library
+ARROW_BYTES = 72 << 20
+TRAINER_BYTES = 6 << 20
+THREAD_BYTES = 2 << 20
+COST_OF_SAMPLE_BYTE, COST_OF_WORD_BYTE, COST_OF_BATCH_BYTE, COST_OF_KNOWN_WORD = 3, 140, 200, 250
+
+
+@dataclass(frozen=True)
+class Allowance:
+    word_bytes: int  # of the distinct words that BPE is trained on; only this one can change the result
+    batch_bytes: int  # of text tokenized at a time
+    known_words: int  # whose ids are remembered
+    threads: int
+
+
+def share_out(memory: int | None, files: list[DataFile], vocab: int, threads: int | None) -> Allowance:
+    """The least that will work, if `memory` is less than that."""
+    uses_arrow = any(file.format == "parquet" or file.path.suffix.lower() == ".zst" for file in files)
+    usable = MOST_MEMORY if memory is None else min(memory, MOST_MEMORY)
+    spare = usable - WORKER_BYTES - uses_arrow * ARROW_BYTES
+    word_bytes = (spare - TRAINER_BYTES - COST_OF_SAMPLE_BYTE * sample_bytes(vocab)) // COST_OF_WORD_BYTE
+    # In coarse steps, so that a little more or less free memory seldom gives another tokenizer.
+    half_doublings = int(2 * math.log2(max(word_bytes, 1 << 16)))
+    return Allowance(
+        word_bytes=int(2 ** (half_doublings / 2)),
+        batch_bytes=min(max(spare // 4 // COST_OF_BATCH_BYTE, 1 << 13), 1 << 18),
+        known_words=max(spare // 4 // COST_OF_KNOWN_WORD, 1 << 12),
+        threads=max(min(threads or len(os.sched_getaffinity(0)), spare // 4 // THREAD_BYTES), 1),
+    )
