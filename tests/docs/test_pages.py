@@ -35,4 +35,4 @@ def test_python_examples_run(tmp_path, monkeypatch, capsys):
     for example in re.findall(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text("utf-8"), re.S):
         exec(example, {})
         assert capsys.readouterr().out
-    assert sorted(path.name for path in tmp_path.glob("*.uleat")) == ["followed.uleat", "notes.uleat"]
+    assert {path.name for path in tmp_path.glob("*.uleat")} >= {"followed.uleat", "notes.uleat"}

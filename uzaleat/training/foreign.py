@@ -3,12 +3,15 @@
 import contextlib
 import os
 import shutil
+import tempfile
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
-from uzaleat.checkpoint import CheckpointWriter, is_ours
+from uzaleat.checkpoint import CheckpointWriter, Content, is_ours
+from uzaleat.checkpoint.limits import MOST_TOKENIZER_BYTES
 from uzaleat.data import Tokenizer
 from uzaleat.errors import UzaleatError
 from uzaleat.graph.plan import Backend
@@ -21,22 +24,23 @@ from uzaleat.training.sizing import fixed_sizes
 from uzaleat.training.stored import StoredModel
 
 USUAL_TOKENIZER = Path("tokenizer.bin")
-MOST_TOKENIZER_BYTES = 2**28
 
 
 @dataclass
 class ForeignModel(StoredModel):
     """It stays in its plugin's format, so it keeps no history and no place in the data."""
 
-    def write(self, writer: CheckpointWriter, model: LiveModel) -> bool:
-        draft = writer.drafts / writer.path.name
-        model.hooks.call("model_save", path=str(draft))
-        if not draft.is_file() or not draft.stat().st_size:
-            return False
-        for other in writer.drafts.iterdir():
-            if other != draft:
-                other.replace(writer.path.with_name(other.name))
-        writer.install(draft)
+    def write(self, writer: CheckpointWriter, model: LiveModel, others: Mapping[str, Content]) -> bool:
+        with writer.saving(), tempfile.TemporaryDirectory(dir=writer.drafts) as folder:
+            draft = Path(folder, writer.path.name)
+            model.hooks.call("model_save", path=str(draft))
+            writer.require_room()
+            if not draft.is_file() or not draft.stat().st_size:
+                return False
+            for other in draft.parent.iterdir():
+                if other != draft:
+                    other.replace(writer.path.with_name(other.name))
+            writer.install(draft)
         return True
 
 

@@ -2,15 +2,16 @@
 
 import math
 import time
-from collections.abc import Callable
 
 import numpy as np
 
 from uzaleat.batch import Batch
+from uzaleat.checkpoint import CheckpointWriter
 from uzaleat.data import TrainingBatches
 from uzaleat.errors import Interrupted, UzaleatError
 from uzaleat.monitor import Monitor
 from uzaleat.options import TrainOptions, seconds_of
+from uzaleat.training.best import BestWeights
 from uzaleat.training.gpu_advice import GpuWatch
 from uzaleat.training.interrupts import DeferredSignals
 from uzaleat.training.reporting import Reporter
@@ -23,10 +24,10 @@ STOPPING = "Saving at the end of this step. Ctrl-C again leaves at once."
 
 class Loop:
     def __init__(
-        self, prepared: Prepared, options: TrainOptions, monitor: Monitor, save: Callable[[], None], began: float
+        self, prepared: Prepared, options: TrainOptions, monitor: Monitor, writer: CheckpointWriter, began: float
     ) -> None:
         self._model, self._run = prepared.model, prepared.stored.runs[-1]
-        self._options, self._monitor, self._save = options, monitor, save
+        self._stored, self._options, self._monitor, self._writer = prepared.stored, options, monitor, writer
         model, recipe = self._model, self._run.recipe
         self._batches = TrainingBatches(
             prepared.data.train,
@@ -37,13 +38,16 @@ class Loop:
             self._run.position,
             pack=model.takes_batches,
         )
-        self._reporter = Reporter(prepared, options, monitor)
+        self._best = BestWeights(prepared.stored, model, writer, monitor)
+        self._reporter = Reporter(prepared, options, monitor, self._best.consider)
         self._gpu_watch = GpuWatch(model, options.threads, monitor)
         self._clock = began
         self._last_batch: Batch | None = None
 
     def train(self) -> None:
         run, save_every = self._run, seconds_of(self._options.save_every, "save_every")
+        if not run.step and len(self._stored.runs) > 1:  # the weights that it starts from may stay the best
+            self._reporter.judge()
         run.setup_seconds += self._tick()
         saved_at, done = run.seconds, self._done()
         with DeferredSignals(lambda: self._monitor.note(STOPPING)) as signals:
@@ -55,9 +59,11 @@ class Loop:
                     self._checkpoint()
                     saved_at = run.seconds
             if done >= 1:
-                self._reporter.validate(math.inf)
                 run.finished = True
+                self._reporter.validate(math.inf)
             self._checkpoint()
+            if run.finished:
+                self._best.conclude()
         if signals.received and not run.finished:
             raise Interrupted(signals.received, saved=True)
 
@@ -113,4 +119,5 @@ class Loop:
         if engine := self._model.engine:
             self._run.updates, self._run.loss_scale = engine.step, engine.loss_scale
         self._run.thin_history()
-        self._save()
+        if not self._stored.write(self._writer, self._model, self._best.carried()):
+            self._monitor.warning(f"model_save of {self._model.source.name} wrote nothing, so no weights are saved")

@@ -1,6 +1,7 @@
 """What a run shows and records as it goes: its loss, validations and samples."""
 
 import time
+from collections.abc import Callable
 
 from uzaleat.generation import Completion
 from uzaleat.monitor import Monitor, Progress
@@ -17,9 +18,12 @@ MOST_VALIDATION_SHARE = 0.05  # of the time
 
 
 class Reporter:
-    def __init__(self, prepared: Prepared, options: TrainOptions, monitor: Monitor) -> None:
+    def __init__(
+        self, prepared: Prepared, options: TrainOptions, monitor: Monitor, consider: Callable[[float], None]
+    ) -> None:
+        """`consider` is given each validation loss, always on the same tokens."""
         self._model, self._data, self._run = prepared.model, prepared.data, prepared.stored.runs[-1]
-        self._options, self._monitor = options, monitor
+        self._options, self._monitor, self._consider = options, monitor, consider
         self.held_out = self._data.held_out if "model_score" in self._model.hooks else None
         self._sample_every = options.sample_every
         if options.sample_every is None and self._model.declares_nothing:
@@ -54,7 +58,16 @@ class Reporter:
             self._run.validations.append(
                 {"step": self._run.step, "loss": result.loss, "bits_per_byte": result.bits_per_byte}
             )
+            if most_tokens <= HELD_TOKENS or result.tokens <= HELD_TOKENS:
+                self._consider(result.loss)
+            else:
+                self.judge()
             self._validation_seconds += time.monotonic() - began
+
+    def judge(self) -> None:
+        """A validation that is not recorded."""
+        if self.held_out:
+            self._consider(evaluate(self._model, self._data.tokenizer, self.held_out, HELD_TOKENS).loss)
 
     def _sample(self) -> None:
         tokenizer, prompt = self._data.tokenizer, (self._data.held_out or self._data.train).sample_prompt()

@@ -68,11 +68,6 @@ class Run:
     validations: list[dict[str, float]] = field(default_factory=list)
     samples: list[dict[str, Any]] = field(default_factory=list)
 
-    @classmethod
-    def from_dict(cls, stored: dict[str, Any]) -> "Run":
-        recipe = Recipe(**{**stored["recipe"], "length": Length(**stored["recipe"]["length"])})
-        return cls(**{**stored, "recipe": recipe})
-
     @property
     def tokens_per_s(self) -> float:
         return self.tokens / self.step_seconds if self.step_seconds else 0.0

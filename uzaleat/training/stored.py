@@ -2,21 +2,28 @@
 
 import contextlib
 import json
+import math
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
+from pathlib import Path
 
 import numpy as np
 
 from uzaleat.checkpoint import Checkpoint, CheckpointWriter, Content, content_of, load_tensors
+from uzaleat.checkpoint.limits import MOST_TOKENIZER_BYTES
 from uzaleat.data import Tokenizer
-from uzaleat.errors import OptionError, UzaleatError
+from uzaleat.errors import UzaleatError
 from uzaleat.graph.plan import Backend
 from uzaleat.monitor import Monitor
-from uzaleat.options import LoadOptions, ModelOptions, Setting
+from uzaleat.options import LoadOptions, Setting
 from uzaleat.plugins.live import LiveModel
 from uzaleat.plugins.saved_state import load_files, saved_files
 from uzaleat.plugins.sizes import Sizes
 from uzaleat.plugins.source import PluginSource
+from uzaleat.training.facts import Best, Facts
 from uzaleat.training.run import Run
+
+PROBE_TEXT = "A cat, \u043a\u043e\u0442\n\t\U0010fffd 1"
 
 
 @dataclass
@@ -31,6 +38,7 @@ class StoredModel:
     knows_turns: bool = False  # it has learned from dialogues
     runs: list[Run] = field(default_factory=list)  # the last is the current one
     plugin_files: list[str] | None = None  # what a plugin with its own model_save wrote
+    best: Best | None = None
 
     @property
     def step(self) -> int:
@@ -38,25 +46,17 @@ class StoredModel:
 
     @classmethod
     def read(cls, file: Checkpoint) -> "StoredModel":
-        facts = file.facts
         try:
-            sizes = Sizes(**facts["sizes"])
-            ModelOptions(**facts["sizes"])  # checks their ranges
-            stored = cls(
-                PluginSource.from_dict(facts["plugin"]),
-                sizes,
-                dict(facts["settings"]),
-                None if facts["parameters"] is None else int(facts["parameters"]),
-                Tokenizer.from_dict(json.loads(file.tensor("tokenizer", "uint8").tobytes())),
-                bool(facts["knows_turns"]),
-                [Run.from_dict(run) for run in facts["runs"]],
-                None if facts["plugin_files"] is None else list(map(str, facts["plugin_files"])),
-            )
-        except (KeyError, TypeError, ValueError, OptionError) as error:
-            raise file.damaged(f"its header is not as expected ({error!r})") from error
-        if stored.tokenizer.vocab_size > sizes.vocab:
+            facts = Facts.of(file.facts)
+        except ValueError as error:
+            raise file.damaged(str(error)) from error
+        for name in facts.plugin_files or []:
+            file.shape(f"plugin.{name}", "uint8")
+        tokenizer = _read_tokenizer(file)
+        if tokenizer.vocab_size > facts.sizes.vocab:
             raise file.damaged("its tokenizer has more tokens than its model")
-        return stored
+        others = dict(vars(facts))
+        return cls(others.pop("plugin"), tokenizer=tokenizer, **others)
 
     def start(self, file: Checkpoint, options: LoadOptions, backend: Backend, monitor: Monitor) -> LiveModel:
         """The model, running, with its weights."""
@@ -86,12 +86,20 @@ class StoredModel:
         self.source = source
         return model
 
-    def write(self, writer: CheckpointWriter, model: LiveModel) -> bool:
-        """Whether there were any weights to write."""
-        tensors = self._engine_tensors(model)
-        tensors["tokenizer"] = Content.of(np.frombuffer(json.dumps(self.tokenizer.to_dict()).encode(), np.uint8))
+    def write(self, writer: CheckpointWriter, model: LiveModel, others: Mapping[str, Content]) -> bool:
+        """Whether there were any weights to write. `others` are more tensors for the file."""
+        self.draft(writer, model, draft := writer.drafts / "model", others)
+        writer.install(draft)
+        return bool(model.engine or self.plugin_files)
+
+    def draft(
+        self, writer: CheckpointWriter, model: LiveModel, path: Path, others: Mapping[str, Content] | None = None
+    ) -> None:
+        tokenizer = np.frombuffer(json.dumps(self.tokenizer.to_dict()).encode(), np.uint8)
+        _check_tokenizer_size(writer.shown, len(tokenizer))
+        tensors = {**self._engine_tensors(model), "tokenizer": Content.of(tokenizer), **(others or {})}
         saves_itself = "model_save" in model.hooks.own
-        with contextlib.ExitStack() as stack:
+        with writer.saving(), contextlib.ExitStack() as stack:
             files = stack.enter_context(saved_files(model.hooks, writer.drafts)) if saves_itself else {}
             self.plugin_files = list(files) if saves_itself else None
             facts = {
@@ -102,9 +110,10 @@ class StoredModel:
                 "knows_turns": self.knows_turns,
                 "runs": [asdict(run) for run in self.runs],
                 "plugin_files": self.plugin_files,
+                "best": self.best and asdict(self.best),
             }
-            writer.write(facts, tensors | {f"plugin.{name}": Content.of_file(path) for name, path in files.items()})
-        return bool(model.engine or self.plugin_files)
+            tensors |= {f"plugin.{name}": Content.of_file(file) for name, file in files.items()}
+            writer.write_draft(path, facts, tensors)
 
     def _engine_tensors(self, model: LiveModel) -> dict[str, Content]:
         """A finished run is never resumed, so its optimiser state, two thirds of the file, is left out."""
@@ -112,6 +121,24 @@ class StoredModel:
             return {}
         buffers = model.engine.weights() | ({} if self.runs[-1].finished else model.engine.optimizer_state())
         return {name: content_of(buffer) for name, buffer in buffers.items()}
+
+
+def _check_tokenizer_size(path: Path, size: int) -> None:
+    if size > MOST_TOKENIZER_BYTES:
+        raise UzaleatError(f"the tokenizer of {path} has {size:,} bytes, and the limit is {MOST_TOKENIZER_BYTES:,}")
+
+
+def _read_tokenizer(file: Checkpoint) -> Tokenizer:
+    _check_tokenizer_size(file.path, math.prod(file.shape("tokenizer", "uint8")))
+    stored = file.tensor("tokenizer", "uint8")
+    try:
+        tokenizer = Tokenizer.from_dict(json.loads(stored.tobytes()))
+        tokenizer.decode(tokenizer.encode(PROBE_TEXT))  # some faults show only in use
+    except (KeyboardInterrupt, MemoryError):
+        raise
+    except BaseException as error:  # a panic in the library is no Exception
+        raise file.damaged(f"its tokenizer does not work ({error.__cause__ or error!s:.200})") from error
+    return tokenizer
 
 
 def _title(source: PluginSource) -> str:

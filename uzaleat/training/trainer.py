@@ -53,12 +53,7 @@ def train(data: Paths, *, monitor: Monitor | None = None, began: float | None = 
         prepared = Setup(source, asked, backend, monitor, stack).prepare()
         announce(prepared, monitor)
         stored, model, run = prepared.stored, prepared.model, prepared.stored.runs[-1]
-
-        def save() -> None:
-            if not stored.write(writer, model):
-                monitor.warning(f"model_save of {model.source.name} wrote nothing, so no weights are saved")
-
-        Loop(prepared, asked, monitor, save, began).train()
+        Loop(prepared, asked, monitor, writer, began).train()
     if run.loss and run.loss > DIVERGED * math.log(stored.sizes.vocab) and model.engine:
         monitor.warning(
             f"the loss has ended far above that of blind guessing; "

@@ -1,0 +1,140 @@
+"""The facts in a model file's header, and the values that they can have. The file may be a stranger's."""
+
+import math
+from dataclasses import dataclass
+from pathlib import PurePosixPath
+from typing import Any, Self, TypedDict
+
+from uzaleat.checkpoint import typed, unexpected
+from uzaleat.errors import OptionError
+from uzaleat.options import ModelOptions, Setting, TrainOptions
+from uzaleat.plugins.sizes import Sizes
+from uzaleat.plugins.source import PluginSource
+from uzaleat.training.run import Run
+
+MOST_AMOUNT = 2**53
+MOST_LOSS_SCALE = 2**24
+
+
+@dataclass(frozen=True)
+class Best:
+    """The weights with the lowest validation loss so far."""
+
+    step: int  # counted over all runs
+    loss: float
+    held_out: str  # fingerprints of the data, since losses on other data do not compare
+    kept: bool  # in a file of their own
+
+
+@dataclass(frozen=True)
+class Facts:
+    plugin: PluginSource
+    sizes: Sizes
+    settings: dict[str, Setting]
+    parameters: int | None
+    knows_turns: bool
+    runs: list[Run]
+    plugin_files: list[str] | None
+    best: Best | None = None
+
+    @classmethod
+    def of(cls, header: Any) -> Self:
+        """Raises a ValueError that names the first fact which no run could have written."""
+        facts = typed(cls, header, "facts")
+        PluginSource.from_dict(header["plugin"])
+        _check_as_flags("facts.sizes", ModelOptions, vars(facts.sizes))
+        _check_amounts("facts", {"parameters": facts.parameters})
+        _check_file_names(facts.plugin_files or [])
+        if facts.best:
+            _check_amounts("facts.best", vars(facts.best))
+        for index, run in enumerate(facts.runs):
+            _check_run(f"facts.runs[{index}]", run)
+            _check_recipe(f"facts.runs[{index}].recipe", run, 0 if facts.parameters is None else facts.sizes.context)
+        return facts
+
+
+class _Position(TypedDict):
+    at: list[int]
+    order: list[int]
+
+
+class _Point(TypedDict):
+    step: int
+    tokens: int
+    seconds: float
+    loss: float
+    tokens_per_s: float
+    peak_mb: float
+
+
+class _Validation(TypedDict):
+    step: int
+    loss: float
+    bits_per_byte: float
+
+
+class _Sample(TypedDict):
+    step: int
+    prompt: str
+    text: str
+
+
+def _check_as_flags(where: str, options: type[ModelOptions], values: dict[str, Any]) -> None:
+    try:
+        options(**values)
+    except OptionError as error:
+        raise ValueError(f"in {where}, {error}") from error
+
+
+def _check_amounts(where: str, values: dict[str, Any]) -> None:
+    """Of the numbers, only a loss can be negative, or huge."""
+    for name, value in values.items():
+        if type(value) not in (int, float):
+            continue
+        if not math.isfinite(value):
+            raise unexpected(f"{where}.{name}", value, "a finite number")
+        if name not in ("loss", "bits_per_byte") and not 0 <= value <= MOST_AMOUNT:
+            raise unexpected(f"{where}.{name}", value, f"from 0 to {MOST_AMOUNT:,}")
+
+
+def _check_file_names(names: list[str]) -> None:
+    for name in names:
+        path = PurePosixPath(name)
+        if str(path) != name or not path.parts or path.is_absolute() or ".." in path.parts or "\0" in name:
+            raise unexpected("one of facts.plugin_files", name, "the name of a file within the plugin's own folder")
+    if len(set(names)) < len(names):
+        raise ValueError("facts.plugin_files names a file twice")
+
+
+def _check_run(where: str, run: Run) -> None:
+    _check_amounts(where, vars(run))
+    histories: dict[str, Any] = {"losses": _Point, "validations": _Validation, "samples": _Sample}
+    for name, kind in histories.items():
+        for index, entry in enumerate(getattr(run, name)):
+            place = f"{where}.{name}[{index}]"
+            _check_amounts(place, typed(kind, entry, place))
+    if run.position is not None:
+        at = typed(_Position, run.position, f"{where}.position")["at"]
+        if len(at) != 4 or min(at) < 0:
+            raise unexpected(f"{where}.position.at", at, "four counts")
+    if run.loss_scale is not None and not 1 <= run.loss_scale <= MOST_LOSS_SCALE:
+        raise unexpected(f"{where}.loss_scale", run.loss_scale, f"from 1 to {MOST_LOSS_SCALE:,}")
+    if run.updates > run.step:
+        raise unexpected(f"{where}.updates", run.updates, "within its count of steps")
+    if run.step and not (run.tokens and run.step_seconds >= 1e-9 and run.loss is not None):
+        raise ValueError(f"{where} has taken steps, but has no tokens, time or loss")
+
+
+def _check_recipe(where: str, run: Run, least_micro_batch: int) -> None:
+    recipe = run.recipe
+    _check_amounts(where, vars(recipe))
+    _check_amounts(f"{where}.length", vars(recipe.length))
+    names = ("batch", "seed", "shuffle_buffer", "lr", "weight_decay", "precision")
+    _check_as_flags(where, TrainOptions, {name: getattr(recipe, name) for name in names})
+    if not recipe.length.amount:
+        raise unexpected(f"{where}.length.amount", recipe.length.amount, "above 0")
+    for name in ("beta1", "beta2", "warmup"):
+        if getattr(recipe, name) >= 1:
+            raise unexpected(f"{where}.{name}", getattr(recipe, name), "below 1")
+    if recipe.micro_batch < least_micro_batch:
+        raise unexpected(f"{where}.micro_batch", recipe.micro_batch, "a whole context or more")
