@@ -27,6 +27,7 @@ class Verdict:
     hooks: list[str] = field(default_factory=list)  # those that the plugin has itself
     missing: dict[str, str] = field(default_factory=dict)  # extensions, with what each one costs
     weights: dict[str, list[int]] = field(default_factory=dict)
+    printed: list[str] = field(default_factory=list)  # a GUTR program's first lines
 
 
 def _run_trials(target: str, options: ComputeOptions, log: Path) -> str:

@@ -34,6 +34,7 @@ ROWS = 4
 COMPARED_STEPS = 5
 SAFE_LOSS_SCALE = 2.0**8  # under half, an overflow would skip a step that the CPU takes
 MOST_STEPS, MOST_LEARNING_SECONDS = 300, 30
+MOST_PRINTED = 50  # lines
 CLEAR_FALL, LEAST_FALL = 0.5, 0.02  # as shares of the first loss
 
 
@@ -66,6 +67,12 @@ class Trials:
 
     def __init__(self, options: LoadOptions, log: Callable[..., None]) -> None:
         self._options, self._log = options, log
+        self._printed: list[str] = []
+
+    def _print(self, line: str) -> None:
+        if len(self._printed) < MOST_PRINTED:
+            self._printed.append(line)
+            self._log(printed=self._printed)
 
     def _opened(self, backend: Backend | None = None) -> LiveModel:
         return LiveModel(self._source, backend or self._backend, lambda line: None, self._options.threads)
@@ -89,7 +96,7 @@ class Trials:
     def loading(self) -> str:
         self._source = PluginSource.chosen_by(self._options)
         self._backend = open_backend(ComputeOptions(threads=self._options.threads), Monitor())
-        self._model = self._opened()
+        self._model = LiveModel(self._source, self._backend, self._print, self._options.threads)
         self._log(hooks=sorted(self._model.hooks.own))
         form = "a forward pass" if self._model.is_forward_pass else "the five required functions"
         version = self._model.hooks.call("model_abi_version")
@@ -97,8 +104,7 @@ class Trials:
 
     def starting(self) -> str:
         model = self._started(0, self._model)
-        weights = {weight.name: weight.shape for weight in model.engine.trace.weights} if model.engine else {}
-        self._log(missing=missing_extensions(model.hooks), weights=weights)
+        self._log(missing=missing_extensions(model.hooks), weights=model.weight_shapes)
         sizes = ", ".join(f"{name} {getattr(model.sizes, name)}" for name in ("hidden", "layers", "context", "vocab"))
         return sizes + (f": {model.parameters:,} parameters" if model.parameters else "")
 
@@ -106,6 +112,7 @@ class Trials:
         until, losses = time.monotonic() + MOST_LEARNING_SECONDS, [self._step(self._model, 0)]
         while len(losses) < MOST_STEPS and time.monotonic() < until and losses[-1] >= (1 - CLEAR_FALL) * losses[0]:
             losses.append(self._step(self._model, len(losses)))
+        self._log(weights=self._model.weight_shapes)
         course = (
             f"from {losses[0]:.3f} to {losses[-1]:.3f} in {len(losses)} steps at rate {default_rate(self._model):g}"
         )
@@ -219,6 +226,7 @@ def main(target: str, compute: dict[str, Any], log_file: Path) -> None:
 
     which = "plugin" if language_of(target) or Path(target).is_file() else "arch"
     trials = Trials(LoadOptions.of({**compute, which: target}), log)
+    faults: dict[str, str] = {}  # the trial that first met each
     for name in NEEDED + OTHERS:
         log(running=name)
         try:
@@ -226,7 +234,8 @@ def main(target: str, compute: dict[str, Any], log_file: Path) -> None:
         except UntriedError as reason:
             log(finding=[name, None, str(reason)])
         except UzaleatError as error:
-            log(finding=[name, False, str(error)])
+            first = faults.setdefault(str(error), name)
+            log(finding=[name, False, str(error) if first == name else f"as in {first}"])
             if name in NEEDED:
                 break
     log(running=None)

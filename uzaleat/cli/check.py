@@ -26,6 +26,8 @@ def check(target: str, as_json: bool, **options: Any) -> None:
     if as_json:
         show_json(verdict)
     else:
+        if verdict.printed:
+            show("\n".join(verdict.printed), end="\n\n")
         if verdict.weights:
             show_fields({name: f"{shape!s:16}{math.prod(shape):>12,}" for name, shape in verdict.weights.items()})
             show()

@@ -34,6 +34,7 @@ class Workspace:
         self.seed = 0
         self.step = 0  # of training, over all the model's runs
         self.cpu_fallbacks = 0  # what a plugin computed on the host, for want of a GPU kernel
+        self.weights: dict[str, tuple[int, ...]] = {}  # the shapes of those that have been used here
         self._device = device
         self._evaluator = Evaluator(device.backend)
 
@@ -107,6 +108,7 @@ class Workspace:
         if any(isinstance(node.op, Input) or node.outputs[0].axis for node in nodes):
             raise GraphError("this tensor belongs to a forward pass, or uses dropout, so only the host can run it")
         for weight in find_weights(nodes):
+            self.weights[weight.name] = weight.shape
             if not self._device.holds(weight.variable):
                 values = weight.first_values(self.seed, self._evaluator)
                 self._device.variable(weight.variable, weight.shape).write(values)

@@ -75,6 +75,12 @@ class LiveModel:
         """A plugin that keeps its own weights does not tell."""
         return self.engine.parameters if self.engine else None
 
+    @property
+    def weight_shapes(self) -> dict[str, tuple[int, ...]]:
+        """Those of its forward pass, and then any others that its own functions have used so far."""
+        traced = self.engine.trace.weights if self.engine else []
+        return {weight.name: weight.shape for weight in traced} | self._workspace.weights
+
     def configure(self, sizes: Mapping[str, int], settings: Mapping[str, Setting]) -> None:
         """Tells the plugin of its settings, and of the sizes that are known so far."""
         if misplaced := [name for name in settings if name in vars(Sizes())]:
