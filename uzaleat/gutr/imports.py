@@ -14,12 +14,11 @@ from uzaleat.graph import ForwardResult, Tensor
 from uzaleat.gutr import limits, syntax
 from uzaleat.gutr.diagnostics import Frame, error_at, quoted
 from uzaleat.gutr.parser import parse_block
-from uzaleat.gutr.settings import Setting
+from uzaleat.gutr.settings import Settings
 from uzaleat.gutr.source import Place, Source
 
-Declare = Callable[[str, Setting], Setting]  # from a setting's name and default to its value
 # Starts a model in Python or C++, given the sizes by their GUTR names, and returns its forward pass.
-ForeignModel = Callable[[Mapping[str, int], Declare, Workspace], Callable[[Tensor], ForwardResult]]
+ForeignModel = Callable[[Mapping[str, int], Settings, Workspace], Callable[[Tensor], ForwardResult]]
 Finder = Callable[[str], Source | ForeignModel]  # by key; a program reaches nothing but what this gives
 
 

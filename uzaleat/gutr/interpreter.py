@@ -69,7 +69,7 @@ class Interpreter:
         with self._entered(call, tracing=call is None):
             try:
                 if isinstance(function, Builtin):
-                    return Returned(self._apply(function, arguments, {}, defined_at), defined_at)
+                    return Returned(self.apply(function, arguments, {}, defined_at), defined_at)
                 check_arguments(function, len(arguments), ())
                 return self._invoke(function, arguments, {}, called_at=None)
             except _FAILURES as failure:
@@ -292,13 +292,13 @@ class Interpreter:
             hiding = ". It hides the builtin of that name" if name in self.builtins.names else ""
             raise UzaleatError(f"{quoted(name) if name else 'this'} is {describe(function)}, not a function{hiding}")
         positional = [self._evaluate(argument, scope) for argument in node.positional]
-        return self._apply(function, positional, self._fields(node.named, scope), node.place)
+        return self.apply(function, positional, self._fields(node.named, scope), node.place)
 
     def _call_back(self, function: Closure | Builtin, arguments: list[Value]) -> Value:
         """A call by the builtin that is running, of a function that it was handed."""
-        return self._apply(function, arguments, {}, self._builtin_calls[-1])
+        return self.apply(function, arguments, {}, self._builtin_calls[-1])
 
-    def _apply(self, function: Closure | Builtin, positional: list[Value], named: dict[str, Value], at: Place) -> Value:
+    def apply(self, function: Closure | Builtin, positional: list[Value], named: dict[str, Value], at: Place) -> Value:
         check_arguments(function, len(positional), named)
         self.budget.spend(limits.STEPS_PER_CALL)
         if isinstance(function, Closure):

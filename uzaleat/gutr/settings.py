@@ -30,6 +30,12 @@ class Settings:
     def declared(self) -> list[str]:
         return [name.removeprefix(self.prefix) for name in self.in_force if name.startswith(self.prefix)]
 
+    @property
+    def unclaimed(self) -> dict[str, Setting]:
+        """The overrides of settings that have not been declared yet."""
+        waiting = (name for name in self._overrides if name.startswith(self.prefix) and name not in self.in_force)
+        return {name.removeprefix(self.prefix): self._overrides[name] for name in waiting}
+
     def within(self, prefix: str, given: Mapping[str, Value]) -> "Settings":
         """Those of an import. What the importer gives it yields to what the user sets."""
         inner = copy.copy(self)

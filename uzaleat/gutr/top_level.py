@@ -5,13 +5,14 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from uzaleat.errors import UzaleatError
-from uzaleat.graph import FUNCTIONS, Tensor
+from uzaleat.graph import FUNCTIONS, TOKENS, Tensor
+from uzaleat.graph.ops.leaves import Input
 from uzaleat.gutr import limits, syntax
 from uzaleat.gutr.diagnostics import choices, quoted
 from uzaleat.gutr.imports import File, ForeignModel
 from uzaleat.gutr.interpreter import Interpreter
 from uzaleat.gutr.settings import Settings
-from uzaleat.gutr.values import Builtin, Record, Scope, Value, describe, expect, is_int
+from uzaleat.gutr.values import Builtin, Closure, Record, Scope, Value, describe, expect, is_int
 from uzaleat.gutr.weights import Weights
 
 
@@ -63,6 +64,9 @@ class TopLevel:
             module = Record(inner.scope.names)
         else:
             module = Record({"forward": self._foreign_forward(imported, sizes, settings)})
+        forward = module.fields.get("forward")
+        if given.keys() - settings.declared and isinstance(forward, Closure | Builtin):  # it may declare more
+            self._interpreter.apply(forward, [Input("tokens", (TOKENS,), "int32")()], {}, node.place)
         for name in given:
             if name not in settings.declared:
                 advice = choices(name, [*settings.declared, *sizes])
@@ -71,7 +75,7 @@ class TopLevel:
 
     def _foreign_forward(self, start: ForeignModel, sizes: Mapping[str, int], settings: Settings) -> Builtin:
         self._interpreter.budget.spend(limits.STEPS_PER_FOREIGN_MODEL)
-        foreign = start(sizes, settings.declare, self._weights.workspace)
+        foreign = start(sizes, settings, self._weights.workspace)
 
         def forward(tokens: Value) -> Tensor | dict[str, Tensor]:
             ids = expect(tokens, Tensor, "`forward` needs a tensor of token ids")

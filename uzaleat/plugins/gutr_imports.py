@@ -1,6 +1,5 @@
 """What a GUTR program imports: gathered once from its folder and the installed packs, and then served from memory."""
 
-import functools
 import weakref
 from collections.abc import Callable, Mapping
 from pathlib import Path, PurePath
@@ -9,7 +8,8 @@ from uzaleat.engine import Workspace
 from uzaleat.errors import UzaleatError
 from uzaleat.graph import ForwardResult, Tensor
 from uzaleat.gutr import parse, read_source
-from uzaleat.gutr.imports import Declare, Finder, ForeignModel
+from uzaleat.gutr.imports import Finder, ForeignModel
+from uzaleat.gutr.settings import Setting, Settings
 from uzaleat.gutr.source import Source, normalise
 from uzaleat.plugins.description import describe
 from uzaleat.plugins.discovery import find_model
@@ -63,7 +63,7 @@ def stored_finder(
 
     def find(key: str) -> Source | ForeignModel:
         if key in models:
-            return lambda sizes, declare, workspace: _start(open_model(models[key]), sizes, declare, workspace)
+            return lambda sizes, settings, workspace: _start(open_model(models[key]), sizes, settings, workspace)
         if key not in texts:
             raise UzaleatError("the model file does not hold it")
         shown = key.removesuffix(":") if ":" in key else str(PurePath(filename).parent / key)
@@ -73,7 +73,7 @@ def stored_finder(
 
 
 def _start(
-    hooks: Hooks, globals: Mapping[str, int], declare: Declare, workspace: Workspace
+    hooks: Hooks, globals: Mapping[str, int], settings: Settings, workspace: Workspace
 ) -> Callable[[Tensor], ForwardResult]:
     if "model_forward" not in hooks:
         raise UzaleatError(f"{hooks.name} has the five functions and no forward pass, so it cannot be imported")
@@ -81,11 +81,24 @@ def _start(
     hooks.call("model_attach", host=workspace)
     for name, size in vars(sizes).items():
         hooks.configure(name, size)
-    for name, default in describe(hooks).settings.items() if "model_set" in hooks else []:
-        if (value := declare(name, default)) != default:
+
+    def declare_new() -> dict[str, Setting]:
+        """Gives those whose values are not the model's own."""
+        known = describe(hooks).settings if "model_set" in hooks else {}
+        values = {name: settings.declare(name, own) for name, own in known.items() if name not in settings.declared}
+        return {name: value for name, value in values.items() if value != known[name]}
+
+    # A setting that is declared in the forward pass, as is usual in C++, must have its value before that runs.
+    for name, value in (declare_new() | settings.unclaimed).items():
+        if name not in vars(sizes):
             hooks.configure(name, value)
     hooks.call("model_seed", seed=workspace.seed)
     hooks.call("model_init", **sizes.for_init())
-    forward = functools.partial(Hooks.forward, hooks)
+
+    def forward(tokens: Tensor) -> ForwardResult:
+        result = hooks.forward(tokens)
+        declare_new()
+        return result
+
     weakref.finalize(forward, hooks.call, "model_cleanup")
     return forward
