@@ -23,10 +23,11 @@ def pytest_xdist_auto_num_workers():
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """One worker takes a whole file, or all that share a scratch environment, so no costly fixture is made twice."""
+    """One worker takes a whole file, or all that share what pip installs, so no costly fixture is made twice."""
     for item in items:
         parameters = item.callspec.params if hasattr(item, "callspec") else {}
-        item.add_marker(pytest.mark.xdist_group(parameters.get("environment", item.nodeid.partition("::")[0])))
+        shared = "op_site" if "op_site" in item.fixturenames else parameters.get("environment")
+        item.add_marker(pytest.mark.xdist_group(shared or item.nodeid.partition("::")[0]))
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -28,7 +28,8 @@ class _Line(NamedTuple):
 def __getattr__(name: str) -> Callable[..., Any]:
     """Each function notes its caller's line, for faults that are found only when the whole graph is there."""
     if name.startswith("_") or not (function := find_function(name)):
-        raise AttributeError(f"uzaleat.ops has no function {name!r}", name=name, obj=sys.modules[__name__])
+        message = f"uzaleat.ops has no function {name!r}, and no installed pack has such an op"
+        raise AttributeError(message, name=name, obj=sys.modules[__name__])
 
     @functools.wraps(function)
     def placed(*args: Any, **kwargs: Any) -> Any:

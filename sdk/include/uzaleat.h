@@ -169,6 +169,15 @@ UzTensor model_forward(UzTensor tokens, UzTensor *extra_loss);
 
 /* END PLAIN DECLARATIONS */
 
+/* ---- Ops from packs ---- */
+
+/* The C kernel of an op; `UzOpKernel name;` declares one. inputs[i] has `rows` rows of widths[i] floats, end to end,
+   or if that tensor is shared, widths[i] floats in all. The width after the inputs' is that of `result`, of which the
+   kernel writes every element. `numbers` are the op's fields, in order.
+   Several threads call it at once, each on rows of its own. No pointer is aligned to more than a float. */
+typedef void UzOpKernel(int64_t rows, const float *const *inputs, const int64_t *widths, const double *numbers,
+                        float *result);
+
 #pragma GCC visibility pop
 #ifdef __cplusplus
 }

@@ -1,4 +1,4 @@
-"""The guide and the ABI's reference, followed from top to bottom."""
+"""The guides and the ABI's reference, followed from top to bottom."""
 
 import re
 from pathlib import Path
@@ -8,7 +8,7 @@ import pytest
 ROOT = Path(__file__).parents[2]
 
 
-@pytest.mark.parametrize("page", ["plugins.md", "abi.md"])
+@pytest.mark.parametrize("page", ["plugins.md", "abi.md", "op-packs.md"])
 def test_every_example_runs(environment, here, notes, page):
     """A block of shell is run. Any other is a file, which its first line names, and which a later block must use."""
     Path("notes.txt").write_bytes(notes.read_bytes())
@@ -17,7 +17,8 @@ def test_every_example_runs(environment, here, notes, page):
     for language, text in blocks:
         if language == "sh":
             environment.run(text, typed="Hello\n")
-            unused = {name for name in unused if name not in text and name != "meson.build"}
+            used = text + (Path("pyproject.toml").read_text() if "pip install .\n" in text else "")
+            unused = {name for name in unused if name not in used and name != "meson.build"}
         else:
             name = re.match(r"(?:#|//) (\S+)\n", text)[1]
             Path(name).write_text(text)

@@ -43,7 +43,7 @@ def _run_trials(target: str, options: ComputeOptions, log: Path) -> str:
 
 
 def check(target: FilePath, **options: Any) -> Verdict:
-    """`target` is an installed model's name, or a library, a .py or a .gutr file. The options are the compute flags."""
+    """`target` names an installed model, op or pack of ops, or a plugin's file. The options are the compute flags."""
     verdict, running = Verdict(), "loading"
     with tempfile.TemporaryDirectory() as folder:
         log = Path(folder, "log.jsonl")

@@ -4,20 +4,23 @@ import json
 import math
 import sys
 import time
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
+from uzaleat.authoring.findings import Log, UntriedError, run_trials
+from uzaleat.authoring.op_trials import OpTrials
 from uzaleat.batch import Batch
 from uzaleat.engine.self_test import TOLERANCE
 from uzaleat.errors import UzaleatError
+from uzaleat.graph.packs.discovery import installed_ops
 from uzaleat.graph.plan import Backend
 from uzaleat.graph.tensor import Array
 from uzaleat.monitor import Monitor
 from uzaleat.options import ComputeOptions, LoadOptions
+from uzaleat.plugins.discovery import installed_models
 from uzaleat.plugins.extensions import missing_extensions
 from uzaleat.plugins.live import LiveModel
 from uzaleat.plugins.plain import generate_at_once
@@ -36,10 +39,6 @@ SAFE_LOSS_SCALE = 2.0**8  # under half, an overflow would skip a step that the C
 MOST_STEPS, MOST_LEARNING_SECONDS = 300, 30
 MOST_PRINTED = 50  # lines
 CLEAR_FALL, LEAST_FALL = 0.5, 0.02  # as shares of the first loss
-
-
-class UntriedError(Exception):
-    """The plugin lacks what this trial needs, which is no fault."""
 
 
 def _batch(step: int) -> Batch:
@@ -62,10 +61,26 @@ def _difference(results: dict[str, Array], expected: dict[str, Array], tolerance
     return None
 
 
+def _open_gpu(options: ComputeOptions) -> Backend:
+    """--device, else the best GPU."""
+    try:
+        index = best_gpu() if options.device is None else options.device
+    except UzaleatError as reason:
+        raise UntriedError(reason) from reason
+    precision = "fp32" if options.precision == "auto" else options.precision
+    return open_backend(ComputeOptions(device=index, precision=precision), Monitor())
+
+
 class Trials:
     """Each gives what it saw, or raises UzaleatError."""
 
-    def __init__(self, options: LoadOptions, log: Callable[..., None]) -> None:
+    NEEDED: ClassVar[tuple[str, ...]] = ("loading", "starting")
+    OTHERS: ClassVar[tuple[str, ...]] = (
+        *("learning", "generating", "saving", "seeding"),
+        *("scoring", "decoding", "comparing", "ending"),
+    )
+
+    def __init__(self, options: LoadOptions, log: Log) -> None:
         self._options, self._log = options, log
         self._printed: list[str] = []
 
@@ -190,15 +205,9 @@ class Trials:
             return results | {f"the loss of step {step + 1}": np.array(self._step(model, step)) for step in steps}
 
     def comparing(self) -> str:
-        """On --device, else on the best GPU."""
         if not self._model.engine and "model_attach" not in self._model.hooks:
             raise UntriedError("it does not use the host's tensors, so the host cannot put it on a GPU")
-        try:
-            index = best_gpu() if self._options.device is None else self._options.device
-        except UzaleatError as reason:
-            raise UntriedError(reason) from reason
-        precision = "fp32" if self._options.precision == "auto" else self._options.precision
-        gpu = open_backend(ComputeOptions(device=index, precision=precision), Monitor())
+        gpu = _open_gpu(self._options)
         expected, results = self._results(self._backend), self._results(gpu)
         if not gpu.gpu_calls:
             raise UntriedError("it computes for itself, and gave the GPU nothing to do")
@@ -215,8 +224,15 @@ class Trials:
         return "model_cleanup returned"
 
 
-NEEDED = ["loading", "starting"]  # by all that follow
-OTHERS = ["learning", "generating", "saving", "seeding", "scoring", "decoding", "comparing", "ending"]
+def _try_installed(name: str, compute: dict[str, Any], log: Log) -> None:
+    """`name` is that of a model, an op or a pack of ops. A model brings its pack's ops."""
+    options = ComputeOptions.of(compute)
+    packs = [model.pack for model in installed_models() if name in (model.name, f"{model.pack}:{model.name}")]
+    ops = [op for op in installed_ops() if name in (op.name, op.pack) or op.pack in packs]
+    for op in ops:
+        run_trials(OpTrials(op, options.threads, lambda: _open_gpu(options)), log, "op ")
+    if packs or not ops:
+        run_trials(Trials(LoadOptions.of({**compute, "arch": name}), log), log)
 
 
 def main(target: str, compute: dict[str, Any], log_file: Path) -> None:
@@ -224,20 +240,10 @@ def main(target: str, compute: dict[str, Any], log_file: Path) -> None:
         with log_file.open("a") as file:
             print(json.dumps(entry), file=file)
 
-    which = "plugin" if language_of(target) or Path(target).is_file() else "arch"
-    trials = Trials(LoadOptions.of({**compute, which: target}), log)
-    faults: dict[str, str] = {}  # the trial that first met each
-    for name in NEEDED + OTHERS:
-        log(running=name)
-        try:
-            log(finding=[name, True, getattr(trials, name)()])
-        except UntriedError as reason:
-            log(finding=[name, None, str(reason)])
-        except UzaleatError as error:
-            first = faults.setdefault(str(error), name)
-            log(finding=[name, False, str(error) if first == name else f"as in {first}"])
-            if name in NEEDED:
-                break
+    if language_of(target) or Path(target).is_file():
+        run_trials(Trials(LoadOptions.of({**compute, "plugin": target}), log), log)
+    else:
+        _try_installed(target, compute, log)
     log(running=None)
 
 

@@ -20,7 +20,7 @@ _MARKS = {True: "ok", False: "FAILED", None: "-"}
 def check(target: str, as_json: bool, **options: Any) -> None:
     """Test a plugin before its users do.
 
-    It takes an installed model's name, or a library, a .py or a .gutr file, and needs no data.
+    It takes the name of an installed model, op or pack of ops, or a library, a .py or a .gutr file, and needs no data.
     """
     verdict = uzaleat.check(target, **options)
     if as_json:

@@ -9,12 +9,12 @@ from uzaleat.cli.terminal import show, show_fields
 @click.command(cls=flags.Command)
 @flags.section(
     "Print only",
-    flags.flag("--include", bool, "The folder of uzaleat.h and uzaleat.hpp."),
+    flags.flag("--include", bool, "The folder of uzaleat.h, uzaleat.hpp and uzaleat_op.glsl."),
     flags.flag("--pkg-config-path", bool, "The folder of uzaleat.pc, for pkg-config and meson."),
 )
 @flags.debug
 def sdk(include: bool, pkg_config_path: bool) -> None:
-    """Show where the C and C++ headers are."""
+    """Show where the C, C++ and GLSL headers are."""
     from uzaleat.locations import sdk_folder
 
     folder = sdk_folder()

@@ -8,12 +8,14 @@ from pathlib import Path
 from typing import Any, Literal
 
 from uzaleat.errors import UzaleatError
+from uzaleat.graph.packs.discovery import installed_ops
 from uzaleat.gutr import parse, read_source
 from uzaleat.options import ModelOptions
 from uzaleat.plugins.discovery import InstalledModel, find_model, installed_models
 from uzaleat.plugins.faults import blame
 from uzaleat.plugins.gutr_adapter import gutr_plugin
 from uzaleat.plugins.gutr_imports import gather_imports, stored_finder
+from uzaleat.plugins.gutr_ops import ops_called_by
 from uzaleat.plugins.hooks import Hooks
 from uzaleat.plugins.python_loader import plugin_from_entry, plugin_from_file
 
@@ -67,6 +69,7 @@ class PluginSource:
     place: Path | InstalledModel | None = None
     imports: dict[str, str] = field(default_factory=dict)  # the text of each GUTR file that it imports, by its key
     imported_models: dict[str, str] = field(default_factory=dict)  # PACK:NAME of those in Python or C++
+    ops: dict[str, list[str]] = field(default_factory=dict)  # the pack and version of each op that its GUTR calls
     digest: str | None = None  # of the library or Python file, to notice that it has changed
 
     @classmethod
@@ -100,7 +103,8 @@ class PluginSource:
     def _with_gutr(self, path: Path) -> "PluginSource":
         text = read_source(path)
         imports, models = gather_imports(text, self.filename, path.parent)
-        return replace(self, gutr=text, imports=imports, imported_models=models)
+        ops = ops_called_by([text, *imports.values()])
+        return replace(self, gutr=text, imports=imports, imported_models=models, ops=ops)
 
     def to_dict(self) -> dict[str, Any]:
         """Empty imports are left out, so that a version from before imports can open the file."""
@@ -115,11 +119,14 @@ class PluginSource:
         for texts in (source.imports, source.imported_models):
             if not isinstance(texts, dict) or not all(isinstance(text, str) for text in texts.values()):
                 raise ValueError("the plugin's imports are not texts by name")
+        if not isinstance(source.ops, dict) or any(list(map(type, pack)) != [str, str] for pack in source.ops.values()):
+            raise ValueError("the plugin's ops do not each have a pack and a version")
         return source
 
     def found(self, options: ModelOptions, model_file: Path) -> "PluginSource":
         """The code that runs a stored model: its own GUTR, else the file that the user names, else its pack."""
         if self.language == "gutr":
+            self._require_ops(model_file)
             return self
         if options.model_so is not None or options.plugin is not None:
             return self.chosen_by(options)
@@ -130,6 +137,12 @@ class PluginSource:
             if (model.pack, model.name) == (self.pack, self.name):
                 return self._of_pack(model)
         raise UzaleatError(f"{model_file} needs the model {self.name}; install its pack, {self.pack} {self.version}")
+
+    def _require_ops(self, model_file: Path) -> None:
+        installed = {(op.name, op.pack) for op in installed_ops()} if self.ops else set()
+        for name, (pack, version) in self.ops.items():
+            if (name, pack) not in installed:
+                raise UzaleatError(f"{model_file} needs the op {name}; install its pack, {pack} {version}")
 
     @property
     def flags(self) -> list[str]:

@@ -12,7 +12,6 @@ from pkgutil import resolve_name
 
 from uzaleat.errors import UzaleatError
 from uzaleat.graph.packs.definition import MOST_NUMBERS, MOST_TENSORS, PackOp
-from uzaleat.graph.tensor import FUNCTIONS
 from uzaleat.tracebacks import explained
 
 GROUP = "uzaleat.ops"
@@ -28,11 +27,6 @@ class InstalledOp:
 
     def __str__(self) -> str:
         return f"the op {self.name} of the pack {self.pack}"
-
-    @property
-    def is_hidden(self) -> bool:
-        """A tensor function of that name comes first."""
-        return self.name in FUNCTIONS
 
     def fault(self, where: str, what: str) -> UzaleatError:
         return UzaleatError(f"{self}, {where}, {what}")

@@ -1,0 +1,1 @@
+"""A pack of ops for the tests."""

@@ -1,0 +1,127 @@
+"""The trials of `uzaleat check` for an op from a pack. Its NumPy version is the standard for all else."""
+
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import numpy as np
+
+from uzaleat.authoring.findings import UntriedError
+from uzaleat.backends.cpu import CpuBackend
+from uzaleat.errors import UzaleatError
+from uzaleat.graph.autodiff import gradients
+from uzaleat.graph.evaluator import Evaluator
+from uzaleat.graph.ops.leaves import Constant
+from uzaleat.graph.packs.call import PackCall
+from uzaleat.graph.packs.discovery import InstalledOp, find_op
+from uzaleat.graph.packs.functions import function_of
+from uzaleat.graph.plan import Backend
+from uzaleat.graph.tensor import Array, Tensor
+from uzaleat.plugins.gutr_ops import is_callable
+
+FEW_ROWS, MANY_ROWS = 5, 2003  # the many are shared out among threads and workgroups
+TOLERANCE, SLOPE_TOLERANCE = 1e-4, 1e-2  # as shares of the largest value
+NUDGES = (1e-6, 1e-3)  # the first steps over few kinks, and the second suits a version that computes in fp32
+DIRECTIONS = 4
+
+
+def _mismatch(got: Array, expected: Array) -> str | None:
+    errors = np.nan_to_num(np.abs(got - expected), nan=np.inf)
+    row, column = np.unravel_index(errors.argmax(), errors.shape)
+    if errors[row, column] <= TOLERANCE * np.abs(expected).max():
+        return None
+    return f"in row {row}, at {column}: {got[row, column]:.6g} against {expected[row, column]:.6g}"
+
+
+class _Example:
+    """One call of the op, on the arguments that its `example` gives."""
+
+    def __init__(self, entry: InstalledOp, rows: int) -> None:
+        kind = entry.load()
+        function = function_of(entry, kind)
+        with entry.blamed("on its `example`"):
+            arguments: dict[str, Any] = kind.example(np.random.default_rng(0), rows)
+            arrays = {name: np.asarray(arguments[name], np.float32) for name in kind.tensors()}
+            self.tensors = {name: Constant(array)() for name, array in arrays.items()}
+            self.result = function(**arguments | self.tensors)
+        assert isinstance(self.result.node.op, PackCall)
+        self.op = self.result.node.op
+        if self.result.node.inputs != tuple(self.tensors.values()) or self.result.shape[:-1] != (rows,):
+            raise entry.fault("in `example`", "must give each tensor that is not shared the shape [rows, width]")
+        self.arrays = [array.astype(np.float64) for array in arrays.values()]
+        self.expected = self.op.reference(*self.arrays)
+
+
+class OpTrials:
+    """Each gives what it saw, or raises UzaleatError."""
+
+    NEEDED: ClassVar[tuple[str, ...]] = ("loading", "numpy")
+    OTHERS: ClassVar[tuple[str, ...]] = ("kernel", "gradient", "shader")
+
+    def __init__(self, entry: InstalledOp, threads: int | None, open_gpu: Callable[[], Backend]) -> None:
+        self._entry, self._threads, self._open_gpu = entry, threads, open_gpu
+
+    def loading(self) -> str:
+        entry = self._entry
+        if not is_callable(entry):
+            raise UzaleatError(f"no model can call {entry}: that name is built in, or is not one word; rename it")
+        find_op(entry.name)  # no other pack may claim it
+        self._kind = entry.load()
+        return f"{entry} takes {', '.join(self._kind.tensors())}"
+
+    def numpy(self) -> str:
+        example = _Example(self._entry, FEW_ROWS)
+        if not np.isfinite(example.expected).all():
+            raise self._entry.fault("in `numpy`", "gave values that are not finite; give it an `example` that suits it")
+        given = list(zip(example.arrays, example.op.shared, strict=True))
+        alone = [example.op.reference(*(x if shared else x[[row]] for x, shared in given)) for row in range(FEW_ROWS)]
+        if mismatch := _mismatch(np.concatenate(alone), example.expected):
+            raise self._entry.fault("in `numpy`", f"gives a row another result alone than among others, {mismatch}")
+        return f"{self._entry.name} gives each row a result of its own"
+
+    def _compare(self, backend: Backend, what: str) -> str:
+        for rows in (1, FEW_ROWS, MANY_ROWS):
+            example = _Example(self._entry, rows)
+            if mismatch := _mismatch(Evaluator(backend).read(example.result), example.expected):
+                raise self._entry.fault(f"in its {what}", f"differs from `numpy` on {rows} rows, {mismatch}")
+        return f"{self._entry.name} gives NumPy's results on {backend.name}"
+
+    def kernel(self) -> str:
+        if not self._kind.kernel:
+            raise UntriedError(f"{self._entry.name} has no C kernel, so a plan pauses for its NumPy version")
+        return self._compare(CpuBackend(self._threads), "C kernel")
+
+    def shader(self) -> str:
+        if not self._kind.shader:
+            raise UntriedError(f"{self._entry.name} has no shader, so under --gpu it runs on the CPU")
+        return self._compare(self._open_gpu(), "shader")
+
+    def gradient(self) -> str:
+        if not hasattr(self._kind, "gradient"):
+            raise UntriedError(f"{self._entry.name} has no `gradient`, so nothing before it can learn")
+        example, random = _Example(self._entry, FEW_ROWS), np.random.default_rng(1)
+        upstream = random.normal(size=example.expected.shape).astype(np.float32)
+        grads = gradients({example.result: Constant(upstream)()}, list(example.tensors.values()))
+
+        def slope(index: int, direction: Array, nudge: float) -> float:
+            before, x, after = example.arrays[:index], example.arrays[index], example.arrays[index + 1 :]
+            above, below = (example.op.reference(*before, x + h * direction, *after) for h in (nudge, -nudge))
+            return float(((above - below) * upstream).sum() / (2 * nudge))
+
+        def verify(index: int, name: str, grad: Tensor) -> None:
+            values = Evaluator(CpuBackend(self._threads)).read(grad)
+            directions = random.normal(size=(DIRECTIONS, *values.shape))
+            claimed = np.array([(values * direction).sum() for direction in directions])
+            slopes = [np.array([slope(index, direction, nudge) for direction in directions]) for nudge in NUDGES]
+            if not any(np.abs(claimed - one).max() <= SLOPE_TOLERANCE * np.abs(one).max() for one in slopes):
+                worst = np.abs(claimed - slopes[0]).argmax()
+                found = f"gives `{name}` a slope of {claimed[worst]:.6g} where `numpy` has {slopes[0][worst]:.6g}"
+                raise self._entry.fault("in `gradient`", found)
+
+        reached = []
+        for index, (name, grad) in enumerate(zip(example.tensors, grads, strict=True)):
+            if grad is not None:
+                verify(index, name, grad)
+                reached.append(name)
+        if not reached:
+            raise UntriedError(f"{self._entry.name} passes no gradient to any tensor")
+        return f"{self._entry.name} has the slopes of its NumPy version, for {', '.join(reached)}"
