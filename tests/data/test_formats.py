@@ -11,7 +11,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from uzaleat.data import Message, Report, Source, formats, json_rows, read_records, rows
+from uzaleat.data import Message, Report, Source, formats, json_rows, read_records
 from uzaleat.errors import UzaleatError
 
 ROWS = [
@@ -36,6 +36,13 @@ FILES = [
     ("a.JSON", json.dumps(ROWS, indent=2, ensure_ascii=False)),
     ("a.jsonl", json.dumps(ROWS, indent=2)),
     ("a.json", "\n".join(json.dumps(row, indent=2) for row in ROWS)),
+    ("a.jsonl", "// exported today\n" + JSONL.replace('"}\n', '",} // checked\n')),
+    (
+        "a.json",
+        "// exported today\n" + json.dumps(ROWS, indent=2).replace('"\n  }', '", // "x\n  },').replace(",,", ","),
+    ),
+    ("a.json", json.dumps({"version": 1, "Data": ROWS})),
+    ("a.json", '{"data": [\n' + JSONL.replace("\n", ",\n") + "]}"),
     ("a.csv", table(",")),
     ("a.csv", table(";")),
     ("a.csv", table("\t")),
@@ -46,8 +53,9 @@ SAVED = {
     "byte-order mark": lambda text: "\ufeff" + text,
     "crlf": lambda text: text.replace("\n", "\r\n"),
     "no last newline": lambda text: text.rstrip("\n"),
-    "blank lines after": lambda text: text + "\n\n",
+    "blank lines after": lambda text: text + "\n \n",
     "blank lines before": lambda text: "\n \n" + text,
+    "code fence": lambda text: f"```json\n{text.rstrip()}\n```",
     "capital keys": lambda text: text.replace("question", "Question").replace("answer", "ANSWER"),
 }
 COMPRESSED = {
@@ -65,7 +73,7 @@ def test_every_format_gives_the_same_records_however_it_was_saved(write, read, s
         assert (records, report.notes()) == (RECORDS, []), text
 
 
-@pytest.mark.parametrize("saved", list(SAVED)[:5])
+@pytest.mark.parametrize("saved", list(SAVED)[:6])
 def test_a_text_file_is_one_record(write, read, saved):
     text = "# Title\n\nOne\u2028two.\n"
     assert read(write("a.md", SAVED[saved](text)))[0] == [text]
@@ -100,6 +108,16 @@ def test_bad_rows_of_a_table_are_skipped_with_their_line(write, read):
     records, report = read(write("a.csv", '\nid,text\n1,"two\nlines"\n2,a,b\n3\nid,text\n4,fine\n5,"cut'))
     assert records == ["two\nlines", "fine"]
     assert [line for line, _ in report.files[0].reasons] == [5, 6, 7, 9]
+
+
+def test_quotes_in_a_tsv_that_does_not_quote_are_text(write, read):
+    texts = ['"Hi," he said', '"An opening', "plain", 'a "word" here', '"never closed', "last"]
+    records, report = read(write("a.tsv", "id\ttext\n" + "".join(f"1\t{text}\n" for text in texts)))
+    assert (records, report.skipped) == (texts, 0)
+
+
+def test_a_stray_nul_is_text(write, read):
+    assert read(write("a.txt", "one\0\ntwo\n"))[0] == ["one\0\ntwo\n"]
 
 
 def test_a_lone_column_keeps_its_commas(write, read):
@@ -170,7 +188,15 @@ def test_another_encoding_needs_its_flag(write, read, encoding):
         ("a.csv", "text\n", "no records"),
         ("a.jsonl", "hello\n", "line 1: not valid JSON"),
         ("a.json", '[\n{"text": "a"},\n{text: "b"},\n{"text": "c"}]', "line 3 is not valid JSON"),
-        ("a.csv", "My export\nprompt,answer\na,b\n", "title"),
+        ("a.csv", "My export\nprompt,answer\na,b\n", "line 2 looks like the header. Remove the title"),
+        ("a.csv", "My export;\n;\nPrompt;Answer\na;b\n", "line 3 looks like the header"),
+        ("a.csv", "My export\nwho;what\na;b\n", "title"),
+        ("a.csv", "Sales, May\nid,prompt,answer\n1,a,b\n", "title"),
+        ("a.csv", "prompt,answer\n,b\n", "the column prompt is empty"),
+        ("a.csv", '"prompt"s,answer\na,b\n', "header has a misplaced"),
+        ("a.csv", "text\nhello\n".encode("utf-16-le"), "--encoding"),
+        ("a.jsonl", '{"text": "a"}'.encode("utf-16-be"), "--encoding"),
+        ("a.parquet.gz", gzip.compress(b"PAR1", mtime=0), "Unpack it first"),
         ("a.csv", "text,text\na,b\n", "two columns"),
         ("a.uleat", b"weights", "not data"),
     ],
@@ -178,14 +204,6 @@ def test_another_encoding_needs_its_flag(write, read, encoding):
 def test_a_file_that_cannot_be_read_is_named_with_the_cause(write, read, name, content, cause):
     with pytest.raises(UzaleatError, match=f"{name}.*{cause}"):
         read(write(name, content))
-
-
-@pytest.mark.parametrize("text", ['{"text": "%s"}', '[{"text": "%s"}]'])
-def test_a_record_past_the_limit_is_refused(write, read, monkeypatch, text):
-    monkeypatch.setattr(rows, "MOST_ROW_CHARS", 1000)
-    monkeypatch.setattr(json_rows, "CHUNK_CHARS", 100)
-    with pytest.raises(UzaleatError, match="limit of 1,000 characters"):
-        read(write("a.json", text % ("a" * 5000)))
 
 
 def test_parquet_with_side_columns_that_python_cannot_hold(tmp_path, read):

@@ -40,6 +40,7 @@ SHAPES = [
         chat("system", "s", "user", "h", "assistant", "r", "user", "q", "assistant", "a"),
     ),
     (chat("USER", "q", "Assistant", "a"), QA),
+    (chat("User:", "q", "ｇｐｔ", "a"), QA),
     (chat("system", "", "user", "q", "assistant", "a"), QA),
     (QA["messages"], QA),
     ({"messages": json.dumps(QA["messages"])}, QA),
@@ -134,6 +135,11 @@ def test_a_prompt_with_no_answer_suggests_flags_that_work(tmp_path, read):
 def test_unknown_columns_suggest_the_longest(write, read):
     path = write("a.jsonl", [{"title": "t", "main body": "the text", "n": 1}])
     assert read(path, **suggested(read, path)[1])[0] == ["the text"]
+
+
+def test_columns_that_are_left_out_are_shown(write, script):
+    row = {"Instruction": "i", "question": "q", "input": "x", "output": "a", "system": "s", "n": 1, "tags": ["t", "u"]}
+    assert "columns left out: question, tags\n" in script("data", write("a.jsonl", [row])).stdout
 
 
 def test_real_files(real_data, read):

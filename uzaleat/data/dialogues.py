@@ -1,10 +1,14 @@
 """Lists of turns, as OpenAI and ShareGPT write them, read into messages."""
 
 import json
+import unicodedata
 from typing import Any
 
 from uzaleat.data.columns import as_text, filled, fold, is_blank
+from uzaleat.data.json_rows import parse
 from uzaleat.data.records import BadRecordError, Message, well_formed
+
+PREAMBLE_KEYS = ("system", "system_prompt", "tools", "functions", "history")
 
 _ROLE_NAMES = {
     "system": "system developer",
@@ -23,7 +27,9 @@ def is_turns(value: Any) -> bool:
 
 def read_turns(turns: Any, name: str) -> list[Message]:
     if isinstance(turns, str):  # in a CSV cell, the list is JSON text
-        turns = _parsed(turns)
+        turns = parse(turns) if turns.lstrip().startswith("[") else turns
+    if isinstance(turns, BadRecordError):
+        raise BadRecordError(f"{name} is {turns}")
     if not is_turns(turns):
         raise BadRecordError(f"{name} is {'missing or empty' if is_blank(turns) else 'not a list of messages'}")
     return [message for turn in turns if (message := _message(turn))]
@@ -49,7 +55,7 @@ def _message(turn: Any) -> Message | None:
         raise BadRecordError("a message is not an object")
     fields = filled(turn)
     speaker = as_text(fields.get("role", fields.get("from")), "a message's role")
-    role = _ROLES.get(fold(speaker))
+    role = _ROLES.get(speaker) or _ROLES.get(fold(unicodedata.normalize("NFKC", speaker)).rstrip(".:"))
     if role is None:
         raise BadRecordError(f"unknown role {speaker[:40]!r}")
     content = fields.get("content", fields.get("value", fields.get("text", [])))
@@ -85,10 +91,8 @@ def _listed(value: Any) -> list[Any]:
 
 def _parsed(value: Any) -> Any:
     """The value that a string spells in JSON; anything else as it is."""
-    try:
-        return json.loads(value) if isinstance(value, str) else value
-    except (ValueError, RecursionError):
-        return value
+    parsed = parse(value) if isinstance(value, str) else value
+    return value if isinstance(parsed, BadRecordError) else parsed
 
 
 def _json(value: Any) -> str:

@@ -2,17 +2,21 @@
 
 import io
 import itertools
+from collections import deque
 from collections.abc import Iterator
 from contextlib import closing
 
-from uzaleat.data.formats import check_text, read_rows
+from uzaleat.data.formats import read_rows
 from uzaleat.data.records import BadRecordError, Record
 from uzaleat.data.report import FileReport, Report
 from uzaleat.data.rows import BadFileError, Row
 from uzaleat.data.shapes import as_row
 from uzaleat.data.source import DataFile, Source
 from uzaleat.data.survey import Survey
+from uzaleat.data.unpacking import is_compressed, text_chunks
 from uzaleat.errors import UzaleatError
+
+SMALL_PACKED_BYTES = 1 << 24
 
 
 def read_records(source: Source, report: Report) -> Iterator[Record]:
@@ -40,7 +44,7 @@ class Reading:
             account = FileReport(str(file.path), file.format)
             self._report.files.append(account)
             try:
-                yield from self._read(file, account)
+                yield from self._read(file, size, account)
             except (BadFileError, OSError) as error:
                 account.problem = f"{error.strerror}." if isinstance(error, OSError) else str(error)
                 if file.named or self._source.strict:
@@ -50,19 +54,23 @@ class Reading:
             notes = self._report.notes() or ["Expected text, Markdown, JSON, JSONL, CSV, TSV or Parquet files."]
             raise UzaleatError("\n".join([f"No usable record in {', '.join(self._source.paths)}.", *notes]))
 
-    def _read(self, file: DataFile, account: FileReport) -> Iterator[Record]:
+    def _read(self, file: DataFile, size: int, account: FileReport) -> Iterator[Record]:
         encoding = self._source.encoding
-        if not file.named and file.format in ("text", "json", "csv"):
-            check_text(file.path, encoding)
+        # Decoded once beforehand, a folder's file with a bad last byte is skipped whole, and a bomb is refused at once.
+        may_be_bomb = is_compressed(file.path) and size < SMALL_PACKED_BYTES
+        if (may_be_bomb or not file.named) and file.format in ("text", "json", "csv"):
+            deque(text_chunks(file.path, encoding), maxlen=0)
         with file.path.open("rb") as self._raw, closing(read_rows(self._raw, file.format, encoding)) as rows:
             yield from self._records(rows, account)
 
     def _records(self, rows: Iterator[Row], account: FileReport) -> Iterator[Record]:
         # The key flags are about columns, and plain text has none.
         survey = Survey(rows, Source(()) if account.format == "text" else self._source)
+        if survey.shape is None and (inner := survey.wrapped_rows()):
+            survey = Survey(rows := enumerate(inner, 1), self._source)
         if survey.shape is None:
             raise BadFileError(survey.failure(has_header=account.format == "csv"))
-        account.shape = str(survey.shape)
+        account.shape, account.unused = str(survey.shape), survey.unused()
         for line, value in itertools.chain(survey.rows, rows):
             try:
                 record = survey.shape.read(as_row(value))

@@ -10,6 +10,7 @@ class FileReport:
     path: str
     format: str
     shape: str = ""  # empty until it is recognised
+    unused: list[str] = field(default_factory=list)  # columns that hold text, and are not read
     records: int = 0
     skipped: int = 0
     reasons: list[tuple[int, str]] = field(default_factory=list)  # line and reason, of the first skipped records

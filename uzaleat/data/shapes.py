@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from uzaleat.data.columns import as_text, filled, lookup
-from uzaleat.data.dialogues import is_turns, preamble, read_turns
+from uzaleat.data.dialogues import PREAMBLE_KEYS, is_turns, preamble, read_turns
 from uzaleat.data.records import BadRecordError, Message, Record
 from uzaleat.data.source import Source
 
@@ -29,6 +29,10 @@ class Text:
     def __str__(self) -> str:
         return "text" if self.key == "text" else f"text ({self.key})"
 
+    @property
+    def keys(self) -> tuple[str, ...]:
+        return (self.key,)
+
     def read(self, row: dict[str, Any]) -> Record:
         return as_text(lookup(row, self.key), self.key)
 
@@ -39,6 +43,10 @@ class Dialogue:
 
     def __str__(self) -> str:
         return f"dialogue ({self.key})"
+
+    @property
+    def keys(self) -> tuple[str, ...]:
+        return (self.key, *PREAMBLE_KEYS)
 
     def read(self, row: dict[str, Any]) -> Record:
         return _dialogue(filled(row), read_turns(lookup(row, self.key), self.key))
@@ -52,6 +60,10 @@ class Pair:
 
     def __str__(self) -> str:
         return f"prompt and answer ({self.prompt}, {self.answer})"
+
+    @property
+    def keys(self) -> tuple[str, ...]:
+        return (self.prompt, self.answer, *self.details, *PREAMBLE_KEYS)
 
     def read(self, row: dict[str, Any]) -> Record:
         fields = filled(row)
@@ -114,7 +126,7 @@ def recognise(row: dict[str, Any], source: Source) -> Shape | None:
 def _dialogue(fields: dict[str, Any], turns: list[Message]) -> Record:
     if not any(turn.role == "assistant" for turn in turns):
         raise BadRecordError("the dialogue has no answer from the assistant")
-    before = preamble(fields)
+    before = [] if fields.keys().isdisjoint(PREAMBLE_KEYS) else preamble(fields)
     if turns[0].role == "system":  # it stays first, and takes in the side fields' system text
         texts = dict.fromkeys([turns[0].content, *(m.content for m in before if m.role == "system")])
         return (Message("system", "\n\n".join(texts)), *(m for m in before if m.role != "system"), *turns[1:])

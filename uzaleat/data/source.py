@@ -11,6 +11,8 @@ from uzaleat.data.cache import cache_folder
 from uzaleat.data.formats import format_of
 from uzaleat.errors import UzaleatError
 
+_TOKENIZER_NAMES = ("tokenizer.json", "tokenizer.bin")
+
 
 @dataclass(frozen=True)
 class DataFile:
@@ -63,17 +65,22 @@ class Source:
         """The files to read, each once and in a stable order, and the paths of those that are not data."""
         files: dict[Path, DataFile] = {}
         ignored: dict[Path, str] = {}
+        cache = cache_folder().resolve()
         for pattern in self.paths:
             try:
                 for path, named in _expand(pattern):
-                    if path.resolve() in self.excluded:
+                    if (real := path.resolve()) in self.excluded:
+                        continue
+                    if ".uleat" in path.suffixes or path.name in _TOKENIZER_NAMES or real.is_relative_to(cache):
+                        if named:
+                            raise UzaleatError(f"{path} is a model, tokenizer or cache file, not data.")
                         continue
                     asked_for = named or (path.suffix and pattern.endswith(path.suffix))  # as in src/*.py
                     kind = format_of(path) or ("text" if asked_for else None)
                     if kind and path.is_file():
-                        files.setdefault(path.resolve(), DataFile(path, kind, named))
+                        files.setdefault(real, DataFile(path, kind, named))
                     else:
-                        ignored[path.resolve()] = str(path)
+                        ignored[real] = str(path)
             except OSError as error:
                 raise UzaleatError(f"Cannot read {error.filename}: {error.strerror}.") from error
         return list(files.values()), [path for real, path in ignored.items() if real not in files]
@@ -83,8 +90,6 @@ def _expand(pattern: str) -> Iterator[tuple[Path, bool]]:
     """The files that one argument stands for, and whether it names them directly."""
     path = Path(os.path.expanduser(pattern))  # noqa: PTH111 (Path's own raises for a name like ~draft.txt)
     if pattern and path.exists() and not path.is_dir():
-        if _is_ours(path):
-            raise UzaleatError(f"{path} is a model or tokenizer file, not data.")
         if not path.is_file():
             raise UzaleatError(f"{path} is a pipe or device, and data is read more than once. Save it to a file.")
         yield path, True
@@ -93,7 +98,7 @@ def _expand(pattern: str) -> Iterator[tuple[Path, bool]]:
     if not pattern or not matches:
         raise UzaleatError(f"{pattern or 'An empty path'}: no such file or folder.")
     for match in matches:
-        yield from ((file, False) for file in (_walk(match) if match.is_dir() else [match]) if not _is_ours(file))
+        yield from ((file, False) for file in (_walk(match) if match.is_dir() else [match]))
 
 
 def _walk(folder: Path) -> Iterator[Path]:
@@ -104,11 +109,3 @@ def _walk(folder: Path) -> Iterator[Path]:
             yield from _walk(path)
         else:
             yield path
-
-
-def _is_ours(path: Path) -> bool:
-    return (
-        ".uleat" in path.suffixes
-        or path.name in ("tokenizer.json", "tokenizer.bin")
-        or path.resolve().is_relative_to(cache_folder().resolve())
-    )

@@ -1,20 +1,26 @@
 """A look at a file's first rows: the shape that most of them have, or advice on which flags to give."""
 
 import itertools
+import re
 import shlex
 from collections import Counter
 from collections.abc import Iterator
+from typing import Any
 
-from uzaleat.data.columns import fold, leaves
+from uzaleat.data.columns import filled, fold, leaves, lookup
 from uzaleat.data.records import BadRecordError
 from uzaleat.data.rows import Row
-from uzaleat.data.shapes import ANSWER_KEYS, PROMPT_KEYS, Shape, as_row, recognise
+from uzaleat.data.shapes import ANSWER_KEYS, PROMPT_KEYS, Pair, Shape, as_row, recognise
 from uzaleat.data.source import Source
 
 SAMPLE_ROWS = 100
 MOST_ROWS = 10_000  # read while none has had a shape
 MOST_CHARS = 1 << 22
+LEAF_CHARS = 32  # what any value costs to hold
 MOST_LISTED = 20
+MOST_TITLE_ROWS = 20
+TITLE_ADVICE = " The first row must be the header: remove any title above it."
+WRAPPER_KEYS = ("data", "rows", "records", "items", "examples", "samples", "dataset", "train")
 
 
 class Survey:
@@ -22,6 +28,7 @@ class Survey:
         self.rows: list[Row] = []  # taken from the iterator, and still to be read
         self._source = source
         self._keys: dict[str, None] = {}
+        self._filled: set[str] = set()
         self._chars: Counter[str] = Counter()  # by text column, in the file's order
         votes: Counter[Shape] = Counter()
         chars = 0
@@ -31,15 +38,32 @@ class Survey:
                 row = as_row(value)
             except BadRecordError:
                 row = {}
-            sizes = {path: len(leaf) for path, leaf in leaves(row) if isinstance(leaf, str | bytes) and leaf}
-            chars += sum(sizes.values())
-            self._chars.update(sizes)
+            for path, leaf in itertools.islice(leaves(row), MOST_CHARS // LEAF_CHARS):
+                chars += LEAF_CHARS
+                if isinstance(leaf, str | bytes) and leaf:
+                    self._chars[path] += len(leaf)
+                    chars += len(leaf)
             self._keys |= dict.fromkeys(row)
+            self._filled.update(filled(row))
             if shape := recognise(row, source):
                 votes[shape] += 1
             if chars > MOST_CHARS or len(self.rows) >= (SAMPLE_ROWS if votes else MOST_ROWS):
                 break
         self.shape = max(votes, key=votes.__getitem__, default=None)
+
+    def unused(self) -> list[str]:
+        """The columns that hold text, and that the shape does not read."""
+        assert self.shape
+        used = [fold(key) + "." for key in self.shape.keys]
+        left = (path for path in self._chars if not (fold(path) + ".").startswith(tuple(used)))
+        names = dict.fromkeys(re.sub(r"\.[0-9]+(\..*)?$", "", path)[:60] for path in left)  # a list counts once
+        return list(filter(None, names))[:MOST_LISTED]
+
+    def wrapped_rows(self) -> list[Any]:
+        """The records of a file that is one object around their list, as in {"data": [...]}."""
+        whole = self.rows[0][1] if len(self.rows) == 1 else None
+        lists = [value for key in WRAPPER_KEYS if isinstance(value := lookup(whole, key), list)]
+        return lists[0] if len(lists) == 1 else []
 
     def failure(self, has_header: bool) -> str:
         """Why no shape was found."""
@@ -47,13 +71,27 @@ class Survey:
             return "it holds no records."
         if not self._keys:
             line, value = self.rows[0]
-            return f"no usable record; line {line}: {value if isinstance(value, BadRecordError) else 'no columns'}."
+            reason = value if isinstance(value, BadRecordError) else "no columns"
+            return f"no usable record; line {line}: {reason}.{TITLE_ADVICE * has_header}"
         source = self._source
         flags = {"--text-key": source.text_key, "--input-key": source.input_key, "--output-key": source.output_key}
         given = " ".join(f"{flag} {shlex.quote(key)}" for flag, key in flags.items() if key)
         cause = f"no row fits {given}" if given else "found no text, dialogue, or prompt with an answer"
-        title = " The first row must be the header: remove any title above it." if has_header else ""
-        return f"{cause}.{title} {self.advice()}"
+        if has_header and (header := self._header_line()):
+            return f"line {header} looks like the header. Remove the title above it: the header must come first."
+        named = recognise(dict.fromkeys(self._keys, "text"), source)
+        wanted = (named.prompt, named.answer) if isinstance(named, Pair) else named.keys[:1] if named else ()
+        if empty := [key for key in wanted if fold(key) not in self._filled]:
+            cause = f"the column {empty[0]} is empty"
+        return f"{cause}.{TITLE_ADVICE * (has_header and not empty)} {self.advice()}"
+
+    def _header_line(self) -> int | None:
+        """Of an early row whose cells are the names of a known shape."""
+        for line, row in self.rows[:MOST_TITLE_ROWS]:
+            cells = re.split(r"[,;\t]", ",".join(row.values())) if isinstance(row, dict) else []
+            if recognise(dict.fromkeys((cell.strip('" ') for cell in cells), "text"), self._source):
+                return line
+        return None
 
     def advice(self) -> str:
         """The columns found, and the flags that are most likely meant."""

@@ -22,6 +22,7 @@ from uzaleat.errors import UzaleatError
 PIECE_CHARS = 1 << 12
 MOST_WORD_CHARS = 1 << 16
 MOST_SEAMLESS_CHARS = 1 << 19
+MOST_FILE_BYTES = 1 << 28
 
 
 class Span(NamedTuple):
@@ -80,6 +81,8 @@ class Tokenizer:
     @classmethod
     def from_file(cls, path: str | os.PathLike[str], bare: bool = False) -> "Tokenizer":
         try:
+            if Path(path).stat().st_size > MOST_FILE_BYTES:
+                raise UzaleatError(f"{path} is above a tokenizer's limit of {MOST_FILE_BYTES >> 20} MiB. Name another.")
             data = Path(path).read_bytes()
         except OSError as error:
             raise UzaleatError(f"Cannot read the tokenizer {path}: {error.strerror}.") from error
