@@ -8,7 +8,16 @@ import pytest
 import tokenizers
 
 from uzaleat.batch import UNSCORED
-from uzaleat.data import Documents, Message, Tokenizer, TrainingBatches, evaluation_batches, store
+from uzaleat.data import (
+    Documents,
+    Message,
+    Tokenizer,
+    TrainingBatches,
+    evaluation_batches,
+    store,
+    stored_array,
+    windows,
+)
 from uzaleat.data.shuffling import permutation
 from uzaleat.errors import UzaleatError
 
@@ -51,6 +60,13 @@ def build(tmp_path, numbers):
     return build
 
 
+def as_if_large(monkeypatch):
+    monkeypatch.setattr(stored_array, "MOST_MAPPED_BYTES", 0)
+    monkeypatch.setattr(stored_array, "CHUNK_ITEMS", 6)
+    monkeypatch.setattr(windows, "BLOCK", 3)
+    monkeypatch.setattr(windows, "FOUND_TOGETHER", 7)
+
+
 def one_epoch(batches):
     end, found = batches.epoch + 1, []
     while (before := batches.epoch) < end:
@@ -68,6 +84,10 @@ def segments(batches):
     return [batch.inputs[a:b].tolist() for batch in batches for a, b in itertools.pairwise(batch.bounds)]
 
 
+def entries(documents):
+    return documents.index.between(0, len(documents)).tolist()
+
+
 def plain(batch):
     return batch.inputs.tolist(), batch.targets.tolist(), batch.bounds.tolist()
 
@@ -81,7 +101,8 @@ def random_sizes(rng):
 
 @pytest.mark.parametrize("seed", range(25))
 def test_every_target_comes_once_in_rows_that_fit(build, monkeypatch, seed):
-    monkeypatch.setattr(store, "MOST_MAPPED_BYTES", 100 if seed % 5 else 1 << 20)
+    if seed % 5:
+        as_if_large(monkeypatch)
     rng = random.Random(seed)
     documents, pairs = build(random_sizes(rng))
     context, rows = rng.choice([1, 7, 16, 64]), rng.choice([1, 3, 8])
@@ -102,7 +123,7 @@ def test_every_target_comes_once_in_rows_that_fit(build, monkeypatch, seed):
 def test_unpacked_rows_are_single_windows_with_every_token_a_target(build, seed):
     rng = random.Random(seed)
     documents, _ = build(random_sizes(rng))
-    wholes = [store.token_ids(documents.store.read(np.arange(a, a + n + 1))) for a, n, *_ in documents.index.tolist()]
+    wholes = [store.token_ids(documents.store.read(np.arange(a, a + n + 1))) for a, n, *_ in entries(documents)]
     pairs = Counter(pair for whole in wholes for pair in itertools.pairwise(whole.tolist()))
     context, rows = rng.choice([1, 7, 16, 64]), rng.choice([1, 3, 8])
     training = TrainingBatches(documents, context, rows, seed, rng.choice([1, 3, 10_000]), pack=False)
@@ -179,6 +200,19 @@ def test_a_split_shares_out_every_target(build, sizes):
     assert scored_pairs(one_epoch(TrainingBatches(train, 32, 8, 0))) + held_pairs == pairs
     assert 550 < held.tokens <= 600 and train.tokens + held.tokens == documents.tokens
     assert scored_pairs(evaluation_batches(documents.split(0.1, 600)[1], 32, 8)) == held_pairs
+
+
+@pytest.mark.parametrize("sizes", [[2, (3, 1), 1, 200] * 150, [9000, (4, 4), 30, 6000]])
+def test_a_large_corpus_is_split_and_packed_as_a_small_one(build, monkeypatch, cache, sizes):
+    def outcome():
+        train, held = build(sizes)[0].split(0.01, 110)
+        figures = [train.length_quantile(0.5), train.cut_dialogues(8), train.dialogue_share]
+        return figures, entries(held), list(map(plain, one_epoch(TrainingBatches(train, 64, 16, 0, 100))))
+
+    small = outcome()
+    cache.mkdir(parents=True)
+    as_if_large(monkeypatch)
+    assert outcome() == small
 
 
 def test_what_is_held_out(build, numbers):

@@ -1,17 +1,22 @@
+import gzip
 import os
 import select
 import signal
 import subprocess
 import sys
+from hashlib import sha256
 from pathlib import Path
 
 import numpy as np
+import pyarrow
+import pyarrow.parquet
 import pytest
 
 from uzaleat.data import Source, Tokenizer, corpus, evaluation_batches, prepare
 from uzaleat.data import cache as cache_module
 from uzaleat.data.bpe import train_tokenizer
 from uzaleat.errors import UzaleatError
+from uzaleat.training.sizing import vocab_for
 
 
 def targets(prepared):
@@ -57,6 +62,28 @@ def test_an_edit_of_data_options_or_tokenizer_is_noticed(write, tokenizer):
     assert tokenizer.decode(targets(prepare(Source((path,)), tokenizer=tokenizer))) == "the dog"
     assert tokenizer.decode(targets(prepare(Source((path,), text_key="b"), tokenizer=tokenizer))) == "the mat"
     assert targets(prepare(Source((path,)), tokenizer=train_tokenizer([], 259))) == [*b"the dog", 256]
+
+
+def test_a_large_file_is_hashed_once_and_an_edit_is_still_noticed(write, monkeypatch):
+    monkeypatch.setattr(cache_module, "REHASHED_BYTES", 0)
+    path, hashed, whole = Path(write("a.txt", "the cat")), [], cache_module._hash
+    monkeypatch.setattr(cache_module, "_hash", lambda path: hashed.append(path) or whole(path))
+    for settled_seconds, hashings in (1e9, 2), (-1, 3):
+        monkeypatch.setattr(cache_module, "SETTLED_SECONDS", settled_seconds)
+        assert cache_module.file_hash(path) == cache_module.file_hash(path) == sha256(b"the cat").hexdigest()
+        assert len(hashed) == hashings
+    status = path.stat()
+    while path.stat().st_ctime_ns == status.st_ctime_ns:
+        path.write_text("the dog")
+        os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+    assert cache_module.file_hash(path) == sha256(b"the dog").hexdigest()
+
+
+def test_the_vocabulary_goes_by_the_text_however_it_is_packed(write, tmp_path):
+    text = "the cat sat\n" * 60_000
+    pyarrow.parquet.write_table(pyarrow.table({"text": [text[:1200]] * 600}), tmp_path / "a.parquet")
+    paths = write("a.txt", text), write("a.txt.gz", gzip.compress(text.encode())), str(tmp_path / "a.parquet")
+    assert [vocab_for(Source((path,))) for path in paths] == [2048] * 3
 
 
 def test_a_damaged_entry_is_rebuilt_and_old_entries_go(write, tokenizer, cache, monkeypatch):

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from uzaleat.data import Source
+from uzaleat.data import Source, unpacked_size
 from uzaleat.errors import UzaleatError
 
 
@@ -33,7 +33,7 @@ def test_globs_and_files_named_twice(write, read, tmp_path):
     paths = [write(name, name + "\n") for name in ("a/x.py", "b/c/y.py", "b/[z].txt")]
     assert read(tmp_path / "**/*.py", paths[0], paths[2])[0] == ["a/x.py\n", "b/c/y.py\n", "b/[z].txt\n"]
     assert read(tmp_path / "b/*")[0] == ["b/[z].txt\n"]
-    assert Source((paths[0], paths[0], str(tmp_path / "b"))).size() == len("a/x.py\nb/[z].txt\n")
+    assert unpacked_size(Source((paths[0], paths[0], str(tmp_path / "b"))), 99) == len("a/x.py\nb/[z].txt\n")
 
 
 def test_nothing_to_read(read, tmp_path):
@@ -41,7 +41,7 @@ def test_nothing_to_read(read, tmp_path):
         read(tmp_path)
     for path in str(tmp_path / "absent.txt"), str(tmp_path / "*.txt"), "":
         with pytest.raises(UzaleatError, match="no such file"):
-            Source((path,)).size()
+            Source((path,)).find()
     os.mkfifo(tmp_path / "pipe")
     with pytest.raises(UzaleatError, match="pipe or device"):
         read(tmp_path / "pipe")

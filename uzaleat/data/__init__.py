@@ -1,6 +1,6 @@
 """Files -> records -> tokens -> packed batches, all streamed."""
 
-from uzaleat.data.corpus import Corpus, prepare
+from uzaleat.data.corpus import Corpus, prepare, unpacked_size
 from uzaleat.data.documents import Documents
 from uzaleat.data.packing import TrainingBatches, evaluation_batches
 from uzaleat.data.reading import read_records
@@ -22,4 +22,5 @@ __all__ = [
     "prepare",
     "read_records",
     "record_json",
+    "unpacked_size",
 ]

@@ -16,6 +16,8 @@ from uzaleat.errors import UzaleatError
 VERSION = 3  # raise it when the same files and options would give other tokens, or the layout changes
 MOST_BYTES = 8 << 30
 ABANDONED_SECONDS = 24 * 3600
+REHASHED_BYTES = 1 << 22  # a smaller file is hashed every time
+SETTLED_SECONDS = 3  # longer than a tick of any file system's clock
 
 _MANIFEST = "manifest.json"
 _DRAFT = "draft-"
@@ -71,6 +73,30 @@ def publish(draft: Path, entry: Path, facts: Any) -> None:
     except OSError:
         if not entry.exists():  # else another run was first, with the same content
             raise
+
+
+def file_hash(path: Path) -> str | None:
+    """None if it cannot be read. A large file's is remembered under its time of change, which no program can set."""
+    try:
+        status = path.stat()
+        if status.st_size < REHASHED_BYTES:
+            return _hash(path)
+        entry = entry_path("hash", status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+        if known := read_entry(entry):
+            return str(known)
+        is_settled = time.time() - status.st_ctime > SETTLED_SECONDS  # else an edit might leave the time as it is
+        digest = _hash(path)
+    except OSError:
+        return None
+    if is_settled:
+        with suppress(OSError), draft_folder() as draft:
+            publish(draft / "hash", entry, digest)
+    return digest
+
+
+def _hash(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def evict(keep: list[Path]) -> None:

@@ -2,18 +2,18 @@
 
 import hashlib
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 from uzaleat.data import cache
 from uzaleat.data.allowance import share_out
 from uzaleat.data.bpe import DEFAULT_VOCAB, check_vocab
 from uzaleat.data.documents import Documents
-from uzaleat.data.job import Job, Progress, run_in_child
+from uzaleat.data.job import Job, Measuring, Progress, run_in_child
 from uzaleat.data.report import FileReport, Report
 from uzaleat.data.source import DataFile, Source
 from uzaleat.data.store import TokenStore, read_index
 from uzaleat.data.tokenizer import Tokenizer
+from uzaleat.data.unpacking import is_compressed
 from uzaleat.errors import UzaleatError
 
 
@@ -43,7 +43,6 @@ def prepare(
     if tokenizer is None:
         check_vocab(vocab)
     files, ignored = source.find()
-    stamps = _stamps(files)
     content = _content_hash(source, files)
     allowance = share_out(memory, files, vocab, threads)
     most = allowance.word_bytes
@@ -58,7 +57,7 @@ def prepare(
         if facts is None:
             with cache.draft_folder() as draft:
                 facts = run_in_child(Job(source, stored, vocab, draft, allowance), progress)
-                if _stamps(source.find()[0]) != stamps:
+                if _content_hash(source, source.find()[0]) != content:
                     raise UzaleatError("The data changed while it was being read. Try again once it is written.")
                 if new := facts.pop("trained"):  # the tokens are filed under it, where a resumed run will look
                     trained, stored = new, new["tokenizer"]
@@ -76,24 +75,28 @@ def prepare(
     return Corpus(tokenizer, documents, report, facts["fingerprint"], is_lean)
 
 
+def unpacked_size(source: Source, enough: int) -> int:
+    """About how many bytes the data has with no compression. Counting may stop at `enough`."""
+    files = source.find()[0]
+    if not any(file.format == "parquet" or is_compressed(file.path) for file in files):
+        return sum(file.path.stat().st_size for file in files)
+    entry = cache.entry_path("size", _content_hash(source, files), enough)
+    try:
+        if (facts := cache.read_entry(entry)) is None:
+            with cache.draft_folder() as draft:
+                facts = run_in_child(Measuring(source, enough, draft), None)
+                cache.publish(draft / "size", entry, facts)
+    except OSError as error:
+        raise cache.unusable(error) from error
+    return int(facts["bytes"])
+
+
 def _content_hash(source: Source, files: list[DataFile]) -> str:
     """Covers all that decides the records, and not where the files lie."""
     digest = hashlib.sha256(repr(replace(source, paths=())).encode())
     for file in files:
-        digest.update(repr((file.format, file.path.suffix, file.named, _file_hash(file.path))).encode())
+        digest.update(repr((file.format, file.path.suffix, file.named, cache.file_hash(file.path))).encode())
     return digest.hexdigest()
-
-
-def _file_hash(path: Path) -> str | None:
-    try:
-        with path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
-    except OSError:
-        return None  # the reader will say what is wrong
-
-
-def _stamps(files: list[DataFile]) -> list[tuple[Path, int, int]]:
-    return [(file.path, (status := file.path.stat()).st_size, status.st_mtime_ns) for file in files]
 
 
 def _accounts(stored: list[dict[str, Any]], files: list[DataFile]) -> list[FileReport]:

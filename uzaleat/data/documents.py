@@ -1,43 +1,54 @@
 """A set of tokenized documents: its figures, and its split into training and held-out data."""
 
-from collections.abc import Iterator
+import functools
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator
 
 import numpy as np
 from numpy.typing import NDArray
 
 from uzaleat.data.records import Message, Record
 from uzaleat.data.shuffling import Ints, noise
-from uzaleat.data.store import Index, TokenStore, token_ids
+from uzaleat.data.store import TokenStore, token_ids
+from uzaleat.data.stored_array import StoredArray
 from uzaleat.data.tokenizer import Tokenizer
 
 LEAST_HELD_TOKENS = 100  # a loss over fewer says nothing
 PASSAGE_TOKENS, MOST_PASSAGES = 256, 64
 SAMPLE_PROMPT_TOKENS = 8
 
+Entries = NDArray[np.void]  # of the index
+
 
 class Documents:
     """Lengths count input tokens, so a document fits a row if its length is at most the context."""
 
-    def __init__(self, store: TokenStore, index: Index, cuts: frozenset[int] = frozenset()) -> None:
+    def __init__(self, store: TokenStore, index: StoredArray, cuts: frozenset[int] = frozenset()) -> None:
         self.store, self.index = store, index
         self._cuts = cuts  # the places where a text's head ends and its tail begins
-        self.tokens = int(index["length"].sum(dtype=np.int64))
-        self.scored = int(index["scored"].sum(dtype=np.int64))
+        self.tokens = self.scored = 0
+        for _, entries in index.chunks():
+            self.tokens += int(entries["length"].sum(dtype=np.int64))
+            self.scored += int(entries["scored"].sum(dtype=np.int64))
 
     def __len__(self) -> int:
         return len(self.index)
 
     @property
     def dialogue_share(self) -> float:
-        return int(self._dialogue_lengths().sum(dtype=np.int64)) / self.tokens
+        return sum(length * count for length, count in self._dialogues.items()) / self.tokens
 
     def length_quantile(self, q: float) -> int:
         """The least context that holds this share of the dialogues whole; 0 if there are none."""
-        lengths = self._dialogue_lengths()
-        return int(np.quantile(lengths, q, method="inverted_cdf")) if len(lengths) else 0
+        left = math.ceil(q * self._dialogues.total())
+        for length, count in sorted(self._dialogues.items()):
+            if (left := left - count) <= 0:
+                return length
+        return 0
 
     def cut_dialogues(self, context: int) -> int:
-        return int(np.count_nonzero(self._dialogue_lengths() > context))
+        return sum(count for length, count in self._dialogues.items() if length > context)
 
     def sample_prompt(self) -> list[int]:
         """The first document's opening: a dialogue up to its first answer, or a few tokens of a text."""
@@ -54,8 +65,7 @@ class Documents:
         def text(start: int, end: int) -> str:
             return tokenizer.decode(token_ids(self.store.read(np.arange(start, end))).tolist())
 
-        for document in self.index:
-            start, length, _, dialogue = document.item()
+        for start, length, _, dialogue in (entry for _, chunk in self.index.chunks() for entry in chunk.tolist()):
             end = start + length + 1
             if dialogue:
                 yield tuple(Message(role, text(first, last)) for role, first, last in self.store.messages(start, end))
@@ -70,45 +80,62 @@ class Documents:
         budget = min(int(self.tokens * share), most_tokens, self.tokens - 1)
         if budget < LEAST_HELD_TOKENS:
             return self, None
-        lengths, cuts = self.index["length"], self._cuts
-        long_texts = np.flatnonzero((lengths > budget // 4) & ~self.index["dialogue"])
-        if 2 * lengths[long_texts].sum(dtype=np.int64) > self.tokens:
-            train, held = self._hold_passages(long_texts, budget)
+        cuts = self._cuts
+        numbers, long_texts = self._where(lambda entries: (entries["length"] > budget // 4) & ~entries["dialogue"])
+        if 2 * long_texts["length"].sum(dtype=np.int64) > self.tokens:
+            left, held = _hold_passages(numbers, long_texts, budget)
             cuts |= frozenset([*held["start"].tolist(), *(held["start"] + held["length"]).tolist()])
         else:
-            train, held = self._hold_records(budget)
+            left, held = self._hold_records(budget)
         if not len(held):
             return self, None
-        return Documents(self.store, train, cuts), Documents(self.store, held, cuts)
+        return Documents(self.store, self.index.replaced(left), cuts), Documents(self.store, StoredArray(held), cuts)
 
-    def _hold_records(self, budget: int) -> tuple[Index, Index]:
-        lengths = self.index["length"]
-        fitting = np.flatnonzero(lengths <= budget)
-        fitting = fitting[:: max(1, len(fitting) // budget)]  # more than one for each token cannot be needed
-        drawn = fitting[np.argsort(noise(fitting, "held out"), kind="stable")]
-        chosen = np.sort(drawn[np.cumsum(lengths[drawn], dtype=np.int64) <= budget])
-        return np.delete(self.index, chosen), self.index[chosen]
+    def _hold_records(self, budget: int) -> tuple[dict[int, Entries], Entries]:
+        """What is left of each document that is drawn on, by its number; and what is held out."""
+        count = sum(np.count_nonzero(entries["length"] <= budget) for _, entries in self.index.chunks())
+        stride = max(1, int(count) // budget)  # more than one for each token cannot be needed
+        numbers, fitting = self._where(lambda entries: entries["length"] <= budget, stride)
+        drawn = np.argsort(noise(numbers, "held out"), kind="stable")
+        chosen = np.sort(drawn[np.cumsum(fitting["length"][drawn], dtype=np.int64) <= budget])
+        return dict.fromkeys(numbers[chosen].tolist(), fitting[:0]), fitting[chosen]
 
-    def _hold_passages(self, texts: Ints, budget: int) -> tuple[Index, Index]:
-        """Short passages from all over. One long stretch could be a whole chapter, whose names then go unlearned."""
-        count = min(max(budget // PASSAGE_TOKENS, len(texts)), MOST_PASSAGES)
-        ends = self.index["length"][texts].cumsum(dtype=np.int64)
-        owners = texts[np.searchsorted(ends, (np.arange(count) + 0.5) / count * ends[-1])]
-        train, held, untouched = [], [], 0
-        for text, passages in zip(*np.unique(owners, return_counts=True), strict=True):
-            start, length = int(self.index["start"][text]), int(self.index["length"][text])
-            width = min(budget // count, length // passages // 2)
-            firsts = (2 * np.arange(passages) + 1) * length // (2 * passages) - width // 2
-            # The last target of one piece is the first input of the next.
-            edges = np.array([0, *np.column_stack([firsts, firsts + width]).flat, length])
-            pieces = self.index[[text] * (len(edges) - 1)]
-            pieces["start"] = start + edges[:-1]
-            pieces["length"] = pieces["scored"] = np.diff(edges)
-            train += [self.index[untouched:text], pieces[::2]]
-            held.append(pieces[1::2])
-            untouched = text + 1
-        parts = np.concatenate([*train, self.index[untouched:]]), np.concatenate(held)
-        return parts[0][parts[0]["length"] > 0], parts[1][parts[1]["length"] > 0]
+    def _where(self, test: Callable[[Entries], NDArray[np.bool]], stride: int = 1) -> tuple[Ints, Entries]:
+        """The numbers and entries of every `stride`th document that passes."""
+        numbers, found, passed = [], [], 0
+        for first, entries in self.index.chunks():
+            passing = np.flatnonzero(test(entries))
+            taken = passing[-passed % stride :: stride]
+            numbers.append(first + taken)
+            found.append(entries[taken])
+            passed += len(passing)
+        return np.concatenate(numbers), np.concatenate(found)
 
-    def _dialogue_lengths(self) -> NDArray[np.int32]:
-        return np.compress(self.index["dialogue"], self.index["length"])
+    @functools.cached_property
+    def _dialogues(self) -> Counter[int]:
+        """How many there are of each length."""
+        counts: Counter[int] = Counter()
+        for _, entries in self.index.chunks():
+            lengths, times = np.unique(entries["length"][entries["dialogue"]], return_counts=True)
+            counts.update(dict(zip(lengths.tolist(), times.tolist(), strict=True)))
+        return counts
+
+
+def _hold_passages(numbers: Ints, texts: Entries, budget: int) -> tuple[dict[int, Entries], Entries]:
+    """Short passages from all over. One long stretch could be a whole chapter, whose names then go unlearned."""
+    count = min(max(budget // PASSAGE_TOKENS, len(texts)), MOST_PASSAGES)
+    ends = texts["length"].cumsum(dtype=np.int64)
+    owners = np.searchsorted(ends, (np.arange(count) + 0.5) / count * ends[-1])
+    left, held = {}, []
+    for text, passages in zip(*np.unique(owners, return_counts=True), strict=True):
+        start, length = int(texts["start"][text]), int(texts["length"][text])
+        width = min(budget // count, length // passages // 2)
+        firsts = (2 * np.arange(passages) + 1) * length // (2 * passages) - width // 2
+        # The last target of one piece is the first input of the next.
+        edges = np.array([0, *np.column_stack([firsts, firsts + width]).flat, length])
+        pieces = texts[[text] * (len(edges) - 1)]
+        pieces["start"] = start + edges[:-1]
+        pieces["length"] = pieces["scored"] = np.diff(edges)
+        left[int(numbers[text])], taken = (part[part["length"] > 0] for part in (pieces[::2], pieces[1::2]))
+        held.append(taken)
+    return left, np.concatenate(held)

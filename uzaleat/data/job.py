@@ -31,12 +31,19 @@ class Job:
     allowance: Allowance
 
 
-def run_in_child(job: Job, progress: Progress | None) -> dict[str, Any]:
+@dataclass(frozen=True)
+class Measuring:
+    source: Source
+    enough: int  # bytes
+    draft: Path
+
+
+def run_in_child(job: Job | Measuring, progress: Progress | None) -> dict[str, Any]:
     """Sends the job to the worker's input, and follows the events on its output, a JSON line each, to the result."""
     environment = os.environ | {
         "PYTHONPATH": os.pathsep.join(str(Path(folder).absolute()) for folder in sys.path),
         "TOKENIZERS_PARALLELISM": "true",
-        "RAYON_NUM_THREADS": str(job.allowance.threads),
+        "RAYON_NUM_THREADS": str(job.allowance.threads if isinstance(job, Job) else 1),
         "OPENBLAS_NUM_THREADS": "1",
     }
     command = [sys.executable, "-P", "-m", "uzaleat.data.worker"]

@@ -57,10 +57,6 @@ class Source:
             output_key = output_key or os.environ.get("UZALEAT_OUTPUT_KEY") or None
         return cls(paths, text_key, input_key, output_key, encoding, strict)
 
-    def size(self) -> int:
-        """Bytes on disk of the files that would be read."""
-        return sum(file.path.stat().st_size for file in self.find()[0])
-
     def find(self) -> tuple[list[DataFile], list[str]]:
         """The files to read, each once and in a stable order, and the paths of those that are not data."""
         files: dict[Path, DataFile] = {}

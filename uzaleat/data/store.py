@@ -6,9 +6,7 @@ A token that is not scored is stored as ~id, which is negative, so the loss mask
 import bisect
 import hashlib
 import itertools
-import mmap
-import os
-import weakref
+import operator
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -18,6 +16,7 @@ from numpy.typing import NDArray
 
 from uzaleat.data.records import ROLES, Record
 from uzaleat.data.span_encoder import ID_BYTES, SpanEncoder
+from uzaleat.data.stored_array import StoredArray
 from uzaleat.data.tokenizer import PIECE_CHARS, Span, Tokenizer
 from uzaleat.errors import UzaleatError
 
@@ -27,43 +26,29 @@ DOCUMENT = np.dtype([("start", "<i8"), ("length", "<i4"), ("scored", "<i4"), ("d
 MARK = np.dtype([("place", "<i8"), ("role", "i1")])
 NO_ROLE = -1
 
-MOST_MAPPED_BYTES = 1 << 22
-
-Index = NDArray[np.void]  # of DOCUMENT
-
 
 class TokenStore:
     def __init__(self, folder: Path, tokenizer: Tokenizer) -> None:
-        self._file = os.open(folder / "tokens", os.O_RDONLY)
-        weakref.finalize(self, os.close, self._file)
-        self._tokens = np.frombuffer(mmap.mmap(self._file, 0, access=mmap.ACCESS_READ), _token_type(tokenizer))
-        marks = folder / "marks"
-        self._marks = np.memmap(marks, MARK, "r") if marks.stat().st_size else np.empty(0, MARK)
+        self._tokens = StoredArray.open(folder / "tokens", _token_type(tokenizer))
+        self._marks = StoredArray.open(folder / "marks", MARK)
 
     def messages(self, start: int, end: int) -> list[tuple[str, int, int]]:
         """The role, start and end of each message's text between those places."""
-        first, last = (bisect.bisect_left(self._marks["place"], place) for place in (start, end))
-        marks = itertools.pairwise([*self._marks[first:last].tolist(), (end, NO_ROLE)])
+        first, last = (bisect.bisect_left(self._marks, at, key=operator.itemgetter("place")) for at in (start, end))
+        marks = itertools.pairwise([*self._marks.between(first, last).tolist(), (end, NO_ROLE)])
         return [(ROLES[role], begin, until) for (begin, role), (until, _) in marks if role != NO_ROLE]
 
     def read(self, places: NDArray[np.int64]) -> NDArray[np.int32]:
         """The tokens at those places, as stored."""
-        if self._tokens.nbytes <= MOST_MAPPED_BYTES or not places.size:
-            return self._tokens.take(places).astype(np.int32)
-        # One touch of a mapping can make 2 MB of it resident, so a large store's runs of tokens are copied out.
-        flat, width = places.ravel(), self._tokens.itemsize
-        firsts = np.flatnonzero(np.diff(flat, prepend=-2) != 1)
-        runs = zip(np.diff(firsts, append=len(flat)).tolist(), flat[firsts].tolist(), strict=True)
-        data = b"".join([os.pread(self._file, count * width, start * width) for count, start in runs])
-        return np.frombuffer(data, self._tokens.dtype).astype(np.int32).reshape(places.shape)
+        return self._tokens.take(places).astype(np.int32)
 
 
 def token_ids(stored: NDArray[np.int32]) -> NDArray[np.int32]:
     return np.maximum(stored, ~stored)
 
 
-def read_index(folder: Path) -> Index:
-    return np.asarray(np.memmap(folder / "index", DOCUMENT, "r"))
+def read_index(folder: Path) -> StoredArray:
+    return StoredArray.open(folder / "index", DOCUMENT)
 
 
 def write_store(

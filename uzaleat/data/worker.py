@@ -15,7 +15,7 @@ from typing import Any
 
 from uzaleat.data.bpe import sample_text, train_tokenizer, trim_sample
 from uzaleat.data.cache import unusable
-from uzaleat.data.job import Job
+from uzaleat.data.job import Job, Measuring
 from uzaleat.data.reading import Reading
 from uzaleat.data.records import Record
 from uzaleat.data.report import Report
@@ -28,10 +28,10 @@ PROGRESS_SECONDS = 0.1
 
 def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # Python's own handler would wait for native code to return
-    job: Job = pickle.load(sys.stdin.buffer)
+    job: Job | Measuring = pickle.load(sys.stdin.buffer)
     threading.Thread(target=_end_with_parent, args=(job,), daemon=True).start()
     try:
-        _send("result", _work(job))
+        _send("result", _work(job) if isinstance(job, Job) else _measure(job))
     except UzaleatError as error:
         _send("error", str(error))
     except BrokenPipeError:
@@ -61,6 +61,15 @@ def _train(job: Job) -> dict[str, Any]:
     return {"tokenizer": tokenizer.to_dict(), "word_bytes": word_bytes}
 
 
+def _measure(job: Measuring) -> dict[str, Any]:
+    size = 0
+    for record in Reading(job.source, Report()):
+        texts = [record] if isinstance(record, str) else [message.content for message in record]
+        if (size := size + sum(len(text.encode()) for text in texts)) >= job.enough:
+            break
+    return {"bytes": size}
+
+
 def _followed(reading: Reading, stage: str) -> Iterator[Record]:
     share = 0.0
     _send("progress", stage, share)
@@ -78,7 +87,7 @@ def _send(*event: Any) -> None:
     sys.stdout.flush()
 
 
-def _end_with_parent(job: Job) -> None:
+def _end_with_parent(job: Job | Measuring) -> None:
     os.read(sys.stdin.fileno(), 1)  # returns when the parent's end of the pipe closes, however the parent ended
     shutil.rmtree(job.draft, ignore_errors=True)
     os._exit(1)

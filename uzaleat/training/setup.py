@@ -69,7 +69,7 @@ class Setup:
         model = self._stack.enter_context(LiveModel(source, self._backend, self._monitor.note, options.threads))
         model.configure(sizing.fixed_sizes(options, {}), options.settings)
         fixed = sizing.fixed_sizes(options, recipes.defaults_of(model))
-        vocab = fixed.get("vocab") or sizing.choose_vocab(self._source.size())
+        vocab = fixed.get("vocab") or sizing.vocab_for(self._source)
         data = self._load_data(model, None, vocab)
         budget = recipes.budget_for(model, data.train, options)
         sizes = budget.choose_sizes({**fixed, "vocab": data.tokenizer.vocab_size})

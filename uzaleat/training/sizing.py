@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from uzaleat.data import Documents
+from uzaleat.data import Documents, Source, unpacked_size
 from uzaleat.options import ModelOptions, TrainOptions, seconds_of
 from uzaleat.plugins.sizes import Sizes
 from uzaleat.training.machine import Speed
@@ -27,10 +27,11 @@ LANGUAGE_TOKENS = 80_000  # with less, a model learns the look of its data and n
 RECITING_TOKENS = 20_000  # with less, the best that it can do is to learn the data by heart
 
 
-def choose_vocab(data_bytes: int) -> int:
+def vocab_for(source: Source) -> int:
     """A token should come up often enough to be learned: the vocabulary doubles with each eightfold of the data."""
-    doublings = math.floor(math.log(max(data_bytes, 1) / 80_000, 8))
-    return int(1024 * 2 ** min(max(doublings, -1), 3))
+    steps = [80_000 * 8**doublings for doublings in range(4)]
+    data_bytes = unpacked_size(source, enough=steps[-1])
+    return 512 << sum(data_bytes >= step for step in steps)
 
 
 def flops_per_token(sizes: Sizes) -> float:
