@@ -1,0 +1,60 @@
+"""A chat template may be a stranger's. It renders as Jinja would have it, within limits."""
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from uzaleat import UzaleatError
+from uzaleat.data.template import MOST_TEMPLATE_CHARS, render_frame
+
+PLAIN = "{% for m in messages %}[{{ m.role | upper }}]{{ m.content | trim }}{% endfor %}"
+ROLES, FRAME = ("user", "assistant"), ["[USER]", "[ASSISTANT]", ""]
+DOUBLING = "{% set n = namespace(s='x' * 99999) %}{% for i in range(99) %}{% set n.s = n.s ~ n.s %}{% endfor %}"
+PAST_A_LIMIT = {
+    "loops": ("{% for i in range(99999) %}{% for j in range(99999) %}{% endfor %}{% endfor %}", "limit of 2 seconds"),
+    "one long operation": pytest.param("{{ 9 ** (9 ** 9) }}", "limit of 2 seconds", marks=pytest.mark.full),
+    "repetition": ("{{ 'x' * 10**10 }}", "limit of 256 MiB"),
+    "padding": ("{{ '%9999999999s' % 'x' }}", "limit of 256 MiB"),
+    "doubling": (DOUBLING, "limit of 256 MiB"),
+    "recursion": ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "recursion"),
+    "nesting": ("{{ " + "(" * 9999, "recursion"),
+    "much text": ("x" * 70_000, "wrote 70,023 characters, and the limit is 66,048"),
+    "long": ("{# " + "x" * MOST_TEMPLATE_CHARS + " #}", "limit is 131,072"),
+}
+
+
+@pytest.mark.parametrize(("template", "message"), PAST_A_LIMIT.values(), ids=PAST_A_LIMIT)
+def test_a_template_past_a_limit_is_refused_and_the_next_one_works(template, message):
+    with pytest.raises(UzaleatError, match=f"chat template failed: .*{message}"):
+        render_frame(template + PLAIN, ROLES, False)
+    assert render_frame(PLAIN, ROLES, False) == FRAME
+
+
+@pytest.mark.parametrize(
+    ("expression", "text"),
+    [
+        ("{'a': ['кот']} | tojson", r'{"a": ["\u043a\u043e\u0442"]}'),
+        ("[1] | pprint", "[1]"),
+        ("'a b' | wordwrap(1)", "a\nb"),
+        (r"'\ud800'", "\ufffd"),
+        ("add_generation_prompt", "True"),
+    ],
+)
+def test_the_limits_take_nothing_from_an_honest_template(expression, text):
+    assert render_frame(PLAIN + "{{ " + expression + " }}", ROLES, True) == [*FRAME[:2], text]
+
+
+def test_threads_and_forks_get_their_own_answers():
+    def agrees(count):
+        return render_frame(PLAIN, ("user",) * count, False) == ["[USER]"] * count + [""]
+
+    with ThreadPoolExecutor(4) as pool:
+        assert all(pool.map(agrees, range(100)))
+    if not (child := os.fork()):
+        try:
+            os._exit(0 if all(map(agrees, range(50))) else 1)
+        finally:
+            os._exit(1)
+    assert all(map(agrees, range(50, 100)))
+    assert os.waitpid(child, 0)[1] == 0
