@@ -66,6 +66,13 @@ def test_a_log_that_nobody_reads_does_not_end_a_run(script, notes, tiny_flags, c
     assert json.loads(script(*flags, stderr=closed_pipe, env={"PYTHONUNBUFFERED": ""}).stdout)["steps"] == 5
 
 
+def test_a_run_needs_no_streams_at_all(script, notes, tiny_flags):
+    closed = {"preexec_fn": lambda: os.closerange(0, 3)}
+    script("train", "--data", notes, *tiny_flags, "--steps=5", **closed)
+    assert uzaleat.load().info()["step"] == 5
+    script("chat", **closed)
+
+
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="there is no /dev/full")
 def test_output_to_a_full_disk_is_a_plain_failure(script, notes):
     with Path("/dev/full").open("w") as full:

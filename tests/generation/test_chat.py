@@ -1,5 +1,8 @@
+from pathlib import Path
+
 import pytest
 
+import uzaleat
 from uzaleat.generation import Chat
 from uzaleat.options import SamplingOptions
 
@@ -67,3 +70,29 @@ def test_a_reply_that_was_cut_short_is_remembered_as_far_as_it_came(actor, chat)
     conversation = chat(model := actor("Hello"))
     next(iter(conversation.reply("Hi")))
     assert seen_for(model, conversation, "Stop") == "user\nHi\nassistant\nH\nuser\nStop\nassistant\n"
+
+
+def test_a_recurrent_model_forgets_no_turn(train, heard, english):
+    train(arch="lstm")
+    conversation = uzaleat.load(monitor=heard).chat(max_tokens=2)
+    for _ in range(3):
+        conversation.reply(english[:200]).finish()
+    assert heard.warnings == ""
+
+
+ECHO = """
+fn init(config) {}
+fn save(path) {}
+fn load(path) {}
+fn train_step(input, target, lr) { return 1.0; }
+fn generate(prompt, max_tokens, temperature, top_p) { return prompt; }
+"""
+
+
+def test_the_system_text_stays_for_a_plugin_that_generates_by_itself(train, heard):
+    Path("echo.gutr").write_text(ECHO)
+    train(plugin="echo.gutr")
+    seen = uzaleat.load(monitor=heard).chat("Be kind", max_tokens=32).reply("very " * 30 + "long?").finish()
+    assert seen.text.startswith("Be kind\n") and seen.text.endswith("long?")
+    assert len(seen.token_ids) == 32
+    assert "reads only 32" in heard.warnings

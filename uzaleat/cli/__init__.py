@@ -9,7 +9,7 @@ from typing import NoReturn
 import click
 
 from uzaleat.cli import bench, chat, check, data, devices, evaluate, generate, info, new, plugins, sdk, train
-from uzaleat.cli.terminal import complain, discard, reserve_stdout
+from uzaleat.cli.terminal import complain, discard, open_closed_streams, reserve_stdout
 from uzaleat.errors import Interrupted, OptionError, UzaleatError
 
 _COMMANDS = [
@@ -70,6 +70,7 @@ def _terminate(number: int, frame: object) -> NoReturn:
 
 
 def main() -> NoReturn:
+    open_closed_streams()
     # Our kernels bring their own threads; NumPy's would only take time to start.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     signal.signal(signal.SIGTERM, _terminate)

@@ -10,8 +10,8 @@ from typing import Any, TextIO
 
 import click
 
-# Control characters but for tab and newline, and those that reorder the text around them.
-_UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+# Control characters but for tab and newline, those that reorder the text around them, and halves of a pair.
+_UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 _results: TextIO | None = None  # standard output, once it is reserved
 
@@ -24,6 +24,13 @@ def discard(stream: TextIO) -> None:
     """For a stream that cannot be written: Python would try again as it exits, and change the exit status."""
     with open(os.devnull, "wb") as nowhere:  # noqa: PTH123
         os.dup2(nowhere.fileno(), stream.fileno())
+
+
+def open_closed_streams() -> None:
+    """A program that is started with one closed would give its number to the next file, and print into that."""
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:
+            setattr(sys, name, open(os.devnull, mode))  # noqa: PTH123, SIM115
 
 
 def reserve_stdout() -> None:

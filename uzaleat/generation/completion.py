@@ -72,7 +72,9 @@ class Completion:
             return
         if "model_seed" in model.hooks.own:
             model.hooks.call("model_seed", seed=self.seed)
-        prompt = tokens[-model.sizes.context :]
+        context = model.sizes.context
+        kept = min(self._kept, context // 2)
+        prompt = tokens[:kept] + tokens[kept:][kept - context :]
         written = generate_at_once(
             model.hooks, prompt, max_tokens, sampler.temperature, sampler.top_p, model.sizes.vocab
         )
