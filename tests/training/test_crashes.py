@@ -1,0 +1,139 @@
+"""Whatever befalls a run, its file opens, and the same command ends on the bits of a run that nothing befell."""
+
+import os
+import random
+import resource
+import shutil
+import signal
+import subprocess
+import time
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+
+import uzaleat
+from tests.native.conftest import build as build
+
+MODEL, DRAFTS = Path("model.uleat"), Path(".model.uleat.drafts")
+KILLS = 50
+
+
+def saved_step():
+    """The file is opened by the safetensors library, and by us as far as generating."""
+    if not MODEL.exists():
+        return 0
+    assert load_file(MODEL)
+    with uzaleat.load(threads=1) as model:
+        model.generate(max_tokens=1)
+        return model.info()["step"]
+
+
+def wait_for(process, condition):
+    while not condition():
+        assert process.poll() is None, process.stderr.read()
+        time.sleep(0.0002)
+
+
+def identity(path):
+    return path.exists() and (path.stat().st_ino, path.stat().st_mtime_ns)
+
+
+@pytest.mark.full
+def test_fifty_kills(script, script_path, here, notes, weight_bits, tmp_path_factory):
+    flags = ["train", "--data", notes, "--hidden=64", "--layers=2", "--context=32", "--vocab=300", "--batch=8"]
+    flags += ["--steps=600", "--set=dropout=0.1", "--shuffle-buffer=50", "--threads=1"]
+    scratch, cache, straight = (tmp_path_factory.mktemp(name) for name in ("scratch", "cache", "straight"))
+    script(*flags, cwd=straight)
+    env = {"TMPDIR": str(scratch), "XDG_CACHE_HOME": str(cache)}
+    rng, step, landed, start_up = random.Random(0), 0, Counter(), 1.0
+    for _ in range(KILLS):
+        moment, before, began = rng.choice(["start", "any", "any", "save"]), identity(MODEL), time.monotonic()
+        command = [script_path, *flags, "--save-every=0.001s"]
+        with subprocess.Popen(command, stderr=subprocess.PIPE, env=os.environ | env) as process:
+            if moment == "start":
+                time.sleep(rng.uniform(0, start_up))
+            else:
+                wait_for(process, lambda before=before: identity(MODEL) != before)
+                start_up = min(start_up, time.monotonic() - began)
+                time.sleep(rng.uniform(0, 0.05))
+            if moment == "save":
+                wait_for(process, (DRAFTS / "model").exists)
+            process.kill()
+        assert process.returncode == -signal.SIGKILL
+        earlier, step = step, saved_step()
+        assert earlier <= step < 600
+        landed[
+            "before a save" if identity(MODEL) == before else "in a save" if (DRAFTS / "model").exists() else "between"
+        ] += 1
+    print(f"kills: {dict(landed)}; the last left step {step}")
+    assert len(landed) == 3
+
+    assert f"after step {step:,}" in script(*flags, env=env).stderr
+    assert weight_bits() == weight_bits(straight / MODEL)
+    assert {path.name for path in here.iterdir()} <= {MODEL.name, "model.best.uleat"}
+    assert list(scratch.iterdir()) == []
+
+
+def test_a_save_that_is_cut_short_is_explained_and_the_run_goes_on_later(script, here, train, stop, notes, weight_bits):
+    """A limit on the size of files stands in for a full disk, and needs no privilege."""
+    train(model="straight.uleat")
+    stop(2)
+    before = MODEL.read_bytes()
+    limit = {"preexec_fn": lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (len(before) // 2,) * 2)}
+    log = script("train", "--data", notes, "--save-every=0.000001s", status=1, **limit).stderr
+    assert "error: cannot save model.uleat: File too large; the earlier checkpoint is whole" in log
+    assert MODEL.read_bytes() == before
+    assert sorted(path.name for path in here.iterdir()) == [MODEL.name, "straight.uleat"]
+    train()
+    assert weight_bits() == weight_bits("straight.uleat")
+
+
+@pytest.fixture
+def on_small_disk(here, script_path):
+    """Runs the script on a copy of a file, on a file system with `spare` bytes left, and copies back all that is there.
+
+    It is mounted in a namespace of the command's own, and is gone with it.
+    """
+    mount = ["unshare", "--map-root-user", "--mount", "sh", "-c"]
+    Path("disk").mkdir()
+    if not shutil.which("unshare") or subprocess.run([*mount, "mount -t tmpfs none disk"]).returncode:
+        pytest.skip("this user cannot mount a tmpfs in a namespace")
+
+    def run(path, spare, *flags):
+        steps = f"""
+            mount -t tmpfs -o size={path.stat().st_size + spare} none disk && cp {path} disk || exit 9
+            "$@" --model disk/{path}; status=$?
+            cp -a disk after; exit $status
+        """
+        done = subprocess.run([*mount, steps, "sh", script_path, *flags], stderr=subprocess.PIPE, text=True)
+        assert done.returncode == 1, done.stderr
+        assert {file.name: file.read_bytes() for file in Path("after").iterdir()}.get(path.name) == path.read_bytes()
+        return done.stderr
+
+    return run
+
+
+@pytest.mark.parametrize(
+    "share", [pytest.param(0, marks=pytest.mark.full), 0.2, pytest.param(0.7, marks=pytest.mark.full)]
+)
+def test_a_disk_that_is_really_full(on_small_disk, stop, notes, share):
+    stop(2)
+    spare = int(share * MODEL.stat().st_size)
+    log = on_small_disk(MODEL, spare, "train", "--data", notes, "--save-every=0.000001s")
+    assert "error: cannot save disk/model.uleat: No space left on device; the earlier checkpoint is whole. Free" in log
+    assert [path.name for path in Path("after").iterdir()] == [MODEL.name]
+
+
+@pytest.mark.parametrize("own_format", [False, True])
+def test_a_plugin_that_overlooks_a_full_disk_spoils_no_file(on_small_disk, train, notes, build, own_format):
+    library = build("bigram.cpp")
+    if own_format:
+        np.ones((258, 258), np.float32).tofile(MODEL)
+        Path("tokenizer.bin").write_text("2\nt h\nth e\n")
+    else:
+        train(model_so=library)
+    log = on_small_disk(MODEL, 200_000, "train", "--data", notes, "--model-so", library, "--steps=1")
+    assert "No space left on device; the earlier checkpoint is whole" in log
