@@ -68,12 +68,16 @@ class TrainingBatches:
         while wanted and self._pool * self._pool_size < self._windows.count:
             if self._packed is None:
                 self._packed = self._pack_pool()
+            if self._row and self._row >= len(self._packed):
+                break
             taken = min(wanted, len(self._packed) - self._row)
             parts.append(self._packed.segments(self._row, taken))
             wanted -= taken
             self._row += taken
             if self._row == len(self._packed):
                 self._pool, self._row, self._packed = self._pool + 1, 0, None
+        if not parts:
+            raise UzaleatError("The run cannot go on: the place in the data that its file gives does not exist.")
         segments = parts[0] if len(parts) == 1 else Segments(*map(np.concatenate, zip(*parts, strict=True)))
         batch = _read_batch(self._documents, segments, masked=self._pack)
         self._targets += batch.scored

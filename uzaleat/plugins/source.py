@@ -132,7 +132,9 @@ class PluginSource:
             return self.chosen_by(options)
         if self.pack is None:
             flag, filename = self.flags
-            raise UzaleatError(f"{model_file} needs its plugin's code; add {flag} {filename}, or wherever that is now")
+            raise UzaleatError(
+                f"{model_file} needs its plugin's code; if you trust that, add {flag} {filename}, or wherever it is now"
+            )
         for model in installed_models():
             if (model.pack, model.name) == (self.pack, self.name):
                 return self._of_pack(model)

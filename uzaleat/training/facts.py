@@ -87,13 +87,13 @@ def _check_as_flags(where: str, options: type[ModelOptions], values: dict[str, A
 
 
 def _check_amounts(where: str, values: dict[str, Any]) -> None:
-    """Of the numbers, only a loss can be negative, or huge."""
+    """A loss or a speed need only be finite."""
     for name, value in values.items():
         if type(value) not in (int, float):
             continue
         if not math.isfinite(value):
             raise unexpected(f"{where}.{name}", value, "a finite number")
-        if name not in ("loss", "bits_per_byte") and not 0 <= value <= MOST_AMOUNT:
+        if name not in ("loss", "bits_per_byte", "tokens_per_s") and not 0 <= value <= MOST_AMOUNT:
             raise unexpected(f"{where}.{name}", value, f"from 0 to {MOST_AMOUNT:,}")
 
 
@@ -115,7 +115,7 @@ def _check_run(where: str, run: Run) -> None:
             _check_amounts(place, typed(kind, entry, place))
     if run.position is not None:
         at = typed(_Position, run.position, f"{where}.position")["at"]
-        if len(at) != 4 or min(at) < 0:
+        if len(at) != 4 or not all(0 <= count <= MOST_AMOUNT for count in at):
             raise unexpected(f"{where}.position.at", at, "four counts")
     if run.loss_scale is not None and not 1 <= run.loss_scale <= MOST_LOSS_SCALE:
         raise unexpected(f"{where}.loss_scale", run.loss_scale, f"from 1 to {MOST_LOSS_SCALE:,}")

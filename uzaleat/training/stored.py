@@ -80,7 +80,10 @@ class StoredModel:
         if model.engine:
             load_tensors(file, model.engine.weights())
         if self.plugin_files:
-            load_files(model.hooks, self.plugin_files, lambda name: file.pieces(f"plugin.{name}", "uint8"))
+            try:
+                load_files(model.hooks, self.plugin_files, lambda name: file.pieces(f"plugin.{name}", "uint8"))
+            except OSError as error:
+                raise UzaleatError(f"cannot unpack {file.path} into the temporary folder: {error.strerror}") from error
         elif self.plugin_files is not None:
             monitor.warning(f"{file.path} holds no weights, since model_save wrote none; the model starts afresh")
         self.source = source

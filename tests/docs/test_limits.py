@@ -1,0 +1,50 @@
+"""The page of limits gives the numbers that the code holds."""
+
+import re
+from pathlib import Path
+from pkgutil import resolve_name
+
+import pytest
+
+from uzaleat.errors import OptionError
+from uzaleat.options import SamplingOptions, TrainOptions
+
+PAGE = (Path(__file__).parents[2] / "docs/limits.md").read_text("utf-8")
+ROWS = {what: int(most.replace(",", "")) for what, most in re.findall(r"^\|[^|]*\| ([^|]+) \| (\d[\d,]*)", PAGE, re.M)}
+CONSTANTS = {
+    "Its header": "checkpoint.limits:MOST_HEADER_BYTES",
+    "Tensors": "checkpoint.limits:MOST_TENSORS",
+    "Its tokenizer": "checkpoint.limits:MOST_TOKENIZER_BYTES",
+    "Its text": "data.template:MOST_TEMPLATE_CHARS",
+    "What it writes": "data.template:MOST_FRAME_CHARS",
+    "Processor time": "data.template_process:MOST_SECONDS",
+    "Axes": "graph.shapes:MAX_RANK",
+    "Elements": "graph.shapes:MAX_ELEMENTS",
+    "`arange`": "graph.ops.creation:MAX_LITERAL",
+    "`split`": "graph.ops.views:MAX_PARTS",
+    "`attention`": "graph.ops.attention:MAX_HEAD_WIDTH",
+    "`wkv7`": "graph.ops.wkv7:MAX_HEAD_WIDTH",
+    "`top_k`": "graph.ops.selection:MAX_WIDTH",
+    "`expert_matmul`": "graph.ops.experts:MAX_EXPERTS",
+    "a GPU routes": "backends.vulkan.tuning:MOST_ROUTED_ROWS",
+}
+
+
+def stated(words):
+    (most,) = (most for what, most in ROWS.items() if words in what)
+    return most
+
+
+def test_constants():
+    assert {words: stated(words) for words in CONSTANTS} == {
+        words: resolve_name(f"uzaleat.{name}") for words, name in CONSTANTS.items()
+    }
+
+
+@pytest.mark.parametrize("name", ["hidden", "layers", "context", "vocab", "batch", "max_tokens", "threads"])
+def test_flags(name):
+    options = SamplingOptions if name == "max_tokens" else TrainOptions
+    most = stated(f"`--{name.replace('_', '-')}`")
+    options.of({name: most})
+    with pytest.raises(OptionError, match=f"at most {most:,}"):
+        options.of({name: most + 1})
