@@ -2,10 +2,10 @@ import contextlib
 import random
 import re
 import sys
-from pathlib import Path
 
 import pytest
 
+from tests.gutr.suite import PROGRAMS, execute
 from uzaleat.graph import FUNCTIONS
 from uzaleat.gutr import GutrError, limits
 
@@ -72,32 +72,43 @@ def placed_errors():
     try:
         yield
     except GutrError as error:
-        assert re.match(r"test\.gutr:\d+:\d+: .*\n +\d+ \|", str(error), re.DOTALL)
+        assert re.match(r"(test.gutr|rnn|parts/\w+.gutr):\d+:\d+: .*\n +\d+ \|", str(error), re.DOTALL)
 
 
-def test_mangled_programs_fail_only_with_a_placed_error(run, tokens):
-    paths = sorted(Path(__file__).with_name("programs").glob("*/*.gutr"))
-    texts = [re.sub(r"// e.*", "", path.read_text(encoding="utf-8")) for path in paths]
+@pytest.mark.parametrize(("seed", "count"), [(0, 1000), pytest.param(1, 3000, marks=pytest.mark.full)])
+def test_mangled_programs_fail_only_with_a_placed_error(seed, count, monkeypatch):
+    monkeypatch.setattr(limits, "STEPS", 20_000)  # enough for a learning rule
+    texts = [re.sub(r"// e.*", "", path.read_text(encoding="utf-8")) for path in PROGRAMS]
     programs = [re.findall(r'"(?:[^"\\]|\\.)*"|\w+|\s+|[=!<>+*/-]=|.', text) for text in texts]
     pieces = [piece for program in programs for piece in program if not piece.isspace()]
     words = [piece for piece in pieces if piece[-1].isalnum() or piece[-1] == '"']
-    chance = random.Random(0)
-    for _ in range(2000):
-        program = list(chance.choice(programs))
+    chance = random.Random(seed)
+    for _ in range(count):
+        chosen = chance.randrange(len(programs))
+        program = list(programs[chosen])
         for _ in range(chance.randint(1, 2)):
             at = chance.randrange(len(program))
             # A word for a word keeps most programs parsing, so that the interpreter gets its share.
             like = words if program[at] in words and chance.random() < 0.9 else pieces
             program[at] = chance.choice(like) if chance.random() < 0.9 else ""
         with placed_errors():
-            run("".join(program), output=lambda line: None).forward(tokens)
+            execute("".join(program), PROGRAMS[chosen], lambda line: None)
 
 
-def test_any_arguments_to_the_op_table_fail_only_with_a_placed_error(run):
+def test_any_arguments_to_any_builtin_fail_only_with_a_placed_error(run):
     arguments = ["0", "-1", "2", "0.5", "1e300", "nil", "true", '"a"', "[]", "[2]", "[2, 2]", "[[1], 2]", "sect { }"]
     arguments += ["print", "zeros([2])", "zeros([2, 2])", "tensor(1)", "9223372036854775807"]
+    arguments += ["w", "[w]", "sect { w = w; }", "token_ids([1, 9])", "log(w)"]
     chance = random.Random(0)
-    for name in FUNCTIONS:
-        for count in [1, 2, 3] * 6:
+    for name in [name for scope in run("").globals.parent.outwards() for name in scope.names]:
+        for count in [1, 2, 3] * 4:
+            call = f"string({name}({', '.join(chance.choices(arguments, k=count))}));"
             with placed_errors():
-                run(f"string({name}({', '.join(chance.choices(arguments, k=count))}));")
+                source = call if chance.random() < 0.3 else f"fn init(config) {{ {call} }}"
+                run('w = param("w", [2, 2]);' + source, output=lambda line: None).functions.init({})
+
+
+def test_a_lack_of_memory_is_a_placed_error(run, monkeypatch):
+    monkeypatch.setitem(FUNCTIONS, "hungry", lambda: bytearray(2**62))
+    with pytest.raises(GutrError, match="1:1: there is not enough memory for this"):
+        run("hungry();")
