@@ -43,7 +43,10 @@ every_built_in = pytest.mark.parametrize("name", BUILT_IN)
 
 
 def randomised(name, backend, context=CONTEXT):
-    return engine_of(started(name, SIZES).hooks.forward, backend, context=context)
+    engine = engine_of(started(name, SIZES).hooks.forward, backend, context=context)
+    if counts := engine.weights().get("weights.pairs"):  # the reservoir's, which are never negative
+        counts.write(np.abs(counts.read()))
+    return engine
 
 
 def decoded(engine, tokens):
