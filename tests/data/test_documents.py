@@ -4,6 +4,7 @@ import pytest
 
 from uzaleat.data import Documents, Message, Tokenizer, store
 from uzaleat.data.records import ROLES
+from uzaleat.data.tokenizing import write_store
 
 
 @pytest.fixture(params=["chatml", "bare", "other template"])
@@ -15,7 +16,7 @@ def any_tokenizer(request, tokenizer):
 
 
 def stored(folder, records, tokenizer):
-    store.write_store(folder, records, tokenizer, batch_bytes=200, known_words=10)
+    write_store(folder, records, tokenizer, batch_bytes=200, known_words=10)
     return Documents(store.TokenStore(folder, tokenizer), store.read_index(folder))
 
 

@@ -19,6 +19,7 @@ from uzaleat.data import (
     windows,
 )
 from uzaleat.data.shuffling import permutation
+from uzaleat.data.tokenizing import write_store
 from uzaleat.errors import UzaleatError
 
 WORDS = 40_000  # more than 16 bits' worth, so that the wide store is used
@@ -54,7 +55,7 @@ def build(tmp_path, numbers):
             for answer in records[-1][1::2]:
                 pairs.update(itertools.pairwise([WORDS + 1, *map(int, answer.content.split()), numbers.stop_ids[1]]))
         folder = tmp_path / str(next(folders))
-        store.write_store(folder, records, numbers, batch_bytes=200)
+        write_store(folder, records, numbers, batch_bytes=200)
         return Documents(store.TokenStore(folder, numbers), store.read_index(folder)), pairs
 
     return build

@@ -57,6 +57,7 @@ def test_remembered_words_give_the_ids_of_the_library(most_words):
     bits = [*BITS, *spaces, "\u180e", "\u200b", "\ufeff", "a" * 30]
     texts = ["".join(random.Random(seed).choices(bits, k=60)) for seed in range(300)]
     texts += [text.encode("ascii", "ignore").decode() for text in texts]
+    texts += [" ".join(text.replace("\0", "").split(" ")[::2]).replace("\n", "")[:20] for text in texts]
     tokenizer = train_tokenizer(texts * 2, 20_000)  # nearly every word is one token, so a wrong cut shows
     library = tokenizers.Tokenizer.from_str(tokenizer.to_dict()["tokenizer"])
     library.encode_special_tokens = True

@@ -12,6 +12,9 @@ WORKER_BYTES = 40 << 20  # Python, NumPy and the tokenizers library
 ARROW_BYTES = 72 << 20
 TRAINER_BYTES = 6 << 20
 THREAD_BYTES = 2 << 20
+FORK_BYTES = 40 << 20
+TOKENIZING_BYTES = 40 << 20  # for one process: more is no faster
+FORKED_DATA_BYTES = 2 << 20  # less is not worth more processes
 COST_OF_SAMPLE_BYTE, COST_OF_WORD_BYTE, COST_OF_BATCH_BYTE, COST_OF_KNOWN_WORD = 3, 140, 200, 250
 
 
@@ -21,6 +24,7 @@ class Allowance:
     batch_bytes: int  # of text tokenized at a time
     known_words: int  # whose ids are remembered
     threads: int
+    processes: int  # that tokenize, each with a batch and known words of its own
 
 
 def share_out(memory: int | None, files: list[DataFile], vocab: int, threads: int | None) -> Allowance:
@@ -31,9 +35,13 @@ def share_out(memory: int | None, files: list[DataFile], vocab: int, threads: in
     word_bytes = (spare - TRAINER_BYTES - COST_OF_SAMPLE_BYTE * sample_bytes(vocab)) // COST_OF_WORD_BYTE
     # In coarse steps, so that a little more or less free memory seldom gives another tokenizer.
     half_doublings = int(2 * math.log2(max(word_bytes, 1 << 16)))
+    cores = threads or len(os.sched_getaffinity(0))
+    is_large = sum(file.path.stat().st_size for file in files) > FORKED_DATA_BYTES
+    share = min(spare // 2, TOKENIZING_BYTES)  # the other half is for the records in hand
     return Allowance(
         word_bytes=int(2 ** (half_doublings / 2)),
-        batch_bytes=min(max(spare // 4 // COST_OF_BATCH_BYTE, 1 << 13), 1 << 18),
-        known_words=max(spare // 4 // COST_OF_KNOWN_WORD, 1 << 12),
-        threads=max(min(threads or len(os.sched_getaffinity(0)), spare // 4 // THREAD_BYTES), 1),
+        batch_bytes=max(share // 3 // COST_OF_BATCH_BYTE, 1 << 13),
+        known_words=max(share * 2 // 3 // COST_OF_KNOWN_WORD, 1 << 12),
+        threads=max(min(cores, spare // 4 // THREAD_BYTES), 1),
+        processes=max(min(cores, (spare - TOKENIZING_BYTES) // (FORK_BYTES + TOKENIZING_BYTES)), 1) if is_large else 1,
     )

@@ -12,7 +12,7 @@ MOST_KNOWN_CHARS = 24
 
 # GPT-2's pre-tokenizer always ends a word where white space begins. Unlike Python, it takes \x1c to \x1f for none.
 _WORDS = re.compile(r"[^\S\x1c-\x1f]*+[\S\x1c-\x1f]++|[^\S\x1c-\x1f]++")
-_ASCII_WORDS = re.compile(r"[\t-\r ]*+[^\t-\r ]++|[\t-\r ]++")  # the same, and faster
+_LOOSE_SPACE = re.compile(r" (?!\S)")
 
 
 class SpanEncoder:
@@ -22,7 +22,7 @@ class SpanEncoder:
         self._known: dict[str, bytes] = {}
 
     def encode(self, spans: Sequence[Span]) -> list[bytes]:
-        """The ids of each span, as an array of int32. What has not come before is encoded on all cores."""
+        """The ids of each span, as an array of int32."""
         known = self._known
         if len(known) > self._most_words:
             known.clear()
@@ -37,7 +37,12 @@ class SpanEncoder:
         return parts
 
     def _words(self, text: str) -> list[str]:
-        return (_ASCII_WORDS if text.isascii() else _WORDS).findall(text) if self._by_word else [text]
+        if not self._by_word:
+            return [text]
+        # Several times faster, where each space begins a word; but wrapped lines would leave many words joined.
+        if "\0" not in text and not _LOOSE_SPACE.search(text) and text.count("\n") * 100 <= len(text):
+            return text.replace(" ", "\0 ").split("\0")
+        return _WORDS.findall(text)
 
 
 def _packed(ids: list[int]) -> bytes:

@@ -19,8 +19,8 @@ from uzaleat.data.job import Job, Measuring
 from uzaleat.data.reading import Reading
 from uzaleat.data.records import Record
 from uzaleat.data.report import Report
-from uzaleat.data.store import write_store
 from uzaleat.data.tokenizer import Tokenizer
+from uzaleat.data.tokenizing import write_store
 from uzaleat.errors import UzaleatError
 
 PROGRESS_SECONDS = 0.1
@@ -48,7 +48,9 @@ def _work(job: Job) -> dict[str, Any]:
     tokenizer.forget_words()
     report, allowance = Report(), job.allowance
     records = _followed(Reading(job.source, report), "tokenizing")
-    fingerprint = write_store(job.draft / "tokens", records, tokenizer, allowance.batch_bytes, allowance.known_words)
+    fingerprint = write_store(
+        job.draft / "tokens", records, tokenizer, allowance.batch_bytes, allowance.known_words, allowance.processes
+    )
     return {"trained": trained, "fingerprint": fingerprint, "files": list(map(asdict, report.files))}
 
 

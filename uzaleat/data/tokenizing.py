@@ -1,0 +1,139 @@
+"""Records to the files of a token store, a batch at a time."""
+
+import functools
+import hashlib
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from uzaleat.data.forking import forked_map
+from uzaleat.data.records import ROLES, Record
+from uzaleat.data.span_encoder import ID_BYTES, SpanEncoder
+from uzaleat.data.store import DOCUMENT, MARK, NO_ROLE, token_type
+from uzaleat.data.tokenizer import PIECE_CHARS, Span, Tokenizer
+from uzaleat.errors import UzaleatError
+
+SPAN_BYTES = 8  # however short, a span takes memory
+
+
+class Piece(NamedTuple):
+    """One span of a record that is too long for a batch."""
+
+    span: Span
+    ends_dialogue: bool | None  # False if it ends a text, and None if the record goes on
+
+
+# Of a span: its tokens, whether they are scored, its role, whether it was given as ids, and Piece's `ends_dialogue`.
+Outline = tuple[int, bool, str | None, bool, bool | None]
+
+
+def write_store(
+    folder: Path,
+    records: Iterable[Record],
+    tokenizer: Tokenizer,
+    batch_bytes: int = 1 << 16,
+    known_words: int = 1 << 16,
+    processes: int = 1,
+) -> str:
+    """Tokenizes the records into the folder. Returns a fingerprint of the tokens and the documents' bounds.
+
+    A record with no target, such as a bare text of one token, is left out of the index.
+    """
+    folder.mkdir()
+    encode = functools.partial(_encode, tokenizer, SpanEncoder(tokenizer, known_words))
+    batches = _batches(records, tokenizer, batch_bytes)
+    token_hash, index_hash = hashlib.sha256(), hashlib.sha256()
+    start = size = scored = 0  # of the document in hand, which may span batches
+    in_message = False
+    with (
+        (folder / "tokens").open("wb") as token_file,
+        (folder / "index").open("wb") as index_file,
+        (folder / "marks").open("wb") as mark_file,
+    ):
+        for tokens, outlines in forked_map(encode, batches, processes) if processes > 1 else map(encode, batches):
+            documents, marks = [], []
+            for count, is_scored, role, is_ids, ends_dialogue in outlines:
+                if role or (in_message and is_ids):
+                    marks.append((start + size, ROLES.index(role) if role else NO_ROLE))
+                    in_message = bool(role)
+                if is_scored and count:
+                    scored += count - (size == 0)
+                size += count
+                if ends_dialogue is not None:
+                    if scored:
+                        documents.append((start, size - 1, scored, ends_dialogue))
+                    start, size, scored = start + size, 0, 0
+            mark_file.write(np.array(marks, MARK).tobytes())
+            token_file.write(tokens)
+            token_hash.update(tokens)
+            index_file.write(entries := np.array(documents, DOCUMENT).tobytes())
+            index_hash.update(entries)
+        if not index_file.tell():
+            raise UzaleatError("No usable record: each is a single token, which leaves nothing to predict.")
+    return hashlib.sha256(token_hash.digest() + index_hash.digest()).hexdigest()[:32]
+
+
+def _encode(tokenizer: Tokenizer, encoder: SpanEncoder, batch: list[Record | Piece]) -> tuple[bytes, list[Outline]]:
+    """The tokens as they are stored, and an outline of each span."""
+    pieces = [piece for item in batch for piece in ([item] if isinstance(item, Piece) else _pieces(item, tokenizer))]
+    parts = encoder.encode([span for span, _ in pieces])
+    counts = [len(part) // ID_BYTES for part in parts]
+    ids = np.frombuffer(b"".join(parts), np.int32).astype(token_type(tokenizer))
+    mask = np.repeat([span.scored for span, _ in pieces], counts)
+    return np.where(mask, ids, ~ids).tobytes(), [
+        (count, span.scored, span.role, not isinstance(span.content, str), ending)
+        for count, (span, ending) in zip(counts, pieces, strict=True)
+    ]
+
+
+def _batches(records: Iterable[Record], tokenizer: Tokenizer, most_bytes: int) -> Iterator[list[Record | Piece]]:
+    def sized() -> Iterator[tuple[Record | Piece, int]]:
+        for record in records:
+            size = _bytes(record) if isinstance(record, str) else sum(_bytes(message.content) for message in record)
+            if size <= most_bytes:
+                yield record, size
+            else:
+                yield from ((Piece(span, ending), _bytes(span.content)) for span, ending in _pieces(record, tokenizer))
+
+    batch: list[Record | Piece] = []
+    room = most_bytes
+    for item, size in sized():
+        if batch and size > room:
+            yield batch
+            batch, room = [], most_bytes
+        batch.append(item)
+        room -= size
+    if batch:
+        yield batch
+
+
+def _bytes(content: str | list[int]) -> int:
+    """An estimate, that needs no encoding."""
+    return len(content) * (3 if isinstance(content, str) and not content.isascii() else 1) + SPAN_BYTES
+
+
+def _pieces(record: Record, tokenizer: Tokenizer) -> Iterator[tuple[Span, bool | None]]:
+    spans = _spans(record, tokenizer)
+    held = next(spans)
+    for span in spans:
+        yield held, None
+        held = span
+    yield held, not isinstance(record, str)
+
+
+def _spans(record: Record, tokenizer: Tokenizer) -> Iterator[Span]:
+    if isinstance(record, str):
+        edge = [] if tokenizer.bare else [tokenizer.start_id]
+        spans = [Span(edge, False), Span(record, True), Span(edge, True)]
+    else:
+        spans = tokenizer.chat_spans(record, reply_prompt=False)
+        while not spans[-1].scored:  # nothing is learned from what follows the last answer
+            spans.pop()
+    for span in spans:
+        if isinstance(span.content, str) and len(span.content) > PIECE_CHARS:
+            for number, piece in enumerate(tokenizer.cut(span.content)):
+                yield Span(piece, span.scored, None if number else span.role)
+        else:
+            yield span
