@@ -1,4 +1,4 @@
-"""The families on `scan`, and the examples, really learn, in 500 steps at their default rates."""
+"""The families beside GPT, and the examples, really learn, in 500 steps at their default rates."""
 
 import pytest
 
@@ -7,7 +7,7 @@ from tests.end_to_end.test_learning import ANSWERS, TOY, answer
 from tests.models.roster import CHOICES
 
 pytestmark = pytest.mark.full
-WITH_A_LONG_MEMORY = ["lstm", "rwkv4", "gutr/gated.gutr", "gutr/hybrid.gutr", "gutr/factored.gutr"]
+WITH_A_LONG_MEMORY = ["lstm", "rwkv4", "rwkv7", "llama", "gutr/gated.gutr", "gutr/hybrid.gutr", "gutr/factored.gutr"]
 
 
 @pytest.mark.parametrize("name", WITH_A_LONG_MEMORY)
