@@ -20,6 +20,7 @@ class GraphError(UzaleatError):
 
     def __init__(self, message: str, origin: Origin | None = None) -> None:
         super().__init__(origin.explain(message) if origin else message)
+        self.origin = origin
 
 
 current_origin: ContextVar[Origin | None] = ContextVar("origin", default=None)

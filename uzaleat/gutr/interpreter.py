@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from uzaleat.errors import UzaleatError
-from uzaleat.graph import Axis, Tensor, traced_at
+from uzaleat.graph import Axis, GraphError, Tensor, traced_at
 from uzaleat.graph.packs.discovery import installed_ops
 from uzaleat.graph.packs.functions import find_function
 from uzaleat.gutr import limits, operators, syntax
@@ -114,6 +114,8 @@ class Interpreter:
         match failure:
             case GutrError():
                 return failure
+            case GraphError(origin=Origin()):  # found late, but it knows where its tensor was made
+                return GutrError(str(failure))
             case RecursionError():
                 message = "calls and expressions are nested too deeply here"
             case MemoryError():
