@@ -14,7 +14,7 @@ from uzaleat.plugins.discovery import find_model
 from uzaleat.plugins.live import LiveModel
 from uzaleat.training.agreement import check_agrees
 from uzaleat.training.compute import open_backend
-from uzaleat.training.datasets import Paths, source_of, tokenize
+from uzaleat.training.datasets import Paths, source_of, tokenize, with_trained_keys
 from uzaleat.training.evaluation import Evaluation, evaluate
 from uzaleat.training.foreign import is_foreign, open_foreign
 from uzaleat.training.stored import StoredModel
@@ -103,6 +103,8 @@ class Model:
     def evaluate(self, data: Paths, **options: Any) -> Evaluation:
         """Scores every target in the data once. The options say how it is read, as in `train`."""
         source, tokenizer = source_of(data, DataOptions.of(options)), self._stored.tokenizer
+        if runs := self._stored.runs:
+            source = with_trained_keys(source, runs[-1].flags, self._monitor)
         documents = tokenize(source, tokenizer, None, self._options.threads, self._monitor).documents
         return evaluate(self._live, tokenizer, documents)
 

@@ -32,6 +32,14 @@ def test_long_text_gets_the_ids_of_one_encoding(write, prose):
     assert dict(events) == {"reading": 1, "training the tokenizer": 1, "tokenizing": 1}
 
 
+def test_the_tokenizer_learns_from_every_file_of_a_corpus_larger_than_its_sample(write, tmp_path):
+    words = ["alpha", "bravo", "delta", "tango"]
+    for word in words:
+        write(f"{word}.txt", f" {word}" * 150_000)
+    tokenizer = prepare(Source((str(tmp_path),)), tokenizer=None, vocab=300).tokenizer
+    assert [len(tokenizer.encode(f" {word}")) for word in words] == [1] * 4
+
+
 def test_megabytes_with_no_space(write, tokenizer):
     text = "catdog" * 200_000 + "\n"
     prepared = prepare(Source((write("a.txt", text),)), tokenizer=tokenizer, threads=1)

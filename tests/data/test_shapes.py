@@ -151,3 +151,11 @@ def test_real_files(real_data, read):
     assert list(map(record_json, read(path, **flags)[0])) == expected
     _, report = read(real_data / "chat", real_data / "instruct", real_data / "text", strict=True)
     assert [file.records for file in report.files] == [500, 91, 1319, 7473, 1100, 1, 1]
+
+
+@pytest.mark.parametrize("name", ["alltypes_plain", "datapage_v2.snappy", "delta_length_byte_array"])
+def test_real_parquet_files_are_read_with_the_flag_that_is_suggested(real_data, read, name):
+    path = real_data / f"parquet/{name}.parquet"
+    _, flags = suggested(read, path)
+    cells = pyarrow.parquet.read_table(path)[flags["text_key"]].cast(pyarrow.string()).drop_null()
+    assert read(path, **flags)[0] == cells.to_pylist()

@@ -7,6 +7,8 @@ import pytest
 import tokenizers
 
 import uzaleat
+from uzaleat.options import TrainOptions
+from uzaleat.training.datasets import load_training_data, source_of
 
 
 def test_a_tokenizer_is_written_and_then_loaded(train, other_notes, heard):
@@ -96,3 +98,17 @@ def test_skipped_and_cut_records_are_counted(train, jsonl, heard):
     )
     assert "rows.jsonl:2: skipped" in heard.warnings
     assert "1 of 1 records are longer than the context" in heard.notes
+
+
+def test_a_prompt_in_a_script_that_the_data_never_had(train):
+    Path("few.txt").write_text("ab ab ab\n")
+    train("few.txt", vocab=5000, tokenizer="words.json")
+    model = uzaleat.load()
+    assert model.info()["sizes"]["vocab"] == tokenizers.Tokenizer.from_file("words.json").get_vocab_size() == 261
+    assert model.generate("猫 🙂", max_tokens=50, temperature=5.0, seed=0).text
+
+
+def test_without_writes_a_missing_tokenizer_stays_missing(here, notes, heard):
+    options = TrainOptions.of({"tokenizer": "words.json"})
+    data = load_training_data(source_of(notes, options), options, None, 300, True, heard, writes=False)
+    assert (data.tokenizer.vocab_size, list(here.iterdir()), heard.notes) == (300, [], "")

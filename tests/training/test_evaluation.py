@@ -57,3 +57,13 @@ def test_of_a_dialogue_only_the_answers_are_scored(encode, jsonl):
         scored.append(losses(prompt + encode(answer, "<|im_end|>"))[len(prompt) - 1 :])
     data = jsonl("pairs.jsonl", [{"q": question, "a": answer} for question, answer in pairs.items()])
     assert astuple(uzaleat.load().evaluate(data, input_key="q", output_key="a")) == figures(scored, pairs.values())
+
+
+def test_the_keys_of_training_are_the_default_where_they_fit(train, jsonl, heard):
+    data = jsonl("a.jsonl", [{"q": "Who?", "a": {"long": "The cat did."}, "text": "Another text."}])
+    plain = jsonl("b.jsonl", [{"text": "Another text."}])
+    train(data, input_key="q", output_key="a.long")
+    model = uzaleat.load(monitor=heard)
+    assert model.evaluate(data) == model.evaluate(data, input_key="q", output_key="a.long") != model.evaluate(plain)
+    assert model.evaluate(data, text_key="text") == model.evaluate(plain)
+    assert "--input-key q --output-key a.long" in heard.notes

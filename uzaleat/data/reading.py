@@ -63,11 +63,19 @@ class Reading:
         with file.path.open("rb") as self._raw, closing(read_rows(self._raw, file.format, encoding)) as rows:
             yield from self._records(rows, account)
 
-    def _records(self, rows: Iterator[Row], account: FileReport) -> Iterator[Record]:
-        # The key flags are about columns, and plain text has none.
-        survey = Survey(rows, Source(()) if account.format == "text" else self._source)
+    def _survey(self, rows: Iterator[Row], kind: str) -> tuple[Survey, Iterator[Row]]:
+        """Also the rows that follow the survey's."""
+        keyless = Source(())
+        source = keyless if kind == "text" else self._source  # the key flags are about columns, and text has none
+        survey = Survey(rows, source)
         if survey.shape is None and (inner := survey.wrapped_rows()):
-            survey = Survey(rows := enumerate(inner, 1), self._source)
+            survey = Survey(rows := enumerate(inner, 1), source)
+        if survey.shape is None and source.keys_are_hints:
+            survey = Survey(rows := itertools.chain(survey.rows, rows), keyless)
+        return survey, rows
+
+    def _records(self, rows: Iterator[Row], account: FileReport) -> Iterator[Record]:
+        survey, rows = self._survey(rows, account.format)
         if survey.shape is None:
             raise BadFileError(survey.failure(has_header=account.format == "csv"))
         account.shape, account.unused = str(survey.shape), survey.unused()

@@ -29,6 +29,7 @@ class Source:
     output_key: str | None = None
     encoding: str | None = None
     strict: bool = False
+    keys_are_hints: bool = False  # a file that they do not fit is read as if none were given
     excluded: frozenset[Path] = field(default=frozenset(), repr=False)  # resolved paths; no part of the cache's key
 
     def __post_init__(self) -> None:

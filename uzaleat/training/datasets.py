@@ -1,7 +1,9 @@
 """The data that a command was pointed at, as tokens."""
 
+import itertools
 import json
 import os
+import shlex
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -16,6 +18,7 @@ from uzaleat.options import DataOptions, FilePath, TrainOptions
 Paths = FilePath | Sequence[FilePath]
 
 USUAL_HOLDOUT = Path("holdout.jsonl")
+KEY_FLAGS = ("--text-key", "--input-key", "--output-key")
 HELD_SHARE = 0.03
 HELD_TOKENS = 16_384
 
@@ -27,6 +30,17 @@ def source_of(data: Paths, options: DataOptions) -> Source:
     if not paths:
         raise OptionError("there is no data; name a file or folder with --data")
     return Source.from_environment(paths, **{name: getattr(options, name) for name in vars(DataOptions())})
+
+
+def with_trained_keys(source: Source, flags: list[str], monitor: Monitor) -> Source:
+    """A source with no keys of its own takes those among a run's flags, in the files that have such columns."""
+    given = dict(itertools.pairwise(flags))
+    text, prompt, answer = map(given.get, KEY_FLAGS)
+    if source.text_key or source.input_key or source.output_key or not (text or prompt or answer):
+        return source
+    shown = shlex.join(part for name in KEY_FLAGS if name in given for part in (name, given[name]))
+    monitor.note(f"Where the data has such columns, it is read as in training: {shown}")
+    return replace(source, text_key=text, input_key=prompt, output_key=answer, keys_are_hints=True)
 
 
 def tokenize(
