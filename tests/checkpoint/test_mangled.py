@@ -181,3 +181,20 @@ def test_a_place_outside_the_data_is_refused(unfinished, notes, part):
     parts.save(MODEL)
     (refusal,) = refusals(notes)
     assert "place in the data" in refusal
+
+
+@pytest.mark.parametrize(
+    ("path", "value"),
+    [
+        (("model", "continuing_subword_prefix"), "#"),
+        (("normalizer",), {"type": "Precompiled", "precompiled_charsmap": "AAAA"}),
+        (("model",), {"type": "WordLevel", "vocab": {"a": 0}, "unk_token": "absent"}),
+    ],
+    ids=["abort", "panic", "fails in use"],
+)
+def test_a_tokenizer_that_breaks_its_library_is_damage(unfinished, path, value):
+    put((parts := Parts.of(unfinished)).tokenizer["tokenizer"], path, value)
+    parts.tokenizer |= {"start_id": 0, "stop_ids": []}
+    parts.save(MODEL)
+    with pytest.raises(uzaleat.UzaleatError, match="damaged: its tokenizer does not work"):
+        uzaleat.load()

@@ -18,7 +18,7 @@ import uzaleat
 from tests.native.conftest import build as build
 
 MODEL, DRAFTS = Path("model.uleat"), Path(".model.uleat.drafts")
-KILLS = 50
+KILLS, STEPS = 50, 180
 
 
 def saved_step():
@@ -41,30 +41,37 @@ def identity(path):
     return path.exists() and (path.stat().st_ino, path.stat().st_mtime_ns)
 
 
+def until_saved(process):
+    """The seconds that it took."""
+    before, began = identity(MODEL), time.monotonic()
+    wait_for(process, lambda: identity(MODEL) != before)
+    return time.monotonic() - began
+
+
 @pytest.mark.full
 def test_fifty_kills(script, script_path, here, notes, weight_bits, tmp_path_factory):
     flags = ["train", "--data", notes, "--hidden=64", "--layers=2", "--context=32", "--vocab=300", "--batch=8"]
-    flags += ["--steps=600", "--set=dropout=0.1", "--shuffle-buffer=50", "--threads=1"]
+    flags += [f"--steps={STEPS}", "--set=dropout=0.1", "--shuffle-buffer=50", "--threads=1"]
     scratch, cache, straight = (tmp_path_factory.mktemp(name) for name in ("scratch", "cache", "straight"))
     script(*flags, cwd=straight)
     env = {"TMPDIR": str(scratch), "XDG_CACHE_HOME": str(cache)}
     rng, step, landed, start_up = random.Random(0), 0, Counter(), 1.0
     for _ in range(KILLS):
-        moment, before, began = rng.choice(["start", "any", "any", "save"]), identity(MODEL), time.monotonic()
+        moment, before = rng.choice(["start", "any", "any", "save"]), identity(MODEL)
         command = [script_path, *flags, "--save-every=0.001s"]
         with subprocess.Popen(command, stderr=subprocess.PIPE, env=os.environ | env) as process:
             if moment == "start":
                 time.sleep(rng.uniform(0, start_up))
             else:
-                wait_for(process, lambda before=before: identity(MODEL) != before)
-                start_up = min(start_up, time.monotonic() - began)
-                time.sleep(rng.uniform(0, 0.05))
+                start_up = until_saved(process)
+                step_seconds = min(until_saved(process) for _ in range(rng.randint(1, 2)))
+                time.sleep(rng.uniform(0, step_seconds))
             if moment == "save":
                 wait_for(process, (DRAFTS / "model").exists)
             process.kill()
         assert process.returncode == -signal.SIGKILL
         earlier, step = step, saved_step()
-        assert earlier <= step < 600
+        assert earlier <= step < STEPS
         landed[
             "before a save" if identity(MODEL) == before else "in a save" if (DRAFTS / "model").exists() else "between"
         ] += 1

@@ -2,6 +2,7 @@
 
 import codecs
 import functools
+import json
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -23,6 +24,16 @@ PIECE_CHARS = 1 << 12
 MOST_WORD_CHARS = 1 << 16
 MOST_SEAMLESS_CHARS = 1 << 19
 MOST_FILE_BYTES = 1 << 28
+
+
+def _parsed(text: str) -> Any:
+    """The library cuts a model's prefix off each merge unchecked, and aborts the process if that splits a character."""
+    if re.search(r'"continuing_subword_prefix"\s*:\s*"[^"]', text):
+        model = json.loads(text)["model"]
+        pairs = (merge.split(" ") if isinstance(merge, str) else merge for merge in model.get("merges", []))
+        if not all(pair[-1].startswith(model["continuing_subword_prefix"]) for pair in pairs):
+            raise ValueError("its merges lack its continuing_subword_prefix")
+    return tokenizers.Tokenizer.from_str(text)
 
 
 class Span(NamedTuple):
@@ -58,7 +69,7 @@ class Tokenizer:
     @classmethod
     def from_json(cls, text: str, bare: bool = False) -> "Tokenizer":
         """From the text of a tokenizer.json. Unless bare, it gains those of ChatML's control tokens that it lacks."""
-        backend: Any = tokenizers.Tokenizer.from_str(text)
+        backend = _parsed(text)
         return cls._bare(backend) if bare else cls._with_chatml(backend, {})
 
     @classmethod
@@ -106,7 +117,7 @@ class Tokenizer:
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> "Tokenizer":
         try:
-            backend = tokenizers.Tokenizer.from_str(stored["tokenizer"])
+            backend = _parsed(stored["tokenizer"])
             template, bare = str(stored["chat_template"]), bool(stored.get("bare"))
             tokenizer = cls(backend, template, stored["start_id"], stored["stop_ids"], bare)
         except Exception as error:
