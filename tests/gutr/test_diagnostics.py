@@ -1,5 +1,6 @@
 import pytest
 
+from uzaleat.engine.trace import Trace
 from uzaleat.errors import UzaleatError
 from uzaleat.gutr import GutrError, limits, read_source
 
@@ -77,3 +78,10 @@ def test_a_file_that_cannot_be_read(tmp_path):
     for name, cause in causes.items():
         with pytest.raises(UzaleatError, match=cause):
             read_source(tmp_path / name)
+
+
+def test_a_tensor_that_escapes_from_a_scan_is_refused(run):
+    source = """fn step(h, x) { set_global("kept", h); return [h + x, h]; }
+fn forward(tokens) { return scan(step, zeros([V]), embedding(param("table", [V, V]), tokens)) + kept; }"""
+    with pytest.raises(UzaleatError, match=r"test.gutr:2:29: a tensor within this scan's step"):
+        Trace(run(source).forward, 16)

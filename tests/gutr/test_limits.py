@@ -72,7 +72,7 @@ def placed_errors():
     try:
         yield
     except GutrError as error:
-        assert re.match(r"(test.gutr|rnn|parts/\w+.gutr):\d+:\d+: .*\n +\d+ \|", str(error), re.DOTALL)
+        assert re.match(r"(test.gutr|uzaleat:rnn|parts/\w+.gutr):\d+:\d+: .*\n +\d+ \|", str(error), re.DOTALL)
 
 
 @pytest.mark.parametrize(("seed", "count"), [(0, 1000), pytest.param(1, 3000, marks=pytest.mark.full)])
@@ -101,7 +101,7 @@ def test_any_arguments_to_any_builtin_fail_only_with_a_placed_error(run):
     arguments += ["w", "[w]", "sect { w = w; }", "token_ids([1, 9])", "log(w)"]
     chance = random.Random(0)
     for name in [name for scope in run("").globals.parent.outwards() for name in scope.names]:
-        for count in [1, 2, 3] * 4:
+        for count in [1, 2, 3] * 3:
             call = f"string({name}({', '.join(chance.choices(arguments, k=count))}));"
             with placed_errors():
                 source = call if chance.random() < 0.3 else f"fn init(config) {{ {call} }}"

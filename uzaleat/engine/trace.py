@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 
 from uzaleat.engine.weights import find_weights
 from uzaleat.graph import TOKENS, Axis, ForwardResult, GraphError, Tensor, traced_at
+from uzaleat.graph.loops.body import refuse_slots
 from uzaleat.graph.loops.lanes import Lanes, Scan
 from uzaleat.graph.ops.attention import Attention
 from uzaleat.graph.ops.dropout import Dropout
@@ -77,6 +78,7 @@ class Trace:
         self.vocab = vocab
         self._results = [result.logits] + ([] if result.extra_loss is None else [result.extra_loss])
         self._nodes = nodes_behind(x.node for x in self._results)
+        refuse_slots(self._nodes)
         self.weights = find_weights(self._nodes)
         self.tensors = {weight.name: Parameter(weight.variable, weight.shape)() for weight in self.weights}
 

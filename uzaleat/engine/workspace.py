@@ -11,6 +11,7 @@ from uzaleat.engine.weights import find_weights
 from uzaleat.errors import UzaleatError
 from uzaleat.graph import Evaluator, GraphError, Tensor
 from uzaleat.graph.autodiff import gradients
+from uzaleat.graph.loops.body import refuse_slots
 from uzaleat.graph.ops.creation import ones, zeros
 from uzaleat.graph.ops.elementwise import Elementwise
 from uzaleat.graph.ops.leaves import Input, Parameter, Variable
@@ -107,6 +108,7 @@ class Workspace:
         nodes = nodes_behind(tensor.node for tensor in tensors)
         if any(isinstance(node.op, Input) or node.outputs[0].axis for node in nodes):
             raise GraphError("this tensor belongs to a forward pass, or uses dropout, so only the host can run it")
+        refuse_slots(nodes)
         for weight in find_weights(nodes):
             self.weights[weight.name] = weight.shape
             if not self._device.holds(weight.variable):

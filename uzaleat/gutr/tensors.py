@@ -9,6 +9,7 @@ import numpy as np
 from uzaleat.backends.reference import ReferenceBackend
 from uzaleat.errors import UzaleatError
 from uzaleat.graph import Evaluator, Tensor
+from uzaleat.graph.loops.body import Slot
 from uzaleat.graph.ops.leaves import Constant
 from uzaleat.graph.shapes import fixed_size
 from uzaleat.graph.tensor import Array, nodes_behind
@@ -102,7 +103,9 @@ class Tensors:
 
     def show(self, tensor: Tensor) -> str:
         """The values, if they can be had, or else the shape."""
-        if (values := self._values(tensor)) is None:
+        nodes = nodes_behind([tensor.node])
+        self.pay_to_walk(len(nodes))
+        if any(isinstance(node.op, Slot) for node in nodes) or (values := self._values(tensor)) is None:
             return f"tensor {list(tensor.shape)}"
         text = np.array2string(values, separator=", ", threshold=_ELEMENTS_SHOWN, formatter={"all": str})
         return f"tensor({' '.join(text.split())})"

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from uzaleat.graph.ops.leaves import Number
-from uzaleat.graph.origin import Origin, traced_at
+from uzaleat.graph.origin import GraphError, Origin, traced_at
 from uzaleat.graph.shapes import Axis, Dim, Spec
 from uzaleat.graph.tensor import Array, Node, Op, ShapedOp, Tensor
 
@@ -26,6 +26,14 @@ class Slot(Op):
 
     def infer(self) -> list[Spec]:
         return [self.spec]
+
+
+def refuse_slots(nodes: Sequence[Node]) -> None:
+    """For a graph that is to be run, into which a step may have let one of its own tensors escape."""
+    for node in nodes:
+        if isinstance(node.op, Slot):
+            message = "a tensor within this scan's step has no values of its own; return it as the step's output"
+            raise GraphError(message, node.origin)
 
 
 def slot_like(x: Tensor) -> Tensor:
