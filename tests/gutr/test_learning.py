@@ -9,11 +9,18 @@ import uzaleat
 from tests.backends.roster import backend as backend
 from tests.end_to_end.test_learning import ANSWERS, TOY, answer
 from tests.engine.agreement import assert_same_to_rounding
+from tests.engine.samples import CONTEXT, VOCAB, engine_of, loss_and_gradients, random_batch, values_of
 from tests.gutr.suite import SIZES
+from tests.models.roster import BUILT_IN
 from tests.training.conftest import stop as stop
+from uzaleat.backends.cpu import CpuBackend
 from uzaleat.backends.vulkan import VulkanBackend
 from uzaleat.engine import Device, Workspace
 from uzaleat.gutr import GutrError, parse
+from uzaleat.options import ModelOptions
+from uzaleat.plugins.live import LiveModel
+from uzaleat.plugins.sizes import Sizes
+from uzaleat.plugins.source import PluginSource
 
 SCAFFOLD = (Path(__file__).parents[2] / "template/models/five_functions.gutr").read_text()
 FORMS = {"with forward": SCAFFOLD, "five alone": SCAFFOLD.replace("forward(", "network(")}
@@ -132,3 +139,23 @@ def test_solve_and_svd_count_as_fallbacks_only_on_a_gpu(backend):
     source = "fn init(config) { a = tensor([[2.0]]); svd(a); solve(a, a); keep(a + a); }"
     parse(source, "test.gutr").run(SIZES, {}, print, workspace).functions.init({})
     assert workspace.cpu_fallbacks == 2 * isinstance(backend, VulkanBackend)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", BUILT_IN)
+def test_grad_through_an_imported_model_is_the_engines_gradient(here, name):
+    (here / "mine.gutr").write_text(f"""import "{name}" as net;
+    forward = net.forward;
+    fn train_step(input, target, lr) {{
+        loss = mean(cross_entropy(forward(input), target));
+        assign(weights(loss), grad(loss, weights(loss)));
+        return loss;
+    }}""")
+    model = LiveModel(PluginSource.chosen_by(ModelOptions(plugin="mine.gutr")), CpuBackend(1), print)
+    batch = random_batch([19])
+    model.start(Sizes(32, 1, VOCAB, CONTEXT), {}, seed=0)
+    engine = engine_of(model.hooks.forward, CpuBackend(1))
+    for key, weight in engine.weights().items():
+        model.engine.weights()[key].write(weight.read())
+    results = {"loss": model.train(batch, 1), **values_of(model.engine.weights())}
+    assert_same_to_rounding(results, loss_and_gradients(engine, batch))
