@@ -22,3 +22,32 @@ def test_weights_that_the_last_step_spoils_are_not_saved(train, jsonl):
     with pytest.raises(uzaleat.UzaleatError, match=r"finite.*lower --lr"):
         train(data, steps=2, lr=2e9, weight_decay=2e9)
     assert Path("model.uleat").read_bytes() == before
+
+
+OVERFLOWING = """
+from pathlib import Path
+
+weight = 1.0
+
+def model_init(): pass
+def model_train_step(): return 0.0
+def model_generate(): return 0
+def model_load(path): pass
+def model_save(path): Path(path).write_text(str(weight))
+def model_score(losses): losses[:] = weight
+
+def model_train_batch(learning_rate):
+    global weight
+    loss, weight = weight, float("inf") if learning_rate > 1 else weight
+    return loss
+"""
+
+
+def test_nor_are_those_of_a_plugin_that_learns_by_itself(train, jsonl):
+    Path("own.py").write_text(OVERFLOWING)
+    data = jsonl("one.jsonl", [{"text": "Too little to validate on."}])
+    train(data, plugin="own.py")
+    before = Path("model.uleat").read_bytes()
+    with pytest.raises(uzaleat.UzaleatError, match=r"finite.*lower --lr"):
+        train(data, plugin="own.py", steps=1, lr=2)
+    assert Path("model.uleat").read_bytes() == before

@@ -4,9 +4,7 @@ import itertools
 import json
 import os
 import shlex
-import tempfile
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -127,16 +125,13 @@ def load_training_data(
     return TrainingData(tokenizer, *documents.split(HELD_SHARE if validates else 0, HELD_TOKENS), corpus.fingerprint)
 
 
-@contextmanager
-def held_out_file(data: TrainingData) -> Iterator[Path]:
+def held_out_file(data: TrainingData, folder: Path) -> Path:
     """The held-out records as JSONL. A user's own such file stays as it is, with the keys that its plugin expects."""
     files = data.holdout.find()[0] if data.holdout else []
     if len(files) == 1 and files[0].path.suffix.lower() == ".jsonl":
-        yield files[0].path
-        return
+        return files[0].path
     assert data.held_out
-    with tempfile.TemporaryDirectory() as folder:
-        with (path := Path(folder, USUAL_HOLDOUT)).open("w", encoding="utf-8") as file:
-            for record in data.held_out.records(data.tokenizer):
-                print(json.dumps(record_json(record), ensure_ascii=False), file=file)
-        yield path
+    with (path := folder / USUAL_HOLDOUT).open("w", encoding="utf-8") as file:
+        for record in data.held_out.records(data.tokenizer):
+            print(json.dumps(record_json(record), ensure_ascii=False), file=file)
+    return path

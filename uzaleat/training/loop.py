@@ -12,6 +12,7 @@ from uzaleat.errors import Interrupted, UzaleatError
 from uzaleat.monitor import Monitor
 from uzaleat.options import TrainOptions, seconds_of
 from uzaleat.training.best import BestWeights
+from uzaleat.training.datasets import held_out_file
 from uzaleat.training.gpu_advice import GpuWatch
 from uzaleat.training.interrupts import DeferredSignals
 from uzaleat.training.reporting import Reporter
@@ -38,6 +39,10 @@ class Loop:
             self._run.position,
             pack=model.takes_batches,
         )
+        if "model_load_holdout" in model.hooks and prepared.data.held_out:
+            with writer.saving():  # among the drafts, where a killed run's files are cleared
+                held_out = held_out_file(prepared.data, writer.drafts)
+            model.hooks.call("model_load_holdout", path=str(held_out))
         self._best = BestWeights(prepared.stored, model, writer, monitor)
         self._reporter = Reporter(prepared, options, monitor, self._best.consider)
         self._gpu_watch = GpuWatch(model, options.threads, monitor)
@@ -112,7 +117,8 @@ class Loop:
 
     def _checkpoint(self) -> None:
         # A step's loss is from before its update, which can leave weights that are finite and yet overflow in use.
-        if self._last_batch and self._model.engine and not np.isfinite(self._model.losses(self._last_batch)).all():
+        batch, scores = self._last_batch, "model_score" in self._model.hooks
+        if batch and scores and not np.isfinite(self._model.losses(batch)).all():
             raise self._diverged()
         self._tick()
         self._run.position = self._batches.position

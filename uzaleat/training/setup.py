@@ -14,7 +14,7 @@ from uzaleat.plugins.live import LiveModel
 from uzaleat.plugins.source import PluginSource
 from uzaleat.training import recipes, sizing
 from uzaleat.training.agreement import check_agrees
-from uzaleat.training.datasets import TrainingData, held_out_file, load_training_data
+from uzaleat.training.datasets import TrainingData, load_training_data
 from uzaleat.training.foreign import is_foreign, keep_original, open_foreign
 from uzaleat.training.machine import check_fits_memory
 from uzaleat.training.placement import place
@@ -50,9 +50,6 @@ class Setup:
             )
         model = prepared.model
         place(prepared.stored.runs[-1], model, self._options, self._monitor)
-        if "model_load_holdout" in model.hooks and prepared.data.held_out:
-            held_out = self._stack.enter_context(held_out_file(prepared.data))
-            model.hooks.call("model_load_holdout", path=str(held_out))
         prepared.stored.knows_turns |= prepared.data.train.dialogue_share > 0
         return prepared
 
