@@ -114,14 +114,17 @@ static void announce(uz_pool *pool) {
 static void *serve(void *argument) {
     worker *self = argument;
     char crash_stack[1 << 16]; /* where a handler can run when a pack's kernel has overflowed the rest */
-    sigaltstack(&(stack_t){.ss_sp = crash_stack, .ss_size = sizeof crash_stack}, NULL);
+    stack_t before;
+    sigaltstack(&(stack_t){.ss_sp = crash_stack, .ss_size = sizeof crash_stack}, &before);
     set_float_mode(float_mode() | FLUSH_TO_ZERO);
     for (;;) {
         uint64_t seen = self->pool->generation;
-        if (self->pool->stopping) return NULL;
+        if (self->pool->stopping) break;
         work(self);
         await_job(self->pool, seen);
     }
+    sigaltstack(&before, NULL); /* the thread outlives this frame */
+    return NULL;
 }
 
 void parallel_for(uz_pool *pool, int64_t count, int64_t grain, range_body *body, void *context) {
