@@ -3,6 +3,7 @@
 A buffer can be much larger than what a shader may see of it, so the tensors themselves stay whole.
 """
 
+import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -14,6 +15,7 @@ from uzaleat.graph.origin import GraphError
 from uzaleat.graph.plan import ITEM_BYTES, View
 
 MOST_BYTES = 2**31  # so that a shader's indices fit 32 bits
+MOST_ELEMENTS = MOST_BYTES // ITEM_BYTES  # likewise, for a broadcast, which takes few bytes
 
 
 class Window(NamedTuple):
@@ -57,6 +59,10 @@ def windows(
                         "this op cannot take it in parts; choose a smaller context or batch, or leave out --gpu"
                     )
                 return letter, length
+            if axes and math.prod(view.shape) > MOST_ELEMENTS:
+                length, letter = max((length, letter) for _, letter, length in axes)
+                if length > 1:
+                    return letter, length
         return None
 
     def halved(window: Window) -> Iterator[Window]:
