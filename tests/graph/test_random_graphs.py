@@ -1,32 +1,56 @@
 """Fusion, lowering and the memory plan change no result, whatever the graph and the limits."""
 
 import copy
-from functools import cache
+from dataclasses import replace
+from functools import cache, partial
 
 import pytest
 
 from tests.graph.jobs import largest_error
-from tests.graph.random_graphs import random_job
+from tests.graph.random_graphs import WideGrower, random_assignment, random_job
 from uzaleat.graph.fusion import Map, MapReduce
 from uzaleat.graph.plan import Limits
+from uzaleat.graph.tensor import OPS
 
 SEEDS = range(120)
 TIGHT = Limits(alignment=16, arena_bytes=2**14, operands=4, program_values=6)
 
 
+OTHER_SEEDS = range(40)
+SEEDS_ON_VULKAN = 3
+KINDS = {"every op": partial(random_job, kind=WideGrower), "assignments": random_assignment}
+
+
 @cache
-def solved(seed):
-    job = random_job(seed)
+def solved(seed, make=random_job):
+    job = make(seed)
     return job, job.interpret()
+
+
+def assert_agrees(backend, job, expected, limits):
+    if limits:
+        backend = copy.copy(backend)
+        backend.limits = limits
+    assert largest_error(job.run(backend), expected) < 1e-5
 
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_random_graph(backend, seed):
-    job, expected = solved(seed)
-    if seed % 2:
-        backend = copy.copy(backend)
-        backend.limits = TIGHT
-    assert largest_error(job.run(backend), expected) < 1e-5
+    assert_agrees(backend, *solved(seed), TIGHT if seed % 2 else None)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("seed", OTHER_SEEDS)
+def test_other_kinds_of_graph(backend, seed, kind):
+    if backend.name.startswith("vulkan") and seed >= SEEDS_ON_VULKAN:
+        pytest.skip("a software driver takes seconds to compile each graph's shaders")
+    assert_agrees(backend, *solved(seed, KINDS[kind]), replace(TIGHT, arena_bytes=2**22) if seed % 2 else None)
+
+
+def test_the_graphs_have_every_op_that_a_forward_and_backward_pass_can():
+    used = {type(node.op) for seed in OTHER_SEEDS for node in solved(seed, KINDS["every op"])[0].nodes()}
+    others = ("Kept", "Cached", "Map", "Adam", "Assign", "Pack")  # of decoding, fusion, updates and packs
+    assert [name for name, op in OPS.items() if op not in used and not name.startswith(others)] == []
 
 
 def test_plans_keep_to_their_limits():
