@@ -96,11 +96,11 @@ def mixed(write, prose, monkeypatch):
     return Source((write("a.txt", prose(50_000)), write("b.jsonl", pairs)))
 
 
-def test_neither_processes_nor_memory_change_the_tokens(mixed, tokenizer, tmp_path, monkeypatch):
+def test_neither_processes_nor_memory_change_the_tokens(mixed, tmp_path, monkeypatch):
     stores = []
     for options in {"threads": 1, "memory": 0}, {"threads": 3}:
         monkeypatch.setenv("XDG_CACHE_HOME", str(home := tmp_path / str(len(stores))))
-        prepare(mixed, tokenizer=tokenizer, **options)
+        prepare(mixed, tokenizer=None, vocab=300, **options)
         stores.append({path.name: path.read_bytes() for path in home.glob("uzaleat/data/*/*") if not path.suffix})
     assert stores[0] == stores[1] and len(stores[0]) == 3
 

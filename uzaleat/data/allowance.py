@@ -11,6 +11,7 @@ MOST_MEMORY = 400 << 20  # more would gain little, so any machine with this much
 WORKER_BYTES = 40 << 20  # Python, NumPy and the tokenizers library
 ARROW_BYTES = 72 << 20
 TRAINER_BYTES = 6 << 20
+TOKEN_BYTES = 1 << 10  # for each of a loaded tokenizer's tokens
 THREAD_BYTES = 2 << 20
 FORK_BYTES = 40 << 20
 TOKENIZING_BYTES = 40 << 20  # for one process: more is no faster
@@ -37,11 +38,13 @@ def share_out(memory: int | None, files: list[DataFile], vocab: int, threads: in
     half_doublings = int(2 * math.log2(max(word_bytes, 1 << 16)))
     cores = threads or len(os.sched_getaffinity(0))
     is_large = sum(file.path.stat().st_size for file in files) > FORKED_DATA_BYTES
+    spare -= vocab * TOKEN_BYTES
+    process_bytes = FORK_BYTES + vocab * TOKEN_BYTES + TOKENIZING_BYTES
     share = min(spare // 2, TOKENIZING_BYTES)  # the other half is for the records in hand
     return Allowance(
         word_bytes=int(2 ** (half_doublings / 2)),
         batch_bytes=max(share // 3 // COST_OF_BATCH_BYTE, 1 << 13),
         known_words=max(share * 2 // 3 // COST_OF_KNOWN_WORD, 1 << 12),
         threads=max(min(cores, spare // 4 // THREAD_BYTES), 1),
-        processes=max(min(cores, (spare - TOKENIZING_BYTES) // (FORK_BYTES + TOKENIZING_BYTES)), 1) if is_large else 1,
+        processes=max(min(cores, (spare - TOKENIZING_BYTES) // process_bytes), 1) if is_large else 1,
     )

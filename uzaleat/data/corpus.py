@@ -44,7 +44,7 @@ def prepare(
         check_vocab(vocab)
     files, ignored = source.find()
     content = _content_hash(source, files)
-    allowance = share_out(memory, files, vocab, threads)
+    allowance = share_out(memory, files, tokenizer.vocab_size if tokenizer else vocab, threads)
     most = allowance.word_bytes
     whole, trimmed = (cache.entry_path("tokenizer", content, vocab, size) for size in (None, most))
     trained: Any = None if tokenizer else cache.read_entry(whole)
@@ -56,7 +56,7 @@ def prepare(
         facts = cache.read_entry(entry)
         if facts is None:
             with cache.draft_folder() as draft:
-                facts = run_in_child(Job(source, stored, vocab, draft, allowance), progress)
+                facts = _run(Job(source, stored, vocab, draft, allowance), progress)
                 if _content_hash(source, source.find()[0]) != content:
                     raise UzaleatError("The data changed while it was being read. Try again once it is written.")
                 if new := facts.pop("trained"):  # the tokens are filed under it, where a resumed run will look
@@ -89,6 +89,14 @@ def unpacked_size(source: Source, enough: int) -> int:
     except OSError as error:
         raise cache.unusable(error) from error
     return int(facts["bytes"])
+
+
+def _run(job: Job, progress: Progress | None) -> dict[str, Any]:
+    if job.tokenizer or job.allowance.processes == 1:
+        return run_in_child(job, progress)
+    # Each fork of a process that has trained the tokenizer would carry what the trainer left behind.
+    first = run_in_child(replace(job, tokenizes=False), progress)
+    return run_in_child(replace(job, tokenizer=first["trained"]["tokenizer"]), progress) | first
 
 
 def _content_hash(source: Source, files: list[DataFile]) -> str:

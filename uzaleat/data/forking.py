@@ -21,11 +21,14 @@ Result = TypeVar("Result")
 def forked_map(function: Callable[[Item], Result], items: Iterable[Item], processes: int) -> Iterator[Result]:
     context = multiprocessing.get_context("fork")
     pipes: list[Connection] = []
+    servers = []
     try:
         for _ in range(processes):
             ours, theirs = context.Pipe()
             pipes.append(ours)
-            context.Process(target=_serve, args=(function, theirs, pipes), daemon=True).start()
+            server = context.Process(target=_serve, args=(function, theirs, pipes), daemon=True)
+            server.start()
+            servers.append(server)
             theirs.close()
         busy: deque[Connection] = deque()
         for pipe, item in zip(itertools.cycle(pipes), items):
@@ -38,6 +41,8 @@ def forked_map(function: Callable[[Item], Result], items: Iterable[Item], proces
     finally:
         for pipe in pipes:
             pipe.close()
+        for server in servers:  # so that their memory is back before training starts
+            server.join()
 
 
 def _receive(pipe: Connection) -> Any:

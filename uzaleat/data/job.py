@@ -29,6 +29,7 @@ class Job:
     vocab: int
     draft: Path
     allowance: Allowance
+    tokenizes: bool = True  # else it only trains
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,7 @@ def run_in_child(job: Job | Measuring, progress: Progress | None) -> dict[str, A
         "PYTHONPATH": os.pathsep.join(str(Path(folder).absolute()) for folder in sys.path),
         "TOKENIZERS_PARALLELISM": "true",
         "RAYON_NUM_THREADS": str(job.allowance.threads if isinstance(job, Job) else 1),
+        "ARROW_DEFAULT_MEMORY_POOL": "system",  # its own keeps 20 MB more
         "OPENBLAS_NUM_THREADS": "1",
     }
     command = [sys.executable, "-P", "-m", "uzaleat.data.worker"]

@@ -42,6 +42,8 @@ def main() -> None:
 
 def _work(job: Job) -> dict[str, Any]:
     trained = {} if job.tokenizer else _train(job)
+    if not job.tokenizes:
+        return {"trained": trained}
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # glibc keeps what the trainer's threads freed
         trim(0)
     tokenizer = Tokenizer.from_dict(job.tokenizer or trained["tokenizer"])
