@@ -18,7 +18,7 @@ import uzaleat
 from tests.native.conftest import build as build
 
 MODEL, DRAFTS = Path("model.uleat"), Path(".model.uleat.drafts")
-KILLS, STEPS = 50, 180
+KILLS, STEPS = 50, 220
 
 
 def saved_step():
