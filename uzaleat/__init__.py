@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from uzaleat.records import Records
     from uzaleat.training.benchmark import bench
     from uzaleat.training.compute import devices
+    from uzaleat.training.forecast import forecast
     from uzaleat.training.trainer import train
 
 __all__ = [
@@ -24,6 +25,7 @@ __all__ = [
     "bench",
     "check",
     "devices",
+    "forecast",
     "installed_models",
     "installed_ops",
     "load",
@@ -40,6 +42,7 @@ _HOMES = {
     "bench": "training.benchmark",
     "check": "authoring.check",
     "devices": "training.compute",
+    "forecast": "training.forecast",
     "installed_models": "plugins.discovery",
     "installed_ops": "graph.packs.discovery",
     "load": "model",

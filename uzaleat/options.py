@@ -20,6 +20,7 @@ Setting = bool | int | float | str
 DEFAULT_MODEL = "model.uleat"
 _LARGEST = 2**31 - 1
 _UNITS = {"h": 3600, "m": 60, "s": 1}
+_SIZE_UNITS = {"m": 2**20, "g": 2**30, "t": 2**40}
 
 
 def flag(name: str) -> str:
@@ -65,6 +66,20 @@ def seconds_of(duration: str | float, name: str) -> float:
 def duration_text(seconds: float) -> str:
     unit = next((unit for unit, size in _UNITS.items() if seconds % size == 0), "s")
     return f"{seconds / _UNITS[unit]:.12g}{unit}"
+
+
+def bytes_of(size: str, name: str) -> int:
+    """From text such as 300M, 1.5G or 2 GiB. A bare number could mean bytes or MiB, and is refused."""
+    match = re.fullmatch(r"(\d{1,9}\.?\d*|\.\d+) ?([mgt])(i?b)?", str(size).strip().lower())
+    if not match or not (count := int(float(match[1]) * _SIZE_UNITS[match[2]])):
+        raise OptionError(f"{flag(name)} must be a size such as 300M or 2G, not {size!r}")
+    return count
+
+
+def size_text(size: int) -> str:
+    if size >= 10 * 2**30:
+        return f"{size / 2**30:,.1f} GiB"
+    return f"{size / 2**20:,.{int(size < 10 * 2**20)}f} MiB"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -137,7 +152,17 @@ class LoadOptions(ModelOptions, ComputeOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class TrainOptions(LoadOptions, DataOptions):
+class PlannedOptions(ModelOptions, ComputeOptions):
+    memory: str | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.memory is not None:
+            bytes_of(self.memory, "memory")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainOptions(LoadOptions, PlannedOptions, DataOptions):
     model: FilePath = DEFAULT_MODEL
     holdout: FilePath | None = None
     shuffle_buffer: int | None = _whole()
@@ -161,7 +186,7 @@ class TrainOptions(LoadOptions, DataOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class BenchOptions(ModelOptions, ComputeOptions):
+class BenchOptions(PlannedOptions):
     seconds: float | None = _real(above=True)
 
 

@@ -17,7 +17,7 @@ FAILURES = {
     "train --data notes.txt --model busy.uleat": "another run",
     "train --data notes.txt --model good.uleat --layers 3": "--layers is 3",
     "train --data notes.txt --vocab 300 --hidden 32 --set heads=5": "does not divide into 5 heads",
-    "train --data notes.txt --vocab 300 --hidden 16384 --layers 200": "choose a smaller --hidden",
+    "train --data notes.txt --vocab 300 --hidden 16384 --layers 200": "train with --hidden 768 --layers 12",
     "train --data notes.txt --vocab 10": "--vocab",
     "train --data notes.txt --vocab 300 --plugin nan.gutr": "not a finite number at step 1",
     "chat": "model.uleat does not exist",

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.resources import files
 from itertools import cycle
 from types import SimpleNamespace
@@ -15,6 +15,7 @@ from uzaleat.graph import FUNCTIONS, Tensor
 from uzaleat.graph import TOKENS as T
 from uzaleat.graph.ops.elementwise import elementwise
 from uzaleat.graph.ops.leaves import Input, Variable
+from uzaleat.graph.ops.packed_adamw import PackedAdamW
 from uzaleat.graph.ops.updates import AdamW, add_to, assign
 from uzaleat.graph.tensor import Node
 
@@ -438,3 +439,13 @@ for shape in [(), *((width,) for width in WIDTHS), (131, 127)]:
 adamw_case("with no clipping or decay", (37,), norm=0.5, decay=False)
 adamw_case("with an infinite norm", (37,), norm=np.inf)
 adamw_case("with a norm that is no number", (37,), norm=np.nan)
+
+
+# Its codes round, so they need not agree exactly; tests/backends/test_packed_adamw.py compares those that change.
+case(
+    "AdamW in 8 bits, with an infinite norm",
+    lambda *operands: PackedAdamW(0.9, 0.95, clip=1.0, lr=2.0, decay=True).node(*operands),
+    *(variable(300), variable(300), replace(ids(2, 128, below=2**16), kind=Variable), positive(2, 2, kind=Variable)),
+    *(given([0.1, 0.3, 0.19, 0.0975, 2]), given(np.inf)),
+    backward=False,
+)

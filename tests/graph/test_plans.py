@@ -38,8 +38,8 @@ def test_a_long_chain_reuses_its_memory():
             x = f.tanh(x @ w)
         return x
 
-    (arena,) = plan_of(chain).arenas
-    assert arena < 5 * ACTIVATION_BYTES  # the input, the output, two that take turns, and the weight
+    taken = sum(plan_of(chain).arenas)
+    assert taken < 5 * ACTIVATION_BYTES  # the input, the output, two that take turns, and the weight
 
 
 def test_a_tensor_larger_than_an_arena_is_refused():

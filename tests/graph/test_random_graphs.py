@@ -60,6 +60,6 @@ def test_plans_keep_to_their_limits():
     assert max(len(one.views) for one, _ in programs) == TIGHT.operands
     assert max(len(one.inputs + recipe.numbers + recipe.steps) for one, recipe in programs) == TIGHT.program_values
     assert max(size for plan in plans for size in plan.arenas) <= TIGHT.arena_bytes
-    assert max(len(plan.arenas) for plan in plans) > 1
+    assert max(len(plan.arenas) - plan.own_arenas for plan in plans) > 1
     offsets = {view.block.offset for one in instructions for view in one.views if view.block.variable is None}
     assert {offset % TIGHT.alignment for offset in offsets} == {0}

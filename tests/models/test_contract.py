@@ -102,7 +102,7 @@ def test_a_recurrent_model_decodes_past_its_context_in_constant_memory(name, mon
         return engine, shapes
 
     batch = random_batch([5 * CONTEXT])
-    (short, allocated), (long, allocated_for_long) = decoding(CONTEXT), decoding(5 * CONTEXT)
+    short, (long, allocated), (_, allocated_for_long) = decoding(CONTEXT)[0], decoding(512), decoding(4096)
     logits = decoded(short, batch.inputs)
     assert allocated == allocated_for_long
     assert_same_to_rounding(losses_of(logits, batch.targets), long.scorer.losses(batch))
@@ -164,3 +164,13 @@ def test_any_number_of_threads_trains_to_the_same_bits(name):
 def test_heads_that_do_not_fit_the_width_are_refused(name):
     with pytest.raises(UzaleatError, match="--hidden 24 does not divide into 5 heads"):
         built_in(name, CpuBackend(1), heads=5)
+
+
+@every_model
+def test_recomputing_changes_no_bit(name):
+    kept, recomputing = randomised(name, CpuBackend(1)), randomised(name, CpuBackend(1))
+    recomputing.recomputes = True
+    expected, found = (loss_and_gradients(one, random_batch(LENGTHS, unscored=0.2)) for one in (kept, recomputing))
+    fewer, more = (len(one.accumulator.program.plan.instructions) for one in (kept, recomputing))
+    assert more > fewer or name == "gutr/reservoir.gutr"  # whose backward pass ends at its read-out
+    np.testing.assert_equal(found, expected)

@@ -4,7 +4,7 @@ import contextlib
 import math
 import mmap
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -62,16 +62,18 @@ class HostBuffer:
         self.read_part(start, len(values))[:] = values
 
 
+def _bytes_of(buffer: Buffer) -> Array:
+    assert isinstance(buffer, HostBuffer)
+    return buffer.bytes
+
+
 class HostMemory:
     """All the memory of one loaded plan."""
 
-    def __init__(self, plan: Plan, variables: Mapping[str, Buffer]) -> None:
-        self._arenas = [zeroed_bytes(size) for size in plan.arenas]
-        self._variables = {}
-        for name in plan.variables:
-            buffer = variables[name]
-            assert isinstance(buffer, HostBuffer)
-            self._variables[name] = buffer.bytes
+    def __init__(self, plan: Plan, variables: Mapping[str, Buffer], scratch: Sequence[Buffer] = ()) -> None:
+        own = plan.arenas[: len(plan.arenas) - len(scratch)]
+        self._arenas = [*map(zeroed_bytes, own), *map(_bytes_of, scratch)]
+        self._variables = {name: _bytes_of(variables[name]) for name in plan.variables}
         self._inputs = [(name, self.array(view)) for name, view in plan.inputs.items()]
         self._outputs = [(view.axis, self.array(view)) for view in plan.outputs]
         for view, values in plan.constants:

@@ -12,7 +12,13 @@ from uzaleat.cli.terminal import show_fields, show_json
 
 @click.command(cls=flags.Command)
 @flags.architecture
-@flags.section("Timing", flags.flag("--seconds", float, "How long to measure.  [default: 5]"), flags.BATCH, flags.SEED)
+@flags.section(
+    "Timing",
+    flags.flag("--seconds", float, "How long to measure.  [default: 5]"),
+    flags.BATCH,
+    flags.SEED,
+    flags.MEMORY,
+)
 @flags.compute
 @flags.output
 def bench(as_json: bool, **options: Any) -> None:

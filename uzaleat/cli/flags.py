@@ -101,6 +101,7 @@ READING = (
     flag("--strict", bool, "Fail at a bad record, where it would be skipped."),
 )
 BATCH = flag("--batch", int, "Rows of --context tokens in each step.")
+MEMORY = flag("--memory", "300M|2G", "The most memory that the command takes.  [default: what is free]")
 SEED = flag("--seed", int, "The same seed gives the same run.  [default: 0]")
 _DEBUG = flag("--debug", bool, "Show the traceback of a failure.", expose_value=False)
 

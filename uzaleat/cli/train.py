@@ -44,16 +44,20 @@ BEGAN = time.monotonic()  # --time covers the whole command
     flags.SEED,
     flag("--sample-every", int, "Steps between samples; 0 for none.  [default: three in a run]"),
     flag("--save-every", "30s|5m", "Time between checkpoints.  [default: 5m]"),
+    flags.MEMORY,
+    flag("--dry-run", bool, "Print the parameters, peak memory and expected time, and train nothing."),
 )
 @section("Samples", *flags.SAMPLES)
 @flags.compute
 @flags.output
-def train(data: tuple[str, ...], as_json: bool, **options: Any) -> None:
+def train(data: tuple[str, ...], as_json: bool, dry_run: bool, **options: Any) -> None:
     """Train a model on your files, or resume.
 
     Ctrl-C saves, and the same command goes on from there.
     """
-
+    if dry_run:
+        _show_forecast(data, as_json, options)
+        return
     path = options["model"]
     try:
         with Display() as display:
@@ -76,6 +80,23 @@ def train(data: tuple[str, ...], as_json: bool, **options: Any) -> None:
             "Next": shlex.join(
                 [_as_typed(), "chat", *["--model", path] * (path != DEFAULT_MODEL), *_code_flags(options)]
             ),
+        }
+    )
+
+
+def _show_forecast(data: tuple[str, ...], as_json: bool, options: dict[str, Any]) -> None:
+    with Display() as display:
+        result = uzaleat.forecast(data, monitor=display, began=BEGAN, **options)
+    if as_json:
+        show_json(result)
+        return
+    pace = f"{result.steps:,} steps at {result.tokens_per_s:,.0f} tokens/s"
+    show_fields(
+        {
+            "Parameters": result.parameters and f"{result.parameters:,}",
+            "Peak memory": f"{result.peak_mb:,.0f} MiB",
+            "On the GPU": result.gpu_mb and f"{result.gpu_mb:,.0f} MiB",
+            "Expected time": f"{clock(result.seconds)}, for {pace}",
         }
     )
 

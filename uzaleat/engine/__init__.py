@@ -2,8 +2,8 @@
 
 from uzaleat.engine.decoder import Continuation
 from uzaleat.engine.device import Device
-from uzaleat.engine.engine import Engine
+from uzaleat.engine.engine import Economy, Engine
 from uzaleat.engine.optimizer import OptimizerSettings
 from uzaleat.engine.workspace import Workspace
 
-__all__ = ["Continuation", "Device", "Engine", "OptimizerSettings", "Workspace"]
+__all__ = ["Continuation", "Device", "Economy", "Engine", "OptimizerSettings", "Workspace"]

@@ -15,32 +15,42 @@ class Device:
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
         self._variables: dict[str, Buffer] = {}
-        self._bytes = 0  # of the variables
+        self._scratch: dict[int, Buffer] = {}  # plans run one at a time, so they share their scratch arenas
+        self.bytes = 0  # of the variables and the scratch
 
     def _require_room(self, size: int) -> None:
         """A system may grant memory that it lacks, and end the process without a word when that is first written."""
-        needed, limit = self._bytes + size, self.backend.limits.memory_bytes
+        needed, limit = self.bytes + size, self.backend.limits.memory_bytes
         if needed > limit:
             raise UzaleatError(
                 f"this model needs at least {needed >> 20:,} MiB of memory, and there is {limit >> 20:,} MiB; "
                 "choose a smaller model or context"
             )
 
+    def _allocate(self, shape: tuple[int, ...], dtype: DType) -> Buffer:
+        size = math.prod(shape) * ITEM_BYTES
+        self._require_room(size)
+        buffer = self.backend.allocate(shape, dtype)
+        self.bytes += size
+        return buffer
+
     def variable(self, name: str, shape: tuple[int, ...], dtype: DType = "float32") -> Buffer:
         """Zeros, the first time that it is asked for."""
         if name not in self._variables:
-            size = math.prod(shape) * ITEM_BYTES
-            self._require_room(size)
-            self._variables[name] = self.backend.allocate(shape, dtype)
-            self._bytes += size
+            self._variables[name] = self._allocate(shape, dtype)
         return self._variables[name]
+
+    def _scratch_arena(self, index: int, size: int) -> Buffer:
+        if index not in self._scratch or self._scratch[index].shape[0] * ITEM_BYTES < size:
+            self._scratch[index] = self._allocate((size // ITEM_BYTES,), "float32")
+        return self._scratch[index]
 
     def holds(self, name: str) -> bool:
         return name in self._variables
 
     def forget(self, name: str) -> None:
         if buffer := self._variables.pop(name, None):
-            self._bytes -= math.prod(buffer.shape) * ITEM_BYTES
+            self.bytes -= math.prod(buffer.shape) * ITEM_BYTES
 
     def load(
         self,
@@ -48,8 +58,10 @@ class Device:
         effects: Sequence[Node],
         capacities: Mapping[Axis, int],
         chunks: tuple[Axis, int] | None = None,
+        recomputes: bool = False,
     ) -> Program:
-        plan = make_plan(outputs, effects, capacities, self.backend.limits, chunks)
+        plan = make_plan(outputs, effects, capacities, self.backend.limits, chunks, recomputes)
         variables = {name: self.variable(name, view.shape, view.dtype) for name, view in plan.variables.items()}
-        self._require_room(sum(plan.arenas))
-        return self.backend.load(plan, variables)
+        scratch = [self._scratch_arena(*arena) for arena in enumerate(plan.arenas[plan.own_arenas :])]
+        self._require_room(sum(plan.arenas[: plan.own_arenas]))
+        return self.backend.load(plan, variables, scratch)

@@ -1,15 +1,18 @@
 """From a forward pass to a model that trains, scores and decodes."""
 
+import copy
 import math
+from dataclasses import dataclass
 from functools import cached_property
 
 from uzaleat.batch import Batch
 from uzaleat.engine.decoder import UNBOUNDED, Decoder
 from uzaleat.engine.device import Device
 from uzaleat.engine.micro_batch import suitable_tokens
-from uzaleat.engine.optimizer import MOMENTS, Optimizer, OptimizerSettings
+from uzaleat.engine.optimizer import Optimizer, OptimizerSettings, moments_of
 from uzaleat.engine.scoring import Accumulator, Scorer
 from uzaleat.engine.trace import Forward, Trace
+from uzaleat.engine.weights import Weight
 from uzaleat.graph import Evaluator
 from uzaleat.graph.plan import Backend, Buffer
 
@@ -17,6 +20,15 @@ from uzaleat.graph.plan import Backend, Buffer
 FIRST_LOSS_SCALE = 2.0**16
 MOST_LOSS_SCALE = 2.0**24
 LOSS_SCALE_STEPS = 500  # between tries of a higher scale
+
+
+@dataclass(frozen=True)
+class Economy:
+    """How training trades time, or the optimiser's precision, for memory."""
+
+    micro_batch: int  # tokens at a time
+    recomputes: bool = False
+    optimizer_bits: int = 32
 
 
 class Engine:
@@ -31,6 +43,25 @@ class Engine:
         self.optimizer_settings = OptimizerSettings()
         self.loss_scale = FIRST_LOSS_SCALE  # used only under half
         self.micro_batch = max(context, suitable_tokens(self.trace, context, self.device.backend.limits))  # tokens
+        self.recomputes = False
+        self.optimizer_bits = 32
+
+    def twin(self, device: Device) -> "Engine":
+        """The same model and settings, with its own variables and plans."""
+        twin = copy.copy(self)
+        for name in ("accumulator", "optimizer", "scorer", "decoder"):
+            vars(twin).pop(name, None)
+        twin.device = device
+        return twin
+
+    @property
+    def economy(self) -> Economy:
+        """It can be set until the plans are built."""
+        return Economy(self.micro_batch, self.recomputes, self.optimizer_bits)
+
+    @economy.setter
+    def economy(self, economy: Economy) -> None:
+        vars(self).update(vars(economy))
 
     @property
     def parameters(self) -> int:
@@ -42,13 +73,15 @@ class Engine:
         return self.context if self.trace.is_bounded else UNBOUNDED
 
     def weights(self) -> dict[str, Buffer]:
-        return self._variables("weights.")
+        return {weight.variable: self.device.variable(weight.variable, weight.shape) for weight in self.trace.weights}
+
+    @property
+    def learning_weights(self) -> list[Weight]:
+        return [weight for weight in self.trace.weights if weight.initial.lr]
 
     def optimizer_state(self) -> dict[str, Buffer]:
-        return {name: buffer for prefix in MOMENTS for name, buffer in self._variables(prefix).items()}
-
-    def _variables(self, prefix: str) -> dict[str, Buffer]:
-        return {prefix + w.name: self.device.variable(prefix + w.name, w.shape) for w in self.trace.weights}
+        moments = [moment for weight in self.learning_weights for moment in moments_of(weight, self.optimizer_bits)]
+        return {moment.name: self.device.variable(*moment) for moment in moments}
 
     def initialize(self) -> None:
         evaluator = Evaluator(self.device.backend)
@@ -57,11 +90,13 @@ class Engine:
 
     @cached_property
     def accumulator(self) -> Accumulator:
-        return Accumulator(self.device, self.trace, self.micro_batch, self.context)
+        return Accumulator(self.device, self.trace, self.micro_batch, self.context, self.recomputes)
 
     @cached_property
     def optimizer(self) -> Optimizer:
-        return Optimizer(self.device, self.trace, self.accumulator.weights, self.optimizer_settings)
+        return Optimizer(
+            self.device, self.trace, self.accumulator.weights, self.optimizer_settings, self.optimizer_bits
+        )
 
     @cached_property
     def scorer(self) -> Scorer:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,10 +14,12 @@ from uzaleat.graph import Tensor
 from uzaleat.graph.ops.creation import zeros
 from uzaleat.graph.ops.elementwise import maximum, sqrt, square
 from uzaleat.graph.ops.leaves import Input, Variable
+from uzaleat.graph.ops.packed_adamw import PackedAdamW, packed_shapes
 from uzaleat.graph.ops.reductions import sum_
 from uzaleat.graph.ops.updates import AdamW
+from uzaleat.graph.shapes import DType
 
-MOMENTS = ("optimizer.mean.", "optimizer.variance.")
+LEAST_PACKED = 4096  # elements; smaller weights, such as biases and gains, keep their moments in 32 bits
 
 
 @dataclass(frozen=True)
@@ -35,12 +38,29 @@ def gradient_of(weight: Weight) -> Tensor:
     return Variable(gradient_name(weight), weight.shape)()
 
 
+class Moment(NamedTuple):
+    name: str
+    shape: tuple[int, ...]
+    dtype: DType = "float32"
+
+
+def moments_of(weight: Weight, bits: int) -> tuple[Moment, Moment]:
+    """The two variables in which the optimiser remembers a weight's gradients."""
+    name, elements = weight.name, math.prod(weight.shape)
+    if bits == 32 or elements < LEAST_PACKED:
+        return Moment(f"optimizer.mean.{name}", weight.shape), Moment(f"optimizer.variance.{name}", weight.shape)
+    codes, scales = packed_shapes(elements)
+    return Moment(f"optimizer.codes.{name}", codes, "int32"), Moment(f"optimizer.scales.{name}", scales)
+
+
 class Optimizer:
-    def __init__(self, device: Device, trace: Trace, weights: Sequence[Weight], settings: OptimizerSettings) -> None:
+    def __init__(
+        self, device: Device, trace: Trace, weights: Sequence[Weight], settings: OptimizerSettings, bits: int
+    ) -> None:
         self._settings = settings
         squares = [sum_(square(gradient_of(weight)), None) for weight in weights]  # first, so a GPU can do all at once
         norm = sqrt(sum(squares, zeros([])))
-        schedule = Input("schedule", (4,))()
+        schedule = Input("schedule", (5,))()
         clip, divisor = settings.clip or math.inf, norm
         if device.backend.precision == "half":
             # AdamW divides the gradients by a norm that is over 1, so it takes the loss scale off as it clips.
@@ -49,13 +69,15 @@ class Optimizer:
             clip, divisor = 1.0, scale * maximum(norm * (1 / clip), 1)
         effects = []
         for weight in weights:
-            op = AdamW(settings.beta1, settings.beta2, clip, weight.initial.lr, weight.initial.decay)
-            moments = [Variable(prefix + weight.name, weight.shape)() for prefix in MOMENTS]
+            moments = [Variable(*moment)() for moment in moments_of(weight, bits)]
+            kind = PackedAdamW if moments[0].dtype == "int32" else AdamW
+            op = kind(settings.beta1, settings.beta2, clip, weight.initial.lr, weight.initial.decay)
             effects.append(op.node(trace.tensors[weight.name], gradient_of(weight), *moments, schedule, divisor))
         self.program = device.load([norm], effects, {})
 
     def update(self, rate: float, step: int, loss_scale: float = 1.0) -> float:
         """Takes step number `step`, from 1, and clears the gradients. Returns their norm, before clipping."""
         settings = self._settings
-        schedule = np.array([rate, settings.weight_decay, 1 - settings.beta1**step, 1 - settings.beta2**step])
+        corrections = 1 - settings.beta1**step, 1 - settings.beta2**step
+        schedule = np.array([rate, settings.weight_decay, *corrections, step % 2**24])
         return float(self.program.run({"schedule": schedule, "scale": np.array(loss_scale)}, {})[0])

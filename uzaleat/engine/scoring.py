@@ -40,9 +40,10 @@ class _MicroBatches:
         self._capacity = self._track.count * self._track.turns if self._track else tokens
         self.lanes = self._track.inputs if self._track else None
 
-    def load(self, device: Device, losses: Tensor, effects: Sequence[Node]) -> Program:
+    def load(self, device: Device, losses: Tensor, effects: Sequence[Node], recomputes: bool = False) -> Program:
         rows = max(CHUNK_ROWS, CHUNK_LOGITS * device.backend.limits.breadth // self._vocab)
-        return device.load([losses], effects, dict.fromkeys([TOKENS, PICKED, SEGMENTS], self._capacity), (PICKED, rows))
+        capacities = dict.fromkeys([TOKENS, PICKED, SEGMENTS], self._capacity)
+        return device.load([losses], effects, capacities, (PICKED, rows), recomputes)
 
     def of(self, batch: Batch) -> Iterator[Run]:
         if not self._track:
@@ -80,7 +81,7 @@ class Scorer:
 class Accumulator:
     """Adds the gradients of a batch's mean loss to the gradient variables, a micro-batch at a time."""
 
-    def __init__(self, device: Device, trace: Trace, capacity: int, context: int) -> None:
+    def __init__(self, device: Device, trace: Trace, capacity: int, context: int, recomputes: bool) -> None:
         self._parts = _MicroBatches(trace, capacity, context)
         logits, extra = trace.for_training(self._parts.lanes)
         losses = CrossEntropy()(logits, _TARGETS)
@@ -92,7 +93,7 @@ class Accumulator:
         reached = [(weight, grad) for weight, grad in zip(learning, grads, strict=True) if grad is not None]
         effects = [effect for weight, grad in reached for effect in add_to(gradient_of(weight), grad)]
         self.weights = [weight for weight, _ in reached]
-        self.program = self._parts.load(device, losses, effects)
+        self.program = self._parts.load(device, losses, effects, recomputes)
         self._gradients = [device.variable(gradient_name(weight), weight.shape) for weight in self.weights]
 
     def accumulate(self, batch: Batch, seed: int, step: int, loss_scale: float = 1.0) -> float:

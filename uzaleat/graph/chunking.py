@@ -22,12 +22,13 @@ def _one_pass(body: list[Instruction], axis: Axis, start: int, rows: int, capaci
 
 
 def in_chunks(instructions: list[Instruction], axis: Axis, capacity: int, rows: int) -> list[Instruction]:
-    """The instructions that touch `axis` become a loop, unrolled. The rest run before it, or after if they need it."""
+    """The instructions that touch `axis` become a loop, unrolled. Those among them run before it if they can."""
+    last = max((i for i, one in enumerate(instructions) if any(view.axis == axis for view in one.views)), default=-1)
     before: list[Instruction] = []
     body: list[Instruction] = []
     after: list[Instruction] = []
     late: set[Block] = set()  # blocks that are whole only after the loop
-    for instruction in instructions:
+    for instruction in instructions[: last + 1]:
         if any(view.axis == axis for view in instruction.views):
             assert not any(view.block in late for view in instruction.inputs), "a chunk needs the sum of all chunks"
             body.append(instruction)
@@ -38,4 +39,4 @@ def in_chunks(instructions: list[Instruction], axis: Axis, capacity: int, rows: 
             continue
         late.update(view.block for view in instruction.outputs if view.axis != axis)
     passes = (_one_pass(body, axis, start, min(rows, capacity - start), capacity) for start in range(0, capacity, rows))
-    return [*before, *(instruction for one in passes for instruction in one), *after]
+    return [*before, *(instruction for one in passes for instruction in one), *after, *instructions[last + 1 :]]

@@ -67,7 +67,7 @@ def place_blocks(plan: Plan, limits: Limits) -> None:
     def place(block: Block) -> None:
         if padded(block) > limits.arena_bytes:
             raise GraphError(f"a tensor of {padded(block):,} bytes is over this device's {limits.arena_bytes:,}")
-        block.arena = 0
+        block.arena = plan.own_arenas
         while True:
             if block.arena == len(arenas):
                 arenas.append(_Arena())
@@ -78,6 +78,7 @@ def place_blocks(plan: Plan, limits: Limits) -> None:
 
     for view in [*plan.inputs.values(), *plan.outputs, *(view for view, _ in plan.constants)]:
         place(view.block)
+    plan.own_arenas = len(arenas)
     last_use = {view.block: index for index, instruction in enumerate(plan.instructions) for view in instruction.views}
     for index, instruction in enumerate(plan.instructions):
         blocks = dict.fromkeys(v.block for v in instruction.views if not v.block.pinned and v.block.variable is None)

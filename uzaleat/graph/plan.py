@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal, Protocol
 
@@ -22,6 +22,8 @@ class Limits:
 
     alignment: int = 64  # bytes
     memory_bytes: int = 2**62  # all allocations together
+    shares_memory: bool = True  # with the host
+    host_bytes: int = 0  # that running it takes of the host's memory, whatever the plan
     arena_bytes: int = 2**62  # the largest single allocation
     binding_bytes: int = 2**62  # the largest tensor that a sequence op can take; other ops work on parts
     operands: int = 8  # of a fused program, with its output
@@ -119,6 +121,7 @@ class Plan:
     variables: dict[str, View]
     axes: list[Axis]
     arenas: list[int] = field(default_factory=list)  # bytes
+    own_arenas: int = 0  # the first so many hold the pinned blocks; the rest are scratch, void between runs
 
 
 class Buffer(Protocol):
@@ -166,4 +169,8 @@ class Backend(Protocol):
 
     def allocate(self, shape: tuple[int, ...], dtype: DType) -> Buffer: ...
 
-    def load(self, plan: Plan, variables: Mapping[str, Buffer]) -> Program: ...
+    def load(self, plan: Plan, variables: Mapping[str, Buffer], scratch: Sequence[Buffer] = ()) -> Program:
+        """With `scratch`, those buffers serve as the plan's scratch arenas."""
+
+    def extra_bytes(self, plan: Plan) -> int:
+        """What a loaded plan would take besides its variables and arenas."""

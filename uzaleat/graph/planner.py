@@ -8,6 +8,7 @@ from uzaleat.graph.loops.planning import plan_loops
 from uzaleat.graph.lowering import lower
 from uzaleat.graph.memory import place_blocks
 from uzaleat.graph.plan import Limits, Plan
+from uzaleat.graph.recomputation import recompute
 from uzaleat.graph.rewrite import merge_repeats, rewrite
 from uzaleat.graph.shapes import Axis
 from uzaleat.graph.tensor import Node, Tensor
@@ -19,12 +20,16 @@ def make_plan(
     capacities: Mapping[Axis, int],
     limits: Limits,
     chunks: tuple[Axis, int] | None = None,
+    recomputes: bool = False,
 ) -> Plan:
     """A plan that computes `outputs` and carries out `effects`. `chunks` is an axis to run so many rows at a time."""
     outputs, effects = rewrite(outputs, effects, merge_repeats())
     outputs, effects = plan_loops(outputs, effects, limits)
     outputs, effects = fuse(outputs, effects, limits)
-    plan = lower(outputs, effects, capacities, chunks[0] if chunks else None)
+    chunked = chunks[0] if chunks else None
+    if recomputes:
+        effects = recompute(outputs, effects, capacities, chunked)
+    plan = lower(outputs, effects, capacities, chunked)
     if chunks:
         axis, rows = chunks
         plan.instructions = in_chunks(plan.instructions, axis, capacities[axis], rows)

@@ -14,7 +14,8 @@ from uzaleat.plugins.live import LiveModel
 from uzaleat.plugins.sizes import Sizes
 from uzaleat.plugins.source import PluginSource
 from uzaleat.training.compute import open_backend
-from uzaleat.training.machine import check_fits_memory, peak_megabytes
+from uzaleat.training.machine import peak_megabytes
+from uzaleat.training.memory import MemoryBudget
 from uzaleat.training.recipes import default_rate, optimizer_settings
 from uzaleat.training.sizing import fixed_sizes
 
@@ -37,19 +38,20 @@ def bench(*, monitor: Monitor | None = None, **options: Any) -> BenchResult:
     asked = BenchOptions.of(options)
     monitor = monitor or Monitor()
     with LiveModel(PluginSource.chosen_by(asked), open_backend(asked, monitor), monitor.note, asked.threads) as model:
-        return _time_steps(model, asked)
+        return _time_steps(model, asked, monitor)
 
 
-def _time_steps(model: LiveModel, asked: BenchOptions) -> BenchResult:
+def _time_steps(model: LiveModel, asked: BenchOptions, monitor: Monitor) -> BenchResult:
     model.configure(fixed_sizes(asked, {}), asked.settings)
     rows = asked.batch or model.defaults.get("batch", DEFAULT_BATCH)
     sizes = replace(DEFAULT_SIZES, **fixed_sizes(asked, model.defaults))
     model.start(sizes, asked.settings, asked.seed or 0)
     if engine := model.engine:
-        check_fits_memory(engine.parameters, model.backend)
-        engine.initialize()
         engine.optimizer_settings = optimizer_settings(model)
         engine.micro_batch = min(engine.micro_batch, rows * sizes.context)
+    MemoryBudget(asked, model.backend).fit(model, rows, monitor, decodes=False)
+    if engine:
+        engine.initialize()
 
     random, rate = np.random.default_rng(asked.seed or 0), default_rate(model) / 10
 

@@ -129,12 +129,14 @@ def _check_recipe(where: str, run: Run, least_micro_batch: int) -> None:
     recipe = run.recipe
     _check_amounts(where, vars(recipe))
     _check_amounts(f"{where}.length", vars(recipe.length))
-    names = ("batch", "seed", "shuffle_buffer", "lr", "weight_decay", "precision")
+    names = ("batch", "seed", "shuffle_buffer", "lr", "weight_decay", "precision", "memory")
     _check_as_flags(where, TrainOptions, {name: getattr(recipe, name) for name in names})
     if not recipe.length.amount:
         raise unexpected(f"{where}.length.amount", recipe.length.amount, "above 0")
     for name in ("beta1", "beta2", "warmup"):
         if getattr(recipe, name) >= 1:
             raise unexpected(f"{where}.{name}", getattr(recipe, name), "below 1")
+    if recipe.optimizer_bits not in (8, 32):
+        raise unexpected(f"{where}.optimizer_bits", recipe.optimizer_bits, "8 or 32")
     if recipe.micro_batch < least_micro_batch:
         raise unexpected(f"{where}.micro_batch", recipe.micro_batch, "a whole context or more")

@@ -1,23 +1,27 @@
 """What the machine can do: its speed and its memory."""
 
 import contextlib
+import re
 import resource
 import sys
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from uzaleat.errors import UzaleatError
+from uzaleat.backends.host_memory import installed_bytes
 from uzaleat.graph import Tensor
 from uzaleat.graph.ops.leaves import Variable
 from uzaleat.graph.ops.matmul import matmul
 from uzaleat.graph.plan import Backend
 from uzaleat.graph.planner import make_plan
-from uzaleat.training.compute import is_gpu
 
 PROBE_SECONDS = 0.02
 PROBE_WIDTH, PROBE_KERNELS = 96, 16
-TRAINING_BYTES = 16  # for each parameter: itself, its gradient and the optimiser's two moments
+_GROUP_NAMES = {  # in versions 2 and 1 of control groups
+    "": ("memory.max", ("anon", "shmem")),
+    "memory": ("memory.limit_in_bytes", ("total_rss", "total_shmem")),
+}
 
 
 class Speed(NamedTuple):
@@ -44,23 +48,52 @@ def measure_speed(backend: Backend) -> Speed:
     return Speed(2 * rows * PROBE_WIDTH**2 / _seconds_per_matmul(backend, rows), _seconds_per_matmul(backend, 16))
 
 
-def _size_text(size: int) -> str:
-    return f"{size / 2**30:,.1f} GiB" if size >= 2**30 else f"{size / 2**20:,.1f} MiB"
+def _figures(path: Path) -> dict[str, int]:
+    """Of a file of the kernel's with a name and a number on each line. Empty where the system has no such file."""
+    with contextlib.suppress(OSError):
+        return {name: int(number) for name, number in re.findall(r"(?m)^(\w+):?\s+(\d+)", path.read_text("latin-1"))}
+    return {}
 
 
-def check_fits_memory(parameters: int, backend: Backend) -> None:
-    needed, installed = parameters * TRAINING_BYTES, backend.limits.memory_bytes
-    if needed > installed:
-        raise UzaleatError(
-            f"training {parameters:,} parameters needs over {_size_text(needed)}, and {backend.name} has "
-            f"{_size_text(installed)}; choose a smaller --hidden, --layers or --vocab"
-            + ", or leave out --gpu and --device"
-            * is_gpu(backend)
-        )
+def _own_bytes(name: str) -> int:
+    """getrusage knows only the peak, and on Linux starts from that of the parent process."""
+    if kib := _figures(Path("/proc/self/status")).get(name):
+        return kib * 2**10
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 2**10)
+
+
+def resident_bytes() -> int:
+    return _own_bytes("VmRSS")
 
 
 def peak_megabytes() -> float:
     """This process's largest resident memory so far, in MiB."""
-    with contextlib.suppress(OSError, IndexError):  # on Linux, getrusage starts from the peak of the parent process
-        return int(Path("/proc/self/status").read_bytes().split(b"VmHWM:")[1].split()[0]) / 2**10
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+    return _own_bytes("VmHWM") / 2**20
+
+
+def _containers(root: Path) -> Iterator[tuple[int, int]]:
+    """The limit of each control group around this process, and what it holds that cannot be dropped as a cache."""
+    groups = ""
+    with contextlib.suppress(OSError):
+        groups = (root / "proc/self/cgroup").read_text("latin-1")
+    for controller, group in re.findall(r"(?m)^\d+:(memory|):/(.*)", groups):
+        limit, held = _GROUP_NAMES[controller]
+        for folder in (root / "sys/fs/cgroup" / controller / part for part in (group, *Path(group).parents)):
+            with contextlib.suppress(OSError, ValueError):  # no limit
+                figures = _figures(folder / "memory.stat")
+                yield int((folder / limit).read_text()), sum(figures.get(name, 0) for name in held)
+
+
+class MachineMemory(NamedTuple):
+    installed: int  # held to the container's share
+    free: int  # for this process, with what it holds already
+
+
+def machine_memory(root: Path = Path("/")) -> MachineMemory:
+    containers = list(_containers(root))
+    installed = min([installed_bytes(), *(limit for limit, _ in containers)])
+    available = _figures(root / "proc/meminfo").get("MemAvailable", installed >> 10) << 10
+    own = _figures(root / "proc/self/status").get("RssAnon", 0) << 10
+    return MachineMemory(
+        installed, min(installed, own + min([available, *(limit - held for limit, held in containers)]))
+    )

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from uzaleat.backends.cpu import CpuBackend
-from uzaleat.engine import Engine, OptimizerSettings
+from uzaleat.engine import Economy, Engine, OptimizerSettings
 from uzaleat.engine.self_test import check_against
 from uzaleat.monitor import Monitor
 from uzaleat.options import ComputeOptions
@@ -22,15 +22,17 @@ def place(run: Run, model: LiveModel, options: ComputeOptions, monitor: Monitor)
             run.recipe = replace(run.recipe, micro_batch=micro_batch)
         run.recipe = replace(run.recipe, precision=backend.precision)
     run.device, run.compute = backend.name, compute_flags(backend, options)
-    if is_gpu(backend) and (engine or "model_attach" in model.hooks):
-        check_against(backend, CpuBackend(options.threads))
     if engine:
         _ready(engine, run)
+
+
+def check_driver(model: LiveModel, options: ComputeOptions) -> None:
+    if is_gpu(model.backend) and (model.engine or "model_attach" in model.hooks):
+        check_against(model.backend, CpuBackend(options.threads))
 
 
 def _ready(engine: Engine, run: Run) -> None:
     recipe = run.recipe
     engine.optimizer_settings = OptimizerSettings(recipe.beta1, recipe.beta2, recipe.weight_decay, recipe.clip)
     engine.seed, engine.step, engine.loss_scale = recipe.seed, run.updates, run.loss_scale or engine.loss_scale
-    engine.micro_batch = min(recipe.micro_batch, engine.micro_batch)
-    _ = engine.optimizer  # the plans are built now, so that the first step's time is its own
+    engine.economy = Economy(min(recipe.micro_batch, engine.micro_batch), recipe.recomputes, recipe.optimizer_bits)

@@ -40,10 +40,10 @@ def optimizer_settings(model: LiveModel) -> OptimizerSettings:
     )
 
 
-def budget_for(model: LiveModel, documents: Documents, options: TrainOptions) -> sizing.Budget:
+def budget_for(model: LiveModel, documents: Documents, options: TrainOptions, memory: int) -> sizing.Budget:
     length = sizing.asked_length(options) or (None if model.is_forward_pass else PLAIN_LENGTH)
     speed = measure_speed(model.backend) if model.is_forward_pass and (not length or length.unit == "time") else None
-    return sizing.Budget(documents, length, options.batch or defaults_of(model).get("batch"), speed)
+    return sizing.Budget(documents, length, options.batch or defaults_of(model).get("batch"), speed, memory)
 
 
 def choose_recipe(model: LiveModel, budget: sizing.Budget, options: TrainOptions) -> Recipe:

@@ -38,6 +38,9 @@ class Recipe:
     micro_batch: int  # tokens; 0 for a plugin with no forward pass
     falls: bool  # else the rate stays as it is to the end
     precision: str = "fp32"
+    recomputes: bool = False
+    optimizer_bits: int = 32  # or 8
+    memory: str | None = None  # the --memory that leads to this micro-batch and these bits
 
     def rate_at(self, step: int, done: float) -> float:
         """For the step after `step`, with the share `done` of the run behind it."""
@@ -88,6 +91,7 @@ class Run:
             "--seed",
             str(recipe.seed),
             *length.flags,
+            *(["--memory", recipe.memory] if recipe.memory else []),
             *self.compute,
         ]
 

@@ -49,6 +49,12 @@ def _block_weights(sizes: Sizes) -> int:
     return 12 * sizes.hidden**2 * sizes.layers
 
 
+def training_bytes(sizes: Sizes) -> int:
+    """Roughly, for a transformer that runs a row at a time: 16 for each weight, the activations, and the logits."""
+    weights = _block_weights(sizes) + sizes.hidden * sizes.vocab
+    return 16 * weights + 100 * sizes.hidden * (sizes.layers + 1) * sizes.context + 8 * sizes.context * sizes.vocab
+
+
 def fixed_sizes(options: ModelOptions, defaults: Mapping[str, Any]) -> dict[str, int]:
     """The sizes that the user gave, or else the model."""
     chosen = {name: getattr(options, name) or defaults.get(name) for name in vars(Sizes())}
@@ -71,6 +77,7 @@ class Budget:
     length: Length | None
     batch: int | None
     speed: Speed | None  # needed only where the length is a time or is left open
+    memory: float = math.inf  # bytes for the model
 
     def batch_for(self, sizes: Sizes) -> int:
         """Rows for each step. Wider models want more, and tiny data needs several steps to an epoch."""
@@ -112,7 +119,8 @@ class Budget:
 
         def pays(sizes: Sizes) -> bool:
             weights, data = _block_weights(sizes), self.documents.tokens
-            return weights <= min(self.epochs_for(sizes) / TOKENS_PER_WEIGHT, WEIGHTS_PER_DATA_TOKEN) * data
+            most = min(self.epochs_for(sizes) / TOKENS_PER_WEIGHT, WEIGHTS_PER_DATA_TOKEN) * data
+            return weights <= most and training_bytes(sizes) <= self.memory
 
         ladder = LADDER
         if "hidden" in fixed:  # no deeper than this width calls for

@@ -58,8 +58,10 @@ class StoredModel:
         others = dict(vars(facts))
         return cls(others.pop("plugin"), tokenizer=tokenizer, **others)
 
-    def start(self, file: Checkpoint, options: LoadOptions, backend: Backend, monitor: Monitor) -> LiveModel:
-        """The model, running, with its weights."""
+    def start(
+        self, file: Checkpoint, options: LoadOptions, backend: Backend, monitor: Monitor, weights: bool = True
+    ) -> LiveModel:
+        """The model, running. Without `weights`, those of its engine are left for the caller to load."""
         source = self.source.found(options, file.path)
         if (source.name, source.version) != (self.source.name, self.source.version):
             monitor.warning(f"{file.path} was made with {_title(self.source)}, and now runs on {_title(source)}")
@@ -77,7 +79,7 @@ class StoredModel:
             raise UzaleatError(
                 f"{source.name} declares {now} parameters, and {file.path} holds {then}; has it changed?"
             )
-        if model.engine:
+        if model.engine and weights:
             load_tensors(file, model.engine.weights())
         if self.plugin_files:
             try:

@@ -2,17 +2,18 @@
 
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from uzaleat.backends.cpu.library import chosen_instruction_set, ffi, load_kernels
 from uzaleat.backends.cpu.program import CpuProgram
-from uzaleat.backends.host_memory import HostBuffer, installed_bytes
+from uzaleat.backends.host_memory import HostBuffer, HostMemory, installed_bytes
 from uzaleat.errors import UzaleatError
 from uzaleat.graph.plan import Buffer, Limits, Plan, Precision
 from uzaleat.graph.shapes import DType
 
 MAX_THREADS = 1024
+THREAD_BYTES = 2**20  # its scratch in the pool
 
 
 def usable_cores() -> int:
@@ -38,6 +39,7 @@ class CpuBackend:
         self._kernels = load_kernels(self.instruction_set)
         self.limits = Limits(
             memory_bytes=installed_bytes(),
+            host_bytes=(self.threads + 1) * THREAD_BYTES,
             operands=self._kernels.UZ_MAX_OPERANDS,
             program_values=self._kernels.UZ_MAX_VALUES,
         )
@@ -49,5 +51,8 @@ class CpuBackend:
     def allocate(self, shape: tuple[int, ...], dtype: DType) -> HostBuffer:
         return HostBuffer(shape, dtype)
 
-    def load(self, plan: Plan, variables: Mapping[str, Buffer]) -> CpuProgram:
-        return CpuProgram(plan, variables, self._kernels, self._pool)
+    def load(self, plan: Plan, variables: Mapping[str, Buffer], scratch: Sequence[Buffer] = ()) -> CpuProgram:
+        return CpuProgram(plan, HostMemory(plan, variables, scratch), self._kernels, self._pool)
+
+    def extra_bytes(self, plan: Plan) -> int:
+        return 0

@@ -14,6 +14,7 @@ from uzaleat.graph.ops.indexing import Gather, ScatterAdd
 from uzaleat.graph.ops.loss import CrossEntropy, CrossEntropyGrad
 from uzaleat.graph.ops.matmul import Contract, Matmul
 from uzaleat.graph.ops.norms import Normalize, NormalizeGrad
+from uzaleat.graph.ops.packed_adamw import PackedAdamW
 from uzaleat.graph.ops.selection import TopK
 from uzaleat.graph.ops.sequence import Positions, Rotate
 from uzaleat.graph.ops.shift import KeptShift, Shift
@@ -162,7 +163,8 @@ def _dropout(op: Dropout, *views: View) -> Call:
 
 
 def _adamw(op: AdamW, *views: View) -> Call:
-    return Call("adamw", [_merged(view) for view in views], [op.decay], [op.beta1, op.beta2, op.clip, op.lr, op.eps])
+    kernel = "packed_adamw" if isinstance(op, PackedAdamW) else "adamw"
+    return Call(kernel, [_merged(view) for view in views], [op.decay], [op.beta1, op.beta2, op.clip, op.lr, op.eps])
 
 
 def _pack_op(op: PackCall, *views: View) -> Call:
@@ -207,6 +209,7 @@ _CALLS: dict[type[Op], Callable[..., Call]] = {
     CrossEntropy: _plain("cross_entropy"),
     CrossEntropyGrad: _plain("cross_entropy_grad"),
     AdamW: _adamw,
+    PackedAdamW: _adamw,
 }
 
 

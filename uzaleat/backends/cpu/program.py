@@ -8,16 +8,16 @@ from uzaleat.backends.cpu.library import ffi
 from uzaleat.backends.cpu.pack_ops import PackOps
 from uzaleat.backends.host_memory import HostMemory
 from uzaleat.graph.fusion import Recipe
-from uzaleat.graph.plan import Buffer, Instruction, Plan
+from uzaleat.graph.plan import Instruction, Plan
 from uzaleat.graph.shapes import Axis
 from uzaleat.graph.tensor import Array
 
 
 class CpuProgram:
-    def __init__(self, plan: Plan, variables: Mapping[str, Buffer], kernels: Any, pool: Any) -> None:
+    def __init__(self, plan: Plan, memory: HostMemory, kernels: Any, pool: Any) -> None:
         self.plan = plan
         self._kernels, self._pool = kernels, pool
-        self._memory = HostMemory(plan, variables)
+        self._memory = memory
         self._pack_ops = PackOps(self._memory)
         self._structs: list[Any] = []  # C points into these
         self._instructions = ffi.new("uz_instruction[]", [self._instruction(one) for one in plan.instructions])

@@ -1,6 +1,6 @@
 """The NumPy backend. It is slow, and it defines what every other backend must compute."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -12,9 +12,9 @@ from uzaleat.graph.tensor import Array, ShapedOp
 
 
 class _ReferenceProgram:
-    def __init__(self, plan: Plan, variables: Mapping[str, Buffer]) -> None:
+    def __init__(self, plan: Plan, variables: Mapping[str, Buffer], scratch: Sequence[Buffer]) -> None:
         self._instructions = plan.instructions
-        self._memory = HostMemory(plan, variables)
+        self._memory = HostMemory(plan, variables, scratch)
 
     def run(self, feeds: Mapping[str, Array], counts: Mapping[Axis, int]) -> list[Array]:
         self._memory.feed(feeds)
@@ -61,5 +61,8 @@ class ReferenceBackend:
     def allocate(self, shape: tuple[int, ...], dtype: DType) -> HostBuffer:
         return HostBuffer(shape, dtype)
 
-    def load(self, plan: Plan, variables: Mapping[str, Buffer]) -> _ReferenceProgram:
-        return _ReferenceProgram(plan, variables)
+    def load(self, plan: Plan, variables: Mapping[str, Buffer], scratch: Sequence[Buffer] = ()) -> _ReferenceProgram:
+        return _ReferenceProgram(plan, variables, scratch)
+
+    def extra_bytes(self, plan: Plan) -> int:
+        return 0

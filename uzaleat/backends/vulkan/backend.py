@@ -7,15 +7,18 @@ from uzaleat.backends.vulkan.foreign import ForeignShaders
 from uzaleat.backends.vulkan.gpu import Gpu
 from uzaleat.backends.vulkan.instance import open_instance
 from uzaleat.backends.vulkan.kernels.recipes import OPERANDS, VALUES
-from uzaleat.backends.vulkan.memory import ALIGNMENT, Memory, VulkanBuffer
+from uzaleat.backends.vulkan.memory import ALIGNMENT, STAGING_BYTES, Memory, VulkanBuffer
 from uzaleat.backends.vulkan.pipelines import Pipelines
+from uzaleat.backends.vulkan.placement import ring_bytes
 from uzaleat.backends.vulkan.precision import matmul_seconds, resolve
-from uzaleat.backends.vulkan.program import VulkanProgram
+from uzaleat.backends.vulkan.program import VulkanProgram, launches_of
 from uzaleat.backends.vulkan.tuning import BREADTH
 from uzaleat.backends.vulkan.windows import MOST_BYTES
 from uzaleat.errors import UzaleatError
 from uzaleat.graph.plan import Buffer, Limits, Plan, Precision
 from uzaleat.graph.shapes import DType
+
+DRIVER_BYTES = 128 * 2**20  # for its compiler, pipelines and command buffers; an allowance, since no driver tells
 
 
 class VulkanBackend:
@@ -44,6 +47,8 @@ class VulkanBackend:
         self.limits = Limits(
             alignment=ALIGNMENT,
             memory_bytes=info.memory_bytes,
+            shares_memory=info.kind != "discrete",
+            host_bytes=STAGING_BYTES + DRIVER_BYTES,
             arena_bytes=min(info.allocation_bytes, MOST_BYTES),
             binding_bytes=min(info.binding_bytes, MOST_BYTES) - ALIGNMENT,
             operands=OPERANDS,
@@ -69,10 +74,13 @@ class VulkanBackend:
     def allocate(self, shape: tuple[int, ...], dtype: DType) -> VulkanBuffer:
         return VulkanBuffer(self._memory, shape, dtype)
 
-    def load(self, plan: Plan, variables: Mapping[str, Buffer]) -> VulkanProgram:
+    def load(self, plan: Plan, variables: Mapping[str, Buffer], scratch: Sequence[Buffer] = ()) -> VulkanProgram:
         with self._memory.gpu.lock:
             half = self.precision == "half"
-            return VulkanProgram(plan, variables, self._memory, self._pipelines, half, self._count_calls)
+            return VulkanProgram(plan, variables, scratch, self._memory, self._pipelines, half, self._count_calls)
+
+    def extra_bytes(self, plan: Plan) -> int:
+        return ring_bytes(launches_of(plan, self.info, self.precision == "half")[0])
 
     def dispatch(
         self, spirv: bytes, buffers: Sequence[Buffer], push_constants: bytes, groups: tuple[int, int, int]

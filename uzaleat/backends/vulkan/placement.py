@@ -10,21 +10,36 @@ from uzaleat.graph.plan import ITEM_BYTES, Block, Buffer, Plan, View
 SCRATCH_TURNS = 4  # scratch is used in turn, so that launches which share nothing else can run side by side
 
 
-class Placement:
-    def __init__(self, memory: Memory, plan: Plan, variables: Mapping[str, Buffer], launches: Sequence[Launch]) -> None:
-        self._arenas = [memory.take(size) for size in plan.arenas]
-        self._variables = {}
-        for name in plan.variables:
-            buffer = variables[name]
-            assert isinstance(buffer, VulkanBuffer) and buffer.memory is memory
-            self._variables[name] = buffer.region
+def _launch_blocks(launches: Sequence[Launch]) -> dict[Block, int]:
+    """Those that last for one instruction's launches, with their bytes."""
+    blocks = [view.block for launch in launches for view in launch.writes if view is not FAULT]
+    return {block: aligned(block.size * ITEM_BYTES) for block in blocks if block.arena < 0 and not block.variable}
 
+
+def ring_bytes(launches: Sequence[Launch]) -> int:
+    sizes = _launch_blocks(launches).values()
+    return min(sum(sizes), max(SCRATCH_TURNS * max(sizes, default=0), 2**20))
+
+
+class Placement:
+    def __init__(
+        self,
+        memory: Memory,
+        plan: Plan,
+        variables: Mapping[str, Buffer],
+        scratch: Sequence[Buffer],
+        launches: Sequence[Launch],
+    ) -> None:
+        def region_of(buffer: Buffer) -> Region:
+            assert isinstance(buffer, VulkanBuffer) and buffer.memory is memory
+            return buffer.region
+
+        own = plan.arenas[: len(plan.arenas) - len(scratch)]
+        self._arenas = [*map(memory.take, own), *map(region_of, scratch)]
+        self._variables = {name: region_of(variables[name]) for name in plan.variables}
         self._others = {FAULT.block: memory.take(ITEM_BYTES)}
-        blocks = [view.block for launch in launches for view in launch.writes if view is not FAULT]
-        sizes = {block: aligned(block.size * ITEM_BYTES) for block in blocks if block.arena < 0 and not block.variable}
-        if sizes:
-            ring = memory.take(min(sum(sizes.values()), max(SCRATCH_TURNS * max(sizes.values()), 2**20)))
-            used = 0
+        if sizes := _launch_blocks(launches):
+            ring, used = memory.take(ring_bytes(launches)), 0
             for block, size in sizes.items():
                 used = used if used + size <= ring.size else 0
                 self._others[block] = ring.part(used, size)

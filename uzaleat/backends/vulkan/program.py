@@ -9,6 +9,7 @@ import numpy as np
 
 from uzaleat.backends.vulkan import tuning
 from uzaleat.backends.vulkan.api import Handle
+from uzaleat.backends.vulkan.devices import DeviceInfo
 from uzaleat.backends.vulkan.gpu import Commands
 from uzaleat.backends.vulkan.kernels import KERNELS
 from uzaleat.backends.vulkan.launch import FAULT, Launch, Setting
@@ -59,11 +60,20 @@ def _add_launches(instruction: Instruction, setting: Setting, launches: list[Lau
     return list(range(first, len(launches)))
 
 
+def launches_of(plan: Plan, device: DeviceInfo, half: bool) -> tuple[list[Launch], list[int | Repeated]]:
+    """The launches, and the order in which they run."""
+    launches: list[Launch] = []
+    numbered = enumerate(plan.instructions)
+    order = [item for number, one in numbered for item in _add_launches(one, Setting(device, half, number), launches)]
+    return launches, order
+
+
 class VulkanProgram:
     def __init__(
         self,
         plan: Plan,
         variables: Mapping[str, Buffer],
+        scratch: Sequence[Buffer],
         memory: Memory,
         pipelines: Pipelines,
         half: bool,
@@ -73,13 +83,8 @@ class VulkanProgram:
         self.plan = plan
         self._memory, self._gpu, self._pipelines, self._count_calls = memory, memory.gpu, pipelines, count_calls
         self._layout = pipelines.layout(STORAGE_BUFFERS, 2, PUSH_BYTES)
-        launches: list[Launch] = []
-        items = [
-            item
-            for number, instruction in enumerate(plan.instructions)
-            for item in _add_launches(instruction, Setting(memory.gpu.info, half, number), launches)
-        ]
-        self._placement = Placement(memory, plan, variables, launches)
+        launches, items = launches_of(plan, memory.gpu.info, half)
+        self._placement = Placement(memory, plan, variables, scratch, launches)
         for view, values in plan.constants:
             memory.write(self._placement.region(view), values.astype(view.dtype))
         self._open_ports()

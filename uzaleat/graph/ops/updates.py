@@ -61,7 +61,7 @@ class AdamW(Op):
         self, weight: Array, grad: Array, mean: Array, variance: Array, schedule: Array, norm: Array
     ) -> tuple[()]:
         if np.isfinite(norm):
-            rate, decay, correction1, correction2 = schedule
+            rate, decay, correction1, correction2 = schedule[:4]
             grad *= min(1, self.clip / (float(norm) + 1e-6))
             mean += (1 - self.beta1) * (grad - mean)
             variance += (1 - self.beta2) * (grad * grad - variance)

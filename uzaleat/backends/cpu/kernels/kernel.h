@@ -71,4 +71,4 @@ kernel pack_op;
 kernel map_loop, repeat, take, put;
 kernel map, reduce, matmul, gather, scatter_add, normalize, normalize_grad, positions, rotate, attention,
     attention_grad, cached_attention, shift, kept_shift, wkv7, wkv7_grad, kept_wkv7, top_k, order_by_expert,
-    expert_matmul, expert_contract, dropout, cross_entropy, cross_entropy_grad, adamw;
+    expert_matmul, expert_contract, dropout, cross_entropy, cross_entropy_grad, adamw, packed_adamw;

@@ -32,7 +32,8 @@ typedef enum {
     UZ_PACK_OP,
     UZ_CROSS_ENTROPY,
     UZ_CROSS_ENTROPY_GRAD,
-    UZ_ADAMW
+    UZ_ADAMW,
+    UZ_PACKED_ADAMW
 } uz_kernel;
 
 typedef enum {

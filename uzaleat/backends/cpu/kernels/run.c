@@ -32,6 +32,7 @@ static kernel *const KERNELS[] = {
     [UZ_CROSS_ENTROPY] = cross_entropy,
     [UZ_CROSS_ENTROPY_GRAD] = cross_entropy_grad,
     [UZ_ADAMW] = adamw,
+    [UZ_PACKED_ADAMW] = packed_adamw,
 };
 
 int64_t run_all(uz_pool *pool, const uz_instruction *instructions, int64_t count, int64_t turn, double *seconds) {

@@ -13,6 +13,7 @@ from uzaleat.backends.vulkan.kernels import (
     recipes,
     rows,
     shift,
+    updates,
     wkv7,
 )
 from uzaleat.backends.vulkan.launch import Launch, Setting
@@ -25,6 +26,7 @@ from uzaleat.graph.ops.indexing import Gather, ScatterAdd
 from uzaleat.graph.ops.loss import CrossEntropy, CrossEntropyGrad
 from uzaleat.graph.ops.matmul import Contract, Matmul
 from uzaleat.graph.ops.norms import Normalize, NormalizeGrad
+from uzaleat.graph.ops.packed_adamw import PackedAdamW
 from uzaleat.graph.ops.selection import TopK
 from uzaleat.graph.ops.sequence import Positions, Rotate
 from uzaleat.graph.ops.shift import KeptShift, Shift
@@ -65,5 +67,6 @@ KERNELS: dict[type[Op], Callable[[Any, Instruction, Setting], Iterator[Launch]]]
     PackCall: packs.pack_op,
     CrossEntropy: rows.cross_entropy,
     CrossEntropyGrad: rows.cross_entropy_grad,
-    AdamW: rows.adamw,
+    AdamW: updates.adamw,
+    PackedAdamW: updates.packed_adamw,
 }

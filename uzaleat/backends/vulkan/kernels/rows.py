@@ -1,6 +1,5 @@
 """Ops that treat each row, or each element, on its own."""
 
-import math
 from collections.abc import Iterator
 
 from uzaleat.backends.vulkan.launch import FAULT, Arguments, Launch, Setting, groups_for, lanes_for, length_of
@@ -9,10 +8,7 @@ from uzaleat.graph.ops.dropout import Dropout
 from uzaleat.graph.ops.loss import CrossEntropy, CrossEntropyGrad
 from uzaleat.graph.ops.norms import Normalize, NormalizeGrad
 from uzaleat.graph.ops.sequence import Rotate
-from uzaleat.graph.ops.updates import AdamW
 from uzaleat.graph.plan import Instruction, View
-
-_LARGEST_REAL = 3e38
 
 
 def _by_rows(instruction: Instruction, setting: Setting) -> Iterator[Window]:
@@ -71,12 +67,3 @@ def dropout(op: Dropout, instruction: Instruction, setting: Setting) -> Iterator
             1 / (1 - op.rate),
         ]
         yield Launch("dropout", [x, random], [y], arguments, groups_for(count.most))
-
-
-def adamw(op: AdamW, instruction: Instruction, setting: Setting) -> Iterator[Launch]:
-    *state, schedule, norm = instruction.views
-    flat = [View(view.block, (math.prod(view.shape),), (1,), view.dtype, offset=view.offset) for view in state]
-    reals = [1 - op.beta1, 1 - op.beta2, min(op.clip, _LARGEST_REAL), op.lr, op.decay, op.eps]
-    for views, _ in windows(setting, flat, ["e"] * len(flat)):
-        (count,) = views[0].shape
-        yield Launch("adamw", [schedule, norm], views, [count, *map(float, reals)], groups_for(count))

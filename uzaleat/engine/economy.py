@@ -1,0 +1,93 @@
+"""The ways in which training can save memory, and exactly how much it then takes."""
+
+import bisect
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from uzaleat.engine.device import Device
+from uzaleat.engine.engine import Economy, Engine
+from uzaleat.graph import Axis
+from uzaleat.graph.plan import Backend, Buffer, Plan
+from uzaleat.graph.shapes import DType
+from uzaleat.graph.tensor import Array
+
+
+class Footprint(NamedTuple):
+    bytes: int  # on the device
+    instructions: int  # in all its plans
+
+
+@dataclass
+class _Nothing:
+    """Stands for a buffer, or for a loaded plan."""
+
+    shape: tuple[int, ...] = ()
+    dtype: DType = "float32"
+
+    def _refuse(self, *arguments: object) -> Array:
+        raise AssertionError("a tally holds no values")
+
+    read = read_part = _refuse
+
+    def write(self, values: Array) -> None:
+        self._refuse()
+
+    def write_part(self, start: int, values: Array) -> None:
+        self._refuse()
+
+    def run(self, feeds: Mapping[str, Array], counts: Mapping[Axis, int]) -> list[Array]:
+        return [self._refuse()]
+
+
+class _Tally:
+    """A backend that plans as another does, and only counts what that would allocate."""
+
+    gpu_calls = cpu_fallbacks = 0
+
+    def __init__(self, backend: Backend) -> None:
+        self.name, self.precision, self.extra_bytes = backend.name, backend.precision, backend.extra_bytes
+        self.limits = replace(backend.limits, memory_bytes=2**62)
+        self.plan_bytes = self.instructions = 0
+
+    def allocate(self, shape: tuple[int, ...], dtype: DType) -> _Nothing:
+        return _Nothing(shape, dtype)
+
+    def load(self, plan: Plan, variables: Mapping[str, Buffer], scratch: Sequence[Buffer] = ()) -> _Nothing:
+        self.plan_bytes += sum(plan.arenas[: plan.own_arenas]) + self.extra_bytes(plan)
+        self.instructions += len(plan.instructions)
+        return _Nothing()
+
+
+def footprint(engine: Engine, economy: Economy, decodes: bool) -> Footprint:
+    """Of training and scoring, and with `decodes`, of decoding too. The plans are made, and nothing is allocated."""
+    tally = _Tally(engine.device.backend)
+    twin = engine.twin(Device(tally))
+    twin.economy = economy
+    _ = twin.weights(), twin.optimizer_state(), twin.optimizer, twin.scorer, decodes and twin.decoder
+    return Footprint(twin.device.bytes + tally.plan_bytes, tally.instructions)
+
+
+def leanest(context: int) -> Economy:
+    return Economy(context, recomputes=True, optimizer_bits=8)
+
+
+def _levels(first: Economy) -> Iterator[Economy]:
+    """State in 8 bits costs no time, so it is tried without recomputing before it is tried with it."""
+    for bits in dict.fromkeys([first.optimizer_bits, 8]):
+        for recomputes in dict.fromkeys([first.recomputes, True]):
+            yield replace(first, recomputes=recomputes, optimizer_bits=bits)
+
+
+def first_fitting(first: Economy, rows: int, context: int, fits: Callable[[Economy], bool]) -> Economy | None:
+    """`first` if it fits. Else it splits a batch of `rows`, then recomputes, then holds the optimiser in 8 bits."""
+    if fits(first):
+        return first
+    even_splits = {math.ceil(rows / parts) * context for parts in range(1, rows + 1)}
+    sizes = sorted({size for size in even_splits if size < first.micro_batch} | {first.micro_batch})
+    for level in _levels(first):
+        choices = [replace(level, micro_batch=size) for size in sizes]
+        if fits(choices[0]):
+            return choices[bisect.bisect(choices, False, lo=1, key=lambda choice: not fits(choice)) - 1]
+    return None
