@@ -108,12 +108,19 @@ class Gpu:
         commands.submit()
 
 
+class CommandPool:
+    """A pool can cost the host hundreds of KiB, so command buffers that end together share one."""
+
+    def __init__(self, gpu: Gpu) -> None:
+        self.handle = gpu.command_pool(self)
+
+
 class Commands:
     """A command buffer, recorded once and submitted any number of times."""
 
-    def __init__(self, gpu: Gpu) -> None:
-        self._gpu = gpu
-        request = struct("VkCommandBufferAllocateInfo", commandPool=gpu.command_pool(self), commandBufferCount=1)
+    def __init__(self, gpu: Gpu, pool: CommandPool | None = None) -> None:
+        self._gpu, self._pool = gpu, pool or CommandPool(gpu)
+        request = struct("VkCommandBufferAllocateInfo", commandPool=self._pool.handle, commandBufferCount=1)
         self._handles = array(
             "VkCommandBuffer", [output("VkCommandBuffer", vk.vkAllocateCommandBuffers, gpu.device, request)]
         )

@@ -10,7 +10,7 @@ import numpy as np
 from uzaleat.backends.vulkan import tuning
 from uzaleat.backends.vulkan.api import Handle
 from uzaleat.backends.vulkan.devices import DeviceInfo
-from uzaleat.backends.vulkan.gpu import Commands
+from uzaleat.backends.vulkan.gpu import CommandPool, Commands
 from uzaleat.backends.vulkan.kernels import KERNELS
 from uzaleat.backends.vulkan.launch import FAULT, Launch, Setting
 from uzaleat.backends.vulkan.memory import Memory, Region, aligned, record_copy
@@ -138,7 +138,8 @@ class VulkanProgram:
 
     def _record(self, budget: float) -> _Recording:
         runs = submissions(self._dispatches, budget, self._gpu.info.workgroups[0])
-        recorded = [Commands(self._gpu) for _ in runs]
+        pool = CommandPool(self._gpu)
+        recorded = [Commands(self._gpu, pool) for _ in runs]
         for pieces, commands in zip(runs, recorded, strict=True):
             with commands.recording() as handle:
                 if pieces is runs[0]:
