@@ -105,11 +105,11 @@ static void update_blocks(void *context, int64_t begin, int64_t end, float *scra
     const call *c = context;
     const update u = update_of(c);
     float *words = c->t[2].data, *scales = c->t[3].data;
-    uint32_t step = ((const float *)c->t[4].data)[4];
     if (!u.moves) {
         fill_floats(u.grads + begin * BLOCK, 0, min64(u.count, end * BLOCK) - begin * BLOCK);
         return;
     }
+    uint32_t step = ((const float *)c->t[4].data)[4];
     for (int64_t block = begin; block < end; block++)
         update_block(&u, block * BLOCK, words + block * HALF, scales + 2 * block, step);
 }
