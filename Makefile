@@ -16,7 +16,7 @@ $(VENV)/built: pyproject.toml
 	touch $@
 
 $(VENV)/tested: $(VENV)/built
-	$(BIN)/pip install --quiet --no-build-isolation --editable '.[test]'
+	$(BIN)/pip install --quiet --no-compile --no-build-isolation --editable '.[test]'
 	touch $@
 
 demo: all

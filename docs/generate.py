@@ -91,8 +91,7 @@ def ops_page() -> str:
 
 def commands_page() -> str:
     def help_of(name: str, command: click.Command) -> str:
-        context = click.Context(command, info_name=f"uzaleat {name}", terminal_width=110, **program.context_settings)
-        return command.get_help(context)
+        return command.get_help(click.Context(command, info_name=f"uzaleat {name}", terminal_width=110))
 
     sections = (f"\n## {name}\n\n```text\n{help_of(name, one)}\n```\n" for name, one in program.commands.items())
     return COMMANDS_INTRODUCTION + "".join(sections)

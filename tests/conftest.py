@@ -34,6 +34,8 @@ def pytest_collection_modifyitems(items):
 def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        if "PYTEST_XDIST_WORKER" in os.environ:  # so that lavapipe compiles each shader once for all workers
+            patch.setenv("MESA_SHADER_CACHE_DIR", str(tmp_path_factory.getbasetemp().parent / "shaders"))
         yield
 
 

@@ -7,9 +7,9 @@ if TYPE_CHECKING:
     from uzaleat.authoring.check import check
     from uzaleat.authoring.scaffold import scaffold
     from uzaleat.errors import UzaleatError
-    from uzaleat.graph.packs.discovery import installed_ops
     from uzaleat.model import Model, load
     from uzaleat.monitor import Monitor
+    from uzaleat.op_listing import installed_ops
     from uzaleat.plugins.discovery import installed_models
     from uzaleat.records import Records
     from uzaleat.training.benchmark import bench
@@ -44,7 +44,7 @@ _HOMES = {
     "devices": "training.compute",
     "forecast": "training.forecast",
     "installed_models": "plugins.discovery",
-    "installed_ops": "graph.packs.discovery",
+    "installed_ops": "op_listing",
     "load": "model",
     "scaffold": "authoring.scaffold",
     "train": "training.trainer",

@@ -137,6 +137,12 @@ def test_unknown_columns_suggest_the_longest(write, read):
     assert read(path, **suggested(read, path)[1])[0] == ["the text"]
 
 
+def test_a_table_that_pandas_wrote_by_column_gets_no_flag_that_would_read_one_row(write, read):
+    path = write("a.jsonl", [{"question": {"0": "a", "1": "b"}, "answer": {"0": "c", "1": "d"}}])
+    with pytest.raises(UzaleatError, match='orient="records"'):
+        read(path)
+
+
 def test_columns_that_are_left_out_are_shown(write, script):
     row = {"Instruction": "i", "question": "q", "input": "x", "output": "a", "system": "s", "n": 1, "tags": ["t", "u"]}
     assert "columns left out: question, tags\n" in script("data", write("a.jsonl", [row])).stdout

@@ -27,7 +27,7 @@ def engine_with(weights, mib_each):
 
 def test_weights_that_each_fit_but_not_together():
     with pytest.raises(UzaleatError, match="choose a smaller model"):
-        engine_with(16384, 1024).weights()
+        engine_with(2048, 8191).weights()
 
 
 def test_weights_that_fit_but_not_with_what_training_needs():

@@ -29,7 +29,7 @@ def test_a_device_with_too_little_memory(fails_safely, monkeypatch):
     small = partial(vulkan.VulkanBackend, restrict=lambda device: replace(device, memory_bytes=2**18))
     monkeypatch.setattr(vulkan, "VulkanBackend", small)
     message, step = fails_safely()
-    assert "needs at least 0." in message and "more than the 0.2 MiB" in message and "leave out --gpu" in message
+    assert "needs about 0." in message and "more than the 0.2 MiB" in message and "leave out --gpu" in message
     assert step == 2
 
 

@@ -26,6 +26,9 @@ class Pretender(vulkan.VulkanBackend):
         self.precision = claimed
         return program
 
+    def extra_bytes(self, plan):
+        return 0
+
 
 @pytest.fixture
 def pretender(trusted, monkeypatch):

@@ -13,7 +13,7 @@ from uzaleat.graph.plan import Limits
 from uzaleat.graph.tensor import OPS
 
 SEEDS = range(120)
-TIGHT = Limits(alignment=16, arena_bytes=2**14, operands=4, program_values=6)
+TIGHT = Limits(alignment=16, arena_bytes=2**13, operands=4, program_values=6)
 
 
 OTHER_SEEDS = range(40)

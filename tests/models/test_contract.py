@@ -31,7 +31,7 @@ from uzaleat.plugins.sizes import Sizes
 SIZES = Sizes(32, LAYERS, VOCAB, CONTEXT, tt_rank=3, proj_rank=5, num_experts=3, window_size=6)
 LENGTHS = [7, 41, 1, 33, 2]
 RECURRENT = ["rnn", "lstm", "rwkv4", "rwkv7", "gutr/gated.gutr"]
-QUICK_ON_VULKAN = ["gutr/gated.gutr", "gutr/hybrid.gutr"]  # a software driver takes long to compile their shaders
+QUICK_ON_VULKAN = ["gutr/hybrid.gutr"]  # a software driver takes long to compile a model's shaders
 
 
 def built_in_with(setting):

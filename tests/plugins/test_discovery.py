@@ -30,3 +30,8 @@ def test_a_broken_pack_is_named_and_harms_no_other(rival_pack, train):
     with pytest.raises(UzaleatError, match="lost, as its pack rival was imported, failed"):
         train(arch="lost")
     assert train(arch="gpt").steps == 5
+
+
+def test_listing_waits_for_no_numpy(script):
+    imports = script("plugins", env={"PYTHONPROFILEIMPORTTIME": "1"}).stderr
+    assert "uzaleat.cli" in imports and "numpy" not in imports

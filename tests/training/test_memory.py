@@ -86,11 +86,25 @@ def test_a_split_batch_gives_the_same_update(train, least, heard, notes):
 
 
 def test_a_refusal_comes_before_any_file_and_names_sizes_that_fit(train, steady, here):
-    with pytest.raises(uzaleat.UzaleatError, match=r"needs at least [\d,]+ MiB") as refusal:
+    with pytest.raises(uzaleat.UzaleatError, match=r"needs about [\d,]+ MiB") as refusal:
         train(memory="120M", hidden=768, layers=6)
     assert not any(here.iterdir())
     sizes = {name: int(size) for name, size in re.findall(r"--(hidden|layers|context) (\d+)", str(refusal.value))}
     assert sizes["hidden"] >= 192 and train(memory="120M", steps=1, **sizes).steps == 1
+
+
+def test_a_trained_model_is_not_advised_to_change_its_sizes(train, steady):
+    sizes = {"hidden": 384, "layers": 2, "steps": 1}
+    train(**sizes)
+    with pytest.raises(uzaleat.UzaleatError, match="train a new --model with --hidden"):
+        train(memory="90M", **sizes)
+
+
+def test_what_could_not_be_kept_to_is_told(train, steady, heard, monkeypatch, jsonl):
+    monkeypatch.setattr(memory, "peak_megabytes", lambda: 10**6)
+    train(jsonl("new.jsonl", [{"text": f"Row number {n}."} for n in range(50)]), memory="100M", monitor=heard)
+    assert "preparing this data took up to 22 MiB more" in heard.warnings
+    assert "1,000,000 MiB, which is over --memory 100M" in heard.warnings
 
 
 def test_a_run_in_8_bits_resumes_to_the_bit_with_or_without_the_flag(train, stop, least, weight_bits):

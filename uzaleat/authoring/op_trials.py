@@ -12,10 +12,11 @@ from uzaleat.graph.autodiff import gradients
 from uzaleat.graph.evaluator import Evaluator
 from uzaleat.graph.ops.leaves import Constant
 from uzaleat.graph.packs.call import PackCall
-from uzaleat.graph.packs.discovery import InstalledOp, find_op
 from uzaleat.graph.packs.functions import function_of
+from uzaleat.graph.packs.loading import load_op
 from uzaleat.graph.plan import Backend
 from uzaleat.graph.tensor import Array, Tensor
+from uzaleat.op_listing import InstalledOp, find_op
 from uzaleat.plugins.gutr_ops import is_callable
 
 FEW_ROWS, MANY_ROWS = 5, 2003  # the many are shared out among threads and workgroups
@@ -36,7 +37,7 @@ class _Example:
     """One call of the op, on the arguments that its `example` gives."""
 
     def __init__(self, entry: InstalledOp, rows: int) -> None:
-        kind = entry.load()
+        kind = load_op(entry)
         function = function_of(entry, kind)
         with entry.blamed("on its `example`"):
             arguments: dict[str, Any] = kind.example(np.random.default_rng(0), rows)
@@ -65,7 +66,7 @@ class OpTrials:
         if not is_callable(entry):
             raise UzaleatError(f"no model can call {entry}: that name is built in, or is not one word; rename it")
         find_op(entry.name)  # no other pack may claim it
-        self._kind = entry.load()
+        self._kind = load_op(entry)
         return f"{entry} takes {', '.join(self._kind.tensors())}"
 
     def numpy(self) -> str:

@@ -15,10 +15,10 @@ from uzaleat.authoring.op_trials import OpTrials
 from uzaleat.batch import Batch
 from uzaleat.engine.self_test import TOLERANCE
 from uzaleat.errors import UzaleatError
-from uzaleat.graph.packs.discovery import installed_ops
 from uzaleat.graph.plan import Backend
 from uzaleat.graph.tensor import Array
 from uzaleat.monitor import Monitor
+from uzaleat.op_listing import installed_ops
 from uzaleat.options import ComputeOptions, LoadOptions
 from uzaleat.plugins.discovery import installed_models
 from uzaleat.plugins.extensions import missing_extensions

@@ -11,7 +11,7 @@ import numpy as np
 
 from uzaleat.backends import guard
 from uzaleat.graph.packs.call import PackCall
-from uzaleat.graph.packs.discovery import file_beside
+from uzaleat.graph.packs.loading import file_beside
 from uzaleat.graph.tensor import Array
 
 

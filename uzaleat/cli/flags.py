@@ -23,6 +23,9 @@ class Command(click.Command):
 
     allow_extra_args = True
 
+    def get_help_option_names(self, ctx: click.Context) -> list[str]:
+        return ["-h", "--help"]
+
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         if (stray := super().parse_args(ctx, args)) and not ctx.resilient_parsing:
             names = [one.name for one in self.params]

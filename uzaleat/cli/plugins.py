@@ -11,7 +11,7 @@ from uzaleat.cli import flags
 from uzaleat.cli.terminal import complain, show, show_fields, show_json
 
 if TYPE_CHECKING:
-    from uzaleat.graph.packs.discovery import InstalledOp
+    from uzaleat.op_listing import InstalledOp
     from uzaleat.plugins.discovery import InstalledModel
 
 Entry: TypeAlias = "InstalledModel | InstalledOp"

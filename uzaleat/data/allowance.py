@@ -10,6 +10,7 @@ from uzaleat.data.source import DataFile
 MOST_MEMORY = 400 << 20  # more would gain little, so any machine with this much free trains the same tokenizer
 WORKER_BYTES = 40 << 20  # Python, NumPy and the tokenizers library
 ARROW_BYTES = 72 << 20
+LEAST_WORKING_BYTES = 18 << 20
 TRAINER_BYTES = 6 << 20
 TOKEN_BYTES = 1 << 10  # for each of a loaded tokenizer's tokens
 THREAD_BYTES = 2 << 20
@@ -28,11 +29,19 @@ class Allowance:
     processes: int  # that tokenize, each with a batch and known words of its own
 
 
+def _fixed_bytes(files: list[DataFile]) -> int:
+    uses_arrow = any(file.format == "parquet" or file.path.suffix.lower() == ".zst" for file in files)
+    return WORKER_BYTES + uses_arrow * ARROW_BYTES
+
+
+def least_bytes(files: list[DataFile]) -> int:
+    return _fixed_bytes(files) + LEAST_WORKING_BYTES
+
+
 def share_out(memory: int | None, files: list[DataFile], vocab: int, threads: int | None) -> Allowance:
     """The least that will work, if `memory` is less than that."""
-    uses_arrow = any(file.format == "parquet" or file.path.suffix.lower() == ".zst" for file in files)
     usable = MOST_MEMORY if memory is None else min(memory, MOST_MEMORY)
-    spare = usable - WORKER_BYTES - uses_arrow * ARROW_BYTES
+    spare = usable - _fixed_bytes(files)
     word_bytes = (spare - TRAINER_BYTES - COST_OF_SAMPLE_BYTE * sample_bytes(vocab)) // COST_OF_WORD_BYTE
     # In coarse steps, so that a little more or less free memory seldom gives another tokenizer.
     half_doublings = int(2 * math.log2(max(word_bytes, 1 << 16)))

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from uzaleat.data import cache
-from uzaleat.data.allowance import share_out
+from uzaleat.data.allowance import least_bytes, share_out
 from uzaleat.data.bpe import DEFAULT_VOCAB, check_vocab
 from uzaleat.data.documents import Documents
 from uzaleat.data.job import Job, Measuring, Progress, run_in_child
@@ -24,6 +24,7 @@ class Corpus:
     report: Report
     fingerprint: str  # of the tokens, their loss mask and the documents' bounds
     is_lean: bool  # its tokenizer was trained on less text than more memory would allow
+    excess: int = 0  # bytes by which preparing it, just now, may have gone over its memory
 
 
 def prepare(
@@ -52,9 +53,11 @@ def prepare(
         trained = cache.read_entry(trimmed)
     stored: Any = tokenizer.to_dict() if tokenizer else trained and trained["tokenizer"]
     entry = cache.entry_path("tokens", content, stored)
+    excess = 0
     try:
         facts = cache.read_entry(entry)
         if facts is None:
+            excess = 0 if memory is None else max(0, least_bytes(files) - memory)
             with cache.draft_folder() as draft:
                 facts = _run(Job(source, stored, vocab, draft, allowance), progress)
                 if _content_hash(source, source.find()[0]) != content:
@@ -72,7 +75,7 @@ def prepare(
     report = Report(_accounts(facts["files"], files), ignored)
     report.too_short = report.records - len(documents)
     is_lean = bool(trained) and trained["word_bytes"] > most and most < share_out(None, files, vocab, 1).word_bytes
-    return Corpus(tokenizer, documents, report, facts["fingerprint"], is_lean)
+    return Corpus(tokenizer, documents, report, facts["fingerprint"], is_lean, excess)
 
 
 def unpacked_size(source: Source, enough: int) -> int:

@@ -95,6 +95,8 @@ class Survey:
 
     def advice(self) -> str:
         """The columns found, and the flags that are most likely meant."""
+        if len(self.rows) == 1 and _is_by_column(self.rows[0][1]):
+            return 'It holds columns, not records. From pandas, save it with to_json(path, orient="records").'
         if not self._chars:
             return f"None of its columns holds text: {_listing(list(self._keys))}."
         columns = list(self._chars)
@@ -106,6 +108,12 @@ class Survey:
             return f"{found} Try: --input-key {shlex.quote(pairs[0][0])} --output-key {shlex.quote(pairs[0][1])}"
         longest = self._chars.most_common(1)[0][0]
         return f"{found} Name a pair with --input-key and --output-key, or try: --text-key {shlex.quote(longest[:200])}"
+
+
+def _is_by_column(whole: Any) -> bool:
+    """As pandas writes a table by default: each column is an object, by the rows' numbers."""
+    columns = whole.values() if isinstance(whole, dict) else [None]
+    return all(isinstance(column, dict) and column and all(map(str.isdigit, column)) for column in columns)
 
 
 def _called(columns: list[str], names: tuple[str, ...]) -> list[str]:

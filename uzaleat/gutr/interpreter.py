@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 from uzaleat.errors import UzaleatError
 from uzaleat.graph import Axis, GraphError, Tensor, traced_at
-from uzaleat.graph.packs.discovery import installed_ops
 from uzaleat.graph.packs.functions import find_function
 from uzaleat.gutr import limits, operators, syntax
 from uzaleat.gutr.diagnostics import Frame, GutrError, Origin, counted, error_at, quoted, suggestion
@@ -20,6 +19,7 @@ from uzaleat.gutr.source import Place
 from uzaleat.gutr.tensors import Call, Tensors
 from uzaleat.gutr.values import Builtin, Closure, Record, Scope, Value, describe, is_number
 from uzaleat.gutr.weights import Weights
+from uzaleat.op_listing import installed_ops
 
 _PYTHON_FRAMES_PER_CALL = 25  # enough for ordinary code; more ends in a RecursionError, which is reported too
 _FAILURES = (UzaleatError, ArithmeticError, RecursionError, MemoryError)

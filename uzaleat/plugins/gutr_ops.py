@@ -3,9 +3,9 @@
 import contextlib
 from collections.abc import Collection
 
-from uzaleat.graph.packs.discovery import InstalledOp, installed_ops
 from uzaleat.gutr import GutrError
 from uzaleat.gutr.names import outside_names
+from uzaleat.op_listing import InstalledOp, installed_ops
 
 
 def _named_in(text: str, op: InstalledOp) -> bool:

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any, Literal
 
 from uzaleat.errors import UzaleatError
-from uzaleat.graph.packs.discovery import installed_ops
 from uzaleat.gutr import parse, read_source
+from uzaleat.op_listing import installed_ops
 from uzaleat.options import ModelOptions
 from uzaleat.plugins.discovery import InstalledModel, find_model, installed_models
 from uzaleat.plugins.faults import blame

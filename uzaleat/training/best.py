@@ -36,6 +36,8 @@ class BestWeights:
         if earlier and earlier.held_out == self._held_out:
             with suppress(UzaleatError):  # without those weights, the search starts again
                 stored.best = self._from_own_file(earlier) if earlier.kept else self._from_checkpoint(earlier)
+        if not stored.step and self._path.exists():
+            monitor.warning(f"{self._path} is left from an earlier model, and this run may replace it")
 
     def _from_own_file(self, earlier: Best) -> Best | None:
         """A run that was killed may have put better weights there than its checkpoint knows of."""

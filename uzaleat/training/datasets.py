@@ -11,7 +11,7 @@ from pathlib import Path
 from uzaleat.data import Corpus, Documents, Source, Tokenizer, prepare, record_json
 from uzaleat.errors import OptionError, UzaleatError
 from uzaleat.monitor import Monitor
-from uzaleat.options import DataOptions, FilePath, TrainOptions
+from uzaleat.options import DataOptions, FilePath, TrainOptions, size_text
 
 Paths = FilePath | Sequence[FilePath]
 
@@ -52,6 +52,8 @@ def tokenize(
     corpus = prepare(
         source, tokenizer=tokenizer, vocab=vocab, threads=threads, memory=memory, progress=monitor.preparing
     )
+    if corpus.excess:
+        monitor.warning(f"preparing this data took up to {size_text(corpus.excess)} more than the memory allows")
     if corpus.is_lean:
         monitor.note("To fit the memory, the tokenizer learned from a smaller sample of the data.")
     for note in corpus.report.notes():

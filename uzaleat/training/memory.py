@@ -16,7 +16,7 @@ from uzaleat.options import PlannedOptions, bytes_of, size_text
 from uzaleat.plugins.live import LiveModel
 from uzaleat.plugins.sizes import Sizes
 from uzaleat.training.compute import is_gpu
-from uzaleat.training.machine import machine_memory, resident_bytes
+from uzaleat.training.machine import machine_memory, peak_megabytes, resident_bytes
 from uzaleat.training.sizing import LADDER
 
 MIB = 2**20
@@ -25,7 +25,7 @@ INSTRUCTION_BYTES = 2048  # as Python objects and C structs
 MARGIN_BYTES = 6 * MIB  # two commands differ by less, so a resumed run has room for what it began with
 DEVICE_SHARE = 0.9  # of a GPU's memory; the rest is the desktop's
 LEAST_PARAMETER_BYTES = 10  # itself, its gradient, and two moments in 8 bits
-SHORT_CONTEXT = 128
+SHORTEST_CONTEXT = 32
 
 
 class Need(NamedTuple):
@@ -64,14 +64,21 @@ class MemoryBudget:
     def _holds(self, need: Need, margin: int = MARGIN_BYTES) -> bool:
         return need.host + margin <= self.total and need.device <= self._on_device
 
-    def fit(self, model: LiveModel, rows: int, monitor: Monitor, decodes: bool, resumes: bool = False) -> Need | None:
-        """Makes the engine as lean as it must be, before its memory is taken. The need is None without an engine."""
+    def fit(
+        self, model: LiveModel, rows: int, monitor: Monitor, decodes: bool, trained: bool = False, resumes: bool = False
+    ) -> Need | None:
+        """Makes the engine as lean as it must be, before its memory is taken. The need is None without an engine.
+
+        A `trained` model comes from a file, which fixes its sizes.
+        """
         if not (engine := model.engine):
             if self.asked:
                 monitor.warning(f"{model.source.name} keeps its own weights, so --memory holds for all but those")
             return None
         if (least := engine.parameters * LEAST_PARAMETER_BYTES) > max(self._backend.limits.memory_bytes, 2**32):
-            raise self._refusal(model, Need(least * self._backend.limits.shares_memory, least), "over", decodes)
+            raise self._refusal(
+                model, Need(least * self._backend.limits.shares_memory, least), "over", decodes, trained
+            )
 
         first = engine.economy
         planned = cache(lambda economy: footprint(engine, economy, decodes))
@@ -85,7 +92,7 @@ class MemoryBudget:
             return self._holds(need(economy), 0 if resumes and economy == first else MARGIN_BYTES)
 
         if not (economy := first_fitting(first, rows, engine.context, fits)):
-            raise self._refusal(model, need(leanest(engine.context)), "at least", decodes, resumes)
+            raise self._refusal(model, need(leanest(engine.context)), "about", decodes, trained)
         if economy != first:
             monitor.note(f"To stay within {self._limit(need(first))}, it {_savings(economy, rows, engine.context)}.")
         engine.economy = economy
@@ -99,7 +106,7 @@ class MemoryBudget:
             return f"--memory {self._options.memory}"
         return f"the {size_text(self.total)} that this machine {'has' if self.asked else 'has free'}"
 
-    def _refusal(self, model: LiveModel, need: Need, bound: str, decodes: bool, trained: bool = False) -> UzaleatError:
+    def _refusal(self, model: LiveModel, need: Need, bound: str, decodes: bool, trained: bool) -> UzaleatError:
         on_device = need.device > self._on_device
         needed = need.device if on_device else MIB * math.ceil((need.host + 2 * MARGIN_BYTES) / MIB)
         ways = ["leave out --gpu and --device"] * on_device
@@ -125,10 +132,17 @@ class MemoryBudget:
         return None
 
 
+def warn_if_over(options: PlannedOptions, peak_before_mb: float, monitor: Monitor) -> None:
+    """What a driver or a plugin takes for itself cannot be planned. A peak from before the run is not the run's."""
+    if options.memory and (peak := peak_megabytes()) > max(bytes_of(options.memory, "memory") / MIB, peak_before_mb):
+        monitor.warning(f"the memory has reached {peak:,.0f} MiB, which is over --memory {options.memory}")
+
+
 def _smaller(sizes: Sizes) -> Iterator[Sizes]:
     """The largest first, and with a shorter context only if nothing else will do."""
     rungs = dict.fromkeys((min(hidden, sizes.hidden), min(layers, sizes.layers)) for hidden, layers in LADDER[::-1])
-    for context in dict.fromkeys([sizes.context, min(sizes.context, SHORT_CONTEXT)]):
+    shorter = (sizes.context >> halvings for halvings in range(2, 20, 2))
+    for context in [sizes.context, *(length for length in shorter if length >= SHORTEST_CONTEXT)]:
         candidates = (replace(sizes, hidden=hidden, layers=layers, context=context) for hidden, layers in rungs)
         yield from (candidate for candidate in candidates if candidate != sizes)
 

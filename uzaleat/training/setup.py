@@ -82,7 +82,8 @@ class Setup:
 
     def _fit(self, model: LiveModel, run: Run) -> Need | None:
         options, before = self._options, model.engine and model.engine.economy
-        need = self._memory.fit(model, run.recipe.batch, self._monitor, options.sample_every != 0, bool(self._resumed))
+        samples, trained, resumes = options.sample_every != 0, bool(self._file), bool(self._resumed)
+        need = self._memory.fit(model, run.recipe.batch, self._monitor, samples, trained, resumes)
         memory = options.memory or run.recipe.memory
         if model.engine and model.engine.economy != before:
             run.recipe = replace(run.recipe, **vars(model.engine.economy))

@@ -14,6 +14,7 @@ from uzaleat.training.announcement import announce
 from uzaleat.training.compute import open_backend
 from uzaleat.training.datasets import Paths, source_of
 from uzaleat.training.loop import Loop
+from uzaleat.training.memory import warn_if_over
 from uzaleat.training.resuming import unfinished_precision
 from uzaleat.training.setup import Setup
 
@@ -54,6 +55,7 @@ def train(data: Paths, *, monitor: Monitor | None = None, began: float | None = 
         announce(prepared, monitor)
         stored, model, run = prepared.stored, prepared.model, prepared.stored.runs[-1]
         Loop(prepared, asked, monitor, writer, began).train()
+    warn_if_over(asked, prepared.peak_mb, monitor)
     if run.loss and run.loss > DIVERGED * math.log(stored.sizes.vocab) and model.engine:
         monitor.warning(
             f"the loss has ended far above that of blind guessing; "

@@ -19,6 +19,7 @@ from uzaleat.graph.plan import Buffer, Limits, Plan, Precision
 from uzaleat.graph.shapes import DType
 
 DRIVER_BYTES = 128 * 2**20  # for its compiler, pipelines and command buffers; an allowance, since no driver tells
+SOFTWARE_FACTOR = 3  # such a driver compiles with LLVM, and keeps the code in the host's memory
 
 
 class VulkanBackend:
@@ -48,7 +49,7 @@ class VulkanBackend:
             alignment=ALIGNMENT,
             memory_bytes=info.memory_bytes,
             shares_memory=info.kind != "discrete",
-            host_bytes=STAGING_BYTES + DRIVER_BYTES,
+            host_bytes=STAGING_BYTES + DRIVER_BYTES * (SOFTWARE_FACTOR if info.kind == "software" else 1),
             arena_bytes=min(info.allocation_bytes, MOST_BYTES),
             binding_bytes=min(info.binding_bytes, MOST_BYTES) - ALIGNMENT,
             operands=OPERANDS,

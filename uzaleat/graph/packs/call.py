@@ -8,9 +8,9 @@ import numpy as np
 
 from uzaleat.graph.ops.reductions import sum_to
 from uzaleat.graph.packs.definition import PackOp
-from uzaleat.graph.packs.discovery import InstalledOp
 from uzaleat.graph.shapes import Spec, show
 from uzaleat.graph.tensor import Array, Gradients, Layout, Node, Op, Tensor
+from uzaleat.op_listing import InstalledOp
 
 
 @dataclass(frozen=True)

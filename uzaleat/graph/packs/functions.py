@@ -10,10 +10,11 @@ from uzaleat.graph.ops.views import broadcast_to
 from uzaleat.graph.origin import GraphError
 from uzaleat.graph.packs.call import PackCall
 from uzaleat.graph.packs.definition import PackOp
-from uzaleat.graph.packs.discovery import NUMBER_KINDS, InstalledOp, find_op
+from uzaleat.graph.packs.loading import NUMBER_KINDS, load_op
 from uzaleat.graph.public import checked
 from uzaleat.graph.shapes import broadcast_shapes, show
 from uzaleat.graph.tensor import FUNCTIONS, Tensor
+from uzaleat.op_listing import InstalledOp, find_op
 
 _loaded: dict[str, Callable[..., Any]] = {}
 
@@ -64,5 +65,5 @@ def find_function(name: str) -> Callable[..., Any] | None:
     if name in FUNCTIONS:
         return FUNCTIONS[name]
     if name not in _loaded and (entry := find_op(name)):
-        _loaded[name] = function_of(entry, entry.load())
+        _loaded[name] = function_of(entry, load_op(entry))
     return _loaded.get(name)

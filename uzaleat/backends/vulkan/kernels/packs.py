@@ -7,7 +7,7 @@ from uzaleat.backends.vulkan.launch import Arguments, Launch, Setting, groups_fo
 from uzaleat.backends.vulkan.windows import windows
 from uzaleat.graph.packs.call import PackCall
 from uzaleat.graph.packs.definition import MOST_NUMBERS, MOST_TENSORS
-from uzaleat.graph.packs.discovery import file_beside
+from uzaleat.graph.packs.loading import file_beside
 from uzaleat.graph.plan import Instruction
 
 _UNIFORMS = (8, 9)  # the bindings of the arguments and the counts

@@ -1,51 +1,28 @@
-"""Installed ops. Listing them reads metadata only, and only one that is used is imported."""
+"""Imports an installed op when it is first used, and checks its class."""
 
 import dataclasses
 import inspect
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
 from importlib.resources import files
 from pathlib import Path
 from pkgutil import resolve_name
 
 from uzaleat.errors import UzaleatError
 from uzaleat.graph.packs.definition import MOST_NUMBERS, MOST_TENSORS, PackOp
-from uzaleat.tracebacks import explained
+from uzaleat.op_listing import InstalledOp
 
-GROUP = "uzaleat.ops"
 NUMBER_KINDS = {key: kind for kind in (float, int, bool) for key in (kind, kind.__name__)}  # by annotation
 
 
-@dataclass(frozen=True, order=True)
-class InstalledOp:
-    name: str
-    pack: str
-    version: str
-    target: str  # MODULE:CLASS
-
-    def __str__(self) -> str:
-        return f"the op {self.name} of the pack {self.pack}"
-
-    def fault(self, where: str, what: str) -> UzaleatError:
-        return UzaleatError(f"{self}, {where}, {what}")
-
-    @contextmanager
-    def blamed(self, where: str) -> Iterator[None]:
-        try:
-            yield
-        except (Exception, SystemExit) as error:
-            raise self.fault(where, f"failed: {explained(error)}") from error
-
-    def load(self) -> type[PackOp]:
-        with self.blamed("as it was imported"):
-            definition = resolve_name(self.target)
-        if not (isinstance(definition, type) and issubclass(definition, PackOp)):
-            raise self.fault("as it loaded", f"is {self.target}, which is no subclass of uzaleat.ops.PackOp")
-        if mistake := next(_mistakes(definition), None):
-            raise self.fault("as it loaded", mistake)
-        return definition
+def load_op(op: InstalledOp) -> type[PackOp]:
+    with op.blamed("as it was imported"):
+        definition = resolve_name(op.target)
+    if not (isinstance(definition, type) and issubclass(definition, PackOp)):
+        raise op.fault("as it loaded", f"is {op.target}, which is no subclass of uzaleat.ops.PackOp")
+    if mistake := next(_mistakes(definition), None):
+        raise op.fault("as it loaded", mistake)
+    return definition
 
 
 def _mistakes(definition: type[PackOp]) -> Iterator[str]:
@@ -72,19 +49,3 @@ def file_beside(definition: type[PackOp], filename: str) -> Path:
     if not any(one.name == Path(filename).parts[0] for one in folder.iterdir()):
         raise UzaleatError(f"there is no file {filename} beside {module.__name__}; the pack must install it there")
     return Path(str(folder / filename))
-
-
-def installed_ops() -> list[InstalledOp]:
-    """Every op that an installed pack offers, with its `name`, `pack` and `version`."""
-    from importlib.metadata import entry_points  # a model that uses no op does not wait for this
-
-    entries = entry_points(group=GROUP)
-    return sorted(InstalledOp(one.name, one.dist.name, one.dist.version, one.value) for one in entries if one.dist)
-
-
-def find_op(name: str) -> InstalledOp | None:
-    found = [op for op in installed_ops() if op.name == name]
-    if len(found) > 1:
-        packs = " and ".join(op.pack for op in found)
-        raise UzaleatError(f"the packs {packs} each have an op called {name!r}; uninstall all but one")
-    return found[0] if found else None
