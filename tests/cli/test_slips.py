@@ -15,6 +15,7 @@ SLIPS = {
 
 
 @pytest.mark.parametrize("command", SLIPS)
+@pytest.mark.full
 def test_a_slip_on_the_command_line(script, here, command):
     for name in ("a.txt", "b.txt", "m.uleat", "m.gutr", "m.cpp"):
         (here / name).write_text("some text")

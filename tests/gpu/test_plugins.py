@@ -80,6 +80,7 @@ def test_check_passes_a_right_shader(device, adagrad):
     assert comparison(adagrad("RIGHT"), device=device).ok is True
 
 
+@pytest.mark.full
 def test_check_fails_a_wrong_shader(script, device, adagrad):
     library = adagrad("WRONG", "squares[i] += ", "squares[i] = ")
     done = script("check", library, "--device", device, status=1)
@@ -87,6 +88,7 @@ def test_check_fails_a_wrong_shader(script, device, adagrad):
     assert "failed in comparing" in done.stderr
 
 
+@pytest.mark.full
 def test_check_fails_a_shader_that_asks_for_a_buffer_too_many(device, adagrad):
     finding = comparison(adagrad("GREEDY", "binding = 2", "binding = 3"), device=device)
     assert finding.ok is False and "uses binding 3, and was given 3 buffers" in finding.detail

@@ -8,6 +8,7 @@ from tests.backends.vulkan.devices import chosen_device
 from uzaleat.backends import vulkan
 from uzaleat.checkpoint import Checkpoint
 from uzaleat.engine import engine
+from uzaleat.training import facts
 
 
 class Pretender(vulkan.VulkanBackend):
@@ -53,6 +54,7 @@ def stored():
 
 
 @pytest.mark.parametrize(("first", "later"), [("half", "fp32"), ("fp32", "half")])
+@pytest.mark.full
 def test_auto_is_chosen_once_for_a_run(train, stop, pretender, monkeypatch, first, later):
     monkeypatch.setattr(Pretender, "faster", first)
     stop(1, steps=2, device=pretender)
@@ -63,6 +65,8 @@ def test_auto_is_chosen_once_for_a_run(train, stop, pretender, monkeypatch, firs
 
 def test_the_loss_scale_and_the_skipped_steps_are_resumed(train, stop, pretender, monkeypatch):
     monkeypatch.setattr(engine, "FIRST_LOSS_SCALE", 2.0**100)  # every step overflows, even in fp32
+    for limit in ("MOST_LOSS_SCALE", "MOST_AMOUNT"):  # no real run stores such a scale
+        monkeypatch.setattr(facts, limit, 2**100)
     stop(2, device=pretender)
     assert stored() == ("half", 0, 2.0**98)
     assert train(device=pretender).steps == 5

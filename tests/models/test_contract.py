@@ -143,6 +143,7 @@ def test_any_split_into_micro_batches_gives_the_same_gradients(backend, name, dr
 
 
 @built_in_with("dropout")
+@pytest.mark.full
 def test_dropout_acts_only_in_training(backend, name):
     plain, dropping = (built_in(name, backend, dropout=rate) for rate in (0.0, 0.3))
     batch = random_batch(LENGTHS)
@@ -151,6 +152,7 @@ def test_dropout_acts_only_in_training(backend, name):
 
 
 @every_built_in
+@pytest.mark.full
 def test_any_number_of_threads_trains_to_the_same_bits(name):
     def trained(threads):
         engine = built_in(name, CpuBackend(threads), vocab=301, hidden=96, dropout=0.1)

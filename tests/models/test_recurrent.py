@@ -107,6 +107,7 @@ def test_gradients(backend, name):
     assert_gradients_match(name, built_in(name, backend))
 
 
+@pytest.mark.full
 def test_rwkv4_takes_keys_whose_exponentials_overflow(backend):
     engine = built_in("rwkv4", backend)
     keys = engine.weights()["weights.rwkv.blocks.1.attention.key.weight"]

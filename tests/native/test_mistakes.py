@@ -40,6 +40,7 @@ def test_generation_names_it(mistake, train, build):
 @pytest.mark.parametrize(
     ("mistake", "cause"), [*IN_TRAINING.items(), *IN_GENERATION.items(), ("FORGETS", "model_load")]
 )
+@pytest.mark.full
 def test_check_fails_it(mistake, cause, build):
     verdict = uzaleat.check(build("bigram.cpp", mistake))
     assert not verdict.ok

@@ -35,6 +35,7 @@ def test_scaffold_learns_and_chats(packs, scaffold, here, notes, toy):
     learns_and_chats(packs, scaffold, f"--data {notes} {toy}")
 
 
+@pytest.mark.full
 def test_scaffold_passes_its_own_tests(packs, scaffold):
     """They are `uzaleat check`, and three questions that differ only in their first word."""
     assert "2 passed" in packs.run("pytest", packs.folder / scaffold)
