@@ -12,7 +12,6 @@ from uzaleat.engine.micro_batch import suitable_tokens
 from uzaleat.engine.optimizer import Optimizer, OptimizerSettings, moments_of
 from uzaleat.engine.scoring import Accumulator, Scorer
 from uzaleat.engine.trace import Forward, Trace
-from uzaleat.engine.weights import Weight
 from uzaleat.graph import Evaluator
 from uzaleat.graph.plan import Backend, Buffer
 
@@ -75,12 +74,10 @@ class Engine:
     def weights(self) -> dict[str, Buffer]:
         return {weight.variable: self.device.variable(weight.variable, weight.shape) for weight in self.trace.weights}
 
-    @property
-    def learning_weights(self) -> list[Weight]:
-        return [weight for weight in self.trace.weights if weight.initial.lr]
-
     def optimizer_state(self) -> dict[str, Buffer]:
-        moments = [moment for weight in self.learning_weights for moment in moments_of(weight, self.optimizer_bits)]
+        moments = [
+            moment for weight in self.trace.learning_weights for moment in moments_of(weight, self.optimizer_bits)
+        ]
         return {moment.name: self.device.variable(*moment) for moment in moments}
 
     def initialize(self) -> None:

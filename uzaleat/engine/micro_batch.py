@@ -4,7 +4,7 @@ import math
 
 from uzaleat.engine.trace import Trace
 from uzaleat.graph import TOKENS
-from uzaleat.graph.ops.views import Broadcast, Reshape, Slice, Transpose
+from uzaleat.graph.ops.views import is_view
 from uzaleat.graph.plan import ITEM_BYTES, Limits
 from uzaleat.graph.shapes import fixed_size
 from uzaleat.graph.tensor import nodes_behind
@@ -19,7 +19,7 @@ SHARE_OF_MEMORY = 0.7  # the rest is for the loss's chunk, scoring, decoding and
 def suitable_tokens(trace: Trace, context: int, limits: Limits) -> int:
     """As many as the backend wants, as far as its memory goes. Fusion keeps fewer activations than are counted here."""
     logits, _ = trace.for_training()
-    nodes = [n for n in nodes_behind([logits.node]) if not isinstance(n.op, Broadcast | Reshape | Slice | Transpose)]
+    nodes = [n for n in nodes_behind([logits.node]) if not is_view(n)]
     sizes = [fixed_size(y.shape) * ITEM_BYTES for node in nodes for y in node.outputs if y.axis == TOKENS]
     sizes = sizes or [ITEM_BYTES]  # logits that are the same for every token
     weights = COPIES_OF_WEIGHTS * ITEM_BYTES * sum(math.prod(weight.shape) for weight in trace.weights)

@@ -88,7 +88,7 @@ class Accumulator:
         seeds = {losses: broadcast_to(_SHARES[0], losses.shape)}
         if extra is not None:
             seeds[extra] = broadcast_to(_SHARES[1], extra.shape)
-        learning = [weight for weight in trace.weights if weight.initial.lr]
+        learning = trace.learning_weights
         grads = gradients(seeds, [trace.tensors[weight.name] for weight in learning])
         reached = [(weight, grad) for weight, grad in zip(learning, grads, strict=True) if grad is not None]
         effects = [effect for weight, grad in reached for effect in add_to(gradient_of(weight), grad)]

@@ -80,6 +80,7 @@ class Trace:
         self._nodes = nodes_behind(x.node for x in self._results)
         refuse_slots(self._nodes)
         self.weights = find_weights(self._nodes)
+        self.learning_weights = [weight for weight in self.weights if weight.initial.lr]
         self.tensors = {weight.name: Parameter(weight.variable, weight.shape)() for weight in self.weights}
 
     def _has(self, *kinds: type[Op]) -> bool:

@@ -9,7 +9,7 @@ import itertools
 import math
 from collections.abc import Mapping, Sequence
 
-from uzaleat.graph.ops.views import Broadcast, Reshape, Slice, Transpose
+from uzaleat.graph.ops.views import is_view
 from uzaleat.graph.origin import traced_at
 from uzaleat.graph.shapes import Axis
 from uzaleat.graph.tensor import Node, Tensor, nodes_behind
@@ -17,12 +17,8 @@ from uzaleat.graph.tensor import Node, Tensor, nodes_behind
 STRETCH_COUNTS = (2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)  # that are tried
 
 
-def _is_view(node: Node) -> bool:
-    return isinstance(node.op, Broadcast | Reshape | Slice | Transpose)
-
-
 def _memory_of(x: Tensor) -> Tensor:
-    while _is_view(x.node):
+    while is_view(x.node):
         (x,) = x.node.inputs
     return x
 
@@ -31,7 +27,7 @@ class _Forward:
     """The kernels of a forward pass, numbered in running order. A cut at i lies just before kernel i."""
 
     def __init__(self, nodes: Sequence[Node], backward: Sequence[Node], capacities: Mapping[Axis, int]) -> None:
-        kernels = [node for node in nodes if node.inputs and not _is_view(node)]
+        kernels = [node for node in nodes if node.inputs and not is_view(node)]
         made = {y: index for index, node in enumerate(kernels) for y in node.outputs}
         last_read = {_memory_of(x): index for index, node in enumerate(kernels) for x in node.inputs}
         self._lives = {y: (index, last_read.get(y, index)) for y, index in made.items()}

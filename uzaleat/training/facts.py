@@ -6,6 +6,7 @@ from pathlib import PurePosixPath
 from typing import Any, Self, TypedDict
 
 from uzaleat.checkpoint import typed, unexpected
+from uzaleat.engine.engine import MOST_LOSS_SCALE
 from uzaleat.errors import OptionError
 from uzaleat.options import ModelOptions, Setting, TrainOptions
 from uzaleat.plugins.sizes import Sizes
@@ -13,7 +14,6 @@ from uzaleat.plugins.source import PluginSource
 from uzaleat.training.run import Run
 
 MOST_AMOUNT = 2**53
-MOST_LOSS_SCALE = 2**24
 
 
 @dataclass(frozen=True)
@@ -118,7 +118,7 @@ def _check_run(where: str, run: Run) -> None:
         if len(at) != 4 or not all(0 <= count <= MOST_AMOUNT for count in at):
             raise unexpected(f"{where}.position.at", at, "four counts")
     if run.loss_scale is not None and not 1 <= run.loss_scale <= MOST_LOSS_SCALE:
-        raise unexpected(f"{where}.loss_scale", run.loss_scale, f"from 1 to {MOST_LOSS_SCALE:,}")
+        raise unexpected(f"{where}.loss_scale", run.loss_scale, f"from 1 to {MOST_LOSS_SCALE:,.0f}")
     if run.updates > run.step:
         raise unexpected(f"{where}.updates", run.updates, "within its count of steps")
     if run.step and not (run.tokens and run.step_seconds >= 1e-9 and run.loss is not None):

@@ -75,9 +75,10 @@ def _seconds(work: Callable[[], object], budget: float) -> float:
     return (time.perf_counter() - began) / runs
 
 
-def _engine_pace(engine: Engine, batches: list[Batch], samples: bool) -> _Pace:
+def _engine_pace(engine: Engine, batch: Batch, tokens: float, samples: bool) -> _Pace:
+    """`tokens` are those of a mean step."""
     twin = engine.twin(_Stage(engine.device.backend))
-    part, tokens = next(batches[0].split(engine.micro_batch)), statistics.mean(len(one.inputs) for one in batches)
+    part = next(batch.split(engine.micro_batch))
     per_token = _seconds(lambda: twin.accumulator.accumulate(part, 0, 0), REHEARSAL_SECONDS) / len(part.inputs)
     brief, token = REHEARSAL_SECONDS / 10, [Continuation(0, 0, part.inputs[:1])]
     return _Pace(
@@ -116,7 +117,7 @@ def _rehearse(prepared: Prepared, options: TrainOptions, starting: float) -> For
     batches = list(islice(source, BATCHES))
     tokens, epoch_steps = statistics.mean(len(batch.inputs) for batch in batches), BATCHES / source.epoch
     if model.engine:
-        pace = _engine_pace(model.engine, batches, options.sample_every != 0)
+        pace = _engine_pace(model.engine, batches[0], tokens, options.sample_every != 0)
     else:
         pace = _plugin_pace(model, batches[0], recipe.lr)
 

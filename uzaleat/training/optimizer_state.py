@@ -12,7 +12,7 @@ from uzaleat.graph.ops.updates import AdamW
 def load_optimizer_state(file: Checkpoint, engine: Engine, stored_bits: int) -> None:
     """State that was stored in 32 bits is packed a piece at a time, if the engine now holds it in 8."""
     buffers = engine.optimizer_state()
-    for weight in engine.learning_weights:
+    for weight in engine.trace.learning_weights:
         stored, held = moments_of(weight, stored_bits), moments_of(weight, engine.optimizer_bits)
         if stored == held:
             load_tensors(file, {moment.name: buffers[moment.name] for moment in held})

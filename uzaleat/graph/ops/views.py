@@ -187,3 +187,8 @@ def index(x: Tensor, keys: Sequence[object]) -> Tensor:
         else:
             raise GraphError("a tensor takes whole numbers and slices with no step as indices; for ids, use embedding")
     return result
+
+
+def is_view(node: Node) -> bool:
+    """Then it has no memory of its own."""
+    return isinstance(node.op, Broadcast | Reshape | Slice | Transpose)
