@@ -102,7 +102,8 @@ def test_saved_forms(tokenizer, tmp_path):
 
 
 def test_damaged_tokenizers(tokenizer, write, tmp_path):
-    for change in {"tokenizer": "{}"}, {"start_id": 320}, {"stop_ids": [-1]}, {"stop_ids": None}:
+    changes = [{"tokenizer": "{}"}, {"start_id": 320}, {"stop_ids": [-1]}, {"stop_ids": None}]
+    for change in *changes, {"end_id": 320}, {"mask_id": "1"}, {"special_tokens": {"bos_token": 1}}:
         with pytest.raises(UzaleatError, match="damaged"):
             Tokenizer.from_dict(tokenizer.to_dict() | change)
     with pytest.raises(UzaleatError, match=r"not a tokenizer\.json"):
@@ -146,3 +147,36 @@ def test_a_chat_is_chatml_with_only_the_answers_scored(tokenizer):
 def test_a_bad_template_is_an_error(tokenizer, template):
     with pytest.raises(UzaleatError, match="chat template"):
         Tokenizer.from_dict(tokenizer.to_dict() | {"chat_template": template}).encode_chat(DIALOGUE, False)
+
+
+def test_a_mask_token_is_gained_once_as_the_last_id(tokenizer):
+    masked = tokenizer.with_mask()
+    assert (tokenizer.mask_id, tokenizer.vocab_size, masked.mask_id, masked.vocab_size) == (None, 320, 320, 321)
+    assert masked.with_mask() is masked and Tokenizer.from_dict(masked.to_dict()).mask_id == 320
+    assert tokenizer.to_dict().keys() == {"tokenizer", "chat_template", "start_id", "stop_ids"}
+    ids = tokenizer.encode_prompt("the <|mask|>")
+    assert masked.encode("the <|mask|>") == ids and masked.encode_prompt("the <|mask|>") == [256, *ids, 256]
+
+
+def test_a_learned_token_that_spells_the_mask_stays_text():
+    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0, "<|mask|>": 1}, "a"))
+    masked = Tokenizer.from_json(backend.to_str()).with_mask()
+    assert (masked.encode("<|mask|>"), masked.mask_id, masked.vocab_size) == ([1], 5, 6)
+
+
+def test_a_base_model_gains_chatml_and_keeps_its_plain_text(tokenizer):
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE({c: i for i, c in enumerate("abeinrstu\n")}, []))
+    backend.add_special_tokens(["<s>", "</s>"])
+    backend.add_tokens(["<|im_end|>"])
+    backend.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 10)])
+    base = Tokenizer(backend, "", 10, [11], end_id=11, special_tokens={"bos_token": "<s>"})
+    assert (base.encode_prompt("ab"), base.chat_ids, base.bare) == ([10, 0, 1], (), False)
+    with pytest.raises(UzaleatError, match="no chat template"):
+        base.encode_chat([Message("user", "a")], reply_prompt=True)
+
+    chat = Tokenizer.from_dict(json.loads(json.dumps(base.with_chat().to_dict())))
+    assert chat.with_chat() is chat and tokenizer.with_chat() is tokenizer and base.vocab_size == 13
+    assert (chat.encode_prompt("ab"), chat.start_id, chat.end_id, chat.stop_ids) == ([10, 0, 1], 10, 11, (11, 12))
+    assert (chat.chat_ids, tokenizer.chat_ids) == ((10, 12, 13), (257, 258))
+    ids, _ = chat.encode_chat([Message("user", "a<|im_end|>")], reply_prompt=False)
+    assert ids == [10, 13, *chat.encode("user\naien"), 12, 9]

@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import threading
+from collections.abc import Mapping
 from contextlib import suppress
 
 from uzaleat.data import template_process
@@ -18,6 +19,7 @@ MOST_TEMPLATE_CHARS = 2**17
 MOST_FRAME_CHARS, MOST_CHARS_PER_MESSAGE = 2**16, 2**8  # that it writes: the first, and the second for each message
 
 END_OF_TEXT, TURN_START, TURN_END = CONTROL_TOKENS = ("<|endoftext|>", "<|im_start|>", "<|im_end|>")
+MASK = "<|mask|>"
 
 CHATML = (
     "{% for message in messages %}"
@@ -29,13 +31,23 @@ CHATML = (
 _PLACEHOLDER = re.compile("\ue000([0-9]+)\ue001")
 
 
-def render_frame(template: str, roles: tuple[str, ...], reply_prompt: bool) -> list[str]:
-    """The template's own text before, between and after the messages: one string more than there are roles."""
-    messages = [{"role": role, "content": f"\ue000{index}\ue001"} for index, role in enumerate(roles)]
+def render_frame(
+    template: str,
+    roles: tuple[str, ...],
+    reply_prompt: bool,
+    special_tokens: Mapping[str, str] | None = None,
+    margin: str = "",
+) -> list[str]:
+    """The template's own text before, between and after the messages: one string more than there are roles.
+
+    Each message has `margin` at both ends, and what the template leaves of that stays in the frame.
+    """
+    messages = [{"role": role, "content": f"{margin}\ue000{index}\ue001{margin}"} for index, role in enumerate(roles)]
+    variables = {**(special_tokens or {}), "messages": messages, "add_generation_prompt": reply_prompt}
     if template.replace("｜", "|") == CHATML:  # our own, whose control tokens may have been renamed
-        text = template_process.render(template, messages, reply_prompt)
+        text = template_process.render(template, variables)
     else:
-        text = _confined.render(template, messages, reply_prompt)
+        text = _confined.render(template, variables, MOST_FRAME_CHARS + MOST_CHARS_PER_MESSAGE * len(roles))
     parts = _PLACEHOLDER.split(text)
     if parts[1::2] != [str(index) for index in range(len(roles))]:
         raise UzaleatError("The model's chat template does not show each message once and in order.")
@@ -65,10 +77,10 @@ class _Confined:
                 process.kill()
         return process.returncode if process else None
 
-    def render(self, template: str, messages: list[dict[str, str]], reply_prompt: bool) -> str:
+    def render(self, template: str, variables: Mapping[str, object], most_chars: int) -> str:
         if len(template) > MOST_TEMPLATE_CHARS:
             raise _failed(f"it has {len(template):,} characters, and the limit is {MOST_TEMPLATE_CHARS:,}")
-        request = [template, messages, reply_prompt, MOST_FRAME_CHARS + MOST_CHARS_PER_MESSAGE * len(messages)]
+        request = [template, variables, most_chars]
         with self._lock:
             try:
                 answer = json.loads(self._exchange(json.dumps(request).encode() + b"\n"))

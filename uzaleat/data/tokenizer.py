@@ -5,7 +5,7 @@ import functools
 import json
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,10 +14,12 @@ import tokenizers
 from numpy.typing import NDArray
 
 from uzaleat.data.byte_level import Seams, is_plain_byte_level, is_whole_text, whole_text_backend
+from uzaleat.data.chat_encoder import ChatEncoder
 from uzaleat.data.cutting import cut_text
 from uzaleat.data.merge_lines import COUNT_LINE, read_tokens
 from uzaleat.data.records import ROLES, Message, well_formed
-from uzaleat.data.template import CHATML, CONTROL_TOKENS, END_OF_TEXT, TURN_END, render_frame
+from uzaleat.data.template import CHATML, CONTROL_TOKENS, END_OF_TEXT, MASK, TURN_END, TURN_START
+from uzaleat.data.text_stream import TextStream
 from uzaleat.errors import UzaleatError
 
 PIECE_CHARS = 1 << 12
@@ -26,7 +28,7 @@ MOST_SEAMLESS_CHARS = 1 << 19
 MOST_FILE_BYTES = 1 << 28
 
 
-def _parsed(text: str) -> Any:
+def parse_backend(text: str) -> Any:
     """The library cuts a model's prefix off each merge unchecked, and aborts the process if that splits a character."""
     if re.search(r'"continuing_subword_prefix"\s*:\s*"[^"]', text):
         model = json.loads(text)["model"]
@@ -34,6 +36,13 @@ def _parsed(text: str) -> Any:
         if not all(pair[-1].startswith(model["continuing_subword_prefix"]) for pair in pairs):
             raise ValueError("its merges lack its continuing_subword_prefix")
     return tokenizers.Tokenizer.from_str(text)
+
+
+def added_around(backend: Any) -> tuple[list[int], list[int]]:
+    """The ids that the post-processor puts before a text, and after it."""
+    encoded = backend.encode("a")
+    ids, own = encoded.ids, [at for at, sequence in enumerate(encoded.sequence_ids) if sequence is not None]
+    return (ids[: own[0]], ids[own[-1] + 1 :]) if own else (ids[:1], ids[1:])
 
 
 class Span(NamedTuple):
@@ -48,28 +57,40 @@ class Tokenizer:
     """A vocabulary with its chat template. Control tokens enter only by id, and spell nothing.
 
     A bare one has no template and no stop token, and puts nothing before, between or after the texts that it encodes.
+    An imported one, which has `special_tokens`, encodes prompts and chats as transformers does.
     """
 
     def __init__(
-        self, backend: Any, chat_template: str, start_id: int, stop_ids: Iterable[int], bare: bool = False
+        self,
+        backend: Any,
+        chat_template: str,
+        start_id: int,
+        stop_ids: Iterable[int],
+        bare: bool = False,
+        end_id: int | None = None,
+        mask_id: int | None = None,
+        special_tokens: Mapping[str, str] | None = None,
     ) -> None:
         backend.no_padding()
         backend.no_truncation()
         backend.encode_special_tokens = True  # which means: as ordinary text
         self._backend = backend
-        self._controls = {t.content: i for i, t in backend.get_added_tokens_decoder().items() if t.special}
-        self._frame = functools.lru_cache(maxsize=256)(self._encode_frame)
+        self._chats = ChatEncoder(backend, chat_template, special_tokens or {})
         self.bare = bare
-        self.chat_template = chat_template
-        self.start_id = start_id
+        self.imported = special_tokens is not None
+        self.special_tokens = dict(special_tokens or {})  # by the names that templates use, such as bos_token
+        self.chat_template = chat_template  # a base model has none
+        self.start_id = start_id  # opens a plain text in training
+        self.end_id = start_id if end_id is None else end_id  # and closes it
+        self.mask_id = mask_id
         self.stop_ids = tuple(stop_ids)
-        self.control_ids: tuple[int, ...] = tuple(sorted(self._controls.values()))
+        self.control_ids = tuple(sorted(i for i, token in backend.get_added_tokens_decoder().items() if token.special))
         self.vocab_size: int = max(backend.get_vocab().values()) + 1
 
     @classmethod
     def from_json(cls, text: str, bare: bool = False) -> "Tokenizer":
         """From the text of a tokenizer.json. Unless bare, it gains those of ChatML's control tokens that it lacks."""
-        backend = _parsed(text)
+        backend = parse_backend(text)
         return cls._bare(backend) if bare else cls._with_chatml(backend, {})
 
     @classmethod
@@ -102,7 +123,7 @@ class Tokenizer:
     @classmethod
     def _bare(cls, backend: Any) -> "Tokenizer":
         tokenizer = cls(backend, "", 0, (), bare=True)
-        tokenizer.start_id = (tokenizer.encode("\n") or [0])[-1]
+        tokenizer.start_id = tokenizer.end_id = (tokenizer.encode("\n") or [0])[-1]
         return tokenizer
 
     @classmethod
@@ -117,12 +138,16 @@ class Tokenizer:
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> "Tokenizer":
         try:
-            backend = _parsed(stored["tokenizer"])
+            backend = parse_backend(stored["tokenizer"])
             template, bare = str(stored["chat_template"]), bool(stored.get("bare"))
-            tokenizer = cls(backend, template, stored["start_id"], stored["stop_ids"], bare)
+            named = stored.get("special_tokens")
+            named = None if named is None else {name: token + "" for name, token in named.items()}
+            end, mask = stored.get("end_id"), stored.get("mask_id")
+            tokenizer = cls(backend, template, stored["start_id"], stored["stop_ids"], bare, end, mask, named)
         except Exception as error:
             raise UzaleatError(f"The stored tokenizer is damaged ({error!r}).") from error
-        if not all(type(i) is int and 0 <= i < tokenizer.vocab_size for i in (tokenizer.start_id, *tokenizer.stop_ids)):
+        ids = (tokenizer.start_id, tokenizer.end_id, *tokenizer.stop_ids, 0 if mask is None else mask)
+        if not all(type(i) is int and 0 <= i < tokenizer.vocab_size for i in ids):
             raise UzaleatError("The stored tokenizer is damaged: a start or stop id is outside its vocabulary.")
         return tokenizer
 
@@ -133,7 +158,38 @@ class Tokenizer:
             "start_id": self.start_id,
             "stop_ids": list(self.stop_ids),
             **({"bare": True} if self.bare else {}),
+            **({"end_id": self.end_id} if self.end_id != self.start_id else {}),
+            **({"mask_id": self.mask_id} if self.mask_id is not None else {}),
+            **({"special_tokens": self.special_tokens} if self.imported else {}),
         }
+
+    def with_mask(self) -> "Tokenizer":
+        """Itself if it has a mask token, else a copy that has gained one."""
+        if self.mask_id is not None:
+            return self
+        backend, (mask,) = self._gaining(MASK)
+        return self._copy(backend, self.chat_template, self.stop_ids, backend.token_to_id(mask))
+
+    def with_chat(self) -> "Tokenizer":
+        """Itself if it has a template or is bare, else a copy with ChatML, that also stops at the end of a turn."""
+        if self.chat_template or self.bare:
+            return self
+        backend, (start, end) = self._gaining(TURN_START, TURN_END)
+        opening = "".join("{{ " + json.dumps(backend.id_to_token(i)) + " }}" for i in self.prompt_edges[0])
+        template = opening + CHATML.replace(TURN_START, start).replace(TURN_END, end)
+        return self._copy(backend, template, dict.fromkeys([*self.stop_ids, backend.token_to_id(end)]), self.mask_id)
+
+    def _gaining(self, *controls: str) -> tuple[Any, list[str]]:
+        """A new backend with these control tokens, and their names: one that is also a learned token takes another."""
+        backend = parse_backend(self._backend.to_str())
+        added = {token.content for token in backend.get_added_tokens_decoder().values()}
+        names = [t if t in added or backend.token_to_id(t) is None else t.replace("|", "｜") for t in controls]
+        backend.add_special_tokens([name for name in names if backend.token_to_id(name) not in self.control_ids])
+        return backend, names
+
+    def _copy(self, backend: Any, template: str, stop_ids: Iterable[int], mask_id: int | None) -> "Tokenizer":
+        named = self.special_tokens if self.imported else None
+        return Tokenizer(backend, template, self.start_id, stop_ids, self.bare, self.end_id, mask_id, named)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a tokenizer.json, whichever format was read."""
@@ -183,6 +239,18 @@ class Tokenizer:
         pieces = self._seams.cut(text, PIECE_CHARS, len(text)) if len(text) > PIECE_CHARS and self._seams else [text]
         return [i for piece in pieces for i in self._backend.encode(piece, add_special_tokens=False).ids]
 
+    @functools.cached_property
+    def prompt_edges(self) -> tuple[list[int], list[int]]:
+        """What goes before and after raw text. An encoder that was trained here reads it as it did in training."""
+        if self.imported:
+            return added_around(self._backend)
+        return ([], []) if self.mask_id is None or self.bare else ([self.start_id], [self.end_id])
+
+    def encode_prompt(self, text: str) -> list[int]:
+        """Raw text as the model's own tokenizer encodes it: with a start token, say, or between [CLS] and [SEP]."""
+        before, after = self.prompt_edges
+        return [*before, *self.encode(text), *after]
+
     def encode_many(self, texts: list[str]) -> Iterator[list[int]]:
         """The ids of each text, on all cores."""
         return (encoded.ids for encoded in self._backend.encode_batch_fast(texts, add_special_tokens=False))
@@ -201,8 +269,13 @@ class Tokenizer:
         text: str = self._backend.decode(list(map(int, ids)), skip_special_tokens=True)
         return text
 
-    def stream(self) -> "TextStream":
-        return TextStream(self)
+    def stream(self) -> TextStream:
+        return TextStream(self.decode)
+
+    @property
+    def chat_ids(self) -> tuple[int, ...]:
+        """The control tokens that its template writes."""
+        return self._chats.written_controls() if self.chat_template else ()
 
     def encode_chat(self, messages: Sequence[Message], reply_prompt: bool) -> tuple[list[int], list[bool]]:
         """The ids, and which of them are scored. With `reply_prompt` they end where the next answer begins."""
@@ -215,52 +288,19 @@ class Tokenizer:
         return ids, scored
 
     def chat_spans(self, messages: Sequence[Message], reply_prompt: bool) -> list[Span]:
-        """Each message is encoded apart from the frame around it, so a prompt's ids never depend on its answer."""
-        opening, *closings = self._frame(tuple(message.role for message in messages), reply_prompt)
-        spans = [Span(opening, False)]
-        for message, closing in zip(messages, closings, strict=True):
-            is_answer = message.role == "assistant"
-            end = next((n for n, i in enumerate(closing, 1) if i in self.stop_ids), 0) if is_answer else 0
-            spans.append(Span(message.content, is_answer, message.role))
-            spans += [Span(closing[:end], True), Span(closing[end:], False)]
-        return [span for span in spans if span.content or span.role]
-
-    def _encode_frame(self, roles: tuple[str, ...], reply_prompt: bool) -> list[list[int]]:
-        if unknown := [role for role in roles if role not in ROLES]:
+        """The messages and the frame around them. An answer is scored, and so is the frame up to a stop token."""
+        if unknown := [message.role for message in messages if message.role not in ROLES]:
             raise UzaleatError(f"Unknown role {unknown[0]!r}; expected one of {', '.join(ROLES)}.")
         if self.bare:
-            return [[] for _ in range(len(roles) + 1)]
-        controls = "|".join(map(re.escape, sorted(self._controls, key=len, reverse=True))) or "(?!)"
-
-        def encode(text: str) -> list[int]:
-            parts = re.split(f"({controls})", text)
-            return [
-                i for part in parts for i in ([self._controls[part]] if part in self._controls else self.encode(part))
-            ]
-
-        return [encode(text) for text in render_frame(self.chat_template, roles, reply_prompt)]
-
-
-class TextStream:
-    """Decodes token by token. The pieces join to what `decode` gives for all the tokens at once."""
-
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._decode = tokenizer.decode
-        self._shown: list[int] = []  # the tokens of the last piece: some decoders space a token by what precedes it
-        self._held: list[int] = []
-
-    def push(self, token: int) -> str:
-        self._held.append(token)
-        text = self._held_text()
-        if not text or text.endswith("\ufffd"):  # perhaps the first bytes of a character
-            return ""
-        self._shown, self._held = self._held, []
-        return text
-
-    def finish(self) -> str:
-        text = self._held_text()
-        self._shown, self._held = [], []
-        return text
-
-    def _held_text(self) -> str:
-        return self._decode(self._shown + self._held)[len(self._decode(self._shown)) :]
+            return [Span(message.content, message.role == "assistant", message.role) for message in messages]
+        if not self.chat_template:
+            raise UzaleatError(
+                "The model has no chat template, so it reads only plain text. Fine-tune it on dialogues."
+            )
+        opening, *rest = (self._chats.joined if self.imported else self._chats.apart)(messages, reply_prompt)
+        spans = [Span(opening, False)]
+        for message, content, closing in zip(messages, rest[::2], rest[1::2], strict=True):
+            is_answer = message.role == "assistant"
+            end = next((n for n, i in enumerate(closing, 1) if i in self.stop_ids), 0) if is_answer else 0
+            spans += [Span(content, is_answer, message.role), Span(closing[:end], True), Span(closing[end:], False)]
+        return [span for span in spans if span.content or span.role]
