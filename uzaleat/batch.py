@@ -9,14 +9,19 @@ from numpy.typing import NDArray
 Ids = NDArray[np.int32]
 
 UNSCORED = -1
+MOST_OPTIONS = 32  # of one choice
 
 
 @dataclass(frozen=True)
 class Batch:
-    """Segments laid end to end, with no padding. A segment is the part of one document that lies within one row."""
+    """Segments laid end to end, with no padding. A segment is the part of one document that lies within one row.
+
+    A decoder's target is the token that follows each input. An encoder's is the true token at a place that was drawn
+    for hiding; or, in choices, 1 at the right option's marker and 0 at the other markers.
+    """
 
     inputs: Ids  # [tokens]
-    targets: Ids  # [tokens]: the token that follows each input, or UNSCORED
+    targets: Ids  # [tokens]: UNSCORED where there is none
     bounds: Ids  # [segments + 1]: segment i is tokens bounds[i] to bounds[i + 1]; none is empty
 
     @property

@@ -9,7 +9,10 @@ from uzaleat.training.datasets import Paths, source_of
 
 
 class Records:
-    """Iterate over it for each record, `{"text": ...}` or `{"messages": [...]}`. `report` fills as they are read."""
+    """Iterate over it for each record: `{"text"}`, `{"messages"}` or `{"prompt", "options", "answer"}`.
+
+    `report` fills as they are read.
+    """
 
     def __init__(self, data: Paths, **options: Any) -> None:
         self._source = source_of(data, DataOptions.of(options))

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from uzaleat.data import Source, allowance, prepare
-from uzaleat.data.store import DOCUMENT
+from uzaleat.data.store import DIALOGUE, DOCUMENT
 from uzaleat.errors import UzaleatError
 
 PREPARE = """
@@ -80,7 +80,7 @@ def test_one_row_of_50_megabytes(write, prose):
 def test_a_large_store_stays_on_disk(tmp_path, cache):
     cache.mkdir(parents=True)
     index = np.zeros(3_000_000, DOCUMENT)
-    index["start"], index["length"], index["scored"], index["dialogue"] = np.arange(len(index)) * 16, 15, 15, True
+    index["start"], index["length"], index["scored"], index["kind"] = np.arange(len(index)) * 16, 15, 15, DIALOGUE
     index.tofile(tmp_path / "index")
     np.ones(len(index) * 16, np.int16).tofile(tmp_path / "tokens")
     (tmp_path / "marks").touch()

@@ -24,8 +24,10 @@ def _shortened(text: str) -> str:
 
 def _show_sample(record: dict[str, Any]) -> None:
     show("\nThe first record:")
-    if "text" in record:
-        show(f"  | {_shortened(record['text'])}")
+    if text := record.get("text", record.get("prompt")):
+        show(f"  | {_shortened(text)}")
+    for number, option in enumerate(record.get("options", [])):
+        show(f"  option {number}{', the answer' * (number == record['answer'])}:\n  | {_shortened(option)}")
     for message in record.get("messages", [])[:SAMPLE_MESSAGES]:
         show(f"  {message['role']}:\n  | {_shortened(message['content'])}")
 

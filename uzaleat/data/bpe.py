@@ -9,7 +9,7 @@ import tokenizers
 
 from uzaleat.data.byte_level import byte_characters
 from uzaleat.data.cutting import cut_text
-from uzaleat.data.records import Record
+from uzaleat.data.records import Record, texts_of
 from uzaleat.data.template import CONTROL_TOKENS
 from uzaleat.data.tokenizer import Tokenizer
 from uzaleat.errors import UzaleatError
@@ -39,7 +39,7 @@ def sample_text(records: Iterable[Record], vocab: int) -> list[str]:
     kept: list[tuple[float, int, str]] = []  # a heap; the pieces that drew the highest numbers stay
     bar = 0.0
     for record in records:
-        for text in [record] if isinstance(record, str) else [f"{m.role}\n{m.content}" for m in record]:
+        for text in [f"{m.role}\n{m.content}" for m in record] if isinstance(record, tuple) else texts_of(record):
             for piece in cut_text(text, 256, 512):  # short, as the trainer is quadratic in a word's length
                 if (luck := draw()) < bar:
                     continue

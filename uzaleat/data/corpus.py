@@ -35,14 +35,19 @@ def prepare(
     threads: int | None = None,
     memory: int | None = None,
     progress: Progress | None = None,
+    masked: bool = False,
 ) -> Corpus:
     """Tokenizes the source. With no tokenizer, it first trains one of at most `vocab` tokens.
 
     `memory` is the bytes that the work may take, in a process of its own that has ended by the return.
+    With `masked`, which is for an encoder, the tokenizer gains a mask token if it has none.
     """
     vocab = DEFAULT_VOCAB if vocab is None else vocab
     if tokenizer is None:
         check_vocab(vocab)
+        vocab -= masked
+    elif masked:
+        tokenizer = tokenizer.with_mask()
     files, ignored = source.find()
     content = _content_hash(source, files)
     allowance = share_out(memory, files, tokenizer.vocab_size if tokenizer else vocab, threads)
@@ -51,7 +56,7 @@ def prepare(
     trained: Any = None if tokenizer else cache.read_entry(whole)
     if not tokenizer and (not trained or trained["word_bytes"] > most):
         trained = cache.read_entry(trimmed)
-    stored: Any = tokenizer.to_dict() if tokenizer else trained and trained["tokenizer"]
+    stored: Any = tokenizer.to_dict() if tokenizer else trained and _in_use(trained, masked)
     entry = cache.entry_path("tokens", content, stored)
     excess = 0
     try:
@@ -59,11 +64,11 @@ def prepare(
         if facts is None:
             excess = 0 if memory is None else max(0, least_bytes(files) - memory)
             with cache.draft_folder() as draft:
-                facts = _run(Job(source, stored, vocab, draft, allowance), progress)
+                facts = _run(Job(source, stored, vocab, draft, allowance, masked), progress)
                 if _content_hash(source, source.find()[0]) != content:
                     raise UzaleatError("The data changed while it was being read. Try again once it is written.")
                 if new := facts.pop("trained"):  # the tokens are filed under it, where a resumed run will look
-                    trained, stored = new, new["tokenizer"]
+                    trained, stored = new, _in_use(new, masked)
                     entry = cache.entry_path("tokens", content, stored)
                     cache.publish(draft / "tokenizer", trimmed if new["word_bytes"] > most else whole, new)
                 cache.publish(draft / "tokens", entry, facts)
@@ -92,6 +97,10 @@ def unpacked_size(source: Source, enough: int) -> int:
     except OSError as error:
         raise cache.unusable(error) from error
     return int(facts["bytes"])
+
+
+def _in_use(trained: dict[str, Any], masked: bool) -> Any:
+    return Tokenizer.from_dict(trained["tokenizer"]).with_mask().to_dict() if masked else trained["tokenizer"]
 
 
 def _run(job: Job, progress: Progress | None) -> dict[str, Any]:

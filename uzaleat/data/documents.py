@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from uzaleat.data.records import Message, Record
+from uzaleat.data.records import Choice, Message, Record
 from uzaleat.data.shuffling import Ints, noise
-from uzaleat.data.store import TokenStore, token_ids
+from uzaleat.data.store import CHOICE, DIALOGUE, TEXT, TokenStore, choice_parts, token_ids
 from uzaleat.data.stored_array import StoredArray
 from uzaleat.data.tokenizer import Tokenizer
 
@@ -27,34 +27,44 @@ class Documents:
     def __init__(self, store: TokenStore, index: StoredArray, cuts: frozenset[int] = frozenset()) -> None:
         self.store, self.index = store, index
         self._cuts = cuts  # the places where a text's head ends and its tail begins
-        self.tokens = self.scored = 0
+        self.tokens = self.scored = self.choices = self._dialogue_tokens = 0
         for _, entries in index.chunks():
             self.tokens += int(entries["length"].sum(dtype=np.int64))
             self.scored += int(entries["scored"].sum(dtype=np.int64))
+            self.choices += int(np.count_nonzero(entries["kind"] >= CHOICE))
+            self._dialogue_tokens += int(entries["length"].sum(dtype=np.int64, where=entries["kind"] == DIALOGUE))
 
     def __len__(self) -> int:
         return len(self.index)
 
     @property
     def dialogue_share(self) -> float:
-        return sum(length * count for length, count in self._dialogues.items()) / self.tokens
+        return self._dialogue_tokens / self.tokens
 
     def length_quantile(self, q: float) -> int:
-        """The least context that holds this share of the dialogues whole; 0 if there are none."""
-        left = math.ceil(q * self._dialogues.total())
-        for length, count in sorted(self._dialogues.items()):
+        """The least context that holds this share of the dialogues and choices whole; 0 if there are none."""
+        left = math.ceil(q * self._wholes.total())
+        for length, count in sorted(self._wholes.items()):
             if (left := left - count) <= 0:
                 return length
         return 0
 
     def cut_dialogues(self, context: int) -> int:
-        return sum(count for length, count in self._dialogues.items() if length > context)
+        """How many dialogues and choices do not fit."""
+        return sum(count for length, count in self._wholes.items() if length > context)
+
+    def text_lengths(self, entries: Entries) -> Ints:
+        """The tokens between each document's first and its closing one, which a cut text lacks. A choice has none."""
+        lengths = entries["length"].astype(np.int64)
+        is_closed = ~np.isin(entries["start"] + lengths, list(self._cuts))
+        return np.where(entries["kind"] < CHOICE, lengths - is_closed, 0)
 
     def sample_prompt(self) -> list[int]:
-        """The first document's opening: a dialogue up to its first answer, or a few tokens of a text."""
-        start, length, _, dialogue = self.index[0].item()
-        stored = self.store.read(start + np.arange(length + 1 if dialogue else min(length, SAMPLE_PROMPT_TOKENS)))
-        if dialogue:
+        """The first document's opening: a dialogue up to its first answer, or a few tokens of anything else."""
+        start, length, _, kind = self.index[0].item()
+        count = length + 1 if kind == DIALOGUE else min(length, SAMPLE_PROMPT_TOKENS)
+        stored = self.store.read(start + np.arange(count))
+        if kind == DIALOGUE:
             stored = stored[: 1 + np.argmax(stored[1:] >= 0)]
         ids: list[int] = token_ids(stored).tolist()
         return ids
@@ -65,15 +75,18 @@ class Documents:
         def text(start: int, end: int) -> str:
             return tokenizer.decode(token_ids(self.store.read(np.arange(start, end))).tolist())
 
-        for start, length, _, dialogue in (entry for _, chunk in self.index.chunks() for entry in chunk.tolist()):
+        for start, length, _, kind in (entry for _, chunk in self.index.chunks() for entry in chunk.tolist()):
             end = start + length + 1
-            if dialogue:
+            if kind == DIALOGUE:
                 yield tuple(Message(role, text(first, last)) for role, first, last in self.store.messages(start, end))
-                continue
-            whole = text(start, end)
-            whole = whole.lstrip("\ufffd") if start in self._cuts else whole  # a cut may fall inside a character
-            if whole := whole.rstrip("\ufffd") if end - 1 in self._cuts else whole:
-                yield whole
+            elif kind >= CHOICE:
+                prompt, *options = map(tokenizer.decode, choice_parts(self.store.read(np.arange(start, end))))
+                yield Choice(prompt, tuple(options), kind - CHOICE)
+            else:
+                whole = text(start, end)
+                whole = whole.lstrip("\ufffd") if start in self._cuts else whole  # a cut may fall inside a character
+                if whole := whole.rstrip("\ufffd") if end - 1 in self._cuts else whole:
+                    yield whole
 
     def split(self, share: float, most_tokens: int) -> tuple["Documents", "Documents | None"]:
         """Training and held-out documents. Every target is in just one of the two."""
@@ -81,7 +94,7 @@ class Documents:
         if budget < LEAST_HELD_TOKENS:
             return self, None
         cuts = self._cuts
-        numbers, long_texts = self._where(lambda entries: (entries["length"] > budget // 4) & ~entries["dialogue"])
+        numbers, long_texts = self._where(lambda some: (some["length"] > budget // 4) & (some["kind"] == TEXT))
         if 2 * long_texts["length"].sum(dtype=np.int64) > self.tokens:
             left, held = _hold_passages(numbers, long_texts, budget)
             cuts |= frozenset([*held["start"].tolist(), *(held["start"] + held["length"]).tolist()])
@@ -112,11 +125,12 @@ class Documents:
         return np.concatenate(numbers), np.concatenate(found)
 
     @functools.cached_property
-    def _dialogues(self) -> Counter[int]:
-        """How many there are of each length."""
+    def _wholes(self) -> Counter[int]:
+        """How many dialogues and choices there are of each length. A choice's closing token is an input too."""
         counts: Counter[int] = Counter()
         for _, entries in self.index.chunks():
-            lengths, times = np.unique(entries["length"][entries["dialogue"]], return_counts=True)
+            wholes = entries[entries["kind"] != TEXT]
+            lengths, times = np.unique(wholes["length"] + (wholes["kind"] >= CHOICE), return_counts=True)
             counts.update(dict(zip(lengths.tolist(), times.tolist(), strict=True)))
         return counts
 

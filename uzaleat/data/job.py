@@ -29,6 +29,7 @@ class Job:
     vocab: int
     draft: Path
     allowance: Allowance
+    masked: bool  # the tokenizer gains a mask token
     tokenizes: bool = True  # else it only trains
 
 

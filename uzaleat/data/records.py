@@ -1,4 +1,4 @@
-"""What every file is read into: texts and dialogues."""
+"""What every file is read into: texts, dialogues and choices."""
 
 import re
 from dataclasses import dataclass
@@ -15,7 +15,14 @@ class Message:
     content: str
 
 
-Record = str | tuple[Message, ...]
+@dataclass(frozen=True)
+class Choice:
+    prompt: str
+    options: tuple[str, ...]
+    answer: int  # the number of the right option, from 0
+
+
+Record = str | tuple[Message, ...] | Choice
 
 
 class BadRecordError(Exception):
@@ -25,7 +32,15 @@ class BadRecordError(Exception):
 def record_json(record: Record) -> dict[str, Any]:
     if isinstance(record, str):
         return {"text": record}
+    if isinstance(record, Choice):
+        return {"prompt": record.prompt, "options": list(record.options), "answer": record.answer}
     return {"messages": [{"role": message.role, "content": message.content} for message in record]}
+
+
+def texts_of(record: Record) -> list[str]:
+    if isinstance(record, Choice):
+        return [record.prompt, *record.options]
+    return [record] if isinstance(record, str) else [message.content for message in record]
 
 
 def well_formed(text: str) -> str:

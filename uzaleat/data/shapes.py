@@ -5,7 +5,8 @@ from typing import Any
 
 from uzaleat.data.columns import as_text, filled, lookup
 from uzaleat.data.dialogues import PREAMBLE_KEYS, is_turns, preamble, read_turns
-from uzaleat.data.records import BadRecordError, Message, Record
+from uzaleat.data.option_lists import is_options, read_answer, read_options
+from uzaleat.data.records import BadRecordError, Choice, Message, Record
 from uzaleat.data.source import Source
 
 # In each list, the first that a row has is taken.
@@ -19,6 +20,7 @@ ANSWER_KEYS = (
     *("label", "reply", "tgt", "assistant", "bot", "model"),
 )
 TEXT_KEYS = ("text", "content")
+OPTIONS_KEYS, CHOSEN_KEYS = ("options", "choices"), ("answer", "label")
 DETAIL_KEYS = ("input", "context")  # Alpaca's and Dolly's: they follow the prompt
 
 
@@ -71,8 +73,7 @@ class Pair:
         if is_turns(prompt):
             turns = read_turns(prompt, self.prompt)
         else:
-            details = [as_text(fields[key], key) for key in self.details if key in fields]
-            turns = [Message("user", "\n\n".join([as_text(prompt, self.prompt), *details]))]
+            turns = [Message("user", _detailed(as_text(prompt, self.prompt), fields, self.details))]
         if is_turns(answer):
             replies = read_turns(answer, self.answer)
             turns = replies if replies[: len(turns)] == turns else turns + replies  # some repeat the prompt
@@ -81,7 +82,27 @@ class Pair:
         return _dialogue(fields, turns)
 
 
-Shape = Text | Dialogue | Pair
+@dataclass(frozen=True)
+class MultipleChoice:
+    prompt: str
+    options: str
+    answer: str
+    details: tuple[str, ...]
+
+    def __str__(self) -> str:
+        return f"choice ({self.prompt}, {self.options}, {self.answer})"
+
+    @property
+    def keys(self) -> tuple[str, ...]:
+        return (self.prompt, self.options, self.answer, *self.details)
+
+    def read(self, row: dict[str, Any]) -> Record:
+        prompt = _detailed(as_text(lookup(row, self.prompt), self.prompt), filled(row), self.details)
+        options = read_options(lookup(row, self.options), self.options)
+        return Choice(prompt, options, read_answer(lookup(row, self.answer), options, self.answer))
+
+
+Shape = Text | Dialogue | Pair | MultipleChoice
 
 
 def as_row(value: Any) -> dict[str, Any]:
@@ -118,9 +139,16 @@ def recognise(row: dict[str, Any], source: Source) -> Shape | None:
     answer = pick(source.output_key, ANSWER_KEYS, source.input_key)
     if prompt and answer:
         details = () if source.input_key else tuple(key for key in DETAIL_KEYS if key not in (prompt, answer))
+        options = next((key for key in OPTIONS_KEYS if is_options(fields.get(key))), None)
+        if options and not wants_pair and (chosen := pick(None, CHOSEN_KEYS)):
+            return MultipleChoice(prompt, options, chosen, details)
         return Pair(prompt, answer, details)
     key = pick(None, TEXT_KEYS)
     return Text(key) if key and not wants_pair and "role" not in fields else None  # a lone message is no text
+
+
+def _detailed(prompt: str, fields: dict[str, Any], details: tuple[str, ...]) -> str:
+    return "\n\n".join([prompt, *(as_text(fields[key], key) for key in details if key in fields)])
 
 
 def _dialogue(fields: dict[str, Any], turns: list[Message]) -> Record:

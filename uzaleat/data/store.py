@@ -17,7 +17,9 @@ from uzaleat.data.stored_array import StoredArray
 from uzaleat.data.tokenizer import Tokenizer
 
 # A document takes length + 1 stored tokens: the first is only an input, and the last only a target.
-DOCUMENT = np.dtype([("start", "<i8"), ("length", "<i4"), ("scored", "<i4"), ("dialogue", "?")])
+DOCUMENT = np.dtype([("start", "<i8"), ("length", "<i4"), ("scored", "<i4"), ("kind", "i1")])
+# A choice's kind is CHOICE plus the number of its right option, and only its markers are scored.
+TEXT, DIALOGUE, CHOICE = range(3)
 # A message's text runs from a mark with its role's number to the next mark, or to the end of the document.
 MARK = np.dtype([("place", "<i8"), ("role", "i1")])
 NO_ROLE = -1
@@ -41,6 +43,11 @@ class TokenStore:
 
 def token_ids(stored: NDArray[np.int32]) -> NDArray[np.int32]:
     return np.maximum(stored, ~stored)
+
+
+def choice_parts(stored: NDArray[np.int32]) -> list[NDArray[np.int32]]:
+    """The ids of a stored choice's prompt, and then of each option."""
+    return [~part[1:] for part in np.split(stored[:-1], np.flatnonzero(stored >= 0))]
 
 
 def read_index(folder: Path) -> StoredArray:

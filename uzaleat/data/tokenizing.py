@@ -9,10 +9,11 @@ from typing import NamedTuple
 import numpy as np
 
 from uzaleat.data.forking import forked_map
-from uzaleat.data.records import ROLES, Record
+from uzaleat.data.layout import lay_out, short_spans
+from uzaleat.data.records import ROLES, Record, texts_of
 from uzaleat.data.span_encoder import ID_BYTES, SpanEncoder
 from uzaleat.data.store import DOCUMENT, MARK, NO_ROLE, token_type
-from uzaleat.data.tokenizer import PIECE_CHARS, Span, Tokenizer
+from uzaleat.data.tokenizer import Span, Tokenizer
 from uzaleat.errors import UzaleatError
 
 SPAN_BYTES = 8  # however short, a span takes memory
@@ -22,11 +23,11 @@ class Piece(NamedTuple):
     """One span of a record that is too long for a batch."""
 
     span: Span
-    ends_dialogue: bool | None  # False if it ends a text, and None if the record goes on
+    ends: int | None  # the kind of the document that it ends; None if that goes on
 
 
-# Of a span: its tokens, whether they are scored, its role, whether it was given as ids, and Piece's `ends_dialogue`.
-Outline = tuple[int, bool, str | None, bool, bool | None]
+# Of a span: its tokens, whether they are scored, its role, whether it was given as ids, and Piece's `ends`.
+Outline = tuple[int, bool, str | None, bool, int | None]
 
 
 def write_store(
@@ -54,16 +55,16 @@ def write_store(
     ):
         for tokens, outlines in forked_map(encode, batches, processes) if processes > 1 else map(encode, batches):
             documents, marks = [], []
-            for count, is_scored, role, is_ids, ends_dialogue in outlines:
+            for count, is_scored, role, is_ids, ends in outlines:
                 if role or (in_message and is_ids):
                     marks.append((start + size, ROLES.index(role) if role else NO_ROLE))
                     in_message = bool(role)
                 if is_scored and count:
                     scored += count - (size == 0)
                 size += count
-                if ends_dialogue is not None:
+                if ends is not None:
                     if scored:
-                        documents.append((start, size - 1, scored, ends_dialogue))
+                        documents.append((start, size - 1, scored, ends))
                     start, size, scored = start + size, 0, 0
             mark_file.write(np.array(marks, MARK).tobytes())
             token_file.write(tokens)
@@ -91,7 +92,7 @@ def _encode(tokenizer: Tokenizer, encoder: SpanEncoder, batch: list[Record | Pie
 def _batches(records: Iterable[Record], tokenizer: Tokenizer, most_bytes: int) -> Iterator[list[Record | Piece]]:
     def sized() -> Iterator[tuple[Record | Piece, int]]:
         for record in records:
-            size = _bytes(record) if isinstance(record, str) else sum(_bytes(message.content) for message in record)
+            size = sum(map(_bytes, texts_of(record)))
             if size <= most_bytes:
                 yield record, size
             else:
@@ -114,26 +115,11 @@ def _bytes(content: str | list[int]) -> int:
     return len(content) * (3 if isinstance(content, str) and not content.isascii() else 1) + SPAN_BYTES
 
 
-def _pieces(record: Record, tokenizer: Tokenizer) -> Iterator[tuple[Span, bool | None]]:
-    spans = _spans(record, tokenizer)
+def _pieces(record: Record, tokenizer: Tokenizer) -> Iterator[tuple[Span, int | None]]:
+    kind, whole = lay_out(record, tokenizer)
+    spans = short_spans(whole, tokenizer)
     held = next(spans)
     for span in spans:
         yield held, None
         held = span
-    yield held, not isinstance(record, str)
-
-
-def _spans(record: Record, tokenizer: Tokenizer) -> Iterator[Span]:
-    if isinstance(record, str):
-        edge = [] if tokenizer.bare else [tokenizer.start_id]
-        spans = [Span(edge, False), Span(record, True), Span(edge, True)]
-    else:
-        spans = tokenizer.chat_spans(record, reply_prompt=False)
-        while not spans[-1].scored:  # nothing is learned from what follows the last answer
-            spans.pop()
-    for span in spans:
-        if isinstance(span.content, str) and len(span.content) > PIECE_CHARS:
-            for number, piece in enumerate(tokenizer.cut(span.content)):
-                yield Span(piece, span.scored, None if number else span.role)
-        else:
-            yield span
+    yield held, kind

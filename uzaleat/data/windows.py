@@ -1,15 +1,19 @@
 """Cuts documents into windows of at most one context. Windows are numbered, and computed only when asked for."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
 from uzaleat.data.documents import Documents, Entries
 from uzaleat.data.shuffling import Ints, noise
+from uzaleat.data.store import DIALOGUE
 
 CHECKED_TOGETHER = 128
 FOUND_TOGETHER = 2048
-BLOCK = 32  # documents, of which only the first has its first window's number in memory
+BLOCK = 32  # documents, of which only the first has its first part's number in memory
+
+Key = tuple[int, int]  # the seed and the epoch
 
 
 class Segments(NamedTuple):
@@ -26,53 +30,69 @@ class Segments(NamedTuple):
         return (self.starts - bounds[:-1]).repeat(self.lengths) + np.arange(bounds[-1]), bounds
 
 
-class Windows:
-    def __init__(self, documents: Documents, context: int, masked: bool = True) -> None:
-        """Unless `masked`, a prompt's tokens are targets too."""
-        self._documents, self._context, self._masked = documents, context, masked
+class Numbering:
+    """Numbers the parts of all documents, given how many each has, which may be none."""
+
+    def __init__(self, documents: Documents, counts: Callable[[Entries], Ints]) -> None:
+        self._index, self._counts = documents.index, counts
         blocks = [
-            np.add.reduceat(self._counts(entries), np.arange(0, len(entries), BLOCK))
-            for _, entries in documents.index.chunks()
+            np.add.reduceat(counts(entries), np.arange(0, len(entries), BLOCK)) for _, entries in self._index.chunks()
         ]
         self._firsts = np.concatenate([[0], *blocks]).cumsum()
         self.count = int(self._firsts[-1])
 
-    def _counts(self, entries: Entries) -> Ints:
-        """A long document has a spare number, for the window that a shifted grid adds."""
-        lengths: Ints = entries["length"].astype(np.int64)
-        return -(-lengths // self._context) + (lengths > self._context)
+    def find(self, numbers: Ints) -> tuple[Ints, Entries, Ints]:
+        """For each part: its document's number and entry, and its own number within that document."""
+        found = (self._find(numbers[at : at + FOUND_TOGETHER]) for at in range(0, len(numbers), FOUND_TOGETHER))
+        which, entries, within = map(np.concatenate, zip(*found, strict=True))
+        return which, entries, within
 
     def _find(self, numbers: Ints) -> tuple[Ints, Entries, Ints]:
-        """For each window: its document's number and entry, and its own number within that document."""
-        index, rows = self._documents.index, np.arange(len(numbers))
+        index, rows = self._index, np.arange(len(numbers))
         blocks = np.searchsorted(self._firsts, numbers, side="right") - 1
         entries = index.take(np.minimum(blocks[:, None] * BLOCK + np.arange(min(BLOCK, len(index))), len(index) - 1))
         counts = self._counts(entries)
-        beyond = (numbers - self._firsts[blocks])[:, None] - counts.cumsum(axis=1)  # each document's last window
+        beyond = (numbers - self._firsts[blocks])[:, None] - counts.cumsum(axis=1)  # each document's last part
         at = np.count_nonzero(beyond >= 0, axis=1)
         return blocks * BLOCK + at, entries[rows, at], (beyond + counts)[rows, at]
 
-    def cut(self, numbers: Ints, key: tuple[int, int] | None) -> Segments:
+
+class Windows:
+    def __init__(
+        self,
+        documents: Documents,
+        context: int,
+        answers_only: bool,
+        lengths: Callable[[Entries], Ints] = lambda entries: entries["length"].astype(np.int64),
+    ) -> None:
+        """Unless `answers_only`, a prompt's tokens are targets too. `lengths` is how much of each document is used."""
+        self._store, self._context, self._answers_only, self._lengths = documents.store, context, answers_only, lengths
+        self._numbering = Numbering(documents, self._counts)
+        self.count = self._numbering.count
+
+    def _counts(self, entries: Entries) -> Ints:
+        """A long document has a spare number, for the window that a shifted grid adds."""
+        lengths = self._lengths(entries)
+        return -(-lengths // self._context) + (lengths > self._context)
+
+    def cut(self, numbers: Ints, key: Key | None) -> Segments:
         """The windows with these numbers that hold a target. The key shifts the cuts; None starts each at the start."""
         context = self._context
-        found = (
-            self._find(numbers[first : first + FOUND_TOGETHER]) for first in range(0, len(numbers), FOUND_TOGETHER)
-        )
-        which, documents, within = map(np.concatenate, zip(*found, strict=True))
-        lengths = documents["length"].astype(np.int64)
+        which, documents, within = self._numbering.find(numbers)
+        lengths, is_dialogue = self._lengths(documents), documents["kind"] == DIALOGUE
         is_cut = lengths > context
         starts = within * context
         if key:
             # A dialogue that is mostly prompt is cut from its end, so that its answer sees all the prompt that fits.
             from_end = (-lengths % context) * (2 * documents["scored"] < lengths)
-            starts -= is_cut * np.where(documents["dialogue"], from_end, noise(which, "shift", *key) % context)
+            starts -= is_cut * np.where(is_dialogue, from_end, noise(which, "shift", *key) % context)
         starts, ends = np.maximum(starts, 0), np.minimum(starts + context, lengths)
         windows = Segments(documents["start"] + starts, ends - starts)
 
         useful = ends > starts
-        doubtful = np.flatnonzero(useful & is_cut & documents["dialogue"] & self._masked)
+        doubtful = np.flatnonzero(useful & is_cut & is_dialogue & self._answers_only)
         for first in range(0, len(doubtful), CHECKED_TOGETHER):
             some = doubtful[first : first + CHECKED_TOGETHER]
             places, bounds = windows.take(some).places()
-            useful[some] = np.maximum.reduceat(self._documents.store.read(places + 1), bounds[:-1]) >= 0
+            useful[some] = np.maximum.reduceat(self._store.read(places + 1), bounds[:-1]) >= 0
         return windows.take(useful)

@@ -17,7 +17,7 @@ from uzaleat.data.bpe import sample_text, train_tokenizer, trim_sample
 from uzaleat.data.cache import unusable
 from uzaleat.data.job import Job, Measuring
 from uzaleat.data.reading import Reading
-from uzaleat.data.records import Record
+from uzaleat.data.records import Record, texts_of
 from uzaleat.data.report import Report
 from uzaleat.data.tokenizer import Tokenizer
 from uzaleat.data.tokenizing import write_store
@@ -47,6 +47,7 @@ def _work(job: Job) -> dict[str, Any]:
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # glibc keeps what the trainer's threads freed
         trim(0)
     tokenizer = Tokenizer.from_dict(job.tokenizer or trained["tokenizer"])
+    tokenizer = tokenizer.with_mask() if job.masked else tokenizer
     tokenizer.forget_words()
     report, allowance = Report(), job.allowance
     records = _followed(Reading(job.source, report), "tokenizing")
@@ -68,8 +69,7 @@ def _train(job: Job) -> dict[str, Any]:
 def _measure(job: Measuring) -> dict[str, Any]:
     size = 0
     for record in Reading(job.source, Report()):
-        texts = [record] if isinstance(record, str) else [message.content for message in record]
-        if (size := size + sum(len(text.encode()) for text in texts)) >= job.enough:
+        if (size := size + sum(len(text.encode()) for text in texts_of(record))) >= job.enough:
             break
     return {"bytes": size}
 

@@ -1,0 +1,50 @@
+"""Lists of options, and the answers that pick one of them."""
+
+import re
+from typing import Any
+
+from uzaleat.batch import MOST_OPTIONS
+from uzaleat.data.columns import as_text, is_blank
+from uzaleat.data.json_rows import parse
+from uzaleat.data.records import BadRecordError
+
+_QUOTED_LIST = re.compile(r"""\s*\[\s*['"]""")
+_INDEX = re.compile(r"([0-9]{1,9})(\.0*)?")
+
+
+def is_options(value: Any) -> bool:
+    """A list of strings that is not quite JSON counts, so that its file is not quietly read without the options."""
+    items = _parsed(value)
+    if isinstance(items, BadRecordError):
+        return bool(_QUOTED_LIST.match(value))
+    return isinstance(items, list) and not all(isinstance(item, dict | list) for item in items)
+
+
+def read_options(value: Any, name: str) -> tuple[str, ...]:
+    items = _parsed(value)
+    if isinstance(items, BadRecordError):
+        raise BadRecordError(f"{name} is {items}")
+    if is_blank(items) or not isinstance(items, list):
+        raise BadRecordError(f"{name} is {'missing or empty' if is_blank(items) else 'not a list'}")
+    if not 2 <= len(items) <= MOST_OPTIONS:
+        raise BadRecordError(f"a choice takes 2 to {MOST_OPTIONS} options, and {name} has {len(items):,}")
+    return tuple(as_text(item, f"{name}.{number}") for number, item in enumerate(items))
+
+
+def read_answer(value: Any, options: tuple[str, ...], name: str) -> int:
+    """A number is an index. Text is an index or an option, if that leaves just one meaning."""
+    text = as_text(value, name).strip()
+    index = _INDEX.fullmatch(text)
+    meant = {int(index[1])} & {*range(len(options))} if index else set()
+    if isinstance(value, str | bytes | bool):
+        meant |= {number for number, option in enumerate(options) if option.strip() == text}
+    if len(meant) > 1:
+        raise BadRecordError(f"{name} {text[:40]!r} could mean option {' or '.join(map(str, sorted(meant)))}")
+    if not meant:
+        raise BadRecordError(f"{name} {text[:40]!r} is no index from 0 to {len(options) - 1}, nor an option as text")
+    return meant.pop()
+
+
+def _parsed(value: Any) -> Any:
+    """In a CSV cell, the list is JSON text."""
+    return parse(value) if isinstance(value, str) and value.lstrip().startswith("[") else value
