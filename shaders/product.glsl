@@ -1,10 +1,13 @@
-// What the two matmul kernels share: their buffers, and reading and writing four elements at the edges of a matrix.
+// What the matmul kernels share: their buffers, and reading and writing four elements at the edges of a matrix.
 //
 // a [rows, depth] and b [depth, columns], with any strides; c [rows, columns], with dense rows.
 // A "line" is a row of a or a column of b. A long depth is done in parts, whose results lie `part_stride` apart.
 READS_QUADS(0, a)
 READS_QUADS(1, b)
-WRITES_QUADS(2, c)
+#ifndef C_SLOT
+#define C_SLOT 2
+#endif
+WRITES_QUADS(C_SLOT, c)
 
 layout(constant_id = 1) const bool A_ALONG_DEPTH = true; // which way its neighbours in memory lie
 layout(constant_id = 2) const bool B_ALONG_DEPTH = false;

@@ -44,8 +44,8 @@ int step_at(int i) {
 // In the order of OPCODES in kernels/recipes.py. The first four name an operand or a number, and take no step's value.
 const int LOAD = 0, LOAD_QUAD = 1, LOAD_WHOLE = 2, NUMBER = 3, COPY = 4, ADD = 5, SUBTRACT = 6, MULTIPLY = 7, DIVIDE = 8,
     MAXIMUM = 9, MINIMUM = 10, LESS = 11, LESS_EQUAL = 12, EQUAL = 13, WHERE = 14, SQUARE = 15, SQRT = 16, EXP = 17,
-    LOG = 18, SIN = 19, COS = 20, TANH = 21, SIGMOID = 22, GELU = 23, GELU_SLOPE = 24, ABS = 25, FLOOR = 26, TRUNC = 27,
-    STOP_GRADIENT = 28;
+    LOG = 18, SIN = 19, COS = 20, TANH = 21, SIGMOID = 22, GELU = 23, GELU_SLOPE = 24, NORMAL_CDF = 25, ABS = 26,
+    FLOOR = 27, TRUNC = 28, STOP_GRADIENT = 29;
 
 vec4 formula(int opcode, vec4 a, vec4 b, vec4 c) {
     vec4 y = a;
@@ -69,6 +69,7 @@ vec4 formula(int opcode, vec4 a, vec4 b, vec4 c) {
     case SIGMOID: y = sigmoid(a); break;
     case GELU: y = gelu(a); break;
     case GELU_SLOPE: y = gelu_slope(a); break;
+    case NORMAL_CDF: y = normal_cdf(a); break;
     case ABS: y = abs(a); break;
     case FLOOR: y = floor(a); break;
     case TRUNC: y = trunc(a); break;

@@ -29,7 +29,7 @@ def assert_formula(backend, formula, operands, atol):
 
 
 # Errors are relative, down to the smallest normal numbers, except where a formula crosses or nears zero.
-ABSOLUTE_ERROR = {"sin": 2e-7, "cos": 2e-7, "gelu": 2e-7, "gelu_slope": 2e-6}
+ABSOLUTE_ERROR = {"sin": 2e-7, "cos": 2e-7, "gelu": 2e-7, "gelu_slope": 2e-6, "normal_cdf": 1e-8}
 
 
 @pytest.mark.parametrize("formula", [formula for formula in FORMULAS if formula != "trunc"])
@@ -38,7 +38,9 @@ def test_special_values(backend, formula):
     assert_formula(backend, formula, operands, ABSOLUTE_ERROR.get(formula, 2e-38))
 
 
-@pytest.mark.parametrize("formula", ["exp", "log", "sin", "cos", "tanh", "sigmoid", "gelu", "gelu_slope", "floor"])
+@pytest.mark.parametrize(
+    "formula", ["exp", "log", "sin", "cos", "tanh", "sigmoid", "gelu", "gelu_slope", "normal_cdf", "floor"]
+)
 def test_accuracy_over_the_whole_range(backend, formula):
     sizes = np.geomspace(1e-6, 1e5, 20011)
     assert_formula(backend, formula, [[*-sizes, *sizes]], ABSOLUTE_ERROR.get(formula, 2e-38))

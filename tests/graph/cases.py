@@ -14,9 +14,11 @@ from uzaleat.engine.trace import PICKED
 from uzaleat.graph import FUNCTIONS, Tensor
 from uzaleat.graph import TOKENS as T
 from uzaleat.graph.ops.elementwise import elementwise
-from uzaleat.graph.ops.leaves import Input, Variable
+from uzaleat.graph.ops.leaves import Constant, Input, Variable
+from uzaleat.graph.ops.packed import Packing, packed_embedding, packed_matmul
 from uzaleat.graph.ops.packed_adamw import PackedAdamW
 from uzaleat.graph.ops.updates import AdamW, add_to, assign
+from uzaleat.graph.packing import BLOCK, padded
 from uzaleat.graph.tensor import Node
 
 
@@ -118,6 +120,8 @@ WIDTHS = [1, 2, *around(tuned("LANES")), 37]
 
 for name in ["square", "exp", "sin", "cos", "tanh", "sigmoid", "gelu", "abs", "floor", "relu", "silu", "softplus"]:
     case(name, getattr(f, name), real(T, 37, scale=3))
+for name in ["normal_cdf", "gelu_exact"]:
+    case(name, getattr(f, name), real(T, 37, scale=3))
 for name in ["sqrt", "rsqrt", "log"]:
     case(name, getattr(f, name), positive(T, 37))
 for name in ["add", "subtract", "multiply", "divide", "maximum", "minimum", "less", "less_equal"]:
@@ -215,6 +219,89 @@ case("matmul of heads", lambda x, w: [x @ w, x[:, 1:] @ w], real(T, 3, 19), real
 case("matmul of columns", lambda x, w: x[:, 1:2] @ f.transpose(w[:, 2:3]), real(T, 3), real(19, 5))
 case("matmul of no rows", f.matmul, real(PICKED, 19), real(19, 7), picked=0)
 
+# Packed matrices. Their parts are constants, since no gradient reaches them.
+
+
+def packed(form, rows, columns):
+    """A packing and its parts. Each block has a size of its own, so that a wrong scale shows."""
+    rng, packing = np.random.default_rng(rows), Packing(form, rows, columns)
+    sizes = rng.uniform(0.3, 3, (rows, -(-columns // BLOCK))).repeat(BLOCK, 1)[:, :columns]
+    return packing, [Constant(part)() for part in packing.pack(sizes * rng.standard_normal(sizes.shape)).values()]
+
+
+def untied(*shape):
+    """Activations of which none lies halfway between two codes, where the last bit of a division would decide."""
+
+    def draw(rng, size):
+        x = padded(rng.standard_normal(size), BLOCK)
+        blocks = x.reshape(-1, BLOCK)
+        while True:
+            reach = abs(np.hstack([blocks, blocks[:, ::2] + blocks[:, 1::2]])).max(1, keepdims=True)
+            tied = abs(127 * blocks / reach % 1 - 0.5) < 1e-3
+            if not tied.any():
+                return x[..., : size[-1]]
+            blocks[tied] *= 0.99
+
+    return Operand(shape, draw)
+
+
+PACKED_PRODUCTS = {"bf16": ("bf16", False), "int8": ("int8", False), "rounded": ("int8", True)}
+
+
+def packed_cases(name, shape, rows, prepare=lambda x: x, **options):
+    for kind, (form, rounds) in PACKED_PRODUCTS.items():
+
+        def product(x, form=form, rounds=rounds):
+            x = prepare(x)
+            return packed_matmul(x, *packed(form, rows, x.shape[-1]), rounds)
+
+        case(f"{kind} matmul {name}", product, untied(*shape), backward=not rounds, **options)
+
+
+_PACKED_SIZES = [
+    *(
+        (1, 1, 1),
+        (1, 577, 301),
+        (2, 63, 15),
+        (3, 64, 16),
+        (4, 65, 17),
+        (5, 130, 33),
+        (7, 2, 63),
+        (8, 3, 64),
+        (9, 131, 65),
+    ),
+    *((tokens, 70, 149) for tokens in around(tuned("STREAMED_TOKENS"))),
+    (23, 2 * max(tuned("DEPTH_BLOCK")) + 5, 41),
+    (17, 23, 2 * max(tuned("DEPTH_BLOCK")) + 5),
+    (2 * max(tuned("ROUNDED_SHARE")) + 7, 132, 260),
+    (max(tuned("ROUNDED_BYTES")) // 4096 + 3, 4093, 70),
+]
+for m, k, n in _PACKED_SIZES:
+    packed_cases(f"{m}x{k}x{n}", (T, k), n, segments=(m,))
+packed_cases("of a vector", (67,), 19)
+packed_cases("of some heads", (T, 5, 67), 19, lambda x: x[:, 1:4])
+packed_cases("of no rows", (PICKED, 67), 19, picked=0)
+
+
+def packed_recurrence(x, form):
+    def step(h, xt):
+        h = f.tanh(xt + packed_matmul(h, *packed(form, 19, 19), False) * 0.1)
+        return [h, h]
+
+    return f.scan(step, f.zeros([19]), x)
+
+
+for form in ["bf16", "int8"]:
+    for rows, columns, shape in [(1, 1, ()), (37, 67, (T,)), (16, 128, (T, 3)), (301, 131, (PICKED,))]:
+        case(
+            f"{form} embedding {rows}x{columns}",
+            lambda ids, matrix=(form, rows, columns): packed_embedding(*packed(*matrix), ids),
+            ids(*shape, below=rows),
+            picked=101,
+            backward=False,
+        )
+    case(f"scan with a matmul in {form}", lambda x, form=form: packed_recurrence(x, form), real(7, 19))
+
 # Experts
 
 for width, k in [(1, 1), (6, 2), (19, 19), (1031, 5)]:
@@ -283,6 +370,7 @@ case("positions of a fixed length", f.positions, real(7, 3), backward=False)
 for half in WIDTHS:
     case(f"rope of width {2 * half}", f.rope, real(T, 3, 2 * half), firsts=(0, 9, 2))
 case("rope of some heads", lambda x: [f.rope(part, 100.0) for part in f.split(x, 2, axis=1)], real(T, 4, 10))
+case("rope by frequencies", lambda x: f.rope(x, frequencies=f.tensor([1, 0.3, 0])), real(T, 2, 6), firsts=(0, 9, 2))
 case("rope of many", f.rope, real(T, 5, 34), segments=(17,) * 11)
 case("rope of a fixed length", f.rope, real(7, 3, 6))
 
@@ -300,6 +388,7 @@ for window in [1, 2, 7, *around(tuned("QUERY_BLOCK"), tuned("KEY_BLOCK")), 1000]
     attention_case(f"in a window of {window}", (149, 5), heads=1, key_heads=1, window=window)
 for window in [0, 1, 7, 33, 97]:
     attention_case(f"both ways in a window of {window}", (149, 5), heads=1, key_heads=1, causal=False, window=window)
+attention_case("both ways, long and short", (1, 401, 1, 1, 65), heads=1, key_heads=1, causal=False, window=65)
 attention_case("in groups", (37, 1, 9), heads=6, key_heads=2)
 attention_case("with one key head", (37, 1, 9), heads=3, key_heads=1)
 attention_case("with sharp scores", (101,), scale=4.0)

@@ -43,6 +43,7 @@ def test_functions_of_the_same_name(name):
 
 DEFINITIONS = {
     "gelu": (f.gelu, lambda x: functional.gelu(x, approximate="tanh"), real(T, 7, scale=3)),
+    "gelu_exact": (f.gelu_exact, functional.gelu, real(T, 7, scale=3)),
     "whole power": (lambda x: x**-5, lambda x: x**-5, real(T, 7)),
     "power": (f.pow, torch.pow, positive(T, 7), real(7)),
     "softmax": (f.softmax, lambda x: x.softmax(-1), real(T, 7)),
@@ -90,6 +91,8 @@ def test_rope_is_a_complex_rotation():
         return torch.cat([turned.real, turned.imag], -1)
 
     assert_defined_by(rotated, Case(lambda x: f.rope(x, 500.0), [real(T, 3, 10)], SEGMENTS))
+    frequencies = 500.0 ** (f.arange(5) / -5)
+    assert_defined_by(rotated, Case(lambda x: f.rope(x, frequencies=frequencies), [real(T, 3, 10)], SEGMENTS))
 
 
 @pytest.mark.parametrize("causal", [True, False])

@@ -29,6 +29,7 @@ OPTIONS = {
 }
 
 PARITY = "tests/backends/test_parity.py"
+PACKED = "tests/backends/test_packed.py"
 BAD_IDS = "tests/backends/test_bad_ids.py"
 STRANGERS = "tests/bounds/test_strangers.py"
 GRAPHS = "tests/graph/test_random_graphs.py::test_other_kinds_of_graph"
@@ -110,12 +111,12 @@ def assert_reports(report, status, output):
 
 
 def test_no_stray_access_or_undefined_behaviour(memory):
-    assert_passes(*memory.test(PARITY, BAD_IDS, STRANGERS, GRAPHS, MODELS, PACKS))
+    assert_passes(*memory.test(PARITY, PACKED, BAD_IDS, STRANGERS, GRAPHS, MODELS, PACKS))
 
 
 @pytest.mark.skipif(FASTEST == USUAL, reason="this CPU has no AVX-512")
 def test_nor_in_the_tiles_of_avx512(tmp_path):
-    assert_passes(*Build(tmp_path, MEMORY, FASTEST).test(PARITY))
+    assert_passes(*Build(tmp_path, MEMORY, FASTEST).test(PARITY, PACKED))
 
 
 def test_no_data_race(threads):

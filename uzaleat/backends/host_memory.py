@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from uzaleat.errors import UzaleatError
-from uzaleat.graph.plan import ITEM_BYTES, Buffer, Plan, View
+from uzaleat.graph.plan import ITEM_BYTES, Buffer, Plan, View, held_dtype
 from uzaleat.graph.shapes import Axis, DType
 from uzaleat.graph.tensor import Array
 
@@ -44,10 +44,14 @@ def zeroed_bytes(size: int) -> Array:
 
 
 class HostBuffer:
-    def __init__(self, shape: tuple[int, ...], dtype: DType) -> None:
-        self.shape, self.dtype = shape, dtype
-        self.bytes = zeroed_bytes(math.prod(shape) * ITEM_BYTES)
-        self._values = self.bytes.view(dtype).reshape(shape)
+    def __init__(self, values: Array) -> None:
+        self.shape, self.dtype = values.shape, held_dtype(values)
+        self.bytes = values.reshape(-1).view(np.uint8)
+        self._values = values
+
+    @classmethod
+    def of_zeros(cls, shape: tuple[int, ...], dtype: DType) -> "HostBuffer":
+        return cls(zeroed_bytes(math.prod(shape) * ITEM_BYTES).view(dtype).reshape(shape))
 
     def read(self) -> Array:
         return self._values

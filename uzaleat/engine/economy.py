@@ -9,7 +9,7 @@ from typing import NamedTuple
 from uzaleat.engine.device import Device
 from uzaleat.engine.engine import Economy, Engine
 from uzaleat.graph import Axis
-from uzaleat.graph.plan import Backend, Buffer, Plan
+from uzaleat.graph.plan import Backend, Buffer, Plan, held_dtype
 from uzaleat.graph.shapes import DType
 from uzaleat.graph.tensor import Array
 
@@ -53,6 +53,9 @@ class _Tally:
 
     def allocate(self, shape: tuple[int, ...], dtype: DType) -> _Nothing:
         return _Nothing(shape, dtype)
+
+    def hold(self, values: Array) -> _Nothing:
+        return _Nothing(values.shape, held_dtype(values))
 
     def load(self, plan: Plan, variables: Mapping[str, Buffer], scratch: Sequence[Buffer] = ()) -> _Nothing:
         self.plan_bytes += sum(plan.arenas[: plan.own_arenas]) + self.extra_bytes(plan)

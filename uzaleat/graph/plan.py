@@ -46,6 +46,13 @@ def dense_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
+def held_dtype(values: Array) -> DType:
+    """Of an array that kernels can take as it lies."""
+    if values.dtype not in ("float32", "int32") or not (values.flags.c_contiguous and values.flags.aligned):
+        raise ValueError(f"a buffer holds dense, aligned float32 or int32, not {values.dtype} strided {values.strides}")
+    return "int32" if values.dtype == "int32" else "float32"
+
+
 @dataclass(frozen=True)
 class View:
     """A tensor within a block. With an `axis`, `shape[0]` is a capacity, for that axis's rows from `start` on."""
@@ -125,7 +132,7 @@ class Plan:
 
 
 class Buffer(Protocol):
-    """A variable's memory on a device. It starts as zeros."""
+    """A variable's memory on a device. One that is allocated starts as zeros."""
 
     shape: tuple[int, ...]
     dtype: DType
@@ -168,6 +175,9 @@ class Backend(Protocol):
         """The ops that it has run on the CPU so far, for want of a GPU kernel."""
 
     def allocate(self, shape: tuple[int, ...], dtype: DType) -> Buffer: ...
+
+    def hold(self, values: Array) -> Buffer:
+        """A buffer with these values, which are dense, and float32 or int32. On the host it is that very memory."""
 
     def load(self, plan: Plan, variables: Mapping[str, Buffer], scratch: Sequence[Buffer] = ()) -> Program:
         """With `scratch`, those buffers serve as the plan's scratch arenas."""

@@ -5,11 +5,12 @@ from dataclasses import replace
 import pytest
 
 from tests.backends.vulkan.devices import open_vulkan
-from tests.graph.cases import CASES, Case, f, ids, real, whole
+from tests.graph.cases import CASES, Case, f, ids, packed, real, untied, whole
 from tests.graph.jobs import largest_error
 from uzaleat.backends.vulkan import tuning
 from uzaleat.graph import TOKENS, GraphError
 from uzaleat.graph.ops.indexing import ScatterAdd
+from uzaleat.graph.ops.packed import packed_matmul
 
 
 def assert_agrees(case, backend):
@@ -19,6 +20,10 @@ def assert_agrees(case, backend):
 
 def tiny_bindings(device):
     return replace(device, binding_bytes=1200)
+
+
+def small_bindings(device):
+    return replace(device, binding_bytes=4600)
 
 
 def discrete(device):
@@ -43,6 +48,21 @@ def discrete(device):
 )
 def test_ops_on_windows(name):
     assert_agrees(CASES[name], open_vulkan(tiny_bindings))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    "name",
+    [
+        "bf16 matmul 9x131x65",
+        "int8 matmul 12x70x149",
+        "rounded matmul 199x132x260",
+        "rounded matmul 4x65x17",
+        "int8 embedding 301x131",
+    ],
+)
+def test_packed_matrices_on_windows(name):
+    assert_agrees(CASES[name], open_vulkan(small_bindings))
 
 
 def test_attention_that_no_binding_holds_is_refused():
@@ -77,3 +97,13 @@ def test_work_shared_out_for_a_large_device(name):
 )
 def test_sums_longer_than_a_loop_may_run(vulkan, case):
     assert_agrees(case, vulkan)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("form", "rounds", "tokens", "rows", "columns"),
+    [("int8", True, 2, 3, 70001), ("bf16", False, 5, 3, 70001), ("int8", False, 2, 70001, 3)],
+)
+def test_packed_sums_longer_than_a_loop_may_run(vulkan, form, rounds, tokens, rows, columns):
+    case = Case(lambda x: packed_matmul(x, *packed(form, rows, columns), rounds), (untied(TOKENS, columns),), (tokens,))
+    assert_agrees(replace(case, backward=not rounds), vulkan)

@@ -11,6 +11,7 @@ from uzaleat.backends.host_memory import HostBuffer, HostMemory, installed_bytes
 from uzaleat.errors import UzaleatError
 from uzaleat.graph.plan import Buffer, Limits, Plan, Precision
 from uzaleat.graph.shapes import DType
+from uzaleat.graph.tensor import Array
 
 MAX_THREADS = 1024
 THREAD_BYTES = 2**20  # its scratch in the pool
@@ -49,7 +50,10 @@ class CpuBackend:
         self._pool = ffi.gc(pool, self._kernels.uz_pool_destroy)
 
     def allocate(self, shape: tuple[int, ...], dtype: DType) -> HostBuffer:
-        return HostBuffer(shape, dtype)
+        return HostBuffer.of_zeros(shape, dtype)
+
+    def hold(self, values: Array) -> HostBuffer:
+        return HostBuffer(values)
 
     def load(self, plan: Plan, variables: Mapping[str, Buffer], scratch: Sequence[Buffer] = ()) -> CpuProgram:
         return CpuProgram(plan, HostMemory(plan, variables, scratch), self._kernels, self._pool)

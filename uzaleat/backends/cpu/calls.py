@@ -14,6 +14,7 @@ from uzaleat.graph.ops.indexing import Gather, ScatterAdd
 from uzaleat.graph.ops.loss import CrossEntropy, CrossEntropyGrad
 from uzaleat.graph.ops.matmul import Contract, Matmul
 from uzaleat.graph.ops.norms import Normalize, NormalizeGrad
+from uzaleat.graph.ops.packed import PackedGather, PackedMatmul, Packing, Quantize
 from uzaleat.graph.ops.packed_adamw import PackedAdamW
 from uzaleat.graph.ops.selection import TopK
 from uzaleat.graph.ops.sequence import Positions, Rotate
@@ -109,8 +110,30 @@ def _matmul(op: Matmul | Contract, *views: View) -> Call:
     return Call("matmul", [_matrix(view) for view in views], [isinstance(op, Contract)])
 
 
+def _by_token(view: View) -> Operand:
+    return _table(view, len(view.shape) - 1)
+
+
+def _packing(packing: Packing) -> list[int]:
+    return [packing.form == "int8", packing.rows, packing.columns]
+
+
+def _quantize(op: Quantize, *views: View) -> Call:
+    return Call("quantize", [*map(_by_token, views)])
+
+
+def _packed_matmul(op: PackedMatmul, *views: View) -> Call:
+    first_part = -1 - len(op.packing.panel_parts)
+    operands = [*map(_by_token, views[:first_part]), *map(_as_is, views[first_part:-1]), _by_token(views[-1])]
+    return Call("rounded_matmul" if op.rounds else "packed_matmul", operands, [*_packing(op.packing), op.transposed])
+
+
+def _packed_gather(op: PackedGather, ids: View, *views: View) -> Call:
+    return Call("packed_gather", [_merged(ids), *map(_as_is, views[:-1]), _by_token(views[-1])], _packing(op.packing))
+
+
 def _top_k(op: TopK, *views: View) -> Call:
-    return Call("top_k", [_table(view, len(view.shape) - 1) for view in views])
+    return Call("top_k", [*map(_by_token, views)])
 
 
 def _order_by_expert(op: OrderByExpert, ids: View, order: View) -> Call:
@@ -186,6 +209,9 @@ _CALLS: dict[type[Op], Callable[..., Call]] = {
     Put: _plain("put"),
     Matmul: _matmul,
     Contract: _matmul,
+    Quantize: _quantize,
+    PackedMatmul: _packed_matmul,
+    PackedGather: _packed_gather,
     TopK: _top_k,
     OrderByExpert: _order_by_expert,
     ExpertMatmul: _expert_matmul,

@@ -59,7 +59,10 @@ class ReferenceBackend:
         self.limits = limits or Limits(memory_bytes=installed_bytes())
 
     def allocate(self, shape: tuple[int, ...], dtype: DType) -> HostBuffer:
-        return HostBuffer(shape, dtype)
+        return HostBuffer.of_zeros(shape, dtype)
+
+    def hold(self, values: Array) -> HostBuffer:
+        return HostBuffer(values)
 
     def load(self, plan: Plan, variables: Mapping[str, Buffer], scratch: Sequence[Buffer] = ()) -> _ReferenceProgram:
         return _ReferenceProgram(plan, variables, scratch)

@@ -15,8 +15,9 @@ from uzaleat.backends.vulkan.program import VulkanProgram, launches_of
 from uzaleat.backends.vulkan.tuning import BREADTH
 from uzaleat.backends.vulkan.windows import MOST_BYTES
 from uzaleat.errors import UzaleatError
-from uzaleat.graph.plan import Buffer, Limits, Plan, Precision
+from uzaleat.graph.plan import Buffer, Limits, Plan, Precision, held_dtype
 from uzaleat.graph.shapes import DType
+from uzaleat.graph.tensor import Array
 
 DRIVER_BYTES = 128 * 2**20  # for its compiler, pipelines and command buffers; an allowance, since no driver tells
 SOFTWARE_FACTOR = 3  # such a driver compiles with LLVM, and keeps the code in the host's memory
@@ -74,6 +75,11 @@ class VulkanBackend:
 
     def allocate(self, shape: tuple[int, ...], dtype: DType) -> VulkanBuffer:
         return VulkanBuffer(self._memory, shape, dtype)
+
+    def hold(self, values: Array) -> VulkanBuffer:
+        buffer = self.allocate(values.shape, held_dtype(values))
+        self._memory.write(buffer.region, values)
+        return buffer
 
     def load(self, plan: Plan, variables: Mapping[str, Buffer], scratch: Sequence[Buffer] = ()) -> VulkanProgram:
         with self._memory.gpu.lock:

@@ -7,6 +7,7 @@ from uzaleat.graph.loops.body import ROWS
 from uzaleat.graph.ops.elementwise import Elementwise
 from uzaleat.graph.ops.indexing import Gather
 from uzaleat.graph.ops.matmul import Matmul
+from uzaleat.graph.ops.packed import PackedGather, PackedMatmul
 from uzaleat.graph.ops.reductions import Reduce, sum_
 from uzaleat.graph.ops.views import Broadcast, Concat, Reshape, Slice, Transpose, broadcast_to, reshape
 from uzaleat.graph.origin import GraphError
@@ -44,6 +45,8 @@ def lift(node: Node, lifted: Mapping[Tensor, Tensor]) -> Sequence[Tensor]:
         case Slice() | Concat():
             return [replace(op, axis=op.axis + 1)(*(on_rows(x, lifted) for x in node.inputs))]
         case Matmul() | Gather() if not inputs[isinstance(op, Matmul)].axis:
+            return [op(*inputs)]
+        case PackedMatmul() | PackedGather() if not any(x.axis for x in inputs[-len(op.packing.panel_parts) :]):
             return [op(*inputs)]
         case PackCall():
             given = list(zip(node.inputs, op.shared, strict=True))

@@ -1,6 +1,17 @@
 """Activations that are made of primitives."""
 
-from uzaleat.graph.ops.elementwise import abs_, exp, log, maximum, minimum, sigmoid, sqrt, stop_gradient, where
+from uzaleat.graph.ops.elementwise import (
+    abs_,
+    exp,
+    log,
+    maximum,
+    minimum,
+    normal_cdf,
+    sigmoid,
+    sqrt,
+    stop_gradient,
+    where,
+)
 from uzaleat.graph.ops.leaves import Operand, as_tensor
 from uzaleat.graph.ops.reductions import max_, sum_
 from uzaleat.graph.public import public
@@ -17,6 +28,12 @@ def relu(x: Operand) -> Tensor:
 def silu(x: Operand) -> Tensor:
     """`x * sigmoid(x)`, also called swish."""
     return x * sigmoid(x)
+
+
+@public
+def gelu_exact(x: Operand) -> Tensor:
+    """`x * normal_cdf(x)`: GELU in the erf form that BERT uses."""
+    return x * normal_cdf(x)
 
 
 @public

@@ -31,6 +31,10 @@ def _gelu_slope(x: Array) -> Any:
     return gate + x * gate * (1 - gate) * 2 * _GELU_SCALE * (1 + 3 * _GELU_CUBE * squared)
 
 
+def _normal_cdf(x: Array) -> Any:
+    return np.vectorize(math.erfc, otypes=[float])(x.astype(float) / -math.sqrt(2)) / 2
+
+
 class Formula(NamedTuple):
     compute: Callable[..., Any]
     # From the upstream gradient g, the result y and the operands. None: no gradient flows through.
@@ -59,6 +63,7 @@ FORMULAS = {
     "sigmoid": Formula(_sigmoid, lambda g, y, a: [g * y * (1 - y)]),
     "gelu": Formula(_gelu, lambda g, y, a: [g * elementwise("gelu_slope", a)]),
     "gelu_slope": Formula(_gelu_slope, None),
+    "normal_cdf": Formula(_normal_cdf, lambda g, y, a: [g * elementwise("exp", a * a * -0.5) * math.tau**-0.5]),
     "abs": Formula(np.abs, lambda g, y, a: [g * ((a > 0) - (a < 0))]),
     "floor": Formula(np.floor, None),
     "trunc": Formula(np.trunc, None),
@@ -146,6 +151,9 @@ cos = _unary("cos", "The cosine, of radians.")
 tanh = _unary("tanh", "The hyperbolic tangent.")
 sigmoid = _unary("sigmoid", "`1 / (1 + exp(-x))`.")
 gelu = _unary("gelu", "GELU, in the tanh form that GPT-2 uses.")
+normal_cdf = _unary(
+    "normal_cdf", "The chance that a standard normal number is below `x`: `(1 + erf(x / sqrt(2))) / 2`."
+)
 abs_ = _unary("abs", "The absolute value.")
 floor = _unary("floor", "Rounds down.")
 to_int = _unary("trunc", "Rounds towards zero, to whole numbers that can index an `embedding`.", name="to_int")

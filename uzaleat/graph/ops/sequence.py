@@ -68,13 +68,19 @@ def positions(x: Tensor) -> Tensor:
 
 
 @public
-def rope(x: Tensor, base: float = 10000.0) -> Tensor:
-    """Rotary positions for `x` of shape [tokens, heads, D]. As in Llama, channel i pairs with channel i + D/2."""
+def rope(x: Tensor, base: float = 10000.0, frequencies: Tensor | None = None) -> Tensor:
+    """Rotary positions for `x` of shape [tokens, heads, D]. As in Llama, channel i pairs with channel i + D/2.
+
+    Pair i turns by `base` to the power of `-2 * i / D` radians at each position, or by the constant `frequencies[i]`.
+    """
     require_float("rope", x)
     if len(x.shape) != 3 or (width := fixed_length(x.shape, 2, "rotate")) % 2:
         raise GraphError(f"rope takes [tokens, heads, D] with an even D, and got {show(x.shape)}")
     if not 0 < base < np.inf:
         raise GraphError(f"rope: base must be above zero, not {base}")
-    rates = exp(arange(width // 2) * float(-2 * np.log(base) / width))
-    angles = reshape(positions(x), (x.shape[0], 1)) * rates
+    if frequencies is None:
+        frequencies = exp(arange(width // 2) * float(-2 * np.log(base) / width))
+    elif frequencies.shape != (width // 2,) or not frequencies.is_known:
+        raise GraphError(f"rope: frequencies must be [{width // 2}] constants, and not weights; got {frequencies}")
+    angles = reshape(positions(x), (x.shape[0], 1)) * frequencies
     return Rotate(1.0)(x, cos(angles), sin(angles))

@@ -62,6 +62,14 @@ INLINE vec vgelu_slope(vec x) {
     return gate + x * gate * (1 - gate) * (GELU_LINEAR + 3 * GELU_CUBIC * z);
 }
 
+/* The tail beyond |x| is exp(-x^2 / 2) times a polynomial in t, which was fitted for the least largest error. */
+INLINE vec vnormal_cdf(vec x) {
+    vec t = 1 / (1 + 0.3f * vabs(x));
+    vec fit = 0.118355698f + t * (0.124924956f + t * (0.116223441f + t * (0.0164799041f + t * (0.197115768f - t * 0.0730999923f))));
+    vec tail = vexp(-0.5f * x * x) * t * fit;
+    return pick(x < 0, tail, 1 - tail);
+}
+
 /* From 2^23 on, every float is whole. */
 INLINE vec vtrunc(vec x) {
     ivec small = vabs(x) < 8388608;

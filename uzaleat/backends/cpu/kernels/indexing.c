@@ -1,7 +1,7 @@
 /* Rows looked up by id, and the way back. The table is [count, width], ids are [n], and rows are [n, width]. */
 #include "kernel.h"
 
-static bool ids_fit(call *c, const uz_tensor *ids, int64_t count) {
+bool ids_fit(call *c, const uz_tensor *ids, int64_t count) {
     const int32_t *id = ids->data;
     bool outside = false;
     for (int64_t i = 0; i < ids->shape[0]; i++) outside |= id[i] < 0 || id[i] >= count;

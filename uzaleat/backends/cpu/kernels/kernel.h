@@ -31,6 +31,11 @@ static inline int64_t max64(int64_t a, int64_t b) { return a > b ? a : b; }
 static inline int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 static inline int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 
+/* The start of one of `parts` near-equal ranges of `length`, which are cut at multiples of `unit`. */
+static inline int64_t cut(int64_t length, int64_t unit, int64_t part, int64_t parts) {
+    return min64(length, ceil_div(length, unit) * part / parts * unit);
+}
+
 static inline int64_t element_count(const uz_tensor *t) {
     int64_t count = 1;
     for (int axis = 0; axis < t->rank; axis++) count *= t->shape[axis];
@@ -58,6 +63,9 @@ static inline bool slots_fit(call *c, const uz_tensor *table, int64_t slots) {
     return !c->out_of_range;
 }
 
+/* Likewise, whether every id is one of `count`. */
+bool ids_fit(call *c, const uz_tensor *ids, int64_t count);
+
 /* Runs `body` over `count` items of about `elements` elements each, on as many threads as that is worth. */
 static inline void for_each(call *c, int64_t count, int64_t elements, range_body *body) {
     parallel_for(c->pool, count, ceil_div(TASK_ELEMENTS, max64(elements, 1)), body, c);
@@ -68,6 +76,7 @@ int64_t run_all(uz_pool *pool, const uz_instruction *instructions, int64_t count
 
 typedef void kernel(call *);
 kernel pack_op;
+kernel quantize, rounded_matmul, packed_matmul, packed_gather;
 kernel map_loop, repeat, take, put;
 kernel map, reduce, matmul, gather, scatter_add, normalize, normalize_grad, positions, rotate, attention,
     attention_grad, cached_attention, shift, kept_shift, wkv7, wkv7_grad, kept_wkv7, top_k, order_by_expert,

@@ -3,7 +3,7 @@
 
    A task is a range of rows and a block of columns. It packs its part of b into panels as wide as a tile, then streams
    the rows of a past them. Every element sums over k in the same order, however the tasks are cut. */
-#include "tile.h"
+#include "matmul.h"
 
 typedef struct {
     int64_t m, n, k;
@@ -13,7 +13,9 @@ typedef struct {
     float *c;
     int64_t c_stride;
     bool accumulate;
-    int64_t row_parts, column_parts;
+    panel_filler *fill;
+    const void *filled_from;
+    int64_t depth_unit, row_parts, column_parts;
 } product;
 
 enum { STRIP = 8 }; /* TILE_ROWS, rounded up so that a strip's row moves as one piece */
@@ -23,8 +25,8 @@ static left_matrix left_at(const product *p, int64_t i, int64_t k) {
     return (left_matrix){p->a.data + i * p->a.row_stride + k * p->a.depth_stride, p->a.row_stride, p->a.depth_stride};
 }
 
-/* Panels of [depth, TILE_COLUMNS], one after another. */
-static void pack_right(const product *p, int64_t k, int64_t depth, int64_t j, int64_t width, float *to) {
+static void pack_right(const void *context, int64_t k, int64_t depth, int64_t j, int64_t width, float *to) {
+    const product *p = context;
     const float *from = p->b + k * p->b_depth_stride + j * p->b_column_stride;
     if (p->b_column_stride == 1) {
         for (int64_t d = 0; d < depth; d++, from += p->b_depth_stride)
@@ -56,10 +58,10 @@ static void pack_left(left_matrix a, int64_t rows, int64_t depth, float *to) {
 static void packed_block(const product *p, int64_t first, int64_t last, int64_t j, int64_t width, float *scratch) {
     float *panels = scratch, *strips = scratch + COLUMN_BLOCK * DEPTH_BLOCK;
     bool transposed = p->a.depth_stride != 1;
-    int64_t step = ceil_div(p->k, ceil_div(p->k, DEPTH_BLOCK));
+    int64_t step = round_up(ceil_div(p->k, ceil_div(p->k, DEPTH_BLOCK)), p->depth_unit);
     for (int64_t k = 0; k < p->k; k += step) {
         int64_t depth = min64(step, p->k - k);
-        pack_right(p, k, depth, j, width, panels);
+        p->fill(p->filled_from, k, depth, j, width, panels);
         for (int64_t i = first; i < last; i += TILE_ROWS) {
             left_matrix a = left_at(p, i, k);
             if (transposed) {
@@ -72,11 +74,6 @@ static void packed_block(const product *p, int64_t first, int64_t last, int64_t 
                          TILE_COLUMNS, p->c + i * p->c_stride + j + x, p->c_stride, p->accumulate || k > 0);
         }
     }
-}
-
-/* The start of one of `parts` near-equal ranges of `length`, which are cut at multiples of `unit`. */
-static int64_t cut(int64_t length, int64_t unit, int64_t part, int64_t parts) {
-    return min64(length, ceil_div(length, unit) * part / parts * unit);
 }
 
 static void packed_tasks(void *context, int64_t begin, int64_t end, float *scratch) {
@@ -102,6 +99,23 @@ static void choose_parts(product *p, int64_t threads) {
         p->column_parts = ceil_div(p->n, COLUMN_BLOCK);
         p->row_parts = min64(strips, threads);
     }
+}
+
+void multiply_filled(uz_pool *pool, const uz_tensor *a, panel_filler *fill, const void *b, int64_t depth_unit,
+                     const uz_tensor *c) {
+    product p = {
+        .m = a->shape[0],
+        .n = c->shape[1],
+        .k = a->shape[1],
+        .a = {a->data, a->strides[0], 1},
+        .c = c->data,
+        .c_stride = c->strides[0],
+        .fill = fill,
+        .filled_from = b,
+        .depth_unit = depth_unit,
+    };
+    choose_parts(&p, pool_threads(pool));
+    parallel_for(pool, p.row_parts * p.column_parts, 1, packed_tasks, &p);
 }
 
 /* Whether b, which a recurrence uses again in every turn, can stay in L2. */
@@ -147,6 +161,9 @@ void matmul(call *c) {
         .c = out->data,
         .c_stride = out->strides[0],
         .accumulate = c->op->accumulate,
+        .fill = pack_right,
+        .filled_from = &p,
+        .depth_unit = 1,
     };
     if (p.m == 0 || p.k == 0) {
         if (!p.accumulate) fill_floats(p.c, 0, p.m * p.n);

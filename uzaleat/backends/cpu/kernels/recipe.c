@@ -87,6 +87,7 @@ void apply(uz_formula formula, value x, value y, value z, float *out, int64_t co
         FORMULA(UZ_SIGMOID, vsigmoid(a))
         FORMULA(UZ_GELU, vgelu(a))
         FORMULA(UZ_GELU_SLOPE, vgelu_slope(a))
+        FORMULA(UZ_NORMAL_CDF, vnormal_cdf(a))
         FORMULA(UZ_ABS, vabs(a))
         FORMULA(UZ_FLOOR, vfloor(a))
         FORMULA(UZ_TRUNC, vtrunc(a))

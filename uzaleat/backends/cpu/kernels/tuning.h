@@ -2,19 +2,25 @@
 #pragma once
 
 /* LANES floats make a vector. The matmul tile keeps TILE_ROWS x TILE_VECTORS sums in registers.
-   A packed block of DEPTH_BLOCK x COLUMN_BLOCK floats stays in L2 while the rows stream past it. */
+   A packed block of DEPTH_BLOCK x COLUMN_BLOCK floats stays in L2 while the rows stream past it.
+   The int8 tile keeps ROUNDED_TOKENS x ROUNDED_VECTORS sums. A stream of bf16 or int8 weights is unpacked once for
+   UNPACKING_TOKENS. */
 #if defined(__AVX512F__)
 #define LANES 16
 enum { TILE_VECTORS = 4, DEPTH_BLOCK = 384, COLUMN_BLOCK = 256 };
+enum { ROUNDED_TOKENS = 6, ROUNDED_VECTORS = 4, UNPACKING_TOKENS = 4 };
 #elif defined(__AVX2__)
 #define LANES 8
 enum { TILE_VECTORS = 2, DEPTH_BLOCK = 256, COLUMN_BLOCK = 128 };
+enum { ROUNDED_TOKENS = 4, ROUNDED_VECTORS = 2, UNPACKING_TOKENS = 4 };
 #elif defined(__aarch64__)
 #define LANES 4
 enum { TILE_VECTORS = 4, DEPTH_BLOCK = 256, COLUMN_BLOCK = 128 };
+enum { ROUNDED_TOKENS = 4, ROUNDED_VECTORS = 4, UNPACKING_TOKENS = 4 };
 #else
 #define LANES 4
 enum { TILE_VECTORS = 2, DEPTH_BLOCK = 256, COLUMN_BLOCK = 128 };
+enum { ROUNDED_TOKENS = 2, ROUNDED_VECTORS = 4, UNPACKING_TOKENS = 2 };
 #endif
 
 enum {
@@ -25,6 +31,11 @@ enum {
     STREAM_DEPTH = 8,              /* rows of an unpacked right operand that are read side by side */
     UNPACKED_ROWS = 3 * TILE_ROWS, /* a right operand is not packed for so few rows, if it fits in L2 */
     TASK_MULTIPLIES = 1 << 17,     /* the least matmul work that is worth another thread */
+
+    STREAM_AHEAD = 4096,           /* bytes between the weights that a few tokens read and those that are prefetched */
+    STREAMED_TOKENS = 11,          /* so few rounded tokens take the weights a panel at a time */
+    ROUNDED_BYTES = 1 << 18,       /* of rounded tokens stay in L2 while the weights stream past them */
+    ROUNDED_SHARE = 96,            /* rounded tokens repay a thread for reading all the weights */
 
     QUERY_BLOCK = 32,              /* attention holds KEY_BLOCK x QUERY_BLOCK scores at a time */
     KEY_BLOCK = 96,

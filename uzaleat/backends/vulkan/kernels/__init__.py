@@ -9,6 +9,7 @@ from uzaleat.backends.vulkan.kernels import (
     indexing,
     loops,
     matmul,
+    packed,
     packs,
     recipes,
     rows,
@@ -26,6 +27,7 @@ from uzaleat.graph.ops.indexing import Gather, ScatterAdd
 from uzaleat.graph.ops.loss import CrossEntropy, CrossEntropyGrad
 from uzaleat.graph.ops.matmul import Contract, Matmul
 from uzaleat.graph.ops.norms import Normalize, NormalizeGrad
+from uzaleat.graph.ops.packed import PackedGather, PackedMatmul, Quantize
 from uzaleat.graph.ops.packed_adamw import PackedAdamW
 from uzaleat.graph.ops.selection import TopK
 from uzaleat.graph.ops.sequence import Positions, Rotate
@@ -45,6 +47,9 @@ KERNELS: dict[type[Op], Callable[[Any, Instruction, Setting], Iterator[Launch]]]
     Put: loops.share,
     Matmul: matmul.matmul,
     Contract: matmul.contract,
+    Quantize: packed.quantize,
+    PackedMatmul: packed.packed_matmul,
+    PackedGather: packed.packed_gather,
     TopK: experts.top_k,
     OrderByExpert: experts.order_by_expert,
     ExpertMatmul: experts.product,

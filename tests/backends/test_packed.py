@@ -1,0 +1,137 @@
+"""Packed matrices beyond the op cases: a stranger's bits, the extremes of the integer sums, and held memory."""
+
+import numpy as np
+import pytest
+
+from tests.graph.cases import CASES, PACKED_PRODUCTS, f, packed
+from tests.graph.jobs import largest_error, new_job
+from uzaleat.backends.cpu import CpuBackend
+from uzaleat.backends.reference import ReferenceBackend
+from uzaleat.engine.trace import PICKED
+from uzaleat.graph import TOKENS
+from uzaleat.graph.ops.leaves import Constant, Input, Variable
+from uzaleat.graph.ops.packed import Packing, packed_embedding, packed_matmul
+from uzaleat.graph.rewrite import rewrite
+
+
+def rounded(backend, x, packing, parts):
+    job = new_job([len(x)])
+    job.outputs = [packed_matmul(job.leaf((TOKENS, x.shape[1]), x), packing, parts, True)]
+    return job.run(backend)[0]
+
+
+def test_a_rounded_token_gives_the_same_bits_among_any_others(backend):
+    x, matrix = np.random.default_rng(0).standard_normal((41, 700)), packed("int8", 83, 700)
+    x[::2] *= 1000
+    together = rounded(backend, x, *matrix)
+    for tokens in (slice(40, 41), slice(3, 6), slice(1, 10), slice(7, 20)):
+        np.testing.assert_array_equal(rounded(backend, x[tokens], *matrix), together[tokens])
+
+
+@pytest.mark.parametrize("tokens", [4, 16])
+def test_the_largest_codes_sum_exactly(backend, tokens):
+    """A pair of products must not saturate 16 bits. With steps and scales of 1, the result is the integer sum."""
+    pairs = np.array([[127, -127], [127, 0], [64, 63], [-64, -63]] * (tokens // 4))
+    weights = np.array([[255, 255], [0, 0], [255, 0], [0, 255]] * 16)
+    x, weights = np.tile(pairs, 64), np.tile(weights, 64)
+    words = weights.astype(np.uint8).view(np.int32).reshape(4, 16, 32).swapaxes(1, 2)
+    parts = [Constant(words)(), Constant(np.ones((4, 2, 16), np.float32))()]
+    result = rounded(backend, x * 1.0, Packing("int8", 64, 128), parts)
+    np.testing.assert_allclose(result, x @ (weights - 128).T, rtol=0, atol=0.25)
+
+
+def test_even_activations_do_not_saturate(backend):
+    packing = Packing("int8", 16, 64)
+    parts = [Constant(part)() for part in packing.pack(np.ones((16, 64))).values()]
+    assert rounded(backend, np.ones((1, 64)), packing, parts) == pytest.approx(64, rel=0.01)
+
+
+def test_rounding_keeps_zeros_and_hides_no_overflow(backend):
+    x = np.zeros((4, 70))
+    x[1, 69], x[2, 3], x[3, 17] = np.nan, np.nan, np.inf
+    result = rounded(backend, x, *packed("int8", 5, 70))
+    assert not result[0].any()
+    assert not np.isfinite(result[1:]).any()
+
+
+@pytest.mark.parametrize("kind", PACKED_PRODUCTS)
+@pytest.mark.parametrize("tokens", [1, 13])
+def test_any_bits_are_a_matrix(backend, kind, tokens):
+    """Its padding too is noise, and in bf16 NaN. Only the exponents of the weights themselves are kept moderate."""
+    (form, rounds), job = PACKED_PRODUCTS[kind], new_job([tokens])
+    packing = Packing(form, 21, 67)
+    codes = job.rng.integers(2**32, size=packing.parts["codes"].shape, dtype=np.uint32)
+    if form == "bf16":
+        codes &= 0xBFFFBFFF
+        codes[:, -1] |= 0xFFFF0000
+        codes[-1, :, 5:] = 0xFFFFFFFF
+    scales = job.rng.standard_normal((2, 2, 16), np.float32)
+    scales[-1, :, 5:] = np.nan
+    parts = [Constant(part)() for part in (codes.view(np.int32), scales)[: len(packing.parts)]]
+    x = job.leaf((TOKENS, 67), job.rng.choice([-5.0, 0.0, 5.0], (tokens, 67)) * (np.arange(67) % 2))
+    job.outputs = [packed_matmul(x, packing, parts, rounds)]
+    job.outputs += [] if rounds else job.differentiate([x])[1]
+    job.outputs += [packed_embedding(packing, parts, f.to_int(f.arange(21)))]
+    assert largest_error(job.run(backend), job.interpret()) < 1e-5
+
+
+@pytest.mark.parametrize("form", ["bf16", "int8"])
+def test_a_tied_head_in_chunks(backend, form):
+    job, matrix = new_job([9], counts={PICKED: 23}), packed(form, 301, 37)
+    bias, picks = job.noise((37,)), job.leaf((PICKED,), job.rng.integers(9, size=23))
+    x = f.embedding(packed_embedding(*matrix, job.leaf((TOKENS,), job.rng.integers(301, size=9))) * bias, picks)
+    job.outputs = [f.cross_entropy(packed_matmul(x * 0.1, *matrix, False), picks)]
+    job.outputs += job.differentiate([bias])[1]
+    assert largest_error(job.run(backend, (PICKED, 10)), job.interpret()) < 1e-5
+
+
+def barely_aligned(values):
+    memory = np.empty(values.size + 16, values.dtype)
+    copy = memory[(4 - memory.ctypes.data) % 64 // 4 :][: values.size].reshape(values.shape)
+    copy[...] = values
+    return copy
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "matmul 1x401x1031",
+        "matmul 1031x67x263",
+        "matmul of 5 by a transpose",
+        "embedding of many",
+        "layer_norm of width 263",
+        "expert_matmul by 49x65",
+        *(f"{kind} matmul {size}" for kind in PACKED_PRODUCTS for size in ("1x577x301", "12x70x149")),
+        "int8 embedding 37x67",
+    ],
+)
+def test_held_values_need_only_four_bytes_of_alignment(backend, name):
+    job = CASES[name].job()
+    expected, held = job.interpret(), {}
+
+    def as_variable(node, inputs):
+        (y,), op = node.outputs[:1], node.op
+        if y.axis or not isinstance(op, Constant | Input):
+            return None
+        name = str(len(held))
+        held[name] = backend.hold(barely_aligned(op.array if isinstance(op, Constant) else job.values[op.name]))
+        return [Variable(name, y.shape, y.dtype)()]
+
+    job.outputs, _ = rewrite(job.outputs, [], as_variable)
+    assert held
+    assert largest_error(backend.load(job.plan(backend.limits), held).run(job.values, job.counts), expected) < 1e-5
+
+
+@pytest.mark.parametrize("host", [CpuBackend, ReferenceBackend])
+def test_the_host_holds_the_memory_itself(host):
+    values = np.zeros((3, 5), np.int32)
+    host().hold(values).write_part(4, np.array([7, 8]))
+    assert values.ravel()[3:7].tolist() == [0, 7, 8, 0]
+
+
+@pytest.mark.parametrize(
+    "values", [np.zeros(3), np.zeros((3, 5), np.float32).T, np.zeros(9, np.uint8)[1:].view(np.int32)]
+)
+def test_what_kernels_cannot_read_is_not_held(backend, values):
+    with pytest.raises(ValueError, match="dense, aligned float32 or int32"):
+        backend.hold(values)

@@ -1,0 +1,202 @@
+/* Products of int8 weights with activations that are rounded to 8 bits too. graph/ops/packed.py defines the rounding.
+
+   A block's products are summed exactly, and then the blocks in order, so a token's result is the same in any tile. */
+#include "functions.h"
+#include "packed.h"
+
+#if defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
+
+typedef int8_t bytes __attribute__((vector_size(LANES)));
+
+/* An item is a token. */
+static void quantize_rows(void *context, int64_t begin, int64_t end, float *scratch) {
+    const uz_tensor *t = ((const call *)context)->t;
+    int64_t width = t[0].shape[1];
+    for (int64_t token = begin; token < end; token++)
+        for (int64_t block = 0; block * BLOCK < width; block++) {
+            vec x[BLOCK / LANES], reach = splat(1e-30f), poison = splat(0), total = splat(0);
+            UNROLL for (int i = 0; i < BLOCK / LANES; i++) {
+                int64_t k = block * BLOCK + i * LANES;
+                x[i] = k < width ? load_upto(row(&t[0], token) + k, width - k) : splat(0);
+                reach = vmax(reach, vmax(vabs(x[i]), vabs(x[i] + SHUFFLE(x[i], x[i], ACROSS_1))));
+                poison += x[i] * 0; /* vmax may lose a NaN */
+            }
+            float most = lane_max(reach + poison), factor = MOST_CODE / most;
+            UNROLL for (int i = 0; i < BLOCK / LANES; i++) {
+                vec rounded = x[i] * factor + ROUNDER;
+                bytes codes = __builtin_convertvector((ivec)rounded, bytes);
+                memcpy((int8_t *)row(&t[1], token) + block * BLOCK + i * LANES, &codes, LANES);
+                total += rounded - ROUNDER;
+            }
+            row(&t[2], token)[block] = most / MOST_CODE;
+            ((int32_t *)row(&t[3], token))[block] = most < INFINITY ? -ZERO_CODE * (int32_t)lane_sum(total) : 0;
+        }
+}
+
+/* x [tokens, width]; codes, steps, offsets. */
+void quantize(call *c) { for_each(c, c->t[0].shape[0], c->t[0].shape[1], quantize_rows); }
+
+/* `add_dots` adds to each lane the four products of its word of weights with the token's word `x`.
+   With `fused` it is one instruction, which only some CPUs have. That is written as assembly, since an intrinsic would
+   let the compiler use its extension anywhere. */
+#if defined(__aarch64__)
+enum { UNSIGNED_WEIGHTS = false };
+
+static bool can_fuse(void) {
+#if defined(__linux__)
+    return getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
+#elif defined(__ARM_FEATURE_DOTPROD)
+    return true;
+#else
+    return false;
+#endif
+}
+
+INLINE ivec add_dots(bool fused, ivec sums, uvec weights, uvec x) {
+    int8x16_t a = (int8x16_t)(weights ^ 0x80808080), b = (int8x16_t)x;
+    if (!fused) return vpadalq_s16(sums, vpaddq_s16(vmull_s8(vget_low_s8(a), vget_low_s8(b)), vmull_high_s8(a, b)));
+    __asm__(".arch_extension dotprod\n\tsdot %0.4s, %1.16b, %2.16b" : "+w"(sums) : "w"(a), "w"(b));
+    return sums;
+}
+#else
+enum { UNSIGNED_WEIGHTS = true };
+
+#if LANES == 16
+#define VNNI "vpdpbusd"
+static bool can_fuse(void) { return __builtin_cpu_supports("avx512vnni"); }
+typedef __m512i x86_words;
+#elif LANES == 8 && __GNUC__ >= 11
+#define VNNI "%{vex%} vpdpbusd"
+static bool can_fuse(void) { return __builtin_cpu_supports("avxvnni"); }
+typedef __m256i x86_words;
+#else
+static bool can_fuse(void) { return false; }
+typedef long long x86_words __attribute__((vector_size(4 * LANES)));
+#endif
+
+INLINE ivec add_dots(bool fused, ivec sums, uvec weights, uvec x) {
+#if defined(VNNI)
+    if (fused) {
+        __asm__(VNNI " %2, %1, %0" : "+v"(sums) : "v"(weights), "v"(x));
+        return sums;
+    }
+#endif
+#if defined(__x86_64__)
+    x86_words a = (x86_words)weights, b = (x86_words)x;
+#if LANES > 4
+    sums += (ivec)X86(madd_epi16)(X86(maddubs_epi16)(a, b), X86(set1_epi16)(1));
+#else
+    sums += (ivec)_mm_madd_epi16((x86_words)(weights & 0x00ff00ff), _mm_srai_epi16(_mm_slli_epi16(b, 8), 8));
+    sums += (ivec)_mm_madd_epi16(_mm_srli_epi16(a, 8), _mm_srai_epi16(b, 8));
+#endif
+    __asm__("" : "+v"(sums)); /* or the compiler regroups the additions, and runs out of registers */
+#else
+    UNROLL for (int i = 0; i < 4; i++) sums += (ivec)(weights >> 8 * i & 255) * ((ivec)(x << (24 - 8 * i)) >> 24);
+#endif
+    return sums;
+}
+#endif
+
+typedef struct {
+    packed w;
+    const uint32_t *codes;  /* [tokens, words] */
+    const float *steps;     /* [tokens, blocks] */
+    const int32_t *offsets; /* [tokens, blocks] */
+    float *y;               /* [tokens, rows] */
+    int64_t tokens, token_parts;
+    bool fused;
+} product;
+
+/* The first four arguments are constants at each use. `ahead` is how far on in the weights to prefetch, if at all. */
+INLINE void tile(bool fused, int tokens, int vectors, int ahead, const product *p, int64_t token, int64_t first_row) {
+    const packed *w = &p->w;
+    int64_t words = w->words, blocks = w->blocks;
+    const uint32_t *weights = words_at(w, first_row, 0), *codes = p->codes + token * words;
+    const float *scales = scales_at(w, first_row, 0), *steps = p->steps + token * blocks;
+    const int32_t *offsets = p->offsets + token * blocks;
+    vec totals[ROUNDED_TOKENS][ROUNDED_VECTORS]; /* in memory, if the sums take all the registers */
+    UNROLL for (int t = 0; t < tokens; t++)
+        UNROLL for (int v = 0; v < vectors; v++) totals[t][v] = splat(0);
+
+    for (int64_t block = 0; block < blocks; block++, scales += PANEL) {
+        ivec sums[ROUNDED_TOKENS][ROUNDED_VECTORS];
+        UNROLL for (int t = 0; t < tokens; t++)
+            UNROLL for (int v = 0; v < vectors; v++)
+                sums[t][v] = (ivec){0} + (UNSIGNED_WEIGHTS ? offsets[t * blocks + block] : 0);
+        if (ahead) fetch_ahead(scales, ahead / BLOCK_WORDS);
+        _Pragma("GCC unroll 2") for (int word = 0; word < BLOCK_WORDS; word++, weights += PANEL, codes++) {
+            uvec right[ROUNDED_VECTORS];
+            if (ahead) fetch_ahead(weights, ahead);
+            UNROLL for (int v = 0; v < vectors; v++) right[v] = load_words(weights + vector_offset(v, words));
+            UNROLL for (int t = 0; t < tokens; t++) {
+                uvec left = (uvec){0} + codes[t * words];
+                UNROLL for (int v = 0; v < vectors; v++) sums[t][v] = add_dots(fused, sums[t][v], right[v], left);
+            }
+        }
+        UNROLL for (int t = 0; t < tokens; t++)
+            UNROLL for (int v = 0; v < vectors; v++)
+                totals[t][v] += to_real(sums[t][v]) * (load(scales + vector_offset(v, blocks)) * steps[t * blocks + block]);
+    }
+
+    UNROLL for (int t = 0; t < tokens; t++)
+        UNROLL for (int v = 0; v < vectors; v++) {
+            int64_t j = first_row + v * LANES;
+            if (j < w->rows) store_upto(p->y + (token + t) * w->rows + j, w->rows - j, totals[t][v]);
+        }
+}
+
+/* One panel for the tokens [first, last). Panels follow one another in memory, so this streams the weights. */
+INLINE void narrow_tiles(bool fused, const product *p, int64_t first, int64_t last, int64_t panel) {
+#define NARROW(count) tile(fused, count, PANEL_VECTORS, STREAM_AHEAD, p, first, panel * PANEL), first += count
+    while (last - first >= ROUNDED_TOKENS) NARROW(ROUNDED_TOKENS);
+    if (ROUNDED_TOKENS > 4 && last - first >= 4) NARROW(4);
+    if (ROUNDED_TOKENS > 2 && last - first >= 2) NARROW(2);
+    if (last - first) NARROW(1);
+}
+
+static void narrow(const product *p, int64_t first, int64_t last, int64_t panel) {
+    if (p->fused) narrow_tiles(true, p, first, last, panel);
+    else narrow_tiles(false, p, first, last, panel);
+}
+
+static void streamed_panels(void *context, int64_t begin, int64_t end, float *scratch) {
+    const product *p = context;
+    for (int64_t panel = begin; panel < end; panel++) narrow(p, 0, p->tokens, panel);
+}
+
+enum { TILE_PANELS = ROUNDED_VECTORS / PANEL_VECTORS };
+
+/* An item is a tile's width of rows, for one part of the tokens. That part stays in L2 from one item to the next. */
+static void wide_tiles(void *context, int64_t begin, int64_t end, float *scratch) {
+    const product *p = context;
+    int64_t across = ceil_div(p->w.panels, TILE_PANELS);
+    for (int64_t item = begin; item < end; item++) {
+        int64_t part = item / across, panel = item % across * TILE_PANELS, panels = min64(TILE_PANELS, p->w.panels - panel);
+        int64_t token = cut(p->tokens, ROUNDED_TOKENS, part, p->token_parts);
+        int64_t last = cut(p->tokens, ROUNDED_TOKENS, part + 1, p->token_parts);
+        for (; panels == TILE_PANELS && token + ROUNDED_TOKENS <= last; token += ROUNDED_TOKENS) {
+            if (p->fused) tile(true, ROUNDED_TOKENS, ROUNDED_VECTORS, 0, p, token, panel * PANEL);
+            else tile(false, ROUNDED_TOKENS, ROUNDED_VECTORS, 0, p, token, panel * PANEL);
+        }
+        for (int64_t i = 0; i < panels; i++) narrow(p, token, last, panel + i);
+    }
+}
+
+/* The three outputs of quantize, the two parts; y. */
+void rounded_matmul(call *c) {
+    const uz_tensor *t = c->t;
+    product p = {packed_of(c, &t[3]), t[0].data, t[1].data, t[2].data, t[5].data, t[0].shape[0], 1, can_fuse()};
+    int64_t depth = p.w.blocks * BLOCK, threads = pool_threads(c->pool);
+    if (p.tokens == 0) return;
+    if (p.tokens <= STREAMED_TOKENS) {
+        parallel_for(c->pool, p.w.panels, stream_grain(c, &p.w), streamed_panels, &p);
+        return;
+    }
+    /* Where there are tokens enough, threads split them, as the kernels before and after do. */
+    p.token_parts = ceil_div(p.tokens * depth, ROUNDED_BYTES);
+    if (p.tokens >= threads * ROUNDED_SHARE) p.token_parts = round_up(p.token_parts, threads);
+    int64_t work = ceil_div(p.tokens, p.token_parts) * depth * TILE_PANELS * PANEL;
+    parallel_for(c->pool, p.token_parts * ceil_div(p.w.panels, TILE_PANELS), ceil_div(TASK_MULTIPLIES, work), wide_tiles, &p);
+}

@@ -1,0 +1,78 @@
+"""Products with, and rows of, a matrix that is held in fewer bits."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from uzaleat.backends.vulkan import tuning
+from uzaleat.backends.vulkan.kernels.matmul import Factor, Kernel, axis_names, choose_tile, factor, product
+from uzaleat.backends.vulkan.launch import FAULT, Arguments, Launch, Length, Setting, ceil_div, groups_for, length_of
+from uzaleat.backends.vulkan.memory import ALIGNMENT
+from uzaleat.backends.vulkan.windows import MOST_BYTES, windows
+from uzaleat.graph.ops.packed import PackedGather, PackedMatmul, Quantize
+from uzaleat.graph.packing import BLOCK, PANEL
+from uzaleat.graph.plan import ITEM_BYTES, Instruction, View
+
+
+def quantize(op: Quantize, instruction: Instruction, setting: Setting) -> Iterator[Launch]:
+    for (x, *results), _ in windows(setting, instruction.views, [axis_names(instruction.inputs[0], "m", "-")] * 4):
+        arguments: Arguments = [length_of(x, -1), x.shape[-1]]
+        yield Launch("quantize", [x], results, arguments, groups_for(math.prod(results[0].shape)))
+
+
+def _cut(view: View, axis: int, span: range, unit: int) -> View:
+    """The entries of an axis that hold `span`, if each holds `unit` of it."""
+    axis %= len(view.shape)
+    return view.sliced(axis, span.start // unit, min(ceil_div(span.stop, unit), view.shape[axis]))
+
+
+def _spans(length: int, longest: int) -> list[range]:
+    return [range(start, min(start + longest, length)) for start in range(0, length, longest)]
+
+
+def packed_matmul(op: PackedMatmul, instruction: Instruction, setting: Setting) -> Iterator[Launch]:
+    """`windows` cuts the tokens. It cannot cut the matrix, whose parts count its rows and columns in other units."""
+    (y,), packing = instruction.outputs, op.packing
+    parts, per_word = instruction.inputs[-len(packing.panel_parts) :], 4 if packing.form == "int8" else 2
+    activations = list(zip(instruction.inputs, [4, BLOCK] if op.rounds else [1], strict=False))
+    panels = (min(setting.device.binding_bytes, MOST_BYTES) - ALIGNMENT) // (ITEM_BYTES * parts[0].strides[0])
+    most_rows = max(panels, 1) * PANEL
+    for rows in _spans(packing.rows, min(most_rows, tuning.LONGEST_DEPTH) if op.transposed else most_rows):
+        for columns in _spans(packing.columns, tuning.LONGEST_DEPTH):
+            depth, made = (rows, columns) if op.transposed else (columns, rows)
+            units = zip(parts, [per_word, BLOCK], strict=False)
+            matrix = [_cut(_cut(part, 0, rows, PANEL), 1, columns, unit) for part, unit in units]
+            by_token = [*(_cut(x, -1, depth, unit) for x, unit in activations), _cut(y, -1, made, 1)]
+            names = [axis_names(y, "m", "-")] * len(by_token) + [""] * len(matrix)
+            for views, _ in windows(setting, [*by_token, *matrix], names):
+                yield from _product(op, views[: len(by_token)], matrix, depth, setting)
+
+
+def _product(
+    op: PackedMatmul, by_token: Sequence[View], matrix: Sequence[View], depth: range, setting: Setting
+) -> Iterator[Launch]:
+    """A form that has no scales or no steps binds something else in their place."""
+    x, steps, y, codes, scales = by_token[0], by_token[-2], by_token[-1], matrix[0], matrix[-1]
+    tokens, device = length_of(y, -1), setting.device
+    # Its stream has shared memory of its own, and its rounded tile has twice the sums.
+    device = replace(device, shared_bytes=device.shared_bytes - tuning.STREAM_SHARED_BYTES)
+    device = replace(device, workgroup_threads=tuning.THREADS) if op.rounds else device
+    tile = choose_tile(tokens.most, y.shape[-1], len(depth) if op.transposed else 1, device)
+    constants = [*tile, op.packing.form == "int8", op.rounds, tuning.STREAMED_TOKENS]
+    kernel = Kernel("packed_matmul", *tile[:3], tile.threads, constants, [scales, steps], op.transposed)
+    a = factor(x, False)._replace(along_depth=True)
+    b = Factor(codes, (codes.strides[0], scales.strides[0]), not op.transposed, False)
+    for launch in product(a, b, y, tokens, Length(None, 0, len(depth), 1), depth.start > 0, setting, kernel):
+        yield launch if op.transposed else replace(launch, groups=max(launch.groups, codes.shape[0]))
+
+
+def packed_gather(op: PackedGather, instruction: Instruction, setting: Setting) -> Iterator[Launch]:
+    (ids, *parts), packing = instruction.inputs, op.packing
+    by_id = "i" if ids.shape else ""
+    views = [ids, parts[0], parts[-1], *instruction.outputs]
+    for (ids, codes, scales, rows), starts in windows(setting, views, [by_id, "t", "t", by_id]):
+        arguments: Arguments = [
+            *(length_of(ids, None), packing.form == "int8", packing.rows, packing.columns),
+            *(starts["t"] * PANEL, codes.shape[0] * PANEL, codes.strides[0], scales.strides[0], setting.number),
+        ]
+        yield Launch("packed_gather", [ids, codes, scales], [rows, FAULT], arguments, groups_for(math.prod(rows.shape)))
