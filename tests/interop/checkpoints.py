@@ -1,0 +1,87 @@
+"""Small random checkpoints, as transformers saves them, and ways to change their files."""
+
+import json
+from functools import cache
+from pydoc_data.topics import topics
+
+import tokenizers
+
+VOCAB, CONTEXT = 400, 64
+TEXT = "".join(sorted(topics.values()))[:30_000] + "\n\n\n  x 12 3456\n" * 50
+CHATML = (
+    "{% for m in messages %}{% if loop.first and m.role != 'system' %}<|im_start|>system\nBe brief.<|im_end|>\n"
+    "{% endif %}{{ '<|im_start|>' + m.role + '\n' + m.content + '<|im_end|>\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}"
+)
+SIZES = {"vocab_size": VOCAB, "hidden_size": 32, "num_hidden_layers": 2, "max_position_embeddings": CONTEXT}
+IDS = {"bos_token_id": 0, "eos_token_id": 0, "pad_token_id": None}
+USUAL = {
+    "gpt2": {"num_attention_heads": 4},
+    "llama": {"num_attention_heads": 4, "num_key_value_heads": 2, "intermediate_size": 48},
+    "modernbert": {"num_attention_heads": 4, "intermediate_size": 40, "local_attention": 6, "num_hidden_layers": 4},
+    "rwkv": {},
+}
+
+
+@cache
+def _byte_level():
+    backend = tokenizers.ByteLevelBPETokenizer()
+    controls = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
+    backend.train_from_iterator([TEXT], VOCAB - 10, special_tokens=controls, show_progress=False)
+    return backend.to_str()
+
+
+def byte_level():
+    """Ten tokens short of the models' vocabulary. Its first three are <|endoftext|>, <|im_start|> and <|im_end|>."""
+    return tokenizers.Tokenizer.from_str(_byte_level())
+
+
+def sentence_piece():
+    """As Llama 2's file has it: <unk>, <s> and </s>, the bytes, and a space that the normalizer puts first."""
+    learner = tokenizers.SentencePieceBPETokenizer()
+    spare = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
+    learner.train_from_iterator([TEXT], VOCAB - 10, special_tokens=spare, limit_alphabet=40, show_progress=False)
+    model = json.loads(learner.to_str())["model"]
+    merges, options = [*map(tuple, model["merges"])], {"unk_token": "<unk>", "byte_fallback": True, "fuse_unk": True}
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(model["vocab"], merges, **options))
+    backend.add_special_tokens(spare[:3])
+    normalizers, decoders = tokenizers.normalizers, tokenizers.decoders
+    backend.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1)]
+    backend.decoder = decoders.Sequence(steps)
+    return adding(backend, "<s> $A")
+
+
+def adding(backend, layout):
+    tokens = [(token, backend.token_to_id(token)) for token in layout.split() if token != "$A"]
+    backend.post_processor = tokenizers.processors.TemplateProcessing(layout, special_tokens=tokens)
+    return backend
+
+
+def edit(path, **changes):
+    """Changes a JSON file, or makes it. The value ... removes a key."""
+    values = (json.loads(path.read_text()) if path.exists() else {}) | changes
+    path.write_text(json.dumps({name: value for name, value in values.items() if value is not ...}))
+
+
+def save_tokenizer(folder, backend=None, **options):
+    (backend or byte_level()).save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").unlink(missing_ok=True)
+    edit(folder / "tokenizer_config.json", **{"tokenizer_class": "PreTrainedTokenizerFast"} | options)
+
+
+def save_checkpoint(folder, model_type, dtype="float32", shard="1GB", **options):
+    """No weight keeps its first value of 0 or 1, where it would hide a fault."""
+    import torch
+    import transformers
+
+    config = transformers.AutoConfig.for_model(model_type, **SIZES | IDS | USUAL[model_type] | options)
+    maker = transformers.AutoModelForMaskedLM if model_type == "modernbert" else transformers.AutoModelForCausalLM
+    torch.manual_seed(0)
+    model = maker.from_config(config)
+    with torch.no_grad():
+        for weight in model.parameters():
+            weight += 0.2 * torch.randn_like(weight)
+    model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size=shard)
+    save_tokenizer(folder, eos_token="<|endoftext|>")
+    return folder

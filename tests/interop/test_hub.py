@@ -1,0 +1,134 @@
+"""Importing by name, from a hub of our own on the loopback interface."""
+
+import hashlib
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import numpy as np
+import pytest
+from huggingface_hub import constants
+
+from tests.interop.checkpoints import CHATML, edit
+from uzaleat import UzaleatError
+from uzaleat.interop import open_pretrained
+
+NAME, COMMIT = "maker/small", "c" * 40
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_HEAD(self):
+        repo, _, rest = self.path.lstrip("/").partition("/resolve/")
+        file = self.server.folder / rest.partition("/")[2]
+        body, status, headers = b"", 200, {"X-Repo-Commit": COMMIT}
+        if repo == "maker/gated":
+            status, headers = 401, {"X-Error-Code": "GatedRepo"}
+        elif repo != NAME:
+            status, headers = 401, {"X-Error-Code": "RepoNotFound"}
+        elif file.is_file():
+            headers["ETag"] = hashlib.sha256(body := file.read_bytes()).hexdigest()
+        else:
+            status, headers["X-Error-Code"] = 404, "EntryNotFound"
+        self.send_response(status)
+        for name, value in (headers | {"Content-Length": len(body)}).items():
+            self.send_header(name, value)
+        self.end_headers()
+        return file.name, body
+
+    def do_GET(self):
+        name, body = self.do_HEAD()
+        self.server.fetched.append(name)
+        self.wfile.write(body[: len(body) // 2] if name == self.server.breaks_off else body)
+
+    def log_message(self, *arguments):
+        pass
+
+
+class Hub(ThreadingHTTPServer):
+    breaks_off = None
+
+    def close(self):
+        self.shutdown()
+        self.server_close()
+
+
+@pytest.fixture
+def hub(llama, tmp_path, monkeypatch):
+    server = Hub(("127.0.0.1", 0), Handler)
+    server.folder, server.fetched = llama, []
+    threading.Thread(target=server.serve_forever, args=[0.01]).start()
+    address = f"http://127.0.0.1:{server.server_port}"
+    for name, value in {
+        "ENDPOINT": address,
+        "HUGGINGFACE_CO_URL_TEMPLATE": address + "/{repo_id}/resolve/{revision}/{filename}",
+        "HF_HUB_CACHE": str(tmp_path / "cache"),
+        "HF_HUB_OFFLINE": False,
+        "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
+        "HF_HUB_DISABLE_TELEMETRY": True,
+    }.items():
+        monkeypatch.setattr(constants, name, value)
+    monkeypatch.setattr(time, "sleep", lambda seconds: None)  # between the client's tries
+    yield server
+    server.close()
+
+
+def test_only_what_is_needed_is_fetched_and_then_no_network_is_needed(hub, llama, heard, capfd):
+    for name in "pytorch_model.bin", "vocab.json", "merges.txt", "README.md":
+        (llama / name).write_text("spare")
+    (llama / "chat_template.jinja").write_text(CHATML)
+    stages = {}
+    heard.preparing = stages.__setitem__
+    expected, found = open_pretrained(llama, heard), open_pretrained(NAME, heard)
+    assert stages[f"Downloading {NAME}/model.safetensors"] == 1
+    open_pretrained(NAME, heard)
+    small = {"config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"}
+    assert (sorted(hub.fetched[:-1]), hub.fetched[-1]) == (sorted(small), "model.safetensors")
+
+    hub.close()
+    for model in found, open_pretrained(NAME, heard):
+        assert (model.settings, model.tokenizer, model.knows_turns) == (expected.settings, expected.tokenizer, True)
+        np.testing.assert_array_equal(model.read("lm_head.weight"), expected.read("lm_head.weight"))
+    assert "as it is in the cache" in heard.notes
+    assert capfd.readouterr() == ("", "")
+
+
+def test_a_name_that_cannot_be_had_is_explained(hub, llama, heard, monkeypatch):
+    def refused(name, message):
+        with pytest.raises(UzaleatError, match=message):
+            open_pretrained(name, heard)
+
+    refused("maker/smal", "maker/smal is no folder here, and .* no model of that name; check the spelling")
+    refused("maker/gated", "is gated; accept its terms")
+    refused("maker/a--b", "no folder here, and no model's name")
+    (llama / "config.json").unlink()
+    refused(NAME, "has no config.json")
+    hub.close()
+    refused(NAME, "cannot be reached .*refused.*; check the network")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    refused(NAME, "HF_HUB_OFFLINE is set")
+
+
+def test_pickles_are_refused_and_not_fetched(hub, llama, heard):
+    (llama / "model.safetensors").rename(llama / "pytorch_model.bin")
+    with pytest.raises(UzaleatError, match="only pickled weights"):
+        open_pretrained(NAME, heard)
+    assert all(name.endswith(".json") for name in hub.fetched)
+
+
+def test_an_option_is_refused_before_anything_else_is_fetched(hub, llama, heard):
+    edit(llama / "config.json", hidden_act="relu")
+    with pytest.raises(UzaleatError, match=f"{NAME}/config.json has hidden_act"):
+        open_pretrained(NAME, heard)
+    assert hub.fetched == ["config.json"]
+
+
+def test_a_download_that_breaks_off_leaves_nothing_that_passes_for_whole(hub, llama, heard, monkeypatch):
+    hub.breaks_off = "model.safetensors"
+    with pytest.raises(UzaleatError, match=f"download of {NAME}/model.safetensors broke off .* same command again"):
+        open_pretrained(NAME, heard)
+    with monkeypatch.context() as patch, pytest.raises(UzaleatError, match=r"the cache has no model\.safetensors"):
+        patch.setattr(constants, "HF_HUB_OFFLINE", True)
+        open_pretrained(NAME, heard)
+    hub.breaks_off = None
+    found, expected = (open_pretrained(place, heard).read("lm_head.weight") for place in (NAME, llama))
+    np.testing.assert_array_equal(found, expected)

@@ -1,0 +1,9 @@
+"""Models from Hugging Face's checkpoints, and to them and GGUF. `Family`, `Config` and `Stored` are for packs."""
+
+from uzaleat.interop.config import Config
+from uzaleat.interop.exporting import export
+from uzaleat.interop.family import Family, Stored
+from uzaleat.interop.opening import open_pretrained
+from uzaleat.interop.pretrained import Pretrained
+
+__all__ = ["Config", "Family", "Pretrained", "Stored", "export", "open_pretrained"]

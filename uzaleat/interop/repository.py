@@ -1,0 +1,57 @@
+"""A checkpoint's files, in a folder or on the hub."""
+
+import os
+import re
+from abc import ABC, abstractmethod
+from pathlib import Path
+
+from uzaleat.errors import UzaleatError
+from uzaleat.interop.config import Config
+
+HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+
+
+class Repository(ABC):
+    title: str
+
+    @abstractmethod
+    def file(self, name: str) -> Path | None:
+        """Where it lies on this machine; None if there is no such file."""
+
+    def has(self, name: str) -> bool:
+        """Without fetching it."""
+        return self.file(name) is not None
+
+    def title_of(self, name: str) -> str:
+        return f"{self.title}/{name}"
+
+    def lacks(self, what: str, advice: str = "") -> UzaleatError:
+        return UzaleatError(f"{self.title} has no {what}" + f"; {advice}" * bool(advice))
+
+    def config(self, name: str) -> Config:
+        """Empty if there is no such file."""
+        path, title = self.file(name), self.title_of(name)
+        return Config.from_file(path, title) if path else Config({}, title)
+
+
+class Folder(Repository):
+    def __init__(self, path: Path) -> None:
+        self.title, self._path = str(path), path
+
+    def file(self, name: str) -> Path | None:
+        return self._path / name if os.path.isfile(self._path / name) else None  # noqa: PTH113, for it never raises
+
+
+def local_folder(name: str) -> Folder | None:
+    """None for what can only be a name on the hub."""
+    path = Path(name).expanduser() if name.startswith("~/") else Path(name)
+    if name and os.path.isdir(path):  # noqa: PTH112
+        return Folder(path)
+    if os.path.isfile(path):  # noqa: PTH113
+        beside = f", such as {path.parent}" * (path.parent / "config.json").is_file()
+        raise UzaleatError(f"{name} is a file; name a folder with a config.json and safetensors weights{beside}")
+    if name.startswith(("http://", "https://")):
+        raise UzaleatError(f"{name} is an address; give the model's name, such as openai-community/gpt2")
+    if not HUB_NAME.fullmatch(name) or name.endswith((".uleat", ".safetensors", ".gguf")):
+        raise UzaleatError(f"{name!r} does not exist here, and is no model's name, such as openai-community/gpt2")
+    return None
