@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from uzaleat.records import Records
     from uzaleat.training.benchmark import bench
     from uzaleat.training.compute import devices
+    from uzaleat.training.converting import import_model
     from uzaleat.training.forecast import forecast
     from uzaleat.training.trainer import train
 
@@ -26,6 +27,7 @@ __all__ = [
     "check",
     "devices",
     "forecast",
+    "import_model",
     "installed_models",
     "installed_ops",
     "load",
@@ -43,6 +45,7 @@ _HOMES = {
     "check": "authoring.check",
     "devices": "training.compute",
     "forecast": "training.forecast",
+    "import_model": "training.converting",
     "installed_models": "plugins.discovery",
     "installed_ops": "op_listing",
     "load": "model",

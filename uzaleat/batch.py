@@ -1,10 +1,10 @@
 """What the data layer hands to a model."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 Ids = NDArray[np.int32]
 
@@ -23,6 +23,12 @@ class Batch:
     inputs: Ids  # [tokens]
     targets: Ids  # [tokens]: UNSCORED where there is none
     bounds: Ids  # [segments + 1]: segment i is tokens bounds[i] to bounds[i + 1]; none is empty
+
+    @classmethod
+    def of(cls, inputs: Sequence[Sequence[int]], targets: Sequence[ArrayLike]) -> "Batch":
+        """From each segment's own."""
+        bounds = np.cumsum([0, *map(len, inputs)], dtype=np.int32)
+        return cls(np.concatenate(inputs, dtype=np.int32), np.concatenate(targets, dtype=np.int32), bounds)
 
     @property
     def scored(self) -> int:

@@ -1,23 +1,43 @@
 """A trained model, as the Python API presents it."""
 
+from collections.abc import Iterable, Sequence
 from copy import deepcopy
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
+
 from uzaleat.checkpoint import Checkpoint
+from uzaleat.engine.packing import FORMS
 from uzaleat.errors import UzaleatError
 from uzaleat.generation import Chat, Completion
+from uzaleat.generation.choosing import Question, by_likelihood, by_scorer, check_question
+from uzaleat.generation.states import Text, states_of
 from uzaleat.monitor import Monitor
-from uzaleat.options import DEFAULT_MODEL, DataOptions, FilePath, LoadOptions, SamplingOptions
+from uzaleat.options import DEFAULT_MODEL, DataOptions, FilePath, LoadOptions, SamplingOptions, flag
 from uzaleat.plugins.discovery import find_model
+from uzaleat.plugins.hookspecs import Reals
 from uzaleat.plugins.live import LiveModel
 from uzaleat.training.agreement import check_agrees
 from uzaleat.training.compute import open_backend
+from uzaleat.training.converting import export_model
 from uzaleat.training.datasets import Paths, source_of, tokenize, with_trained_keys
 from uzaleat.training.evaluation import Evaluation, evaluate
 from uzaleat.training.foreign import is_foreign, open_foreign
+from uzaleat.training.machine import machine_memory
 from uzaleat.training.stored import StoredModel
+
+_NEEDING_LOGITS = (
+    "top_k",
+    "min_p",
+    "typical_p",
+    "mirostat_tau",
+    "mirostat_rate",
+    "presence_penalty",
+    "frequency_penalty",
+)
 
 
 class Model:
@@ -26,9 +46,12 @@ class Model:
     def __init__(self, path: Path, options: LoadOptions, monitor: Monitor) -> None:
         self.path, self._options, self._monitor = path, options, monitor
         self._started: LiveModel | None = None
+        self._file: Checkpoint | None = None
         self._closed = False
         if is_foreign(path, options):
-            self._stored, self._started = open_foreign(path, options, open_backend(options, monitor), monitor)
+            backend = open_backend(options, monitor)
+            self._stored, self._started = open_foreign(path, options, backend, monitor)
+            self._started.another = lambda: open_foreign(path, options, backend, Monitor())[1]
         else:
             self._file = Checkpoint(path)
             self._stored = StoredModel.read(self._file)
@@ -51,9 +74,18 @@ class Model:
         if self._closed:
             raise UzaleatError(f"{self.path} has been closed; load it again")
         if self._started is None:
-            backend = open_backend(self._options, self._monitor)
-            self._started = self._stored.start(self._file, self._options, backend, self._monitor)
+            assert self._file
+            start = partial(self._stored.start, self._file, self._options, open_backend(self._options, self._monitor))
+            self._started = start(self._monitor)
+            self._started.another = partial(start, Monitor())
+            self._started.use_context(self._options.context or self._started.context)
         return self._started
+
+    @property
+    def _decoder(self) -> LiveModel:
+        if self._live.masked:
+            raise UzaleatError(f"{self.path} is an encoder, which reads text and writes none; it can `choose`")
+        return self._live
 
     def info(self) -> dict[str, Any]:
         """The architecture, its sizes and settings, and the history of its training."""
@@ -64,6 +96,10 @@ class Model:
             "pack": stored.source.pack and f"{stored.source.pack} {stored.source.version}",
             "parameters": stored.parameters,
             "has_weights": bool(stored.parameters) or stored.plugin_files != [],
+            "weights": FORMS.get(stored.frozen_bits, "fp32") if stored.parameters else None,
+            "from": stored.origin,
+            "lora": stored.adapter and stored.adapter.rank,
+            "has_scorer": stored.has_scorer,
             "step": stored.step,
             "sizes": asdict(stored.sizes),
             "settings": dict(stored.settings),
@@ -72,13 +108,13 @@ class Model:
         }
 
     def generate(self, prompt: str = "", **sampling: Any) -> Completion:
-        """Continues raw text. The options are `max_tokens`, `temperature`, `top_p`, `top_k` and `seed`."""
+        """Continues raw text. The options are the sampling flags."""
         return self.stream(prompt, **sampling).finish()
 
     def stream(self, prompt: str = "", **sampling: Any) -> Completion:
         """As `generate`, but the text is made as you iterate over the result."""
-        tokenizer, context = self._stored.tokenizer, self._live.reach
-        tokens = tokenizer.encode(prompt)
+        tokenizer, context = self._stored.tokenizer, self._decoder.reach
+        tokens = tokenizer.encode_prompt(prompt)
         if len(tokens) > context:
             self._monitor.warning(
                 f"the prompt has {len(tokens):,} tokens, and the model reads only the last {context:,}"
@@ -89,23 +125,59 @@ class Model:
     def chat(self, system: str | None = None, **sampling: Any) -> Chat:
         """A new conversation. It takes the options of `generate`."""
         stored, options = self._stored, self._sampling(sampling)
-        return Chat(self._live, stored.tokenizer, stored.knows_turns, system, options, self._monitor.warning)
+        return Chat(self._decoder, stored.tokenizer, stored.knows_turns, system, options, self._monitor.warning)
 
     def _sampling(self, given: dict[str, Any]) -> SamplingOptions:
-        options, hooks = SamplingOptions.of(given), self._live.hooks
+        options, hooks = SamplingOptions.of(given), self._decoder.hooks
         if "model_logits" not in hooks:
-            if options.top_k:
-                raise UzaleatError(f"--top-k needs the function model_logits, which the plugin {hooks.name} lacks")
+            asked = [name for name in _NEEDING_LOGITS if getattr(options, name)]
+            if asked := asked + ["cfg_scale"] * (options.cfg_scale not in (None, 1)):
+                raise UzaleatError(
+                    f"{flag(asked[0])} needs the function model_logits, which the plugin {hooks.name} lacks"
+                )
             if options.seed is not None and "model_seed" not in hooks:
                 self._monitor.warning(f"--seed has no effect, since {hooks.name} has no model_seed or model_logits")
         return options
+
+    def choose(self, prompt: str, options: Sequence[str]) -> list[float]:
+        """A probability for each option."""
+        return self.choose_all([(prompt, options)])[0]
+
+    def choose_all(self, questions: Iterable[Question]) -> list[list[float]]:
+        """As `choose`, for pairs of a prompt and its options, which are packed together."""
+        if not (questions := list(questions)):
+            return []
+        for question in questions:
+            check_question(*question)
+        model, tokenizer, warn = self._live, self._stored.tokenizer, self._monitor.warning
+        if model.masked:
+            chances = by_scorer(model.require_scorer(), tokenizer, questions, warn)
+        else:
+            chances = by_likelihood(model, tokenizer, self._stored.knows_turns, questions, warn)
+        return [np.exp(logarithms).tolist() for logarithms in chances]
+
+    def hidden_states(self, texts: Iterable[Text]) -> list[Reals]:
+        """[tokens, width] for each text or list of ids: the last layer's output. The texts are packed together."""
+        return states_of(self._live, self._stored.tokenizer, texts, "hidden")
+
+    def logits(self, text: Text) -> Reals:
+        """[tokens, vocabulary]: what a decoder expects after each token, or an encoder in its place."""
+        return states_of(self._live, self._stored.tokenizer, [text], "logits")[0]
+
+    def export(self, out: FilePath, *, format: str, quantize: str | None = None) -> None:
+        """Writes a folder for transformers (`hf`) or a file for llama.cpp (`gguf`), with any LoRA merged."""
+        if not self._file:
+            raise UzaleatError(f"{self.path} is in its plugin's own format, and cannot be exported")
+        export_model(self._stored, self._file, Path(out), format, quantize, self._monitor)
 
     def evaluate(self, data: Paths, **options: Any) -> Evaluation:
         """Scores every target in the data once. The options say how it is read, as in `train`."""
         source, tokenizer = source_of(data, DataOptions.of(options)), self._stored.tokenizer
         if runs := self._stored.runs:
             source = with_trained_keys(source, runs[-1].flags, self._monitor)
-        documents = tokenize(source, tokenizer, None, self._options.threads, self._monitor).documents
+        documents = tokenize(
+            source, tokenizer, None, self._options.threads, self._monitor, machine_memory().free
+        ).documents
         return evaluate(self._live, tokenizer, documents)
 
 

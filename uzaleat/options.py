@@ -7,7 +7,7 @@ import dataclasses
 import math
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Integral, Real
 from typing import Any, NamedTuple, Self
@@ -24,7 +24,7 @@ _SIZE_UNITS = {"m": 2**20, "g": 2**30, "t": 2**40}
 
 
 def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
+    return "--" + name.rstrip("_").replace("_", "-")
 
 
 class _Range(NamedTuple):
@@ -48,8 +48,8 @@ def _whole(least: int = 1, most: int = _LARGEST) -> Any:
     return field(default=None, metadata={"range": _Range(Integral, least, most)})
 
 
-def _real(most: float = _LARGEST, above: bool = False) -> Any:
-    return field(default=None, metadata={"range": _Range(Real, 0, most, above)})
+def _real(most: float = _LARGEST, above: bool = False, least: float = 0) -> Any:
+    return field(default=None, metadata={"range": _Range(Real, least, most, above)})
 
 
 def seconds_of(duration: str | float, name: str) -> float:
@@ -164,6 +164,8 @@ class PlannedOptions(ModelOptions, ComputeOptions):
 @dataclass(frozen=True, kw_only=True)
 class TrainOptions(LoadOptions, PlannedOptions, DataOptions):
     model: FilePath = DEFAULT_MODEL
+    from_: FilePath | None = None
+    lora: int | None = _whole(most=1024)
     holdout: FilePath | None = None
     shuffle_buffer: int | None = _whole()
     epochs: float | None = _real(above=True)
@@ -196,4 +198,24 @@ class SamplingOptions(Options):
     temperature: float | None = _real()
     top_p: float | None = _real(most=1, above=True)
     top_k: int | None = _whole(least=0)
+    min_p: float | None = _real(most=1)
+    typical_p: float | None = _real(most=1, above=True)
+    mirostat_tau: float | None = _real(most=32, above=True)
+    mirostat_rate: float | None = _real(most=1, above=True)
+    presence_penalty: float | None = _real(least=-100, most=100)
+    frequency_penalty: float | None = _real(least=-100, most=100)
+    cfg_scale: float | None = _real(most=100)
+    negative_prompt: str | None = None
+    stop: str | Sequence[str] = ()
     seed: int | None = _whole(least=0, most=2**63 - 1)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        stops = self.stop if isinstance(self.stop, list | tuple) else [self.stop]
+        if not all(isinstance(stop, str) and stop for stop in stops):
+            raise OptionError(f"--stop must be text that is not empty, or a list of such, not {self.stop!r:.80}")
+        object.__setattr__(self, "stop", tuple(stops))
+        if not isinstance(self.negative_prompt, str | None):
+            raise OptionError(f"--negative-prompt must be text, not {self.negative_prompt!r:.80}")
+        if self.negative_prompt is not None and self.cfg_scale is None:
+            raise OptionError("--negative-prompt needs --cfg-scale, which says how hard to steer away from it; try 1.5")

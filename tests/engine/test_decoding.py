@@ -7,7 +7,7 @@ from tests.engine.agreement import assert_same_to_rounding
 from tests.engine.samples import CONTEXT, VOCAB, built_in, engine_of, next_logits, random_tokens
 from tests.graph.cases import f
 from uzaleat.engine import Continuation, decoder
-from uzaleat.engine.trace import PICKED
+from uzaleat.engine.head import PICKED
 from uzaleat.errors import UzaleatError
 from uzaleat.graph import TOKENS
 from uzaleat.graph.ops.sequence import SEGMENTS

@@ -12,7 +12,7 @@ from tests.engine.samples import VOCAB, built_in, engine_of, loss_and_gradients,
 from tests.graph.cases import f
 from uzaleat.backends.cpu import CpuBackend
 from uzaleat.batch import UNSCORED, Batch
-from uzaleat.engine import scoring
+from uzaleat.engine import feeding
 from uzaleat.graph import ForwardResult
 
 WIDTH = 7
@@ -78,8 +78,8 @@ def by_torch(model, engine, batch, extra=lambda f, tokens: 0):
 
 
 def small_chunks(monkeypatch, rows):
-    monkeypatch.setattr(scoring, "CHUNK_ROWS", rows)
-    monkeypatch.setattr(scoring, "CHUNK_LOGITS", 0)
+    monkeypatch.setattr(feeding, "CHUNK_ROWS", rows)
+    monkeypatch.setattr(feeding, "CHUNK_LOGITS", 0)
 
 
 @pytest.mark.parametrize("model", [plain, tied, capped, gated, joined, halved, bigram, unigram])

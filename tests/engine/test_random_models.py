@@ -10,7 +10,7 @@ from tests.graph.cases import f
 from tests.graph.jobs import largest_error
 from tests.graph.random_graphs import Grower
 from uzaleat.batch import UNSCORED, Batch
-from uzaleat.engine import Engine, scoring
+from uzaleat.engine import Engine, feeding
 from uzaleat.engine.trace import TOKEN_IDS, Trace
 from uzaleat.graph import TOKENS, ForwardResult, GraphError
 from uzaleat.graph.autodiff import gradients
@@ -62,8 +62,8 @@ def solved(seed):
 
 @pytest.mark.parametrize("seed", range(60))
 def test_random_model(backend, monkeypatch, seed):
-    monkeypatch.setattr(scoring, "CHUNK_ROWS", 2)
-    monkeypatch.setattr(scoring, "CHUNK_LOGITS", 0)
+    monkeypatch.setattr(feeding, "CHUNK_ROWS", 2)
+    monkeypatch.setattr(feeding, "CHUNK_LOGITS", 0)
     logits, values, batch, expected = solved(seed)
     engine = Engine(lambda tokens: ForwardResult(logits), logits.shape[1], 5, backend)
     engine.micro_batch = 7

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from tests.graph.jobs import new_job
-from uzaleat.engine.trace import PICKED
+from uzaleat.engine.head import PICKED
 from uzaleat.graph import FUNCTIONS, Tensor
 from uzaleat.graph import TOKENS as T
 from uzaleat.graph.ops.elementwise import elementwise

@@ -16,18 +16,21 @@ class Stopper(uzaleat.Monitor):
 
 
 @pytest.fixture
-def stop(train):
-    """Trains, and sends the signals after step `when`, or after the first whose progress passes that test."""
+def stopper():
+    """A monitor that sends the signals after step `when`, or after the first whose progress passes that test."""
+    usual = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
+    yield lambda when, signals=(signal.SIGINT,): Stopper(when if callable(when) else lambda p: p.step == when, signals)
+    signal.signal(signal.SIGINT, usual)
 
+
+@pytest.fixture
+def stop(train, stopper):
     def stop(when, signals=(signal.SIGINT,), **options):
-        test = when if callable(when) else lambda progress: progress.step == when
         with pytest.raises(KeyboardInterrupt) as caught:
-            train(monitor=Stopper(test, signals), **options)
+            train(monitor=stopper(when, signals), **options)
         return caught.value
 
-    usual = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
-    yield stop
-    signal.signal(signal.SIGINT, usual)
+    return stop
 
 
 @pytest.fixture

@@ -197,3 +197,20 @@ def test_free_memory_counts_containers_and_not_caches(tmp_path, files, free):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(str(text))
     assert machine_memory(tmp_path).free == free * MIB
+
+
+@pytest.mark.full
+def test_lora_narrows_the_frozen_weights_as_far_as_it_must_and_never_the_only_copy(train, steady, heard, notes):
+    train(model="base.uleat", hidden=512, layers=4, steps=1)  # 49 MiB in fp32
+
+    def held_as(limit, **options):
+        uzaleat.train(notes, lora=2, steps=1, memory=f"{limit}M", sample_every=0, threads=1, monitor=heard, **options)
+        return uzaleat.load(options["model"]).info()["weights"]
+
+    forms = [held_as(limit, from_="base.uleat", model=f"{limit}.uleat") for limit in (140, 110, 92)]
+    assert forms == ["fp32", "bf16", "int8"]
+    assert re.findall(r"frozen weights in (\d+) bits", heard.notes) == ["16", "8"]
+    with pytest.raises(uzaleat.UzaleatError, match=r"would be rounded for good; keep them with --from base\.uleat"):
+        held_as(110, model="base.uleat")
+    with pytest.raises(uzaleat.UzaleatError, match="add --lora 8"):
+        uzaleat.train(notes, from_="base.uleat", memory="140M")

@@ -12,7 +12,7 @@ import numpy as np
 
 from uzaleat.authoring.findings import Log, UntriedError, run_trials
 from uzaleat.authoring.op_trials import OpTrials
-from uzaleat.batch import Batch
+from uzaleat.batch import UNSCORED, Batch
 from uzaleat.engine.self_test import TOLERANCE
 from uzaleat.errors import UzaleatError
 from uzaleat.graph.plan import Backend
@@ -33,7 +33,7 @@ from uzaleat.training.recipes import default_rate, optimizer_settings
 SIZES = Sizes(hidden=64, layers=2, vocab=320, context=32)
 OWN_SIZES = vars(SIZES).keys() - {"vocab", "context"}  # those that a model's defaults may change
 PATTERN = np.array([104, 300, 101, 7, 108, 111, 32, 119, 275, 114, 100], np.int32)
-ROWS = 4
+ROWS, MASK = 4, 0
 COMPARED_STEPS = 5
 SAFE_LOSS_SCALE = 2.0**8  # under half, an overflow would skip a step that the CPU takes
 MOST_STEPS, MOST_LEARNING_SECONDS = 300, 30
@@ -41,12 +41,18 @@ MOST_PRINTED = 50  # lines
 CLEAR_FALL, LEAST_FALL = 0.5, 0.02  # as shares of the first loss
 
 
-def _batch(step: int) -> Batch:
+def _batch(model: LiveModel, step: int) -> Batch:
     rows = np.array([np.resize(np.roll(PATTERN, -step - 3 * row), SIZES.context + 1) for row in range(ROWS)])
-    return Batch(rows[:, :-1].flatten(), rows[:, 1:].flatten(), np.arange(ROWS + 1, dtype=np.int32) * SIZES.context)
+    inputs, targets = rows[:, :-1], rows[:, 1:]
+    if model.masked:
+        hidden = (np.arange(SIZES.context) + step) % 4 == 0
+        inputs, targets = np.where(hidden, MASK, inputs), np.where(hidden, inputs, UNSCORED)
+    return Batch.of(inputs.tolist(), targets.tolist())
 
 
 def _write(model: LiveModel, prompt: int, max_tokens: int, temperature: float = 0) -> list[int]:
+    if model.masked:
+        return []
     model.reader.forget()
     return generate_at_once(model.hooks, np.resize(PATTERN, prompt).tolist(), max_tokens, temperature, 0.9, SIZES.vocab)
 
@@ -102,7 +108,7 @@ class Trials:
         return model
 
     def _step(self, model: LiveModel, step: int) -> float:
-        if not math.isfinite(loss := model.train(_batch(step), default_rate(model))):
+        if not math.isfinite(loss := model.train(_batch(model, step), default_rate(model))):
             raise UzaleatError(
                 f"the plugin {model.source.name} gave a loss that is not finite ({loss}) at step {step + 1}"
             )
@@ -119,7 +125,7 @@ class Trials:
 
     def starting(self) -> str:
         model = self._started(0, self._model)
-        self._log(missing=missing_extensions(model.hooks), weights=model.weight_shapes)
+        self._log(missing={} if model.masked else missing_extensions(model.hooks), weights=model.weight_shapes)
         sizes = ", ".join(f"{name} {getattr(model.sizes, name)}" for name in ("hidden", "layers", "context", "vocab"))
         return sizes + (f": {model.parameters:,} parameters" if model.parameters else "")
 
@@ -136,6 +142,8 @@ class Trials:
         return f"the loss fell {course}"
 
     def generating(self) -> str:
+        if self._model.masked:
+            raise UntriedError("it is an encoder")
         context = SIZES.context
         cases = [(1, 1, 0.0), (3, 7, 0.8), (context, 5, 1.0), (5, 3 * context, 0.8)]
         if not sum(len(_write(self._model, *case)) for case in cases):
@@ -144,7 +152,7 @@ class Trials:
 
     def _outputs(self, model: LiveModel) -> tuple[list[int], list[float]]:
         model.seed(0)
-        return _write(model, 4, 16), model.losses(_batch(0)).tolist() if "model_score" in model.hooks else []
+        return _write(model, 4, 16), model.losses(_batch(model, 0)).tolist() if "model_score" in model.hooks else []
 
     def saving(self) -> str:
         with self._started(1) as other, saved_files(self._model.hooks, None) as files:
@@ -176,7 +184,7 @@ class Trials:
     def scoring(self) -> str:
         if "model_score" not in self._model.hooks:
             raise UntriedError("it has no model_score")
-        first, second = (self._model.losses(_batch(0)) for _ in range(2))
+        first, second = (self._model.losses(_batch(self._model, 0)) for _ in range(2))
         if not np.isfinite(first).all() or (first < 0).any() or not first.any():
             raise UzaleatError("model_score must write each token's loss, a finite number that is not negative")
         if not np.array_equal(first, second):

@@ -28,11 +28,15 @@ def content_of(buffer: Buffer) -> Content:
     return Content(buffer.dtype, buffer.shape, pieces())
 
 
+def require_finite(file: Checkpoint, name: str, values: Array) -> None:
+    if values.dtype.kind == "f" and values.size and not np.isfinite([values.min(), values.max()]).all():
+        raise file.damaged(f"{name!r} holds numbers that are not finite")
+
+
 def load_tensors(file: Checkpoint, buffers: Mapping[str, Buffer]) -> None:
     for name, buffer in buffers.items():
         start = 0
         for piece in file.pieces(name, buffer.dtype, buffer.shape):
-            if not np.isfinite(piece).all():
-                raise file.damaged(f"{name!r} holds numbers that are not finite")
+            require_finite(file, name, piece)
             buffer.write_part(start, piece)
             start += len(piece)

@@ -16,6 +16,7 @@ from uzaleat.graph.tensor import Array
 
 PIECE_BYTES = 2**20
 LENGTH_BYTES = 8
+ALIGNMENT = 64  # a cache line
 METADATA = "__metadata__"
 CODES = {"float32": "F32", "int32": "I32", "uint8": "U8"}
 
@@ -61,12 +62,17 @@ def header_of(metadata: Mapping[str, str], tensors: Mapping[str, Content]) -> by
         start, end = end, end + byte_count(dtype, shape)
         table[name] = {"dtype": CODES[dtype], "shape": shape, "data_offsets": [start, end]}
     text = json.dumps(table, separators=(",", ":")).encode()
-    return text + b" " * (-len(text) % LENGTH_BYTES)
+    return text + b" " * (-(LENGTH_BYTES + len(text)) % ALIGNMENT)
 
 
 def _widest_first(tensors: Mapping[str, Content]) -> list[tuple[str, Content]]:
-    """So that each lies aligned, for programs that map the file."""
-    return sorted(tensors.items(), key=lambda named: -np.dtype(named[1].dtype).itemsize)
+    """So that each lies aligned when the file is mapped, and large ones most likely at a cache line."""
+
+    def order(named: tuple[str, Content]) -> tuple[int, bool]:
+        dtype, shape, _ = named[1]
+        return -np.dtype(dtype).itemsize, byte_count(dtype, shape) % ALIGNMENT > 0
+
+    return sorted(tensors.items(), key=order)
 
 
 def write_container(file: BinaryIO, header: bytes, tensors: Mapping[str, Content]) -> None:

@@ -1,9 +1,10 @@
-"""Opens a model file. Tensors are read a piece at a time, when they are asked for."""
+"""Opens a model file. Tensors are read a piece at a time, or mapped, when they are asked for."""
 
 import json
+import mmap
 import os
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -73,7 +74,8 @@ class Checkpoint:
     def _read_header(self) -> dict[str, str]:
         length = int.from_bytes(os.pread(self._descriptor, LENGTH_BYTES, 0), "little")
         self._data_start = LENGTH_BYTES + length
-        data_bytes = os.fstat(self._descriptor).st_size - self._data_start
+        self._size = os.fstat(self._descriptor).st_size
+        data_bytes = self._size - self._data_start
         if data_bytes < 0 or (length > MOST_HEADER_BYTES and not is_ours(self.path)):
             raise _unreadable(self.path)
         if length > MOST_HEADER_BYTES:
@@ -88,6 +90,9 @@ class Checkpoint:
 
     def damaged(self, reason: str) -> UzaleatError:
         return UzaleatError(f"{self.path} is damaged: {reason}")
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._entries
 
     def shape(self, name: str, dtype: str, expected: tuple[int, ...] | None = None) -> tuple[int, ...]:
         """That of a tensor, which must be there, and be of this kind."""
@@ -115,4 +120,18 @@ class Checkpoint:
 
     def tensor(self, name: str, dtype: str, shape: tuple[int, ...] | None = None) -> Array:
         shape = self.shape(name, dtype, shape)
-        return np.concatenate([np.zeros(0, dtype), *self.pieces(name, dtype)]).reshape(shape)
+        values, start = np.empty(shape, dtype), 0
+        for piece in self.pieces(name, dtype):
+            values.reshape(-1)[start : start + len(piece)] = piece
+            start += len(piece)
+        return values
+
+    def mapped(self, tensors: Iterable[tuple[str, tuple[int, ...], str]]) -> Iterator[Array]:
+        """For each name, shape and type, the file's own pages. Writing to them changes only this process's copy."""
+        with self._reading():
+            if os.fstat(self._descriptor).st_size != self._size:
+                raise self.damaged("it was cut off while it was being read")
+            pages = mmap.mmap(self._descriptor, 0, access=mmap.ACCESS_COPY)
+        for name, shape, dtype in tensors:
+            self.shape(name, dtype, shape)
+            yield np.require(np.ndarray(shape, dtype, pages, self._data_start + self._entries[name].start), None, "A")

@@ -60,5 +60,5 @@ def _record(kind: Any, value: dict[str, Any], where: str) -> Any:
 
 def _required(kind: Any) -> list[str]:
     if is_typeddict(kind):
-        return list(_hints(kind))
+        return [name for name in _hints(kind) if name in kind.__required_keys__]
     return [f.name for f in dataclasses.fields(kind) if f.default is f.default_factory is dataclasses.MISSING]

@@ -8,7 +8,23 @@ from typing import NoReturn
 
 import click
 
-from uzaleat.cli import bench, chat, check, data, devices, evaluate, generate, info, new, plugins, sdk, train
+from uzaleat.cli import (
+    bench,
+    chat,
+    check,
+    choose,
+    data,
+    devices,
+    evaluate,
+    export,
+    generate,
+    import_,
+    info,
+    new,
+    plugins,
+    sdk,
+    train,
+)
 from uzaleat.cli.terminal import complain, discard, open_closed_streams, reserve_stdout
 from uzaleat.errors import Interrupted, OptionError, UzaleatError
 
@@ -16,7 +32,10 @@ _COMMANDS = [
     train.train,
     chat.chat,
     generate.generate,
+    choose.choose,
     evaluate.evaluate,
+    import_.import_,
+    export.export,
     data.data,
     info.info,
     bench.bench,

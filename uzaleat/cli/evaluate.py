@@ -19,7 +19,8 @@ from uzaleat.options import DataOptions
 def evaluate(model: str | None, data: tuple[str, ...], as_json: bool, **options: Any) -> None:
     """Score how well a model predicts some data.
 
-    Every token is scored once; in dialogue, only the answers. Bits per byte compares across tokenizers.
+    Every token is scored once; in dialogue, only the answers. Bits per byte compares across tokenizers. An encoder is
+    scored on masked tokens, or on questions with options.
     """
     reading = flags.take(options, DataOptions)
     with Display() as display:
@@ -31,7 +32,8 @@ def evaluate(model: str | None, data: tuple[str, ...], as_json: bool, **options:
         {
             "Loss": f"{result.loss:.4f}",
             "Perplexity": f"{result.perplexity:,.2f}",
-            "Bits per byte": f"{result.bits_per_byte:.4f}",
+            "Bits per byte": None if result.bits_per_byte is None else f"{result.bits_per_byte:.4f}",
+            "Right": f"{result.accuracy:.1%}" if hasattr(result, "accuracy") else None,
             "Tokens": f"{result.tokens:,}",
         }
     )

@@ -135,6 +135,15 @@ sampling = section(
     "Sampling",
     *SAMPLES,
     flag("--top-k", int, "Draw from this many of the likeliest tokens."),
+    flag("--min-p", float, "Draw from the tokens that are at least this share as likely as the best."),
+    flag("--typical-p", float, "Draw from the tokens of most usual surprise that make up this share."),
+    flag("--mirostat-tau", float, "Steer the mean surprise to this many bits.  [default with --mirostat-rate: 3]"),
+    flag("--mirostat-rate", float, "How fast Mirostat steers.  [default with --mirostat-tau: 0.1]"),
+    flag("--presence-penalty", float, "Taken from the logit of each token that has been written."),
+    flag("--frequency-penalty", float, "Likewise, for each time that it has been written."),
+    flag("--cfg-scale", float, "Guidance: above 1, follow the prompt more closely.  [default: 1, which is off]"),
+    flag("--negative-prompt", "TEXT", "What guidance steers away from.  [default: the start of a text]"),
+    flag("--stop", "TEXT", "End before this text. Repeatable.", multiple=True),
     flag("--seed", int, "The same seed gives the same text.  [default: a fresh one, which is printed]"),
 )
 output = section("Output", flag("--json as_json", bool, "Print the result as one JSON object."), _DEBUG)

@@ -6,7 +6,7 @@ import click
 
 import uzaleat
 from uzaleat.cli import flags
-from uzaleat.cli.terminal import clock, show, show_fields, show_json
+from uzaleat.cli.terminal import clock, held_out_text, show, show_fields, show_json
 
 
 def _show_run(number: int, run: dict[str, Any]) -> None:
@@ -19,9 +19,16 @@ def _show_run(number: int, run: dict[str, Any]) -> None:
             "Length": f"{run['step']:,} steps, {run['tokens']:,} tokens, {run['epochs']:.1f} epochs",
             "Time": f"{clock(run['seconds'])} on {run['device']}",
             "Loss": " > ".join(f"{point['loss']:.3f}" for point in run["losses"][::-1][::40][::-1]) or None,
-            "Held out": last and f"{last['loss']:.3f} ({last['bits_per_byte']:.3f} bits per byte)",
+            "Held out": last and held_out_text(last["loss"], last["bits_per_byte"], last.get("accuracy")),
         }
     )
+
+
+def _weights(facts: dict[str, Any]) -> str | None:
+    if not facts["has_weights"]:
+        return "none, since the plugin's model_save wrote nothing"
+    extras = [f"LoRA of rank {facts['lora']}"] * bool(facts["lora"]) + ["a scorer of options"] * facts["has_scorer"]
+    return ", with ".join([facts["weights"], *extras]) if facts["weights"] else None
 
 
 @click.command(cls=flags.Command)
@@ -37,7 +44,8 @@ def info(model: str, as_json: bool) -> None:
         {
             "Architecture": facts["arch"] + (f" (from {facts['pack']})" if facts["pack"] else ""),
             "Parameters": f"{facts['parameters']:,}" if facts["parameters"] else None,
-            "Weights": None if facts["has_weights"] else "none, since the plugin's model_save wrote nothing",
+            "Weights": _weights(facts),
+            "Started from": facts["from"],
             "Sizes": ", ".join(f"{name} {facts['sizes'][name]}" for name in ("hidden", "layers", "context", "vocab")),
             "Settings": ", ".join(f"{name} {value}" for name, value in facts["settings"].items()) or None,
             "Learned from": "dialogue" if facts["dialogue"] else "plain text",

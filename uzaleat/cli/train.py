@@ -12,7 +12,7 @@ import uzaleat
 from uzaleat.cli import flags
 from uzaleat.cli.display import Display
 from uzaleat.cli.flags import flag, section
-from uzaleat.cli.terminal import clock, show_fields, show_json, tell
+from uzaleat.cli.terminal import clock, held_out_text, show_fields, show_json, tell
 from uzaleat.errors import Interrupted
 from uzaleat.options import DEFAULT_MODEL
 
@@ -33,6 +33,11 @@ BEGAN = time.monotonic()  # --time covers the whole command
     flag("--time", "90s|10m|8h", "How long the whole command takes. The model is sized to suit."),
     flag("--steps", int, "Optimiser steps."),
     flag("--epochs", float, "Passes over the data."),
+)
+@section(
+    "Fine-tuning (by default, 3 epochs, and 10 minutes at most)",
+    flag("--from from_", "FILE|REPO", "Start from trained weights: a model file, or a Hugging Face name or folder."),
+    flag("--lora", int, "Freeze those weights, and learn a change of this rank, such as 8. It needs far less memory."),
 )
 @flags.architecture
 @section(
@@ -69,17 +74,14 @@ def train(data: tuple[str, ...], as_json: bool, dry_run: bool, **options: Any) -
     if as_json:
         show_json(result)
         return
-    validation = result.val_loss and f"{result.val_loss:.3f} ({result.val_bits_per_byte:.3f} bits per byte)"
     show_fields(
         {
             "Saved": path,
             "Trained": f"{result.steps:,} steps in {clock(result.seconds)}, at {result.tokens_per_s:,.0f} tokens/s",
             "Loss": f"{result.loss:.3f}",
-            "Held out": validation,
+            "Held out": held_out_text(result.val_loss, result.val_bits_per_byte, result.val_accuracy),
             "Repeat": result.command,
-            "Next": shlex.join(
-                [_as_typed(), "chat", *["--model", path] * (path != DEFAULT_MODEL), *_code_flags(options)]
-            ),
+            "Next": _next_command(result.objective, options),
         }
     )
 
@@ -98,6 +100,14 @@ def _show_forecast(data: tuple[str, ...], as_json: bool, options: dict[str, Any]
             "On the GPU": result.gpu_mb and f"{result.gpu_mb:,.0f} MiB",
             "Expected time": f"{clock(result.seconds)}, for {pace}",
         }
+    )
+
+
+def _next_command(objective: str, options: dict[str, Any]) -> str | None:
+    model = ["--model", options["model"]] * (options["model"] != DEFAULT_MODEL)
+    command = {"next": ["chat"], "choice": ["choose", "--prompt", "TEXT", "--option", "A", "--option", "B"]}
+    return (
+        shlex.join([_as_typed(), *command[objective], *model, *_code_flags(options)]) if objective in command else None
     )
 
 

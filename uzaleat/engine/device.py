@@ -8,7 +8,7 @@ from uzaleat.graph import Axis, Tensor
 from uzaleat.graph.plan import ITEM_BYTES, Backend, Buffer, Program
 from uzaleat.graph.planner import make_plan
 from uzaleat.graph.shapes import DType
-from uzaleat.graph.tensor import Node
+from uzaleat.graph.tensor import Array, Node
 
 
 class Device:
@@ -39,6 +39,15 @@ class Device:
         if name not in self._variables:
             self._variables[name] = self._allocate(shape, dtype)
         return self._variables[name]
+
+    def adopt(self, name: str, values: Array) -> None:
+        """Gives a variable these values. A new one on the CPU takes their very memory, such as a file's mapping."""
+        if self.holds(name):
+            self._variables[name].write(values)
+            return
+        self._require_room(values.nbytes)
+        self._variables[name] = self.backend.hold(values)
+        self.bytes += values.nbytes
 
     def _scratch_arena(self, index: int, size: int) -> Buffer:
         if index not in self._scratch or self._scratch[index].shape[0] * ITEM_BYTES < size:

@@ -68,28 +68,43 @@ def footprint(engine: Engine, economy: Economy, decodes: bool) -> Footprint:
     tally = _Tally(engine.device.backend)
     twin = engine.twin(Device(tally))
     twin.economy = economy
-    _ = twin.weights(), twin.optimizer_state(), twin.optimizer, twin.scorer, decodes and twin.decoder
+    _ = twin.weights(), twin.optimizer_state(), twin.optimizer, decodes and not twin.trace.masked and twin.decoder
+    _ = twin.readout("scores", twin.micro_batch) if twin.choosing else twin.scorer
     return Footprint(twin.device.bytes + tally.plan_bytes, tally.instructions)
 
 
-def leanest(context: int) -> Economy:
-    return Economy(context, recomputes=True, optimizer_bits=8)
+def state_bytes(engine: Engine, economy: Economy) -> int:
+    """Of the weights, and the optimiser's state for them: a part of the footprint that needs no planning."""
+    twin = engine.twin(Device(_Tally(engine.device.backend)))
+    twin.economy = economy
+    _ = twin.weights(), twin.optimizer_state()
+    return twin.device.bytes
 
 
-def _levels(first: Economy) -> Iterator[Economy]:
-    """State in 8 bits costs no time, so it is tried without recomputing before it is tried with it."""
-    for bits in dict.fromkeys([first.optimizer_bits, 8]):
+def leanest(context: int, adapts: bool = False) -> Economy:
+    return Economy(context, recomputes=True, optimizer_bits=8, frozen_bits=8 if adapts else 32)
+
+
+def _levels(first: Economy, adapts: bool) -> Iterator[Economy]:
+    """Fewer bits cost no time, so each is tried without recomputing before it is tried with it."""
+    frozen = [bits for bits in (32, 16, 8) if bits <= first.frozen_bits] if adapts else [first.frozen_bits]
+    for bits, optimizer_bits in dict.fromkeys([*((bits, first.optimizer_bits) for bits in frozen), (frozen[-1], 8)]):
         for recomputes in dict.fromkeys([first.recomputes, True]):
-            yield replace(first, recomputes=recomputes, optimizer_bits=bits)
+            yield replace(first, recomputes=recomputes, optimizer_bits=optimizer_bits, frozen_bits=bits)
 
 
-def first_fitting(first: Economy, rows: int, context: int, fits: Callable[[Economy], bool]) -> Economy | None:
-    """`first` if it fits. Else it splits a batch of `rows`, then recomputes, then holds the optimiser in 8 bits."""
+def first_fitting(
+    first: Economy, rows: int, context: int, fits: Callable[[Economy], bool], adapts: bool = False
+) -> Economy | None:
+    """`first` if it fits. Else it splits a batch of `rows`, then recomputes, then holds the optimiser in 8 bits.
+
+    If it `adapts` frozen weights, those go to 16 and then 8 bits before the optimiser does.
+    """
     if fits(first):
         return first
     even_splits = {math.ceil(rows / parts) * context for parts in range(1, rows + 1)}
     sizes = sorted({size for size in even_splits if size < first.micro_batch} | {first.micro_batch})
-    for level in _levels(first):
+    for level in _levels(first, adapts):
         choices = [replace(level, micro_batch=size) for size in sizes]
         if fits(choices[0]):
             return choices[bisect.bisect(choices, False, lo=1, key=lambda choice: not fits(choice)) - 1]

@@ -10,61 +10,96 @@ from uzaleat.engine.decoder import UNBOUNDED, Decoder
 from uzaleat.engine.device import Device
 from uzaleat.engine.micro_batch import suitable_tokens
 from uzaleat.engine.optimizer import Optimizer, OptimizerSettings, moments_of
+from uzaleat.engine.packing import FORMS
+from uzaleat.engine.readout import Readout
 from uzaleat.engine.scoring import Accumulator, Scorer
-from uzaleat.engine.trace import Forward, Trace
+from uzaleat.engine.trace import Additions, Forward, Result, Trace
+from uzaleat.engine.weights import Weight
 from uzaleat.graph import Evaluator
 from uzaleat.graph.plan import Backend, Buffer
+from uzaleat.graph.tensor import Array
 
 # fp16 loses small gradients, so under half the loss is scaled up as far as it goes without overflowing.
 FIRST_LOSS_SCALE = 2.0**16
 MOST_LOSS_SCALE = 2.0**24
 LOSS_SCALE_STEPS = 500  # between tries of a higher scale
+LEAST_READOUT = 256  # tokens
 
 
 @dataclass(frozen=True)
 class Economy:
-    """How training trades time, or the optimiser's precision, for memory."""
+    """How training trades time, or precision, for memory."""
 
     micro_batch: int  # tokens at a time
     recomputes: bool = False
     optimizer_bits: int = 32
+    frozen_bits: int = 32  # of the model's own matrices, beside an adapter
 
 
 class Engine:
     """Making one only traces the model. Memory is taken, and plans are built, when they are first needed."""
 
-    def __init__(self, forward: Forward, vocab: int, context: int, backend: Backend | Device) -> None:
-        self.trace = Trace(forward, vocab)
-        self.context = context
+    def __init__(
+        self,
+        forward: Forward,
+        vocab: int,
+        context: int,
+        backend: Backend | Device,
+        masked: bool = False,
+        additions: Additions | None = None,
+    ) -> None:
+        """A `masked` model predicts the tokens that were hidden from it, not the next, and so it does not decode."""
+        self.trace = Trace(forward, vocab, masked, additions)
         self.device = backend if isinstance(backend, Device) else Device(backend)
         self.seed = 0
         self.step = 0  # updates since the optimiser's state was zero
         self.optimizer_settings = OptimizerSettings()
         self.loss_scale = FIRST_LOSS_SCALE  # used only under half
-        self.micro_batch = max(context, suitable_tokens(self.trace, context, self.device.backend.limits))  # tokens
         self.recomputes = False
-        self.optimizer_bits = 32
+        self.optimizer_bits = self._frozen_bits = 32
+        self.choosing = False  # its batches are questions with options
+        self._readouts: dict[Result, Readout] = {}
+        self.use_context(context)
+
+    def use_context(self, context: int) -> None:
+        """It may be shorter than the model's own. Like the economy, it can be set until the plans are built."""
+        self.context = context
+        self.micro_batch = max(context, suitable_tokens(self.trace, context, self.device.backend.limits))  # tokens
 
     def twin(self, device: Device) -> "Engine":
         """The same model and settings, with its own variables and plans."""
         twin = copy.copy(self)
-        for name in ("accumulator", "optimizer", "scorer", "decoder"):
+        for name in ("accumulator", "optimizer", "scorer", "decoder", "paired_decoder"):
             vars(twin).pop(name, None)
-        twin.device = device
+        twin.device, twin._readouts = device, {}
         return twin
 
     @property
+    def frozen_bits(self) -> int:
+        """Below 32, the model's own matrices cannot learn. It can be set until the weights take their memory."""
+        return self._frozen_bits
+
+    @frozen_bits.setter
+    def frozen_bits(self, bits: int) -> None:
+        if bits != self._frozen_bits:
+            self._frozen_bits, self.trace = bits, self.trace.packed_as(FORMS.get(bits))
+
+    @property
     def economy(self) -> Economy:
-        """It can be set until the plans are built."""
-        return Economy(self.micro_batch, self.recomputes, self.optimizer_bits)
+        return Economy(self.micro_batch, self.recomputes, self.optimizer_bits, self.frozen_bits)
 
     @economy.setter
     def economy(self, economy: Economy) -> None:
-        vars(self).update(vars(economy))
+        for name, value in vars(economy).items():
+            setattr(self, name, value)
 
     @property
     def parameters(self) -> int:
         return sum(math.prod(weight.shape) for weight in self.trace.weights)
+
+    @property
+    def learning_parameters(self) -> int:
+        return sum(math.prod(weight.shape) for weight in self.trace.learning_weights)
 
     @property
     def reach(self) -> int:
@@ -72,7 +107,16 @@ class Engine:
         return self.context if self.trace.is_bounded else UNBOUNDED
 
     def weights(self) -> dict[str, Buffer]:
-        return {weight.variable: self.device.variable(weight.variable, weight.shape) for weight in self.trace.weights}
+        holders = (holder for weight in self.trace.weights for holder in self.trace.holders(weight))
+        return {holder.name: self.device.variable(*holder) for holder in holders}
+
+    def set_weight(self, weight: Weight, values: Array | None = None) -> None:
+        """To these values, in the form in which it is held; or else to its first ones."""
+        values = weight.first_values(self.seed, Evaluator(self.device.backend)) if values is None else values
+        packed = self.trace.packed.get(weight.name)
+        parts = packed.pack(values).values() if packed else [values]
+        for holder, part in zip(self.trace.holders(weight), parts, strict=True):
+            self.device.variable(*holder).write(part)
 
     def optimizer_state(self) -> dict[str, Buffer]:
         moments = [
@@ -81,13 +125,12 @@ class Engine:
         return {moment.name: self.device.variable(*moment) for moment in moments}
 
     def initialize(self) -> None:
-        evaluator = Evaluator(self.device.backend)
-        for weight, buffer in zip(self.trace.weights, self.weights().values(), strict=True):
-            buffer.write(weight.first_values(self.seed, evaluator))
+        for weight in self.trace.weights:
+            self.set_weight(weight)
 
     @cached_property
     def accumulator(self) -> Accumulator:
-        return Accumulator(self.device, self.trace, self.micro_batch, self.context, self.recomputes)
+        return Accumulator(self.device, self.trace, self.micro_batch, self.context, self.recomputes, self.choosing)
 
     @cached_property
     def optimizer(self) -> Optimizer:
@@ -102,6 +145,17 @@ class Engine:
     @cached_property
     def decoder(self) -> Decoder:
         return Decoder(self.device, self.trace, self.context, slots=1)
+
+    @cached_property
+    def paired_decoder(self) -> Decoder:
+        return Decoder(self.device, self.trace, self.context, slots=2)
+
+    def readout(self, result: Result, tokens: int) -> Readout:
+        """One that suits a batch of so many tokens: a short text does not pay for a long context."""
+        capacity = min(self.micro_batch, max(LEAST_READOUT, 1 << (tokens - 1).bit_length()))
+        if result not in self._readouts or self._readouts[result].capacity < capacity:
+            self._readouts[result] = Readout(self.device, self.trace, result, capacity, min(self.context, capacity))
+        return self._readouts[result]
 
     def train_step(self, batch: Batch, rate: float) -> float:
         """The batch's mean loss before the update. NaN if the gradients are not finite, and then nothing moves.

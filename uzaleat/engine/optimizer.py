@@ -3,13 +3,12 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 
 from uzaleat.engine.device import Device
 from uzaleat.engine.trace import Trace
-from uzaleat.engine.weights import Weight
+from uzaleat.engine.weights import Holder, Weight
 from uzaleat.graph import Tensor
 from uzaleat.graph.ops.creation import zeros
 from uzaleat.graph.ops.elementwise import maximum, sqrt, square
@@ -17,7 +16,6 @@ from uzaleat.graph.ops.leaves import Input, Variable
 from uzaleat.graph.ops.packed_adamw import PackedAdamW, packed_shapes
 from uzaleat.graph.ops.reductions import sum_
 from uzaleat.graph.ops.updates import AdamW
-from uzaleat.graph.shapes import DType
 
 LEAST_PACKED = 4096  # elements; smaller weights, such as biases and gains, keep their moments in 32 bits
 
@@ -28,6 +26,7 @@ class OptimizerSettings:
     beta2: float = 0.95
     weight_decay: float = 0.0
     clip: float = 1.0  # 0: none
+    even_rates: bool = False  # a model's factors on the rate suit its first values, and not trained weights
 
 
 def gradient_name(weight: Weight) -> str:
@@ -38,19 +37,13 @@ def gradient_of(weight: Weight) -> Tensor:
     return Variable(gradient_name(weight), weight.shape)()
 
 
-class Moment(NamedTuple):
-    name: str
-    shape: tuple[int, ...]
-    dtype: DType = "float32"
-
-
-def moments_of(weight: Weight, bits: int) -> tuple[Moment, Moment]:
+def moments_of(weight: Weight, bits: int) -> tuple[Holder, Holder]:
     """The two variables in which the optimiser remembers a weight's gradients."""
     name, elements = weight.name, math.prod(weight.shape)
     if bits == 32 or elements < LEAST_PACKED:
-        return Moment(f"optimizer.mean.{name}", weight.shape), Moment(f"optimizer.variance.{name}", weight.shape)
+        return Holder(f"optimizer.mean.{name}", weight.shape), Holder(f"optimizer.variance.{name}", weight.shape)
     codes, scales = packed_shapes(elements)
-    return Moment(f"optimizer.codes.{name}", codes, "int32"), Moment(f"optimizer.scales.{name}", scales)
+    return Holder(f"optimizer.codes.{name}", codes, "int32"), Holder(f"optimizer.scales.{name}", scales)
 
 
 class Optimizer:
@@ -67,11 +60,12 @@ class Optimizer:
             scale = Input("scale", ())()
             norm = norm / scale
             clip, divisor = 1.0, scale * maximum(norm * (1 / clip), 1)
-        effects = []
+        effects, own = [], {weight.name for weight in trace.own_weights}
         for weight in weights:
             moments = [Variable(*moment)() for moment in moments_of(weight, bits)]
             kind = PackedAdamW if moments[0].dtype == "int32" else AdamW
-            op = kind(settings.beta1, settings.beta2, clip, weight.initial.lr, weight.initial.decay)
+            factor = 1.0 if settings.even_rates and weight.name in own else weight.initial.lr
+            op = kind(settings.beta1, settings.beta2, clip, factor, weight.initial.decay)
             effects.append(op.node(trace.tensors[weight.name], gradient_of(weight), *moments, schedule, divisor))
         self.program = device.load([norm], effects, {})
 

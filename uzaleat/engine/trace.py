@@ -1,87 +1,113 @@
 """A forward pass, traced once and checked: its weights, and its graph for training, scoring and decoding."""
 
-import dataclasses
+import copy
 import itertools
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
 
-from uzaleat.engine.weights import find_weights
-from uzaleat.graph import TOKENS, Axis, ForwardResult, GraphError, Tensor, traced_at
+from uzaleat.engine.head import for_picked_tokens, last_matmuls
+from uzaleat.engine.legality import check_result, check_sight
+from uzaleat.engine.lora import Adapter, adapted
+from uzaleat.engine.packing import Packed, packed_as, packing_rule
+from uzaleat.engine.uses import find_uses, use_in
+from uzaleat.engine.weights import Holder, Weight, find_weights
+from uzaleat.errors import UzaleatError
+from uzaleat.graph import TOKENS, ForwardResult, Tensor
 from uzaleat.graph.loops.body import refuse_slots
 from uzaleat.graph.loops.lanes import Lanes, Scan
 from uzaleat.graph.ops.attention import Attention
+from uzaleat.graph.ops.creation import param
 from uzaleat.graph.ops.dropout import Dropout
-from uzaleat.graph.ops.indexing import Gather
 from uzaleat.graph.ops.leaves import Input, Parameter
-from uzaleat.graph.ops.matmul import Matmul
 from uzaleat.graph.ops.sequence import Positions
 from uzaleat.graph.ops.updates import assign
+from uzaleat.graph.ops.views import reshape
+from uzaleat.graph.packing import Form
 from uzaleat.graph.rewrite import Rule, rewrite
-from uzaleat.graph.shapes import fixed_size, show
-from uzaleat.graph.tensor import DecodeState, Node, Op, ShapedOp, nodes_behind
+from uzaleat.graph.shapes import fixed_size
+from uzaleat.graph.tensor import DecodeState, Node, Op, nodes_behind
 
 Forward = Callable[[Tensor], ForwardResult]
+Result = Literal["logits", "hidden", "scores"]  # the first is of the picked tokens, the others of all
 
-PICKED = Axis("picked")  # the tokens whose logits are wanted
 TOKEN_IDS = Input("tokens", (TOKENS,), "int32")()
-PICKS = Input("picks", (PICKED,), "int32")()
+SCORER = "choice:scorer"
+SCORER_RATE_BESIDE_LORA = 0.2
 
 
-def _check_result(result: ForwardResult, vocab: int) -> None:
-    logits, extra = result.logits, result.extra_loss
-    if logits.shape != (TOKENS, vocab) or logits.dtype != "float32":
-        raise GraphError(
-            f"the logits must be real numbers of shape [tokens, {vocab}], not {logits}", logits.node.origin
-        )
-    if extra is not None and (extra.axis or fixed_size(extra.shape) != 1):
-        raise GraphError(f"extra_loss must be one number, not {show(extra.shape)}; take its mean", extra.node.origin)
-    for node in nodes_behind([logits.node]):
-        if isinstance(node.op, Attention) and node.outputs[0].axis and not node.op.sight.causal:
-            raise GraphError("this attention looks ahead, at the very token that is to be predicted", node.origin)
-        loses_tokens = any(x.axis for x in node.inputs) and not node.outputs[0].axis
-        if loses_tokens or (isinstance(node.op, Gather) and node.inputs[0].axis):
-            raise GraphError(
-                "this mixes the tokens of a batch, so the logits would see the future and other documents; "
-                "only sequence ops, such as attention, may look across tokens",
-                node.origin,
-            )
+@dataclass(frozen=True)
+class Additions:
+    """What the host adds to a model's own forward pass."""
+
+    adapter: Adapter | None = None
+    scorer: bool = False  # from each token's hidden state to a number: at an option's marker, that option's logit
 
 
-def _for_picked_tokens(logits: Tensor) -> Tensor:
-    """The logits of the picked tokens alone: the last matmul, and the per-token ops after it, move to their axis."""
-    head: set[Node] = set()
-    pending = [logits.node]
-    while pending:
-        node = pending.pop()
-        movable = node.outputs[0].axis and node.inputs and not (node.op.sequence or isinstance(node.op, Dropout))
-        if movable and node not in head:
-            head.add(node)
-            pending += [] if isinstance(node.op, Matmul) else [x.node for x in node.inputs]
+def _hidden_of(result: ForwardResult) -> Tensor | None:
+    """What the model names, or else what goes into its head."""
+    matmuls = last_matmuls(result.logits)
+    hidden = matmuls[0].inputs[0] if result.hidden is None and len(matmuls) == 1 else result.hidden
+    return hidden if hidden is not None and hidden.axis and len(hidden.shape) == 2 else None
 
-    moved: dict[Tensor, Tensor] = {}
 
-    def picked(x: Tensor) -> Tensor:
-        if x.axis and x not in moved:
-            moved[x] = Gather()(x, PICKS)
-        return moved.get(x, x)
-
-    for node in sorted(head, key=lambda node: node.serial):
-        op = node.op.with_shape((PICKED, *node.op.shape[1:])) if isinstance(node.op, ShapedOp) else node.op
-        with traced_at(node.origin):
-            moved.update(zip(node.outputs, op.node(*map(picked, node.inputs)).outputs, strict=True))
-    return picked(logits)
+def _weights_behind(results: Sequence[Tensor]) -> list[Weight]:
+    return find_weights(nodes_behind(x.node for x in results))
 
 
 class Trace:
-    def __init__(self, forward: Forward, vocab: int) -> None:
-        result = forward(TOKEN_IDS)
-        _check_result(result, vocab)
-        self.vocab = vocab
-        self._results = [result.logits] + ([] if result.extra_loss is None else [result.extra_loss])
-        self._nodes = nodes_behind(x.node for x in self._results)
+    def __init__(self, forward: Forward, vocab: int, masked: bool = False, additions: Additions | None = None) -> None:
+        result, additions = forward(TOKEN_IDS), additions or Additions()
+        check_result(result, vocab, masked)
+        self.vocab, self.masked, self.additions = vocab, masked, additions
+        self._results = {"logits": result.logits} | ({} if result.extra_loss is None else {"extra": result.extra_loss})
+        self._nodes = nodes_behind(x.node for x in self._results.values())
         refuse_slots(self._nodes)
-        self.weights = find_weights(self._nodes)
+        self.own_weights = self.weights = find_weights(self._nodes)
+        own = {weight.name for weight in self.weights}
+        if (hidden := _hidden_of(result)) is not None and {w.name for w in _weights_behind([hidden])} <= own:
+            self._results["hidden"] = hidden
+        if additions.adapter:
+            self._adapt(additions.adapter)
+        if additions.scorer:
+            self._add_scorer(SCORER_RATE_BESIDE_LORA if additions.adapter else 1)
+        self.weights = self.weights + [w for w in _weights_behind([*self._results.values()]) if w.name not in own]
         self.learning_weights = [weight for weight in self.weights if weight.initial.lr]
         self.tensors = {weight.name: Parameter(weight.variable, weight.shape)() for weight in self.weights}
+        self.packed: dict[str, Packed] = {}
+
+    def _adapt(self, adapter: Adapter) -> None:
+        heads = {found[0] for found in map(use_in, last_matmuls(self._results["logits"])) if found}
+        results = adapted([*self._results.values()], self.weights, heads, adapter, self.vocab)
+        self._results = dict(zip(self._results, results, strict=True))
+        self.weights = [replace(weight, initial=replace(weight.initial, lr=0)) for weight in self.weights]
+
+    def _add_scorer(self, rate: float) -> None:
+        width = fixed_size((hidden := self._result("hidden")).shape)
+        scorer = param(SCORER, [width, 1], std=0.5 * width**-0.5, lr=rate)
+        self._results["scores"] = reshape(hidden @ scorer, [TOKENS])
+
+    def _result(self, name: str) -> Tensor:
+        if name not in self._results:
+            raise UzaleatError(
+                "this model has no hidden states; its forward pass must return `hidden`, of shape [tokens, width], "
+                "from the weights that its logits use"
+            )
+        if name == "hidden":
+            check_sight(self._results[name], self.masked)
+        return self._results[name]
+
+    def packed_as(self, form: Form | None) -> "Trace":
+        """With the model's own matrices in that form, as far as their uses allow. They cannot learn then."""
+        trace, uses = copy.copy(self), find_uses([*self._results.values()])
+        forms = {w.name: form and packed_as(form, w, uses[w.name], self.vocab) for w in self.own_weights}
+        trace.packed = {name: packed for name, packed in forms.items() if packed}
+        return trace
+
+    def holders(self, weight: Weight) -> list[Holder]:
+        """The variables that hold a weight."""
+        packed = self.packed.get(weight.name)
+        return list(packed.holders(weight.name).values()) if packed else [Holder(weight.variable, weight.shape)]
 
     def _has(self, *kinds: type[Op]) -> bool:
         return any(isinstance(node.op, kinds) and node.outputs[0].axis for node in self._nodes)
@@ -96,32 +122,37 @@ class Trace:
         """Whether it needs to know where a token stands, and so cannot read past its context."""
         return self._has(Attention, Positions)
 
-    def _variant(self, change: Rule, results: int) -> list[Tensor]:
+    def _variant(self, change: Rule, names: Sequence[str]) -> list[Tensor]:
         def rule(node: Node, inputs: Sequence[Tensor]) -> Sequence[Tensor] | None:
             return [self.tensors[node.op.name]] if isinstance(node.op, Parameter) else change(node, inputs)
 
-        logits, *others = rewrite(self._results[:results], [], rule)[0]
-        return [_for_picked_tokens(logits), *others]
+        first, *others = rewrite([self._result(name) for name in names], [], rule)[0]
+        return [for_picked_tokens(first) if names[0] == "logits" else first, *others]
 
-    def for_training(self, lanes: Lanes | None = None) -> tuple[Tensor, Tensor | None]:
-        """The picked tokens' logits, and the model's extra loss."""
+    def _held(self, results: list[Tensor], effects: list[Node], training: bool) -> tuple[list[Tensor], list[Node]]:
+        return rewrite(results, effects, packing_rule(self.packed, training)) if self.packed else (results, effects)
+
+    def for_training(self, lanes: Lanes | None = None, result: Result = "logits") -> tuple[Tensor, Tensor | None]:
+        """The result, and the model's extra loss."""
         salts = itertools.count()
 
         def change(node: Node, inputs: Sequence[Tensor]) -> Sequence[Tensor] | None:
             if isinstance(node.op, Scan) and lanes:
                 return node.op.laid(inputs, lanes)[0]
-            return [dataclasses.replace(node.op, salt=next(salts))(*inputs)] if isinstance(node.op, Dropout) else None
+            return [replace(node.op, salt=next(salts))(*inputs)] if isinstance(node.op, Dropout) else None
 
-        logits, *extra = self._variant(change, 2)
-        return logits, extra[0] if extra else None
+        results = self._variant(change, [result, "extra"] if "extra" in self._results else [result])
+        first, *extra = self._held(results, [], training=True)[0]
+        return first, extra[0] if extra else None
 
-    def for_inference(self, lanes: Lanes | None = None) -> Tensor:
-        """The picked tokens' logits."""
-        return self.for_decoding(None, lanes)[0]
+    def for_inference(self, lanes: Lanes | None = None, result: Result = "logits") -> Tensor:
+        return self.for_decoding(None, lanes, result)[0]
 
-    def for_decoding(self, state: DecodeState | None, lanes: Lanes | None) -> tuple[Tensor, list[Node]]:
-        """The logits, with sequence ops that keep their state, and the effects that store it. A slot is a lane."""
-        effects = []
+    def for_decoding(
+        self, state: DecodeState | None, lanes: Lanes | None, result: Result = "logits"
+    ) -> tuple[Tensor, list[Node]]:
+        """The result, with sequence ops that keep their state, and the effects that store it. A slot is a lane."""
+        effects: list[Node] = []
 
         def change(node: Node, inputs: Sequence[Tensor]) -> Sequence[Tensor] | None:
             if isinstance(op := node.op, Scan) and lanes:
@@ -132,4 +163,5 @@ class Trace:
             replacement = op.for_inference(inputs, state)
             return None if replacement is None else [replacement]
 
-        return self._variant(change, 1)[0], effects
+        (output,), stores = self._held(self._variant(change, [result]), effects, training=False)
+        return output, stores

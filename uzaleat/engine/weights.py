@@ -3,16 +3,25 @@
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from uzaleat.errors import UzaleatError
 from uzaleat.graph import Evaluator, GraphError
 from uzaleat.graph.ops.leaves import Initial, Parameter
-from uzaleat.graph.shapes import show
+from uzaleat.graph.shapes import DType, show
 from uzaleat.graph.tensor import Array, Node
 
 DEFAULT_STD = 0.02
+
+
+class Holder(NamedTuple):
+    """A variable, by its name on the device and in the model file."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: DType = "float32"
 
 
 @dataclass(frozen=True)
@@ -23,7 +32,6 @@ class Weight:
 
     @property
     def variable(self) -> str:
-        """Its name on the device, and in the model file."""
         return f"weights.{self.name}"
 
     def first_values(self, seed: int, evaluator: Evaluator) -> Array:

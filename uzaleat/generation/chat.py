@@ -61,7 +61,7 @@ class Chat:
     def _encode(self, messages: list[Message], reply_prompt: bool) -> list[int]:
         if self._knows_turns:
             return self._tokenizer.encode_chat(messages, reply_prompt)[0]
-        return self._tokenizer.encode("".join(m.content + "\n" * (m.role != "user") for m in messages))
+        return self._tokenizer.encode_prompt("".join(m.content + "\n" * (m.role != "user") for m in messages))
 
     def _fitting_prompt(self, text: str) -> list[int]:
         """Old turns go until there is room for an answer as long as the longest so far, or for half the context."""

@@ -34,6 +34,7 @@ RULES = {
     "most_dropout": _DECAY,
     "warmup": _DECAY,
     "clip": _AMOUNT,
+    "masked": _Rule("a share of the tokens, above 0 and below 1", lambda number: 0 < number < 1),
 }
 
 

@@ -11,7 +11,9 @@ from uzaleat.plugins.reader import Reader
 from uzaleat.sampling import Sampler
 
 
-class EngineHooks:
+class EncoderHooks:
+    """All but decoding."""
+
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
 
@@ -30,6 +32,16 @@ class EngineHooks:
     def model_score(self, input: Ids, target: Ids, bounds: Ids, losses: Reals) -> None:
         losses[target != UNSCORED] = self._engine.scorer.losses(Batch(input, target, bounds))
 
+    def model_save(self, path: str) -> None:
+        save_file({name: buffer.read() for name, buffer in self._engine.weights().items()}, path)
+
+    def model_load(self, path: str) -> None:
+        with safe_open(path, "numpy") as file:
+            for name, buffer in self._engine.weights().items():
+                buffer.write(file.get_tensor(name))
+
+
+class DecoderHooks(EncoderHooks):
     def model_logits(self, tokens: Ids, position: int, logits: Reals) -> None:
         logits[:] = self._logits(tokens, position)
 
@@ -46,11 +58,3 @@ class EngineHooks:
             tokens.append(sampler.draw(reader.logits_after(tokens)))
             output[index] = tokens[-1]
         return max_tokens
-
-    def model_save(self, path: str) -> None:
-        save_file({name: buffer.read() for name, buffer in self._engine.weights().items()}, path)
-
-    def model_load(self, path: str) -> None:
-        with safe_open(path, "numpy") as file:
-            for name, buffer in self._engine.weights().items():
-                buffer.write(file.get_tensor(name))

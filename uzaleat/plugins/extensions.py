@@ -8,7 +8,7 @@ _TRAINING = {
     "model_seed": "--seed fixes only the order of the data",
 }
 _OTHERS = {
-    "model_logits": "replies do not stream, and --top-k is refused",
+    "model_logits": "replies do not stream, and only --temperature, --top-p and --stop steer them",
     "model_describe": "it gets the defaults of the C++ uzaLEAT, and has no settings",
     "model_set": "--set is refused",
     "model_forward": "the host cannot supply its gradients, its optimiser or its decoding",

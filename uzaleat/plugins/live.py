@@ -8,20 +8,25 @@ from typing import Any, Self
 import numpy as np
 
 from uzaleat.batch import Batch, Ids
-from uzaleat.engine import Device, Engine, Workspace
+from uzaleat.engine import Additions, Device, Engine, Workspace
 from uzaleat.errors import UzaleatError
 from uzaleat.graph import GraphError
 from uzaleat.graph.plan import Backend
 from uzaleat.options import Setting, flag
 from uzaleat.plugins.description import describe
-from uzaleat.plugins.engine_hooks import EngineHooks
+from uzaleat.plugins.engine_hooks import DecoderHooks, EncoderHooks
 from uzaleat.plugins.faults import PluginError
 from uzaleat.plugins.hooks import Hooks
 from uzaleat.plugins.hookspecs import Metrics, Reals
+from uzaleat.plugins.pairing import Pair, ReaderPair, SlotPair
 from uzaleat.plugins.plain import checked_loss, train_by_sequence
 from uzaleat.plugins.reader import Reader
 from uzaleat.plugins.sizes import Sizes
 from uzaleat.plugins.source import PluginSource
+
+# Those that a plugin may have, and still leave its weights and all that is done with them to the engine.
+_DECLARING = {"model_forward", "model_init", "model_attach", "model_describe", "model_set", "model_seed"}
+_DECLARING |= {"model_abi_version", "model_last_error", "model_cleanup"}
 
 
 class LiveModel:
@@ -29,6 +34,7 @@ class LiveModel:
 
     sizes: Sizes
     reader: Reader
+    another: Callable[[], "LiveModel"]  # starts a second instance, with the same weights
 
     def __init__(
         self, source: PluginSource, backend: Backend, output: Callable[[str], None], threads: int | None = None
@@ -37,6 +43,7 @@ class LiveModel:
         self.metrics = Metrics()
         self.engine: Engine | None = None
         self.hooks = Hooks(source.instantiate(output, threads), source.name)
+        self._other: LiveModel | None = None
         self._device = Device(backend)
         self._workspace = Workspace(self._device)
         self._cleanup: Callable[[], object] = lambda: None
@@ -51,10 +58,42 @@ class LiveModel:
     def close(self) -> None:
         """Left undone, it happens when the model is collected, or when Python exits."""
         self._cleanup()
+        if self._other:
+            self._other.close()
 
     @property
     def is_forward_pass(self) -> bool:
         return "model_forward" in self.hooks.own
+
+    def require_engine(self, purpose: str) -> Engine:
+        """For what cannot be done behind the back of a plugin's own functions."""
+        if not self.engine or (own := sorted(self.hooks.own - _DECLARING)):
+            has = f"its own {own[0]}" if self.engine else "no forward pass"
+            raise UzaleatError(f"{purpose} needs a model that is only a forward pass, and {self.source.name} has {has}")
+        return self.engine
+
+    def require_scorer(self) -> Engine:
+        if not self.engine or not self.engine.trace.additions.scorer:
+            raise UzaleatError(
+                "this encoder has not learned to choose; train it on records such as "
+                '{"prompt": "...", "options": ["...", "..."], "answer": 0}'
+            )
+        return self.engine
+
+    @property
+    def masked(self) -> float | None:
+        """For an encoder, the share of tokens that training hides from it."""
+        return self.defaults.get("masked") if self.is_forward_pass else None
+
+    @property
+    def context(self) -> int:
+        """The one in use. A pretrained model may run at less than its own."""
+        return self.engine.context if self.engine else self.sizes.context
+
+    def use_context(self, context: int) -> None:
+        if context != self.context:
+            self.require_engine("a shorter --context").use_context(context)
+            self.reader = Reader(self._logits, self.reach)
 
     @property
     def declares_nothing(self) -> bool:
@@ -110,14 +149,16 @@ class LiveModel:
         self.reader = Reader(self._logits, sizes.context)
         self._cleanup = weakref.finalize(self, _clean_up, self.hooks)
 
-    def start(self, sizes: Sizes, settings: Mapping[str, Setting], seed: int) -> None:
+    def start(
+        self, sizes: Sizes, settings: Mapping[str, Setting], seed: int, additions: Additions | None = None
+    ) -> None:
         """The engine's weights get no values here: they are loaded next, or `engine.initialize` draws them."""
         self.configure(vars(sizes), settings)
         self.seed(seed)
         self._begin(sizes)
         self.hooks.call("model_init", **sizes.for_init())
         if self.is_forward_pass:
-            self._start_engine(seed)
+            self._start_engine(seed, additions)
         known = self.settings
         if unknown := [name for name in settings if name not in known]:
             has = ", ".join(known) or "none at all; --set needs the functions model_describe and model_set"
@@ -128,16 +169,17 @@ class LiveModel:
         self._begin(sizes)
         self.hooks.call("model_load", path=str(path))
 
-    def _start_engine(self, seed: int) -> None:
+    def _start_engine(self, seed: int, additions: Additions | None) -> None:
+        sizes, masked = self.sizes, bool(self.masked)
         try:
-            self.engine = Engine(self.hooks.forward, self.sizes.vocab, self.sizes.context, self._device)
+            self.engine = Engine(self.hooks.forward, sizes.vocab, sizes.context, self._device, masked, additions)
         except GraphError as error:
             if self.source.language == "gutr":
                 raise
             raise PluginError(self.source.name, "in model_forward", f"failed: {error}") from error
         self.engine.seed = seed
         self.reader = Reader(self._logits, self.reach)
-        self.hooks.supply(EngineHooks(self.engine))
+        self.hooks.supply((EncoderHooks if masked else DecoderHooks)(self.engine))
 
     def train(self, batch: Batch, rate: float) -> float:
         self.reader.forget()
@@ -157,10 +199,23 @@ class LiveModel:
         self.hooks.call("model_score", **_arguments(batch), losses=losses)
         return losses
 
+    def scores_of(self, batch: Batch) -> Reals:
+        """What validation computes of a training batch: its losses, or in choosing, each token's score."""
+        if self.engine and self.engine.choosing:
+            return self.engine.readout("scores", len(batch.inputs)).of(batch)
+        return self.losses(batch)
+
     def prepare_decoding(self) -> None:
         """Builds what decoding needs, so that the first token's time is its own."""
         if self.engine and "model_logits" not in self.hooks.own:
             _ = self.engine.decoder
+
+    def pair(self) -> Pair:
+        if self.engine and "model_logits" not in self.hooks.own:
+            return SlotPair(self.engine.paired_decoder, self.reach)
+        self._other = self._other or self.another()
+        self._other.reader.forget()
+        return ReaderPair(self.reader, self._other.reader)
 
     def _logits(self, tokens: Ids, position: int) -> Reals:
         logits = np.full(self.sizes.vocab, np.nan, np.float32)

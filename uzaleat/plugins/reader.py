@@ -1,6 +1,7 @@
 """Keeps a model's decode state in step with a growing list of tokens."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 import numpy as np
 
@@ -8,14 +9,17 @@ from uzaleat.batch import Ids
 from uzaleat.plugins.hookspecs import Reals
 
 
-class Reader:
-    def __init__(self, read: Callable[[Ids, int], Reals], context: int) -> None:
-        self._read, self._context = read, context
+class Window:
+    """The tokens that a decode state holds."""
+
+    def __init__(self, context: int) -> None:
+        self._context = context
         self._skipped = 0  # tokens that the state leaves out
         self._held: list[int] = []
 
-    def logits_after(self, tokens: Sequence[int], kept: int = 0) -> Reals:
-        """Reads only what is new since the last call. Past the context, it starts again from the last half.
+    @contextmanager
+    def moving(self, tokens: Sequence[int], kept: int = 0) -> Iterator[tuple[int, Ids]]:
+        """The position to read from, and what is new there. Past the context, it starts again from the last half.
 
         The first `kept` tokens always stay, as far as they fit in half the context.
         """
@@ -33,10 +37,19 @@ class Reader:
             room = self._context - kept
             recent = max(room // 2, min(len(window) - len(held), room))
             held, window = [], skipping(len(tokens) - kept - recent)
-        logits = self._read(np.array(window[len(held) :], np.int32), len(held))
+        yield len(held), np.array(window[len(held) :], np.int32)
         self._held = window
-        return logits
 
     def forget(self) -> None:
         """For when the weights have changed, or the next tokens are another text."""
         self._held = []
+
+
+class Reader(Window):
+    def __init__(self, read: Callable[[Ids, int], Reals], context: int) -> None:
+        super().__init__(context)
+        self._read = read
+
+    def logits_after(self, tokens: Sequence[int], kept: int = 0) -> Reals:
+        with self.moving(tokens, kept) as (position, new):
+            return self._read(new, position)

@@ -1,5 +1,5 @@
 """From logits to a token."""
 
-from uzaleat.sampling.sampler import Sampler
+from uzaleat.sampling.sampler import Mirostat, Sampler, guided, log_softmax
 
-__all__ = ["Sampler"]
+__all__ = ["Mirostat", "Sampler", "guided", "log_softmax"]

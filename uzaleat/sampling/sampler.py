@@ -1,45 +1,94 @@
-"""Temperature, then truncation, then the draw."""
+"""Guidance, penalties, temperature, truncation, and the draw."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
 from uzaleat.errors import UzaleatError
+from uzaleat.sampling import truncation
+from uzaleat.sampling.truncation import Indices, Reals
 
-FIRST_GUESS = 64  # how many of the likeliest tokens are sorted at first, in the hope that top-p ends among them
-
-
-def _likeliest(weights: NDArray[np.float64], count: int) -> NDArray[np.intp]:
-    """The indices of the `count` largest, the largest first. Only those are sorted."""
-    top = np.argpartition(-weights, count)[:count] if count < len(weights) else np.arange(len(weights))
-    return top[np.lexsort((top, -weights[top]))]
+_LARGEST = float(np.finfo(np.float32).max)
 
 
-def _nucleus(weights: NDArray[np.float64], top_p: float) -> NDArray[np.intp]:
-    """The likeliest tokens, up to and with the one that takes their share to `top_p`."""
-    count, wanted = FIRST_GUESS, top_p * weights.sum()
-    while True:
-        top = _likeliest(weights, count)
-        crossing = int(np.searchsorted(weights[top].cumsum(), wanted))
-        if crossing < len(top) or count >= len(weights):
-            return top[: crossing + 1]
-        count *= 16
+def log_softmax(logits: Reals) -> Reals:
+    shifted = logits - logits.max(-1, keepdims=True)
+    result: Reals = shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
+    return result
 
 
+def guided(wanted: Reals, unwanted: Reals, scale: float) -> Reals:
+    """Classifier-free guidance, from the logits of two streams. A token that either rules out is left as it is."""
+    toward, away = log_softmax(wanted), log_softmax(unwanted)
+    with np.errstate(invalid="ignore"):
+        return np.where(np.isneginf(toward) | np.isneginf(away), toward, away + scale * (toward - away))
+
+
+@dataclass(frozen=True)
+class Mirostat:
+    tau: float = 3.0  # the mean surprise that it steers towards, in bits
+    rate: float = 0.1
+
+
+@dataclass
 class Sampler:
-    def __init__(self, temperature: float, top_p: float = 1.0, top_k: int = 0, seed: int = 0) -> None:
-        self.temperature, self.top_p, self.top_k = temperature, top_p, top_k
-        self._random = np.random.default_rng(seed)
+    """For one text: its penalties and Mirostat remember what it has drawn."""
 
-    def draw(self, logits: NDArray[np.float32]) -> int:
-        best = int(logits.argmax())
-        if not np.isfinite(logits[best]):
+    temperature: float
+    top_p: float = 1.0
+    top_k: int = 0
+    seed: int = 0
+    min_p: float = 0.0
+    typical_p: float = 1.0
+    mirostat: Mirostat | None = None
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+
+    def __post_init__(self) -> None:
+        self._random = np.random.default_rng(self.seed)
+        self._counts: Counter[int] = Counter()
+        self._mu = 2 * self.mirostat.tau if self.mirostat else math.inf
+
+    def draw(self, logits: Reals) -> int:
+        logits = self._penalised(logits)
+        token = int(logits.argmax())
+        if not np.isfinite(logits[token]):
             raise UzaleatError("the model's scores are not finite numbers; train it again with a lower --lr")
-        if self.temperature == 0:
-            return best
-        with np.errstate(over="ignore"):
-            weights = np.exp((logits - logits[best]).astype(np.float64) / self.temperature)
-        tokens = _likeliest(weights, self.top_k) if self.top_k else np.arange(len(weights))
+        if self.temperature:
+            with np.errstate(over="ignore"):
+                token = self._draw(np.exp((logits - logits[token]) * min(1 / self.temperature, _LARGEST)))
+        self._counts[token] += 1
+        return token
+
+    def _penalised(self, logits: Reals) -> Reals:
+        if self._counts and (self.presence_penalty or self.frequency_penalty):
+            logits, counts = logits.copy(), np.array(list(self._counts.values()))
+            logits[list(self._counts)] -= self.presence_penalty + self.frequency_penalty * counts
+        return logits
+
+    def _cuts(self) -> Iterator[Callable[[Reals], Indices]]:
+        if self.top_k:
+            yield lambda weights: truncation.top_k(weights, self.top_k)
+        if self.typical_p < 1:
+            yield lambda weights: truncation.typical(weights, self.typical_p)
         if self.top_p < 1:
-            tokens = tokens[_nucleus(weights[tokens], self.top_p)]
-        totals = weights[tokens].cumsum()
-        return int(tokens[np.searchsorted(totals, self._random.random() * totals[-1], side="right")])
+            yield lambda weights: truncation.top_p(weights, self.top_p)
+        if self.min_p:
+            yield lambda weights: truncation.min_p(weights, self.min_p)
+        if self.mirostat:
+            yield lambda weights: truncation.within_surprise(weights, self._mu)
+
+    def _draw(self, weights: Reals) -> int:
+        tokens = np.arange(len(weights))
+        for cut in self._cuts():
+            kept = cut(weights)
+            tokens, weights = tokens[kept], weights[kept]
+        totals = weights.cumsum(dtype=np.float64)
+        drawn = np.searchsorted(totals, self._random.random() * totals[-1], side="right")
+        if steering := self.mirostat:
+            surprise = -math.log2(weights[drawn] / totals[-1])
+            self._mu = min(self._mu - steering.rate * (surprise - steering.tau), 4 * steering.tau)
+        return int(tokens[drawn])

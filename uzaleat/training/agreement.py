@@ -5,8 +5,9 @@ from pathlib import Path
 
 from uzaleat.data import Tokenizer
 from uzaleat.errors import UzaleatError
-from uzaleat.options import LoadOptions, Setting, TrainOptions, flag
+from uzaleat.options import FilePath, LoadOptions, Setting, TrainOptions, flag
 from uzaleat.plugins.source import PluginSource
+from uzaleat.training.bases import origin_of
 from uzaleat.training.stored import StoredModel
 
 
@@ -24,13 +25,24 @@ def _was_asked_for(stored: StoredModel, vocab: int) -> bool:
     return vocab > stored.sizes.vocab and any(("--vocab", str(vocab)) in pairwise(r.flags) for r in stored.runs[:1])
 
 
+def _is_its_tokenizer(stored: StoredModel, path: FilePath) -> bool:
+    given = Tokenizer.from_file(path)
+    return stored.tokenizer == (given if stored.tokenizer.mask_id is None else given.with_mask())
+
+
 def check_agrees(stored: StoredModel, options: LoadOptions, path: Path) -> None:
-    training = isinstance(options, TrainOptions)
+    training = isinstance(options, TrainOptions) and path == Path(options.model)
 
     def refuse(asked: str, held: str) -> UzaleatError:
         advice = "to train another model, name a new --model" if training else "leave that out, or name another --model"
+        advice = "leave that out" if isinstance(options, TrainOptions) and not training else advice
         return UzaleatError(f"{asked}, but {path} {held}; {advice}")
 
+    if isinstance(options, TrainOptions) and training:
+        if options.from_ is not None and origin_of(options.from_) not in (stored.origin, origin_of(path)):
+            raise refuse(f"--from is {options.from_}", f"exists already, and began as {stored.origin or 'a new model'}")
+        if stored.adapter and options.lora not in (None, stored.adapter.rank):
+            raise refuse(f"--lora is {options.lora}", f"has rank {stored.adapter.rank}")
     source = stored.source
     if options.arch and options.arch not in (source.name, f"{source.pack}:{source.name}"):
         raise refuse(f"--arch is {options.arch}", f"holds a {source.name}")
@@ -51,7 +63,8 @@ def check_agrees(stored: StoredModel, options: LoadOptions, path: Path) -> None:
                 raise refuse(" is ".join(given.flags), f"was made from another text of its import {key}")
     for name, size in vars(stored.sizes).items():
         asked = getattr(options, name)
-        if asked not in (None, size) and not (name == "vocab" and _was_asked_for(stored, asked)):
+        is_shorter = name == "context" and stored.origin and asked and asked < size
+        if asked not in (None, size) and not is_shorter and not (name == "vocab" and _was_asked_for(stored, asked)):
             raise refuse(f"{flag(name)} is {asked}", f"has {size}")
     for name, value in options.settings.items():
         if name not in stored.settings:
@@ -61,7 +74,7 @@ def check_agrees(stored: StoredModel, options: LoadOptions, path: Path) -> None:
         if _plain(value) != _plain(stored.settings[name]):
             raise refuse(f"--set gives {name}={value}", f"has {name}={stored.settings[name]}")
     given_tokenizer = options.tokenizer is not None and Path(options.tokenizer).exists()
-    if options.tokenizer and given_tokenizer and Tokenizer.from_file(options.tokenizer) != stored.tokenizer:
+    if options.tokenizer and given_tokenizer and not _is_its_tokenizer(stored, options.tokenizer):
         raise UzaleatError(
             f"{options.tokenizer} is not the tokenizer of {path}; leave out --tokenizer, or name a new --model"
         )

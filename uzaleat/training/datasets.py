@@ -48,9 +48,16 @@ def tokenize(
     threads: int | None,
     monitor: Monitor,
     memory: int | None = None,
+    masked: bool = False,
 ) -> Corpus:
     corpus = prepare(
-        source, tokenizer=tokenizer, vocab=vocab, threads=threads, memory=memory, progress=monitor.preparing
+        source,
+        tokenizer=tokenizer,
+        vocab=vocab,
+        threads=threads,
+        memory=memory,
+        progress=monitor.preparing,
+        masked=masked,
     )
     if corpus.excess:
         monitor.warning(f"preparing this data took up to {size_text(corpus.excess)} more than the memory allows")
@@ -108,15 +115,23 @@ def load_training_data(
     *,
     memory: int | None = None,
     writes: bool = True,
+    masked: bool = False,
 ) -> TrainingData:
     """With no tokenizer stored or given, one of `vocab` tokens is trained. `validates` asks for held-out data.
 
     `memory` is the bytes that preparing may add to the command's. Without `writes`, only the cache is written.
+    A tokenizer gains what the data needs of it: a mask token for a `masked` model, else a chat template for dialogue.
     """
     holdout = _holdout_of(source, options, monitor)
     source = _without(source, holdout) if holdout else source
-    corpus = tokenize(source, stored or _given_tokenizer(options), vocab, options.threads, monitor, memory)
+    given = stored or _given_tokenizer(options)
+    is_base = given and not (masked or given.bare or given.chat_template)
+    corpus = tokenize(
+        source, given.with_chat() if given and is_base else given, vocab, options.threads, monitor, memory, masked
+    )
     tokenizer, documents = corpus.tokenizer, corpus.documents
+    if given and is_base and not documents.dialogue_share:  # plain text has the same ids either way
+        tokenizer = given
     if writes and options.tokenizer is not None and not Path(options.tokenizer).exists():
         tokenizer.save(options.tokenizer)
         monitor.note(f"Wrote the tokenizer to {options.tokenizer}.")

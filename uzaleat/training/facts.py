@@ -1,12 +1,14 @@
 """The facts in a model file's header, and the values that they can have. The file may be a stranger's."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import PurePosixPath
-from typing import Any, Self, TypedDict
+from typing import Any, NotRequired, Self, TypedDict
 
 from uzaleat.checkpoint import typed, unexpected
 from uzaleat.engine.engine import MOST_LOSS_SCALE
+from uzaleat.engine.lora import MOST_TOKENS, Adapter
+from uzaleat.engine.packing import Packed
 from uzaleat.errors import OptionError
 from uzaleat.options import ModelOptions, Setting, TrainOptions
 from uzaleat.plugins.sizes import Sizes
@@ -36,6 +38,10 @@ class Facts:
     runs: list[Run]
     plugin_files: list[str] | None
     best: Best | None = None
+    origin: str | None = None
+    packed: dict[str, Packed] = field(default_factory=dict)
+    adapter: Adapter | None = None
+    has_scorer: bool = False
 
     @classmethod
     def of(cls, header: Any) -> Self:
@@ -49,7 +55,8 @@ class Facts:
             _check_amounts("facts.best", vars(facts.best))
         for index, run in enumerate(facts.runs):
             _check_run(f"facts.runs[{index}]", run)
-            _check_recipe(f"facts.runs[{index}].recipe", run, 0 if facts.parameters is None else facts.sizes.context)
+            _check_recipe(f"facts.runs[{index}].recipe", run, facts)
+        _check_weights(facts)
         return facts
 
 
@@ -70,7 +77,8 @@ class _Point(TypedDict):
 class _Validation(TypedDict):
     step: int
     loss: float
-    bits_per_byte: float
+    bits_per_byte: float | None
+    accuracy: NotRequired[float]
 
 
 class _Sample(TypedDict):
@@ -106,6 +114,16 @@ def _check_file_names(names: list[str]) -> None:
         raise ValueError("facts.plugin_files names a file twice")
 
 
+def _check_weights(facts: Facts) -> None:
+    for name, packed in facts.packed.items():
+        if not (0 < packed.rows < 2**31 and 0 < packed.columns < 2**31):
+            raise unexpected(f"facts.packed.{name:.40}", [packed.rows, packed.columns], "the shape of a matrix")
+    if adapter := facts.adapter:
+        _check_as_flags("facts.adapter", TrainOptions, {"lora": adapter.rank})
+        if len(adapter.tokens) > MOST_TOKENS or not all(0 <= token < facts.sizes.vocab for token in adapter.tokens):
+            raise unexpected("facts.adapter.tokens", adapter.tokens, f"up to {MOST_TOKENS} of the model's tokens")
+
+
 def _check_run(where: str, run: Run) -> None:
     _check_amounts(where, vars(run))
     histories: dict[str, Any] = {"losses": _Point, "validations": _Validation, "samples": _Sample}
@@ -125,11 +143,11 @@ def _check_run(where: str, run: Run) -> None:
         raise ValueError(f"{where} has taken steps, but has no tokens, time or loss")
 
 
-def _check_recipe(where: str, run: Run, least_micro_batch: int) -> None:
+def _check_recipe(where: str, run: Run, facts: Facts) -> None:
     recipe = run.recipe
     _check_amounts(where, vars(recipe))
     _check_amounts(f"{where}.length", vars(recipe.length))
-    names = ("batch", "seed", "shuffle_buffer", "lr", "weight_decay", "precision", "memory")
+    names = ("batch", "seed", "shuffle_buffer", "lr", "weight_decay", "precision", "memory", "context")
     _check_as_flags(where, TrainOptions, {name: getattr(recipe, name) for name in names})
     if not recipe.length.amount:
         raise unexpected(f"{where}.length.amount", recipe.length.amount, "above 0")
@@ -138,5 +156,9 @@ def _check_recipe(where: str, run: Run, least_micro_batch: int) -> None:
             raise unexpected(f"{where}.{name}", getattr(recipe, name), "below 1")
     if recipe.optimizer_bits not in (8, 32):
         raise unexpected(f"{where}.optimizer_bits", recipe.optimizer_bits, "8 or 32")
-    if recipe.micro_batch < least_micro_batch:
+    if recipe.frozen_bits not in ((8, 16, 32) if facts.adapter else (32,)):
+        raise unexpected(f"{where}.frozen_bits", recipe.frozen_bits, "32, or beside an adapter 16 or 8")
+    if (context := recipe.context or facts.sizes.context) > facts.sizes.context:
+        raise unexpected(f"{where}.context", context, "within the model's context")
+    if facts.parameters is not None and recipe.micro_batch < context:
         raise unexpected(f"{where}.micro_batch", recipe.micro_batch, "a whole context or more")

@@ -5,7 +5,7 @@ import statistics
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from uzaleat.batch import Batch
-from uzaleat.data import TrainingBatches
 from uzaleat.engine import Continuation, Device, Engine
 from uzaleat.graph.plan import ITEM_BYTES, Buffer
 from uzaleat.graph.shapes import DType
@@ -24,6 +23,7 @@ from uzaleat.training.announcement import announce
 from uzaleat.training.compute import open_backend
 from uzaleat.training.datasets import HELD_TOKENS, Paths, source_of
 from uzaleat.training.machine import peak_megabytes
+from uzaleat.training.objectives import training_batches
 from uzaleat.training.reporting import MOST_VALIDATION_SHARE, SAMPLE_TOKENS, SAMPLES, VALIDATIONS
 from uzaleat.training.resuming import unfinished_precision
 from uzaleat.training.setup import Prepared, Setup
@@ -81,9 +81,10 @@ def _engine_pace(engine: Engine, batch: Batch, tokens: float, samples: bool) -> 
     part = next(batch.split(engine.micro_batch))
     per_token = _seconds(lambda: twin.accumulator.accumulate(part, 0, 0), REHEARSAL_SECONDS) / len(part.inputs)
     brief, token = REHEARSAL_SECONDS / 10, [Continuation(0, 0, part.inputs[:1])]
+    score = twin.readout("scores", twin.micro_batch).of if twin.choosing else twin.scorer.losses
     return _Pace(
         tokens * per_token + _seconds(lambda: twin.optimizer.update(0, 1), brief),
-        _seconds(lambda: twin.scorer.losses(part), brief) / len(part.inputs),
+        _seconds(lambda: score(part), brief) / len(part.inputs),
         _seconds(lambda: twin.decoder.logits(token), brief) if samples else 0,
     )
 
@@ -110,14 +111,13 @@ def _besides_steps(prepared: Prepared, options: TrainOptions, pace: _Pace, steps
 
 
 def _rehearse(prepared: Prepared, options: TrainOptions, starting: float) -> Forecast:
-    model, run, documents = prepared.model, prepared.stored.runs[-1], prepared.data.train
+    model, run = prepared.model, prepared.stored.runs[-1]
     recipe, length = run.recipe, run.recipe.length
-    order = recipe.batch, recipe.seed, recipe.shuffle_buffer
-    source = TrainingBatches(documents, model.sizes.context, *order, pack=model.takes_batches)
+    source = training_batches(model, prepared.data, replace(run, position=None))
     batches = list(islice(source, BATCHES))
     tokens, epoch_steps = statistics.mean(len(batch.inputs) for batch in batches), BATCHES / source.epoch
     if model.engine:
-        pace = _engine_pace(model.engine, batches[0], tokens, options.sample_every != 0)
+        pace = _engine_pace(model.engine, batches[0], tokens, options.sample_every != 0 and not model.masked)
     else:
         pace = _plugin_pace(model, batches[0], recipe.lr)
 

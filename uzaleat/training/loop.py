@@ -7,7 +7,6 @@ import numpy as np
 
 from uzaleat.batch import Batch
 from uzaleat.checkpoint import CheckpointWriter
-from uzaleat.data import TrainingBatches
 from uzaleat.errors import Interrupted, UzaleatError
 from uzaleat.monitor import Monitor
 from uzaleat.options import TrainOptions, seconds_of
@@ -15,6 +14,7 @@ from uzaleat.training.best import BestWeights
 from uzaleat.training.datasets import held_out_file
 from uzaleat.training.gpu_advice import GpuWatch
 from uzaleat.training.interrupts import DeferredSignals
+from uzaleat.training.objectives import training_batches
 from uzaleat.training.reporting import Reporter
 from uzaleat.training.setup import Prepared
 
@@ -29,16 +29,8 @@ class Loop:
     ) -> None:
         self._model, self._run = prepared.model, prepared.stored.runs[-1]
         self._stored, self._options, self._monitor, self._writer = prepared.stored, options, monitor, writer
-        model, recipe = self._model, self._run.recipe
-        self._batches = TrainingBatches(
-            prepared.data.train,
-            model.sizes.context,
-            recipe.batch,
-            recipe.seed,
-            recipe.shuffle_buffer,
-            self._run.position,
-            pack=model.takes_batches,
-        )
+        model = self._model
+        self._batches = training_batches(model, prepared.data, self._run)
         if "model_load_holdout" in model.hooks and prepared.data.held_out:
             with writer.saving():  # among the drafts, where a killed run's files are cleared
                 held_out = held_out_file(prepared.data, writer.drafts)
@@ -51,7 +43,8 @@ class Loop:
 
     def train(self) -> None:
         run, save_every = self._run, seconds_of(self._options.save_every, "save_every")
-        if not run.step and len(self._stored.runs) > 1:  # the weights that it starts from may stay the best
+        is_trained = len(self._stored.runs) > 1 or self._stored.origin
+        if is_trained and not run.step:  # the weights that it starts from may stay the best
             self._reporter.judge()
         run.setup_seconds += self._tick()
         saved_at, done = run.seconds, self._done()
@@ -118,7 +111,7 @@ class Loop:
     def _checkpoint(self) -> None:
         # A step's loss is from before its update, which can leave weights that are finite and yet overflow in use.
         batch, scores = self._last_batch, "model_score" in self._model.hooks
-        if batch and scores and not np.isfinite(self._model.losses(batch)).all():
+        if batch and scores and not np.isfinite(self._model.scores_of(batch)).all():
             raise self._diverged()
         self._tick()
         self._run.position = self._batches.position

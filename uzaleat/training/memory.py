@@ -8,7 +8,7 @@ from functools import cache
 from typing import NamedTuple
 
 from uzaleat.engine import Economy, Engine
-from uzaleat.engine.economy import Footprint, first_fitting, footprint, leanest
+from uzaleat.engine.economy import Footprint, first_fitting, footprint, leanest, state_bytes
 from uzaleat.errors import UzaleatError
 from uzaleat.graph.plan import ITEM_BYTES, Backend
 from uzaleat.monitor import Monitor
@@ -26,6 +26,7 @@ MARGIN_BYTES = 6 * MIB  # two commands differ by less, so a resumed run has room
 DEVICE_SHARE = 0.9  # of a GPU's memory; the rest is the desktop's
 LEAST_PARAMETER_BYTES = 10  # itself, its gradient, and two moments in 8 bits
 SHORTEST_CONTEXT = 32
+COPIES_IN_PACKING = 3  # of a weight that is read, perhaps grown, and then packed
 
 
 class Need(NamedTuple):
@@ -59,7 +60,8 @@ class MemoryBudget:
         # A weight gets its first values on the host, before its gradient and moments are in use.
         largest = ITEM_BYTES * max((math.prod(weight.shape) for weight in engine.trace.weights), default=0)
         running = RUNNING_BYTES + limits.host_bytes + INSTRUCTION_BYTES * planned.instructions
-        return Need(held + running + (planned.bytes if limits.shares_memory else largest), planned.bytes)
+        loading = largest * (COPIES_IN_PACKING if engine.trace.additions.adapter else 1)
+        return Need(held + running + max(loading, planned.bytes * limits.shares_memory), planned.bytes)
 
     def _holds(self, need: Need, margin: int = MARGIN_BYTES) -> bool:
         return need.host + margin <= self.total and need.device <= self._on_device
@@ -75,10 +77,11 @@ class MemoryBudget:
             if self.asked:
                 monitor.warning(f"{model.source.name} keeps its own weights, so --memory holds for all but those")
             return None
-        if (least := engine.parameters * LEAST_PARAMETER_BYTES) > max(self._backend.limits.memory_bytes, 2**32):
-            raise self._refusal(
-                model, Need(least * self._backend.limits.shares_memory, least), "over", decodes, trained
-            )
+        adapts = bool(engine.trace.additions.adapter)
+        least = engine.parameters + engine.learning_parameters * (LEAST_PARAMETER_BYTES - 1)
+        if least > max(self._backend.limits.memory_bytes, 2**32):
+            need_at_least = Need(least * self._backend.limits.shares_memory, least)
+            raise self._refusal(model, need_at_least, "over", decodes, trained)
 
         first = engine.economy
         planned = cache(lambda economy: footprint(engine, economy, decodes))
@@ -89,10 +92,12 @@ class MemoryBudget:
             return self._need(engine, planned(economy), held)
 
         def fits(economy: Economy) -> bool:
-            return self._holds(need(economy), 0 if resumes and economy == first else MARGIN_BYTES)
+            margin = 0 if resumes and economy == first else MARGIN_BYTES
+            unplanned = self._need(engine, Footprint(state_bytes(engine, economy), 0), held)
+            return self._holds(unplanned, margin) and self._holds(need(economy), margin)
 
-        if not (economy := first_fitting(first, rows, engine.context, fits)):
-            raise self._refusal(model, need(leanest(engine.context)), "about", decodes, trained)
+        if not (economy := first_fitting(first, rows, engine.context, fits, adapts)):
+            raise self._refusal(model, need(leanest(engine.context, adapts)), "about", decodes, trained)
         if economy != first:
             monitor.note(f"To stay within {self._limit(need(first))}, it {_savings(economy, rows, engine.context)}.")
         engine.economy = economy
@@ -112,7 +117,10 @@ class MemoryBudget:
         ways = ["leave out --gpu and --device"] * on_device
         if not on_device and needed <= self._installed:
             ways.append(f"give --memory {needed // MIB}M" if self.asked else "close other programs")
-        if fitting := self._sizes_that_fit(model, decodes):
+        if model.engine and model.engine.optimizer_settings.even_rates:  # it is pretrained
+            ways += ["add --lora 8"] * (not model.engine.trace.additions.adapter)
+            ways += ["give a shorter --context"] * (model.context > SHORTEST_CONTEXT) + ["start --from a smaller model"]
+        elif fitting := self._sizes_that_fit(model, decodes):
             ways.append(f"train {'a new --model ' * trained}with {fitting}, which fits")
         return UzaleatError(
             f"training {model.parameters:,} parameters needs {bound} {size_text(needed)}, which is more than "
@@ -151,5 +159,6 @@ def _savings(economy: Economy, rows: int, context: int) -> str:
     at_once = economy.micro_batch // context
     ways = [f"runs a batch of {rows:,} rows {at_once:,} at a time"] * (at_once < rows)
     ways += ["recomputes activations"] * economy.recomputes
+    ways += [f"holds the frozen weights in {economy.frozen_bits} bits"] * (economy.frozen_bits < 32)
     ways += ["holds the optimiser's state in 8 bits"] * (economy.optimizer_bits == 8)
     return " and ".join(filter(None, [", ".join(ways[:-1]), *ways[-1:]]))

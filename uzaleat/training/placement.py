@@ -33,6 +33,7 @@ def check_driver(model: LiveModel, options: ComputeOptions) -> None:
 
 def _ready(engine: Engine, run: Run) -> None:
     recipe = run.recipe
-    engine.optimizer_settings = OptimizerSettings(recipe.beta1, recipe.beta2, recipe.weight_decay, recipe.clip)
+    engine.optimizer_settings = OptimizerSettings(**{name: vars(recipe)[name] for name in vars(OptimizerSettings())})
     engine.seed, engine.step, engine.loss_scale = recipe.seed, run.updates, run.loss_scale or engine.loss_scale
-    engine.economy = Economy(min(recipe.micro_batch, engine.micro_batch), recipe.recomputes, recipe.optimizer_bits)
+    micro_batch = min(recipe.micro_batch, engine.micro_batch)
+    engine.economy = Economy(micro_batch, recipe.recomputes, recipe.optimizer_bits, recipe.frozen_bits)

@@ -11,10 +11,14 @@ from uzaleat.plugins.sizes import Sizes
 from uzaleat.training import sizing
 from uzaleat.training.machine import measure_speed
 from uzaleat.training.run import Length, Recipe
+from uzaleat.training.stored import StoredModel
 
 DEFAULT_SEED = 0
 DEFAULT_SHUFFLE_BUFFER = 10_000
 RATE_AT_64 = 0.003  # for a forward pass that declares none; wider ones get less
+LORA_RATE_AT_8 = 0.001  # a higher rank gets less, as its square root
+TUNING_SLOWDOWN = 5  # of all the weights, beside learning from nothing
+TUNING_WARMUP = 0.05
 
 # The host cannot know what a five-function plugin costs, so it gets the C++ uzaLEAT's defaults, which Sizes has too.
 PLAIN_DEFAULTS = {**vars(Sizes()), "batch": 8, "lr": 0.0001}
@@ -46,8 +50,27 @@ def budget_for(model: LiveModel, documents: Documents, options: TrainOptions, me
     return sizing.Budget(documents, length, options.batch or defaults_of(model).get("batch"), speed, memory)
 
 
+def tuning_recipe(model: LiveModel, budget: sizing.Budget, options: TrainOptions, stored: StoredModel) -> Recipe:
+    """A model's own defaults are for learning from nothing."""
+    recipe, usual = choose_recipe(model, replace(budget, habits=sizing.FINE_TUNING), options), OptimizerSettings()
+    rate = default_rate(model) / TUNING_SLOWDOWN
+    if stored.adapter:
+        rate = max(LORA_RATE_AT_8, default_rate(model)) * (8 / stored.adapter.rank) ** 0.5
+    return replace(
+        recipe,
+        lr=options.lr or float(f"{rate:.2g}"),
+        weight_decay=options.weight_decay or 0,
+        beta1=usual.beta1,
+        beta2=usual.beta2,
+        warmup=TUNING_WARMUP,
+        even_rates=True,
+        context=model.context,
+        frozen_bits=stored.frozen_bits if stored.adapter else 32,
+    )
+
+
 def choose_recipe(model: LiveModel, budget: sizing.Budget, options: TrainOptions) -> Recipe:
-    sizes, defaults, optimizer = model.sizes, model.defaults, optimizer_settings(model)
+    sizes, defaults, optimizer = replace(model.sizes, context=model.context), model.defaults, optimizer_settings(model)
     batch = budget.batch_for(sizes)
     weight_decay = defaults.get("weight_decay", sizing.regularisation(budget, sizes)[1]) if model.engine else 0
     return Recipe(

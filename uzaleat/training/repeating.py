@@ -30,6 +30,15 @@ def model_flags(stored: StoredModel, vocab: int | None) -> list[str]:
     return [*stored.source.flags, *flags, *settings]
 
 
+def tuning_flags(stored: StoredModel, options: TrainOptions, context: int) -> list[str]:
+    """For a pretrained model, whose sizes come with its weights."""
+    start = ["--from", stored.origin or ""] * (options.from_ is not None and not stored.runs)
+    code = stored.source.flags * (stored.source.language != "gutr" and not stored.source.pack)
+    settings = [part for name, value in options.settings.items() for part in ("--set", f"{name}={value}")]
+    lora = ["--lora", str(stored.adapter.rank)] if stored.adapter else []
+    return [*start, *code, *lora, "--context", str(context), *settings]
+
+
 def compute_flags(backend: Backend, options: ComputeOptions) -> list[str]:
     if not is_gpu(backend):
         return []

@@ -25,7 +25,7 @@ class Reporter:
         self._model, self._data, self._run = prepared.model, prepared.data, prepared.stored.runs[-1]
         self._options, self._monitor, self._consider = options, monitor, consider
         self.held_out = self._data.held_out if "model_score" in self._model.hooks else None
-        self._sample_every = options.sample_every
+        self._sample_every = 0 if self._model.masked else options.sample_every
         if options.sample_every is None and self._model.declares_nothing:
             self._sample_every = PLAIN_SAMPLE_EVERY
         self._validation_seconds = 0.0
@@ -55,9 +55,8 @@ class Reporter:
         if self.held_out:
             began = time.monotonic()
             result = evaluate(self._model, self._data.tokenizer, self.held_out, most_tokens)
-            self._run.validations.append(
-                {"step": self._run.step, "loss": result.loss, "bits_per_byte": result.bits_per_byte}
-            )
+            figures = {name: value for name, value in vars(result).items() if name not in ("perplexity", "tokens")}
+            self._run.validations.append({"step": self._run.step, **figures})
             if most_tokens <= HELD_TOKENS or result.tokens <= HELD_TOKENS:
                 self._consider(result.loss)
             else:

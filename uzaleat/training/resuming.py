@@ -12,6 +12,7 @@ from uzaleat.training.datasets import TrainingData
 from uzaleat.training.repeating import with_holdout
 from uzaleat.training.run import Run
 from uzaleat.training.sizing import asked_length
+from uzaleat.training.stored import StoredModel
 
 
 def unfinished_precision(path: Path) -> str | None:
@@ -22,14 +23,16 @@ def unfinished_precision(path: Path) -> str | None:
     return None
 
 
-def why_not_resume(runs: list[Run], data: TrainingData, options: TrainOptions) -> str | None:
-    if not runs:
+def why_not_resume(stored: StoredModel, data: TrainingData, options: TrainOptions) -> str | None:
+    if not (runs := stored.runs):
         return "holds no run to resume"
     if runs[-1].finished:
         return "has finished its training"
     if runs[-1].fingerprint != data.fingerprint:
         return "was being trained on other data"
-    for name in ("batch", "seed", "shuffle_buffer"):  # these decide the order of the data
+    if options.lora and not stored.adapter:
+        return "was being trained without --lora"
+    for name in ("batch", "seed", "shuffle_buffer", *["context"] * bool(runs[-1].recipe.context)):  # the data's order
         if getattr(options, name) not in (None, before := getattr(runs[-1].recipe, name)):
             return f"was being trained with {flag(name)} {before}"
     return None

@@ -41,6 +41,9 @@ class Recipe:
     recomputes: bool = False
     optimizer_bits: int = 32  # or 8
     memory: str | None = None  # the --memory that leads to this micro-batch and these bits
+    frozen_bits: int = 32  # or, beside an adapter, 16 or 8
+    even_rates: bool = False
+    context: int | None = None  # of a pretrained model's rows
 
     def rate_at(self, step: int, done: float) -> float:
         """For the step after `step`, with the share `done` of the run behind it."""
@@ -68,7 +71,7 @@ class Run:
     updates: int = 0  # steps, less those that half precision skipped
     loss_scale: float | None = None
     losses: list[dict[str, float]] = field(default_factory=list)
-    validations: list[dict[str, float]] = field(default_factory=list)
+    validations: list[dict[str, Any]] = field(default_factory=list)
     samples: list[dict[str, Any]] = field(default_factory=list)
 
     @property

@@ -1,30 +1,34 @@
-"""Makes a model and its run ready: afresh, from an unfinished run, or from the weights of a finished one."""
+"""Makes a model and its run ready: afresh, from an unfinished run, or from trained weights."""
 
 import time
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from uzaleat.checkpoint import Checkpoint, load_tensors
+from uzaleat.checkpoint import Checkpoint
 from uzaleat.data import Source, Tokenizer
-from uzaleat.errors import UzaleatError
+from uzaleat.engine import Additions, Engine
+from uzaleat.errors import OptionError, UzaleatError
 from uzaleat.graph.plan import Backend
 from uzaleat.monitor import Monitor
 from uzaleat.options import Setting, TrainOptions
 from uzaleat.plugins.live import LiveModel
 from uzaleat.plugins.source import PluginSource
-from uzaleat.training import recipes, sizing
+from uzaleat.training import recipes, sizing, tuning
 from uzaleat.training.agreement import check_agrees
+from uzaleat.training.bases import open_base
 from uzaleat.training.datasets import TrainingData, load_training_data
 from uzaleat.training.foreign import is_foreign, keep_original, open_foreign
 from uzaleat.training.machine import peak_megabytes
 from uzaleat.training.memory import MemoryBudget, Need
 from uzaleat.training.optimizer_state import load_optimizer_state
 from uzaleat.training.placement import check_driver, place
-from uzaleat.training.repeating import data_flags, model_flags
+from uzaleat.training.repeating import data_flags, model_flags, tuning_flags
 from uzaleat.training.resuming import apply_changes, why_not_resume
 from uzaleat.training.run import Recipe, Run
 from uzaleat.training.stored import StoredModel
+from uzaleat.training.weights import fill
 
 
 @dataclass(frozen=True)
@@ -51,7 +55,8 @@ class Setup:
         self._source, self._options, self._backend, self._monitor = source, options, backend, monitor
         self._stack, self._writes = stack, writes
         self._memory = MemoryBudget(options, backend)
-        self._file: Checkpoint | None = None  # that holds the weights
+        self._load_weights: Callable[[Engine], None] = Engine.initialize
+        self._file: Checkpoint | None = None  # that the run goes on from
         self._resumed: Recipe | None = None  # as that file has it
         self.data_seconds = 0.0
 
@@ -59,9 +64,11 @@ class Setup:
         """Makes every choice. An engine has taken no memory yet."""
         options, path = self._options, Path(self._options.model)
         if not path.exists() or not path.stat().st_size:
-            prepared = self._afresh()
+            prepared = self._afresh() if options.from_ is None else self._from_base(Path(options.from_))
         else:
             prepared = self._from_foreign(path) if is_foreign(path, options) else self._from_file(Checkpoint(path))
+        if engine := prepared.model.engine:
+            engine.choosing = bool(prepared.data.train.choices)
         place(prepared.stored.runs[-1], prepared.model, options, self._monitor)
         return replace(prepared, need=self._fit(prepared.model, prepared.stored.runs[-1]), peak_mb=peak_megabytes())
 
@@ -70,10 +77,7 @@ class Setup:
         model = prepared.model
         check_driver(model, self._options)
         if engine := model.engine:
-            if self._file:
-                load_tensors(self._file, engine.weights())
-            else:
-                engine.initialize()
+            self._load_weights(engine)
             if self._file and self._resumed:
                 load_optimizer_state(self._file, engine, self._resumed.optimizer_bits)
             _ = engine.optimizer  # the plans are built now, so that the first step's time is its own
@@ -84,12 +88,23 @@ class Setup:
         options, before = self._options, model.engine and model.engine.economy
         samples, trained, resumes = options.sample_every != 0, bool(self._file), bool(self._resumed)
         need = self._memory.fit(model, run.recipe.batch, self._monitor, samples, trained, resumes)
+        if before and model.engine and model.engine.frozen_bits < before.frozen_bits and self._is_only_copy:
+            raise UzaleatError(
+                f"to fit the memory, the weights in {options.model} would be rounded for good; "
+                f"keep them with --from {options.model} and a new --model"
+            )
         memory = options.memory or run.recipe.memory
         if model.engine and model.engine.economy != before:
             run.recipe = replace(run.recipe, **vars(model.engine.economy))
             memory = options.memory or f"{self._memory.total >> 20}M"
         run.recipe = replace(run.recipe, memory=memory)
         return need
+
+    @property
+    def _is_only_copy(self) -> bool:
+        """Of the weights that the run starts from."""
+        start = self._options.from_
+        return bool(self._file) and (start is None or Path(start) == Path(self._options.model))
 
     def _budget(self, model: LiveModel, data: TrainingData) -> sizing.Budget:
         return recipes.budget_for(model, data.train, self._options, self._memory.room)
@@ -109,12 +124,15 @@ class Setup:
             self._monitor,
             memory=self._memory.spare,
             writes=self._writes,
+            masked=bool(model.masked),
         )
         self.data_seconds += time.monotonic() - began
         return data
 
     def _afresh(self) -> Prepared:
         options = self._options
+        if options.lora:
+            raise OptionError("--lora adapts trained weights; name them with --from")
         source = PluginSource.chosen_by(options)
         model = self._stack.enter_context(LiveModel(source, self._backend, self._monitor.note, options.threads))
         model.configure(sizing.fixed_sizes(options, {}), options.settings)
@@ -127,29 +145,60 @@ class Setup:
         settings: dict[str, Setting] = dict(options.settings)
         if (most := model.defaults.get("most_dropout")) and "dropout" in model.settings:
             settings.setdefault("dropout", min(sizing.regularisation(budget, sizes)[0], most))
-        model.start(sizes, settings, recipes.seed_of(options))
-        stored = StoredModel(source, sizes, model.settings, model.parameters, data.tokenizer)
+        chooses = bool(data.train.choices)
+        model.start(sizes, settings, recipes.seed_of(options), Additions(scorer=chooses))
+        stored = StoredModel(source, sizes, model.settings, model.parameters, data.tokenizer, has_scorer=chooses)
         self._add_run(stored, model, data, budget, vocab if options.tokenizer is None else options.vocab)
+        return Prepared(stored, model, data)
+
+    def _from_base(self, name: Path) -> Prepared:
+        options, base = self._options, open_base(self._options.from_ or name, self._monitor)
+        stored, settings = base.stored, dict(options.settings)
+        if "dropout" in settings:  # the one setting that leaves the weights their meaning
+            stored.settings = stored.settings | {"dropout": settings.pop("dropout")}
+        check_agrees(stored, replace(options, settings=settings), name)
+        model = self._stack.enter_context(stored.begin(options, self._backend, self._monitor, name))
+        model.require_engine("--from")
+        self._load_weights = lambda engine: fill(engine, base.read)
+        data = self._load_data(model, stored.tokenizer, stored.sizes.vocab)
+        return self._new_run(stored, model, data)
+
+    def _new_run(self, before: StoredModel, model: LiveModel, data: TrainingData) -> Prepared:
+        """From trained weights. `model` runs them as they were."""
+        options, stored = self._options, tuning.extended(before, data, self._options, self._monitor)
+        if stored != before:
+            model.require_engine("--lora" if options.lora else "this data")
+            model.close()
+            model = self._stack.enter_context(stored.begin(options, self._backend, self._monitor, Path(options.model)))
+            if self._file:
+                read = before.weights_in(self._file).read
+                self._load_weights = lambda engine: fill(engine, read)
+        stored.parameters, stored.settings = model.parameters, model.settings
+        if stored.origin:
+            model.use_context(options.context or tuning.context_for(data.train, stored.sizes.context))
+        if stored.packed and not stored.adapter:
+            self._monitor.note("All its weights learn, so they go back to fp32; --lora would leave them as they are.")
+        self._add_run(stored, model, data, self._budget(model, data), None)
         return Prepared(stored, model, data)
 
     def _from_file(self, file: Checkpoint) -> Prepared:
         options, stored = self._options, StoredModel.read(file)
         check_agrees(stored, options, file.path)
         model = self._stack.enter_context(stored.start(file, options, self._backend, self._monitor, weights=False))
-        self._file = file
+        self._file, self._load_weights = file, stored.weights_in(file).load
         data = self._load_data(model, stored.tokenizer, stored.sizes.vocab)
-        if reason := why_not_resume(stored.runs, data, options):
+        if reason := why_not_resume(stored, data, options):
             self._monitor.note(f"{file.path} {reason}, so a new run goes on from its weights.")
-            if stored.runs and stored.runs[-1].fingerprint != data.fingerprint:
+            if stored.runs and not stored.origin and stored.runs[-1].fingerprint != data.fingerprint:
                 self._monitor.warning(
                     f"{file.path} learned from other data. It keeps that tokenizer and size, and will be replaced; "
                     "for a model of this data alone, name a new --model"
                 )
-            self._add_run(stored, model, data, self._budget(model, data), None)
-        else:
-            self._resumed = stored.runs[-1].recipe
-            self._monitor.note(f"Resuming {file.path} after step {stored.runs[-1].step:,}.")
-            apply_changes(stored.runs[-1], data, options, self._monitor)
+            return self._new_run(stored, model, data)
+        self._resumed = stored.runs[-1].recipe
+        self._monitor.note(f"Resuming {file.path} after step {stored.runs[-1].step:,}.")
+        apply_changes(stored.runs[-1], data, options, self._monitor)
+        model.use_context(self._resumed.context or model.context)
         return Prepared(stored, model, data)
 
     def _from_foreign(self, path: Path) -> Prepared:
@@ -157,6 +206,8 @@ class Setup:
             raise UzaleatError(f"{path} is both --data and --model; name another --model")
         stored, model = open_foreign(path, self._options, self._backend, self._monitor)
         self._stack.enter_context(model)
+        if self._options.lora or self._options.from_:
+            model.require_engine("fine-tuning")
         data = self._load_data(model, stored.tokenizer, stored.sizes.vocab)
         self._monitor.note(f"{path} stays in that format; a new run goes on from its weights.")
         if self._writes:
@@ -167,6 +218,11 @@ class Setup:
     def _add_run(
         self, stored: StoredModel, model: LiveModel, data: TrainingData, budget: sizing.Budget, vocab: int | None
     ) -> None:
-        recipe = recipes.choose_recipe(model, budget, self._options)
-        flags = data_flags(self._source, self._options) + model_flags(stored, vocab)
+        options, flags = self._options, data_flags(self._source, self._options)
+        if stored.origin:
+            recipe = recipes.tuning_recipe(model, budget, options, stored)
+            flags += tuning_flags(stored, options, model.context)
+        else:
+            recipe = recipes.choose_recipe(model, budget, options)
+            flags += model_flags(stored, vocab)
         stored.runs.append(Run(recipe, flags, data.fingerprint, data.holdout_fingerprint))

@@ -17,10 +17,8 @@ from uzaleat.training.run import Length
 LADDER = [(64, 2), (64, 3), (96, 3), (128, 4), (192, 4), (256, 4), (256, 6), (384, 6), (512, 8), (768, 12)]
 TOKENS_PER_WEIGHT = 6  # a larger model pays only if the run has this many tokens for each weight of its blocks
 WEIGHTS_PER_DATA_TOKEN = 8  # and only if there is the data to fill it
-DEFAULT_SECONDS = 180
-DEFAULT_EPOCHS = 16  # more gain little, so small data finishes early
-LEAST_DEFAULT_STEPS = 400
 STEP_TOKENS = 1024
+LEAST_QUESTIONS = 4  # in a step: each gives one target, where a text gives one for each token
 KERNELS_PER_LAYER = 30
 MOST_DIALOGUE_CONTEXT = 1024
 LANGUAGE_TOKENS = 80_000  # with less, a model learns the look of its data and not the language
@@ -61,12 +59,32 @@ def fixed_sizes(options: ModelOptions, defaults: Mapping[str, Any]) -> dict[str,
     return {name: size for name, size in chosen.items() if size}
 
 
+def dialogue_context(documents: Documents) -> int:
+    """Room for all but the longest few of the records that should not be cut; 0 where those are few."""
+    longest = documents.length_quantile(0.98) if documents.dialogue_share > 0.2 or documents.choices else 0
+    return min(-(-longest // 32) * 32, MOST_DIALOGUE_CONTEXT)
+
+
 def asked_length(options: TrainOptions) -> Length | None:
     if options.time is not None:
         return Length("time", seconds_of(options.time, "time"))
     if options.epochs:
         return Length("epochs", options.epochs)
     return Length("steps", options.steps) if options.steps else None
+
+
+@dataclass(frozen=True)
+class Habits:
+    """A run's length and step, where nothing else is asked for."""
+
+    seconds: float
+    epochs: int  # more gain little, so small data finishes early
+    least_steps: int
+    step_tokens: int | None = None  # None: by the model's width
+
+
+FROM_NOTHING = Habits(seconds=180, epochs=16, least_steps=400)
+FINE_TUNING = Habits(seconds=600, epochs=3, least_steps=40, step_tokens=512)
 
 
 @dataclass(frozen=True)
@@ -78,11 +96,13 @@ class Budget:
     batch: int | None
     speed: Speed | None  # needed only where the length is a time or is left open
     memory: float = math.inf  # bytes for the model
+    habits: Habits = FROM_NOTHING
 
     def batch_for(self, sizes: Sizes) -> int:
         """Rows for each step. Wider models want more, and tiny data needs several steps to an epoch."""
-        tokens = min(STEP_TOKENS * max(1, sizes.hidden // 96), max(self.documents.tokens // 4, 256))
-        return self.batch or max(1, round(tokens / sizes.context))
+        usual = self.habits.step_tokens or STEP_TOKENS * max(1, sizes.hidden // 96)
+        tokens = min(usual, max(self.documents.tokens // 4, 256))
+        return self.batch or max(LEAST_QUESTIONS if self.documents.choices else 1, round(tokens / sizes.context))
 
     def _step_tokens(self, sizes: Sizes) -> int:
         return min(self.batch_for(sizes) * sizes.context, self.documents.tokens)
@@ -90,8 +110,9 @@ class Budget:
     def length_for(self, sizes: Sizes) -> Length:
         if self.length:
             return self.length
-        steps = max(LEAST_DEFAULT_STEPS, DEFAULT_EPOCHS * self.documents.tokens // self._step_tokens(sizes))
-        in_steps, in_time = Length("steps", steps), Length("time", DEFAULT_SECONDS)
+        habits = self.habits
+        steps = max(habits.least_steps, habits.epochs * self.documents.tokens // self._step_tokens(sizes))
+        in_steps, in_time = Length("steps", steps), Length("time", habits.seconds)
         return min(in_steps, in_time, key=lambda length: self._tokens(length, sizes))
 
     def _tokens(self, length: Length, sizes: Sizes) -> float:
@@ -105,10 +126,9 @@ class Budget:
         return self._tokens(self.length_for(sizes), sizes) / self.documents.tokens
 
     def _context_for(self, hidden: int) -> int:
-        """For text, about the width. For dialogue, room for all but the longest few."""
+        """For text, about the width."""
         text = 2 ** int(math.log2(min(max(hidden, 64), 512)))
-        longest = self.documents.length_quantile(0.98) if self.documents.dialogue_share > 0.2 else 0
-        return max(text, min(-(-longest // 32) * 32, MOST_DIALOGUE_CONTEXT))
+        return max(text, dialogue_context(self.documents))
 
     def choose_sizes(self, fixed: Mapping[str, int]) -> Sizes:
         """The largest rung of the ladder that the run can train well, with `fixed` in place of its own sizes."""

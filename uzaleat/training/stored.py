@@ -9,9 +9,11 @@ from pathlib import Path
 
 import numpy as np
 
-from uzaleat.checkpoint import Checkpoint, CheckpointWriter, Content, content_of, load_tensors
+from uzaleat.checkpoint import Checkpoint, CheckpointWriter, Content, content_of
 from uzaleat.checkpoint.limits import MOST_TOKENIZER_BYTES
 from uzaleat.data import Tokenizer
+from uzaleat.engine import Adapter, Additions
+from uzaleat.engine.packing import FORMS, Packed
 from uzaleat.errors import UzaleatError
 from uzaleat.graph.plan import Backend
 from uzaleat.monitor import Monitor
@@ -22,6 +24,7 @@ from uzaleat.plugins.sizes import Sizes
 from uzaleat.plugins.source import PluginSource
 from uzaleat.training.facts import Best, Facts
 from uzaleat.training.run import Run
+from uzaleat.training.weights import FileWeights
 
 PROBE_TEXT = "A cat, \u043a\u043e\u0442\n\t\U0010fffd 1"
 
@@ -39,10 +42,22 @@ class StoredModel:
     runs: list[Run] = field(default_factory=list)  # the last is the current one
     plugin_files: list[str] | None = None  # what a plugin with its own model_save wrote
     best: Best | None = None
+    origin: str | None = None  # the trained model that it began as
+    packed: dict[str, Packed] = field(default_factory=dict)  # the weights that are not in fp32
+    adapter: Adapter | None = None
+    has_scorer: bool = False
 
     @property
     def step(self) -> int:
         return sum(run.step for run in self.runs)
+
+    @property
+    def frozen_bits(self) -> int:
+        forms = {packed.form for packed in self.packed.values()}
+        return min((bits for bits, form in FORMS.items() if form in forms), default=32)
+
+    def weights_in(self, file: Checkpoint) -> FileWeights:
+        return FileWeights(file, self.packed, self.adapter)
 
     @classmethod
     def read(cls, file: Checkpoint) -> "StoredModel":
@@ -58,20 +73,28 @@ class StoredModel:
         others = dict(vars(facts))
         return cls(others.pop("plugin"), tokenizer=tokenizer, **others)
 
+    def begin(self, options: LoadOptions, backend: Backend, monitor: Monitor, path: Path) -> LiveModel:
+        """The model, running, with no weights yet. `path` is for messages."""
+        source = self.source.found(options, path)
+        if (source.name, source.version) != (self.source.name, self.source.version):
+            monitor.warning(f"{path} was made with {_title(self.source)}, and now runs on {_title(source)}")
+        elif self.source.digest not in (None, source.digest):
+            monitor.warning(
+                f"the code of {source.name} has changed since {path} was saved, and may not suit its weights"
+            )
+        model = LiveModel(source, backend, monitor.note, options.threads)
+        seed = self.runs[-1].recipe.seed if self.runs else 0
+        model.start(self.sizes, self.settings, seed, Additions(self.adapter, self.has_scorer))
+        model.resume_at(self.step)
+        self.source = source
+        return model
+
     def start(
         self, file: Checkpoint, options: LoadOptions, backend: Backend, monitor: Monitor, weights: bool = True
     ) -> LiveModel:
-        """The model, running. Without `weights`, those of its engine are left for the caller to load."""
-        source = self.source.found(options, file.path)
-        if (source.name, source.version) != (self.source.name, self.source.version):
-            monitor.warning(f"{file.path} was made with {_title(self.source)}, and now runs on {_title(source)}")
-        elif self.source.digest not in (None, source.digest):
-            monitor.warning(
-                f"the code of {source.name} has changed since {file.path} was saved, and may not suit its weights"
-            )
-        model = LiveModel(source, backend, monitor.note, options.threads)
-        model.start(self.sizes, self.settings, self.runs[-1].recipe.seed if self.runs else 0)
-        model.resume_at(self.step)
+        """The model of this file, running. Without `weights`, those of its engine are left for the caller to load."""
+        model = self.begin(options, backend, monitor, file.path)
+        source = self.source
         if model.parameters != self.parameters:
             now, then = (f"{count:,}" if count else "no" for count in (model.parameters, self.parameters))
             if source.gutr and not source.imported_models:
@@ -80,7 +103,8 @@ class StoredModel:
                 f"{source.name} declares {now} parameters, and {file.path} holds {then}; has it changed?"
             )
         if model.engine and weights:
-            load_tensors(file, model.engine.weights())
+            model.engine.frozen_bits = self.frozen_bits
+            self.weights_in(file).load(model.engine, maps=True)
         if self.plugin_files:
             try:
                 load_files(model.hooks, self.plugin_files, lambda name: file.pieces(f"plugin.{name}", "uint8"))
@@ -88,7 +112,6 @@ class StoredModel:
                 raise UzaleatError(f"cannot unpack {file.path} into the temporary folder: {error.strerror}") from error
         elif self.plugin_files is not None:
             monitor.warning(f"{file.path} holds no weights, since model_save wrote none; the model starts afresh")
-        self.source = source
         return model
 
     def write(self, writer: CheckpointWriter, model: LiveModel, others: Mapping[str, Content]) -> bool:
@@ -103,6 +126,7 @@ class StoredModel:
         tokenizer = np.frombuffer(json.dumps(self.tokenizer.to_dict()).encode(), np.uint8)
         _check_tokenizer_size(writer.shown, len(tokenizer))
         tensors = {**self._engine_tensors(model), "tokenizer": Content.of(tokenizer), **(others or {})}
+        self.packed = model.engine.trace.packed if model.engine else {}
         saves_itself = "model_save" in model.hooks.own
         with writer.saving(), contextlib.ExitStack() as stack:
             files = stack.enter_context(saved_files(model.hooks, writer.drafts)) if saves_itself else {}
@@ -116,6 +140,10 @@ class StoredModel:
                 "runs": [asdict(run) for run in self.runs],
                 "plugin_files": self.plugin_files,
                 "best": self.best and asdict(self.best),
+                "origin": self.origin,
+                "packed": {name: asdict(packed) for name, packed in self.packed.items()},
+                "adapter": self.adapter and asdict(self.adapter),
+                "has_scorer": self.has_scorer,
             }
             tensors |= {f"plugin.{name}": Content.of_file(file) for name, file in files.items()}
             writer.write_draft(path, facts, tensors)
@@ -124,7 +152,8 @@ class StoredModel:
         """A finished run is never resumed, so its optimiser state, two thirds of the file, is left out."""
         if not model.engine:
             return {}
-        buffers = model.engine.weights() | ({} if self.runs[-1].finished else model.engine.optimizer_state())
+        resumes = self.runs and not self.runs[-1].finished
+        buffers = model.engine.weights() | (model.engine.optimizer_state() if resumes else {})
         return {name: content_of(buffer) for name, buffer in buffers.items()}
 
 

@@ -30,12 +30,14 @@ class TrainResult:
     loss: float | None
     val_loss: float | None
     val_bits_per_byte: float | None
+    val_accuracy: float | None  # on questions with options
     tokens_per_s: float
     seconds: float
     parameters: int | None  # a plugin that keeps its own weights does not tell
     device: str
     gpu_calls: int  # these two count since the run was last resumed
     cpu_fallbacks: int
+    objective: str  # "next" tokens, "masked" tokens, or a "choice" of options
     command: str  # that repeats it, from the weights that it began with
 
 
@@ -54,6 +56,7 @@ def train(data: Paths, *, monitor: Monitor | None = None, began: float | None = 
         prepared = Setup(source, asked, backend, monitor, stack).prepare()
         announce(prepared, monitor)
         stored, model, run = prepared.stored, prepared.model, prepared.stored.runs[-1]
+        objective = "choice" if prepared.data.train.choices else "masked" if model.masked else "next"
         Loop(prepared, asked, monitor, writer, began).train()
     warn_if_over(asked, prepared.peak_mb, monitor)
     if run.loss and run.loss > DIVERGED * math.log(stored.sizes.vocab) and model.engine:
@@ -68,11 +71,13 @@ def train(data: Paths, *, monitor: Monitor | None = None, began: float | None = 
         loss=run.loss,
         val_loss=validation.get("loss"),
         val_bits_per_byte=validation.get("bits_per_byte"),
+        val_accuracy=validation.get("accuracy"),
         tokens_per_s=run.tokens_per_s,
         seconds=run.seconds,
         parameters=stored.parameters,
         device=run.device,
         gpu_calls=backend.gpu_calls + model.metrics.gpu_calls,
         cpu_fallbacks=backend.cpu_fallbacks + model.metrics.cpu_fallbacks,
+        objective=objective,
         command=run.command,
     )

@@ -1,0 +1,121 @@
+"""An adapted model, beside the plain model whose weights have had the change added."""
+
+import numpy as np
+import pytest
+
+from tests.backends.vulkan.devices import open_vulkan
+from tests.engine.agreement import assert_same_to_rounding
+from tests.engine.samples import CONTEXT, VOCAB, loss_and_gradients, module_of, next_logits, random_batch, values_of
+from tests.models.roster import started
+from uzaleat.backends.cpu import CpuBackend
+from uzaleat.engine import Adapter, Additions, Engine
+from uzaleat.errors import UzaleatError
+from uzaleat.graph import ForwardResult
+from uzaleat.graph.ops.creation import param
+from uzaleat.graph.ops.indexing import embedding
+from uzaleat.plugins.sizes import Sizes
+
+TOKENS = [3, 50]
+BATCH = random_batch([7, 41, 1, 33], unscored=0.2)
+# Tied and untied heads, transposed weights, weights inside a scan, and experts.
+MODELS = ["gpt2", "llama", "rwkv4", "lstm", "gutr/experts.gutr"]
+
+
+def engine_of(name, adapter=None, backend=None):
+    forward = started(name, Sizes(64, 2, VOCAB, CONTEXT, num_experts=3)).hooks.forward
+    engine = Engine(forward, VOCAB, CONTEXT, backend or CpuBackend(1), additions=Additions(adapter))
+    engine.initialize()
+    return engine
+
+
+def randomise(engine, weights):
+    for seed, weight in enumerate(weights):
+        engine.set_weight(weight, np.random.default_rng(seed).normal(weight.initial.fill or 0, 0.1, weight.shape))
+
+
+def factors(values, name):
+    """Of a weight as a matrix. The side that is not stored picks the new tokens."""
+    rows, columns = values[name].reshape(-1, values[name].shape[-1]).shape
+    left, right = values.get(f"{name}:left"), values.get(f"{name}:right")
+    if left is None and right is None:
+        return np.zeros((rows, 1)), np.zeros((1, columns))
+    return np.eye(rows)[:, TOKENS] if left is None else left, np.eye(columns)[TOKENS] if right is None else right
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_an_adapter_gives_the_losses_and_gradients_of_the_sum(name):
+    adapted, plain = engine_of(name, Adapter(4, TOKENS)), engine_of(name)
+    randomise(adapted, adapted.trace.weights)
+    values = values_of(adapted.weights())
+    for weight in plain.trace.weights:
+        summed = values[weight.name] + np.matmul(*factors(values, weight.name)).reshape(weight.shape)
+        Adapter(4, TOKENS).merge(weight.name, merged := values[weight.name].copy(), values.get)
+        assert_same_to_rounding(merged, summed)
+        plain.set_weight(weight, summed)
+    assert_same_to_rounding(next_logits(adapted, BATCH.inputs[:9]), next_logits(plain, BATCH.inputs[:9]))
+
+    whole, found = loss_and_gradients(plain, BATCH), loss_and_gradients(adapted, BATCH)
+    expected = {"loss": whole["loss"]}
+    for own, _, side in (key.partition(":") for key in values if ":" in key):
+        (left, right), gradient = factors(values, own), whole[own].reshape(-1, whole[own].shape[-1])
+        expected[f"{own}:{side}"] = gradient @ right.T if side == "left" else left.T @ gradient
+    assert len(expected) > 8
+    assert_same_to_rounding(found, expected)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_it_starts_as_the_model_was_and_only_the_adapter_moves(name):
+    adapted, plain = engine_of(name, Adapter(2)), engine_of(name)
+    for engine in (adapted, plain):
+        randomise(engine, engine.trace.own_weights)
+    assert_same_to_rounding(adapted.scorer.losses(BATCH), plain.scorer.losses(BATCH))
+    before, losses = values_of(adapted.weights()), [adapted.train_step(BATCH, 0.01) for _ in range(5)]
+    moved = {key for key, values in values_of(adapted.weights()).items() if not np.array_equal(values, before[key])}
+    assert moved == {key for key in before if ":" in key}
+    assert losses[-1] < losses[0]
+    assert all(":" in key for key in adapted.optimizer_state())
+
+
+def test_a_model_of_one_table_has_that_adapted_and_one_of_none_is_refused():
+    def adapted(forward):
+        return Engine(lambda ids: ForwardResult(forward(ids)), 9, 4, CpuBackend(1), additions=Additions(Adapter(2)))
+
+    assert adapted(lambda ids: embedding(param("t", [9, 9]), ids)).learning_parameters == 2 * 9 * 2
+    with pytest.raises(UzaleatError, match="no matrix for --lora"):
+        adapted(lambda ids: embedding(param("t", [9, 1]), ids) * param("v", [9]))
+
+
+def packed_and_rounded(name, bits, backend):
+    """An engine that holds its matrices so, and one that holds in fp32 what they then are."""
+    forward, adapter = module_of(name, 80, hidden=96).forward, Additions(Adapter(2, TOKENS))
+    packed, plain = (Engine(forward, 80, CONTEXT, one, additions=adapter) for one in (backend, CpuBackend(1)))
+    packed.frozen_bits = bits
+    for engine in (packed, plain):
+        randomise(engine, engine.trace.weights)
+    for key, form in packed.trace.packed.items():
+        buffer = plain.weights()[f"weights.{key}"]
+        buffer.write(form.unpack(form.pack(buffer.read())))
+    return packed, plain
+
+
+@pytest.mark.parametrize("bits", [16, 8])
+@pytest.mark.parametrize("name", ["gpt2", "llama", "rwkv4"])
+def test_frozen_weights_in_fewer_bits_train_as_their_rounded_values_do(name, bits):
+    packed, plain = packed_and_rounded(name, bits, CpuBackend(1))
+    packed.recomputes = True
+    held, whole = (sum(values.nbytes for values in values_of(one.weights()).values()) for one in (packed, plain))
+    assert held < whole * (0.56 if bits == 16 else 0.42)
+    assert_same_to_rounding(loss_and_gradients(packed, BATCH), loss_and_gradients(plain, BATCH))
+    found, expected = (next_logits(engine, BATCH.inputs[:9]) for engine in (packed, plain))
+    assert np.abs(found - expected).max() < (1e-4 if bits == 16 else 0.05) * np.abs(expected).max()
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("bits", [16, 8])
+def test_vulkan_trains_and_decodes_with_frozen_weights_as_the_cpu_does(bits):
+    vulkan = open_vulkan()
+    there, here = (packed_and_rounded("llama", bits, backend)[0] for backend in (vulkan, CpuBackend(1)))
+    assert_same_to_rounding(loss_and_gradients(there, BATCH), loss_and_gradients(here, BATCH))
+    found, expected = (next_logits(engine, BATCH.inputs[:9]) for engine in (there, here))
+    assert np.abs(found - expected).max() < (1e-4 if bits == 16 else 0.02) * np.abs(expected).max()
+    assert vulkan.cpu_fallbacks == 0

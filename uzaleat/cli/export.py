@@ -1,0 +1,28 @@
+"""uzaleat export"""
+
+import click
+
+import uzaleat
+from uzaleat.cli import flags
+from uzaleat.cli.display import Display
+from uzaleat.cli.flags import flag, section
+from uzaleat.cli.terminal import show_fields
+
+
+@click.command(cls=flags.Command)
+@section("Model", flags.MODEL_FILE)
+@section(
+    "Export",
+    flag("--format", "hf|gguf", "A folder for transformers, or a file for llama.cpp.", required=True),
+    flag("--out", "PATH", "Where to write it.", required=True),
+    flag("--quantize", "int8", "For gguf: Q8_0 in place of fp32."),
+)
+@flags.debug
+def export(model: str, format: str, out: str, quantize: str | None) -> None:
+    """Write a model for transformers or llama.cpp.
+
+    Its tokenizer and chat template go along, and its LoRA is merged.
+    """
+    with Display() as display:
+        uzaleat.load(model, monitor=display).export(out, format=format, quantize=quantize)
+    show_fields({"Saved": out})

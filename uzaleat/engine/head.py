@@ -1,0 +1,43 @@
+"""The end of a forward pass: its last matmuls and the per-token ops after them, which only wanted tokens go through."""
+
+from uzaleat.graph import Axis, Tensor, traced_at
+from uzaleat.graph.ops.dropout import Dropout
+from uzaleat.graph.ops.indexing import Gather
+from uzaleat.graph.ops.leaves import Input
+from uzaleat.graph.ops.matmul import Matmul
+from uzaleat.graph.tensor import Node, ShapedOp
+
+PICKED = Axis("picked")  # the tokens whose logits are wanted
+PICKS = Input("picks", (PICKED,), "int32")()
+
+
+def _head(logits: Tensor) -> list[Node]:
+    head: set[Node] = set()
+    pending = [logits.node]
+    while pending:
+        node = pending.pop()
+        movable = node.outputs[0].axis and node.inputs and not (node.op.sequence or isinstance(node.op, Dropout))
+        if movable and node not in head:
+            head.add(node)
+            pending += [] if isinstance(node.op, Matmul) else [x.node for x in node.inputs]
+    return sorted(head, key=lambda node: node.serial)
+
+
+def last_matmuls(logits: Tensor) -> list[Node]:
+    return [node for node in _head(logits) if isinstance(node.op, Matmul)]
+
+
+def for_picked_tokens(logits: Tensor) -> Tensor:
+    """The logits of the picked tokens alone: the head moves to their axis."""
+    moved: dict[Tensor, Tensor] = {}
+
+    def picked(x: Tensor) -> Tensor:
+        if x.axis and x not in moved:
+            moved[x] = Gather()(x, PICKS)
+        return moved.get(x, x)
+
+    for node in _head(logits):
+        op = node.op.with_shape((PICKED, *node.op.shape[1:])) if isinstance(node.op, ShapedOp) else node.op
+        with traced_at(node.origin):
+            moved.update(zip(node.outputs, op.node(*map(picked, node.inputs)).outputs, strict=True))
+    return picked(logits)

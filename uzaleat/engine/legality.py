@@ -1,0 +1,35 @@
+"""What a forward pass may not do."""
+
+from uzaleat.graph import TOKENS, ForwardResult, GraphError, Tensor
+from uzaleat.graph.ops.attention import Attention
+from uzaleat.graph.ops.indexing import Gather
+from uzaleat.graph.shapes import fixed_size, show
+from uzaleat.graph.tensor import nodes_behind
+
+
+def check_result(result: ForwardResult, vocab: int, masked: bool) -> None:
+    logits, extra = result.logits, result.extra_loss
+    if logits.shape != (TOKENS, vocab) or logits.dtype != "float32":
+        raise GraphError(
+            f"the logits must be real numbers of shape [tokens, {vocab}], not {logits}", logits.node.origin
+        )
+    if extra is not None and (extra.axis or fixed_size(extra.shape) != 1):
+        raise GraphError(f"extra_loss must be one number, not {show(extra.shape)}; take its mean", extra.node.origin)
+    check_sight(logits, masked)
+
+
+def check_sight(result: Tensor, masked: bool) -> None:
+    for node in nodes_behind([result.node]):
+        if isinstance(node.op, Attention) and node.outputs[0].axis and not (node.op.sight.causal or masked):
+            raise GraphError(
+                "this attention looks ahead, at the very token that is to be predicted; "
+                "an encoder, which learns from masked tokens, says so with the default `masked`",
+                node.origin,
+            )
+        loses_tokens = any(x.axis for x in node.inputs) and not node.outputs[0].axis
+        if loses_tokens or (isinstance(node.op, Gather) and node.inputs[0].axis):
+            raise GraphError(
+                "this mixes the tokens of a batch, so the logits would see the future and other documents; "
+                "only sequence ops, such as attention, may look across tokens",
+                node.origin,
+            )

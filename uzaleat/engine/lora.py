@@ -1,0 +1,101 @@
+"""LoRA: a model's own weights stay as they are, and each matrix learns a change of low rank."""
+
+import math
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from uzaleat.engine.uses import Use, find_uses, use_in
+from uzaleat.engine.weights import Weight
+from uzaleat.errors import UzaleatError
+from uzaleat.graph import Tensor
+from uzaleat.graph.ops.creation import param
+from uzaleat.graph.ops.indexing import Gather
+from uzaleat.graph.ops.leaves import Constant, Parameter
+from uzaleat.graph.ops.views import reshape, transpose
+from uzaleat.graph.rewrite import rewrite
+from uzaleat.graph.tensor import Array, Node
+
+MOST_TOKENS = 64
+_MERGED_TOGETHER = 1024  # rows
+
+
+@dataclass(frozen=True)
+class Adapter:
+    rank: int
+    tokens: list[int] = field(default_factory=list)  # new to the model, so they learn whole in its embedding and head
+
+    def merge(self, name: str, values: Array, read: Callable[[str], Array | None]) -> None:
+        """Adds its change to a weight's `values`. `read` gives the adapter's own weights, or None for no such."""
+        left, right = read(f"{name}:left"), read(f"{name}:right")
+        if left is None and right is None:
+            return
+        matrix = values.reshape(-1, values.shape[-1])
+        left = _one_hot(self.tokens, len(matrix)) if left is None else left
+        right = _one_hot(self.tokens, matrix.shape[1]).T if right is None else right
+        for start in range(0, len(matrix), _MERGED_TOGETHER):
+            matrix[start : start + _MERGED_TOGETHER] += left[start : start + _MERGED_TOGETHER] @ right
+
+
+class _Change(NamedTuple):
+    """Of a weight, seen as a matrix whose columns are its last axis: left times right."""
+
+    left: Tensor
+    right: Tensor
+
+
+def _one_hot(tokens: Sequence[int], vocab: int) -> Array:
+    return np.equal.outer(np.arange(vocab), tokens).astype(np.float32)
+
+
+def _low_rank(weight: Weight, uses: set[Use], rank: int) -> _Change:
+    """The factor on the side of the outputs starts at zero, so that the model starts as it was."""
+    rows, columns = math.prod(weight.shape[:-1]), weight.shape[-1]
+    rank = min(rank, rows, columns)
+    left, right = (0, columns**-0.5) if uses == {Use.TRANSPOSED} else (weight.shape[-2] ** -0.5, 0)
+    return _Change(
+        param(f"{weight.name}:left", [rows, rank], std=left), param(f"{weight.name}:right", [rank, columns], std=right)
+    )
+
+
+def _of_tokens(weight: Weight, uses: set[Use], tokens: Sequence[int], vocab: int) -> _Change | None:
+    rows, columns = weight.shape
+    if Use.PRODUCT in uses and columns == vocab:
+        return _Change(
+            param(f"{weight.name}:left", [rows, len(tokens)], std=0), Constant(_one_hot(tokens, vocab).T.copy())()
+        )
+    if rows != vocab:
+        return None
+    return _Change(Constant(_one_hot(tokens, vocab))(), param(f"{weight.name}:right", [len(tokens), columns], std=0))
+
+
+def adapted(
+    results: Sequence[Tensor], weights: Sequence[Weight], heads: Collection[str], adapter: Adapter, vocab: int
+) -> list[Tensor]:
+    """The results with a change to each matrix but the embeddings and the `heads`, unless there is no other."""
+    uses = find_uses(results)
+    matrices = [weight for weight in weights if sum(length > 1 for length in weight.shape) > 1 and weight.initial.lr]
+    inner = [weight for weight in matrices if Use.TABLE not in uses[weight.name] and weight.name not in heads]
+    if not matrices:
+        raise UzaleatError("this model has no matrix for --lora to adapt; leave that out, and all its weights learn")
+    changes = {weight.name: _low_rank(weight, uses[weight.name], adapter.rank) for weight in inner or matrices}
+    for weight in matrices if adapter.tokens else []:
+        if weight.name not in changes and (change := _of_tokens(weight, uses[weight.name], adapter.tokens, vocab)):
+            changes[weight.name] = change
+    # A product is changed on the side, at the cost of the rank. Any other use, as in a scan, needs the sum itself.
+    summed = {name: changes.pop(name) for name in list(changes) if Use.OTHER in uses[name]}
+
+    def rule(node: Node, inputs: Sequence[Tensor]) -> Sequence[Tensor] | None:
+        if isinstance(op := node.op, Parameter) and op.name in summed:
+            return [op() + reshape(summed[op.name].left @ summed[op.name].right, op.shape)]
+        if not (found := use_in(node)) or found[0] not in changes:
+            return None
+        (left, right), use = changes[found[0]], found[1]
+        if use is Use.TABLE:
+            return [op(*inputs) + Gather()(left, inputs[1]) @ right]
+        first, second = (left, right) if use is Use.PRODUCT else (transpose(right), transpose(left))
+        return [op(*inputs) + inputs[0] @ first @ second]
+
+    return rewrite(results, [], rule)[0]

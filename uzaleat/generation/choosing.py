@@ -1,0 +1,96 @@
+"""A probability for each of a question's options."""
+
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+
+import numpy as np
+
+from uzaleat.batch import UNSCORED, Batch
+from uzaleat.data import Message, Tokenizer, encode_choice
+from uzaleat.engine import Engine
+from uzaleat.errors import OptionError, UzaleatError
+from uzaleat.plugins.hookspecs import Reals
+from uzaleat.plugins.live import LiveModel
+from uzaleat.sampling import log_softmax
+
+Question = tuple[str, Sequence[str]]  # a prompt and its options
+
+
+def check_question(prompt: str, options: Sequence[str]) -> None:
+    if not isinstance(prompt, str):
+        raise OptionError(f"--prompt must be text, not {prompt!r:.60}")
+    if isinstance(options, str) or len(options) < 2:
+        raise OptionError("choosing needs two options or more; give --option for each")
+    if wrong := [option for option in options if not isinstance(option, str) or not option.strip()]:
+        raise OptionError(f"an --option must be text that is not blank, not {wrong[0]!r:.60}")
+
+
+def _normalised(scores: Reals, counts: Iterable[int]) -> list[Reals]:
+    """Log-probabilities within each question."""
+    return [log_softmax(part) for part in np.split(scores, list(itertools.accumulate(counts))[:-1])]
+
+
+def at_markers(engine: Engine, batch: Batch) -> list[Reals]:
+    """The log-probabilities of each segment's options, whose markers are the tokens that have a target."""
+    is_marker = batch.targets != UNSCORED
+    scores = engine.readout("scores", len(batch.inputs)).of(batch)
+    return _normalised(scores[is_marker], np.add.reduceat(is_marker, batch.bounds[:-1], dtype=int))
+
+
+def by_scorer(
+    engine: Engine, tokenizer: Tokenizer, questions: Sequence[Question], warn: Callable[[str], None]
+) -> list[Reals]:
+    """An encoder reads each question once, with all its options."""
+    encoded = [encode_choice(tokenizer, *question, engine.context) for question in questions]
+    if any(was_cut for _, _, was_cut in encoded):
+        warn(f"a question with its options is longer than the context of {engine.context:,} tokens, and was shortened")
+    targets = [np.where(np.isin(np.arange(len(ids)), markers), 0, UNSCORED) for ids, markers, _ in encoded]
+    return at_markers(engine, Batch.of([ids for ids, _, _ in encoded], targets))
+
+
+def _continued(tokenizer: Tokenizer, knows_turns: bool, prompt: str, option: str) -> tuple[list[int], list[int]]:
+    """The ids before an option, and its own: a whole reply, or else the next words."""
+    if knows_turns and not tokenizer.bare:
+        ids, scored = tokenizer.encode_chat([Message("user", prompt), Message("assistant", option)], False)
+        first = scored.index(True)
+        return ids[:first], ids[first : first + sum(scored)]
+    opening = prompt.rstrip(" ")  # a word's token begins with its space
+    gap = " " * (bool(opening) and not opening[-1].isspace() and not option[0].isspace())
+    return tokenizer.encode_prompt(opening) or [tokenizer.start_id], tokenizer.encode(gap + option)
+
+
+def by_likelihood(
+    model: LiveModel,
+    tokenizer: Tokenizer,
+    knows_turns: bool,
+    questions: Sequence[Question],
+    warn: Callable[[str], None],
+) -> list[Reals]:
+    """A decoder's option is as likely as all its tokens together."""
+    texts, was_cut = [], False
+    for prompt, options in questions:
+        pairs = [_continued(tokenizer, knows_turns, prompt, option) for option in options]
+        if (room := model.context + 1 - max(len(own) for _, own in pairs)) < 1:
+            raise UzaleatError(f"an option is longer than the context of {model.context:,} tokens")
+        was_cut |= len(pairs[0][0]) > room
+        texts += [(before[-room:], own) for before, own in pairs]
+    if was_cut:
+        warn(f"a prompt with its option is longer than the context of {model.context:,} tokens; only its end is read")
+    score = _scored_together if "model_score" in model.hooks else _read_in_turn
+    return _normalised(score(model, texts), [len(options) for _, options in questions])
+
+
+def _scored_together(model: LiveModel, texts: Sequence[tuple[list[int], list[int]]]) -> Reals:
+    inputs = [[*before, *own][:-1] for before, own in texts]
+    batch = Batch.of(inputs, [[UNSCORED] * (len(before) - 1) + own for before, own in texts])
+    return -np.add.reduceat(model.losses(batch), batch.bounds[:-1])
+
+
+def _read_in_turn(model: LiveModel, texts: Sequence[tuple[list[int], list[int]]]) -> Reals:
+    if "model_logits" not in model.hooks:
+        raise UzaleatError(f"choose needs model_score or model_logits, and the plugin {model.source.name} has neither")
+
+    def likelihood(before: list[int], own: list[int]) -> float:
+        return sum(log_softmax(model.reader.logits_after(before + own[:at]))[token] for at, token in enumerate(own))
+
+    return np.array([likelihood(*text) for text in texts], np.float32)

@@ -1,0 +1,86 @@
+"""Takes a model's weights from its file, or from another model, in whatever form each side holds them."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from uzaleat.checkpoint import Checkpoint, load_tensors, require_finite
+from uzaleat.engine import Adapter, Engine
+from uzaleat.engine.packing import Packed
+from uzaleat.engine.weights import Holder, Weight
+from uzaleat.errors import UzaleatError
+from uzaleat.graph.tensor import Array
+
+Read = Callable[[str], Array | None]  # a weight in fp32 by its name; None for one that the model did not have
+
+
+@dataclass(frozen=True)
+class FileWeights:
+    file: Checkpoint
+    packed: Mapping[str, Packed]
+    adapter: Adapter | None
+
+    def _tensor(self, name: str, shape: tuple[int, ...] | None = None, dtype: str = "float32") -> Array:
+        require_finite(self.file, name, values := self.file.tensor(name, dtype, shape))
+        return values
+
+    def read(self, name: str) -> Array | None:
+        if packed := self.packed.get(name):
+            return packed.unpack({part: self._tensor(*holder) for part, holder in packed.holders(name).items()})
+        return self._tensor(f"weights.{name}") if f"weights.{name}" in self.file else None
+
+    def merged(self, name: str) -> Array:
+        """With its adapter's change."""
+        if (values := self.read(name)) is None:
+            raise self.file.damaged(f"it has no weight {name!r}")
+        try:
+            if self.adapter:
+                self.adapter.merge(name, values, self.read)
+        except (ValueError, IndexError) as error:
+            raise self.file.damaged(f"the adapter of {name!r} does not fit it") from error
+        return values
+
+    def load(self, engine: Engine, maps: bool = False) -> None:
+        """Into an engine of the same model. With `maps`, the system reads them as they are used, and may drop them."""
+        holders: list[Holder] = []
+        for weight in _largest_first(engine):
+            if self.packed.get(weight.name) == engine.trace.packed.get(weight.name):
+                holders += engine.trace.holders(weight)
+            elif (values := self.read(weight.name)) is None or values.shape != weight.shape:
+                raise self.file.damaged(f"it has no weight {weight.name!r} of shape {list(weight.shape)}")
+            else:
+                engine.set_weight(weight, values)
+        if not maps:
+            load_tensors(self.file, {holder.name: engine.device.variable(*holder) for holder in holders})
+            return
+        for holder, values in zip(holders, self.file.mapped(holders), strict=True):
+            require_finite(self.file, holder.name, values)
+            engine.device.adopt(holder.name, values)
+
+
+def _largest_first(engine: Engine) -> list[Weight]:
+    """A weight passes through fp32 on its way in, and the largest does so before the others take memory."""
+    return sorted(engine.trace.weights, key=lambda weight: -math.prod(weight.shape))
+
+
+def _grown(values: Array, weight: Weight, vocab: int) -> Array:
+    """A token that is new starts as the mean of the others."""
+    if values.shape == weight.shape:
+        return values
+    if values.ndim != len(weight.shape) or not all(
+        had == has or had < has == vocab for had, has in zip(values.shape, weight.shape, strict=True)
+    ):
+        raise UzaleatError(f"the weight {weight.name!r} has shape {list(values.shape)}, not {list(weight.shape)}")
+    return np.pad(values, [(0, has - had) for had, has in zip(values.shape, weight.shape, strict=True)], "mean")
+
+
+def fill(engine: Engine, read: Read) -> None:
+    """From a model that may have fewer tokens, and lack the adapter or the scorer, which then start afresh."""
+    for weight in _largest_first(engine):
+        values = read(weight.name)
+        if values is None and weight.name in {own.name for own in engine.trace.own_weights}:
+            raise UzaleatError(f"the weight {weight.name!r} is missing; the model's file may be damaged")
+        engine.set_weight(weight, None if values is None else _grown(values, weight, engine.trace.vocab))
+        del values
