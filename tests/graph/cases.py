@@ -214,6 +214,8 @@ for m in [1, 5, 53]:
             *(real(*x), real(*w)),
             **tokens,
         )
+for m in [7, *around(tuned("STREAMED_ROWS"))]:  # its gradient reads the matrix, which is too large for L2, transposed
+    case(f"matmul of {m} by a large matrix", f.matmul, real(T, 403), real(403, 523), segments=(m,))
 case("matmul of a vector", f.matmul, real(19), real(19, 7))
 case("matmul of heads", lambda x, w: [x @ w, x[:, 1:] @ w], real(T, 3, 19), real(19, 7))
 case("matmul of columns", lambda x, w: x[:, 1:2] @ f.transpose(w[:, 2:3]), real(T, 3), real(19, 5))

@@ -38,9 +38,6 @@ INLINE vec column_of(bool int8, uvec words, int i) {
     return (vec)(i ? words & 0xffff0000 : words << 16);
 }
 
-/* The address may lie past the matrix, where a pointer must not go. */
-INLINE void fetch_ahead(const void *p, int64_t bytes) { __builtin_prefetch((const void *)((uintptr_t)p + bytes), 0, 2); }
-
 /* For reading all the panels once: a range for each thread keeps its reads long. */
 static inline int64_t stream_grain(const call *c, const packed *m) {
     return max64(m->panels / pool_threads(c->pool), ceil_div(TASK_ELEMENTS, m->words * PANEL));
