@@ -23,8 +23,6 @@ cpu_family = 'aarch64'
 cpu = 'aarch64'
 endian = 'little'
 """
-ELF_MACHINE = slice(18, 20)
-AARCH64 = (183).to_bytes(2, "little")
 
 
 def require(compiler):
@@ -41,12 +39,12 @@ def build(folder, *options, **environment):
     return list(folder.rglob("libkernels_*.so"))
 
 
-def test_neon_cross_compiles(tmp_path):
+def build_for_arm(folder):
+    """tests/backends/emulated runs it."""
     require("aarch64-linux-gnu-gcc")
-    (tmp_path / "arm.ini").write_text(ARM.format(python=sys.executable))
-    (library,) = build(tmp_path / "build", "--cross-file", tmp_path / "arm.ini")
-    assert library.name == "libkernels_neon.so"
-    assert library.read_bytes()[ELF_MACHINE] == AARCH64
+    (folder / "arm.ini").write_text(ARM.format(python=sys.executable))
+    (library,) = build(folder / "build", "--cross-file", folder / "arm.ini")
+    return library
 
 
 @pytest.mark.parametrize("compiler", ["gcc", "clang"])

@@ -45,10 +45,10 @@ void quantize(call *c) { for_each(c, c->t[0].shape[0], c->t[0].shape[1], quantiz
 enum { UNSIGNED_WEIGHTS = false };
 
 static bool can_fuse(void) {
-#if defined(__linux__)
-    return getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
-#elif defined(__ARM_FEATURE_DOTPROD)
+#if defined(__ARM_FEATURE_DOTPROD)
     return true;
+#elif defined(__linux__)
+    return getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
 #else
     return false;
 #endif
@@ -57,8 +57,12 @@ static bool can_fuse(void) {
 INLINE ivec add_dots(bool fused, ivec sums, uvec weights, uvec x) {
     int8x16_t a = (int8x16_t)(weights ^ 0x80808080), b = (int8x16_t)x;
     if (!fused) return vpadalq_s16(sums, vpaddq_s16(vmull_s8(vget_low_s8(a), vget_low_s8(b)), vmull_high_s8(a, b)));
-    __asm__(".arch_extension dotprod\n\tsdot %0.4s, %1.16b, %2.16b" : "+w"(sums) : "w"(a), "w"(b));
+#if defined(__ARM_FEATURE_DOTPROD)
+    return vdotq_s32(sums, a, b);
+#else
+    __asm__(".arch armv8.2-a+dotprod\n\tsdot %0.4s, %1.16b, %2.16b" : "+w"(sums) : "w"(a), "w"(b));
     return sums;
+#endif
 }
 #else
 enum { UNSIGNED_WEIGHTS = true };
@@ -126,7 +130,7 @@ INLINE void tile(bool fused, int tokens, int vectors, int ahead, const product *
             UNROLL for (int v = 0; v < vectors; v++)
                 sums[t][v] = (ivec){0} + (UNSIGNED_WEIGHTS ? offsets[t * blocks + block] : 0);
         if (ahead) fetch_ahead(scales, ahead / BLOCK_WORDS);
-        _Pragma("GCC unroll 2") for (int word = 0; word < BLOCK_WORDS; word++, weights += PANEL, codes++) {
+        for (int word = 0; word < BLOCK_WORDS; word++, weights += PANEL, codes++) {
             uvec right[ROUNDED_VECTORS];
             if (ahead) fetch_ahead(weights, ahead);
             UNROLL for (int v = 0; v < vectors; v++) right[v] = load_words(weights + vector_offset(v, words));
