@@ -19,6 +19,7 @@ USUAL_HOLDOUT = Path("holdout.jsonl")
 KEY_FLAGS = ("--text-key", "--input-key", "--output-key")
 HELD_SHARE = 0.03
 HELD_TOKENS = 16_384
+FEW_HELD_TOKENS = 4096  # for a pretrained model, which is slow to score; but a question gives only one target
 
 
 def source_of(data: Paths, options: DataOptions) -> Source:
@@ -76,6 +77,7 @@ class TrainingData:
     fingerprint: str
     holdout: Source | None = None  # the files that `held_out` came from, if they are its own
     holdout_fingerprint: str | None = None
+    judged_tokens: int = HELD_TOKENS  # that a validation in the course of the run scores
 
 
 def _given_tokenizer(options: TrainOptions) -> Tokenizer | None:
@@ -109,13 +111,14 @@ def load_training_data(
     source: Source,
     options: TrainOptions,
     stored: Tokenizer | None,
-    vocab: int,
+    vocab: int | None,
     validates: bool,
     monitor: Monitor,
     *,
     memory: int | None = None,
     writes: bool = True,
     masked: bool = False,
+    pretrained: bool = False,
 ) -> TrainingData:
     """With no tokenizer stored or given, one of `vocab` tokens is trained. `validates` asks for held-out data.
 
@@ -135,11 +138,13 @@ def load_training_data(
     if writes and options.tokenizer is not None and not Path(options.tokenizer).exists():
         tokenizer.save(options.tokenizer)
         monitor.note(f"Wrote the tokenizer to {options.tokenizer}.")
+    judged = FEW_HELD_TOKENS if pretrained and not documents.choices else HELD_TOKENS
     if holdout and validates:
         held = tokenize(holdout, tokenizer, None, options.threads, monitor, memory)
         fingerprint = f"{corpus.fingerprint} whole"
-        return TrainingData(tokenizer, documents, held.documents, fingerprint, holdout, held.fingerprint)
-    return TrainingData(tokenizer, *documents.split(HELD_SHARE if validates else 0, HELD_TOKENS), corpus.fingerprint)
+        return TrainingData(tokenizer, documents, held.documents, fingerprint, holdout, held.fingerprint, judged)
+    train, held_out = documents.split(HELD_SHARE if validates else 0, judged)
+    return TrainingData(tokenizer, train, held_out, corpus.fingerprint, judged_tokens=judged)
 
 
 def held_out_file(data: TrainingData, folder: Path) -> Path:

@@ -21,7 +21,7 @@ from uzaleat.options import TrainOptions, seconds_of
 from uzaleat.plugins.live import LiveModel
 from uzaleat.training.announcement import announce
 from uzaleat.training.compute import open_backend
-from uzaleat.training.datasets import HELD_TOKENS, Paths, source_of
+from uzaleat.training.datasets import Paths, source_of
 from uzaleat.training.machine import peak_megabytes
 from uzaleat.training.objectives import training_batches
 from uzaleat.training.reporting import MOST_VALIDATION_SHARE, SAMPLE_TOKENS, SAMPLES, VALIDATIONS
@@ -99,7 +99,7 @@ def _plugin_pace(model: LiveModel, batch: Batch, rate: float) -> _Pace:
 def _besides_steps(prepared: Prepared, options: TrainOptions, pace: _Pace, steps: float, tokens: float) -> float:
     """The seconds of a run's validations, samples and saves."""
     held, stepping = prepared.data.held_out.tokens if prepared.data.held_out else 0, steps * pace.step
-    validation = min(held, HELD_TOKENS) * pace.scored_token
+    validation = min(held, prepared.data.judged_tokens) * pace.scored_token
     validations = min(VALIDATIONS - 1, steps - 1, 1 + MOST_VALIDATION_SHARE * stepping // max(validation, 1e-9))
     every = options.sample_every
     samples = min(SAMPLES, steps) - 1 if every is None else every and steps // every

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from uzaleat.generation import Completion
 from uzaleat.monitor import Monitor, Progress
 from uzaleat.options import SamplingOptions, TrainOptions
-from uzaleat.training.datasets import HELD_TOKENS
 from uzaleat.training.evaluation import evaluate
 from uzaleat.training.machine import peak_megabytes
 from uzaleat.training.setup import Prepared
@@ -42,7 +41,7 @@ class Reporter:
             figures = {"loss": run.loss, "tokens_per_s": run.tokens_per_s, "peak_mb": peak_megabytes()}
             run.losses.append({"step": run.step, "tokens": run.tokens, "seconds": run.seconds, **figures})
         if due(VALIDATIONS) and self._validation_seconds <= MOST_VALIDATION_SHARE * run.step_seconds:
-            self.validate(HELD_TOKENS)
+            self.validate(self._data.judged_tokens)
         every = self._sample_every
         if due(SAMPLES) if every is None else every and run.step % every == 0:
             self._sample()
@@ -57,7 +56,7 @@ class Reporter:
             result = evaluate(self._model, self._data.tokenizer, self.held_out, most_tokens)
             figures = {name: value for name, value in vars(result).items() if name not in ("perplexity", "tokens")}
             self._run.validations.append({"step": self._run.step, **figures})
-            if most_tokens <= HELD_TOKENS or result.tokens <= HELD_TOKENS:
+            if min(most_tokens, result.tokens) <= self._data.judged_tokens:
                 self._consider(result.loss)
             else:
                 self.judge()
@@ -66,7 +65,7 @@ class Reporter:
     def judge(self) -> None:
         """A validation that is not recorded."""
         if self.held_out:
-            self._consider(evaluate(self._model, self._data.tokenizer, self.held_out, HELD_TOKENS).loss)
+            self._consider(evaluate(self._model, self._data.tokenizer, self.held_out, self._data.judged_tokens).loss)
 
     def _sample(self) -> None:
         tokenizer, prompt = self._data.tokenizer, (self._data.held_out or self._data.train).sample_prompt()

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from uzaleat.checkpoint import Checkpoint
-from uzaleat.data import Source, Tokenizer
+from uzaleat.data import Source
 from uzaleat.engine import Additions, Engine
 from uzaleat.errors import OptionError, UzaleatError
 from uzaleat.graph.plan import Backend
@@ -109,7 +109,7 @@ class Setup:
     def _budget(self, model: LiveModel, data: TrainingData) -> sizing.Budget:
         return recipes.budget_for(model, data.train, self._options, self._memory.room)
 
-    def _load_data(self, model: LiveModel, tokenizer: Tokenizer | None, vocab: int) -> TrainingData:
+    def _load_data(self, model: LiveModel, stored: StoredModel | None, vocab: int | None = None) -> TrainingData:
         """Nothing is held out from a plugin that could do nothing with it."""
         validates = model.is_forward_pass or bool(model.hooks.own & {"model_score", "model_load_holdout"})
         if self._options.weight_decay and not model.is_forward_pass:
@@ -118,13 +118,14 @@ class Setup:
         data = load_training_data(
             self._source,
             self._options,
-            tokenizer,
+            stored.tokenizer if stored else None,
             vocab,
             validates,
             self._monitor,
             memory=self._memory.spare,
             writes=self._writes,
             masked=bool(model.masked),
+            pretrained=bool(stored and (stored.origin or self._options.lora)),
         )
         self.data_seconds += time.monotonic() - began
         return data
@@ -160,7 +161,7 @@ class Setup:
         model = self._stack.enter_context(stored.begin(options, self._backend, self._monitor, name))
         model.require_engine("--from")
         self._load_weights = lambda engine: fill(engine, base.read)
-        data = self._load_data(model, stored.tokenizer, stored.sizes.vocab)
+        data = self._load_data(model, stored)
         return self._new_run(stored, model, data)
 
     def _new_run(self, before: StoredModel, model: LiveModel, data: TrainingData) -> Prepared:
@@ -186,7 +187,7 @@ class Setup:
         check_agrees(stored, options, file.path)
         model = self._stack.enter_context(stored.start(file, options, self._backend, self._monitor, weights=False))
         self._file, self._load_weights = file, stored.weights_in(file).load
-        data = self._load_data(model, stored.tokenizer, stored.sizes.vocab)
+        data = self._load_data(model, stored)
         if reason := why_not_resume(stored, data, options):
             self._monitor.note(f"{file.path} {reason}, so a new run goes on from its weights.")
             if stored.runs and not stored.origin and stored.runs[-1].fingerprint != data.fingerprint:
@@ -208,7 +209,7 @@ class Setup:
         self._stack.enter_context(model)
         if self._options.lora or self._options.from_:
             model.require_engine("fine-tuning")
-        data = self._load_data(model, stored.tokenizer, stored.sizes.vocab)
+        data = self._load_data(model, stored)
         self._monitor.note(f"{path} stays in that format; a new run goes on from its weights.")
         if self._writes:
             keep_original(path, self._monitor)
