@@ -7,7 +7,7 @@ from tests.graph.cases import CASES, PACKED_PRODUCTS, f, packed
 from tests.graph.jobs import largest_error, new_job
 from uzaleat.backends.cpu import CpuBackend
 from uzaleat.backends.reference import ReferenceBackend
-from uzaleat.engine.trace import PICKED
+from uzaleat.engine.head import PICKED
 from uzaleat.graph import TOKENS
 from uzaleat.graph.ops.leaves import Constant, Input, Variable
 from uzaleat.graph.ops.packed import Packing, packed_embedding, packed_matmul
