@@ -2,6 +2,7 @@
 
 // set: name=value ...              overrides for `setting`
 // limit: NAME=value ...            lower limits, so that a small program can meet them
+// given: name                      something around the program, one of those that `execute` names
 // expect: text                     the next line printed
 // error [FILE:]LINE:COLUMN: text   the first line of the error that ends the program
 
@@ -17,7 +18,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from uzaleat.graph import TOKENS
+from uzaleat.graph import FUNCTIONS, TOKENS, ForwardResult
 from uzaleat.graph.ops.leaves import Input
 from uzaleat.gutr import GutrError, limits, parse, read_source
 from uzaleat.plugins.gutr_imports import gather_imports, stored_finder
@@ -34,11 +35,22 @@ def _pairs(word, source):
 def execute(source, path, output):
     """Runs `source` as the program at `path` is run."""
     original = read_source(path)
+    given = re.findall(r"// given: (.*)", original)
     with pytest.MonkeyPatch.context() as patch:
         for name, value in _pairs("limit", original).items():
             patch.setattr(limits, name, int(value))
-        find = stored_finder("test.gutr", *gather_imports(source, "test.gutr", path.parent), open_model=None)
-        program = parse(source, "test.gutr", find)
+        if "faulty ops" in given:
+            patch.setitem(FUNCTIONS, "hungry", lambda: bytearray(2**62))
+            patch.setitem(FUNCTIONS, "alien", lambda: {1})
+        if "files that vanish" in given:  # between the look for one and its opening
+            patch.setattr(Path, "is_file", lambda _: True)
+        if "no file of its own" in given:
+            program = parse(source, "test.gutr")
+        elif "models that are not GUTR" in given:
+            program = parse(source, "test.gutr", lambda key: lambda *_: ForwardResult)
+        else:
+            find = stored_finder("test.gutr", *gather_imports(source, "test.gutr", path.parent), open_model=None)
+            program = parse(source, "test.gutr", find)
         module = program.run(SIZES, _pairs("set", original), output)
         own, functions, ids = program.own_functions, module.functions, np.int32([1, 2, 3, 4])
         functions.init({"hidden": SIZES["H"]})
@@ -51,8 +63,9 @@ def execute(source, path, output):
             output(f"generated {functions.generate(ids[:2], 3, 0.0, 1.0, seed=0)}")
         if own.keys() & {"save", "load"}:
             with tempfile.TemporaryDirectory() as folder:
-                functions.save(f"{folder}/file")
-                functions.load(f"{folder}/file")
+                file = f"{folder}/absent/file" if "nowhere to save" in given else f"{folder}/file"
+                functions.save(file)
+                functions.load(file)
 
 
 @cache

@@ -180,8 +180,3 @@ def test_a_circle_through_the_main_file(here):
     write({"mine.gutr": 'import "other.gutr";', "other.gutr": 'import "mine.gutr";'})
     with pytest.raises(GutrError, match=r"circle, other.gutr -> mine.gutr -> other.gutr"):
         started(plugin="mine.gutr")
-
-
-def test_a_text_with_no_file_has_no_neighbours(run):
-    with pytest.raises(GutrError, match="not from a file, so it has no neighbours"):
-        run('import "table.gutr";')

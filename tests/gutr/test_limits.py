@@ -6,7 +6,6 @@ import sys
 import pytest
 
 from tests.gutr.suite import PROGRAMS, execute
-from uzaleat.graph import FUNCTIONS
 from uzaleat.gutr import GutrError, limits
 
 SHARED = "a = [1]; b = [1]; for i = 0, 60 { a = [a, a]; b = [b, b]; }"  # small in memory, with 2^60 leaves
@@ -106,9 +105,3 @@ def test_any_arguments_to_any_builtin_fail_only_with_a_placed_error(run):
             with placed_errors():
                 source = call if chance.random() < 0.3 else f"fn init(config) {{ {call} }}"
                 run('w = param("w", [2, 2]);' + source, output=lambda line: None).functions.init({})
-
-
-def test_a_lack_of_memory_is_a_placed_error(run, monkeypatch):
-    monkeypatch.setitem(FUNCTIONS, "hungry", lambda: bytearray(2**62))
-    with pytest.raises(GutrError, match="1:1: there is not enough memory for this"):
-        run("hungry();")

@@ -13,18 +13,6 @@ from uzaleat.graph import FUNCTIONS
 from uzaleat.gutr import read_source
 
 PACKAGE = Path(uzaleat.gutr.__file__).parent
-# No program's text alone can cause these. The other tests of this folder do.
-TESTED_ELSEWHERE = {
-    "cannot read the GUTR program ",
-    " is too large: a GUTR program has at most ",
-    ": this is not UTF-8 text. Save the GUTR program as UTF-8",
-    "the result is a Python ",
-    ", which GUTR has no value for",
-    "there is not enough memory for this",
-    "this program is not from a file, so it has no neighbours",
-    "`forward` needs a tensor of token ids",
-    "the tensors could not be written: ",
-}
 
 
 @pytest.mark.parametrize("path", PROGRAMS, ids=lambda path: f"{path.parent.name}/{path.stem}")
@@ -74,4 +62,4 @@ def wordings(file):
 def test_the_suite_meets_every_diagnostic():
     said = "\n".join(text for path in PROGRAMS for text in outcome(path))
     unmet = {text for file in PACKAGE.glob("*.py") for text in wordings(file) if text not in said}
-    assert unmet == TESTED_ELSEWHERE
+    assert unmet == set()
