@@ -26,7 +26,8 @@ def pytest_collection_modifyitems(items):
     """One worker takes a whole file, or all that share what pip installs, so no costly fixture is made twice."""
     for item in items:
         parameters = item.callspec.params if hasattr(item, "callspec") else {}
-        shared = "op_site" if "op_site" in item.fixturenames else parameters.get("environment")
+        needs_ops = "op_site" in item.fixturenames or str(parameters.get("name")).startswith("ops/")
+        shared = "op_site" if needs_ops else parameters.get("environment")
         item.add_marker(pytest.mark.xdist_group(shared or item.nodeid.partition("::")[0]))
 
 

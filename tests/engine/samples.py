@@ -13,14 +13,14 @@ from uzaleat.gutr import parse
 VOCAB, CONTEXT, HIDDEN, LAYERS, HEADS = 53, 41, 24, 2, 3
 
 
-def engine_of(forward, backend, vocab=VOCAB, context=CONTEXT):
+def engine_of(forward, backend, vocab=VOCAB, context=CONTEXT, masked=False):
     """`forward` gives logits or a whole result. No weight starts at 0 or 1, where it would hide a fault behind it."""
 
     def wrapped(tokens):
         result = forward(tokens)
         return result if isinstance(result, ForwardResult) else ForwardResult(result)
 
-    engine = Engine(wrapped, vocab, context, backend)
+    engine = Engine(wrapped, vocab, context, backend, masked)
     rng = np.random.default_rng(0)
     for weight, buffer in zip(engine.trace.weights, engine.weights().values(), strict=True):
         buffer.write(rng.normal(weight.initial.fill or 0, 0.2, weight.shape))
@@ -34,7 +34,8 @@ def module_of(name, vocab=VOCAB, context=CONTEXT, hidden=HIDDEN, **settings):
 
 
 def built_in(name, backend, vocab=VOCAB, context=CONTEXT, **settings):
-    return engine_of(module_of(name, vocab, context, **settings).forward, backend, vocab, context)
+    module = module_of(name, vocab, context, **settings)
+    return engine_of(module.forward, backend, vocab, context, "masked" in module.defaults)
 
 
 def random_tokens(count, seed=0, vocab=VOCAB):

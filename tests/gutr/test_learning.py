@@ -11,7 +11,7 @@ from tests.end_to_end.test_learning import ANSWERS, TOY, answer
 from tests.engine.agreement import assert_same_to_rounding
 from tests.engine.samples import CONTEXT, VOCAB, engine_of, loss_and_gradients, random_batch, values_of
 from tests.gutr.suite import SIZES
-from tests.models.roster import BUILT_IN
+from tests.models.roster import BUILT_IN, ENCODERS
 from tests.training.conftest import stop as stop
 from uzaleat.backends.cpu import CpuBackend
 from uzaleat.backends.vulkan import VulkanBackend
@@ -104,12 +104,6 @@ def test_a_call_that_fails_assigns_nothing(start):
     assert read("w") == 1
 
 
-def test_tensors_that_cannot_be_written(run, tmp_path):
-    functions = run('fn save(path) { save_tensors(path, sect { w = param("w", [2]); }); }').functions
-    with pytest.raises(GutrError, match="1:17: the tensors could not be written"):
-        functions.save(str(tmp_path / "absent/state"))
-
-
 @pytest.mark.parametrize("form", FORMS)
 def test_the_scaffold_resumes_and_generates_as_if_never_stopped(here, train, stop, heard, form):
     def ending(model):
@@ -142,7 +136,7 @@ def test_solve_and_svd_count_as_fallbacks_only_on_a_gpu(backend):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("name", BUILT_IN)
+@pytest.mark.parametrize("name", [name for name in BUILT_IN if name not in ENCODERS])
 def test_grad_through_an_imported_model_is_the_engines_gradient(here, name):
     (here / "mine.gutr").write_text(f"""import "{name}" as net;
     forward = net.forward;

@@ -1,10 +1,11 @@
-"""Every forward-pass model of the repository, but those that must be built or installed. A new one joins by itself."""
+"""Every forward-pass model of the repository. A new one joins by itself."""
 
-import tomllib
 from functools import cache
 from importlib.metadata import entry_points
 from pathlib import Path
 
+from tests.engine.samples import module_of
+from tests.native.building import library_of
 from uzaleat.backends.cpu import CpuBackend
 from uzaleat.options import ModelOptions
 from uzaleat.plugins.live import LiveModel
@@ -13,24 +14,24 @@ from uzaleat.plugins.source import PluginSource
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 BUILT_IN = [model.name for model in entry_points(group="uzaleat.models") if model.module == "uzaleat.models"]
-
-
-def example_files():
-    yield from sorted(EXAMPLES.glob("gutr/*.gutr"))
-    for project in sorted(EXAMPLES.glob("plugins/*/pyproject.toml")):
-        if tomllib.loads(project.read_text())["project"]["entry-points"].keys() == {"uzaleat.models"}:
-            yield from sorted([*project.parent.glob("uzaleat_*/*.gutr"), *project.parent.glob("uzaleat_*/*.py")])
-
+ENCODERS = [name for name in BUILT_IN if "masked" in module_of(name).defaults]
+FORWARD_PASS = {".gutr": "fn forward(", ".py": "def model_forward(", ".cpp": "UZALEAT_FORWARD("}
 
 CHOICES = {name: {"arch": name} for name in BUILT_IN} | {
     "/".join(path.relative_to(EXAMPLES).parts[:2]): {"plugin": path}
-    for path in example_files()
-    if any(words in path.read_text() for words in ("fn forward(", "def model_forward("))
+    for pattern in ("gutr/*", "*/*/*", "*/*/uzaleat_*/*")
+    for path in sorted(EXAMPLES.glob(pattern))
+    if path.suffix in FORWARD_PASS and FORWARD_PASS[path.suffix] in path.read_text()
 }
+DECODERS = [name for name in CHOICES if name not in ENCODERS]
 
 
 @cache
 def started(name, sizes: Sizes):
-    model = LiveModel(PluginSource.chosen_by(ModelOptions(**CHOICES[name])), CpuBackend(1), print)
+    """One under ops/ needs its pack to be installed."""
+    options = CHOICES[name]
+    if str(options.get("plugin")).endswith(".cpp"):
+        options = {"model_so": library_of(options["plugin"])}
+    model = LiveModel(PluginSource.chosen_by(ModelOptions(**options)), CpuBackend(1), print)
     model.start(sizes, {}, seed=0)
     return model

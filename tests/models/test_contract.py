@@ -1,4 +1,4 @@
-"""What every forward-pass model must do, be it built in or an example."""
+"""What every forward-pass model must do, be it built in or an example. An encoder does all but decode."""
 
 import math
 
@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import uzaleat
+from tests.backends.roster import BACKENDS, backend_fixture
 from tests.backends.vulkan.devices import open_vulkan
 from tests.engine.agreement import assert_same_to_rounding
 from tests.engine.samples import (
@@ -21,7 +22,8 @@ from tests.engine.samples import (
     random_tokens,
     values_of,
 )
-from tests.models.roster import BUILT_IN, CHOICES, started
+from tests.models.roster import BUILT_IN, CHOICES, DECODERS, ENCODERS, started
+from tests.op_packs.installing import site_of_both
 from uzaleat.backends.cpu import CpuBackend
 from uzaleat.engine import Engine
 from uzaleat.errors import UzaleatError
@@ -31,7 +33,9 @@ from uzaleat.plugins.sizes import Sizes
 SIZES = Sizes(32, LAYERS, VOCAB, CONTEXT, tt_rank=3, proj_rank=5, num_experts=3, window_size=6)
 LENGTHS = [7, 41, 1, 33, 2]
 RECURRENT = ["rnn", "lstm", "rwkv4", "rwkv7", "gutr/gated.gutr"]
-QUICK_ON_VULKAN = ["gutr/hybrid.gutr"]  # a software driver takes long to compile a model's shaders
+QUICK_ON_VULKAN = ["ops/sparsemax"]  # a software driver takes long to compile a model's shaders
+
+backend = backend_fixture(slow=BACKENDS.keys() - {"baseline"})  # the quick tests of each op hold the others to it
 
 
 def built_in_with(setting):
@@ -42,8 +46,14 @@ every_model = pytest.mark.parametrize("name", CHOICES)
 every_built_in = pytest.mark.parametrize("name", BUILT_IN)
 
 
+@pytest.fixture(autouse=True)
+def its_ops(name, monkeypatch):
+    if name.startswith("ops/"):
+        monkeypatch.syspath_prepend(site_of_both())
+
+
 def randomised(name, backend, context=CONTEXT):
-    engine = engine_of(started(name, SIZES).hooks.forward, backend, context=context)
+    engine = engine_of(started(name, SIZES).hooks.forward, backend, context=context, masked=name in ENCODERS)
     if counts := engine.weights().get("weights.pairs"):  # the reservoir's, which are never negative
         counts.write(np.abs(counts.read()))
     return engine
@@ -57,11 +67,7 @@ def losses_of(logits, targets):
     return np.logaddexp.reduce(logits, axis=1) - logits[np.arange(len(targets)), targets]
 
 
-def test_each_kind_of_model_is_found():
-    assert {"gpt", "gutr/hybrid.gutr", "plugins/parallel", "plugins/sliding"} <= CHOICES.keys()
-
-
-@every_model
+@pytest.mark.parametrize("name", DECODERS)
 def test_decoding_token_by_token_equals_the_full_pass(name):
     engine, batch = randomised(name, CpuBackend(1)), random_batch([CONTEXT])
     logits = decoded(engine, batch.inputs)
@@ -84,7 +90,8 @@ def test_vulkan_equals_the_cpu_with_no_fallback(name):
 
     def results(backend):
         engine = randomised(name, backend)
-        return loss_and_gradients(engine, batch) | {"logits": decoded(engine, batch.inputs[:9])}
+        logits = {} if name in ENCODERS else {"logits": decoded(engine, batch.inputs[:9])}
+        return loss_and_gradients(engine, batch) | logits
 
     assert_same_to_rounding(results(vulkan), results(CpuBackend(1)))
     assert vulkan.gpu_calls > calls
@@ -126,7 +133,7 @@ def test_a_recurrent_model_drops_no_turn_in_chat(name, train, heard, monkeypatch
 @every_built_in
 def test_it_starts_by_guessing_evenly_and_learns_a_batch(name):
     module, batch = module_of(name), random_batch(LENGTHS)
-    engine = Engine(module.forward, VOCAB, CONTEXT, CpuBackend(1))
+    engine = Engine(module.forward, VOCAB, CONTEXT, CpuBackend(1), masked=name in ENCODERS)
     engine.initialize()
     losses = [engine.train_step(batch, module.defaults["lr"]) for _ in range(150)]
     assert losses[0] == pytest.approx(math.log(VOCAB), abs=0.05)

@@ -1,4 +1,4 @@
-"""The GUTR examples heed the host's flags."""
+"""The examples are all under contract, and the GUTR ones heed the host's flags."""
 
 from dataclasses import replace
 
@@ -6,11 +6,16 @@ import numpy as np
 import pytest
 
 from tests.engine.samples import CONTEXT, VOCAB, engine_of, next_logits, random_tokens
-from tests.models.roster import started
+from tests.models.roster import CHOICES, EXAMPLES, started
 from uzaleat.backends.cpu import CpuBackend
 from uzaleat.plugins.sizes import Sizes
 
 SIZES = Sizes(64, 2, VOCAB, CONTEXT)
+
+
+def test_only_examples_with_the_five_functions_are_outside_the_contract():
+    examples = {f"{path.parent.name}/{path.name}" for path in EXAMPLES.glob("*/*") if path.suffix != ".md"}
+    assert examples - CHOICES.keys() == {"plugins/adagrad", "plugins/elman", "plugins/ngram"}
 
 
 def test_the_hybrids_attention_sees_only_its_window():

@@ -1,32 +1,24 @@
-"""Builds plugins as their authors do."""
-
 import gc
-import subprocess
-from pathlib import Path
 
 import pytest
 
-from uzaleat.locations import sdk_folder
-
-SOURCES = Path(__file__).parent / "sources"
+from tests.native.building import library_of
 
 
 @pytest.fixture(scope="session")
-def build(tmp_path_factory):
-    """The library of a source, with some macros defined. Only a C++ source that includes a header gets its path."""
-    folder = tmp_path_factory.mktemp("libraries")
+def build():
+    return library_of
 
-    def build(source, *macros, flags=()):
-        library = folder / f"lib{'-'.join([Path(source).stem, *macros]).lower()}.so"
-        if not library.exists():
-            compiler = ["cc"] if source.endswith(".c") else ["c++", "-std=c++17", f"-I{sdk_folder() / 'include'}"]
-            defined = [f"-D{macro}" for macro in macros]
-            subprocess.run(
-                [*compiler, *defined, *flags, "-fPIC", "-shared", SOURCES / source, "-o", library], check=True
-            )
-        return library
 
-    return build
+@pytest.fixture
+def mistaken(monkeypatch):
+    """The library of sources/bigram.cpp with a mistake. Only those that show in its symbols need a build."""
+
+    def mistaken(mistake):
+        monkeypatch.setenv("BIGRAM_MISTAKE", mistake)
+        return library_of("bigram.cpp", *{mistake} & {"INCOMPLETE", "NEWER_ABI", "OLD_VULKAN"})
+
+    return mistaken
 
 
 @pytest.fixture

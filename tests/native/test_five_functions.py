@@ -69,9 +69,9 @@ def test_the_order_of_calls(train, build, calls, notes):
     assert lines[2].startswith("generate 50 0.800000 0.900000 |")
 
 
-def test_cleanup_runs_once_when_training_fails(train, build, calls):
+def test_cleanup_runs_once_when_training_fails(train, mistaken, calls):
     with pytest.raises(uzaleat.UzaleatError, match="not a finite number"):
-        train(model_so=build("bigram.cpp", "NAN_LOSS"), steps=10)
+        train(model_so=mistaken("NAN_LOSS"), steps=10)
     assert calls().count("cleanup") == 1
 
 

@@ -18,21 +18,21 @@ IN_GENERATION = {"TOO_MANY": "too many tokens", "BAD_ID": "outside the vocabular
 
 
 @pytest.mark.parametrize("mistake", IN_TRAINING)
-def test_training_names_it_and_keeps_the_checkpoint(mistake, train, script, build, here, notes):
+def test_training_names_it_and_keeps_the_checkpoint(mistake, train, script, build, mistaken, here, notes):
     train(model_so=build("bigram.cpp"))
-    before, library = (here / "model.uleat").read_bytes(), build("bigram.cpp", mistake)
+    before, library = (here / "model.uleat").read_bytes(), mistaken(mistake)
     said = script("train", "--data", notes, "--model-so", library, "--steps=9", "--sample-every=0", status=1).stderr
     error = said[said.index("error:") :]
     assert IN_TRAINING[mistake] in error
     assert library.name in error
     assert "Traceback" not in said
     assert (here / "model.uleat").read_bytes() == before
-    assert train(model_so=build("bigram.cpp")).steps == 5
+    assert train(model_so=mistaken("none")).steps == 5
 
 
 @pytest.mark.parametrize("mistake", IN_GENERATION)
-def test_generation_names_it(mistake, train, build):
-    train(model_so=(library := build("bigram.cpp", mistake)))
+def test_generation_names_it(mistake, train, mistaken):
+    train(model_so=(library := mistaken(mistake)))
     with pytest.raises(uzaleat.UzaleatError, match=f"{library.name}, in model_generate, .*{IN_GENERATION[mistake]}"):
         uzaleat.load(model_so=library).generate("The")
 
@@ -41,8 +41,8 @@ def test_generation_names_it(mistake, train, build):
     ("mistake", "cause"), [*IN_TRAINING.items(), *IN_GENERATION.items(), ("FORGETS", "model_load")]
 )
 @pytest.mark.full
-def test_check_fails_it(mistake, cause, build):
-    verdict = uzaleat.check(build("bigram.cpp", mistake))
+def test_check_fails_it(mistake, cause, mistaken):
+    verdict = uzaleat.check(mistaken(mistake))
     assert not verdict.ok
     assert cause in next(finding.detail for finding in verdict.findings if finding.ok is False)
 

@@ -1,4 +1,5 @@
-// Counts pairs of tokens, with no header of ours, and logs each call. Each macro makes it wrong in one way.
+// Counts pairs of tokens, with no header of ours, and logs each call.
+// Each macro, and each value of BIGRAM_MISTAKE, makes it wrong in one way.
 #include <algorithm>
 #include <cmath>
 #include <cstdint>
@@ -26,6 +27,11 @@ static const std::string TOKENIZER = "2\nt h\nth e\n";
 
 static void note(const std::string &line) {
     if (const char *path = getenv("BIGRAM_LOG")) std::ofstream(path, std::ios::app) << line << '\n';
+}
+
+static bool makes(const char *mistake) {
+    const char *chosen = getenv("BIGRAM_MISTAKE");
+    return chosen && !strcmp(chosen, mistake);
 }
 
 static std::string listed(const int *ids, int count) {
@@ -58,17 +64,11 @@ float model_train_step(const int *input, const int *target, int length, float ra
     note("step " + std::to_string(rate) + " |" + listed(input, length) + " |" + listed(target, length));
     printf("a plugin's own chatter\n");
     if (++metrics->step > 20) {
-#if defined(SEGFAULT)
-        *(volatile int *)nullptr = 1;
-#elif defined(OVERFLOW_STACK)
-        bottomless(0);
-#elif defined(THROWS)
-        throw std::runtime_error("out of cheese");
-#elif defined(EXITS)
-        exit(0);
-#elif defined(NAN_LOSS)
-        return NAN;
-#endif
+        if (makes("SEGFAULT")) *(volatile int *)nullptr = 1;
+        if (makes("OVERFLOW_STACK")) bottomless(0);
+        if (makes("THROWS")) throw std::runtime_error("out of cheese");
+        if (makes("EXITS")) exit(0);
+        if (makes("NAN_LOSS")) return NAN;
     }
     float loss = 0;
     for (int i = 0; i < length; i++) {
@@ -88,16 +88,12 @@ float model_train_step(const int *input, const int *target, int length, float ra
 int model_generate(const int *prompt, int length, int *output, int max_tokens, float temperature, float top_p) {
     note("generate " + std::to_string(max_tokens) + " " + std::to_string(temperature) + " " + std::to_string(top_p) +
          " |" + listed(prompt, length));
-#ifdef TOO_MANY
-    max_tokens += 3;
-#endif
+    if (makes("TOO_MANY")) max_tokens += 3;
     for (int i = 0, last = prompt[length - 1]; i < max_tokens; i++) {
         auto row = counts.begin() + last * vocab;
         output[i] = last = std::max_element(row, row + vocab) - row;
     }
-#ifdef BAD_ID
-    output[0] = vocab;
-#endif
+    if (makes("BAD_ID")) output[0] = vocab;
     return max_tokens;
 }
 
@@ -112,9 +108,7 @@ void model_load(const char *path) {
     std::ifstream file(path, std::ios::binary | std::ios::ate);
     vocab = std::lround(std::sqrt(file.tellg() / sizeof(float)));
     counts.resize(vocab * vocab);
-#ifndef FORGETS
-    file.seekg(0).read((char *)counts.data(), counts.size() * sizeof(float));
-#endif
+    if (!makes("FORGETS")) file.seekg(0).read((char *)counts.data(), counts.size() * sizeof(float));
 }
 
 void model_cleanup() { note("cleanup"); }
