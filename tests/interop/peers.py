@@ -1,10 +1,14 @@
 """What transformers and llama.cpp make of a model. llama.cpp is on PATH, or in the folder that LLAMA_CPP names."""
 
+import http.client
 import json
 import os
 import shutil
+import socket
 import subprocess
 import tempfile
+import time
+from contextlib import closing, contextmanager, suppress
 
 import pytest
 
@@ -14,6 +18,7 @@ def transformers_model(folder):
     import torch
     import transformers
 
+    torch.set_num_threads(1)  # the other cores have tests of their own
     is_encoder = transformers.AutoConfig.from_pretrained(folder).model_type == "modernbert"
     loader = transformers.AutoModelForMaskedLM if is_encoder else transformers.AutoModelForCausalLM
     model, problems = loader.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
@@ -45,28 +50,58 @@ def transformers_greedy(folder, ids, count):
     return new[:-1] if new[-1] in (ends if isinstance(ends, list) else [ends]) else new
 
 
-def _llama_cpp(program, gguf, prompt, *flags):
-    if not (path := shutil.which(program, path=os.environ.get("LLAMA_CPP"))):
-        pytest.skip(f"{program} is not on PATH, nor in a folder that LLAMA_CPP names")
-    with tempfile.NamedTemporaryFile() as file:
-        file.write(prompt.encode())
-        file.flush()
-        reading = "--file" if program == "llama-tokenize" else "--binary-file"  # else a last newline is dropped
-        command = [path, "--model", gguf, reading, file.name, "--no-escape", *flags]
-        done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=120)
-    assert done.returncode == 0, done.stderr.decode(errors="replace")[-2000:]
-    return done.stdout.decode(errors="replace")
+class LlamaCpp:
+    """A running llama-server. Its sibling llama-completion at times exits before it has printed everything."""
+
+    def __init__(self, port):
+        self._port = port
+
+    def ask(self, path, **request):
+        with closing(http.client.HTTPConnection("127.0.0.1", self._port, timeout=120)) as connection:
+            connection.request("POST" if request else "GET", path, json.dumps(request) if request else None)
+            return json.load(connection.getresponse())
+
+    def ids(self, prompt):
+        """Control tokens that the prompt spells count as such."""
+        return self.ask("/tokenize", content=prompt, add_special=True)["tokens"]
+
+    def greedy(self, prompt, count):
+        """Has the new text as `content`, and its ids, with any end token, as `tokens`."""
+        return self.ask("/completion", prompt=prompt, n_predict=count, temperature=0, return_tokens=True)
+
+    def reply(self, text, count):
+        """Through the file's chat template."""
+        return self.greedy(self.ask("/apply-template", messages=[{"role": "user", "content": text}])["prompt"], count)
 
 
-def llama_cpp_ids(gguf, prompt):
-    """Control tokens that the prompt spells count as such."""
-    return json.loads(_llama_cpp("llama-tokenize", gguf, prompt, "--ids", "--log-disable"))
+@contextmanager
+def llama_cpp(gguf):
+    if not (program := shutil.which("llama-server", path=os.environ.get("LLAMA_CPP"))):
+        pytest.skip("llama-server is not on PATH, nor in a folder that LLAMA_CPP names")
+    with socket.create_server(("127.0.0.1", 0)) as spare:
+        port = spare.getsockname()[1]
+    flags = f"--host 127.0.0.1 --port {port} --threads 1 --parallel 1 --ctx-size 512 --no-warmup --jinja "
+    flags += "--cache-type-k f32 --cache-type-v f32 --flash-attn off"
+    with (
+        tempfile.TemporaryFile() as log,
+        subprocess.Popen([program, "--model", gguf, *flags.split()], stdout=log, stderr=log) as server,
+    ):
+        try:
+            peer, deadline = LlamaCpp(port), time.monotonic() + 120
+            while not _is_ready(peer):
+                assert server.poll() is None and time.monotonic() < deadline, log.seek(0) or log.read()[-2000:]
+                time.sleep(0.05)
+            yield peer
+        finally:
+            server.kill()
+
+
+def _is_ready(peer):
+    with suppress(ConnectionError):
+        return peer.ask("/health").get("status") == "ok"
 
 
 def llama_cpp_greedy(gguf, prompt, count, chat=False):
     """The text that follows raw text, in which control tokens count; with `chat`, the reply to a user's message."""
-    flags = ["--predict", str(count), "--temp", "0", "--threads", "1", "--no-display-prompt", "--no-warmup"]
-    flags += ["--cache-type-k", "f32", "--cache-type-v", "f32", "--flash-attn", "off", "--ctx-size", "512"]
-    flags += ["--jinja", "--single-turn"] if chat else ["-no-cnv"]
-    text = _llama_cpp("llama-completion", gguf, prompt, *flags).removesuffix("\n\n")
-    return text.removesuffix(" [end of text]\n")
+    with llama_cpp(gguf) as peer:
+        return (peer.reply if chat else peer.greedy)(prompt, count)["content"]
