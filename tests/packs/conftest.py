@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import site
 import subprocess
 import sys
@@ -21,6 +22,7 @@ SCAFFOLDS = {
     "five-cpp": "--lang cpp --five-functions",
     "FivePy": "--lang python --five-functions",
 }
+OWN_ARITHMETIC = {"elman", "five-cpp"}  # in C++; the speed of the others' code does not matter
 
 
 def has_shader(folder):
@@ -30,10 +32,17 @@ def has_shader(folder):
 class Environment:
     """`folder` holds the environment and the scaffolds."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, is_fresh):
         self.folder, self.bin = folder, folder / "env/bin"
         self.path = [self.bin, os.environ["PATH"]]
-        venv.create(folder / "env", with_pip=True)
+        venv.create(folder / "env", with_pip=is_fresh, symlinks=True)
+        self._is_fresh = is_fresh
+        self.site = Path(self.run("python -c 'import site; print(site.getsitepackages()[0])'").strip())
+        if is_fresh:
+            self.run(f"pip install '{ROOT}' meson ninja pytest")
+        else:
+            self._borrow_packages()
+            self.run("pip install flit-core")
 
     def run(self, command, cwd=".", typed="", status=0):
         """Runs lines of shell, as someone who has activated the environment. Returns their standard output."""
@@ -47,25 +56,24 @@ class Environment:
     def json(self, command, cwd="."):
         return json.loads(self.run(f"uzaleat {command} --json", cwd))
 
-    def borrow_packages(self):
+    def install(self, folders, optimised):
+        """A fresh one does it just as a user would."""
+        quick = "--no-build-isolation" + " -Csetup-args=-Doptimization=0" * (not optimised)
+        self.run(f"pip install {'' if self._is_fresh else quick} {shlex.join(map(str, folders))}")
+
+    def _borrow_packages(self):
         """Sees those of the running environment, uzaLEAT among them, and installs nothing there."""
-        own = Path(self.run("python -c 'import site; print(site.getsitepackages()[0])'").strip())
         lines = [f"import site; site.addsitedir({folder!r})\n" for folder in site.getsitepackages()]
-        (own / "borrowed.pth").write_text("".join(lines))
+        (self.site / "borrowed.pth").write_text("".join(lines))
         self.path.append(Path(sys.executable).parent)  # for meson
-        for script in ("uzaleat", "pytest"):
+        for script in ("uzaleat", "pytest", "pip"):
             (self.bin / script).write_text(f'#!/bin/sh\nexec "{self.bin}/python" -P -m {script} "$@"\n')
             (self.bin / script).chmod(0o755)
 
 
 @pytest.fixture(scope="session", params=["borrowing", pytest.param("fresh", marks=pytest.mark.full)])
 def environment(request, tmp_path_factory, private_cache):
-    environment = Environment(tmp_path_factory.mktemp(request.param))
-    if request.param == "fresh":
-        environment.run(f"pip install '{ROOT}' meson ninja pytest")
-    else:
-        environment.borrow_packages()
-    return environment
+    return Environment(tmp_path_factory.mktemp(request.param), is_fresh=request.param == "fresh")
 
 
 @pytest.fixture(scope="session")
@@ -75,7 +83,8 @@ def packs(environment):
         environment.run(f"uzaleat new {name} {flags}", environment.folder)
     examples = [folder for folder in EXAMPLES if GLSLANG or not has_shader(folder)]
     folders = [*examples, *(environment.folder / name for name in SCAFFOLDS)]
-    environment.run("pip install " + " ".join(f"'{folder}'" for folder in folders))
+    for optimised in True, False:
+        environment.install([folder for folder in folders if (folder.name in OWN_ARITHMETIC) == optimised], optimised)
     return environment
 
 

@@ -9,30 +9,47 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
+import uzaleat
 from tests.backends.vulkan.devices import chosen_device
 from tests.packs.glslang import require_glslang
 
 GUESSING = math.log(512)
+TOY = {"hidden": 64, "layers": 2, "context": 64, "batch": 8, "vocab": 512}
 
 
-def learns_and_chats(packs, name, flags):
-    assert packs.json(f"train --arch {name} --steps 30 {flags}")["loss"] < GUESSING - 1
+@pytest.fixture
+def train_installed(packs, train, monkeypatch):
+    """In this process, which spares starting the program for each."""
+    monkeypatch.syspath_prepend(packs.site)
+    return lambda name, **options: train(arch=name, **TOY | options)
+
+
+def learns_and_chats(train_installed, name):
+    assert train_installed(name, steps=30).loss < GUESSING - 1
+    with uzaleat.load(threads=1) as model:
+        assert "".join(model.chat(max_tokens=10, seed=1).reply("The")).strip()
+
+
+def test_example_conforms_learns_and_chats(packs, example, train_installed):
+    assert packs.json(f"check {example}")["ok"]
+    learns_and_chats(train_installed, example)
+
+
+def test_scaffold_learns_and_chats(scaffold, train_installed):
+    learns_and_chats(train_installed, scaffold)
+
+
+@pytest.mark.parametrize("name", ["five-cpp", "forward-py"])
+def test_the_program_finds_them_too(packs, name, here, notes, toy):
+    assert packs.json(f"train --arch {name} --steps 30 --data {notes} {toy}")["loss"] < GUESSING - 1
     assert packs.run("uzaleat chat --max-tokens 10 --seed 1", typed="The\n").strip()
 
 
-def test_example_conforms_learns_and_chats(packs, example, here, notes, toy):
-    assert packs.json(f"check {example}")["ok"]
-    learns_and_chats(packs, example, f"--data {notes} {toy}")
-
-
+@pytest.mark.full
 def test_the_example_with_a_shader_gives_the_cpus_losses(packs):
     require_glslang()
     findings = packs.json(f"check adagrad --device {chosen_device().index}")["findings"]
     assert {finding["name"]: finding["ok"] for finding in findings}["comparing"] is True
-
-
-def test_scaffold_learns_and_chats(packs, scaffold, here, notes, toy):
-    learns_and_chats(packs, scaffold, f"--data {notes} {toy}")
 
 
 @pytest.mark.full
@@ -45,10 +62,9 @@ def test_a_name_means_the_model_even_beside_its_folder(packs):
     assert packs.json("check forward_gutr", packs.folder)["ok"]
 
 
-def test_one_forward_pass_in_three_languages(packs, here, notes, toy):
+def test_one_forward_pass_in_three_languages(train_installed):
     names = ["forward_gutr", "forward-py", "Forward-Cpp"]
-    flags = f"--data {notes} {toy} --steps 10 --set heads=4"
-    losses = [packs.json(f"train --arch {name} --model {name}.uleat {flags}")["loss"] for name in names]
+    losses = [train_installed(name, model=f"{name}.uleat", steps=10, settings={"heads": 4}).loss for name in names]
     assert losses == pytest.approx([losses[0]] * 3, rel=1e-6)
     first, *others = (load_file(f"{name}.uleat") for name in names)
     for other in others:
