@@ -10,6 +10,7 @@ from tests.backends.vulkan.devices import chosen_device, validates
 from tests.native.conftest import build as build
 from tests.training.conftest import runs as runs
 from tests.training.conftest import stop as stop
+from tests.training.conftest import stopper as stopper
 from uzaleat import cli
 from uzaleat.backends import vulkan
 from uzaleat.training import placement

@@ -56,6 +56,7 @@ def comparison(target, **options):
     return finding
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("name", ["glance.gutr", "glance.py", "glance.cpp"])
 def test_a_forward_pass_gives_the_cpus_losses(train, trusted, build, dispatches, here, name):
     (here / name).write_text(re.search(rf"(?:#|//) {name}\n(.*?)```", GUIDE.read_text("utf-8"), re.S)[1])

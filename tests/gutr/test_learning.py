@@ -13,6 +13,7 @@ from tests.engine.samples import CONTEXT, VOCAB, engine_of, loss_and_gradients, 
 from tests.gutr.suite import SIZES
 from tests.models.roster import BUILT_IN, ENCODERS
 from tests.training.conftest import stop as stop
+from tests.training.conftest import stopper as stopper
 from uzaleat.backends.cpu import CpuBackend
 from uzaleat.backends.vulkan import VulkanBackend
 from uzaleat.engine import Device, Workspace

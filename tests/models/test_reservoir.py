@@ -11,6 +11,7 @@ from tests.gpu.conftest import device as device
 from tests.gpu.conftest import trusted as trusted
 from tests.models.roster import CHOICES
 from tests.training.conftest import stop as stop
+from tests.training.conftest import stopper as stopper
 from uzaleat.backends.cpu import CpuBackend
 from uzaleat.options import ModelOptions
 from uzaleat.plugins.live import LiveModel
