@@ -95,7 +95,8 @@ vec4 gelu_slope(vec4 x) {
 // The tail beyond |x| is exp(-x^2 / 2) times a polynomial in t, which was fitted for the least largest error.
 vec4 normal_cdf(vec4 x) {
     vec4 size = min(abs(x), 20), t = 1 / (1 + 0.3 * size);
-    vec4 fit = 0.118355698 + t * (0.124924956 + t * (0.116223441 + t * (0.0164799041 + t * (0.197115768 - t * 0.0730999923))));
+    vec4 fit = 0.0164799041 + t * (0.197115768 - t * 0.0730999923);
+    fit = 0.118355698 + t * (0.124924956 + t * (0.116223441 + t * fit));
     vec4 tail = exponential(-0.5 * size * size) * t * fit;
     return mix(mix(1 - tail, tail, lessThan(x, vec4(0))), x, is_nan(x));
 }

@@ -33,7 +33,8 @@ vec4 weights(int row, int column, int end) {
 
 vec4 activations(int token, int depth) {
     if (!ROUNDED) return fetch(true, token, depth);
-    return token < rows && depth < end_depth ? signed_bytes(a_words[offsets[0] + token * strides.x + (depth >> 2)]) : vec4(0);
+    if (token >= rows || depth >= end_depth) return vec4(0);
+    return signed_bytes(a_words[offsets[0] + token * strides.x + (depth >> 2)]);
 }
 
 vec4 factors(bool of_a, int line, int depth) {
@@ -54,7 +55,8 @@ void make_rounded_tile() {
         [[dont_unroll]] for (int depth = first; depth < first + BLOCK; depth += SLICE) add_slice(depth);
         EACH_SUM {
             int row = min(column_of(j), (columns - 1) & ~3); // a panel is whole, so all four are there
-            vec4 scale = vec4(scale_at(row, first), scale_at(row + 1, first), scale_at(row + 2, first), scale_at(row + 3, first));
+            vec4 scale;
+            [[unroll]] for (int k = 0; k < 4; k++) scale[k] = scale_at(row + k, first);
             precise vec4 term = sums[i][j] * (scale * step_at(min(row_of(i), rows - 1), first));
             totals[i][j] += term;
         }
@@ -77,14 +79,16 @@ void stream_panel() {
             float scale = scale_at(row, own);
             for (int token = 0; token < rows; token++) {
                 vec4 sum = vec4(0);
-                [[unroll]] for (int i = 0; i < BLOCK_WORDS; i++) sum = fma(quads[i], activations(token, own + 4 * i), sum);
+                [[unroll]] for (int i = 0; i < BLOCK_WORDS; i++)
+                    sum = fma(quads[i], activations(token, own + 4 * i), sum);
                 precise float term = (sum.x + sum.y + sum.z + sum.w) * (scale * step_at(token, own));
                 terms[token * THREADS + THREAD] = term;
             }
         }
         barrier();
         [[unroll]] for (int i = 0; i < LANES; i++)
-            if (lane < rows && first + i * BLOCK < end_depth) total += terms[lane * THREADS + i * PANEL + THREAD % PANEL];
+            if (lane < rows && first + i * BLOCK < end_depth)
+                total += terms[lane * THREADS + i * PANEL + THREAD % PANEL];
         barrier();
     }
     int place = lane * c_stride + row;

@@ -21,7 +21,8 @@ void main() {
     int blocks = ceil_div(width, BLOCK), token = ROW / blocks, column = ROW % blocks * BLOCK + 4 * LANE;
     bool is_live = token < live(token_length);
     vec4 values;
-    [[unroll]] for (int i = 0; i < 4; i++) values[i] = is_live && column + i < width ? x(token * width + column + i) : 0;
+    [[unroll]] for (int i = 0; i < 4; i++)
+        values[i] = is_live && column + i < width ? x(token * width + column + i) : 0;
     vec2 pairs = max(max(abs(values.xz), abs(values.yw)), abs(values.xz + values.yw));
     vec2 found = over_row(vec2(max(pairs.x, pairs.y), !all(is_finite(values))), true);
     float reach = max(found.x, 1e-30);

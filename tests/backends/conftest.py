@@ -9,9 +9,9 @@ backend = backend_fixture()
 # A software driver compiles wkv7 again for each width, which takes up to a minute.
 SLOW_ON_VULKAN = [f"wkv7 of width {width}" for width in (5, 9, 15, 37, 113, 128)]
 
-# Likewise the packed matmul, for each form, tile and alignment. These few cases share their pipelines.
+# Likewise the packed matmul, for each form, tile and alignment. These few cases need only three pipelines.
 PACKED = re.compile(r"test_parity\.py.*(bf16|int8|rounded)|test_packed\.py")
-QUICK_PACKED = ["int8 matmul 1x577x301", "rounded matmul 4x65x17", "rounded matmul 9x131x65", "bf16 embedding 37x67"]
+QUICK_PACKED = ["rounded matmul 4x65x17", "rounded matmul 9x131x65", "bf16 embedding 37x67"]
 
 
 def is_slow_on_vulkan(item, name):

@@ -10,7 +10,9 @@ from uzaleat.backends.reference import ReferenceBackend
 from uzaleat.engine.head import PICKED
 from uzaleat.graph import TOKENS
 from uzaleat.graph.ops.leaves import Constant, Input, Variable
-from uzaleat.graph.ops.packed import Packing, packed_embedding, packed_matmul
+from uzaleat.graph.ops.packed import PackedMatmul, Packing, packed_embedding, packed_matmul
+from uzaleat.graph.ops.updates import add_to
+from uzaleat.graph.planner import make_plan
 from uzaleat.graph.rewrite import rewrite
 
 
@@ -83,6 +85,22 @@ def test_a_tied_head_in_chunks(backend, form):
     job.outputs = [f.cross_entropy(packed_matmul(x * 0.1, *matrix, False), picks)]
     job.outputs += job.differentiate([bias])[1]
     assert largest_error(job.run(backend, (PICKED, 10)), job.interpret()) < 1e-5
+
+
+@pytest.mark.parametrize("form", ["bf16", "int8"])
+def test_under_recomputation(backend, form):
+    job, matrix = new_job([9]), packed(form, 37, 37)
+    bias = job.noise((37,))
+    x = job.noise((TOKENS, 37))
+    for _ in range(6):
+        x = f.tanh(packed_matmul(x + bias, *matrix, False) * 0.1)
+    job.outputs = [x]
+    job.effects = add_to(job.leaf((37,), np.zeros(37), Variable), *job.differentiate([bias])[1])
+    plan = make_plan(job.outputs, job.effects, job.counts, backend.limits, recomputes=True)
+    assert sum(isinstance(one.op, PackedMatmul) for one in plan.instructions) > 12
+    variables = {name: backend.allocate((37,), "float32") for name in plan.variables}
+    results = backend.load(plan, variables).run(job.values, job.counts)
+    assert largest_error([*results, *(buffer.read() for buffer in variables.values())], job.interpret()) < 1e-5
 
 
 def barely_aligned(values):

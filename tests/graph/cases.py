@@ -416,6 +416,14 @@ for window in [0, 1, 40]:
         firsts=(130, 70, 0, 95),
         backward=False,
     )
+    case(
+        f"cached attention of whole vectors in a window of {window}",
+        cached_attention(window),
+        *(real(T, 4, 80), real(T, 2, 80), real(T, 2, 80), variable(4, 131, 2, 80), variable(4, 131, 2, 80)),
+        segments=(1, 1, 1, 2),
+        firsts=(130, 15, 0, 95),
+        backward=False,
+    )
 
 for width in [*WIDTHS, 2003]:
     case(f"shift of width {width}", f.shift, real(T, width))

@@ -107,8 +107,8 @@ def test_a_head_bears_a_huge_activation_on_a_nearly_constant_column():
     job.outputs += [packed_embedding(packing, parts, f.to_int(f.arange(2000)))]
     ours, exact, rows = job.interpret()
     assert np.sqrt(np.mean(np.square(ours - exact))) < 0.02 * exact.std(1).mean()
-    assert rows == pytest.approx(packing.unpack(packing.pack(matrix)), abs=1e-6)
-    assert rows == pytest.approx(matrix, abs=0.03)
+    assert abs(rows - packing.unpack(packing.pack(matrix))).max() < 1e-6
+    assert abs(rows - matrix).max() < 0.03
 
 
 @pytest.mark.parametrize("value", [0, 3])

@@ -81,6 +81,15 @@ def test_each_tile_of_the_matmul(vulkan, monkeypatch, tile):
     assert_agrees(Case(f.matmul, (real(TOKENS, 132), real(132, 260)), segments=(131,)), vulkan)
 
 
+@pytest.mark.full
+@pytest.mark.parametrize("tokens", [3, 131])
+def test_the_widest_tile_of_the_packed_matmul(vulkan, monkeypatch, tokens):
+    monkeypatch.setattr(tuning, "TILES", ())
+    monkeypatch.setattr(tuning, "SMALL_TILE", tuning.Tile(128, 128, 16, 2, 2))
+    case = Case(lambda x: packed_matmul(x, *packed("int8", 260, 1092), False), (real(TOKENS, 1092),), (tokens,))
+    assert_agrees(case, vulkan)
+
+
 @pytest.mark.parametrize("name", ["matmul 1031x67x263", "matmul 13x773x67", "sum in parts", "max of one token"])
 def test_work_shared_out_for_a_large_device(name):
     assert_agrees(CASES[name], open_vulkan(discrete))

@@ -190,6 +190,30 @@ static rows cache_rows(const uz_tensor *cache, int64_t slot, int64_t head) {
     return (rows){row(cache, slot) + head * cache->strides[2], cache->strides[1]};
 }
 
+/* A lone query would leave all lanes but one idle, so here they run along the width, and then along the keys. */
+static void attend_alone(const call *c, sight s, const float *query, rows k, rows v, float *out, float *scores) {
+    int64_t width = c->t[Q].shape[2], keys = s.last_key - s.first_key;
+    vec peak = splat(-3e38f), total = splat(0);
+    for (int64_t j = 0; j < keys; j++) {
+        const float *key = at(k, s.first_key + j);
+        for (int64_t i = 0; i < width; i += 16) { /* the weights have pushed the cache out to memory */
+            fetch_ahead(key + i, KEYS_AHEAD * k.stride * 4);
+            fetch_ahead(at(v, s.first_key + j) + i, 0);
+        }
+        scores[j] = dot(query, key, width) * (float)c->op->reals[0];
+    }
+    store(scores + keys, splat(-INFINITY));
+    for (int64_t j = 0; j < keys; j += LANES) peak = vmax(load(scores + j), peak);
+    float highest = lane_max(peak);
+    for (int64_t j = 0; j < keys; j += LANES) {
+        store(scores + j, vexp(load(scores + j) - highest));
+        total += load(scores + j);
+    }
+    multiply(1, width, keys, (left_matrix){scores, 0, 1}, at(v, s.first_key), v.stride, out, width, false);
+    float share = 1 / lane_sum(total);
+    for (int64_t i = 0; i < width; i += LANES) store(out + i, load(out + i) * share);
+}
+
 static void attend_cached_heads(void *context, int64_t begin, int64_t end, float *scratch) {
     const call *c = context;
     int64_t heads = c->t[Q].shape[1], group = heads / c->t[K].shape[1];
@@ -197,6 +221,11 @@ static void attend_cached_heads(void *context, int64_t begin, int64_t end, float
         const segment *s = segment_at(c, item / heads);
         int64_t head = item % heads;
         rows k = cache_rows(&c->t[4], s->slot, head / group), v = cache_rows(&c->t[5], s->slot, head / group);
+        if (s->length == 1 && c->t[Q].shape[2] % LANES == 0 && s->first_position < SCRATCH_FLOATS - LANES) {
+            rows q = head_rows(&c->t[Q], s->start, head), out = head_rows(&c->t[6], s->start, head);
+            attend_alone(c, sight_of(c, s->first_position, 1, s->first_position + 1), q.data, k, v, out.data, scratch);
+            continue;
+        }
         for (int64_t i = 0; i < s->length; i += QUERY_BLOCK)
             attend(c, sight_of(c, s->first_position + i, s->length - i, s->first_position + s->length),
                    head_rows(&c->t[Q], s->start + i, head), k, v, head_rows(&c->t[6], s->start + i, head), (rows){0},

@@ -65,7 +65,8 @@ INLINE vec vgelu_slope(vec x) {
 /* The tail beyond |x| is exp(-x^2 / 2) times a polynomial in t, which was fitted for the least largest error. */
 INLINE vec vnormal_cdf(vec x) {
     vec t = 1 / (1 + 0.3f * vabs(x));
-    vec fit = 0.118355698f + t * (0.124924956f + t * (0.116223441f + t * (0.0164799041f + t * (0.197115768f - t * 0.0730999923f))));
+    vec fit = 0.0164799041f + t * (0.197115768f - t * 0.0730999923f);
+    fit = 0.118355698f + t * (0.124924956f + t * (0.116223441f + t * fit));
     vec tail = vexp(-0.5f * x * x) * t * fit;
     return pick(x < 0, tail, 1 - tail);
 }

@@ -3,7 +3,8 @@
 #include "packed.h"
 
 /* to[count, LANES]: a vector of rows for each column from `first` on, which starts a word. */
-INLINE void unpack_as(bool int8, const packed *m, int64_t row, int64_t first, int64_t count, float *to, int64_t stride) {
+INLINE void unpack_as(bool int8, const packed *m, int64_t row, int64_t first, int64_t count, float *to,
+                      int64_t stride) {
     int per_word = int8 ? 4 : 2;
     const uint32_t *from = words_at(m, row, first / per_word);
     const float *scales = int8 ? scales_at(m, row, 0) : NULL;
@@ -33,7 +34,8 @@ static void fill_transposed(const void *matrix, int64_t k, int64_t depth, int64_
         for (int64_t x = 0; x < width; x += TILE_COLUMNS) {
             int64_t columns = min64(TILE_COLUMNS, width - x);
             unpack(matrix, k + d, j + x, columns, strip, LANES);
-            transpose(columns, min64(LANES, depth - d), strip, LANES, to + x * depth + d * TILE_COLUMNS, TILE_COLUMNS, true);
+            transpose(columns, min64(LANES, depth - d), strip, LANES, to + x * depth + d * TILE_COLUMNS, TILE_COLUMNS,
+                      true);
         }
 }
 
@@ -51,17 +53,19 @@ INLINE void stream_panel(bool int8, int tokens, const stream *s, int64_t token, 
     vec totals[UNPACKING_TOKENS][PANEL_VECTORS] = {0};
     for (int64_t k = 0, block = 0; block < w->blocks; block++) {
         vec sums[UNPACKING_TOKENS][PANEL_VECTORS][2] = {0};
-#define ADD_WORD(wanted)                                                                            \
-    UNROLL for (int v = 0; v < PANEL_VECTORS; v++)                                                  \
-        UNROLL for (int i = 0; i < per_word; i++)                                                   \
-            UNROLL for (int t = 0; t < tokens; t++)                                                 \
-                if (wanted) sums[t][v][i % chains] += column_of(int8, load_words(from + v * LANES), i) * x[t * w->columns + k + i]
+#define ADD_WORD(wanted)                                                                     \
+    UNROLL for (int v = 0; v < PANEL_VECTORS; v++)                                           \
+        UNROLL for (int i = 0; i < per_word; i++) {                                          \
+            vec column = column_of(int8, load_words(from + v * LANES), i);                   \
+            UNROLL for (int t = 0; t < tokens; t++)                                          \
+                if (wanted) sums[t][v][i % chains] += column * x[t * w->columns + k + i];    \
+        }
         int64_t end = min64(k + BLOCK, w->columns);
         for (; k + per_word <= end; k += per_word, from += PANEL) {
             fetch_ahead(from, STREAM_AHEAD);
-            ADD_WORD(true);
+            ADD_WORD(true)
         }
-        if (k < end) ADD_WORD(k + i < end);
+        if (k < end) ADD_WORD(k + i < end)
         UNROLL for (int v = 0; v < PANEL_VECTORS; v++) {
             vec scale = int8 ? load(scales_at(w, panel * PANEL, block) + v * LANES) : splat(1);
             UNROLL for (int t = 0; t < tokens; t++) totals[t][v] += (sums[t][v][0] + sums[t][v][1]) * scale;
@@ -76,7 +80,8 @@ INLINE void stream_panel(bool int8, int tokens, const stream *s, int64_t token, 
 
 INLINE void stream_tokens(bool int8, const stream *s, int64_t panel) {
     int64_t token = 0, tokens = s->x->shape[0];
-    for (; token + UNPACKING_TOKENS <= tokens; token += UNPACKING_TOKENS) stream_panel(int8, UNPACKING_TOKENS, s, token, panel);
+    for (; token + UNPACKING_TOKENS <= tokens; token += UNPACKING_TOKENS)
+        stream_panel(int8, UNPACKING_TOKENS, s, token, panel);
     if (UNPACKING_TOKENS > 2 && token + 2 <= tokens) stream_panel(int8, 2, s, token, panel), token += 2;
     if (token < tokens) stream_panel(int8, 1, s, token, panel);
 }

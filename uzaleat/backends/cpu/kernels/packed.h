@@ -28,7 +28,9 @@ INLINE const float *scales_at(const packed *m, int64_t row, int64_t block) {
 }
 
 /* Where the `v`th vector of rows lies from a panel's first, in a part that has `length` entries for a row. */
-INLINE int64_t vector_offset(int v, int64_t length) { return v / PANEL_VECTORS * length * PANEL + v % PANEL_VECTORS * LANES; }
+INLINE int64_t vector_offset(int v, int64_t length) {
+    return v / PANEL_VECTORS * length * PANEL + v % PANEL_VECTORS * LANES;
+}
 
 INLINE uvec load_words(const uint32_t *p) { return (uvec)load((const float *)p); }
 

@@ -140,8 +140,10 @@ INLINE void tile(bool fused, int tokens, int vectors, int ahead, const product *
             }
         }
         UNROLL for (int t = 0; t < tokens; t++)
-            UNROLL for (int v = 0; v < vectors; v++)
-                totals[t][v] += to_real(sums[t][v]) * (load(scales + vector_offset(v, blocks)) * steps[t * blocks + block]);
+            UNROLL for (int v = 0; v < vectors; v++) {
+                vec worth = load(scales + vector_offset(v, blocks)) * steps[t * blocks + block];
+                totals[t][v] += to_real(sums[t][v]) * worth;
+            }
     }
 
     UNROLL for (int t = 0; t < tokens; t++)
@@ -177,7 +179,8 @@ static void wide_tiles(void *context, int64_t begin, int64_t end, float *scratch
     const product *p = context;
     int64_t across = ceil_div(p->w.panels, TILE_PANELS);
     for (int64_t item = begin; item < end; item++) {
-        int64_t part = item / across, panel = item % across * TILE_PANELS, panels = min64(TILE_PANELS, p->w.panels - panel);
+        int64_t part = item / across, panel = item % across * TILE_PANELS;
+        int64_t panels = min64(TILE_PANELS, p->w.panels - panel);
         int64_t token = cut(p->tokens, ROUNDED_TOKENS, part, p->token_parts);
         int64_t last = cut(p->tokens, ROUNDED_TOKENS, part + 1, p->token_parts);
         for (; panels == TILE_PANELS && token + ROUNDED_TOKENS <= last; token += ROUNDED_TOKENS) {
@@ -202,5 +205,6 @@ void rounded_matmul(call *c) {
     p.token_parts = ceil_div(p.tokens * depth, ROUNDED_BYTES);
     if (p.tokens >= threads * ROUNDED_SHARE) p.token_parts = round_up(p.token_parts, threads);
     int64_t work = ceil_div(p.tokens, p.token_parts) * depth * TILE_PANELS * PANEL;
-    parallel_for(c->pool, p.token_parts * ceil_div(p.w.panels, TILE_PANELS), ceil_div(TASK_MULTIPLIES, work), wide_tiles, &p);
+    int64_t items = p.token_parts * ceil_div(p.w.panels, TILE_PANELS);
+    parallel_for(c->pool, items, ceil_div(TASK_MULTIPLIES, work), wide_tiles, &p);
 }

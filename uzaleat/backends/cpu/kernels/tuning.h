@@ -41,6 +41,7 @@ enum {
 
     QUERY_BLOCK = 32,              /* attention holds KEY_BLOCK x QUERY_BLOCK scores at a time */
     KEY_BLOCK = 96,
+    KEYS_AHEAD = 8,                /* between the cached key that a lone query reads and the one that it prefetches */
 
     WKV_AHEAD = 2,                 /* tokens between the step of wkv7 and what it prefetches */
 
