@@ -112,11 +112,12 @@ class Engine:
 
     def set_weight(self, weight: Weight, values: Array | None = None) -> None:
         """To these values, in the form in which it is held; or else to its first ones."""
+        buffers = [self.device.variable(*holder) for holder in self.trace.holders(weight)]
         values = weight.first_values(self.seed, Evaluator(self.device.backend)) if values is None else values
         packed = self.trace.packed.get(weight.name)
         parts = packed.pack(values).values() if packed else [values]
-        for holder, part in zip(self.trace.holders(weight), parts, strict=True):
-            self.device.variable(*holder).write(part)
+        for buffer, part in zip(buffers, parts, strict=True):
+            buffer.write(part)
 
     def optimizer_state(self) -> dict[str, Buffer]:
         moments = [
