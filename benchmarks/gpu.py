@@ -5,9 +5,7 @@ All sides live in one process and take turns. PyTorch's fp32 is true fp32, as it
 
 import argparse
 import statistics
-import sys
 import time
-from collections import Counter
 from collections.abc import Callable
 from importlib.resources import files
 
@@ -59,20 +57,6 @@ def seconds_of(step: Step, seconds: float) -> float:
     return statistics.median(times)
 
 
-def print_profile(engine: Engine) -> None:
-    """The launches that cost most, each timed alone by the device's clock."""
-    seconds, calls, operations = Counter(), Counter(), Counter()
-    for launch, spent in engine.accumulator.program.profile() + engine.optimizer.program.profile():
-        shapes = " ".join(str(list(view.shape)) for view in dict.fromkeys([*launch.reads[:2], launch.writes[0]]))
-        for key in (launch.shader, f"  {launch.shader} {shapes}"):
-            seconds[key] += spent
-            calls[key] += 1
-            operations[key] += launch.operations * launch.shader.startswith("matmul")
-    for key, spent in seconds.most_common(30):
-        speed = f"{operations[key] / spent / 1e12:.1f} TFLOP/s" if operations[key] else ""
-        print(f"{spent * 1e3:9.3f} ms {calls[key]:5} calls  {key} {speed}", file=sys.stderr)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shapes", nargs="+", choices=GPU_SHAPES, default=["tiny", "baby"])
@@ -81,7 +65,6 @@ def main() -> None:
     parser.add_argument("--device", type=int, help="a Vulkan device; by default, the best GPU")
     parser.add_argument("--seconds", type=float, default=1.0, help="of timed steps, for each side in each round")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--profile", action="store_true", help="also show where our time goes")
     options = parser.parse_args()
     best = best_device(list_devices())
     if options.device is None and best is None:
@@ -105,8 +88,6 @@ def main() -> None:
         speeds = [shape.batch * shape.context / statistics.median(times) for times in zip(*rounds, strict=True)]
         ratio = [f"{speeds[0] / max(speeds[len(ours) :]):.2f}"] if options.peers else []
         print_row([name, *(f"{speed:,.0f}" for speed in speeds), *ratio])
-        for engine, _ in ours * options.profile:
-            print_profile(engine)
 
 
 if __name__ == "__main__":

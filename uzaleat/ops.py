@@ -20,6 +20,9 @@ class _Line(NamedTuple):
     def __str__(self) -> str:
         return f"{self.filename}:{self.number}"
 
+    def lines(self) -> str:
+        return str(self)
+
     def explain(self, message: str) -> str:
         return f"{self}: {message}\n    {linecache.getline(*self).strip()}".rstrip()
 

@@ -190,6 +190,7 @@ class TrainOptions(LoadOptions, PlannedOptions, DataOptions):
 @dataclass(frozen=True, kw_only=True)
 class BenchOptions(PlannedOptions):
     seconds: float | None = _real(above=True)
+    profile: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)

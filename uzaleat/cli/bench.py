@@ -1,13 +1,18 @@
 """uzaleat bench"""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 import uzaleat
 from uzaleat.cli import flags
 from uzaleat.cli.display import Display
-from uzaleat.cli.terminal import show_fields, show_json
+from uzaleat.cli.terminal import show, show_fields, show_json
+
+if TYPE_CHECKING:
+    from uzaleat.training.profiling import Profile
+
+LEAST_SHOWN = 0.005  # of a step's time
 
 
 @click.command(cls=flags.Command)
@@ -15,6 +20,7 @@ from uzaleat.cli.terminal import show_fields, show_json
 @flags.section(
     "Timing",
     flags.flag("--seconds", float, "How long to measure.  [default: 5]"),
+    flags.flag("--profile", bool, "Also show each op's time, its share of the machine's ceiling, and its line."),
     flags.BATCH,
     flags.SEED,
     flags.MEMORY,
@@ -35,3 +41,19 @@ def bench(as_json: bool, **options: Any) -> None:
             "Device": result.device,
         }
     )
+    if result.profile:
+        _show_profile(result.profile)
+
+
+def _show_profile(profile: "Profile") -> None:
+    ceilings, total = profile.ceilings, sum(op.seconds for op in profile.ops)
+    show(f"\nCeilings: {ceilings.flops / 1e9:,.0f} GFLOP/s, and {ceilings.bytes_per_s / 1e9:,.1f} GB/s from memory.\n")
+    shown = [op for op in profile.ops if op.seconds >= LEAST_SHOWN * total]
+    width = max((len(op.op) for op in shown), default=0)
+    show(f" Time        ms  Calls    Of ceiling  {'Op':{width}}  Line")
+    for op in shown:
+        time = f"{op.seconds / total:5.1%} {op.seconds * 1e3:9.3f} {op.calls:6,}"
+        show(f"{time} {op.share_of_ceiling:5.0%} {op.bound:7}  {op.op:{width}}  {op.source or '(the host)'}")
+    if rest := profile.ops[len(shown) :]:
+        seconds = sum(op.seconds for op in rest)
+        show(f"{seconds / total:5.1%} {seconds * 1e3:9.3f} {sum(op.calls for op in rest):6,}{'':16}{len(rest)} others")

@@ -14,6 +14,9 @@ class Origin(Protocol):
     def explain(self, message: str) -> str:
         """The whole diagnostic for a fault at this place."""
 
+    def lines(self) -> str:
+        """FILE:LINE, and the lines whose calls led there."""
+
 
 class GraphError(UzaleatError):
     """Tensors or arguments that an op cannot take."""

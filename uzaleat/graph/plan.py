@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Literal, Protocol
+from typing import Literal, Protocol, runtime_checkable
 
 from uzaleat.graph.origin import GraphError, Origin
 from uzaleat.graph.shapes import Axis, DType
@@ -154,6 +154,16 @@ class Program(Protocol):
 
     def run(self, feeds: Mapping[str, Array], counts: Mapping[Axis, int]) -> list[Array]:
         """The live rows of each output, good until the next run. Feeds that the plan does not use are ignored."""
+
+
+@runtime_checkable
+class TimedProgram(Protocol):
+    """One that can be profiled."""
+
+    plan: Plan
+
+    def run(self, feeds: Mapping[str, Array], counts: Mapping[Axis, int], seconds: Array | None = None) -> list[Array]:
+        """`seconds`, a float64 for each instruction, has each one's time added to it."""
 
 
 class Backend(Protocol):

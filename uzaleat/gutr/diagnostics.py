@@ -39,6 +39,10 @@ class Origin(NamedTuple):
     def __str__(self) -> str:
         return str(self.place)
 
+    def lines(self) -> str:
+        places = [str(place).split(":")[:-1] for place in (self.place, *(f.called_at for f in self.frames)) if place]
+        return " < ".join(":".join(at) if not n or at[:-1] != places[0][:-1] else at[-1] for n, at in enumerate(places))
+
     def explain(self, message: str) -> str:
         chain = [str(frame) for frame in self.frames]
         shown = _CALLS_SHOWN_AT_EACH_END

@@ -16,12 +16,13 @@ from uzaleat.plugins.source import PluginSource
 from uzaleat.training.compute import open_backend
 from uzaleat.training.machine import peak_megabytes
 from uzaleat.training.memory import MemoryBudget
+from uzaleat.training.profiling import Profile, profile
 from uzaleat.training.recipes import default_rate, optimizer_settings
 from uzaleat.training.sizing import fixed_sizes
 
 DEFAULT_SIZES = Sizes(hidden=128, layers=4, vocab=2048, context=128)
 DEFAULT_BATCH, DEFAULT_SECONDS = 8, 5.0
-LEAST_STEPS = 3
+LEAST_STEPS, MOST_PROFILED_STEPS = 3, 20
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,7 @@ class BenchResult:
     peak_mb: float  # of the whole process
     steps: int
     device: str
+    profile: Profile | None = None
 
 
 def bench(*, monitor: Monitor | None = None, **options: Any) -> BenchResult:
@@ -46,6 +48,8 @@ def _time_steps(model: LiveModel, asked: BenchOptions, monitor: Monitor) -> Benc
     rows = asked.batch or model.defaults.get("batch", DEFAULT_BATCH)
     sizes = replace(DEFAULT_SIZES, **fixed_sizes(asked, model.defaults))
     model.start(sizes, asked.settings, asked.seed or 0)
+    if asked.profile:
+        model.require_engine("--profile")
     if engine := model.engine:
         engine.optimizer_settings = optimizer_settings(model)
         engine.micro_batch = min(engine.micro_batch, rows * sizes.context)
@@ -68,4 +72,7 @@ def _time_steps(model: LiveModel, asked: BenchOptions, monitor: Monitor) -> Benc
     while time.perf_counter() < until or len(times) < LEAST_STEPS:
         times.append(timed_step())
     speed = rows * sizes.context / statistics.median(times)
-    return BenchResult(speed, model.parameters, peak_megabytes(), len(times), model.backend.name)
+    result = BenchResult(speed, model.parameters, peak_megabytes(), len(times), model.backend.name)
+    if not (asked.profile and engine):
+        return result
+    return replace(result, profile=profile(engine, timed_step, min(len(times), MOST_PROFILED_STEPS)))

@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 from uzaleat.backends.host_memory import installed_bytes
 from uzaleat.graph import Tensor
 from uzaleat.graph.ops.leaves import Variable
@@ -29,23 +31,31 @@ class Speed(NamedTuple):
     kernel_seconds: float  # what even the smallest kernel takes; on a GPU, most of a small model's step
 
 
-def _seconds_per_matmul(backend: Backend, rows: int) -> float:
-    x: Tensor = Variable("x", (rows, PROBE_WIDTH))()
-    for _ in range(PROBE_KERNELS):
-        x = matmul(x, Variable("w", (PROBE_WIDTH, PROBE_WIDTH))())
-    plan = make_plan([x[0]], [], {}, backend.limits)
-    program = backend.load(plan, {name: backend.allocate(v.shape, v.dtype) for name, v in plan.variables.items()})
+def least_seconds(backend: Backend, result: Tensor, seconds: float) -> float:
+    """That a result takes to compute from variables, in runs for that long."""
+    plan = make_plan([result], [], {}, backend.limits)
+    variables = {name: backend.allocate(view.shape, view.dtype) for name, view in plan.variables.items()}
+    for variable in variables.values():
+        variable.write(np.zeros(()))  # an unwritten page reads too fast
+    program = backend.load(plan, variables)
     times: list[float] = []
-    while sum(times) < PROBE_SECONDS or len(times) < 3:
+    while sum(times) < seconds or len(times) < 3:
         began = time.perf_counter()
         program.run({}, {})
         times.append(time.perf_counter() - began)
-    return min(times) / PROBE_KERNELS
+    return min(times)
+
+
+def seconds_per_matmul(backend: Backend, rows: int, width: int = PROBE_WIDTH) -> float:
+    x: Tensor = Variable("x", (rows, width))()
+    for _ in range(PROBE_KERNELS):
+        x = matmul(x, Variable("w", (width, width))())
+    return least_seconds(backend, x[0], PROBE_SECONDS) / PROBE_KERNELS
 
 
 def measure_speed(backend: Backend) -> Speed:
     rows = 1024 * backend.limits.breadth
-    return Speed(2 * rows * PROBE_WIDTH**2 / _seconds_per_matmul(backend, rows), _seconds_per_matmul(backend, 16))
+    return Speed(2 * rows * PROBE_WIDTH**2 / seconds_per_matmul(backend, rows), seconds_per_matmul(backend, 16))
 
 
 def _figures(path: Path) -> dict[str, int]:

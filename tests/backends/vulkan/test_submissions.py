@@ -3,6 +3,8 @@
 import itertools
 from types import SimpleNamespace
 
+import numpy as np
+
 from tests.graph.cases import CASES
 from tests.graph.jobs import largest_error
 from uzaleat.backends.vulkan import program, tuning
@@ -29,9 +31,8 @@ def test_a_slow_device_gets_short_submissions_and_a_fast_one_few(vulkan, monkeyp
     assert submissions_after_one_of(tuning.SUBMISSION_SECONDS / 20) == 1
 
 
-def test_a_profile_has_every_launch(vulkan):
+def test_a_profile_times_every_instruction(vulkan):
     job = CASES["tanh"].job()
     loaded = vulkan.load(job.plan(vulkan.limits), {})
-    calls = vulkan.gpu_calls
-    loaded.run(job.values, job.counts)
-    assert [launch.shader for launch, _ in loaded.profile()] == ["map"] * (vulkan.gpu_calls - calls) != []
+    loaded.run(job.values, job.counts, seconds := np.zeros(len(loaded.plan.instructions)))
+    assert seconds.size and seconds.all()

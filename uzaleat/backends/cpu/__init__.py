@@ -15,6 +15,7 @@ from uzaleat.graph.tensor import Array
 
 MAX_THREADS = 1024
 THREAD_BYTES = 2**20  # its scratch in the pool
+PEAK_ROUNDS, PEAK_TRIES = 2**21, 20
 
 
 def usable_cores() -> int:
@@ -57,6 +58,10 @@ class CpuBackend:
 
     def load(self, plan: Plan, variables: Mapping[str, Buffer], scratch: Sequence[Buffer] = ()) -> CpuProgram:
         return CpuProgram(plan, HostMemory(plan, variables, scratch), self._kernels, self._pool)
+
+    def peak_flops(self) -> float:
+        """In fp32, on all its threads, with nothing to wait for."""
+        return float(max(self._kernels.uz_peak_flops(self._pool, PEAK_ROUNDS) for _ in range(PEAK_TRIES)))
 
     def extra_bytes(self, plan: Plan) -> int:
         return 0

@@ -24,7 +24,6 @@ class CpuProgram:
         self._counts = ffi.new("int64_t[]", len(plan.axes))
 
     def run(self, feeds: Mapping[str, Array], counts: Mapping[Axis, int], seconds: Array | None = None) -> list[Array]:
-        """`seconds`, a float64 for each instruction, has each one's time added to it."""
         self._memory.feed(feeds)
         for index, axis in enumerate(self.plan.axes):
             self._counts[index] = counts[axis]

@@ -59,6 +59,7 @@ class Launch:
     advances: Sequence[int] = ()  # in a loop: how many elements each binding moves on with every turn
     spirv: bytes | None = None  # of a shader from a pack
     on_host: PackCall | None = None  # with this there is no shader: the plan pauses, and the CPU computes it
+    instruction: int = 0  # its number in the plan
 
     @property
     def work(self) -> float:

@@ -3,6 +3,7 @@
 import struct
 import time
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -54,7 +55,7 @@ def _add_launches(instruction: Instruction, setting: Setting, launches: list[Lau
         return [Repeated(op.turns, [item for one in op.instructions for item in _add_launches(one, setting, launches)])]
     first = len(launches)
     try:
-        launches += KERNELS[type(op)](op, instruction, setting)
+        launches += [replace(one, instruction=setting.number) for one in KERNELS[type(op)](op, instruction, setting)]
     except GraphError as error:
         raise GraphError(str(error), instruction.origin) from None
     return list(range(first, len(launches)))
@@ -159,7 +160,7 @@ class VulkanProgram:
         pauses = [Pause(last, self._memory, self._placement) if last and last.on_host else None for last in lasts]
         return _Recording(budget, recorded, pauses, sum(map(len, runs)) - sum(map(bool, pauses)))
 
-    def run(self, feeds: Mapping[str, Array], counts: Mapping[Axis, int]) -> list[Array]:
+    def run(self, feeds: Mapping[str, Array], counts: Mapping[Axis, int], seconds: Array | None = None) -> list[Array]:
         with self._gpu.lock:
             self._gpu.settle()
             for name, port in self._inputs.items():
@@ -170,6 +171,8 @@ class VulkanProgram:
             self._submit(max(live, default=0).bit_length(), counts)
             if self._fault.array != NO_FAULT:
                 raise self.plan.instructions[int(self._fault.array)].index_error()
+            if seconds is not None:
+                self._add_times(seconds)
             outputs = zip(self.plan.outputs, self._outputs, strict=True)
             return [(port.array[: counts[view.axis]] if view.axis else port.array).copy() for view, port in outputs]
 
@@ -191,13 +194,13 @@ class VulkanProgram:
         elif spare > 2 and recording.pauses.count(None) > 1:
             self._recordings[size] = self._record(recording.budget * spare)
 
-    def profile(self) -> list[tuple[Launch, float]]:
-        """Repeats the last run, one launch at a time, and gives each one's seconds by the device's own clock."""
+    def _add_times(self, seconds: Array) -> None:
+        """Repeats the last run, one launch at a time, by the device's own clock. The variables move twice."""
         most_groups = self._gpu.info.workgroups[0]
 
         def record(commands: Handle, dispatch: Dispatch) -> None:
             for piece in submissions([dispatch], dispatch.launch.work, most_groups)[0]:
                 self._record_piece(commands, piece)
 
-        seconds = seconds_of_each(self._gpu, self._dispatches, record)
-        return [(dispatch.launch, time) for dispatch, time in zip(self._dispatches, seconds, strict=True)]
+        on_device = [dispatch for dispatch in self._dispatches if not dispatch.launch.on_host]
+        np.add.at(seconds, [one.launch.instruction for one in on_device], seconds_of_each(self._gpu, on_device, record))

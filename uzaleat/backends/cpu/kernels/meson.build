@@ -11,6 +11,7 @@ sources = files(
   'norms.c',
   'pack.c',
   'packed.c',
+  'peak.c',
   'pool.c',
   'recipe.c',
   'reduce.c',

@@ -119,6 +119,9 @@ int uz_cpu_features(void);
 uz_pool *uz_pool_create(int threads);
 void uz_pool_destroy(uz_pool *pool);
 
+/* Has every thread multiply and add in registers, `rounds` times over, and returns the operations done in a second. */
+double uz_peak_flops(uz_pool *pool, int64_t rounds);
+
 /* Returns -1, or the index of the instruction that met an id outside its table, or whose `in_python` failed; nothing
    after that one has run. If `seconds` is not NULL, each instruction's time is added to its entry. */
 int64_t uz_run(uz_pool *pool, uz_instruction *instructions, int64_t count, const int64_t *counts, double *seconds);

@@ -1,0 +1,65 @@
+"""`bench --profile`: what it counts, and where it points. No time is asserted."""
+
+import json
+
+import pytest
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+import uzaleat
+from tests.backends.vulkan.devices import open_vulkan
+from tests.engine.samples import built_in, random_batch
+from uzaleat.backends.cpu import CpuBackend
+from uzaleat.graph import costs
+from uzaleat.graph.ops.attention import Sight
+from uzaleat.training import profiling
+from uzaleat.training.ceilings import Ceilings
+
+MODEL = """fn linear(name, x, width) {
+    return matmul(x, param(name, [H, width]));
+}
+fn forward(tokens) {
+    x = embedding(param("embed", [V, H]), tokens);
+    for l = 0, L { x = tanh(linear("w" + string(l), x, H)); }
+    return linear("head", x, V);
+}
+"""
+SIZES = {"hidden": 24, "layers": 3, "vocab": 50, "context": 16, "batch": 2, "seconds": 0.01, "threads": 1}
+
+
+def test_rows_name_their_lines_and_count_torchs_operations(here, monkeypatch):
+    (here / "mine.gutr").write_text(MODEL)
+    monkeypatch.setattr(profiling, "measure_ceilings", lambda backend: Ceilings(1, 1e30))
+    ops = uzaleat.bench(plugin="mine.gutr", profile=True, **SIZES).profile.ops
+    calls = {(op.op, op.source): op.calls for op in ops}
+    assert calls["matmul [24, 24]", "mine.gutr:2 < 6"] == 6
+    assert calls["matmul gradient [24, 50]", "mine.gutr:2 < 7"] == calls["scatter add", "mine.gutr:5"] == 1
+    assert calls["adamw", ""] == 5
+    with FlopCounterMode(display=False) as counter:
+        x = torch.zeros(32, 24, requires_grad=True)
+        for width in (24, 24, 24, 50):
+            x = (x @ torch.zeros(24, width, requires_grad=True)).tanh()
+        x.sum().backward()
+    assert sum(op.share_of_ceiling * op.seconds for op in ops) == pytest.approx(counter.get_total_flops())
+
+
+@pytest.mark.parametrize("causal", [True, False])
+@pytest.mark.parametrize("window", [0, 1, 4, 20])
+def test_attention_counts_the_pairs_that_it_sees(causal, window):
+    sight, x = Sight(causal, window, 1), torch.zeros(9, 1, 1).numpy()
+    assert costs._pairs(sight, 9) == (sight.scores(x, x) == 0).sum()
+
+
+@pytest.mark.parametrize("kind", [CpuBackend, pytest.param(open_vulkan, marks=pytest.mark.full)])
+@pytest.mark.parametrize(("name", "kernel"), [("gpt", "attention gradient"), ("lstm", "scan"), ("rwkv7", "wkv7")])
+def test_each_kind_of_model_is_timed(kind, name, kernel):
+    engine = built_in(name, kind())
+    result = profiling.profile(engine, lambda: engine.train_step(random_batch([41, 7]), 0), 2)
+    assert all(op.seconds > 0 and op.share_of_ceiling > 0 for op in result.ops if op.op == kernel)
+    assert kernel in {op.op for op in result.ops}
+
+
+def test_the_command_prints_a_table_and_json(script):
+    flags = ["bench", "--profile", *(f"--{name}={value}" for name, value in (SIZES | {"hidden": 32}).items())]
+    assert "gpt.gutr:" in script(*flags).stdout
+    assert json.loads(script(*flags, "--json").stdout)["profile"]["ceilings"].keys() == {"flops", "bytes_per_s"}
