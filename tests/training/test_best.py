@@ -11,7 +11,7 @@ from safetensors.numpy import load_file
 
 import uzaleat
 from uzaleat.checkpoint import CheckpointWriter
-from uzaleat.training import best, reporting
+from uzaleat.training import best, datasets, reporting
 
 BEST = Path("model.best.uleat")
 
@@ -102,7 +102,7 @@ def test_losses_on_other_held_out_data_are_not_compared(train, stop, overfit, he
 
 
 def test_the_last_validation_is_compared_on_the_same_tokens(train, overfit, english, heard, monkeypatch):
-    monkeypatch.setattr(reporting, "HELD_TOKENS", 100)
+    monkeypatch.setattr(datasets, "HELD_TOKENS", 100)
     Path("held.txt").write_text(english[:9000] + "\n" + "ЖЩЮ" * 3000)
     result = train(**overfit | {"steps": 10, "lr": 0.003}, monitor=heard)
     assert result.val_loss > 1.05 * heard.steps[-1].val_loss

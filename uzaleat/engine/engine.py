@@ -126,6 +126,7 @@ class Engine:
         return {moment.name: self.device.variable(*moment) for moment in moments}
 
     def initialize(self) -> None:
+        self.weights()  # a model that is too large is refused before any of it is drawn
         for weight in self.trace.weights:
             self.set_weight(weight)
 

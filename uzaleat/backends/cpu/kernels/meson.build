@@ -37,11 +37,14 @@ else
   instruction_sets = {'baseline': []}
 endif
 
+# gcc 13 splits a multiply-add in a short chain, which would make a row's bits depend on the size of its tile.
+always_fused = meson.get_compiler('c').get_supported_arguments('--param=avoid-fma-max-bits=0')
+
 foreach name, flags : instruction_sets
   shared_module(
     'kernels_' + name,
     sources,
-    c_args: flags + ['-ffp-contract=fast', '-fno-math-errno', '-Wno-unused-parameter'],
+    c_args: flags + always_fused + ['-ffp-contract=fast', '-fno-math-errno', '-Wno-unused-parameter'],
     dependencies: [dependency('threads'), meson.get_compiler('c').find_library('m', required: false)],
     gnu_symbol_visibility: 'hidden',
     name_suffix: 'so',
