@@ -46,9 +46,10 @@ def real(request, tmp_path_factory):
             raise
         pytest.skip(str(error))
     tokenizer = transformers_tokenizer(name)
-    logits = transformers_logits(transformers_model(name), tokenizer.encode(PASSAGE))
-    greedy = None if name == BERT else transformers_greedy(name, tokenizer.encode(PROMPT), 64)
-    yield SimpleNamespace(name=name, file=folder / "model.uleat", tokenizer=tokenizer, logits=logits, greedy=greedy)
+    greedy = [] if name == BERT else transformers_greedy(name, tokenizer.encode(PROMPT), 64)
+    ids = tokenizer.encode(PASSAGE)
+    expected = {"ids": ids, "greedy": greedy, "logits": transformers_logits(transformers_model(name), ids)}
+    yield SimpleNamespace(kind=request.param, name=name, file=folder / "model.uleat", tokenizer=tokenizer, **expected)
     shutil.rmtree(folder)
 
 
@@ -66,15 +67,19 @@ def test_the_ids_of_texts_and_chats(real, english, heard):
 
 @pytest.mark.parametrize("device", ["cpu", "vulkan"])
 def test_the_logits_and_64_greedy_tokens(real, device):
-    with uzaleat.load(
-        real.file, **{"device": chosen_device().index, "precision": "fp32"} if device == "vulkan" else {}
-    ) as model:
-        difference = np.abs(model.logits(PASSAGE) - real.logits).max()
-        print(f"{real.name} on {device}: the logits differ by {difference:.1e}")
-        assert difference < 1e-3
-        if real.greedy is not None:
-            assert model.generate(PROMPT, temperature=0, max_tokens=64).token_ids == real.greedy
-            assert len(real.greedy) == 64
+    options = {"device": chosen_device().index} if device == "vulkan" else {}
+    with uzaleat.load(real.file, precision="fp32", **options) as model:
+        logits = model.logits(PASSAGE)
+        print(f"{real.kind} on {device}: the logits differ by {np.abs(logits - real.logits).max():.1e}")
+        np.testing.assert_allclose(logits, real.logits, rtol=0, atol=1e-3)
+        if real.kind == BERT:
+            return
+        if options and chosen_device().kind == "software" and real.kind != RWKV:
+            # It would take ten seconds for each token. One pass shows that each is the likeliest after those before.
+            written = model.logits(real.tokenizer.encode(PROMPT) + real.greedy)[-65:-1].argmax(1).tolist()
+        else:
+            written = model.generate(PROMPT, temperature=0, max_tokens=64).token_ids
+        assert written == real.greedy and len(written) == 64
 
 
 @pytest.mark.parametrize("real", [GPT2, SMOL, BERT], indirect=True)
@@ -82,7 +87,8 @@ def test_its_exports(real, tmp_path):
     with uzaleat.load(real.file) as model:
         model.export(folder := tmp_path / "hf", format="hf")
         ids = transformers_tokenizer(folder).encode(PASSAGE)
-        np.testing.assert_array_equal(transformers_logits(transformers_model(folder), ids), real.logits)
+        assert ids == real.tokenizer.encode(PASSAGE)
+        np.testing.assert_array_equal(transformers_logits(transformers_model(folder), real.ids), real.logits)
         shutil.rmtree(folder)
         if real.name not in (GPT2, SMOL):
             return

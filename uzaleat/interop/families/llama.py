@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from uzaleat.errors import UzaleatError
 from uzaleat.interop import Config, Family, Stored
 
 
@@ -64,6 +65,8 @@ def _scaling(values: dict[str, Any]) -> dict[str, Any] | None:
 
 
 def write_config(values: dict[str, Any]) -> dict[str, Any]:
+    if values["hidden"] % values["heads"]:
+        raise UzaleatError("transformers needs a llama's width to be a multiple of its heads; use --format gguf")
     return {
         "architectures": ["LlamaForCausalLM"],
         "hidden_size": values["hidden"],
