@@ -80,6 +80,7 @@ def test_rows_that_are_no_multiple_of_32_stay_wide_and_are_announced(model, tmp_
         assert np.abs(error).max() < np.abs(wide[name].data).max() / 200
 
 
+@pytest.mark.full
 def test_what_the_target_cannot_run_is_refused_with_what_it_can(model, tmp_path, heard, monkeypatch):
     def refused(message, format="gguf", quantize=None, **changes):
         with pytest.raises(UzaleatError, match=message):
@@ -112,7 +113,7 @@ def test_what_the_target_cannot_run_is_refused_with_what_it_can(model, tmp_path,
     refused("pip install gguf")
 
 
-@pytest.mark.parametrize("format", ["hf", "gguf"])
+@pytest.mark.parametrize("format", ["hf", pytest.param("gguf", marks=pytest.mark.full)])
 def test_only_an_export_is_replaced_and_only_by_a_whole_one(model, llama, tmp_path, format, heard):
     def snapshot():
         return {path: path.is_file() and path.read_bytes() for path in tmp_path.rglob("*")}
@@ -185,6 +186,7 @@ def test_llama_cpp_chats_as_a_model_that_was_trained_here(chatty, quantize, tmp_
         assert {question: peer.reply(question, 30)["content"] for question in QUESTIONS} == QUESTIONS
 
 
+@pytest.mark.full
 def test_a_model_of_plain_text_stays_one_and_its_tokenizer_adds_what_ours_does(model, tmp_path, heard):
     backend = sentence_piece()  # whose start token this model was never trained with
     for number, tokenizer in enumerate(
@@ -247,7 +249,8 @@ def test_llama_cpp_gives_the_ids_and_text_of_an_import(model_type, options, back
         assert peer.greedy("The class of the", 30)["tokens"] == ours and len(set(ours)) > 5
 
 
-@pytest.mark.parametrize("lora", [pytest.param(None, marks=pytest.mark.full), 8])
+@pytest.mark.full
+@pytest.mark.parametrize("lora", [None, 8])
 def test_a_base_model_learns_its_new_chat_tokens_and_exports_them(lora, jsonl, here, heard):
     base = save_checkpoint(here / "base", "gpt2", vocab_size=VOCAB - 12)
     backend = tokenizers.ByteLevelBPETokenizer()

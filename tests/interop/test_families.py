@@ -60,6 +60,7 @@ def test_the_pack_of_the_manual_imports_and_exports(install, checkpoint, tmp_pat
         open_pretrained(checkpoint, heard)
 
 
+@pytest.mark.full
 def test_a_broken_pack_is_named_and_harms_no_other(install, checkpoint, llama, tmp_path, heard):
     entries = "[uzaleat.families]\nbigram = broken_pack:FAMILY\n[uzaleat.models]\nllama = broken_pack:absent.gutr"
     install("broken_pack", entries, {"__init__.py": "1 / 0"})

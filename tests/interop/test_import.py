@@ -14,8 +14,10 @@ from tests.interop.peers import transformers_logits, transformers_model
 from uzaleat import UzaleatError
 from uzaleat.interop import export, open_pretrained
 
+FULL = pytest.mark.full
 IDS = np.random.default_rng(0).integers(VOCAB, size=23).tolist()
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 32}
+SCALINGS = [{"type": "linear", "factor": 3}, {"type": "dynamic", "factor": 2.0}, {"rope_type": "llama3"} | LLAMA3]
 CASES = {
     "gpt2": ("gpt2", {}),
     "gpt2 with every option": (
@@ -56,7 +58,10 @@ def change_tensors(folder, change):
     save_file(change(load_file(folder / "model.safetensors")), folder / "model.safetensors", {"format": "pt"})
 
 
-@pytest.mark.parametrize(("model_type", "options"), CASES.values(), ids=CASES)
+@pytest.mark.parametrize(
+    ("model_type", "options"),
+    [pytest.param(*case, id=name, marks=[FULL] * (not case[1])) for name, case in CASES.items()],
+)
 def test_a_checkpoint_and_its_export_give_the_logits_of_transformers(model_type, options, tmp_path, heard):
     model, expected = assert_as_transformers(save_checkpoint(tmp_path / "in", model_type, **options), heard)
     assert (model.sizes.context, model.sizes.vocab, model.tokenizer.vocab_size) == (CONTEXT, VOCAB, VOCAB - 10)
@@ -71,7 +76,7 @@ def test_a_checkpoint_and_its_export_give_the_logits_of_transformers(model_type,
 
 @pytest.mark.parametrize(
     "scaling",
-    [None, {"type": "linear", "factor": 3}, {"type": "dynamic", "factor": 2.0}, {"rope_type": "llama3"} | LLAMA3],
+    [None, *(pytest.param(scaling, marks=FULL) for scaling in SCALINGS)],
 )
 def test_the_old_rotary_layout_gives_the_model_of_the_new(llama, scaling, heard):
     edit(llama / "config.json", rope_parameters=..., rope_theta=50, rope_scaling=scaling)
@@ -82,6 +87,7 @@ def test_the_old_rotary_layout_gives_the_model_of_the_new(llama, scaling, heard)
     assert open_pretrained(llama, heard).settings == old.settings
 
 
+@FULL
 def test_names_may_lack_their_prefix_and_buffers_and_metadata_are_ignored(tmp_path, heard):
     folder = save_checkpoint(tmp_path, "gpt2")
     mask = {"h.0.attn.bias": np.ones((1, 1, CONTEXT, CONTEXT), np.uint8)}
@@ -94,6 +100,7 @@ def test_names_may_lack_their_prefix_and_buffers_and_metadata_are_ignored(tmp_pa
     assert "does not use: score.weight" in heard.warnings
 
 
+@FULL
 def test_a_tied_weight_may_be_stored_under_either_name_or_both(llama, heard):
     embedding, head = "model.embed_tokens.weight", "lm_head.weight"
     edit(llama / "config.json", tie_word_embeddings=True)
@@ -138,7 +145,14 @@ def test_a_config_that_would_give_other_logits_is_refused_by_name(llama, changes
         open_pretrained(llama, heard)
 
 
-@pytest.mark.parametrize("name", ["config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "config.json",
+        "model.safetensors",
+        *(pytest.param(f"tokenizer{end}.json", marks=FULL) for end in ("", "_config")),
+    ],
+)
 def test_a_file_that_is_cut_off_is_named(llama, name, heard):
     whole = (llama / name).read_bytes()
     for size in 0, 20, len(whole) - 2:
@@ -147,6 +161,7 @@ def test_a_file_that_is_cut_off_is_named(llama, name, heard):
             open_pretrained(llama, heard)
 
 
+@FULL
 def test_weights_that_cannot_be_read_are_explained(llama, heard):
     def refused(message):
         with pytest.raises(UzaleatError, match=message):

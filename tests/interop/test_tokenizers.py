@@ -89,6 +89,7 @@ def test_texts_and_chats_have_the_ids_of_transformers(llama, backend, options):
     assert theirs.decode(ids[: scored.index(True)]) == theirs.decode(prompt)
 
 
+@pytest.mark.full
 def test_a_token_on_the_seam_is_learned_with_the_answer_and_a_long_message_keeps_its_ids(llama, english):
     save_tokenizer(llama, chat_template=CHATML, **ENDS)
     ours, theirs = imported(llama), transformers_tokenizer(llama)
