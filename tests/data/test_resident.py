@@ -91,18 +91,26 @@ def test_a_large_store_stays_on_disk(tmp_path, cache):
 
 @pytest.fixture
 def mixed(write, prose, monkeypatch):
-    monkeypatch.setattr(allowance, "FORKED_DATA_BYTES", 0)
+    monkeypatch.setattr(allowance, "FORKED_DATA_BYTES", 1)
     pairs = [{"prompt": prose(20, seed), "answer": prose(30_000 if seed == 7 else 9, seed)} for seed in range(2000)]
     return Source((write("a.txt", prose(50_000)), write("b.jsonl", pairs)))
 
 
 def test_neither_processes_nor_memory_change_the_tokens(mixed, tmp_path, monkeypatch):
     stores = []
-    for options in {"threads": 1, "memory": 0}, {"threads": 3}:
+    for options in {"threads": 1, "memory": 0}, {"threads": 5, "memory": 1 << 30}:
         monkeypatch.setenv("XDG_CACHE_HOME", str(home := tmp_path / str(len(stores))))
         prepare(mixed, tokenizer=None, vocab=300, **options)
         stores.append({path.name: path.read_bytes() for path in home.glob("uzaleat/data/*/*") if not path.suffix})
     assert stores[0] == stores[1] and len(stores[0]) == 3
+
+
+def test_more_memory_puts_every_core_to_work_on_the_same_tokenizer(mixed):
+    def shared(memory, cores):
+        return allowance.share_out(memory, mixed.find()[0], 4096, cores)
+
+    assert [shared(megabytes << 20, 16).processes for megabytes in (100, 400, 1000, 4000)] == [1, 3, 10, 16]
+    assert len({shared(memory, cores).word_bytes for memory in (None, 400 << 20, 64 << 30) for cores in (1, 64)}) == 1
 
 
 def test_a_tokenizing_process_that_is_killed(mixed, write, prose, tokenizer, cache):

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from uzaleat.data.bpe import sample_bytes
 from uzaleat.data.source import DataFile
 
-MOST_MEMORY = 400 << 20  # more would gain little, so any machine with this much free trains the same tokenizer
+# More buys only more processes, so any machine with this much free trains the same tokenizer.
+ENOUGH_MEMORY = 400 << 20
 WORKER_BYTES = 40 << 20  # Python, NumPy and the tokenizers library
 ARROW_BYTES = 72 << 20
 LEAST_WORKING_BYTES = 18 << 20
@@ -16,7 +17,7 @@ TOKEN_BYTES = 1 << 10  # for each of a loaded tokenizer's tokens
 THREAD_BYTES = 2 << 20
 FORK_BYTES = 40 << 20
 TOKENIZING_BYTES = 40 << 20  # for one process: more is no faster
-FORKED_DATA_BYTES = 2 << 20  # less is not worth more processes
+FORKED_DATA_BYTES = 1 << 20  # for each process: less is not worth one
 COST_OF_SAMPLE_BYTE, COST_OF_WORD_BYTE, COST_OF_BATCH_BYTE, COST_OF_KNOWN_WORD = 3, 140, 200, 250
 
 
@@ -39,15 +40,15 @@ def least_bytes(files: list[DataFile]) -> int:
 
 
 def share_out(memory: int | None, files: list[DataFile], vocab: int, threads: int | None) -> Allowance:
-    """The least that will work, if `memory` is less than that."""
-    usable = MOST_MEMORY if memory is None else min(memory, MOST_MEMORY)
-    spare = usable - _fixed_bytes(files)
-    word_bytes = (spare - TRAINER_BYTES - COST_OF_SAMPLE_BYTE * sample_bytes(vocab)) // COST_OF_WORD_BYTE
+    """The least that will work, if `memory` is less than that. None stands for ENOUGH_MEMORY."""
+    usable = ENOUGH_MEMORY if memory is None else memory
+    for_training = min(usable, ENOUGH_MEMORY) - _fixed_bytes(files)
+    word_bytes = (for_training - TRAINER_BYTES - COST_OF_SAMPLE_BYTE * sample_bytes(vocab)) // COST_OF_WORD_BYTE
     # In coarse steps, so that a little more or less free memory seldom gives another tokenizer.
     half_doublings = int(2 * math.log2(max(word_bytes, 1 << 16)))
     cores = threads or len(os.sched_getaffinity(0))
-    is_large = sum(file.path.stat().st_size for file in files) > FORKED_DATA_BYTES
-    spare -= vocab * TOKEN_BYTES
+    worthwhile = sum(file.path.stat().st_size for file in files) // FORKED_DATA_BYTES
+    spare = usable - _fixed_bytes(files) - vocab * TOKEN_BYTES
     process_bytes = FORK_BYTES + vocab * TOKEN_BYTES + TOKENIZING_BYTES
     share = min(spare // 2, TOKENIZING_BYTES)  # the other half is for the records in hand
     return Allowance(
@@ -55,5 +56,5 @@ def share_out(memory: int | None, files: list[DataFile], vocab: int, threads: in
         batch_bytes=max(share // 3 // COST_OF_BATCH_BYTE, 1 << 13),
         known_words=max(share * 2 // 3 // COST_OF_KNOWN_WORD, 1 << 12),
         threads=max(min(cores, spare // 4 // THREAD_BYTES), 1),
-        processes=max(min(cores, (spare - TOKENIZING_BYTES) // process_bytes), 1) if is_large else 1,
+        processes=max(min(cores, worthwhile, (spare - TOKENIZING_BYTES) // process_bytes), 1),
     )

@@ -18,7 +18,11 @@ CHUNK_ITEMS = 1 << 16  # a multiple of any block that a reader sums over
 
 
 class StoredArray:
-    """A small file is mapped. A large one is copied from, since one touch of a mapping can make 2 MB resident."""
+    """A small file is mapped. A large one is copied from, since one touch of a mapping can make 2 MB resident.
+
+    MADV_RANDOM does not prevent that. MADV_DONTNEED after every read does, but makes a read five times as slow, and
+    a run reads ten thousand places before its first step.
+    """
 
     def __init__(self, items: NDArray[Any], file: IO[bytes] | None = None) -> None:
         """With a file, `items` is its mapping, which is then never touched."""
