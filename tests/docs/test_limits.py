@@ -41,7 +41,7 @@ def test_constants():
     }
 
 
-@pytest.mark.parametrize("name", ["hidden", "layers", "context", "vocab", "batch", "max_tokens", "threads"])
+@pytest.mark.parametrize("name", ["hidden", "layers", "context", "vocab", "batch", "max_tokens", "threads", "lora"])
 def test_flags(name):
     options = SamplingOptions if name == "max_tokens" else TrainOptions
     most = stated(f"`--{name.replace('_', '-')}`")
