@@ -21,6 +21,8 @@ const int lanes = THREADS;
 #include "cache.glsl"
 #include "rows.glsl"
 
+const int AHEAD = 16; // loads that a thread asks for at once: one after another, it would wait for each
+
 shared float weights[THREADS];
 
 void main() {
@@ -37,7 +39,12 @@ void main() {
     for (int first = max(0, place.y - window + 1); first < end; first += THREADS) {
         int key = first + THREAD;
         float score = 0;
-        for (int i = 0; i < (key < end ? width : 0); i++) score += q(query + i) * keys(cached + key * stride + i);
+        for (int from = 0; from < (key < end ? width : 0); from += AHEAD)
+            [[unroll]] for (int n = 0; n < AHEAD; n++) {
+                int i = min(from + n, width - 1);
+                float term = q(query + i) * keys(cached + key * stride + i);
+                score += from + n < width ? term : 0;
+            }
         score = key < end ? score * scale : FAR_BELOW;
         float highest = max(peak, row_maximum(score)), shrink = exp(max(peak - highest, -100));
         float weight = key < end ? exp(score - highest) : 0;
@@ -45,8 +52,9 @@ void main() {
         peak = highest;
         total = total * shrink + row_sum(weight);
         sum *= shrink;
-        for (int i = 0; i < (channel < width ? min(THREADS, end - first) : 0); i++)
-            sum += weights[i] * values(cached + (first + i) * stride + channel);
+        for (int from = 0; from < (channel < width ? min(THREADS, end - first) : 0); from += AHEAD)
+            [[unroll]] for (int i = 0; i < AHEAD; i++) // past the end, the weights are zero
+                sum += weights[from + i] * values(cached + min(first + from + i, end - 1) * stride + channel);
     }
     if (channel < width) set_result((token * heads + head) * width + channel, sum / total);
 }

@@ -103,4 +103,4 @@ def test_plans_are_made_once(backend, monkeypatch):
         engine.train_step(batch, 0.01 / (step + 1))
         engine.scorer.losses(batch)
         next_logits(engine, batch.inputs[: step + 1])
-        assert len(plans) == 4  # gradients, update, scoring and decoding
+        assert len(plans) == 4 + backend.limits.pays_for_capacity  # gradients, update, scoring, decoding and its step

@@ -74,11 +74,7 @@ def test_the_logits_and_64_greedy_tokens(real, device):
         np.testing.assert_allclose(logits, real.logits, rtol=0, atol=1e-3)
         if real.kind == BERT:
             return
-        if options and chosen_device().kind == "software" and real.kind != RWKV:
-            # It would take ten seconds for each token. One pass shows that each is the likeliest after those before.
-            written = model.logits(real.tokenizer.encode(PROMPT) + real.greedy)[-65:-1].argmax(1).tolist()
-        else:
-            written = model.generate(PROMPT, temperature=0, max_tokens=64).token_ids
+        written = model.generate(PROMPT, temperature=0, max_tokens=64).token_ids
         assert written == real.greedy and len(written) == 64
 
 

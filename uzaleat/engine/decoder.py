@@ -34,6 +34,15 @@ class Continuation(NamedTuple):
     tokens: Ids
 
 
+class _Plan(NamedTuple):
+    program: Program
+    capacity: int  # tokens
+    track: Track | None
+
+    def takes(self, lengths: Array) -> bool:
+        return bool(lengths.sum() <= self.capacity and (not self.track or lengths.max() <= self.track.turns))
+
+
 class _State:
     """Names its variables in order, so that two plans of one decoder share them."""
 
@@ -57,12 +66,13 @@ class Decoder:
         self._read = [0] * slots
         self._capacity = PROMPT_TURNS * slots if trace.has_scan else max(min(context, PROMPT_TOKENS), slots)
         self._longest = PROMPT_TURNS if trace.has_scan else self._capacity
-        self._programs: dict[Track | None, Program] = {}
-        number, capacities = next(_DECODERS), {TOKENS: self._capacity, PICKED: slots, SEGMENTS: slots}
-        for track in [Track(slots, 1), Track(slots, PROMPT_TURNS)] if trace.has_scan else [None]:
-            state = _State(number, slots, context)
+        self._plans: list[_Plan] = []  # the smallest first
+        number, has_step = next(_DECODERS), trace.has_scan or device.backend.limits.pays_for_capacity
+        for capacity, turns in [(slots, 1)] * has_step + [(self._capacity, PROMPT_TURNS)]:
+            state, track = _State(number, slots, context), Track(slots, turns) if trace.has_scan else None
             logits, effects = trace.for_decoding(state, track.inputs if track else None)
-            self._programs[track] = device.load([logits], effects, capacities)
+            program = device.load([logits], effects, {TOKENS: capacity, PICKED: slots, SEGMENTS: slots})
+            self._plans.append(_Plan(program, capacity, track))
         self._can_rewind = state.can_rewind
 
     def _check(self, continuations: Sequence[Continuation]) -> None:
@@ -107,7 +117,7 @@ class Decoder:
 
     def _run(self, tokens: Ids, segments: Array, picks: Array) -> Array:
         feeds: dict[str, Array] = {"tokens": tokens, "picks": picks, "segments": segments}
-        track = next(track for track in self._programs if not track or track.turns >= segments[:, 1].max())
+        program, _, track = next(plan for plan in self._plans if plan.takes(segments[:, 1]))
         if track:
             feeds |= track.feeds(segments, segments[:, 3].tolist(), [0] * len(segments), holding=True)
-        return self._programs[track].run(feeds, {TOKENS: len(tokens), PICKED: len(picks), SEGMENTS: len(segments)})[0]
+        return program.run(feeds, {TOKENS: len(tokens), PICKED: len(picks), SEGMENTS: len(segments)})[0]

@@ -29,6 +29,7 @@ class Limits:
     operands: int = 8  # of a fused program, with its output
     program_values: int = 32  # its operands, numbers and steps together
     breadth: int = 1  # how many times more work than a CPU it wants at once
+    pays_for_capacity: bool = False  # a run costs it about what a full one would, however few rows are live
 
 
 @dataclass(eq=False)

@@ -56,6 +56,7 @@ class VulkanBackend:
             operands=OPERANDS,
             program_values=VALUES,
             breadth=BREADTH[info.kind],
+            pays_for_capacity=True,
         )
         gpu = Gpu(instance, physical[index], info)
         self._memory, self._pipelines = Memory(gpu), Pipelines(gpu)

@@ -44,6 +44,7 @@ class HalfTile(NamedTuple):
 
 HALF_TILE = HalfTile(4, 2, 2, 4, 32)
 
+FEW_ROWS, FEW_COLUMNS, FEW_AHEAD = 8, 16, 2  # so few rows stream an fp32 matrix, so many columns to a workgroup
 STREAMED_TOKENS = 4  # so few stream a packed matrix, without tiles; the smallest tile has 16 threads for each
 STREAM_SHARED_BYTES = 4 * STREAMED_TOKENS * max(tile.threads for tile in TILES)
 SHORTEST_PART = 128  # of a matmul's depth, when it is cut so that more workgroups share it

@@ -53,7 +53,11 @@ def matmul(op: Matmul, instruction: Instruction, setting: Setting) -> Iterator[L
     names = [axis_names(x, "m", "k"), "kn", axis_names(y, "m", "n")]
     for (x, w, y), starts in windows(setting, instruction.views, names, {"k": tuning.LONGEST_DEPTH}):
         lengths = length_of(x, -1), length_of(w)
-        yield from product(factor(x, False), factor(w, True), y, *lengths, starts["k"] > 0, setting)
+        a, kernel = factor(x, False), None
+        if (rows := lengths[0].most) <= tuning.FEW_ROWS and a.along_depth and x.axis:
+            constants = [rows, tuning.FEW_COLUMNS, tuning.FEW_AHEAD]
+            kernel = Kernel("matmul_few", rows, tuning.FEW_COLUMNS, 4, tuning.THREADS, constants, cuts_depth=False)
+        yield from product(a, factor(w, True), y, *lengths, starts["k"] > 0, setting, kernel)
 
 
 def contract(op: Contract, instruction: Instruction, setting: Setting) -> Iterator[Launch]:
