@@ -84,7 +84,7 @@ class Model:
     @property
     def _decoder(self) -> LiveModel:
         if self._live.masked:
-            raise UzaleatError(f"{self.path} is an encoder, which reads text and writes none; it can `choose`")
+            raise UzaleatError(f"{self.path} is an encoder, which reads text and writes none; it can learn to `choose`")
         return self._live
 
     def info(self) -> dict[str, Any]:
@@ -100,6 +100,7 @@ class Model:
             "from": stored.origin,
             "lora": stored.adapter and stored.adapter.rank,
             "has_scorer": stored.has_scorer,
+            "mask_id": stored.tokenizer.mask_id,
             "step": stored.step,
             "sizes": asdict(stored.sizes),
             "settings": dict(stored.settings),
@@ -156,6 +157,14 @@ class Model:
             chances = by_likelihood(model, tokenizer, self._stored.knows_turns, questions, warn)
         return [np.exp(logarithms).tolist() for logarithms in chances]
 
+    def encode(self, text: str) -> list[int]:
+        """The ids that `generate`, `logits` and `hidden_states` read for a text."""
+        return self._stored.tokenizer.encode_prompt(text)
+
+    def decode(self, ids: Iterable[int]) -> str:
+        """Control tokens spell nothing."""
+        return self._stored.tokenizer.decode(ids)
+
     def hidden_states(self, texts: Iterable[Text]) -> list[Reals]:
         """[tokens, width] for each text or list of ids: the last layer's output. The texts are packed together."""
         return states_of(self._live, self._stored.tokenizer, texts, "hidden")
@@ -178,6 +187,8 @@ class Model:
         documents = tokenize(
             source, tokenizer, None, self._options.threads, self._monitor, machine_memory().free
         ).documents
+        if 0 < documents.choices < len(documents):
+            self._monitor.warning(f"{len(documents) - documents.choices:,} records have no options, and are not scored")
         return evaluate(self._live, tokenizer, documents)
 
 

@@ -7,6 +7,7 @@ import pytest
 
 from uzaleat.batch import MOST_OPTIONS
 from uzaleat.data import Choice, Message
+from uzaleat.errors import UzaleatError
 
 ROW = {"prompt": "q", "options": ["a", "b", "c"], "answer": 1}
 CHOICE = Choice("q", ("a", "b", "c"), 1)
@@ -18,7 +19,9 @@ PAIR = (Message("user", "q"), Message("assistant", "1"))
     [
         (ROW, CHOICE),
         ({"Question": "q", "CHOICES": ["a", "b", "c"], "Label": 1, "output": "because"}, CHOICE),
-        *((ROW | {"answer": answer}, CHOICE) for answer in ("1", 1.0, " 1.0 ", "b", "b ")),
+        *((ROW | {"answer": answer}, CHOICE) for answer in ("1", 1.0, " 1.0 ", "b", "b ", "B")),
+        (ROW | {"options": ["b", "a"], "answer": "a"}, Choice("q", ("b", "a"), 1)),
+        (ROW | {"options": repr(["it's", '"é"\n'])}, Choice("q", ("it's", '"é"\n'), 1)),
         (ROW | {"context": "c"}, Choice("q\n\nc", CHOICE.options, 1)),
         (ROW | {"options": [1, 2, 3]}, Choice("q", ("1", "2", "3"), 1)),
         (ROW | {"options": [0, 1], "answer": "1"}, Choice("q", ("0", "1"), 1)),
@@ -46,7 +49,7 @@ def test_what_a_row_means(write, read, row, expected):
         ({"options": ["a", " "]}, "options.1 is empty"),
         ({"options": None}, "options is missing"),
         ({"options": "a or b"}, "options is not a list"),
-        ({"options": "['a', 'b']"}, "options is not valid JSON"),
+        ({"options": "['a' 'b' 'c']"}, "options is not valid JSON"),
     ],
 )
 def test_a_bad_choice_is_skipped_with_its_reason(write, read, change, reason):
@@ -61,7 +64,15 @@ def test_tables_hold_choices_too(tmp_path, read):
         with (tmp_path / name).open("w", newline="") as file:
             csv.writer(file).writerows([ROW, (ROW | {"options": options}).values()])
     records, report = read(tmp_path)
-    assert records == [CHOICE] * 2 and "options is not valid JSON" in report.files[2].problem
+    assert (records, report.notes()) == ([CHOICE] * 3, [])
+
+
+@pytest.mark.parametrize("kind", [int, str])
+def test_answers_that_count_from_one_are_refused(write, read, kind):
+    rows = [ROW | {"answer": kind(answer)} for answer in (1, 3, 2, 3)]
+    with pytest.raises(UzaleatError, match="seem to count from 1"):
+        read(write("a.jsonl", rows))
+    assert len(read(write("b.jsonl", [*rows, ROW | {"answer": 0}]))[0]) == 3
 
 
 @pytest.mark.parametrize("keys", [{"input_key": "prompt"}, {"output_key": "answer"}])

@@ -54,10 +54,10 @@ def questions(count, seed):
 
 
 def test_a_masked_token_is_told_from_the_one_after_it(encoder):
-    tokenizer = encoder._stored.tokenizer
-    for first, second in PAIRS:
-        ids = [tokenizer.start_id, *b"byax", tokenizer.mask_id, ord(second), *b"dwcz", tokenizer.end_id]
-        assert chr(encoder.logits(ids)[5].argmax()) == first
+    for pair in PAIRS:
+        ids = encoder.encode(f"byax{pair}dwcz")
+        ids[5] = encoder.info()["mask_id"]
+        assert encoder.decode([encoder.logits(ids)[5].argmax()]) == pair[0]
 
 
 def test_packed_hidden_states_are_those_of_each_text_alone(encoder):
@@ -120,6 +120,15 @@ def test_a_stopped_run_resumes_to_the_same_bits(encoder, jsonl, notes, weight_bi
     assert uzaleat.forecast(data, **options).steps == 5
     uzaleat.train(data, **options)
     assert weight_bits() == weight_bits("whole.uleat")
+
+
+def test_data_that_teaches_no_choosing_is_pointed_out(encoder, jsonl, notes, heard):
+    options = {"from_": encoder.path, "steps": 1, "monitor": heard}
+    uzaleat.train(jsonl("pairs.jsonl", [{"question": "ax", "answer": "D"}] * 9), **options)
+    assert "it needs a list of options" in heard.warnings
+    result = uzaleat.train(jsonl("choices.jsonl", questions(9, 0)), holdout=notes, model="other.uleat", **options)
+    assert "only one of the data and the held-out data" in heard.warnings
+    assert result.val_loss is None
 
 
 def test_check_passes_it(encoder):

@@ -1,6 +1,7 @@
 """`train --from`, with and without LoRA."""
 
 import json
+import os
 import shlex
 import shutil
 
@@ -131,11 +132,35 @@ def test_a_file_that_began_otherwise_is_not_replaced(tune, trained, here):
     before = (here / "model.uleat").read_bytes()
     with pytest.raises(UzaleatError, match=r"--from is .*notes.uleat, but model.uleat exists already"):
         tune(from_=trained)
-    with pytest.raises(UzaleatError, match=r"--lora is 2, but model.uleat has rank 4"):
+    with pytest.raises(UzaleatError, match=r"--lora is 2, but model.uleat has a LoRA of rank 4"):
         tune(lora=2)
+    with pytest.raises(UzaleatError, match="--from alone trains every weight"):
+        tune()
     with pytest.raises(UzaleatError, match="exists already"):
         uzaleat.import_model(trained)
     assert (here / "model.uleat").read_bytes() == before
+
+
+def test_the_base_cannot_be_where_the_runs_best_weights_go(tune, base):
+    shutil.copy(base, "model.best.uleat")
+    with pytest.raises(UzaleatError, match=r"its own best weights in model\.best\.uleat; name another --model"):
+        tune(from_="model.best.uleat")
+
+
+def test_a_base_is_the_same_by_another_path(tune, base, heard):
+    tune(steps=1)
+    tune(steps=1, from_=os.path.relpath(base), monitor=heard)
+    assert "a new run goes on" in heard.notes
+
+
+def test_other_programs_files_get_advice(here):
+    for name in ("config.json", "model.safetensors"):
+        (here / name).write_text("{}")
+    with pytest.raises(UzaleatError, match="no other single file can be imported; name its folder"):
+        uzaleat.import_model("model.safetensors")
+    for name in (here, "some-one/some-model"):
+        with pytest.raises(UzaleatError, match=f"first run: uzaleat import {name}"):
+            uzaleat.load(name)
 
 
 def test_a_model_with_its_own_learning_rule_is_refused(tune, train):

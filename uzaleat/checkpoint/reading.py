@@ -3,6 +3,7 @@
 import json
 import mmap
 import os
+import shlex
 import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -48,6 +49,8 @@ class Checkpoint:
                 what = "is not a file" if path.exists() else "does not exist; train it first, or name another --model"
                 if path.name and (near := path.with_name(f"{path.name}.uleat")).is_file():
                     what = f"is not a model file; did you mean {near}?"
+                elif (path / "config.json").exists() or (len(path.parts) == 2 and path.suffix != ".uleat"):
+                    what += f". For a Hugging Face model, first run: uzaleat import {shlex.quote(str(path))}"
                 raise UzaleatError(f"{path} {what}")
             self._descriptor = os.open(path, os.O_RDONLY)
             weakref.finalize(self, os.close, self._descriptor)

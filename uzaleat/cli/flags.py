@@ -117,7 +117,8 @@ trained_model = section(
     flag("--plugin", "FILE", "The Python file that the model was trained with."),
     flag("--model-so", "FILE", "The library that the model was trained with."),
     flag("--tokenizer", "FILE", "For a model file of the C++ uzaLEAT.  [default: its plugin's, else tokenizer.bin]"),
-    *({**one, "hidden": True} for one in _SIZES),
+    flag("--context", int, "For an imported or fine-tuned model: read fewer tokens at once, to save memory."),
+    *({**one, "hidden": True} for one in _SIZES if one["names"] != ["--context"]),
 )
 compute = section(
     "Compute",

@@ -48,7 +48,7 @@ def info(model: str, as_json: bool) -> None:
             "Started from": facts["from"],
             "Sizes": ", ".join(f"{name} {facts['sizes'][name]}" for name in ("hidden", "layers", "context", "vocab")),
             "Settings": ", ".join(f"{name} {value}" for name, value in facts["settings"].items()) or None,
-            "Learned from": "dialogue" if facts["dialogue"] else "plain text",
+            "Learned from": "choices" if facts["has_scorer"] else "dialogue" if facts["dialogue"] else "plain text",
             "Steps": f"{facts['step']:,}",
         }
     )

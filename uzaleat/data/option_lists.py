@@ -1,6 +1,8 @@
 """Lists of options, and the answers that pick one of them."""
 
+import ast
 import re
+from contextlib import suppress
 from typing import Any
 
 from uzaleat.batch import MOST_OPTIONS
@@ -9,6 +11,8 @@ from uzaleat.data.json_rows import parse
 from uzaleat.data.records import BadRecordError
 
 _QUOTED_LIST = re.compile(r"""\s*\[\s*['"]""")
+_QUOTED = r"""(?:'(?:[^'\\\n]|\\[\\'nrtxuU])*+'|"(?:[^"\\\n]|\\[\\nrtxuU])*+")"""
+_PYTHON_LIST = re.compile(rf"\[{_QUOTED}(?:, {_QUOTED}){{,{MOST_OPTIONS}}}\]")
 _INDEX = re.compile(r"([0-9]{1,9})(\.0*)?")
 
 
@@ -32,12 +36,14 @@ def read_options(value: Any, name: str) -> tuple[str, ...]:
 
 
 def read_answer(value: Any, options: tuple[str, ...], name: str) -> int:
-    """A number is an index. Text is an index or an option, if that leaves just one meaning."""
+    """A number is an index. Text is an index, a letter or an option, if that leaves just one meaning."""
     text = as_text(value, name).strip()
     index = _INDEX.fullmatch(text)
     meant = {int(index[1])} & {*range(len(options))} if index else set()
     if isinstance(value, str | bytes | bool):
         meant |= {number for number, option in enumerate(options) if option.strip() == text}
+    if not meant and re.fullmatch("[A-Za-z]", text):
+        meant = {ord(text.upper()) - ord("A")} & {*range(len(options))}
     if len(meant) > 1:
         raise BadRecordError(f"{name} {text[:40]!r} could mean option {' or '.join(map(str, sorted(meant)))}")
     if not meant:
@@ -45,6 +51,21 @@ def read_answer(value: Any, options: tuple[str, ...], name: str) -> int:
     return meant.pop()
 
 
+def count_from_one(answers: list[tuple[Any, tuple[str, ...]]]) -> bool:
+    """Whether these answers, each with its options, are never 0 and more than once just past the last index."""
+    numbers = [
+        (int(index[1]), len(options))
+        for value, options in answers
+        if value not in options and (index := _INDEX.fullmatch(str(value).strip()))
+    ]
+    return all(number for number, _ in numbers) and sum(number == count for number, count in numbers) > 1
+
+
 def _parsed(value: Any) -> Any:
-    """In a CSV cell, the list is JSON text."""
-    return parse(value) if isinstance(value, str) and value.lstrip().startswith("[") else value
+    """In a CSV cell, the list is JSON text, or else as pandas writes it."""
+    if not isinstance(value, str) or not value.lstrip().startswith("["):
+        return value
+    if isinstance(items := parse(value), BadRecordError) and _PYTHON_LIST.fullmatch(value):
+        with suppress(SyntaxError, ValueError):
+            return ast.literal_eval(value)
+    return items

@@ -78,6 +78,8 @@ class Reading:
         survey, rows = self._survey(rows, account.format)
         if survey.shape is None:
             raise BadFileError(survey.failure(has_header=account.format == "csv"))
+        if survey.counts_from_one():
+            raise BadFileError("its answers seem to count from 1. Count from 0, or give each as its option's text.")
         account.shape, account.unused = str(survey.shape), survey.unused()
         for line, value in itertools.chain(survey.rows, rows):
             try:

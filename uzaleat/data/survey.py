@@ -5,12 +5,14 @@ import re
 import shlex
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 from uzaleat.data.columns import filled, fold, leaves, lookup
+from uzaleat.data.option_lists import count_from_one, read_options
 from uzaleat.data.records import BadRecordError
 from uzaleat.data.rows import Row
-from uzaleat.data.shapes import ANSWER_KEYS, PROMPT_KEYS, Pair, Shape, as_row, recognise
+from uzaleat.data.shapes import ANSWER_KEYS, PROMPT_KEYS, MultipleChoice, Pair, Shape, as_row, recognise
 from uzaleat.data.source import Source
 
 SAMPLE_ROWS = 100
@@ -58,6 +60,17 @@ class Survey:
         left = (path for path in self._chars if not (fold(path) + ".").startswith(tuple(used)))
         names = dict.fromkeys(re.sub(r"\.[0-9]+(\..*)?$", "", path)[:60] for path in left)  # a list counts once
         return list(filter(None, names))[:MOST_LISTED]
+
+    def counts_from_one(self) -> bool:
+        """Then every choice that could be read would have the wrong answer."""
+        if not isinstance(shape := self.shape, MultipleChoice):
+            return False
+        answers = []
+        for _, value in self.rows:
+            with suppress(BadRecordError):
+                options = read_options(lookup(row := as_row(value), shape.options), shape.options)
+                answers.append((lookup(row, shape.answer), options))
+        return count_from_one(answers)
 
     def wrapped_rows(self) -> list[Any]:
         """The records of a file that is one object around their list, as in {"data": [...]}."""

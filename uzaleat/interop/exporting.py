@@ -63,8 +63,7 @@ def _family_of(model: Pretrained, format: str) -> tuple[InstalledFamily, Declare
     stem = Path(ours.name).stem
     what = f"this {stem}, which is not the built-in model of that name," if stem in archs else ours.name
     raise UzaleatError(
-        f"{what} cannot be exported to {'GGUF' if format == 'gguf' else 'a Hugging Face folder'}, since "
-        f"{'llama.cpp' if format == 'gguf' else 'transformers'} cannot run it; these can: "
+        f"{what} cannot be exported to {'GGUF' if format == 'gguf' else 'a Hugging Face folder'}; these can: "
         + ", ".join(f"--arch {arch}" for arch in archs)
     )
 

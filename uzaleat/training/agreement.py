@@ -7,7 +7,6 @@ from uzaleat.data import Tokenizer
 from uzaleat.errors import UzaleatError
 from uzaleat.options import FilePath, LoadOptions, Setting, TrainOptions, flag
 from uzaleat.plugins.source import PluginSource
-from uzaleat.training.bases import origin_of
 from uzaleat.training.stored import StoredModel
 
 
@@ -39,10 +38,12 @@ def check_agrees(stored: StoredModel, options: LoadOptions, path: Path) -> None:
         return UzaleatError(f"{asked}, but {path} {held}; {advice}")
 
     if isinstance(options, TrainOptions) and training:
-        if options.from_ is not None and origin_of(options.from_) not in (stored.origin, origin_of(path)):
+        bases = {Path(name).resolve() for name in (stored.origin, path) if name and "\0" not in str(name)}
+        if options.from_ is not None and Path(options.from_).resolve() not in bases:
             raise refuse(f"--from is {options.from_}", f"exists already, and began as {stored.origin or 'a new model'}")
-        if stored.adapter and options.lora not in (None, stored.adapter.rank):
-            raise refuse(f"--lora is {options.lora}", f"has rank {stored.adapter.rank}")
+        if stored.adapter and options.lora != stored.adapter.rank and (options.lora or options.from_):
+            wish = f"--lora is {options.lora}" if options.lora else "--from alone trains every weight"
+            raise refuse(wish, f"has a LoRA of rank {stored.adapter.rank}")
     source = stored.source
     if options.arch and options.arch not in (source.name, f"{source.pack}:{source.name}"):
         raise refuse(f"--arch is {options.arch}", f"holds a {source.name}")

@@ -27,6 +27,13 @@ def announce(prepared: Prepared, monitor: Monitor) -> None:
     if cut := data.train.cut_dialogues(model.context):
         fate = "shortened" if data.train.choices else "read in parts"
         monitor.note(f"{cut:,} of {len(data.train):,} records are longer than the context, and are {fate}.")
+    if model.masked:
+        monitor.note(f"It learns to {'choose among options' if data.train.choices else 'fill in masked tokens'}.")
+    if model.masked and data.has_answers and not data.train.choices:
+        monitor.warning(
+            "an encoder reads prompts and answers as plain text. To learn to choose, it needs a list of options: "
+            '{"prompt": "...", "options": ["...", "..."], "answer": 0}'
+        )
     if 0 < data.train.choices < len(data.train):
         monitor.warning(f"{len(data.train) - data.train.choices:,} records have no options, and are not learned from")
     if data.train.tokens < sizing.LANGUAGE_TOKENS and not (stored.step or stored.origin or stored.tokenizer.bare):

@@ -3,8 +3,9 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from uzaleat.checkpoint import Checkpoint
+from uzaleat.checkpoint import Checkpoint, is_ours
 from uzaleat.engine.trace import SCORER
+from uzaleat.errors import UzaleatError
 from uzaleat.graph.tensor import Array
 from uzaleat.monitor import Monitor
 from uzaleat.options import FilePath
@@ -18,23 +19,27 @@ class Base:
     read: Read  # with any adapter merged
 
 
-def origin_of(name: FilePath) -> str:
-    """As a file stores it, so that `./base/` and `base` are one."""
-    return str(Path(name))
+def _model_file(path: Path) -> Checkpoint:
+    if not path.exists():
+        raise UzaleatError(f"{path} does not exist")
+    if not is_ours(path):
+        folder = f"its folder, {path.parent}" if path.with_name("config.json").exists() else "a Hugging Face folder"
+        raise UzaleatError(f"{path} is no uzaLEAT model file, and no other single file can be imported; name {folder}")
+    return Checkpoint(path)
 
 
 def open_base(name: FilePath, monitor: Monitor) -> Base:
-    if Path(name).is_file() or Path(name).suffix == ".uleat":
-        stored = StoredModel.read(file := Checkpoint(Path(name)))
+    if (path := Path(name)).is_file() or (path.suffix == ".uleat" and not path.exists()):
+        stored = StoredModel.read(file := _model_file(path))
         weights = stored.weights_in(file)
-        plain = replace(stored, parameters=None, runs=[], best=None, adapter=None, origin=origin_of(name))
+        plain = replace(stored, parameters=None, runs=[], best=None, adapter=None, origin=str(path))
         return Base(plain, lambda weight: weights.merged(weight) if _has(plain, weight) else None)
 
     from uzaleat.interop import open_pretrained
 
     found = open_pretrained(name, monitor)
     plain = StoredModel(found.source, found.sizes, found.settings, None, found.tokenizer, found.knows_turns)
-    plain.origin = origin_of(name)
+    plain.origin = str(path)
 
     def read(weight: str) -> Array | None:
         return found.read(weight) if _has(plain, weight) else None

@@ -78,6 +78,7 @@ class TrainingData:
     holdout: Source | None = None  # the files that `held_out` came from, if they are its own
     holdout_fingerprint: str | None = None
     judged_tokens: int = HELD_TOKENS  # that a validation in the course of the run scores
+    has_answers: bool = False  # some file has prompts with answers
 
 
 def _given_tokenizer(options: TrainOptions) -> Tokenizer | None:
@@ -105,6 +106,14 @@ def _holdout_of(source: Source, options: TrainOptions, monitor: Monitor) -> Sour
         return None
     monitor.note(f"{USUAL_HOLDOUT} is in this folder, so it is the held-out data.")
     return source_of(USUAL_HOLDOUT, options)
+
+
+def _alike(held_out: Documents | None, train: Documents, monitor: Monitor) -> Documents | None:
+    """Validation must be of what is learned."""
+    if held_out and bool(held_out.choices) != bool(train.choices):
+        monitor.warning("only one of the data and the held-out data has questions with options")
+        return None
+    return held_out
 
 
 def load_training_data(
@@ -139,12 +148,16 @@ def load_training_data(
         tokenizer.save(options.tokenizer)
         monitor.note(f"Wrote the tokenizer to {options.tokenizer}.")
     judged = FEW_HELD_TOKENS if pretrained and not documents.choices else HELD_TOKENS
+    has_answers = any((file.shape or "").startswith("prompt and answer") for file in corpus.report.files)
+    data = TrainingData(tokenizer, documents, None, corpus.fingerprint, judged_tokens=judged, has_answers=has_answers)
     if holdout and validates:
         held = tokenize(holdout, tokenizer, None, options.threads, monitor, memory)
-        fingerprint = f"{corpus.fingerprint} whole"
-        return TrainingData(tokenizer, documents, held.documents, fingerprint, holdout, held.fingerprint, judged)
+        data = replace(
+            data, fingerprint=f"{data.fingerprint} whole", holdout=holdout, holdout_fingerprint=held.fingerprint
+        )
+        return replace(data, held_out=_alike(held.documents, documents, monitor))
     train, held_out = documents.split(HELD_SHARE if validates else 0, judged)
-    return TrainingData(tokenizer, train, held_out, corpus.fingerprint, judged_tokens=judged)
+    return replace(data, train=train, held_out=_alike(held_out, train, monitor))
 
 
 def held_out_file(data: TrainingData, folder: Path) -> Path:

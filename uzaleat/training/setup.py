@@ -18,6 +18,7 @@ from uzaleat.plugins.source import PluginSource
 from uzaleat.training import recipes, sizing, tuning
 from uzaleat.training.agreement import check_agrees
 from uzaleat.training.bases import open_base
+from uzaleat.training.best import best_path
 from uzaleat.training.datasets import TrainingData, load_training_data
 from uzaleat.training.foreign import is_foreign, keep_original, open_foreign
 from uzaleat.training.machine import peak_megabytes
@@ -153,6 +154,8 @@ class Setup:
         return Prepared(stored, model, data)
 
     def _from_base(self, name: Path) -> Prepared:
+        if name.resolve() == best_path(Path(self._options.model)).resolve():
+            raise UzaleatError(f"this run would keep its own best weights in {name}; name another --model")
         options, base = self._options, open_base(self._options.from_ or name, self._monitor)
         stored, settings = base.stored, dict(options.settings)
         if "dropout" in settings:  # the one setting that leaves the weights their meaning
