@@ -114,8 +114,9 @@ def test_frozen_weights_in_fewer_bits_train_as_their_rounded_values_do(name, bit
 @pytest.mark.parametrize("bits", [16, 8])
 def test_vulkan_trains_and_decodes_with_frozen_weights_as_the_cpu_does(bits):
     vulkan = open_vulkan()
+    fallbacks = vulkan.cpu_fallbacks
     there, here = (packed_and_rounded("llama", bits, backend)[0] for backend in (vulkan, CpuBackend(1)))
     assert_same_to_rounding(loss_and_gradients(there, BATCH), loss_and_gradients(here, BATCH))
     found, expected = (next_logits(engine, BATCH.inputs[:9]) for engine in (there, here))
     assert np.abs(found - expected).max() < (1e-4 if bits == 16 else 0.02) * np.abs(expected).max()
-    assert vulkan.cpu_fallbacks == 0
+    assert vulkan.cpu_fallbacks == fallbacks

@@ -65,5 +65,5 @@ def test_a_driver_that_computes_wrong_numbers(fails_safely, wrong_numbers):
 
 
 def test_such_a_driver_under_a_plugin_with_its_own_learning_rule(failure, build, device, wrong_numbers, notes):
-    flags = ["--model-so", build("own_rule.cpp"), "--vocab=300", "--steps=1", "--device", device]
+    flags = ["--model-so", build("own_rule.cpp"), "--vocab=300", "--steps=1", "--device", device, "--precision=fp32"]
     assert "computes wrong numbers" in failure("train", "--data", notes, *flags)

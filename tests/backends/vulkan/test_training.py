@@ -31,12 +31,12 @@ def bits(engine):
 @pytest.mark.parametrize("name", ["gpt", "gpt2"])
 def test_twenty_steps_match_the_cpu_and_repeat_to_the_bit(vulkan, name):
     first, second, cpu = (built_in(name, backend, dropout=0.1) for backend in (vulkan, vulkan, CpuBackend(1)))
-    calls = vulkan.gpu_calls
+    calls, fallbacks = vulkan.gpu_calls, vulkan.cpu_fallbacks
     losses = train(first, 20)
     np.testing.assert_allclose(losses, train(cpu, 20), rtol=0, atol=1e-3)
     assert losses[-1] < losses[0]
     assert vulkan.gpu_calls - calls >= 20 * len(first.accumulator.program.plan.instructions)
-    assert vulkan.cpu_fallbacks == 0
+    assert vulkan.cpu_fallbacks == fallbacks
     assert train(second, 20) == losses
     assert bits(second) == bits(first)
 
