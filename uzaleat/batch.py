@@ -25,7 +25,7 @@ class Batch:
     bounds: Ids  # [segments + 1]: segment i is tokens bounds[i] to bounds[i + 1]; none is empty
 
     @classmethod
-    def of(cls, inputs: Sequence[Sequence[int]], targets: Sequence[ArrayLike]) -> "Batch":
+    def of(cls, inputs: Sequence[Sequence[int] | Ids], targets: Sequence[ArrayLike]) -> "Batch":
         """From each segment's own."""
         bounds = np.cumsum([0, *map(len, inputs)], dtype=np.int32)
         return cls(np.concatenate(inputs, dtype=np.int32), np.concatenate(targets, dtype=np.int32), bounds)

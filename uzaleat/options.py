@@ -76,6 +76,11 @@ def bytes_of(size: str, name: str) -> int:
     return count
 
 
+def check_quantize(quantize: str | None) -> None:
+    if quantize not in (None, "int8"):
+        raise OptionError(f"--quantize must be int8, not {quantize!r}")
+
+
 def size_text(size: int) -> str:
     if size >= 10 * 2**30:
         return f"{size / 2**30:,.1f} GiB"

@@ -82,7 +82,7 @@ class _Choices:
             inputs.append(ids)
             targets.append(np.full_like(ids, UNSCORED))
             targets[-1][markers] = order == kind - CHOICE
-        return Batch(np.concatenate(inputs), np.concatenate(targets), np.cumsum([0, *map(len, inputs)], dtype=np.int32))
+        return Batch.of(inputs, targets)
 
     def progress(self, batch: Batch) -> int:
         return len(batch.bounds) - 1

@@ -110,14 +110,12 @@ class Engine:
         holders = (holder for weight in self.trace.weights for holder in self.trace.holders(weight))
         return {holder.name: self.device.variable(*holder) for holder in holders}
 
-    def set_weight(self, weight: Weight, values: Array | None = None) -> None:
-        """To these values, in the form in which it is held; or else to its first ones."""
-        buffers = [self.device.variable(*holder) for holder in self.trace.holders(weight)]
-        values = weight.first_values(self.seed, Evaluator(self.device.backend)) if values is None else values
+    def set_weight(self, weight: Weight, values: Array) -> None:
+        """In the form in which it is held."""
         packed = self.trace.packed.get(weight.name)
         parts = packed.pack(values).values() if packed else [values]
-        for buffer, part in zip(buffers, parts, strict=True):
-            buffer.write(part)
+        for holder, part in zip(self.trace.holders(weight), parts, strict=True):
+            self.device.variable(*holder).write(part)
 
     def optimizer_state(self) -> dict[str, Buffer]:
         moments = [
@@ -127,8 +125,9 @@ class Engine:
 
     def initialize(self) -> None:
         self.weights()  # a model that is too large is refused before any of it is drawn
+        evaluator = Evaluator(self.device.backend)
         for weight in self.trace.weights:
-            self.set_weight(weight)
+            self.set_weight(weight, weight.first_values(self.seed, evaluator))
 
     @cached_property
     def accumulator(self) -> Accumulator:

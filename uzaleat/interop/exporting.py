@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Literal
 
 import numpy as np
 
@@ -16,15 +15,13 @@ from uzaleat.interop import gguf_file, hf_folder
 from uzaleat.interop.family import InstalledFamily, working_families
 from uzaleat.interop.pretrained import Declared, Pretrained, declared_by
 from uzaleat.monitor import Monitor
+from uzaleat.options import check_quantize
 
 
-def export(
-    model: Pretrained, format: Literal["hf", "gguf"], out: Path, quantize: Literal["int8"] | None, monitor: Monitor
-) -> None:
+def export(model: Pretrained, format: str, out: Path, quantize: str | None, monitor: Monitor) -> None:
     if format not in ("hf", "gguf"):
-        raise OptionError(f"--format is hf or gguf, not {format!r}")
-    if quantize not in (None, "int8"):
-        raise OptionError(f"--quantize can only be int8, not {quantize!r}")
+        raise OptionError(f"--format must be hf or gguf, not {format!r}")
+    check_quantize(quantize)
     if quantize and format == "hf":
         raise OptionError("a Hugging Face folder is written in fp32; leave out --quantize, or use --format gguf")
     installed, declared = _family_of(model, format)

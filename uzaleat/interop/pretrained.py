@@ -36,4 +36,4 @@ def declared_by(source: PluginSource, sizes: Sizes, settings: Mapping[str, Setti
     """This only traces the model, and takes no memory for its weights."""
     with LiveModel(source, ReferenceBackend(), lambda line: None) as model:
         model.start(sizes, settings, seed=0)
-        return Declared(model.settings, model.weight_shapes, "masked" in model.defaults)
+        return Declared(model.settings, model.weight_shapes, bool(model.masked))

@@ -11,6 +11,7 @@ from uzaleat.engine import Adapter, Engine
 from uzaleat.engine.packing import Packed
 from uzaleat.engine.weights import Holder, Weight
 from uzaleat.errors import UzaleatError
+from uzaleat.graph import Evaluator
 from uzaleat.graph.tensor import Array
 
 Read = Callable[[str], Array | None]  # a weight in fp32 by its name; None for one that the model did not have
@@ -78,9 +79,11 @@ def _grown(values: Array, weight: Weight, vocab: int) -> Array:
 
 def fill(engine: Engine, read: Read) -> None:
     """From a model that may have fewer tokens, and lack the adapter or the scorer, which then start afresh."""
+    own, evaluator = {weight.name for weight in engine.trace.own_weights}, Evaluator(engine.device.backend)
     for weight in _largest_first(engine):
-        values = read(weight.name)
-        if values is None and weight.name in {own.name for own in engine.trace.own_weights}:
-            raise UzaleatError(f"the weight {weight.name!r} is missing; the model's file may be damaged")
-        engine.set_weight(weight, None if values is None else _grown(values, weight, engine.trace.vocab))
+        if (values := read(weight.name)) is None:
+            if weight.name in own:
+                raise UzaleatError(f"the weight {weight.name!r} is missing; the model's file may be damaged")
+            values = weight.first_values(engine.seed, evaluator)
+        engine.set_weight(weight, _grown(values, weight, engine.trace.vocab))
         del values
