@@ -11,6 +11,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from uzaleat.cache_file import cache_folder
 from uzaleat.errors import UzaleatError
 
 VERSION = 4  # raise it when the same files and options would give other tokens, or the layout changes
@@ -21,10 +22,6 @@ SETTLED_SECONDS = 3  # longer than a tick of any file system's clock
 
 _MANIFEST = "manifest.json"
 _DRAFT = "draft-"
-
-
-def cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "uzaleat"
 
 
 def unusable(error: OSError) -> UzaleatError:

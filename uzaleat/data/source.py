@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from uzaleat.data.cache import cache_folder
+from uzaleat.cache_file import cache_folder
 from uzaleat.data.formats import format_of
 from uzaleat.errors import UzaleatError
 

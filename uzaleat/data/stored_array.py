@@ -11,6 +11,7 @@ from typing import IO, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from uzaleat.cache_file import cache_folder
 from uzaleat.data import cache
 
 MOST_MAPPED_BYTES = 1 << 22
@@ -71,7 +72,7 @@ class StoredArray:
         if not self._file:
             return StoredArray(np.frombuffer(b"".join(self._parts(changes)), self._items.dtype))
         try:
-            file = tempfile.TemporaryFile(dir=cache.cache_folder())  # noqa: SIM115 (the usual folder may be in memory)
+            file = tempfile.TemporaryFile(dir=cache_folder())  # noqa: SIM115 (the usual folder may be in memory)
             file.writelines(self._parts(changes))
             file.flush()
         except OSError as error:

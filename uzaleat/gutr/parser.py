@@ -1,16 +1,15 @@
 """Text to a syntax tree, refusing what the grammar lets through but can never run."""
 
-import functools
 import math
 import re
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
-from lark import Lark, Token, Tree, UnexpectedInput
+from lark import Token, Tree, UnexpectedInput
 
 from uzaleat.gutr import limits, syntax
 from uzaleat.gutr.diagnostics import error_at, quoted
+from uzaleat.gutr.parse_table import gutr_parser
 from uzaleat.gutr.source import Place, Source
 from uzaleat.gutr.syntax import Block, Expression, Field, Parameter, Statement
 from uzaleat.gutr.syntax_errors import explain_syntax_error
@@ -21,20 +20,13 @@ _ESCAPES = {"n": "\n", "t": "\t", "r": "\r", '"': '"', "\\": "\\"}
 
 def parse_block(source: Source) -> Block:
     try:
-        tree = _lark().parse(source.text)
+        tree = gutr_parser().parse(source.text)
     except UnexpectedInput as error:
-        raise explain_syntax_error(error, source, _lark()) from None
+        raise explain_syntax_error(error, source, gutr_parser()) from None
     block: Block = _Builder(source).build(tree, depth=0)
     _check_placing(tuple(s for s in block if not isinstance(s, syntax.Import)), in_function=False, in_loop=False)
     _check_distinct([statement for statement in block if isinstance(statement, syntax.Import)], "import's name")
     return block
-
-
-@functools.cache
-def _lark() -> Lark:
-    grammar = Path(__file__).with_name("grammar.lark").read_text(encoding="utf-8")
-    # The basic lexer reserves keywords everywhere, and compiles one pattern where the contextual one compiles dozens.
-    return Lark(grammar, start="block", parser="lalr", lexer="basic", propagate_positions=True)
 
 
 class _Builder:
