@@ -6,11 +6,13 @@ import pytest
 from tests.engine.agreement import assert_same_to_rounding
 from tests.engine.samples import CONTEXT, VOCAB, built_in, engine_of, next_logits, random_tokens
 from tests.graph.cases import f
+from uzaleat.backends.cpu import CpuBackend
 from uzaleat.engine import Continuation, decoder
 from uzaleat.engine.head import PICKED
 from uzaleat.errors import UzaleatError
 from uzaleat.graph import TOKENS
 from uzaleat.graph.ops.sequence import SEGMENTS
+from uzaleat.training.machine import resident_bytes
 
 TEXT, OTHER = random_tokens(CONTEXT, seed=1), random_tokens(CONTEXT, seed=2)
 
@@ -84,3 +86,16 @@ def test_two_decoders_keep_their_own_state(backend):
 def test_a_bad_continuation_is_refused(backend, second, message):
     with pytest.raises(UzaleatError, match=message):
         decoder_of(engine_of(windowed, backend), 2).logits([Continuation(0, 0, TEXT[:3]), second])
+
+
+def test_the_first_tokens_take_little_of_a_long_cache():
+    def deep(tokens):
+        x = f.reshape(f.embedding(f.param("embed", [VOCAB, 32]), tokens), [-1, 1, 32])
+        for _ in range(16):
+            x = f.attention(x, x, x)
+        return f.reshape(x, [-1, 32]) @ f.param("head", [32, VOCAB])
+
+    engine = engine_of(deep, CpuBackend(1), context=2**16)  # 32 caches of 8 MiB; a huge page of each is 64 MiB
+    loaded, before = engine.decoder, resident_bytes()
+    loaded.logits([Continuation(0, 0, TEXT)])
+    assert resident_bytes() - before < 16 * 2**20

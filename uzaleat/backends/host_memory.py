@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from uzaleat.errors import UzaleatError
+from uzaleat.graph.ops.attention import CachedAttention
 from uzaleat.graph.plan import ITEM_BYTES, Buffer, Plan, View, held_dtype
 from uzaleat.graph.shapes import Axis, DType
 from uzaleat.graph.tensor import Array
@@ -41,6 +42,16 @@ def zeroed_bytes(size: int) -> Array:
     with contextlib.suppress(AttributeError, OSError):
         pages.madvise(mmap.MADV_HUGEPAGE)
     return np.frombuffer(pages, np.uint8)
+
+
+def _start_in_small_pages(memory: Array) -> None:
+    """For zeros that fill a row at a time, where the first row would otherwise clear a whole huge page, or two."""
+    owner: object = memory
+    while isinstance(owner, np.ndarray | memoryview):
+        owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
+    if isinstance(owner, mmap.mmap):
+        with contextlib.suppress(AttributeError, OSError):
+            owner.madvise(mmap.MADV_NOHUGEPAGE, 0, _HUGE_PAGE)
 
 
 class HostBuffer:
@@ -82,6 +93,9 @@ class HostMemory:
         self._outputs = [(view.axis, self.array(view)) for view in plan.outputs]
         for view, values in plan.constants:
             self.array(view)[...] = values
+        for instruction in plan.instructions:
+            for cache in instruction.inputs[-2:] if isinstance(instruction.op, CachedAttention) else ():
+                _start_in_small_pages(self.array(cache))
 
     def array(self, view: View) -> Array:
         """The view at its full capacity. NumPy refuses one that reaches outside its memory."""
