@@ -92,3 +92,17 @@ def test_plain_numbers_give_plain_numbers():
 def test_numpy_numbers_serve_as_lengths():
     assert f.reshape(x, [-1, np.int64(2), -1]).shape == (TOKENS, 2, 3)
     assert [part.shape for part in f.split(x, np.int32(2))] == [(TOKENS, 3)] * 2
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: f.exp(), "missing a required argument: 'x'"),
+        (lambda: f.exp(x, x), "too many positional arguments"),
+        (lambda: f.exp(x, x=x), "multiple values for argument 'x'"),
+        (lambda: f.exp(x, base=2), "unexpected keyword argument 'base'"),
+    ],
+)
+def test_a_call_that_does_not_fit_is_refused_as_python_would(call, message):
+    with pytest.raises(TypeError, match=message):
+        call()

@@ -1,5 +1,6 @@
 """The command line: the only code that prints or exits. Commands import what they need only when they run."""
 
+import gc
 import io
 import os
 import signal
@@ -46,6 +47,7 @@ _COMMANDS = [
     sdk.sdk,
 ]
 _COMMAND_FLAGS = {"--train": "train", "--chat": "chat"}
+COLLECTED_AFTER = 50_000  # new objects; most are modules and graphs that stay, so to search them often is a waste
 
 
 class _Group(click.Group):
@@ -92,6 +94,7 @@ def main() -> NoReturn:
     open_closed_streams()
     # Our kernels bring their own threads; NumPy's would only take time to start.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    gc.set_threshold(COLLECTED_AFTER)
     signal.signal(signal.SIGTERM, _terminate)
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
         signal.signal(signal.SIGHUP, _terminate)

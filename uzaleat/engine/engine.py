@@ -64,7 +64,12 @@ class Engine:
     def use_context(self, context: int) -> None:
         """It may be shorter than the model's own. Like the economy, it can be set until the plans are built."""
         self.context = context
-        self.micro_batch = max(context, suitable_tokens(self.trace, context, self.device.backend.limits))  # tokens
+        vars(self).pop("micro_batch", None)
+
+    @cached_property
+    def micro_batch(self) -> int:
+        """In tokens. Until it is set, as many as suit the backend; decoding never asks."""
+        return max(self.context, suitable_tokens(self.trace, self.context, self.device.backend.limits))
 
     def twin(self, device: Device) -> "Engine":
         """The same model and settings, with its own variables and plans."""

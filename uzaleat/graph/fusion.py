@@ -119,7 +119,8 @@ class _Group:
             op = MapSum(recipe, op) if op.kind == "sum" else MapReduce(recipe, op)
         else:
             op = Map(recipe, self.root.outputs[0].dtype)
-        return op.node(*(new[tensor] for tensor in operands))
+        with traced_at(self.root.origin):
+            return op.node(*(new[tensor] for tensor in operands))
 
 
 def _operands(tensors: Iterable[Tensor]) -> list[Tensor]:
@@ -165,9 +166,6 @@ def fuse(outputs: Sequence[Tensor], effects: Sequence[Node], limits: Limits) -> 
     made: dict[Node, Node] = {}
     for node in nodes:
         if node not in absorbed:
-            with traced_at(node.origin):
-                made[node] = (
-                    groups[node].fused(new) if node in groups else node.op.node(*map(new.__getitem__, node.inputs))
-                )
+            made[node] = groups[node].fused(new) if node in groups else node.again([new[x] for x in node.inputs])
             new.update(zip(node.outputs, made[node].outputs, strict=True))
     return [new[tensor] for tensor in outputs], [made[node] for node in effects]

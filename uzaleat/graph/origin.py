@@ -1,7 +1,5 @@
 """Where in a model's source a tensor was made, and the errors that point there."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Protocol
 
@@ -29,11 +27,14 @@ class GraphError(UzaleatError):
 current_origin: ContextVar[Origin | None] = ContextVar("origin", default=None)
 
 
-@contextmanager
-def traced_at(origin: Origin | None) -> Iterator[None]:
+class traced_at:  # a class costs a third of what a generator does, and each node enters one
     """Marks the tensors that are built inside with `origin`."""
-    token = current_origin.set(origin)
-    try:
-        yield
-    finally:
-        current_origin.reset(token)
+
+    def __init__(self, origin: Origin | None) -> None:
+        self._origin = origin
+
+    def __enter__(self) -> None:
+        self._token = current_origin.set(self._origin)
+
+    def __exit__(self, *exception: object) -> None:
+        current_origin.reset(self._token)

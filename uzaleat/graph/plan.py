@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from typing import Literal, Protocol, runtime_checkable
 
 from uzaleat.graph.origin import GraphError, Origin
@@ -43,6 +44,7 @@ class Block:
     offset: int = -1  # bytes
 
 
+@lru_cache(maxsize=1024)  # a model has few shapes, and lowering asks about each many times
 def dense_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
@@ -72,6 +74,8 @@ class View:
         return (min(max(counts[self.axis] - self.start, 0), self.shape[0]), *self.shape[1:])
 
     def _is_dense_from(self, first: int) -> bool:
+        if self.strides == dense_strides(self.shape):
+            return True
         pairs = list(zip(self.shape, self.strides, dense_strides(self.shape), strict=True))[first:]
         return all(length == 1 or stride == dense for length, stride, dense in pairs)
 

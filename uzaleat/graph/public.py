@@ -30,8 +30,8 @@ _KINDS: dict[Any, tuple[str, Callable[[object], bool]]] = {
 
 
 def _fits(value: object, kind: Any) -> bool:
-    if kind in _KINDS:
-        return _KINDS[kind][1](value)
+    if known := _KINDS.get(kind):
+        return known[1](value)
     if typing.get_origin(kind) is Sequence:
         return isinstance(value, list | tuple) and all(_fits(item, *typing.get_args(kind)) for item in value)
     return any(_fits(value, option) for option in typing.get_args(kind))
@@ -67,12 +67,16 @@ def checked(function: Callable[..., Any], name: str) -> Callable[..., Any]:
     Called with plain numbers, a function whose result is then a plain number returns it as one.
     """
     signature = inspect.signature(function)
+    kinds = {parameter.name: parameter.annotation for parameter in signature.parameters.values()}
+    required = {parameter.name for parameter in signature.parameters.values() if parameter.default is parameter.empty}
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
-        arguments = signature.bind(*args, **kwargs).arguments
+        arguments = dict(zip(kinds, args, strict=False)) | kwargs
+        if len(arguments) < len(args) + len(kwargs) or not required <= arguments.keys() <= kinds.keys():
+            signature.bind(*args, **kwargs)  # slow, so it is asked only to say what is wrong
         for parameter, value in arguments.items():
-            kind = signature.parameters[parameter].annotation
+            kind = kinds[parameter]
             if not _fits(value, kind):
                 raise GraphError(f"{name}: `{parameter}` must be {_describe_kind(kind)}, not {_describe_value(value)}")
             if kind is not object:

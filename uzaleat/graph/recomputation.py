@@ -10,7 +10,6 @@ import math
 from collections.abc import Mapping, Sequence
 
 from uzaleat.graph.ops.views import is_view
-from uzaleat.graph.origin import traced_at
 from uzaleat.graph.shapes import Axis
 from uzaleat.graph.tensor import Node, Tensor, nodes_behind
 
@@ -84,8 +83,7 @@ def recompute(
         return x not in new and _memory_of(x) in dropped
 
     def again(node: Node) -> Node:
-        with traced_at(node.origin):
-            return node.op.node(*(new.get(x, x) for x in node.inputs))
+        return node.again([new.get(x, x) for x in node.inputs])
 
     def restore(wanted: Sequence[Tensor]) -> None:
         needed, pending = set(), list(wanted)

@@ -22,9 +22,9 @@ class Rewrite:
             inputs = [self._tensors[tensor] for tensor in node.inputs]
             with traced_at(node.origin):
                 outputs = rule(node, inputs)
-                if outputs is None:
-                    self._effects[node] = node.op.node(*inputs)
-                    outputs = self._effects[node].outputs
+            if outputs is None:
+                self._effects[node] = node.again(inputs)
+                outputs = self._effects[node].outputs
             self._tensors.update(zip(node.outputs, outputs, strict=False))
 
     def __getitem__(self, tensor: Tensor) -> Tensor:
@@ -52,8 +52,8 @@ def merge_repeats() -> Rule:
         if not node.outputs:
             return None
         key = (identity(node.op), *inputs)
-        if key not in seen:
-            seen[key] = node.op.node(*inputs).outputs
-        return seen[key]
+        if (outputs := seen.get(key)) is None:
+            outputs = seen[key] = node.again(inputs).outputs
+        return outputs
 
     return rule

@@ -45,22 +45,25 @@ def symbolic_axis(shape: Shape) -> Axis | None:
 
 def fixed_size(shape: Shape) -> int:
     """The number of elements, with a symbolic axis counted as one."""
-    return math.prod(dim for dim in shape if isinstance(dim, int))
+    return math.prod([dim for dim in shape if isinstance(dim, int)])
 
 
 def check_shape(shape: Shape) -> None:
-    if any(isinstance(dim, Axis) for dim in shape[1:]):
+    if Axis in map(type, shape[1:]):
         raise GraphError(f"the result would have shape {show(shape)}, but only the first axis can be the tokens")
-    if any(isinstance(dim, int) and dim < 1 for dim in shape):
+    lengths = [dim for dim in shape if isinstance(dim, int)]
+    if lengths and min(lengths) < 1:
         raise GraphError(f"the result would have shape {show(shape)}, but every axis needs a length of 1 or more")
     if len(shape) > MAX_RANK:
         raise GraphError(f"a tensor can have {MAX_RANK} axes, and {show(shape)} has {len(shape)}")
-    if fixed_size(shape) > MAX_ELEMENTS:
+    if math.prod(lengths) > MAX_ELEMENTS:
         raise GraphError(f"a tensor can have {MAX_ELEMENTS:,} elements, and {show(shape)} has {fixed_size(shape):,}")
 
 
 def broadcast_shapes(*shapes: Shape) -> Shape:
     """NumPy's rule: shapes are lined up at their last axis, and a length of 1 stretches."""
+    if shapes and shapes.count(shapes[0]) == len(shapes):
+        return shapes[0]
     result: list[Dim] = []
     for dims in zip_longest(*map(reversed, shapes), fillvalue=1):
         lengths = set(dims) - {1}

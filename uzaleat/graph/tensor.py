@@ -11,7 +11,7 @@ from typing import Any, ClassVar, Protocol, Self
 
 from numpy.typing import NDArray
 
-from uzaleat.graph.origin import GraphError, Origin, current_origin
+from uzaleat.graph.origin import GraphError, Origin, current_origin, traced_at
 from uzaleat.graph.shapes import Axis, DType, Shape, Spec, check_shape, show, symbolic_axis
 
 Array = NDArray[Any]
@@ -80,9 +80,7 @@ class Op:
         specs = self.infer(*inputs)
         for spec in specs:
             check_shape(spec.shape)
-        node.outputs = tuple(Tensor(node, *spec) for spec in specs)
-        node.is_known = not self.external and all(x.is_known for x in inputs) and not any(y.axis for y in node.outputs)
-        return node
+        return node.giving(specs)
 
     def __call__(self, *inputs: Tensor) -> Tensor:
         return self.node(*inputs).outputs[0]
@@ -108,6 +106,22 @@ class Node:
     outputs: tuple[Tensor, ...] = ()
     is_known: bool = False
     serial: int = field(default_factory=itertools.count().__next__)  # nodes run in the order of their making
+
+    def giving(self, outputs: Sequence[Spec | Tensor]) -> Self:
+        """Completes a new node with outputs like these."""
+        self.outputs = tuple([Tensor(self, y.shape, y.dtype) for y in outputs])
+        self.is_known = (
+            not self.op.external and all(x.node.is_known for x in self.inputs) and not any(y.axis for y in self.outputs)
+        )
+        return self
+
+    def again(self, inputs: Sequence[Tensor]) -> Node:
+        """The same op, from the same place in the source. On inputs like its own, the shape rule need not run."""
+        for new, old in zip(inputs, self.inputs, strict=True):
+            if new.shape != old.shape or new.dtype != old.dtype:
+                with traced_at(self.origin):
+                    return self.op.node(*inputs)
+        return Node(self.op, tuple(inputs), self.origin).giving(self.outputs)
 
 
 def _operator(name: str, reflected: bool = False) -> Callable[[Tensor, Tensor | float], Tensor]:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 
 from uzaleat.engine import Workspace
 from uzaleat.errors import UzaleatError
-from uzaleat.graph import ForwardResult, Tensor, traced_at
+from uzaleat.graph import ForwardResult, Tensor
 from uzaleat.graph.ops.leaves import Constant, Initial, Number, Parameter
 from uzaleat.graph.rewrite import rewrite
 from uzaleat.graph.tensor import Array, Node, nodes_behind
@@ -106,8 +106,7 @@ class Weights:
         for node in nodes_behind(tensor.node for tensor in tensors) if self._assigned else []:
             inputs = tuple(self._as_of(tensor, node.serial) for tensor in node.inputs)
             if inputs != node.inputs and node.outputs[0] not in self._resolved:
-                with traced_at(node.origin):
-                    self._resolved.update(zip(node.outputs, node.op.node(*inputs).outputs, strict=True))
+                self._resolved.update(zip(node.outputs, node.again(inputs).outputs, strict=True))
         when = now()
         return [self._as_of(tensor, when) for tensor in tensors]
 

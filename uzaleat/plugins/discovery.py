@@ -3,7 +3,6 @@
 import contextlib
 import difflib
 from dataclasses import dataclass
-from importlib.metadata import entry_points
 from importlib.resources import files
 from importlib.util import find_spec
 from pathlib import Path
@@ -49,6 +48,8 @@ class InstalledModel:
 
 def installed_models() -> list[InstalledModel]:
     """Every model that an installed pack offers, with its `name`, `pack` and `version`."""
+    from importlib.metadata import entry_points  # a file that holds its own GUTR does not wait for this
+
     models = []
     for entry in entry_points(group=GROUP):
         if entry.dist:
