@@ -85,7 +85,3 @@ def test_half_is_refused_by_a_device_that_lacks_it(failure, lacking, notes):
     lacking()
     message = failure("train", "--data", notes, "--device", chosen_device().index, "--precision=half")
     assert "--precision half needs fp16" in message and "use --precision fp32" in message
-
-
-def test_half_is_refused_on_the_cpu(failure, notes):
-    assert "--precision half needs a GPU; add --gpu" in failure("train", "--data", notes, "--precision=half")

@@ -33,7 +33,8 @@ def devices(as_json: bool) -> None:
     if as_json:
         show_json(found)
         return
-    show(f"CPU: {found['cpu']['instruction_set']}, {found['cpu']['threads']} threads")
+    cpu = found["cpu"]
+    show(f"CPU: {cpu['instruction_set']}{' with bf16' * cpu['bf16']}, {cpu['threads']} threads")
     for gpu in found["gpus"]:
         _show_gpu(gpu)
     if found["vulkan_problem"]:

@@ -125,7 +125,7 @@ compute = section(
     flag("--threads", int, "CPU threads.  [default: the cores that this process may use]"),
     flag("--gpu", bool, "Use the best GPU. With none, warn and use the CPU."),
     flag("--device", int, "Use exactly this Vulkan device, as `uzaleat devices` numbers them."),
-    flag("--precision", "auto|fp32|half", "half: 16-bit matrix inputs on a GPU.  [default: auto, where it is faster]"),
+    flag("--precision", "auto|fp32|half", "half: 16-bit matrix inputs.  [default: auto, where it is faster]"),
 )
 SAMPLES = (
     flag("--max-tokens", int, "The most tokens to write."),

@@ -39,7 +39,9 @@ def bench(*, monitor: Monitor | None = None, **options: Any) -> BenchResult:
     """The options are the flags of `uzaleat bench`. The first step, which builds the plans, is not timed."""
     asked = BenchOptions.of(options)
     monitor = monitor or Monitor()
-    with LiveModel(PluginSource.chosen_by(asked), open_backend(asked, monitor), monitor.note, asked.threads) as model:
+    with LiveModel(
+        PluginSource.chosen_by(asked), open_backend(asked, monitor, training=True), monitor.note, asked.threads
+    ) as model:
         return _time_steps(model, asked, monitor)
 
 

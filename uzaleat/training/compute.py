@@ -4,8 +4,8 @@ from contextlib import suppress
 from dataclasses import asdict, replace
 from typing import Any
 
-from uzaleat.backends.cpu import CpuBackend, usable_cores
-from uzaleat.backends.cpu.library import chosen_instruction_set, instruction_sets
+from uzaleat.backends.cpu import CpuBackend, fastest_precision, usable_cores
+from uzaleat.backends.cpu.library import chosen_instruction_set, has_bf16, instruction_sets
 from uzaleat.errors import UzaleatError
 from uzaleat.graph.plan import Backend
 from uzaleat.monitor import Monitor
@@ -31,8 +31,10 @@ def best_gpu() -> int:
     raise UzaleatError(f"{found[0].name} has Vulkan {found[0].api_version}, and 1.1 is needed; update its driver")
 
 
-def open_backend(options: ComputeOptions, monitor: Monitor, earlier_precision: str | None = None) -> Backend:
-    """Under `auto`, a resumed run keeps its `earlier_precision` where the device has it."""
+def open_backend(
+    options: ComputeOptions, monitor: Monitor, training: bool = False, earlier_precision: str | None = None
+) -> Backend:
+    """Under `auto`, a CPU takes half only for `training`, and a resumed run keeps its `earlier_precision` if it can."""
     index = options.device
     if index is None and options.gpu:
         try:
@@ -41,9 +43,10 @@ def open_backend(options: ComputeOptions, monitor: Monitor, earlier_precision: s
             monitor.warning(f"--gpu cannot be used, so this runs on the CPU, in fp32: {reason}")
             options = replace(options, precision="fp32")
     if index is None:
-        if options.precision == "half":
-            raise UzaleatError("--precision half needs a GPU; add --gpu, or use --precision fp32")
-        return CpuBackend(options.threads)
+        precision = options.precision
+        if precision == "auto" and training and has_bf16():
+            precision = earlier_precision or fastest_precision()
+        return CpuBackend(options.threads, precision="half" if precision == "half" else "fp32")
 
     from uzaleat.backends.vulkan import VulkanBackend
 
@@ -60,6 +63,7 @@ def devices() -> dict[str, Any]:
     cpu = {
         "instruction_set": chosen_instruction_set(),
         "instruction_sets": instruction_sets(),
+        "bf16": has_bf16(),
         "threads": usable_cores(),
     }
     try:

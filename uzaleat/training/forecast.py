@@ -7,7 +7,6 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from itertools import islice
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,7 +19,7 @@ from uzaleat.monitor import Monitor
 from uzaleat.options import TrainOptions, seconds_of
 from uzaleat.plugins.live import LiveModel
 from uzaleat.training.announcement import announce
-from uzaleat.training.compute import open_backend
+from uzaleat.training.compute import is_gpu, open_backend
 from uzaleat.training.datasets import Paths, source_of
 from uzaleat.training.machine import peak_megabytes
 from uzaleat.training.objectives import training_batches
@@ -131,7 +130,7 @@ def _rehearse(prepared: Prepared, options: TrainOptions, starting: float) -> For
         seconds = starting + steps * pace.step + _besides_steps(prepared, options, pace, steps, tokens)
     need = prepared.need
     peak_mb = max(need.host / 2**20, prepared.peak_mb) if need else peak_megabytes()
-    gpu_mb = need.device / 2**20 if need and run.compute else None
+    gpu_mb = need.device / 2**20 if need and is_gpu(model.backend) else None
     return Forecast(prepared.stored.parameters, peak_mb, gpu_mb, seconds, steps, tokens / pace.step, run.device)
 
 
@@ -140,7 +139,7 @@ def forecast(data: Paths, *, monitor: Monitor | None = None, began: float | None
     began = time.monotonic() if began is None else began
     asked, monitor = TrainOptions.of(options), monitor or Monitor()
     with ExitStack() as stack:
-        backend = open_backend(asked, monitor, unfinished_precision(Path(asked.model)))
+        backend = open_backend(asked, monitor, True, unfinished_precision(asked))
         setup = Setup(source_of(data, asked), asked, backend, monitor, stack, writes=False)
         prepared = setup.plan()
         announce(prepared, monitor)

@@ -9,7 +9,7 @@ from uzaleat.monitor import Monitor
 from uzaleat.options import ComputeOptions
 from uzaleat.plugins.live import LiveModel
 from uzaleat.training.compute import is_gpu
-from uzaleat.training.repeating import compute_flags
+from uzaleat.training.repeating import compute_flags, names_a_gpu
 from uzaleat.training.run import Run
 
 
@@ -17,7 +17,7 @@ def place(run: Run, model: LiveModel, options: ComputeOptions, monitor: Monitor)
     backend, engine = model.backend, model.engine
     if run.step and run.device != backend.name:
         monitor.note(f"It moves from {run.device} to {backend.name}.")
-        if engine and (run.recipe.precision != backend.precision or bool(run.compute) != is_gpu(backend)):
+        if engine and (run.recipe.precision != backend.precision or names_a_gpu(run.compute) != is_gpu(backend)):
             micro_batch = min(engine.micro_batch, run.recipe.batch * engine.context)
             run.recipe = replace(run.recipe, micro_batch=micro_batch)
         run.recipe = replace(run.recipe, precision=backend.precision)

@@ -1,5 +1,6 @@
 """The flags that would repeat a run."""
 
+from uzaleat.backends.cpu import fastest_precision
 from uzaleat.data import Source
 from uzaleat.graph.plan import Backend
 from uzaleat.options import ComputeOptions, DataOptions, TrainOptions, flag
@@ -41,6 +42,10 @@ def tuning_flags(stored: StoredModel, options: TrainOptions, context: int) -> li
 
 def compute_flags(backend: Backend, options: ComputeOptions) -> list[str]:
     if not is_gpu(backend):
-        return []
+        return ["--precision", backend.precision] * ("half" in (backend.precision, fastest_precision()))
     device = ["--gpu"] if options.device is None else ["--device", str(options.device)]
     return [*device, "--precision", backend.precision]
+
+
+def names_a_gpu(flags: list[str]) -> bool:
+    return "--gpu" in flags or "--device" in flags

@@ -9,17 +9,18 @@ from uzaleat.errors import UzaleatError
 from uzaleat.monitor import Monitor
 from uzaleat.options import TrainOptions, flag
 from uzaleat.training.datasets import TrainingData
-from uzaleat.training.repeating import with_holdout
+from uzaleat.training.repeating import names_a_gpu, with_holdout
 from uzaleat.training.run import Run
 from uzaleat.training.sizing import asked_length
 from uzaleat.training.stored import StoredModel
 
 
-def unfinished_precision(path: Path) -> str | None:
-    """That of the run on a GPU which the file would resume. What is wrong with the file is told later."""
+def unfinished_precision(options: TrainOptions) -> str | None:
+    """That of the run which would resume, unless it moves between CPU and GPU. A fault of the file is told later."""
     with suppress(UzaleatError, LookupError, TypeError):
-        run = Checkpoint(path).facts["runs"][-1]
-        return None if run["finished"] or not run["compute"] else str(run["recipe"]["precision"])
+        run = Checkpoint(Path(options.model)).facts["runs"][-1]
+        moves = names_a_gpu(run["compute"]) != (options.gpu or options.device is not None)
+        return None if run["finished"] or moves else str(run["recipe"]["precision"])
     return None
 
 

@@ -67,7 +67,7 @@ class Run:
     position: dict[str, Any] | None = None  # in the data
     loss: float | None = None  # smoothed
     device: str = ""
-    compute: list[str] = field(default_factory=list)  # the flags that chose that device
+    compute: list[str] = field(default_factory=list)  # the flags that chose that device, and its precision
     updates: int = 0  # steps, less those that half precision skipped
     loss_scale: float | None = None
     losses: list[dict[str, float]] = field(default_factory=list)

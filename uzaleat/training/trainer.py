@@ -52,7 +52,7 @@ def train(data: Paths, *, monitor: Monitor | None = None, began: float | None = 
     source = source_of(data, asked)
     source.find()  # a missing file is named before anything is made
     with CheckpointWriter(Path(asked.model)) as writer, ExitStack() as stack:
-        backend = open_backend(asked, monitor, unfinished_precision(Path(asked.model)))
+        backend = open_backend(asked, monitor, True, unfinished_precision(asked))
         prepared = Setup(source, asked, backend, monitor, stack).prepare()
         announce(prepared, monitor)
         stored, model, run = prepared.stored, prepared.model, prepared.stored.runs[-1]

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from tests.backends import test_packed
+from tests.backends import test_bf16, test_packed
 from tests.backends.test_compilers import ROOT, build_for_arm, require
 from tests.graph.cases import CASES
 from tests.graph.jobs import largest_error
@@ -21,7 +21,7 @@ from uzaleat.backends.cpu.library import ffi
 pytestmark = [pytest.mark.full, pytest.mark.xdist_group("neon")]
 
 ADDRESS, SIZE = 2**37, 2**30
-WITH_DOT, WITHOUT_DOT = "cortex-a76", "cortex-a53"
+WITH_DOT, WITHOUT_DOT, WITH_BF16 = "cortex-a76", "cortex-a53", "max"
 ELF_MACHINE = slice(18, 20)
 AARCH64 = (183).to_bytes(2, "little")
 
@@ -103,3 +103,10 @@ test_alone = test_packed.test_a_rounded_token_gives_the_same_bits_among_any_othe
 test_largest_codes = test_packed.test_the_largest_codes_sum_exactly
 test_overflow = test_packed.test_rounding_keeps_zeros_and_hides_no_overflow
 test_any_bits = test_packed.test_any_bits_are_a_matrix
+
+
+@pytest.mark.parametrize("machine", [WITH_BF16], indirect=True)
+def test_in_bf16(backend):
+    backend.precision = "half"
+    test_bf16.test_products_of_what_bf16_holds_are_as_exact_as_in_fp32(backend)
+    test_bf16.test_every_operand_is_rounded_to_the_nearest(backend, 23, 1571, 19, transposed=True)

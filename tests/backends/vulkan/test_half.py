@@ -5,6 +5,7 @@ import math
 import numpy as np
 import pytest
 
+from tests.backends.pretender import Pretender
 from tests.backends.vulkan.devices import chosen_device
 from tests.engine.agreement import assert_same_to_rounding
 from tests.engine.samples import built_in, random_batch, values_of
@@ -50,9 +51,7 @@ def test_training_in_half_follows_fp32_through_overflows(half):
 
 def scaling_engine():
     """The engine scales the loss for any backend that says that it computes in half."""
-    backend = CpuBackend(1)
-    backend.precision = "half"
-    return built_in("gpt2", backend)
+    return built_in("gpt2", Pretender(1, precision="half"))
 
 
 @pytest.mark.parametrize("clip", [0, 0.1, 1000])

@@ -4,8 +4,9 @@ import math
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import get_args
 
-from uzaleat.backends.cpu.library import chosen_instruction_set, ffi, load_kernels
+from uzaleat.backends.cpu.library import chosen_instruction_set, ffi, has_bf16, load_kernels
 from uzaleat.backends.cpu.program import CpuProgram
 from uzaleat.backends.host_memory import HostBuffer, HostMemory, installed_bytes
 from uzaleat.errors import UzaleatError
@@ -16,6 +17,8 @@ from uzaleat.graph.tensor import Array
 MAX_THREADS = 1024
 THREAD_BYTES = 2**20  # its scratch in the pool
 PEAK_ROUNDS, PEAK_TRIES = 2**21, 20
+BRIEF_ROUNDS = 2**15  # a tenth of a millisecond
+WORTHWHILE = 1.5  # how many times faster bf16 must be in registers, to repay its rounding
 
 
 def usable_cores() -> int:
@@ -29,16 +32,23 @@ def usable_cores() -> int:
 
 
 class CpuBackend:
-    precision: Precision = "fp32"
     gpu_calls = cpu_fallbacks = 0
 
-    def __init__(self, threads: int | None = None, instruction_set: str | None = None) -> None:
+    def __init__(
+        self, threads: int | None = None, instruction_set: str | None = None, precision: Precision = "fp32"
+    ) -> None:
         self.threads = usable_cores() if threads is None else threads
         if not 1 <= self.threads <= MAX_THREADS:
             raise UzaleatError(f"--threads must be from 1 to {MAX_THREADS}, not {self.threads}")
         self.instruction_set = chosen_instruction_set(instruction_set)
-        self.name = f"cpu ({self.instruction_set}, {self.threads} thread{'s' * (self.threads > 1)})"
+        self.precision, half = precision, precision == "half"
+        self.name = f"cpu ({self.instruction_set}, {self.threads} thread{'s' * (self.threads > 1)}{', half' * half})"
         self._kernels = load_kernels(self.instruction_set)
+        if half and not self._kernels.uz_has_bf16():
+            raise UzaleatError(
+                "--precision half needs a GPU, or bf16 instructions, which this CPU lacks; "
+                "add --gpu, or use --precision fp32"
+            )
         self.limits = Limits(
             memory_bytes=installed_bytes(),
             host_bytes=(self.threads + 1) * THREAD_BYTES,
@@ -57,11 +67,20 @@ class CpuBackend:
         return HostBuffer(values)
 
     def load(self, plan: Plan, variables: Mapping[str, Buffer], scratch: Sequence[Buffer] = ()) -> CpuProgram:
-        return CpuProgram(plan, HostMemory(plan, variables, scratch), self._kernels, self._pool)
+        return CpuProgram(plan, HostMemory(plan, variables, scratch), self._kernels, self._pool, self.precision)
 
-    def peak_flops(self) -> float:
-        """In fp32, on all its threads, with nothing to wait for."""
-        return float(max(self._kernels.uz_peak_flops(self._pool, PEAK_ROUNDS) for _ in range(PEAK_TRIES)))
+    def peak_flops(self, rounds: int = PEAK_ROUNDS) -> float:
+        """In its precision, on all its threads, with nothing to wait for."""
+        half = self.precision == "half"
+        return float(max(self._kernels.uz_peak_flops(self._pool, rounds, half) for _ in range(PEAK_TRIES)))
 
     def extra_bytes(self, plan: Plan) -> int:
         return 0
+
+
+def fastest_precision() -> Precision:
+    """On some CPUs the bf16 instruction does no more in a cycle than fp32 does, so the two are timed."""
+    if os.environ.get("UZALEAT_ISA") or not has_bf16():
+        return "fp32"
+    in_fp32, in_half = (CpuBackend(1, None, precision).peak_flops(BRIEF_ROUNDS) for precision in get_args(Precision))
+    return "half" if in_half > WORTHWHILE * in_fp32 else "fp32"

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from uzaleat.graph.fusion import Map, MapReduce, MapSum, Recipe
@@ -22,7 +22,7 @@ from uzaleat.graph.ops.shift import KeptShift, Shift
 from uzaleat.graph.ops.updates import AdamW
 from uzaleat.graph.ops.wkv7 import KeptWkv7, Wkv7, Wkv7Grad
 from uzaleat.graph.packs.call import PackCall
-from uzaleat.graph.plan import Instruction, View
+from uzaleat.graph.plan import Instruction, Precision, View
 from uzaleat.graph.tensor import Op
 
 
@@ -239,6 +239,7 @@ _CALLS: dict[type[Op], Callable[..., Call]] = {
 }
 
 
-def call_for(instruction: Instruction) -> Call:
+def call_for(instruction: Instruction, precision: Precision) -> Call:
     op: Any = instruction.op
-    return _CALLS[type(op)](op, *instruction.views)
+    call = _CALLS[type(op)](op, *instruction.views)
+    return replace(call, ints=[*call.ints, precision == "half"]) if call.kernel == "matmul" else call

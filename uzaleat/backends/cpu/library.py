@@ -41,3 +41,8 @@ def chosen_instruction_set(asked: str | None = None) -> str:
         source = "the instruction set" if asked else "UZALEAT_ISA"
         raise UzaleatError(f"{source} is {wanted!r}, but this CPU can run only: {', '.join(available)}")
     return wanted
+
+
+def has_bf16(instruction_set: str | None = None) -> bool:
+    """Whether the kernels of that set can multiply in bf16 on this CPU."""
+    return bool(load_kernels(chosen_instruction_set(instruction_set)).uz_has_bf16())

@@ -8,15 +8,15 @@ from uzaleat.backends.cpu.library import ffi
 from uzaleat.backends.cpu.pack_ops import PackOps
 from uzaleat.backends.host_memory import HostMemory
 from uzaleat.graph.fusion import Recipe
-from uzaleat.graph.plan import Instruction, Plan
+from uzaleat.graph.plan import Instruction, Plan, Precision
 from uzaleat.graph.shapes import Axis
 from uzaleat.graph.tensor import Array
 
 
 class CpuProgram:
-    def __init__(self, plan: Plan, memory: HostMemory, kernels: Any, pool: Any) -> None:
+    def __init__(self, plan: Plan, memory: HostMemory, kernels: Any, pool: Any, precision: Precision) -> None:
         self.plan = plan
-        self._kernels, self._pool = kernels, pool
+        self._kernels, self._pool, self._precision = kernels, pool, precision
         self._memory = memory
         self._pack_ops = PackOps(self._memory)
         self._structs: list[Any] = []  # C points into these
@@ -42,7 +42,7 @@ class CpuProgram:
         return int(getattr(self._kernels, f"UZ_{name.upper()}"))
 
     def _instruction(self, instruction: Instruction) -> dict[str, object]:
-        call = call_for(instruction)
+        call = call_for(instruction, self._precision)
         return {
             "kernel": self._constant(call.kernel),
             "accumulate": instruction.accumulate,

@@ -1,29 +1,10 @@
 /* c[m, n] = a[m, k] b[k, n]. Either operand may be transposed, through its strides.
    With ints[0], the first tensor is a[k, m]: the gradient of a weight, where k is the tokens.
+   With ints[1], the operands are rounded to bf16, unless the rows are so few that memory sets the pace.
 
    A task is a range of rows and a block of columns. It packs its part of b into panels as wide as a tile, then streams
    the rows of a past them. Every element sums over k in the same order, however the tasks are cut. */
 #include "matmul.h"
-
-typedef struct {
-    int64_t m, n, k;
-    left_matrix a;
-    const float *b;
-    int64_t b_depth_stride, b_column_stride;
-    float *c;
-    int64_t c_stride;
-    bool accumulate;
-    panel_filler *fill;
-    const void *filled_from;
-    int64_t depth_unit, row_parts, column_parts;
-} product;
-
-enum { STRIP = 8 }; /* TILE_ROWS, rounded up so that a strip's row moves as one piece */
-_Static_assert((COLUMN_BLOCK + ROW_BLOCK / TILE_ROWS * STRIP) * DEPTH_BLOCK <= SCRATCH_FLOATS, "the packed blocks fit");
-
-static left_matrix left_at(const product *p, int64_t i, int64_t k) {
-    return (left_matrix){p->a.data + i * p->a.row_stride + k * p->a.depth_stride, p->a.row_stride, p->a.depth_stride};
-}
 
 static void pack_right(const void *context, int64_t k, int64_t depth, int64_t j, int64_t width, float *to) {
     const product *p = context;
@@ -42,8 +23,7 @@ static void pack_right(const void *context, int64_t k, int64_t depth, int64_t j,
                   to + x * depth, TILE_COLUMNS, true);
 }
 
-/* Strips of [depth, STRIP]. Read in place, a transposed operand would take a new cache line for every k. */
-static void pack_left(left_matrix a, int64_t rows, int64_t depth, float *to) {
+void pack_left(left_matrix a, int64_t rows, int64_t depth, float *to) {
     for (int64_t d = 0; d < depth; d++, a.data += a.depth_stride) {
         for (int64_t i = 0; i < rows; i += 16) __builtin_prefetch(a.data + 2 * STREAM_DEPTH * a.depth_stride + i);
         for (int64_t i = 0, strip = 0; i < rows; i += TILE_ROWS, strip++) {
@@ -81,8 +61,9 @@ static void packed_tasks(void *context, int64_t begin, int64_t end, float *scrat
     for (int64_t task = begin; task < end; task++) {
         int64_t r = task / p->column_parts, c = task % p->column_parts;
         int64_t j = cut(p->n, TILE_COLUMNS, c, p->column_parts);
-        packed_block(p, cut(p->m, TILE_ROWS, r, p->row_parts), cut(p->m, TILE_ROWS, r + 1, p->row_parts), j,
-                     cut(p->n, TILE_COLUMNS, c + 1, p->column_parts) - j, scratch);
+        int64_t first = cut(p->m, TILE_ROWS, r, p->row_parts), last = cut(p->m, TILE_ROWS, r + 1, p->row_parts);
+        int64_t width = cut(p->n, TILE_COLUMNS, c + 1, p->column_parts) - j;
+        (p->half ? half_block : packed_block)(p, first, last, j, width, scratch);
     }
 }
 
@@ -219,6 +200,7 @@ void matmul(call *c) {
         .c = out->data,
         .c_stride = out->strides[0],
         .accumulate = c->op->accumulate,
+        .half = c->op->ints[1],
         .fill = pack_right,
         .filled_from = &p,
         .depth_unit = 1,

@@ -4,6 +4,7 @@ sources = files(
   'attention.c',
   'dropout.c',
   'experts.c',
+  'half.c',
   'indexing.c',
   'loops.c',
   'loss.c',

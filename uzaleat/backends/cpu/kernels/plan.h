@@ -115,12 +115,15 @@ typedef struct uz_pool uz_pool;
 enum { UZ_HAS_AVX2 = 1, UZ_HAS_AVX512 = 2 };
 int uz_cpu_features(void);
 
+/* Whether this library can multiply in bf16 on this CPU. If not, nothing may ask for `half`. */
+int uz_has_bf16(void);
+
 /* The caller's thread counts as one. NULL if memory or threads cannot be had. */
 uz_pool *uz_pool_create(int threads);
 void uz_pool_destroy(uz_pool *pool);
 
 /* Has every thread multiply and add in registers, `rounds` times over, and returns the operations done in a second. */
-double uz_peak_flops(uz_pool *pool, int64_t rounds);
+double uz_peak_flops(uz_pool *pool, int64_t rounds, int half);
 
 /* Returns -1, or the index of the instruction that met an id outside its table, or whose `in_python` failed; nothing
    after that one has run. If `seconds` is not NULL, each instruction's time is added to its entry. */

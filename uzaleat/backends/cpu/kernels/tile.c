@@ -1,8 +1,10 @@
 #include "tile.h"
 
-/* `rows` and `vectors` are constants at each use, so the loops unroll and the sums stay in registers. */
-INLINE void tile(int rows, int vectors, int64_t columns, int64_t depth, left_matrix a, const float *b, int64_t b_stride,
-                 float *c, int64_t c_stride, bool accumulate) {
+#include "pairs.h"
+
+/* The first three arguments are constants at each use, so the loops unroll and the sums stay in registers. */
+INLINE void tile(bool paired, int rows, int vectors, int64_t columns, int64_t depth, left_matrix a, const float *b,
+                 int64_t b_stride, float *c, int64_t c_stride, bool accumulate) {
     vec sums[TILE_ROWS][TILE_VECTORS];
     UNROLL for (int r = 0; r < rows; r++)
         UNROLL for (int v = 0; v < vectors; v++) {
@@ -13,8 +15,9 @@ INLINE void tile(int rows, int vectors, int64_t columns, int64_t depth, left_mat
         vec right[TILE_VECTORS];
         UNROLL for (int v = 0; v < vectors; v++) right[v] = load(b + v * LANES);
         UNROLL for (int r = 0; r < rows; r++) {
-            vec left = splat(a.data[r * a.row_stride]);
-            UNROLL for (int v = 0; v < vectors; v++) sums[r][v] += left * right[v];
+            vec left = paired ? splat_pair(a.data + r * a.row_stride) : splat(a.data[r * a.row_stride]);
+            UNROLL for (int v = 0; v < vectors; v++)
+                sums[r][v] = paired ? add_pairs(sums[r][v], left, right[v]) : sums[r][v] + left * right[v];
         }
     }
     UNROLL for (int r = 0; r < rows; r++)
@@ -26,9 +29,9 @@ INLINE void tile(int rows, int vectors, int64_t columns, int64_t depth, left_mat
 }
 
 /* All the tiles of one column panel. */
-INLINE void panel(int vectors, int64_t rows, int64_t columns, int64_t depth, left_matrix a, const float *b,
+INLINE void panel(bool paired, int vectors, int64_t rows, int64_t columns, int64_t depth, left_matrix a, const float *b,
                   int64_t b_stride, float *c, int64_t c_stride, bool accumulate) {
-#define TILE(height) tile(height, vectors, columns, depth, a, b, b_stride, c, c_stride, accumulate)
+#define TILE(height) tile(paired, height, vectors, columns, depth, a, b, b_stride, c, c_stride, accumulate)
     for (; rows >= TILE_ROWS; rows -= TILE_ROWS, a.data += TILE_ROWS * a.row_stride, c += TILE_ROWS * c_stride)
         TILE(TILE_ROWS);
     _Static_assert(TILE_ROWS == 6, "a case for each smaller height");
@@ -41,9 +44,9 @@ INLINE void panel(int vectors, int64_t rows, int64_t columns, int64_t depth, lef
     }
 }
 
-void multiply(int64_t rows, int64_t columns, int64_t depth, left_matrix a, const float *b, int64_t b_stride, float *c,
-              int64_t c_stride, bool accumulate) {
-#define PANEL(vectors) panel(vectors, rows, width, depth, a, b + j, b_stride, c + j, c_stride, accumulate)
+INLINE void panels(bool paired, int64_t rows, int64_t columns, int64_t depth, left_matrix a, const float *b,
+                   int64_t b_stride, float *c, int64_t c_stride, bool accumulate) {
+#define PANEL(vectors) panel(paired, vectors, rows, width, depth, a, b + j, b_stride, c + j, c_stride, accumulate)
     for (int64_t j = 0; j < columns; j += TILE_COLUMNS) {
         int64_t width = min64(TILE_COLUMNS, columns - j);
         if (TILE_VECTORS > 3 && width > 3 * LANES) PANEL(4);
@@ -51,6 +54,16 @@ void multiply(int64_t rows, int64_t columns, int64_t depth, left_matrix a, const
         else if (width > LANES) PANEL(2);
         else PANEL(1);
     }
+}
+
+void multiply(int64_t rows, int64_t columns, int64_t depth, left_matrix a, const float *b, int64_t b_stride, float *c,
+              int64_t c_stride, bool accumulate) {
+    panels(false, rows, columns, depth, a, b, b_stride, c, c_stride, accumulate);
+}
+
+void multiply_pairs(int64_t rows, int64_t columns, int64_t depth, left_matrix a, const float *b, int64_t b_stride,
+                    float *c, int64_t c_stride, bool accumulate) {
+    if (PAIRS_BUILT) panels(true, rows, columns, depth, a, b, b_stride, c, c_stride, accumulate);
 }
 
 #define ZIP_LOW(i) ((i) / 2 + (i) % 2 * LANES)
