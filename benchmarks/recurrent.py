@@ -1,14 +1,9 @@
-"""Recurrent models: a `scan` beside a loop in eager PyTorch, `rwkv7` beside `gpt`, and the cost of planning.
+"""Recurrent models: a `scan` beside a loop in eager PyTorch, `rwkv7` beside `gpt`, and the cost of planning."""
 
-The two sides of each comparison take turns, so that both meet the same noise. Run it with `python -m`.
-"""
-
-import argparse
 import statistics
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
-from importlib.metadata import version
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,9 +12,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 import uzaleat
+from benchmarks.measuring import parser_for, print_heading, print_method, print_row
 from benchmarks.torch_gpt2 import LEAST_STEPS, WARM_UP_STEPS, train_step
-from benchmarks.training import SHAPES, cpu_name, print_row
-from uzaleat.backends.cpu import CpuBackend, usable_cores
+from benchmarks.training import SHAPES
+from uzaleat.backends.cpu import CpuBackend
 from uzaleat.backends.cpu.program import CpuProgram
 from uzaleat.engine import Engine
 from uzaleat.graph.loops.kernels import Repeat
@@ -116,29 +112,19 @@ def planning(vocab: int, context: int) -> Planning:
     )
 
 
-def print_heading(*columns: str) -> None:
-    print()
-    print_row(list(columns))
-    print_row(["---"] + ["---:"] * (len(columns) - 1))
-
-
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = parser_for(__doc__)
     parser.add_argument("--vocab", type=int, default=512, help="of gated.gutr and its peer")
-    parser.add_argument("--threads", type=int, default=usable_cores())
     parser.add_argument("--seconds", type=float, default=3.0, help="of timed steps, for each side in each round")
-    parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     vocab, rounds = options.vocab, options.rounds
-    if rounds < 1:
-        parser.error("--rounds must be 1 or more")
     torch.set_flush_denormal(True)  # as our kernels do
     torch.set_num_threads(options.threads)
 
     def speed(**model: object) -> float:
-        return uzaleat.bench(monitor=None, threads=options.threads, seconds=options.seconds, **model).tokens_per_s
+        return uzaleat.bench(threads=options.threads, seconds=options.seconds, precision="fp32", **model).tokens_per_s
 
-    print(f"{cpu_name()}, {options.threads} threads, PyTorch {version('torch')}. Medians of {rounds} rounds.")
+    print_method(options, "torch")
     print_heading("Training", "First, tokens/s", "Second, tokens/s", "Ratio")
     gated = partial(speed, plugin=GATED, hidden=HIDDEN, layers=LAYERS, context=CONTEXT, batch=BATCH, vocab=vocab)
     compare("gated.gutr, and eager PyTorch", [gated, partial(torch_speed, vocab, options.seconds)], rounds)

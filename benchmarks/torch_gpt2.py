@@ -1,6 +1,7 @@
-"""GPT-2 in eager PyTorch: the peer of the training benchmark, and the oracle of the tests.
+"""GPT-2 in PyTorch: the peer of the training benchmark, and the oracle of the tests.
 
-Run as a script, it times training on random tokens, and prints JSON as `uzaleat bench --json` does.
+Run as a script, it warms up and says so. Then, for each line of input, it times training on random tokens, and prints
+JSON as `uzaleat bench --json` does.
 """
 
 import argparse
@@ -9,6 +10,8 @@ import resource
 import statistics
 import sys
 import time
+from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -67,9 +70,21 @@ class GPT2(nn.Module):
         return functional.linear(self.ln_f(self.h(x)), self.wte.weight)
 
 
-def train_step(model: nn.Module, optimizer: torch.optim.Optimizer, inputs: Tensor, targets: Tensor) -> float:
-    """Forward, backward, clipping to a norm of 1, and the update. Targets of -1 are not scored."""
-    loss = functional.cross_entropy(model(inputs).flatten(0, 1), targets.flatten(), ignore_index=-1)
+def loss_of(model: nn.Module, inputs: Tensor, targets: Tensor, half: bool = False) -> Tensor:
+    """Targets of -1 are not scored."""
+    with torch.autocast(inputs.device.type, torch.bfloat16, enabled=half):
+        return functional.cross_entropy(model(inputs).flatten(0, 1), targets.flatten(), ignore_index=-1)
+
+
+def train_step(
+    model: nn.Module,
+    optimizer: torch.optim.Optimizer,
+    inputs: Tensor,
+    targets: Tensor,
+    loss_of: Callable[[nn.Module, Tensor, Tensor], Tensor] = loss_of,
+) -> float:
+    """Forward, backward, clipping to a norm of 1, and the update."""
+    loss = loss_of(model, inputs, targets)
     torch.autograd.backward(loss)
     nn.utils.clip_grad_norm_(model.parameters(), 1.0, foreach=True)
     optimizer.step()
@@ -82,6 +97,8 @@ def main() -> None:
     for name in ("hidden", "layers", "heads", "context", "batch", "vocab", "threads"):
         parser.add_argument(f"--{name}", type=int, required=True)
     parser.add_argument("--seconds", type=float, required=True)
+    parser.add_argument("--precision", choices=["fp32", "half"], required=True)
+    parser.add_argument("mode", choices=["eager", "compiled"])
     options = parser.parse_args()
 
     torch.set_flush_denormal(True)  # as our kernels do; before any thread starts, so that all inherit it
@@ -89,20 +106,25 @@ def main() -> None:
     model = GPT2(options.vocab, options.context, options.hidden, options.layers, options.heads)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, betas=(0.9, 0.95), weight_decay=0.1, fused=True)
     inputs, targets = torch.randint(options.vocab, (2, options.batch, options.context))
+    loss = partial(loss_of, half=options.precision == "half")
+    loss = torch.compile(loss, dynamic=False) if options.mode == "compiled" else loss
     for _ in range(WARM_UP_STEPS):
-        train_step(model, optimizer, inputs, targets)
-    seconds: list[float] = []
-    while len(seconds) < LEAST_STEPS or sum(seconds) < options.seconds:
-        start = time.perf_counter()
-        train_step(model, optimizer, inputs, targets)
-        seconds.append(time.perf_counter() - start)
+        train_step(model, optimizer, inputs, targets, loss)
+    print("ready", flush=True)
 
-    figures = {
-        "tokens_per_s": inputs.numel() / statistics.median(seconds),
-        "parameters": sum(weight.numel() for weight in model.parameters()),
-        "peak_mb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10),
-    }
-    print(json.dumps(figures))
+    for _ in sys.stdin:
+        seconds: list[float] = []
+        while len(seconds) < LEAST_STEPS or sum(seconds) < options.seconds:
+            start = time.perf_counter()
+            train_step(model, optimizer, inputs, targets, loss)
+            seconds.append(time.perf_counter() - start)
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+        figures = {
+            "tokens_per_s": inputs.numel() / statistics.median(seconds),
+            "parameters": sum(weight.numel() for weight in model.parameters()),
+            "peak_mb": peak,
+        }
+        print(json.dumps(figures), flush=True)
 
 
 if __name__ == "__main__":

@@ -1,21 +1,28 @@
-"""Training speed and peak memory of `gpt2` in fp32, beside the same model in eager PyTorch.
+"""Training speed and peak memory of `gpt2`, beside the same model in PyTorch, eager and compiled.
 
-The two take turns, each time in a new process, so that both meet the same noise and each peak is its own.
+Each side has a process of its own, so that its peak is its own.
 """
 
 import argparse
-import contextlib
 import json
-import platform
-import statistics
+import os
 import subprocess
 import sys
-import sysconfig
-from importlib.metadata import version
-from pathlib import Path
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
-from uzaleat.backends.cpu import usable_cores
+from benchmarks.measuring import (
+    UZALEAT,
+    Figures,
+    in_turns,
+    json_from,
+    parser_for,
+    print_heading,
+    print_method,
+    print_row,
+)
+from uzaleat.backends.cpu.library import chosen_instruction_set, has_bf16
 
 
 class Shape(NamedTuple):
@@ -33,77 +40,72 @@ SHAPES = {
     "baby": Shape(6, 6, 384, 256, 64, 65),
     "gpt2-cpu": Shape(12, 12, 768, 64, 4, 50257),
 }
-COLUMNS = [
-    "Shape",
-    "Parameters",
-    "uzaLEAT, tokens/s",
-    "PyTorch, tokens/s",
-    "Ratio",
-    "uzaLEAT, MiB",
-    "PyTorch, MiB",
-    "Ratio",
-]
-
-Figures = dict[str, float]
+PEER_MODES = ("eager", "compiled")
+AVX2_ALONE = {
+    "UZALEAT_ISA": "avx2",
+    "ATEN_CPU_CAPABILITY": "avx2",
+    "MKL_ENABLE_INSTRUCTIONS": "AVX2",
+    "ONEDNN_MAX_CPU_ISA": "AVX2",
+}
 
 
-def commands(shape: Shape, threads: int, seconds: float) -> tuple[list[str], list[str]]:
-    """Ours, and the peer's."""
-    sizes = {**shape._asdict(), "threads": threads, "seconds": seconds}
-    flags = [f"--{name}={value}" for name, value in sizes.items() if name != "heads"]
-    ours = [str(Path(sysconfig.get_path("scripts"), "uzaleat")), "bench", "--arch=gpt2", "--json"]
-    peer = [sys.executable, str(Path(__file__).with_name("torch_gpt2.py"))]
-    return [*ours, *flags, f"--set=heads={shape.heads}"], [*peer, *flags, f"--heads={shape.heads}"]
+@contextmanager
+def peer(flags: list[str]) -> Iterator[Callable[[], Figures]]:
+    """It compiles once, and then sleeps between its turns."""
+    command = [sys.executable, "-m", "benchmarks.torch_gpt2", *flags]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
+
+        def take_turn() -> Figures:
+            print(file=process.stdin, flush=True)
+            return json.loads(process.stdout.readline())
+
+        if not process.stdout.readline():
+            sys.exit(f"{' '.join(command)} failed")
+        yield take_turn
 
 
-def measure(command: list[str]) -> Figures:
-    run = subprocess.run(command, capture_output=True, text=True)
-    if run.returncode:
-        sys.exit(f"{' '.join(command)} ended with status {run.returncode}:\n{run.stderr}")
-    figures: Figures = json.loads(run.stdout)
-    return figures
-
-
-def compare(shape: Shape, threads: int, seconds: float, rounds: int) -> list[str]:
+def compare(shape: Shape, precision: str, options: argparse.Namespace) -> list[str]:
     """The cells of a shape's row, after its name."""
-    turns = [[measure(command) for command in commands(shape, threads, seconds)] for _ in range(rounds)]
-    our_size, peer_size = (side["parameters"] for side in turns[0])
-    if our_size != peer_size:
-        sys.exit(f"the models differ: ours has {our_size:,} parameters, and PyTorch's {peer_size:,}")
-    cells = [f"{our_size:,}"]
-    for figure in ("tokens_per_s", "peak_mb"):
-        ours, peer = (statistics.median(turn[side][figure] for turn in turns) for side in (0, 1))
-        cells += [f"{ours:,.0f}", f"{peer:,.0f}", f"{ours / peer:.2f}"]
-    return cells
+    given = {**shape._asdict(), "threads": options.threads, "seconds": options.seconds, "precision": precision}
+    flags = [f"--{name}={value}" for name, value in given.items() if name != "heads"]
+    command = [UZALEAT, "bench", "--arch=gpt2", "--json", *flags, f"--set=heads={shape.heads}"]
 
+    def our_turn() -> Figures:
+        result = json_from(command)
+        return {name: result[name] for name in ("tokens_per_s", "parameters", "peak_mb")}
 
-def cpu_name() -> str:
-    with contextlib.suppress(OSError):
-        for line in Path("/proc/cpuinfo").read_text().splitlines():
-            if line.startswith("model name"):
-                return line.partition(":")[2].strip()
-    return platform.processor() or platform.machine()
-
-
-def print_row(cells: list[str]) -> None:
-    print(f"| {' | '.join(cells)} |", flush=True)
+    with ExitStack() as stack:
+        peers = [stack.enter_context(peer([*flags, f"--heads={shape.heads}", mode])) for mode in options.peers]
+        ours, *theirs = in_turns([our_turn, *peers], options.rounds)
+    if ours["parameters"] != theirs[0]["parameters"]:
+        sys.exit(
+            f"the models differ: ours has {ours['parameters']:,} parameters, PyTorch's {theirs[0]['parameters']:,}"
+        )
+    return [
+        *(f"{side['tokens_per_s']:,.0f}" for side in (ours, *theirs)),
+        f"{ours['tokens_per_s'] / max(side['tokens_per_s'] for side in theirs):.2f}",
+        f"{ours['peak_mb']:,.0f}",
+        f"{min(side['peak_mb'] for side in theirs):,.0f}",
+    ]
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=["tiny", "small"])
-    parser.add_argument("--threads", type=int, default=usable_cores())
+    parser = parser_for(__doc__)
+    parser.add_argument("--shapes", nargs="*", choices=SHAPES, default=["tiny", "small", "gpt2-cpu"])
+    parser.add_argument("--peers", nargs="+", choices=PEER_MODES, default=PEER_MODES)
     parser.add_argument("--seconds", type=float, default=5.0, help="of timed steps, for each side in each round")
-    parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
-    if options.rounds < 1:
-        parser.error("--rounds must be 1 or more")
 
-    print(f"{cpu_name()}, {options.threads} threads, PyTorch {version('torch')}. Medians of {options.rounds} rounds.\n")
-    print_row(COLUMNS)
-    print_row(["---"] + ["---:"] * (len(COLUMNS) - 1))
+    print_method(options, "torch")
+    peers = (f"PyTorch, {mode}" for mode in options.peers)
+    print_heading("Training, tokens/s", "uzaLEAT", *peers, "Ratio", "uzaLEAT, peak MiB", "PyTorch, least peak")
     for name in options.shapes:
-        print_row([name, *compare(SHAPES[name], options.threads, options.seconds, options.rounds)])
+        print_row([name, *compare(SHAPES[name], "fp32", options)])
+    if has_bf16():
+        print_row(["small, in bf16", *compare(SHAPES["small"], "half", options)])
+    if chosen_instruction_set() == "avx512":
+        os.environ.update(AVX2_ALONE)
+        print_row(["small, held to AVX2", *compare(SHAPES["small"], "fp32", options)])
 
 
 if __name__ == "__main__":
