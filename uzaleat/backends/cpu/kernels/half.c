@@ -45,7 +45,7 @@ static void pair_right(const product *p, int64_t k, int64_t depth, int64_t j, in
 }
 
 void half_block(const product *p, int64_t first, int64_t last, int64_t j, int64_t width, float *scratch) {
-    float *panels = scratch, *strips = scratch + COLUMN_BLOCK * DEPTH_BLOCK, *rows = scratch + PACKED_FLOATS;
+    float *panels = scratch, *strips = scratch + MOST_PACKED, *rows = scratch + PACKED_FLOATS;
     int64_t step = round_up(ceil_div(p->k, ceil_div(p->k, 2 * DEPTH_BLOCK)), 2);
     for (int64_t k = 0; k < p->k; k += step) {
         int64_t depth = min64(step, p->k - k), pairs = ceil_div(depth, 2);
@@ -63,9 +63,8 @@ void half_block(const product *p, int64_t first, int64_t last, int64_t j, int64_
                 }
                 a = (left_matrix){strips + strip * pairs * STRIP, 1, STRIP};
             }
-            for (int64_t x = 0; x < width; x += TILE_COLUMNS)
-                multiply_pairs(height, min64(TILE_COLUMNS, width - x), pairs, a, panels + x * pairs, TILE_COLUMNS,
-                               p->c + i * p->c_stride + j + x, p->c_stride, p->accumulate || k > 0);
+            multiply_strip(true, height, width, pairs, a, panels, p->c + i * p->c_stride + j, p->c_stride,
+                           p->accumulate || k > 0);
         }
     }
 }

@@ -36,7 +36,7 @@ void pack_left(left_matrix a, int64_t rows, int64_t depth, float *to) {
 }
 
 static void packed_block(const product *p, int64_t first, int64_t last, int64_t j, int64_t width, float *scratch) {
-    float *panels = scratch, *strips = scratch + COLUMN_BLOCK * DEPTH_BLOCK;
+    float *panels = scratch, *strips = scratch + MOST_PACKED;
     bool transposed = p->a.depth_stride != 1;
     int64_t step = round_up(ceil_div(p->k, ceil_div(p->k, DEPTH_BLOCK)), p->depth_unit);
     for (int64_t k = 0; k < p->k; k += step) {
@@ -49,9 +49,8 @@ static void packed_block(const product *p, int64_t first, int64_t last, int64_t 
                 if (strip == 0) pack_left(a, min64(ROW_BLOCK, last - i), depth, strips);
                 a = (left_matrix){strips + strip * depth * STRIP, 1, STRIP};
             }
-            for (int64_t x = 0; x < width; x += TILE_COLUMNS)
-                multiply(min64(TILE_ROWS, last - i), min64(TILE_COLUMNS, width - x), depth, a, panels + x * depth,
-                         TILE_COLUMNS, p->c + i * p->c_stride + j + x, p->c_stride, p->accumulate || k > 0);
+            multiply_strip(false, min64(TILE_ROWS, last - i), width, depth, a, panels, p->c + i * p->c_stride + j,
+                           p->c_stride, p->accumulate || k > 0);
         }
     }
 }
@@ -67,17 +66,24 @@ static void packed_tasks(void *context, int64_t begin, int64_t end, float *scrat
     }
 }
 
+/* The wider a block, the fewer times a is read. */
+static int64_t block_columns(const product *p, const uz_pool *pool) {
+    int64_t floats = min64(max64(pool_cache_bytes(pool) / 2 / 4, DEPTH_BLOCK * COLUMN_BLOCK), MOST_PACKED);
+    return floats / min64(p->k, DEPTH_BLOCK) / TILE_COLUMNS * TILE_COLUMNS;
+}
+
 /* Rows are split first, since the kernels before and after split them too. Each part packs b again, so it needs enough
    rows to pay for that; failing those, the columns are split further. */
-static void choose_parts(product *p, int64_t threads) {
+static void choose_parts(product *p, const uz_pool *pool) {
+    int64_t threads = pool_threads(pool), blocks = ceil_div(p->n, block_columns(p, pool));
     int64_t panels = ceil_div(p->n, TILE_COLUMNS), strips = ceil_div(p->m, TILE_ROWS);
     threads = min64(threads, max64(1, p->m * p->n * p->k / TASK_MULTIPLIES));
     p->row_parts = min64(threads, max64(1, p->m / ROWS_WORTH_PACKING));
     while (threads % p->row_parts) p->row_parts--;
     int64_t across = threads / p->row_parts;
-    p->column_parts = round_up(ceil_div(p->n, COLUMN_BLOCK), across);
+    p->column_parts = round_up(blocks, across);
     if (p->column_parts > panels || (panels % across && panels < TASKS_PER_THREAD * across && strips >= panels)) {
-        p->column_parts = ceil_div(p->n, COLUMN_BLOCK);
+        p->column_parts = blocks;
         p->row_parts = min64(strips, threads);
     }
 }
@@ -95,7 +101,7 @@ void multiply_filled(uz_pool *pool, const uz_tensor *a, panel_filler *fill, cons
         .filled_from = b,
         .depth_unit = depth_unit,
     };
-    choose_parts(&p, pool_threads(pool));
+    choose_parts(&p, pool);
     parallel_for(pool, p.row_parts * p.column_parts, 1, packed_tasks, &p);
 }
 
@@ -214,7 +220,7 @@ void matmul(call *c) {
     } else if (p.m <= (is_cached(&p) ? TILE_ROWS : STREAMED_ROWS) && p.a.depth_stride == 1) {
         parallel_for(c->pool, p.n, ceil_div(TASK_ELEMENTS, p.k), dot_columns, &p);
     } else {
-        choose_parts(&p, pool_threads(c->pool));
+        choose_parts(&p, c->pool);
         parallel_for(c->pool, p.row_parts * p.column_parts, 1, packed_tasks, &p);
     }
 }

@@ -25,7 +25,7 @@ typedef struct {
 } product;
 
 enum { STRIP = 8 }; /* TILE_ROWS, rounded up so that a strip's row moves as one piece */
-enum { PACKED_FLOATS = (COLUMN_BLOCK + ROW_BLOCK / TILE_ROWS * STRIP) * DEPTH_BLOCK };
+enum { PACKED_FLOATS = MOST_PACKED + ROW_BLOCK / TILE_ROWS * STRIP * DEPTH_BLOCK };
 _Static_assert((int)PACKED_FLOATS <= SCRATCH_FLOATS, "the packed blocks fit");
 
 static inline left_matrix left_at(const product *p, int64_t i, int64_t k) {

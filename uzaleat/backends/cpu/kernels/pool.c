@@ -8,6 +8,7 @@
 #include <signal.h>
 #include <stdlib.h>
 #include <time.h>
+#include <unistd.h>
 
 #include "kernel.h"
 
@@ -23,6 +24,7 @@ typedef struct {
 
 struct uz_pool {
     int threads, started;
+    int64_t cache_bytes;
     worker *workers;
     float *scratch;
     pthread_mutex_t caller, sleep;
@@ -149,6 +151,7 @@ void parallel_for(uz_pool *pool, int64_t count, int64_t grain, range_body *body,
 }
 
 int pool_threads(const uz_pool *pool) { return pool->threads; }
+int64_t pool_cache_bytes(const uz_pool *pool) { return pool->cache_bytes; }
 float *pool_shared_scratch(uz_pool *pool) { return pool->scratch + (int64_t)pool->threads * SCRATCH_FLOATS; }
 
 void pool_enter(uz_pool *pool) {
@@ -180,6 +183,9 @@ uz_pool *uz_pool_create(int threads) {
     *pool = (uz_pool){
         .threads = threads,
         .started = 1,
+#if defined(_SC_LEVEL2_CACHE_SIZE)
+        .cache_bytes = sysconf(_SC_LEVEL2_CACHE_SIZE),
+#endif
         .workers = aligned_alloc(CACHE_LINE, threads * sizeof(worker)),
         .scratch = aligned_alloc(CACHE_LINE, (threads + 1) * sizeof(float) * SCRATCH_FLOATS),
         .caller = PTHREAD_MUTEX_INITIALIZER,

@@ -12,6 +12,7 @@ typedef void range_body(void *context, int64_t begin, int64_t end, float *scratc
 void parallel_for(uz_pool *pool, int64_t count, int64_t grain, range_body *body, void *context);
 
 int pool_threads(const uz_pool *pool);
+int64_t pool_cache_bytes(const uz_pool *pool); /* of a core's L2; 0 or less where the system does not tell */
 float *pool_shared_scratch(uz_pool *pool);
 
 /* Bracket a run: one caller at a time, with subnormal numbers, which are very slow, flushed to zero. */

@@ -56,14 +56,31 @@ INLINE void panels(bool paired, int64_t rows, int64_t columns, int64_t depth, le
     }
 }
 
-void multiply(int64_t rows, int64_t columns, int64_t depth, left_matrix a, const float *b, int64_t b_stride, float *c,
-              int64_t c_stride, bool accumulate) {
+APART void multiply(int64_t rows, int64_t columns, int64_t depth, left_matrix a, const float *b, int64_t b_stride,
+                    float *c, int64_t c_stride, bool accumulate) {
     panels(false, rows, columns, depth, a, b, b_stride, c, c_stride, accumulate);
 }
 
-void multiply_pairs(int64_t rows, int64_t columns, int64_t depth, left_matrix a, const float *b, int64_t b_stride,
-                    float *c, int64_t c_stride, bool accumulate) {
-    if (PAIRS_BUILT) panels(true, rows, columns, depth, a, b, b_stride, c, c_stride, accumulate);
+APART static void multiply_pairs(int64_t rows, int64_t columns, int64_t depth, left_matrix a, const float *b,
+                                 int64_t b_stride, float *c, int64_t c_stride, bool accumulate) {
+    panels(true, rows, columns, depth, a, b, b_stride, c, c_stride, accumulate);
+}
+
+/* Whole tiles have a loop of their own: at a small depth, what `panels` works out for each would cost a twentieth. */
+INLINE void strip(bool paired, int64_t rows, int64_t columns, int64_t depth, left_matrix a, const float *b, float *c,
+                  int64_t c_stride, bool accumulate) {
+    for (; columns > 0; columns -= TILE_COLUMNS, b += TILE_COLUMNS * depth, c += TILE_COLUMNS)
+        if (rows == TILE_ROWS && columns >= TILE_COLUMNS)
+            tile(paired, TILE_ROWS, TILE_VECTORS, TILE_COLUMNS, depth, a, b, TILE_COLUMNS, c, c_stride, accumulate);
+        else
+            (paired ? multiply_pairs : multiply)(rows, min64(columns, TILE_COLUMNS), depth, a, b, TILE_COLUMNS, c,
+                                                 c_stride, accumulate);
+}
+
+void multiply_strip(bool paired, int64_t rows, int64_t columns, int64_t depth, left_matrix a, const float *b, float *c,
+                    int64_t c_stride, bool accumulate) {
+    if (PAIRS_BUILT && paired) strip(true, rows, columns, depth, a, b, c, c_stride, accumulate);
+    else strip(false, rows, columns, depth, a, b, c, c_stride, accumulate);
 }
 
 #define ZIP_LOW(i) ((i) / 2 + (i) % 2 * LANES)
@@ -81,6 +98,31 @@ INLINE void transpose_square(vec square[LANES]) {
     }
 }
 
+#if LANES == 8
+#define UNPACK_LOW(i) ((i) / 4 * 4 + (i) % 4 / 2 + (i) % 2 * LANES)
+#define UNPACK_HIGH(i) (UNPACK_LOW(i) + 2)
+
+/* AVX2 is slow to shuffle across the halves of a vector, so the loads do that, and each half is transposed alone. */
+INLINE void load_transposed(const float *from, int64_t stride, vec square[LANES]) {
+    UNROLL for (int half = 0; half < LANES; half += 4) {
+        vec four[4], zipped[4];
+        UNROLL for (int i = 0; i < 4; i++)
+            four[i] = _mm256_loadu2_m128(from + (i + 4) * stride + half, from + i * stride + half);
+        UNROLL for (int i = 0; i < 4; i++)
+            zipped[i] = i % 2 ? SHUFFLE(four[i / 2], four[i / 2 + 2], UNPACK_HIGH)
+                              : SHUFFLE(four[i / 2], four[i / 2 + 2], UNPACK_LOW);
+        UNROLL for (int i = 0; i < 4; i++)
+            square[half + i] = i % 2 ? SHUFFLE(zipped[i / 2], zipped[i / 2 + 2], UNPACK_HIGH)
+                                     : SHUFFLE(zipped[i / 2], zipped[i / 2 + 2], UNPACK_LOW);
+    }
+}
+#else
+INLINE void load_transposed(const float *from, int64_t stride, vec square[LANES]) {
+    UNROLL for (int i = 0; i < LANES; i++) square[i] = load(from + i * stride);
+    transpose_square(square);
+}
+#endif
+
 void transpose(int64_t rows, int64_t columns, const float *from, int64_t from_stride, float *to, int64_t to_stride,
                bool pad) {
     for (int64_t r = 0; r < rows; r += LANES)
@@ -89,8 +131,7 @@ void transpose(int64_t rows, int64_t columns, const float *from, int64_t from_st
             float *target = to + j * to_stride + r;
             vec square[LANES];
             if (r + LANES <= rows && j + LANES <= columns) {
-                UNROLL for (int i = 0; i < LANES; i++) square[i] = load(source + i * from_stride);
-                transpose_square(square);
+                load_transposed(source, from_stride, square);
                 UNROLL for (int i = 0; i < LANES; i++) store(target + i * to_stride, square[i]);
                 continue;
             }

@@ -14,9 +14,10 @@ typedef struct {
 void multiply(int64_t rows, int64_t columns, int64_t depth, left_matrix a, const float *b, int64_t b_stride, float *c,
               int64_t c_stride, bool accumulate);
 
-/* The same, where each element of a and b is a pair of bf16 numbers. Only for a CPU that `can_pair`. */
-void multiply_pairs(int64_t rows, int64_t columns, int64_t depth, left_matrix a, const float *b, int64_t b_stride,
-                    float *c, int64_t c_stride, bool accumulate);
+/* The same for TILE_ROWS rows at most, and b as panels of [depth, TILE_COLUMNS], one after another. With `paired`,
+   which is only for a CPU that `can_pair`, each element of a and b is a pair of bf16 numbers. */
+void multiply_strip(bool paired, int64_t rows, int64_t columns, int64_t depth, left_matrix a, const float *b, float *c,
+                    int64_t c_stride, bool accumulate);
 
 /* to[columns, rows] = from[rows, columns]. With `pad`, each row of `to` is filled with zeros to a whole vector. */
 void transpose(int64_t rows, int64_t columns, const float *from, int64_t from_stride, float *to, int64_t to_stride,

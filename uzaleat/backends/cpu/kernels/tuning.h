@@ -2,7 +2,8 @@
 #pragma once
 
 /* LANES floats make a vector. The matmul tile keeps TILE_ROWS x TILE_VECTORS sums in registers.
-   A packed block of DEPTH_BLOCK x COLUMN_BLOCK floats stays in L2 while the rows stream past it.
+   A packed block of DEPTH_BLOCK x COLUMN_BLOCK floats stays in L2 while the rows stream past it. Where half of L2
+   holds more, or the depth is less, a matmul takes more columns, up to MOST_PACKED floats.
    The int8 tile keeps ROUNDED_TOKENS x ROUNDED_VECTORS sums. A stream of bf16 or int8 weights is unpacked once for
    UNPACKING_TOKENS. */
 #if defined(__AVX512F__)
@@ -26,6 +27,7 @@ enum { ROUNDED_TOKENS = 2, ROUNDED_VECTORS = 4, UNPACKING_TOKENS = 2 };
 enum {
     TILE_ROWS = 6,
     TILE_COLUMNS = TILE_VECTORS * LANES,
+    MOST_PACKED = 384 * 256,
     ROW_BLOCK = 8 * TILE_ROWS,     /* rows of a transposed left operand that are packed together */
     ROWS_WORTH_PACKING = 256,      /* a thread packs its own copy of the right operand for this many rows */
     STREAM_DEPTH = 8,              /* rows of an unpacked right operand that are read side by side */
