@@ -19,7 +19,7 @@ def ours(model: uzaleat.Model) -> Figures:
     prompt = model.decode(model.encode(ENGLISH)[:PROMPT_TOKENS])
     model.generate(prompt, max_tokens=1, temperature=0)  # llama-bench warms up so too
     read = model.generate(prompt, max_tokens=1, temperature=0)
-    written = model.generate("1, 2, 3,", max_tokens=WRITTEN_TOKENS, temperature=0)
+    written = model.generate("1, 2, 3, 4, 5, 6, 7, 8,", max_tokens=WRITTEN_TOKENS, temperature=0)
     assert len(model.encode(prompt)) == PROMPT_TOKENS and len(written.token_ids) == WRITTEN_TOKENS
     return {"prompt": read.prompt_tokens_per_s, "decoding": written.tokens_per_s}
 

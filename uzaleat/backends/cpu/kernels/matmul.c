@@ -105,93 +105,6 @@ void multiply_filled(uz_pool *pool, const uz_tensor *a, panel_filler *fill, cons
     parallel_for(pool, p.row_parts * p.column_parts, 1, packed_tasks, &p);
 }
 
-/* Whether b, which a recurrence uses again in every turn, can stay in L2. */
-static bool is_cached(const product *p) { return p->k * p->n <= 2 * DEPTH_BLOCK * COLUMN_BLOCK; }
-
-/* Recurrences have too few rows to repay packing. */
-static void cached_panels(void *context, int64_t begin, int64_t end, float *scratch) {
-    const product *p = context;
-    int64_t j = begin * TILE_COLUMNS, width = min64(p->n, end * TILE_COLUMNS) - j, whole = width / LANES * LANES;
-    for (int64_t k = 0; k < p->k; k += DEPTH_BLOCK) {
-        int64_t depth = min64(DEPTH_BLOCK, p->k - k);
-        const float *b = p->b + k * p->b_depth_stride + j;
-        bool accumulate = p->accumulate || k > 0;
-        multiply(p->m, whole, depth, left_at(p, 0, k), b, p->b_depth_stride, p->c + j, p->c_stride, accumulate);
-        if (whole == width) continue;
-        copy_padded(depth, width - whole, b + whole, p->b_depth_stride, scratch, LANES);
-        multiply(p->m, width - whole, depth, left_at(p, 0, k), scratch, LANES, p->c + j + whole, p->c_stride,
-                 accumulate);
-    }
-}
-
-/* So has decoding. Its b is large, and is read in the order in which it lies, a few rows side by side. */
-static void streamed_panels(void *context, int64_t begin, int64_t end, float *scratch) {
-    const product p = *(const product *)context; /* a copy, which stores to c cannot change */
-    int64_t last = min64(p.n, end * TILE_COLUMNS);
-    for (int64_t k = 0; k < p.k; k += STREAM_DEPTH) {
-        const float *b[STREAM_DEPTH];
-        float a[STREAMED_ROWS][STREAM_DEPTH];
-        UNROLL for (int d = 0; d < STREAM_DEPTH; d++) {
-            b[d] = k + d < p.k ? p.b + (k + d) * p.b_depth_stride : NULL;
-            for (int64_t i = 0; i < p.m; i++) a[i][d] = b[d] ? *left_at(&p, i, k + d).data : 0;
-        }
-        for (int64_t j = begin * TILE_COLUMNS; j < last; j += LANES) {
-            vec right[STREAM_DEPTH];
-            UNROLL for (int d = 0; d < STREAM_DEPTH; d++) {
-                right[d] = b[d] ? load_upto(b[d] + j, last - j) : splat(0);
-                fetch_ahead(b[d], (STREAM_DEPTH * p.b_depth_stride + j) * 4);
-            }
-            for (int64_t i = 0; i < p.m; i++) {
-                float *c = p.c + i * p.c_stride + j;
-                vec sum = a[i][0] * right[0];
-                UNROLL for (int d = 1; d < STREAM_DEPTH; d++) sum += a[i][d] * right[d];
-                store_upto(c, last - j, p.accumulate || k > 0 ? sum + load_upto(c, last - j) : sum);
-            }
-        }
-    }
-}
-
-/* Dot products of `rows` of a, a constant, with TILE_VECTORS columns of b. Past `end`, the last column is repeated. */
-INLINE void dot_tile(int rows, const product *p, int64_t i, int64_t j, int64_t end) {
-    const float *a = left_at(p, i, 0).data, *b[TILE_VECTORS];
-    vec sums[DOT_ROWS][TILE_VECTORS] = {0};
-    int64_t ahead[TILE_VECTORS];
-    UNROLL for (int v = 0; v < TILE_VECTORS; v++) {
-        b[v] = p->b + min64(j + v, end - 1) * p->b_column_stride;
-        /* The tiles of these columns share out the prefetching of the next, so that memory is never idle. */
-        bool fetches = v * ceil_div(p->m, DOT_ROWS) / TILE_VECTORS == i / DOT_ROWS;
-        ahead[v] = fetches * TILE_VECTORS * p->b_column_stride * 4;
-    }
-#define ADD_PRODUCTS(left)                                                         \
-    UNROLL for (int v = 0; v < TILE_VECTORS; v++) {                                \
-        vec right = load_upto(b[v] + k, left);                                     \
-        fetch_ahead(b[v] + k, ahead[v]);                                           \
-        UNROLL for (int r = 0; r < rows; r++)                                      \
-            sums[r][v] += load_upto(a + r * p->a.row_stride + k, left) * right;    \
-    }
-    int64_t k = 0;
-    for (; k + LANES <= p->k; k += LANES) ADD_PRODUCTS(LANES)
-    if (k < p->k) ADD_PRODUCTS(p->k - k)
-    UNROLL for (int r = 0; r < rows; r++)
-        UNROLL for (int v = 0; v < TILE_VECTORS; v++) {
-            if (j + v >= end) break;
-            float *c = p->c + (i + r) * p->c_stride + j + v;
-            *c = (p->accumulate ? *c : 0) + lane_sum(sums[r][v]);
-        }
-}
-
-/* Few rows by a transposed b. */
-static void dot_columns(void *context, int64_t begin, int64_t end, float *scratch) {
-    const product *p = context;
-    _Static_assert(DOT_ROWS == 4, "a case for each smaller height");
-    for (int64_t j = begin; j < end; j += TILE_VECTORS) {
-        int64_t i = 0;
-        for (; i + DOT_ROWS <= p->m; i += DOT_ROWS) dot_tile(DOT_ROWS, p, i, j, end);
-        if (i + 2 <= p->m) dot_tile(2, p, i, j, end), i += 2;
-        if (i < p->m) dot_tile(1, p, i, j, end);
-    }
-}
-
 void matmul(call *c) {
     const uz_tensor *a = &c->t[0], *b = &c->t[1], *out = &c->t[2];
     int rows = c->op->ints[0] ? 1 : 0, depth = 1 - rows;
@@ -213,13 +126,7 @@ void matmul(call *c) {
     };
     if (p.m == 0 || p.k == 0) {
         if (!p.accumulate) fill_floats(p.c, 0, p.m * p.n);
-    } else if (p.m <= (is_cached(&p) ? UNPACKED_ROWS : STREAMED_ROWS) && p.b_column_stride == 1) {
-        int64_t panels = ceil_div(p.n, TILE_COLUMNS); /* one range for each thread keeps its reads long */
-        int64_t grain = max64(panels / pool_threads(c->pool), ceil_div(TASK_ELEMENTS, p.k * TILE_COLUMNS));
-        parallel_for(c->pool, panels, grain, is_cached(&p) ? cached_panels : streamed_panels, &p);
-    } else if (p.m <= (is_cached(&p) ? TILE_ROWS : STREAMED_ROWS) && p.a.depth_stride == 1) {
-        parallel_for(c->pool, p.n, ceil_div(TASK_ELEMENTS, p.k), dot_columns, &p);
-    } else {
+    } else if (!multiply_few(c->pool, &p)) {
         choose_parts(&p, c->pool);
         parallel_for(c->pool, p.row_parts * p.column_parts, 1, packed_tasks, &p);
     }

@@ -37,3 +37,6 @@ void pack_left(left_matrix a, int64_t rows, int64_t depth, float *to);
 
 /* The rows [first, last) of `width` columns from j, in bf16. */
 void half_block(const product *p, int64_t first, int64_t last, int64_t j, int64_t width, float *scratch);
+
+/* The whole product, if it has too few rows to repay packing. Returns whether it has. */
+bool multiply_few(uz_pool *pool, product *p);

@@ -4,6 +4,7 @@ sources = files(
   'attention.c',
   'dropout.c',
   'experts.c',
+  'few_rows.c',
   'half.c',
   'indexing.c',
   'loops.c',

@@ -31,6 +31,7 @@ enum {
     ROW_BLOCK = 8 * TILE_ROWS,     /* rows of a transposed left operand that are packed together */
     ROWS_WORTH_PACKING = 256,      /* a thread packs its own copy of the right operand for this many rows */
     STREAM_DEPTH = 8,              /* rows of an unpacked right operand that are read side by side */
+    STREAM_SLABS = 4,              /* parts of its depth that threads share out */
     STREAMED_ROWS = 12,            /* a right operand is not packed for so few rows */
     UNPACKED_ROWS = 3 * TILE_ROWS, /* nor for these, if it fits in L2 */
     DOT_ROWS = 4,                  /* rows that share a read of an unpacked, transposed right operand */
