@@ -5,10 +5,14 @@ from uzaleat.graph.ops.dropout import Dropout
 from uzaleat.graph.ops.indexing import Gather
 from uzaleat.graph.ops.leaves import Input
 from uzaleat.graph.ops.matmul import Matmul
-from uzaleat.graph.tensor import Node, ShapedOp
+from uzaleat.graph.tensor import Node, ShapedOp, nodes_behind
 
 PICKED = Axis("picked")  # the tokens whose logits are wanted
 PICKS = Input("picks", (PICKED,), "int32")()
+
+
+def _is_per_token(node: Node) -> bool:
+    return bool(node.outputs[0].axis and node.inputs and not (node.op.sequence or isinstance(node.op, Dropout)))
 
 
 def _head(logits: Tensor) -> list[Node]:
@@ -16,19 +20,29 @@ def _head(logits: Tensor) -> list[Node]:
     pending = [logits.node]
     while pending:
         node = pending.pop()
-        movable = node.outputs[0].axis and node.inputs and not (node.op.sequence or isinstance(node.op, Dropout))
-        if movable and node not in head:
+        if _is_per_token(node) and node not in head:
             head.add(node)
             pending += [] if isinstance(node.op, Matmul) else [x.node for x in node.inputs]
     return sorted(head, key=lambda node: node.serial)
+
+
+def _tail(logits: Tensor) -> list[Node]:
+    """The head, and all else that no other token depends on: in a transformer, most of the last layer."""
+    nodes = nodes_behind([logits.node])
+    whole = set(nodes_behind(node for node in nodes if not _is_per_token(node) or _gathers_tokens(node)))
+    return [node for node in nodes if node not in whole]
+
+
+def _gathers_tokens(node: Node) -> bool:
+    return isinstance(node.op, Gather) and bool(node.inputs[0].axis)
 
 
 def last_matmuls(logits: Tensor) -> list[Node]:
     return [node for node in _head(logits) if isinstance(node.op, Matmul)]
 
 
-def for_picked_tokens(logits: Tensor) -> Tensor:
-    """The logits of the picked tokens alone: the head moves to their axis."""
+def for_picked_tokens(logits: Tensor, few: bool = False) -> Tensor:
+    """The logits of the picked tokens alone: the head moves to their axis. If they are `few`, all moves that can."""
     moved: dict[Tensor, Tensor] = {}
 
     def picked(x: Tensor) -> Tensor:
@@ -36,7 +50,7 @@ def for_picked_tokens(logits: Tensor) -> Tensor:
             moved[x] = Gather()(x, PICKS)
         return moved.get(x, x)
 
-    for node in _head(logits):
+    for node in _tail(logits) if few else _head(logits):
         op = node.op.with_shape((PICKED, *node.op.shape[1:])) if isinstance(node.op, ShapedOp) else node.op
         with traced_at(node.origin):
             moved.update(zip(node.outputs, op.node(*map(picked, node.inputs)).outputs, strict=True))

@@ -122,12 +122,12 @@ class Trace:
         """Whether it needs to know where a token stands, and so cannot read past its context."""
         return self._has(Attention, Positions)
 
-    def _variant(self, change: Rule, names: Sequence[str]) -> list[Tensor]:
+    def _variant(self, change: Rule, names: Sequence[str], decoding: bool = False) -> list[Tensor]:
         def rule(node: Node, inputs: Sequence[Tensor]) -> Sequence[Tensor] | None:
             return [self.tensors[node.op.name]] if isinstance(node.op, Parameter) else change(node, inputs)
 
         first, *others = rewrite([self._result(name) for name in names], [], rule)[0]
-        return [for_picked_tokens(first) if names[0] == "logits" else first, *others]
+        return [for_picked_tokens(first, decoding) if names[0] == "logits" else first, *others]
 
     def _held(self, results: list[Tensor], effects: list[Node], training: bool) -> tuple[list[Tensor], list[Node]]:
         return rewrite(results, effects, packing_rule(self.packed, training)) if self.packed else (results, effects)
@@ -163,5 +163,5 @@ class Trace:
             replacement = op.for_inference(inputs, state)
             return None if replacement is None else [replacement]
 
-        (output,), stores = self._held(self._variant(change, [result]), effects, training=False)
+        (output,), stores = self._held(self._variant(change, [result], state is not None), effects, training=False)
         return output, stores
