@@ -2,11 +2,14 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 export PATH := $(abspath $(BIN)):$(PATH)
+# Container images often set this, and then each process compiles PyTorch's Python again.
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: all demo test test-full lint bench docs shaders clean
+.PHONY: all demo test quick-tests test-full lint bench docs shaders clean
 
-# The install is editable, and rebuilds the kernels by itself when their sources change.
+# The install is editable. It rebuilds the kernels when their sources change, and reads bytecode but saves none.
 all: $(VENV)/built
+	@$(BIN)/python -m compileall -q uzaleat
 	@ln -sf $(BIN)/uzaLEAT uzaLEAT
 
 $(VENV)/built: pyproject.toml
@@ -32,7 +35,9 @@ lint: $(VENV)/tested
 	$(BIN)/mypy
 	MESONPY_EDITABLE_SKIP=$(abspath $(wildcard build/cp*)) $(BIN)/lint-imports --no-cache
 
-test: all lint
+test: lint quick-tests
+
+quick-tests: all $(VENV)/tested
 	$(BIN)/pytest -q -n auto -m 'not full'
 
 test-full: all lint

@@ -8,10 +8,18 @@ project(
 
 python = import('python').find_installation(pure: false)
 
+# `make` leaves bytecode among the sources, and a wheel must not take it along.
+bytecode = run_command(
+  python,
+  '-c', 'import glob; print(*glob.glob("**/__pycache__", root_dir="uzaleat", recursive=True))',
+  check: true,
+).stdout().split()
+
 install_subdir(
   'uzaleat',
   install_dir: python.get_install_dir(),
   install_tag: 'python-runtime',
+  exclude_directories: bytecode,
   exclude_files: ['backends/cpu/kernels/meson.build', 'backends/guard/meson.build'],
 )
 install_subdir('sdk', install_dir: python.get_install_dir() / 'uzaleat', install_tag: 'python-runtime')

@@ -12,6 +12,7 @@ from safetensors.numpy import load_file
 
 import uzaleat  # this rebuilds an editable install, once, before any worker starts
 from uzaleat.backends.cpu import usable_cores
+from uzaleat.cache_file import cache_folder
 
 MOST_WORKERS = 8  # each one imports PyTorch
 TINY = {"hidden": 32, "layers": 1, "context": 32, "vocab": 300, "batch": 4, "threads": 1}
@@ -34,9 +35,9 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
+        # Mesa's cache stays where it is, so that lavapipe compiles a shader once for all workers and all runs.
+        patch.setenv("MESA_SHADER_CACHE_DIR", os.environ.get("MESA_SHADER_CACHE_DIR", str(cache_folder().parent)))
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
-        if "PYTEST_XDIST_WORKER" in os.environ:  # so that lavapipe compiles each shader once for all workers
-            patch.setenv("MESA_SHADER_CACHE_DIR", str(tmp_path_factory.getbasetemp().parent / "shaders"))
         yield
 
 

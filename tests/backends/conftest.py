@@ -6,8 +6,11 @@ from tests.backends.roster import backend_fixture
 
 backend = backend_fixture()
 
-# A software driver compiles wkv7 again for each width, which takes up to a minute.
-SLOW_ON_VULKAN = [f"wkv7 of width {width}" for width in (5, 9, 15, 37, 113, 128)]
+# A software driver takes seconds to compile wkv7 for each width, and the matmul for each tile, alignment and few rows.
+# The cases that are left share their pipelines with other tests.
+SLOW_ON_VULKAN = re.compile(
+    r"wkv7 of width (?!5$|17$)|kept wkv7 of width 64|matmul (?!13x|1031x)\d+x|matmul of (1 |5 sliced)"
+)
 
 # Likewise the packed matmul, for each form, tile and alignment. These few cases need only three pipelines.
 PACKED = re.compile(r"test_parity\.py.*(bf16|int8|rounded)|test_packed\.py")
@@ -15,7 +18,7 @@ QUICK_PACKED = ["rounded matmul 4x65x17", "rounded matmul 9x131x65", "bf16 embed
 
 
 def is_slow_on_vulkan(item, name):
-    return name in SLOW_ON_VULKAN or (PACKED.search(item.nodeid) and name not in QUICK_PACKED)
+    return SLOW_ON_VULKAN.match(str(name)) or (PACKED.search(item.nodeid) and name not in QUICK_PACKED)
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -45,7 +45,8 @@ def small_bindings(device):
     return replace(device.at_floor(), binding_bytes=BINDING_BYTES, workgroups=(7, 7, 7))
 
 
-@pytest.mark.parametrize("name", [pytest.param("gpt", marks=pytest.mark.full), "gpt2"])
+@pytest.mark.full
+@pytest.mark.parametrize("name", ["gpt", "gpt2"])
 def test_tensors_larger_than_a_binding(vulkan, monkeypatch, name):
     whole, cut = (built_in(name, backend, LARGE_VOCAB) for backend in (vulkan, open_vulkan(small_bindings)))
     assert max(buffer.region.size for buffer in cut.weights().values()) > 3 * BINDING_BYTES
