@@ -118,13 +118,13 @@ static void contraction_task(const routed *p, int64_t task, float *scratch) {
     for (int64_t place = first; place < last; place += DEPTH_BLOCK) {
         int64_t depth = min64(DEPTH_BLOCK, last - place);
         for (int64_t d = 0; d < depth; d++) {
-            prefetch_row(p, p->b, place + d + STREAM_DEPTH, j, width);
+            prefetch_row(p, p->b, place + d + ROWS_AHEAD, j, width);
             pack_row(row(p->b, p->order[place + d]) + j, width, d, depth, panels);
         }
         for (int64_t i = top; i < bottom; i += ROW_BLOCK) {
             int64_t rows = min64(ROW_BLOCK, bottom - i);
             for (int64_t d = 0; d < depth; d++) {
-                prefetch_row(p, p->a, place + d + STREAM_DEPTH, i, rows);
+                prefetch_row(p, p->a, place + d + ROWS_AHEAD, i, rows);
                 copy_floats(lefts + d * ROW_BLOCK, row(p->a, p->order[place + d]) + i, rows);
             }
             times_panels(rows, width, depth, (left_matrix){lefts, 1, ROW_BLOCK}, panels, out + i * p->columns,

@@ -6,7 +6,7 @@
 #include "pairs.h"
 
 enum { ROW_STRIDE = DEPTH_BLOCK + 16 }; /* a line more, so that rows do not contend for one set of the cache */
-_Static_assert(PACKED_FLOATS + ROW_BLOCK * ROW_STRIDE <= SCRATCH_FLOATS && ROW_BLOCK % LANES == 0, "the pairs fit");
+_Static_assert(MOST_PACKED + ROW_BLOCK * ROW_STRIDE <= SCRATCH_FLOATS && ROW_BLOCK % LANES == 0, "the pairs fit");
 
 /* from[count, depth] to [count, pairs], in rows of ROW_STRIDE. */
 static void pair_along(const float *from, int64_t stride, int64_t count, int64_t depth, float *to) {
@@ -24,8 +24,8 @@ INLINE void pair_across(const float *from, int64_t stride, int64_t count, int64_
     int64_t pairs = ceil_div(depth, 2);
     for (int64_t d = 0; d < pairs; d++, from += stride)
         for (int64_t i = 0; i < count; i += LANES) {
-            fetch_ahead(from + i, 4 * STREAM_DEPTH * stride);
-            fetch_ahead(from + i, 4 * (STREAM_DEPTH + pairs) * stride);
+            fetch_ahead(from + i, 4 * ROWS_AHEAD * stride);
+            fetch_ahead(from + i, 4 * (ROWS_AHEAD + pairs) * stride);
             vec high = d + pairs < depth ? load_upto(from + pairs * stride + i, count - i) : splat(0);
             store(to + (i / width * pairs + d) * width + i % width, pair(load_upto(from + i, count - i), high));
         }
@@ -45,23 +45,20 @@ static void pair_right(const product *p, int64_t k, int64_t depth, int64_t j, in
 }
 
 void half_block(const product *p, int64_t first, int64_t last, int64_t j, int64_t width, float *scratch) {
-    float *panels = scratch, *strips = scratch + MOST_PACKED, *rows = scratch + PACKED_FLOATS;
-    int64_t step = round_up(ceil_div(p->k, ceil_div(p->k, 2 * DEPTH_BLOCK)), 2);
+    float *panels = scratch, *rows = scratch + MOST_PACKED;
+    int64_t step = depth_step(p);
     for (int64_t k = 0; k < p->k; k += step) {
         int64_t depth = min64(step, p->k - k), pairs = ceil_div(depth, 2);
         pair_right(p, k, depth, j, width, panels, rows);
         for (int64_t i = first; i < last; i += TILE_ROWS) {
-            int64_t height = min64(TILE_ROWS, last - i), strip = (i - first) % ROW_BLOCK / TILE_ROWS;
+            int64_t height = min64(TILE_ROWS, last - i), within = (i - first) % ROW_BLOCK;
             left_matrix a = left_at(p, i, k);
             if (a.depth_stride == 1) {
                 pair_along(a.data, a.row_stride, height, depth, rows);
                 a = (left_matrix){rows, ROW_STRIDE, 1};
             } else {
-                if (strip == 0) {
-                    pair_across(a.data, a.depth_stride, min64(ROW_BLOCK, last - i), depth, ROW_BLOCK, rows);
-                    pack_left((left_matrix){rows, 1, ROW_BLOCK}, min64(ROW_BLOCK, last - i), pairs, strips);
-                }
-                a = (left_matrix){strips + strip * pairs * STRIP, 1, STRIP};
+                if (!within) pair_across(a.data, a.depth_stride, min64(ROW_BLOCK, last - i), depth, ROW_BLOCK, rows);
+                a = (left_matrix){rows + within, 1, ROW_BLOCK};
             }
             multiply_strip(true, height, width, pairs, a, panels, p->c + i * p->c_stride + j, p->c_stride,
                            p->accumulate || k > 0);

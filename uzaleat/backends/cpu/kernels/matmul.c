@@ -6,13 +6,16 @@
    the rows of a past them. Every element sums over k in the same order, however the tasks are cut. */
 #include "matmul.h"
 
+enum { STRIP = 8 }; /* TILE_ROWS, rounded up so that a strip's row moves as one piece */
+_Static_assert(MOST_PACKED + ROW_BLOCK / TILE_ROWS * STRIP * DEPTH_BLOCK <= SCRATCH_FLOATS, "the packed blocks fit");
+
 static void pack_right(const void *context, int64_t k, int64_t depth, int64_t j, int64_t width, float *to) {
     const product *p = context;
     const float *from = p->b + k * p->b_depth_stride + j * p->b_column_stride;
     if (p->b_column_stride == 1) {
         for (int64_t d = 0; d < depth; d++, from += p->b_depth_stride)
             for (int64_t x = 0; x < width; x += LANES) {
-                __builtin_prefetch(from + STREAM_DEPTH * p->b_depth_stride + x);
+                __builtin_prefetch(from + ROWS_AHEAD * p->b_depth_stride + x);
                 float *panel = to + x / TILE_COLUMNS * TILE_COLUMNS * depth;
                 store(panel + d * TILE_COLUMNS + x % TILE_COLUMNS, load_upto(from + x, width - x));
             }
@@ -23,9 +26,10 @@ static void pack_right(const void *context, int64_t k, int64_t depth, int64_t j,
                   to + x * depth, TILE_COLUMNS, true);
 }
 
-void pack_left(left_matrix a, int64_t rows, int64_t depth, float *to) {
+/* Strips of [depth, STRIP]. Read in place, a transposed operand would take a new cache line for every k. */
+static void pack_left(left_matrix a, int64_t rows, int64_t depth, float *to) {
     for (int64_t d = 0; d < depth; d++, a.data += a.depth_stride) {
-        for (int64_t i = 0; i < rows; i += 16) __builtin_prefetch(a.data + 2 * STREAM_DEPTH * a.depth_stride + i);
+        for (int64_t i = 0; i < rows; i += 16) __builtin_prefetch(a.data + 2 * ROWS_AHEAD * a.depth_stride + i);
         for (int64_t i = 0, strip = 0; i < rows; i += TILE_ROWS, strip++) {
             float *place = to + (strip * depth + d) * STRIP;
             if (i + STRIP <= rows) memcpy(place, a.data + i, STRIP * sizeof(float));
@@ -38,7 +42,7 @@ void pack_left(left_matrix a, int64_t rows, int64_t depth, float *to) {
 static void packed_block(const product *p, int64_t first, int64_t last, int64_t j, int64_t width, float *scratch) {
     float *panels = scratch, *strips = scratch + MOST_PACKED;
     bool transposed = p->a.depth_stride != 1;
-    int64_t step = round_up(ceil_div(p->k, ceil_div(p->k, DEPTH_BLOCK)), p->depth_unit);
+    int64_t step = depth_step(p);
     for (int64_t k = 0; k < p->k; k += step) {
         int64_t depth = min64(step, p->k - k);
         p->fill(p->filled_from, k, depth, j, width, panels);
@@ -69,7 +73,7 @@ static void packed_tasks(void *context, int64_t begin, int64_t end, float *scrat
 /* The wider a block, the fewer times a is read. */
 static int64_t block_columns(const product *p, const uz_pool *pool) {
     int64_t floats = min64(max64(pool_cache_bytes(pool) / 2 / 4, DEPTH_BLOCK * COLUMN_BLOCK), MOST_PACKED);
-    return floats / min64(p->k, DEPTH_BLOCK) / TILE_COLUMNS * TILE_COLUMNS;
+    return floats / (depth_step(p) >> p->half) / TILE_COLUMNS * TILE_COLUMNS;
 }
 
 /* Rows are split first, since the kernels before and after split them too. Each part packs b again, so it needs enough
@@ -120,6 +124,7 @@ void matmul(call *c) {
         .c_stride = out->strides[0],
         .accumulate = c->op->accumulate,
         .half = c->op->ints[1],
+        .cold = c->turn == 0,
         .fill = pack_right,
         .filled_from = &p,
         .depth_unit = 1,

@@ -19,21 +19,21 @@ typedef struct {
     float *c;
     int64_t c_stride;
     bool accumulate, half;
+    bool cold; /* b may have left the cache: this is no loop, or its turn 0 */
     panel_filler *fill;
     const void *filled_from;
     int64_t depth_unit, row_parts, column_parts;
 } product;
 
-enum { STRIP = 8 }; /* TILE_ROWS, rounded up so that a strip's row moves as one piece */
-enum { PACKED_FLOATS = MOST_PACKED + ROW_BLOCK / TILE_ROWS * STRIP * DEPTH_BLOCK };
-_Static_assert((int)PACKED_FLOATS <= SCRATCH_FLOATS, "the packed blocks fit");
-
 static inline left_matrix left_at(const product *p, int64_t i, int64_t k) {
     return (left_matrix){p->a.data + i * p->a.row_stride + k * p->a.depth_stride, p->a.row_stride, p->a.depth_stride};
 }
 
-/* Strips of [depth, STRIP]. Read in place, a transposed operand would take a new cache line for every k. */
-void pack_left(left_matrix a, int64_t rows, int64_t depth, float *to);
+/* The depth is cut into near-equal blocks, each of which packs to DEPTH_BLOCK words at most. */
+static inline int64_t depth_step(const product *p) {
+    int64_t blocks = ceil_div(p->k, DEPTH_BLOCK << p->half);
+    return round_up(ceil_div(p->k, blocks), p->depth_unit << p->half);
+}
 
 /* The rows [first, last) of `width` columns from j, in bf16. */
 void half_block(const product *p, int64_t first, int64_t last, int64_t j, int64_t width, float *scratch);

@@ -113,10 +113,14 @@ typedef struct {
     bool fused;
 } product;
 
-/* The first four arguments are constants at each use. `ahead` is how far on in the weights to prefetch, if at all. */
-INLINE void tile(bool fused, int tokens, int vectors, int ahead, const product *p, int64_t token, int64_t first_row) {
+enum { TILE_PANELS = ROUNDED_VECTORS / PANEL_VECTORS };
+
+/* The first four arguments are constants at each use. `ahead` is how far on in the weights to prefetch, if at all.
+   The tile takes every `apart`th panel. */
+INLINE void tile(bool fused, int tokens, int vectors, int ahead, const product *p, int64_t token, int64_t panel,
+                 int64_t apart) {
     const packed *w = &p->w;
-    int64_t words = w->words, blocks = w->blocks;
+    int64_t words = w->words, blocks = w->blocks, first_row = panel * PANEL;
     const uint32_t *weights = words_at(w, first_row, 0), *codes = p->codes + token * words;
     const float *scales = scales_at(w, first_row, 0), *steps = p->steps + token * blocks;
     const int32_t *offsets = p->offsets + token * blocks;
@@ -129,11 +133,14 @@ INLINE void tile(bool fused, int tokens, int vectors, int ahead, const product *
         UNROLL for (int t = 0; t < tokens; t++)
             UNROLL for (int v = 0; v < vectors; v++)
                 sums[t][v] = (ivec){0} + (UNSIGNED_WEIGHTS ? offsets[t * blocks + block] : 0);
-        if (ahead) fetch_ahead(scales, ahead / BLOCK_WORDS);
+        UNROLL for (int v = 0; ahead && v < vectors; v += PANEL_VECTORS)
+            fetch_ahead(scales + vector_offset(v, blocks * apart), ahead / 4);
         for (int word = 0; word < BLOCK_WORDS; word++, weights += PANEL, codes++) {
             uvec right[ROUNDED_VECTORS];
-            if (ahead) fetch_ahead(weights, ahead);
-            UNROLL for (int v = 0; v < vectors; v++) right[v] = load_words(weights + vector_offset(v, words));
+            UNROLL for (int v = 0; v < vectors; v++) {
+                if (ahead && v % PANEL_VECTORS == 0) fetch_ahead(weights + vector_offset(v, words * apart), ahead);
+                right[v] = load_words(weights + vector_offset(v, words * apart));
+            }
             UNROLL for (int t = 0; t < tokens; t++) {
                 uvec left = (uvec){0} + codes[t * words];
                 UNROLL for (int v = 0; v < vectors; v++) sums[t][v] = add_dots(fused, sums[t][v], right[v], left);
@@ -141,38 +148,42 @@ INLINE void tile(bool fused, int tokens, int vectors, int ahead, const product *
         }
         UNROLL for (int t = 0; t < tokens; t++)
             UNROLL for (int v = 0; v < vectors; v++) {
-                vec worth = load(scales + vector_offset(v, blocks)) * steps[t * blocks + block];
+                vec worth = load(scales + vector_offset(v, blocks * apart)) * steps[t * blocks + block];
                 totals[t][v] += to_real(sums[t][v]) * worth;
             }
     }
 
     UNROLL for (int t = 0; t < tokens; t++)
         UNROLL for (int v = 0; v < vectors; v++) {
-            int64_t j = first_row + v * LANES;
+            int64_t j = first_row + vector_offset(v, apart);
             if (j < w->rows) store_upto(p->y + (token + t) * w->rows + j, w->rows - j, totals[t][v]);
         }
 }
 
-/* One panel for the tokens [first, last). Panels follow one another in memory, so this streams the weights. */
-INLINE void narrow_tiles(bool fused, const product *p, int64_t first, int64_t last, int64_t panel) {
-#define NARROW(count) tile(fused, count, PANEL_VECTORS, STREAM_AHEAD, p, first, panel * PANEL), first += count
-    while (last - first >= ROUNDED_TOKENS) NARROW(ROUNDED_TOKENS);
-    if (ROUNDED_TOKENS > 4 && last - first >= 4) NARROW(4);
-    if (ROUNDED_TOKENS > 2 && last - first >= 2) NARROW(2);
-    if (last - first) NARROW(1);
+/* For the tokens [first, last). Panels follow one another in memory, so each of the tile's is a stream of weights. */
+INLINE void streaming_tiles(bool fused, int vectors, const product *p, int64_t first, int64_t last, int64_t panel,
+                            int64_t apart) {
+#define STREAM(count) tile(fused, count, vectors, STREAM_AHEAD, p, first, panel, apart), first += count
+    while (last - first >= ROUNDED_TOKENS) STREAM(ROUNDED_TOKENS);
+    if (ROUNDED_TOKENS > 4 && last - first >= 4) STREAM(4);
+    if (ROUNDED_TOKENS > 2 && last - first >= 2) STREAM(2);
+    if (last - first) STREAM(1);
 }
 
 static void narrow(const product *p, int64_t first, int64_t last, int64_t panel) {
-    if (p->fused) narrow_tiles(true, p, first, last, panel);
-    else narrow_tiles(false, p, first, last, panel);
+    if (p->fused) streaming_tiles(true, PANEL_VECTORS, p, first, last, panel, 1);
+    else streaming_tiles(false, PANEL_VECTORS, p, first, last, panel, 1);
 }
 
+/* A core draws more from memory in several long streams than in one. */
 static void streamed_panels(void *context, int64_t begin, int64_t end, float *scratch) {
     const product *p = context;
-    for (int64_t panel = begin; panel < end; panel++) narrow(p, 0, p->tokens, panel);
+    int64_t apart = TILE_PANELS > 1 ? (end - begin) / TILE_PANELS : 0;
+    for (int64_t panel = begin; panel < begin + apart; panel++)
+        if (p->fused) streaming_tiles(true, ROUNDED_VECTORS, p, 0, p->tokens, panel, apart);
+        else streaming_tiles(false, ROUNDED_VECTORS, p, 0, p->tokens, panel, apart);
+    for (int64_t panel = begin + apart * TILE_PANELS; panel < end; panel++) narrow(p, 0, p->tokens, panel);
 }
-
-enum { TILE_PANELS = ROUNDED_VECTORS / PANEL_VECTORS };
 
 /* An item is a tile's width of rows, for one part of the tokens. That part stays in L2 from one item to the next. */
 static void wide_tiles(void *context, int64_t begin, int64_t end, float *scratch) {
@@ -184,8 +195,8 @@ static void wide_tiles(void *context, int64_t begin, int64_t end, float *scratch
         int64_t token = cut(p->tokens, ROUNDED_TOKENS, part, p->token_parts);
         int64_t last = cut(p->tokens, ROUNDED_TOKENS, part + 1, p->token_parts);
         for (; panels == TILE_PANELS && token + ROUNDED_TOKENS <= last; token += ROUNDED_TOKENS) {
-            if (p->fused) tile(true, ROUNDED_TOKENS, ROUNDED_VECTORS, 0, p, token, panel * PANEL);
-            else tile(false, ROUNDED_TOKENS, ROUNDED_VECTORS, 0, p, token, panel * PANEL);
+            if (p->fused) tile(true, ROUNDED_TOKENS, ROUNDED_VECTORS, 0, p, token, panel, 1);
+            else tile(false, ROUNDED_TOKENS, ROUNDED_VECTORS, 0, p, token, panel, 1);
         }
         for (int64_t i = 0; i < panels; i++) narrow(p, token, last, panel + i);
     }

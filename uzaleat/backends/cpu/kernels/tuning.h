@@ -30,15 +30,16 @@ enum {
     MOST_PACKED = 384 * 256,
     ROW_BLOCK = 8 * TILE_ROWS,     /* rows of a transposed left operand that are packed together */
     ROWS_WORTH_PACKING = 256,      /* a thread packs its own copy of the right operand for this many rows */
-    STREAM_DEPTH = 8,              /* rows of an unpacked right operand that are read side by side */
+    ROWS_AHEAD = 8,                /* between the row that is packed and the one that is prefetched */
+    STREAMS = 8,                   /* in which an unpacked right operand is read side by side */
     STREAM_SLABS = 4,              /* parts of its depth that threads share out */
     STREAMED_ROWS = 12,            /* a right operand is not packed for so few rows */
     UNPACKED_ROWS = 3 * TILE_ROWS, /* nor for these, if it fits in L2 */
     DOT_ROWS = 4,                  /* rows that share a read of an unpacked, transposed right operand */
     TASK_MULTIPLIES = 1 << 17,     /* the least matmul work that is worth another thread */
 
-    STREAM_AHEAD = 4096,           /* bytes between the weights that a few tokens read and those that are prefetched */
-    STREAMED_TOKENS = 11,          /* so few rounded tokens take the weights a panel at a time */
+    STREAM_AHEAD = 1024,           /* bytes between the weights that a few tokens read and those that are prefetched */
+    STREAMED_TOKENS = 11,          /* so few rounded tokens read the weights as streams */
     ROUNDED_BYTES = 1 << 18,       /* of rounded tokens stay in L2 while the weights stream past them */
     ROUNDED_SHARE = 96,            /* rounded tokens repay a thread for reading all the weights */
 
