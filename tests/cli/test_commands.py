@@ -17,7 +17,7 @@ def test_train(script, notes, tiny_flags):
     done = script("--data", notes, "--steps=20", "--train", *tiny_flags, "--json")
     result = json.loads(done.stdout)
     assert (result["steps"], result["gpu_calls"], result["cpu_fallbacks"]) == (20, 0, 0)
-    assert result["parameters"] == 2 * 300 * 32 + 12 * 32**2
+    assert result["parameters"] == 3 * 300 * 32 + 12 * 32**2 + 3 * 32
     assert 0 < result["tokens"] <= 20 * 4 * 32
     assert max(result["loss"], result["val_loss"]) < math.log(300)
     assert min(result["val_bits_per_byte"], result["tokens_per_s"], result["seconds"]) > 0
@@ -80,15 +80,15 @@ def test_data(script, jsonl):
 
 def test_info(script, trained):
     result = json.loads(script("info", "--model", trained, "--json").stdout)
-    assert (result["arch"], result["parameters"], result["step"]) == ("gpt", 31_488, 60)
-    assert re.search(r"gpt .*31,488.*hidden 32.*Run 1 +finished", script("info", "--model", trained).stdout, re.S)
+    assert (result["arch"], result["parameters"], result["step"]) == ("gpt", 41_184, 60)
+    assert re.search(r"gpt .*41,184.*hidden 32.*Run 1 +finished", script("info", "--model", trained).stdout, re.S)
 
 
 def test_bench_takes_any_vocabulary_and_reports_its_own_memory(script, tiny_flags):
     ballast = np.ones(300 * 2**20, np.uint8)  # in the parent process
     flags = ["bench", *tiny_flags, "--vocab=7", "--seconds=0.01"]
     result = json.loads(script(*flags, "--json").stdout)
-    assert result["parameters"] == 2 * 7 * 32 + 12 * 32**2
+    assert result["parameters"] == 3 * 7 * 32 + 12 * 32**2 + 3 * 32
     assert result["tokens_per_s"] > 0
     assert 10 < result["peak_mb"] < ballast.nbytes / 2**20
     assert "tokens/s" in script(*flags).stdout

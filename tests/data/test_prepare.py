@@ -91,7 +91,7 @@ def test_the_vocabulary_goes_by_the_text_however_it_is_packed(write, tmp_path):
     text = "the cat sat\n" * 60_000
     pyarrow.parquet.write_table(pyarrow.table({"text": [text[:1200]] * 600}), tmp_path / "a.parquet")
     paths = write("a.txt", text), write("a.txt.gz", gzip.compress(text.encode())), str(tmp_path / "a.parquet")
-    assert [vocab_for(Source((path,))) for path in paths] == [2048] * 3
+    assert [vocab_for(Source((path,))) for path in paths] == [1024] * 3
 
 
 def test_a_damaged_entry_is_rebuilt_and_old_entries_go(write, tokenizer, cache, monkeypatch):

@@ -51,6 +51,7 @@ def test_a_prompt_of_several_pieces(engine, monkeypatch):
     assert_same_to_rounding(decoded, full_pass(engine, TEXT)[[18, 34, -1]])
 
 
+@pytest.mark.parametrize("engine", ["gpt2", "windowed"], indirect=True)  # what `shift` keeps cannot be rewound
 def test_a_rewound_slot_forgets_what_came_later(engine):
     next_logits(engine, TEXT)
     assert_same_to_rounding(next_logits(engine, OTHER[:3], 10), full_pass(engine, np.r_[TEXT[:10], OTHER[:3]])[-1])

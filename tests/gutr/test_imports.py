@@ -180,3 +180,12 @@ def test_a_circle_through_the_main_file(here):
     write({"mine.gutr": 'import "other.gutr";', "other.gutr": 'import "mine.gutr";'})
     with pytest.raises(GutrError, match=r"circle, other.gutr -> mine.gutr -> other.gutr"):
         started(plugin="mine.gutr")
+
+
+def test_the_parts_of_gpt_can_be_called_with_their_first_arguments(here):
+    body = """x = embedding(param("embed", [V, H]), tokens);
+              return gpt.into("head", gpt.attend("attention", x) + gpt.feed_forward("mlp", gpt.out_of("mix", x)), V);"""
+    write({"mine.gutr": f'import "gpt"; fn forward(tokens) {{ {body} }}'})
+    assert {"gpt.attention.qkv", "gpt.mlp.down", "gpt.mix", "gpt.head"} <= set(
+        started(plugin="mine.gutr").weight_shapes
+    )

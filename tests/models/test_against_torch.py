@@ -9,9 +9,15 @@ from tests.engine.samples import CONTEXT, HEADS, HIDDEN, LAYERS, VOCAB, built_in
 from tests.models.torch_gpt import GPT
 from uzaleat.engine import OptimizerSettings
 
-RATE, ROWS = 0.004, 3
+RATE, ROWS = 0.006, 3
 PEERS = {"gpt2": lambda: GPT2(VOCAB, CONTEXT, HIDDEN, LAYERS, HEADS), "gpt": lambda: GPT(VOCAB, HIDDEN, LAYERS, HEADS)}
-OWN_OPTIONS = {"embed.weight": {"lr": 0.15, "weight_decay": 0}, "head.weight": {"lr": 0.008}}  # of `gpt`
+OWN_OPTIONS = {  # of `gpt`, by the last part of a weight's name
+    "embed": {"lr": 0.2, "weight_decay": 0},
+    "values": {"lr": 0.1},
+    "blend": {"lr": 0.012},
+    "key_blend": {"lr": 0.012},
+    "head": {"lr": 0.01},
+}
 
 
 def peer_of(name, engine):
@@ -34,7 +40,7 @@ def test_ten_training_steps(backend, name):
     engine.optimizer_settings = OptimizerSettings(beta1=0.8, beta2=0.95, weight_decay=0.5, clip=1.0)
     peer = peer_of(name, engine)
     groups = [
-        {"params": [weight], "weight_decay": 0.5 * (weight.ndim > 1)} | OWN_OPTIONS.get(key, {})
+        {"params": [weight], "weight_decay": 0.5 * (weight.ndim > 1)} | OWN_OPTIONS.get(key.split(".")[-2], {})
         for key, weight in peer.named_parameters()
     ]
     optimizer = torch.optim.AdamW(groups, lr=RATE, betas=(0.8, 0.95))

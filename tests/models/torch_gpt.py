@@ -16,30 +16,51 @@ def rotary(x):
     return x * angles.cos() + torch.cat([-high, low], -1) * angles.sin()
 
 
-def linears(**sizes):
-    return nn.ModuleDict({name: nn.Linear(*size, bias=False) for name, size in sizes.items()})
-
-
-class Layer(nn.Module):
-    def __init__(self, hidden, heads):
+class Blend(nn.Module):
+    def __init__(self, hidden):
         super().__init__()
-        self.heads = heads
-        self.attention = linears(qkv=(hidden, 3 * hidden), out=(hidden, hidden))
-        self.mlp = linears(up=(hidden, 4 * hidden), down=(4 * hidden, hidden))
+        self.weight = nn.Parameter(torch.zeros(hidden))
 
     def forward(self, x):
-        q, k, v = self.attention.qkv(norm(x)).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
-        mixed = functional.scaled_dot_product_attention(rotary(norm(q)), rotary(norm(k)), v, is_causal=True)
-        x = x + self.attention.out(mixed.transpose(1, 2).flatten(2))
-        return x + self.mlp.down(self.mlp.up(norm(x)).relu() ** 2)
+        return torch.lerp(x, functional.pad(x, (0, 0, 1, 0))[:, :-1], self.weight)
+
+
+class Attention(nn.Module):
+    def __init__(self, hidden, heads):
+        super().__init__()
+        self.heads, self.blend, self.key_blend = heads, Blend(hidden), Blend(hidden)
+        self.qkv, self.out = nn.Linear(hidden, 3 * hidden, bias=False), nn.Linear(hidden, hidden, bias=False)
+
+    def forward(self, x, token_values):
+        q, k, v = self.qkv(self.blend(x)).chunk(3, -1)
+        q, k, v = (t.unflatten(-1, (self.heads, -1)).transpose(1, 2) for t in (q, self.key_blend(k), v + token_values))
+        mixed = functional.scaled_dot_product_attention(rotary(norm(q)) * 2**0.5, rotary(norm(k)), v, is_causal=True)
+        return self.out(mixed.transpose(1, 2).flatten(2))
+
+
+class Mlp(nn.Module):
+    def __init__(self, hidden):
+        super().__init__()
+        self.blend = Blend(hidden)
+        self.up, self.down = nn.Linear(hidden, 4 * hidden, bias=False), nn.Linear(4 * hidden, hidden, bias=False)
+
+    def forward(self, x):
+        return self.down(self.up(self.blend(x)).relu() ** 2)
 
 
 class GPT(nn.Module):
     def __init__(self, vocab, hidden, layers, heads):
         super().__init__()
-        self.embed = nn.Embedding(vocab, hidden)
-        self.layers = nn.Sequential(*(Layer(hidden, heads) for _ in range(layers)))
+        self.embed, self.values = nn.Embedding(vocab, hidden), nn.Embedding(vocab, hidden)
+        self.layers = nn.ModuleList(nn.ModuleDict({"mlp": Mlp(hidden)}) for _ in range(layers))
+        for layer in self.layers[1:]:
+            layer["attention"] = Attention(hidden, heads)
         self.head = nn.Linear(hidden, vocab, bias=False)
 
     def forward(self, tokens):
-        return self.head(norm(self.layers(norm(self.embed(tokens)))))
+        x = norm(self.embed(tokens))
+        for layer in self.layers:
+            if "attention" in layer:
+                x = x + layer.attention(norm(x), self.values(tokens))
+            x = x + layer.mlp(norm(x))
+        return self.head(norm(x))

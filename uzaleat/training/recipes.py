@@ -72,7 +72,9 @@ def tuning_recipe(model: LiveModel, budget: sizing.Budget, options: TrainOptions
 def choose_recipe(model: LiveModel, budget: sizing.Budget, options: TrainOptions) -> Recipe:
     sizes, defaults, optimizer = replace(model.sizes, context=model.context), model.defaults, optimizer_settings(model)
     batch = budget.batch_for(sizes)
-    weight_decay = defaults.get("weight_decay", sizing.regularisation(budget, sizes)[1]) if model.engine else 0
+    weight_decay = 0.0
+    if model.engine:
+        weight_decay = defaults.get("weight_decay", sizing.weight_decay_for(budget, sizes, default_rate(model)))
     return Recipe(
         length=budget.length_for(sizes),
         batch=batch,

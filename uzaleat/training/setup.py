@@ -146,7 +146,7 @@ class Setup:
 
         settings: dict[str, Setting] = dict(options.settings)
         if (most := model.defaults.get("most_dropout")) and "dropout" in model.settings:
-            settings.setdefault("dropout", min(sizing.regularisation(budget, sizes)[0], most))
+            settings.setdefault("dropout", min(sizing.dropout_for(budget, sizes), most))
         chooses = bool(data.train.choices)
         model.start(sizes, settings, recipes.seed_of(options), Additions(scorer=chooses))
         stored = StoredModel(source, sizes, model.settings, model.parameters, data.tokenizer, has_scorer=chooses)

@@ -15,21 +15,24 @@ from uzaleat.training.machine import Speed
 from uzaleat.training.run import Length
 
 LADDER = [(64, 2), (64, 3), (96, 3), (128, 4), (192, 4), (256, 4), (256, 6), (384, 6), (512, 8), (768, 12)]
-TOKENS_PER_WEIGHT = 6  # a larger model pays only if the run has this many tokens for each weight of its blocks
-WEIGHTS_PER_DATA_TOKEN = 8  # and only if there is the data to fill it
+TOKENS_PER_WEIGHT = 5  # a larger model pays only if the run has this many tokens for each weight of its blocks
+WEIGHTS_PER_DATA_TOKEN = 4  # and only if there is the data to fill it
+VOCAB_DOUBLINGS = [500_000, 5_000_000, 15_000_000, 40_000_000]  # bytes of data
+TOKENS_PER_CONTEXT = 6000  # a short run has no time to learn the use of a long context
 STEP_TOKENS = 1024
 LEAST_QUESTIONS = 4  # in a step: each gives one target, where a text gives one for each token
 KERNELS_PER_LAYER = 30
 MOST_DIALOGUE_CONTEXT = 1024
 LANGUAGE_TOKENS = 80_000  # with less, a model learns the look of its data and not the language
 RECITING_TOKENS = 20_000  # with less, the best that it can do is to learn the data by heart
+DECAY_PER_EPOCH = 0.45  # the share of a weight that decay takes in an epoch, at the full rate
+MOST_WEIGHT_DECAY = 2.0
 
 
 def vocab_for(source: Source) -> int:
-    """A token should come up often enough to be learned: the vocabulary doubles with each eightfold of the data."""
-    steps = [80_000 * 8**doublings for doublings in range(4)]
-    data_bytes = unpacked_size(source, enough=steps[-1])
-    return 512 << sum(data_bytes >= step for step in steps)
+    """A token should come up often enough to be learned, and in a small model the head takes much of the time."""
+    data_bytes = unpacked_size(source, enough=VOCAB_DOUBLINGS[-1])
+    return 512 << sum(data_bytes >= step for step in VOCAB_DOUBLINGS)
 
 
 def flops_per_token(sizes: Sizes) -> float:
@@ -125,17 +128,21 @@ class Budget:
     def epochs_for(self, sizes: Sizes) -> float:
         return self._tokens(self.length_for(sizes), sizes) / self.documents.tokens
 
-    def _context_for(self, hidden: int) -> int:
-        """For text, about the width."""
-        text = 2 ** int(math.log2(min(max(hidden, 64), 512)))
+    def steps_per_epoch(self, sizes: Sizes) -> float:
+        return self.documents.tokens / self._step_tokens(sizes)
+
+    def _context_for(self, sizes: Sizes) -> int:
+        """For text, about the width, or more in a long run."""
+        earned = min(self._tokens(self.length_for(sizes), sizes) / TOKENS_PER_CONTEXT, 256)
+        text = 2 ** int(math.log2(min(max(sizes.hidden, earned, 64), 512)))
         return max(text, dialogue_context(self.documents))
 
     def choose_sizes(self, fixed: Mapping[str, int]) -> Sizes:
         """The largest rung of the ladder that the run can train well, with `fixed` in place of its own sizes."""
 
         def rung(hidden: int, layers: int) -> Sizes:
-            context = self._context_for(fixed.get("hidden", hidden))
-            return replace(Sizes(hidden, layers, context=context), **fixed)
+            sizes = replace(Sizes(hidden, layers, context=128), **fixed)  # a guess, to count the run's tokens by
+            return sizes if "context" in fixed else replace(sizes, context=self._context_for(sizes))
 
         def pays(sizes: Sizes) -> bool:
             weights, data = _block_weights(sizes), self.documents.tokens
@@ -149,10 +156,17 @@ class Budget:
         return next(filter(pays, reversed(rungs)), rungs[0])
 
 
-def regularisation(budget: Budget, sizes: Sizes) -> tuple[float, float]:
-    """Dropout and weight decay. Both grow with how often the data is seen, and with the model's room to memorise it."""
+def dropout_for(budget: Budget, sizes: Sizes) -> float:
+    """It grows with how often the data is seen, and with the model's room to memorise it."""
     if budget.documents.tokens < RECITING_TOKENS:
-        return 0.0, 0.0
+        return 0.0
     pressure = budget.epochs_for(sizes) * math.sqrt(_block_weights(sizes) / budget.documents.tokens)
-    dropout, decay = 0.12 * math.log2(max(pressure / 8, 1)), 0.4 * math.log2(max(pressure / 3, 1))
-    return round(dropout, 2), min(round(decay, 1), 1.0)
+    return round(0.07 * math.log2(max(pressure / 6, 1)), 2)
+
+
+def weight_decay_for(budget: Budget, sizes: Sizes, rate: float) -> float:
+    """Over ten epochs or more, the weights forget in about two, whatever the width and the batch. In fewer, slower."""
+    if budget.documents.tokens < RECITING_TOKENS:
+        return 0.0
+    per_epoch = DECAY_PER_EPOCH * min(budget.epochs_for(sizes) / 10, 1)
+    return round(min(per_epoch / budget.steps_per_epoch(sizes) / rate, MOST_WEIGHT_DECAY), 2)
