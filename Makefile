@@ -43,12 +43,13 @@ quick-tests: all $(VENV)/tested
 test-full: all lint
 	$(BIN)/pytest -q -n auto
 
+# The last two read public data sets from the folder that UZALEAT_TEST_DATA names.
+BENCHMARKS ?= training recurrent growth decoding encoding startup learning
 bench: $(VENV)/tested
-	$(BIN)/python benchmarks/training.py
-	$(BIN)/python -m benchmarks.recurrent
+	set -e; for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name; done
 
 docs: $(VENV)/built
-	$(BIN)/python docs/generate.py
+	$(BIN)/python -m docs.generate
 
 shaders:
 	$(PYTHON) shaders/build.py

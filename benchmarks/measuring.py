@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import json
+import os
 import platform
 import statistics
 import subprocess
@@ -26,6 +27,13 @@ def parser_for(description: str | None) -> argparse.ArgumentParser:
     parser.add_argument("--threads", type=int, default=min(2, usable_cores()))
     parser.add_argument("--rounds", type=int, default=3, choices=range(1, 100), metavar="N")
     return parser
+
+
+def data_file(name: str) -> Path:
+    path = Path(os.environ.get("UZALEAT_TEST_DATA", ""), name).resolve()
+    if not path.is_file():
+        sys.exit(f"UZALEAT_TEST_DATA must name a folder that has {name}")
+    return path
 
 
 def json_from(command: Sequence[object]) -> Any:

@@ -4,7 +4,6 @@ The clock runs outside the process, and stops at what a terminal shows. The chec
 editable install looks for changed kernels at each start. An untimed round first fills the caches.
 """
 
-import argparse
 import os
 import pty
 import re
@@ -15,13 +14,11 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchmarks.training import cpu_name, print_row
-from uzaleat.backends.cpu import usable_cores
+from benchmarks.measuring import KEPT, data_file, parser_for, print_heading, print_method, print_row
+from benchmarks.published import model_file
 
 ROOT = Path(__file__).resolve().parents[1]
-KEPT = ROOT / "build/bench"
 SITE = KEPT / "site"
-REPOSITORY, INT8_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct", KEPT / "smollm2-int8.uleat"
 UZALEAT = [sys.executable, "-m", "uzaleat"]
 
 
@@ -57,29 +54,20 @@ def seconds_until(awaited: bytes, arguments: list[str], environment: dict[str, s
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", default=os.environ.get("UZALEAT_TEST_DATA"), help="has text/tinyshakespeare.txt")
-    parser.add_argument("--rounds", type=int, default=9)
+    parser = parser_for(__doc__)
+    parser.set_defaults(rounds=9)
     options = parser.parse_args()
-    if not options.data or not (text := Path(options.data, "text/tinyshakespeare.txt").resolve()).is_file():
-        parser.error("--data or UZALEAT_TEST_DATA must name a folder that has text/tinyshakespeare.txt")
-    if options.rounds < 1:
-        parser.error("--rounds must be 1 or more")
-
-    environment = install()
-    if not INT8_MODEL.exists():
-        importing = ["import", REPOSITORY, "--quantize=int8", f"--model={INT8_MODEL}"]
-        subprocess.run([*UZALEAT, *importing], cwd=KEPT, env=environment, stdout=sys.stderr, check=True)
-    generating = ["generate", f"--model={INT8_MODEL}", "--prompt=The capital of France is", "--temperature=0"]
+    text, model = data_file("text/tinyshakespeare.txt"), model_file("SmolLM2-135M", "INT8")
+    generating = ["generate", f"--model={model}", "--prompt=The capital of France is", "--temperature=0"]
     rows = {
         "First training step, tokens cached": (rb"step \d", ["train", f"--data={text}"]),
         "First token of an INT8 SmolLM2-135M": (rb"Paris", generating),
     }
-
-    print(f"{cpu_name()}, {usable_cores()} threads. Medians of {options.rounds} rounds.\n")
-    print_row(["From the command to", "Seconds"])
-    print_row(["---", "---:"])
+    environment = install()
+    print_method(options)
+    print_heading("From the command to", "Seconds")
     for name, (awaited, arguments) in rows.items():
+        arguments.append(f"--threads={options.threads}")
         _, *seconds = (seconds_until(awaited, arguments, environment) for _ in range(options.rounds + 1))
         print_row([name, f"{statistics.median(seconds):.2f}"])
 
