@@ -6,8 +6,8 @@
 #extension GL_GOOGLE_include_directive : require
 #include "kernel.glsl"
 
-READS(0, float, result)
-READS(1, float, grad)
+READS_QUADS(0, result)
+READS_QUADS(1, grad)
 READS(2, float, log_sums)
 READS(3, int, segments)
 WRITES(4, int, notes)
@@ -22,8 +22,8 @@ ARGUMENTS {
 void main() {
     int row = ROW, token = row / heads, head = row % heads, tokens = live(token_length), end = token < tokens ? width : 0;
     float sum = 0;
-    for (int i = head * width + LANE; i < head * width + end; i += lanes)
-        sum += result(token * result_stride + i) * grad(token * grad_stride + i);
+    ivec2 first = token * ivec2(result_stride, grad_stride) + head * width;
+    EACH_RUN(i, end) sum += run_sum(LOAD(result, first.x + i) * LOAD(grad, first.y + i));
     sum = row_sum(sum);
     if (LANE > 0 || end == 0) return;
     Segment segment = segment_of(token, tokens);

@@ -10,6 +10,8 @@ from pathlib import Path
 
 HERE = Path(__file__).parent
 RECORD = HERE / "hashes.json"
+# Built again as NAME_half, for tensors in fp16. The plain build must ask for no feature that a weak device lacks.
+WITH_HALVES = ("map", "reduce", "normalize", "rotate", "attention_notes", "cross_entropy_grad")
 
 
 def hashes() -> dict[str, str]:
@@ -21,9 +23,11 @@ def main() -> None:
     compiler = shutil.which(os.environ.get("GLSLANG", "glslang"))
     if not compiler:
         sys.exit("glslang 13 or later is needed: install it (conda-forge has it), or set GLSLANG to its path")
-    for source in sorted(HERE.glob("*.comp")):
-        target = HERE / "spirv" / f"{source.stem}.spv"
-        if subprocess.run([compiler, "--quiet", "--target-env", "vulkan1.1", "-g0", "-o", target, source]).returncode:
+    builds = [(source, source.stem, []) for source in sorted(HERE.glob("*.comp"))]
+    builds += [(HERE / f"{name}.comp", f"{name}_half", ["-DHALVES"]) for name in WITH_HALVES]
+    for source, name, flags in builds:
+        flags += ["--quiet", "--target-env", "vulkan1.1", "-g0", "-o", str(HERE / "spirv" / f"{name}.spv")]
+        if subprocess.run([compiler, *flags, source]).returncode:
             sys.exit(f"{source.name} does not compile")
     RECORD.write_text(json.dumps(hashes(), indent=2) + "\n")
 

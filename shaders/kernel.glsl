@@ -4,6 +4,10 @@
 // alone what lies past the live rows. Specialization constant 0 is the size of a workgroup, and the rest are the kernel's.
 // A loop that is to be unrolled must hold only such loops, or some drivers leave it, and its arrays, in memory.
 #extension GL_EXT_control_flow_attributes : require
+#ifdef HALVES
+#extension GL_EXT_shader_16bit_storage : require
+#extension GL_EXT_shader_explicit_arithmetic_types_float16 : require
+#endif
 
 layout(local_size_x_id = 0) in;
 layout(constant_id = 0) const int THREADS = 128;
@@ -40,6 +44,7 @@ int ceil_div(int a, int b) { return (a + b - 1) / b; }
     void set_##name(int i, type value) { name##_data[offsets[slot] + i] = value; }
 
 // Likewise for reals, and also four at a time as `name_quad`, where the host has found that they are aligned.
+#ifndef HALVES
 #define READS_QUADS(slot, name) \
     READS(slot, float, name) \
     layout(binding = slot) readonly buffer name##_quad_block { vec4 name##_quads[]; }; \
@@ -49,6 +54,40 @@ int ceil_div(int a, int b) { return (a + b - 1) / b; }
     layout(binding = slot) buffer name##_quad_block { vec4 name##_quads[]; }; \
     vec4 name##_quad(int i) { return name##_quads[(offsets[slot] + i) >> 2]; } \
     void set_##name##_quad(int i, vec4 value) { name##_quads[(offsets[slot] + i) >> 2] = value; }
+#else
+// Built with HALVES, any such buffer may be stored in fp16. `name_rounded` gives a quad in fp16 either way.
+layout(constant_id = 255) const int HALF_SLOTS = 0;
+#define IS_HALF(slot) ((HALF_SLOTS >> slot & 1) != 0)
+#define REALS(slot, name, access) \
+    layout(binding = slot) access buffer name##_block { float name##_data[]; }; \
+    layout(binding = slot) access buffer name##_quad_block { vec4 name##_quads[]; }; \
+    layout(binding = slot) access buffer name##_half_block { float16_t name##_halves[]; }; \
+    layout(binding = slot) access buffer name##_half_quad_block { f16vec4 name##_half_quads[]; }; \
+    float name(int i) { \
+        if (IS_HALF(slot)) return float(name##_halves[offsets[slot] + i]); \
+        else return name##_data[offsets[slot] + i]; \
+    } \
+    vec4 name##_quad(int i) { \
+        if (IS_HALF(slot)) return vec4(name##_half_quads[(offsets[slot] + i) >> 2]); \
+        else return name##_quads[(offsets[slot] + i) >> 2]; \
+    }
+#define READS_QUADS(slot, name) \
+    REALS(slot, name, readonly) \
+    f16vec4 name##_rounded(int i) { \
+        if (IS_HALF(slot)) return name##_half_quads[(offsets[slot] + i) >> 2]; \
+        else return f16vec4(name##_quad(i)); \
+    }
+#define WRITES_QUADS(slot, name) \
+    REALS(slot, name, ) \
+    void set_##name(int i, float value) { \
+        if (IS_HALF(slot)) name##_halves[offsets[slot] + i] = float16_t(value); \
+        else name##_data[offsets[slot] + i] = value; \
+    } \
+    void set_##name##_quad(int i, vec4 value) { \
+        if (IS_HALF(slot)) name##_half_quads[(offsets[slot] + i) >> 2] = f16vec4(value); \
+        else name##_quads[(offsets[slot] + i) >> 2] = value; \
+    }
+#endif
 
 // The program's fault word keeps the first instruction that met an id outside its table.
 #define REPORTS(slot) \

@@ -10,6 +10,7 @@ layout(constant_id = 6) const int ROWS = 1;
 layout(constant_id = 7) const int COLUMNS = 16;
 layout(constant_id = 8) const int AHEAD = 2; // blocks that a thread asks for before it waits for any
 const int QUADS = COLUMNS / 4, LANES = THREADS / QUADS;
+const int GATHERERS = 8 * QUADS; // the lanes' sums meet in two rounds, since one long one would be slow
 
 shared vec4 partials[THREADS];
 
@@ -34,13 +35,19 @@ void main() {
             }
     }
     [[unroll]] for (int row = 0; row < ROWS; row++) {
+        vec4 added = THREAD < QUADS ? addends(row, first_column + 4 * THREAD) : vec4(0);
         barrier();
         partials[lane * QUADS + quad] = sums[row];
         barrier();
+        vec4 total = vec4(0);
+        if (THREAD < GATHERERS) {
+            [[unroll]] for (int i = 0; i < THREADS; i += GATHERERS) total += partials[i + THREAD];
+            partials[THREAD] = total;
+        }
+        barrier();
         if (THREAD < QUADS) {
-            vec4 total = vec4(0);
-            [[unroll]] for (int i = 0; i < LANES; i++) total += partials[i * QUADS + THREAD];
-            put(row, first_column + 4 * THREAD, total);
+            [[unroll]] for (int i = QUADS; i < GATHERERS; i += QUADS) total += partials[i + THREAD];
+            put(row, first_column + 4 * THREAD, total + added);
         }
     }
 }

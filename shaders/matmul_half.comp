@@ -1,96 +1,140 @@
-// The buffers of product.glsl. c = a b on cooperative matrices: a and b are rounded to fp16 on their way into shared
-// memory, where they lie as they did in the buffer, and the sums are fp32.
+// The buffers of product.glsl. c = a b on cooperative matrices, with factors in fp16 and sums in fp32.
+//
+// A slice of the depth lies in shared memory as it did in the buffer, in octets of fp16. A factor that is stored as
+// such is only copied there. Any other is rounded on its way. A slice is multiplied sooner than memory answers, so
+// the next two are already on their way into registers, if they fit.
 #version 450
 #extension GL_GOOGLE_include_directive : require
-#extension GL_EXT_shader_explicit_arithmetic_types_float16 : require
-#extension GL_KHR_cooperative_matrix : require
-#extension GL_KHR_memory_scope_semantics : require
-#extension GL_KHR_shader_subgroup_basic : require
-#include "kernel.glsl"
+#include "matrices.glsl"
 #include "product.glsl"
 
-layout(constant_id = 6) const int M = 16; // the device's matrices: [M, K] times [K, N]
-layout(constant_id = 7) const int N = 16;
-layout(constant_id = 8) const int K = 16;
-layout(constant_id = 9) const int SUBGROUPS_DOWN = 4;
+layout(binding = 0) readonly buffer a_octet_block { uvec4 a_octets[]; };
+layout(binding = 1) readonly buffer b_octet_block { uvec4 b_octets[]; };
+
+layout(constant_id = 9) const int SUBGROUPS_DOWN = 2;
 layout(constant_id = 10) const int SUBGROUPS_ACROSS = 2;
-layout(constant_id = 11) const int DOWN = 2; // matrices of c, for each subgroup
+layout(constant_id = 11) const int DOWN = 4; // matrices of c, for each subgroup
 layout(constant_id = 12) const int ACROSS = 4;
 layout(constant_id = 13) const int SLICE = 32;
+layout(constant_id = 14) const int MOST_AHEAD = 2;
 
+const bool A_IN_OCTETS = (IN_OCTETS & 1) != 0, B_IN_OCTETS = (IN_OCTETS & 2) != 0;
+const int AHEAD = A_IN_OCTETS && B_IN_OCTETS ? MOST_AHEAD : 1;
 const int TILE_ROWS = SUBGROUPS_DOWN * DOWN * M, TILE_COLUMNS = SUBGROUPS_ACROSS * ACROSS * N;
 const int SUBGROUPS = SUBGROUPS_DOWN * SUBGROUPS_ACROSS, LANES = THREADS / SUBGROUPS;
 
-// A slice is runs of quads. Two spare quads after each run keep it aligned, and spread the runs over the banks.
-const int A_RUN = (A_ALONG_DEPTH ? SLICE : TILE_ROWS) / 4, B_RUN = (B_ALONG_DEPTH ? SLICE : TILE_COLUMNS) / 4;
-const int A_QUADS = TILE_ROWS * SLICE / 4, B_QUADS = TILE_COLUMNS * SLICE / 4;
-const int A_FETCHES = A_QUADS / THREADS, B_FETCHES = B_QUADS / THREADS;
-const int A_LAYOUT = A_ALONG_DEPTH ? gl_CooperativeMatrixLayoutRowMajor : gl_CooperativeMatrixLayoutColumnMajor;
-const int B_LAYOUT = B_ALONG_DEPTH ? gl_CooperativeMatrixLayoutColumnMajor : gl_CooperativeMatrixLayoutRowMajor;
+// A slice is runs of octets. A spare one after each run spreads the runs over the banks.
+const int A_RUN = (A_ALONG_DEPTH ? SLICE : TILE_ROWS) / 8, B_RUN = (B_ALONG_DEPTH ? SLICE : TILE_COLUMNS) / 8;
+const int A_OCTETS = TILE_ROWS * SLICE / 8, B_OCTETS = TILE_COLUMNS * SLICE / 8;
+const int A_FETCHES = (A_OCTETS + THREADS - 1) / THREADS;
+const int FETCHES = A_FETCHES + (B_OCTETS + THREADS - 1) / THREADS;
+const int B_START = A_OCTETS + A_OCTETS / A_RUN, B_END = B_START + B_OCTETS + B_OCTETS / B_RUN;
+const int A_LAYOUT = A_ALONG_DEPTH ? ROW_MAJOR : COLUMN_MAJOR, B_LAYOUT = B_ALONG_DEPTH ? COLUMN_MAJOR : ROW_MAJOR;
 
-shared f16vec4 a_slice[A_QUADS / A_RUN * (A_RUN + 2)], b_slice[B_QUADS / B_RUN * (B_RUN + 2)];
-shared vec4 finished[SUBGROUPS * M * N / 4];
+// At the end, the same memory holds a strip of c for each subgroup.
+const int STRIP_QUADS = ACROSS * N / 4, STRIP_RUN = STRIP_QUADS + 2, STRIP = M * STRIP_RUN;
+const int PUTS = M * STRIP_QUADS / LANES;
+shared uvec4 slice[B_END > SUBGROUPS * STRIP ? B_END : SUBGROUPS * STRIP];
 
-vec4 a_fetched[A_FETCHES], b_fetched[B_FETCHES];
+// Each is an octet, or the bits of two quads: rounding them at once would wait for the load.
+uvec4 fetched[AHEAD * FETCHES], second_quads[FETCHES];
+Sums sums[DOWN * ACROSS];
 
-vec4 fetch_quad(bool of_a, int quad, int depth) {
-    int run = of_a ? A_RUN : B_RUN;
-    ivec2 at = ivec2(quad / run, quad % run * 4);
-    if (!(of_a ? A_ALONG_DEPTH : B_ALONG_DEPTH)) at = at.yx;
-    return fetch(of_a, (of_a ? first_row : first_column) + at.x, depth + at.y);
+// A thread keeps its place in a run from fetch to fetch, so most of each address is the same for all threads.
+#define EACH_FETCH [[unroll]] for (int n = 0; n < FETCHES; n++)
+ivec2 own_place(int run) { return ivec2(uint(THREAD) % THREADS / run, uint(THREAD) % run); }
+int runs_later(int n) { return n < A_FETCHES ? n * (THREADS / A_RUN) : (n - A_FETCHES) * (THREADS / B_RUN); }
+
+// `set` picks the registers.
+void fetch_slice(int set, int first) {
+    EACH_FETCH {
+        bool of_a = n < A_FETCHES, along_depth = of_a ? A_ALONG_DEPTH : B_ALONG_DEPTH;
+        ivec2 own = own_place(of_a ? A_RUN : B_RUN), corner = ivec2(of_a ? first_row : first_column, first);
+        ivec2 ends = ivec2(of_a ? rows : columns, end_depth), steps = of_a ? strides.xy : strides.zw;
+        if (of_a ? A_IN_OCTETS : B_IN_OCTETS) {
+            if (!along_depth) corner = corner.yx, ends = ends.yx, steps = steps.yx;
+            int stride = steps.x >> 3, run = corner.x + runs_later(n);
+            int place = (own.x * stride + own.y) + ((offsets[of_a ? 0 : 1] + corner.y >> 3) + run * stride);
+            fetched[set * FETCHES + n] = uvec4(0);
+            if (own.x < ends.x - run && 8 * own.y < ends.y - corner.y)
+                fetched[set * FETCHES + n] = of_a ? a_octets[place] : b_octets[place];
+        } else {
+            ivec2 at = ivec2(own.x + runs_later(n), 8 * own.y), next = at + ivec2(0, 4);
+            at = corner + (along_depth ? at : at.yx), next = corner + (along_depth ? next : next.yx);
+            fetched[n] = floatBitsToUint(fetch(of_a, at.x, at.y));
+            second_quads[n] = floatBitsToUint(fetch(of_a, next.x, next.y));
+        }
+    }
 }
 
-void fetch_slice(int depth) {
-    [[unroll]] for (int i = 0; i < A_FETCHES; i++) a_fetched[i] = fetch_quad(true, i * THREADS + THREAD, depth);
-    [[unroll]] for (int i = 0; i < B_FETCHES; i++) b_fetched[i] = fetch_quad(false, i * THREADS + THREAD, depth);
+uvec2 rounded(uvec4 bits) {
+    f16vec4 quad = f16vec4(uintBitsToFloat(bits));
+    return uvec2(packFloat2x16(quad.xy), packFloat2x16(quad.zw));
 }
 
-int padded(int quad, int run) { return quad + quad / run * 2; }
-
-void share_slice() {
-    [[unroll]] for (int i = 0; i < A_FETCHES; i++) a_slice[padded(i * THREADS + THREAD, A_RUN)] = f16vec4(a_fetched[i]);
-    [[unroll]] for (int i = 0; i < B_FETCHES; i++) b_slice[padded(i * THREADS + THREAD, B_RUN)] = f16vec4(b_fetched[i]);
+void share_slice(int set) {
+    EACH_FETCH {
+        bool of_a = n < A_FETCHES;
+        int run = of_a ? A_RUN : B_RUN;
+        ivec2 at = own_place(run) + ivec2(runs_later(n), 0);
+        uvec4 octet = fetched[set * FETCHES + n];
+        if (!(of_a ? A_IN_OCTETS : B_IN_OCTETS)) octet = uvec4(rounded(octet), rounded(second_quads[n]));
+        if (at.x < (of_a ? A_OCTETS : B_OCTETS) / run) slice[(of_a ? 0 : B_START) + at.x * (run + 1) + at.y] = octet;
+    }
 }
 
 int in_slice(bool along_depth, int run, int line, int depth) {
-    return along_depth ? line * (run + 2) + depth / 4 : depth * (run + 2) + line / 4;
+    return along_depth ? line * (run + 1) + (depth >> 3) : depth * (run + 1) + (line >> 3);
+}
+
+void add_slice(int row, int column) {
+    [[unroll]] for (int k = 0; k < SLICE; k += K) {
+        Left left[DOWN];
+        Right right;
+        [[unroll]] for (int i = 0; i < DOWN; i++)
+            coopMatLoad(left[i], slice, in_slice(A_ALONG_DEPTH, A_RUN, row + i * M, k), A_RUN + 1, A_LAYOUT);
+        [[unroll]] for (int j = 0; j < ACROSS; j++) {
+            coopMatLoad(right, slice, B_START + in_slice(B_ALONG_DEPTH, B_RUN, column + j * N, k), B_RUN + 1, B_LAYOUT);
+            [[unroll]] for (int i = 0; i < DOWN; i++)
+                sums[i * ACROSS + j] = coopMatMulAdd(left[i], right, sums[i * ACROSS + j]);
+        }
+    }
+}
+
+// The row and the quad that this lane puts.
+ivec2 in_strip(int n) {
+    uint quad = n * LANES + uint(SUBGROUP_LANE) % LANES;
+    return ivec2(quad / STRIP_QUADS, quad % STRIP_QUADS);
+}
+
+// Which lane holds which element is the device's secret, so the sums leave through shared memory.
+void put_strip(int i, ivec2 corner) {
+    int strip = SUBGROUP * STRIP;
+    vec4 quads[PUTS];
+    [[unroll]] for (int n = 0; n < PUTS; n++) quads[n] = addends(corner.x + in_strip(n).x, corner.y + 4 * in_strip(n).y);
+    [[unroll]] for (int j = 0; j < ACROSS; j++)
+        coopMatStore(sums[i * ACROSS + j], slice, strip + j * N / 4, STRIP_RUN, ROW_MAJOR);
+    subgroupBarrier();
+    [[unroll]] for (int n = 0; n < PUTS; n++) {
+        vec4 quad = uintBitsToFloat(slice[strip + in_strip(n).x * STRIP_RUN + in_strip(n).y]);
+        quads[n] = ADDENDS > 0 ? quads[n] + quad : quad;
+    }
+    [[unroll]] for (int n = 0; n < PUTS; n++) put(corner.x + in_strip(n).x, corner.y + 4 * in_strip(n).y, quads[n]);
+    subgroupBarrier();
 }
 
 void main() {
     if (!find_tile(TILE_ROWS, TILE_COLUMNS)) return;
-    int subgroup = int(gl_SubgroupID);
-    int row = subgroup / SUBGROUPS_ACROSS * DOWN * M, column = subgroup % SUBGROUPS_ACROSS * ACROSS * N;
-    coopmat<float, gl_ScopeSubgroup, M, N, gl_MatrixUseAccumulator> sums[DOWN * ACROSS];
-    [[unroll]] for (int i = 0; i < DOWN * ACROSS; i++)
-        sums[i] = coopmat<float, gl_ScopeSubgroup, M, N, gl_MatrixUseAccumulator>(0);
-
-    fetch_slice(first_depth);
-    for (int depth = first_depth; depth < end_depth; depth += SLICE) {
-        share_slice();
-        barrier();
-        fetch_slice(depth + SLICE);
-        [[unroll]] for (int k = 0; k < SLICE; k += K) {
-            coopmat<float16_t, gl_ScopeSubgroup, M, K, gl_MatrixUseA> left[DOWN];
-            coopmat<float16_t, gl_ScopeSubgroup, K, N, gl_MatrixUseB> right;
-            [[unroll]] for (int i = 0; i < DOWN; i++)
-                coopMatLoad(left[i], a_slice, in_slice(A_ALONG_DEPTH, A_RUN, row + i * M, k), A_RUN + 2, A_LAYOUT);
-            [[unroll]] for (int j = 0; j < ACROSS; j++) {
-                coopMatLoad(right, b_slice, in_slice(B_ALONG_DEPTH, B_RUN, column + j * N, k), B_RUN + 2, B_LAYOUT);
-                [[unroll]] for (int i = 0; i < DOWN; i++)
-                    sums[i * ACROSS + j] = coopMatMulAdd(left[i], right, sums[i * ACROSS + j]);
-            }
+    int row = SUBGROUP / SUBGROUPS_ACROSS * DOWN * M, column = SUBGROUP % SUBGROUPS_ACROSS * ACROSS * N;
+    [[unroll]] for (int i = 0; i < DOWN * ACROSS; i++) sums[i] = Sums(0);
+    [[unroll]] for (int set = 0; set < AHEAD; set++) fetch_slice(set, first_depth + set * SLICE);
+    for (int depth = first_depth; depth < end_depth; depth += AHEAD * SLICE)
+        [[unroll]] for (int set = 0; set < AHEAD; set++) {
+            share_slice(set);
+            barrier();
+            fetch_slice(set, depth + (AHEAD + set) * SLICE);
+            add_slice(row, column);
+            barrier();
         }
-        barrier();
-    }
-
-    // Which lane holds which element is the device's secret, so each matrix leaves through shared memory.
-    int own = subgroup * M * N / 4;
-    [[unroll]] for (int i = 0; i < DOWN * ACROSS; i++) {
-        coopMatStore(sums[i], finished, own, N / 4, gl_CooperativeMatrixLayoutRowMajor);
-        subgroupBarrier();
-        ivec2 first = ivec2(first_row + row + i / ACROSS * M, first_column + column + i % ACROSS * N);
-        for (int quad = int(gl_SubgroupInvocationID); quad < M * N / 4; quad += LANES)
-            put(first.x + quad * 4 / N, first.y + quad * 4 % N, finished[own + quad]);
-        subgroupBarrier();
-    }
+    [[unroll]] for (int i = 0; i < DOWN; i++) put_strip(i, ivec2(first_row + row + i * M, first_column + column));
 }

@@ -1,11 +1,17 @@
 // x [tokens, groups, width], with any stride between tokens. y: the same, dense, and it may be x. factors [tokens, groups].
+// With one or two WEIGHTS, gain and bias [width], and scaled: as y.
 #version 450
 #extension GL_GOOGLE_include_directive : require
 #include "kernel.glsl"
 
-READS(0, float, x)
-WRITES(1, float, y)
-WRITES(2, float, factors)
+READS_QUADS(0, x)
+READS_QUADS(1, gain)
+READS_QUADS(2, bias)
+WRITES_QUADS(3, y)
+WRITES(4, float, factors)
+WRITES_QUADS(5, scaled)
+
+layout(constant_id = 2) const int WEIGHTS = 0;
 
 ARGUMENTS {
     ivec4 row_length;
@@ -18,11 +24,21 @@ void main() {
     int row = ROW, first = row / groups * x_stride + row % groups * width, end = row < live(row_length) ? width : 0;
     float mean = 0, squares = 0;
     if (center != 0) {
-        for (int i = LANE; i < end; i += lanes) mean += x(first + i);
+        EACH_RUN(i, end) mean += run_sum(LOAD(x, first + i));
         mean = row_sum(mean) / width;
     }
-    for (int i = LANE; i < end; i += lanes) squares += (x(first + i) - mean) * (x(first + i) - mean);
+    EACH_RUN(i, end) {
+        vec4 centered = LOAD(x, first + i) - mean;
+        squares += run_sum(centered * centered);
+    }
     float factor = inversesqrt(row_sum(squares) / width + eps);
-    for (int i = LANE; i < end; i += lanes) set_y(row * width + i, (x(first + i) - mean) * factor);
+    EACH_RUN(i, end) {
+        vec4 values = (LOAD(x, first + i) - mean) * factor;
+        if (WEIGHTS > 0) {
+            vec4 product = values * LOAD(gain, i);
+            STORE(scaled, row * width + i, WEIGHTS > 1 ? product + LOAD(bias, i) : product);
+        }
+        STORE(y, row * width + i, values);
+    }
     if (LANE == 0 && end > 0) set_factors(row, factor);
 }

@@ -7,13 +7,13 @@
 #extension GL_GOOGLE_include_directive : require
 #include "kernel.glsl"
 #include "packed.glsl"
-#define C_SLOT 4
+#define C_SLOT 6
 #include "product.glsl"
 
 layout(binding = 0) readonly buffer a_word_block { uint a_words[]; };
 layout(binding = 1) readonly buffer b_word_block { uint b_words[]; };
-READS(2, float, scales)
-READS(3, float, steps)
+READS(4, float, scales)
+READS(5, float, steps)
 
 layout(constant_id = 11) const bool INT8 = true;
 layout(constant_id = 12) const bool ROUNDED = false;
@@ -61,7 +61,8 @@ void make_rounded_tile() {
             totals[i][j] += term;
         }
     }
-    EACH_SUM put(row_of(i), column_of(j), totals[i][j]);
+    EACH_SUM sums[i][j] = totals[i][j];
+    put_tile();
 }
 
 // A workgroup reads one panel, once. A thread takes a block of a row, and then adds up a row for one token.
@@ -91,8 +92,8 @@ void stream_panel() {
                 total += terms[lane * THREADS + i * PANEL + THREAD % PANEL];
         barrier();
     }
-    int place = lane * c_stride + row;
-    if (lane < rows && row < columns) set_c(place, accumulate != 0 ? c(place) + total : total);
+    if (lane < rows && row < columns)
+        set_c(lane * c_stride + row, ADDENDS > 0 ? first_addend(lane * addend_strides.x + row) + total : total);
 }
 
 void main() {

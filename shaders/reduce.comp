@@ -6,6 +6,7 @@
 #include "recipe.glsl"
 
 const bool TAKES_MAXIMUM = VARIANT == 1;
+const int AHEAD = STEPS <= 3 ? 4 : 1; // a short recipe mostly waits for memory, so it asks for several values at once
 
 shared vec4 partials[THREADS];
 
@@ -21,7 +22,12 @@ void main() {
 
     vec4 total = vec4(TAKES_MAXIMUM ? -INFINITY : 0);
     int end = wanted ? min(live(reduced_length), (part + 1) * part_length) : 0;
-    for (int i = part * part_length + lane; i < end; i += lanes) total = combine(total, evaluate(first + i * inner));
+    for (int i = part * part_length + lane; i < end; i += AHEAD * lanes) {
+        vec4 values[AHEAD];
+        [[unroll]] for (int n = 0; n < AHEAD; n++) values[n] = evaluate(first + min(i + n * lanes, end - 1) * inner);
+        [[unroll]] for (int n = 0; n < AHEAD; n++)
+            total = mix(total, combine(total, values[n]), bvec4(i + n * lanes < end));
+    }
 
     for (int half_lanes = lanes >> 1; half_lanes > 0; half_lanes >>= 1) {
         if (lane >= half_lanes && lane < 2 * half_lanes) partials[THREAD] = total;

@@ -6,7 +6,7 @@
 READS(0, float, x)
 READS(1, float, cosines)
 READS(2, float, sines)
-WRITES(3, float, y)
+WRITES_QUADS(3, y)
 
 ARGUMENTS {
     ivec4 token_length;

@@ -6,10 +6,11 @@
 #version 450
 #extension GL_GOOGLE_include_directive : require
 #include "kernel.glsl"
+#include "runs.glsl"
 
-READS(0, float, rows)
+READS_QUADS(0, rows)
 READS(1, int, ids)
-WRITES(2, float, table)
+WRITES_QUADS(2, table)
 REPORTS(3)
 
 ARGUMENTS {
@@ -18,37 +19,65 @@ ARGUMENTS {
 };
 
 const int WORDS = 32, ROUND = 32 * WORDS;
-shared uint marks[WORDS];
-shared int round_rows[ROUND];
+const int AHEAD = 4; // rows that a thread asks for before it waits for any
+shared uint marks[WORDS + 1]; // and last, a mark for each word that has any
+
+uint words_left, marks_left;
+int word;
+
+// The next marked place in the round, or -1.
+int next_marked() {
+    if (marks_left == 0 && words_left != 0) {
+        word = findLSB(words_left);
+        words_left &= words_left - 1;
+        marks_left = marks[word];
+    }
+    int place = marks_left == 0 ? -1 : 32 * word + findLSB(marks_left);
+    marks_left &= marks_left - 1;
+    return place;
+}
 
 void main() {
-    int owner = GROUP % owners, column = GROUP / owners * THREADS + THREAD;
+    int owner = GROUP % owners, column = (GROUP / owners * THREADS + THREAD) * RUN;
     int count = live(id_length), whole = live(whole_table_length);
     int held = -1; // the table's row that `sum` belongs to: a run of one id costs one write
-    float sum = 0;
+    vec4 sum = vec4(0);
     for (int first = 0; first < count; first += ROUND) {
-        if (THREAD < WORDS) marks[THREAD] = 0;
+        if (THREAD <= WORDS) marks[THREAD] = 0;
+        int own_ids[ROUND / THREADS];
+        [[unroll]] for (int n = 0; n < ROUND / THREADS; n++)
+            own_ids[n] = ids(min(first + n * THREADS + THREAD, count - 1));
         barrier();
-        for (int i = THREAD; i < min(ROUND, count - first); i += THREADS) {
-            int id = ids(first + i), row = id - first_row;
-            round_rows[i] = row;
-            if (uint(id) >= whole) report(instruction);
-            else if (uint(row) < table_rows && (row & (owners - 1)) == owner) atomicOr(marks[i >> 5], 1u << (i & 31));
+        [[unroll]] for (int n = 0; n < ROUND / THREADS; n++) {
+            int i = n * THREADS + THREAD, row = own_ids[n] - first_row;
+            if (uint(own_ids[n]) >= whole) {
+                report(instruction);
+            } else if (first + i < count && uint(row) < table_rows && (row & (owners - 1)) == owner) {
+                atomicOr(marks[i >> 5], 1u << (i & 31));
+                atomicOr(marks[WORDS], 1u << (i >> 5));
+            }
         }
         barrier();
-        for (int word = 0; word < WORDS && column < width; word++) {
-            for (uint left = marks[word]; left != 0; left &= left - 1) {
-                int i = 32 * word + findLSB(left), row = round_rows[i];
-                float value = rows((first + i) * width + column);
-                if (row != held) {
-                    if (held >= 0) set_table(held * width + column, sum);
-                    held = row;
-                    sum = table(row * width + column);
+        words_left = column < width ? marks[WORDS] : 0;
+        for (marks_left = 0; (words_left | marks_left) != 0;) {
+            int places[AHEAD], targets[AHEAD];
+            vec4 values[AHEAD];
+            [[unroll]] for (int n = 0; n < AHEAD; n++) {
+                places[n] = next_marked();
+                int i = first + max(places[n], places[0]);
+                targets[n] = ids(i) - first_row;
+                values[n] = LOAD(rows, i * width + column);
+            }
+            [[unroll]] for (int n = 0; n < AHEAD; n++) {
+                if (targets[n] != held && places[n] >= 0) {
+                    if (held >= 0) { STORE(table, held * width + column, sum); }
+                    held = targets[n];
+                    sum = LOAD(table, held * width + column);
                 }
-                sum += value;
+                if (places[n] >= 0) sum += values[n];
             }
         }
         barrier();
     }
-    if (held >= 0) set_table(held * width + column, sum);
+    if (held >= 0) { STORE(table, held * width + column, sum); }
 }

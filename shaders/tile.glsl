@@ -84,9 +84,14 @@ void add_slice(int depth) {
     barrier();
 }
 
+void put_tile() {
+    if (ADDENDS > 0) EACH_SUM sums[i][j] += addends(row_of(i), column_of(j));
+    EACH_SUM put(row_of(i), column_of(j), sums[i][j]);
+}
+
 void make_tile() {
     EACH_SUM sums[i][j] = vec4(0);
     fetch_slice(first_depth);
     for (int depth = first_depth; depth < end_depth; depth += SLICE) add_slice(depth);
-    EACH_SUM put(row_of(i), column_of(j), sums[i][j]);
+    put_tile();
 }

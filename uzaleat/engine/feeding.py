@@ -14,12 +14,13 @@ from uzaleat.errors import UzaleatError
 from uzaleat.graph import TOKENS, Axis, Tensor
 from uzaleat.graph.loops.lanes import whole_stretches
 from uzaleat.graph.ops.sequence import SEGMENTS
-from uzaleat.graph.plan import Program
+from uzaleat.graph.plan import ITEM_BYTES, Program
 from uzaleat.graph.tensor import Array, Node
 
 # A chunk's logits should stay in cache, but each chunk reads the whole head again, which takes enough rows to repay.
 CHUNK_LOGITS = 2**20
 CHUNK_ROWS = 512
+CHUNK_TILE = 128  # rows, so that no tile of a matmul is left half empty
 
 
 class Run(NamedTuple):
@@ -35,7 +36,9 @@ class MicroBatches:
         self.lanes = self._track.inputs if self._track else None
 
     def load(self, device: Device, output: Tensor, effects: Sequence[Node] = (), recomputes: bool = False) -> Program:
-        rows = max(CHUNK_ROWS, CHUNK_LOGITS * device.backend.limits.breadth // self._vocab)
+        limits = device.backend.limits
+        logits = max(CHUNK_LOGITS * limits.breadth, limits.chunk_bytes // ITEM_BYTES)
+        rows = max(CHUNK_ROWS, logits // self._vocab // CHUNK_TILE * CHUNK_TILE)
         capacities = dict.fromkeys([TOKENS, PICKED, SEGMENTS], self.capacity)
         return device.load([output], effects, capacities, (PICKED, rows), recomputes)
 

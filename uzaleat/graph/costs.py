@@ -12,7 +12,7 @@ from uzaleat.graph.ops.matmul import Contract, Matmul
 from uzaleat.graph.ops.packed import PackedMatmul
 from uzaleat.graph.ops.updates import AdamW
 from uzaleat.graph.ops.wkv7 import Wkv7, Wkv7Grad
-from uzaleat.graph.plan import ITEM_BYTES, Instruction, View
+from uzaleat.graph.plan import Instruction, View
 from uzaleat.graph.shapes import Axis
 
 
@@ -54,7 +54,7 @@ def cost_of(instruction: Instruction, counts: Mapping[Axis, int], lengths: list[
     if isinstance(op, Repeat):
         turn = [cost_of(inner, counts, lengths) for inner in op.instructions]
         return Cost(*(len(op.turns) * sum(parts) for parts in zip(*turn, strict=True)))
-    sizes = [_elements(view, counts) for view in instruction.views]
+    sizes = [_elements(view, counts) * view.block.item_bytes for view in instruction.views]
     if isinstance(op, Take | Put):
         moved = 2 * min(sizes)
     elif isinstance(op, Gather):
@@ -63,4 +63,4 @@ def cost_of(instruction: Instruction, counts: Mapping[Axis, int], lengths: list[
         moved = 3 * sizes[0]
     else:
         moved = sum(sizes) * (2 if isinstance(op, AdamW) else 1) + sizes[-1] * instruction.accumulate
-    return Cost(_operations(instruction, counts, lengths), ITEM_BYTES * moved)
+    return Cost(_operations(instruction, counts, lengths), moved)

@@ -3,7 +3,7 @@
 import bisect
 
 from uzaleat.graph.origin import GraphError
-from uzaleat.graph.plan import ITEM_BYTES, Block, Instruction, Limits, Plan
+from uzaleat.graph.plan import Block, Instruction, Limits, Plan
 from uzaleat.graph.tensor import Layout
 
 
@@ -50,6 +50,7 @@ def _donor(instruction: Instruction, dying: set[Block]) -> Block | None:
             index in instruction.op.overwrites
             and view.block in dying
             and (view.block.size, view.shape, view.offset) == (output.block.size, output.shape, 0)
+            and view.block.item_bytes == output.block.item_bytes
             and view.lies(Layout.DENSE)
             and all(other == view for other in instruction.inputs if other.block is view.block)
         ):
@@ -62,7 +63,7 @@ def place_blocks(plan: Plan, limits: Limits) -> None:
     arenas: list[_Arena] = []
 
     def padded(block: Block) -> int:
-        return -(-block.size * ITEM_BYTES // limits.alignment) * limits.alignment
+        return -(-block.size * block.item_bytes // limits.alignment) * limits.alignment
 
     def place(block: Block) -> None:
         if padded(block) > limits.arena_bytes:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Literal, Protocol, runtime_checkable
@@ -31,6 +31,8 @@ class Limits:
     program_values: int = 32  # its operands, numbers and steps together
     breadth: int = 1  # how many times more work than a CPU it wants at once
     pays_for_capacity: bool = False  # a run costs it about what a full one would, however few rows are live
+    chunk_bytes: int = 0  # that a chunk of logits may take, where memory is plentiful and no cache would hold it
+    last_stage: Callable[[Plan], None] | None = None  # its own changes to a plan whose blocks have no place yet
 
 
 @dataclass(eq=False)
@@ -42,6 +44,7 @@ class Block:
     pinned: bool = False  # the host reads or writes it, so no other block may share its place
     arena: int = -1
     offset: int = -1  # bytes
+    item_bytes: int = ITEM_BYTES  # fewer where a backend's last stage stores it in fewer bits
 
 
 @lru_cache(maxsize=1024)  # a model has few shapes, and lowering asks about each many times

@@ -33,5 +33,7 @@ def make_plan(
     if chunks:
         axis, rows = chunks
         plan.instructions = in_chunks(plan.instructions, axis, capacities[axis], rows)
+    if limits.last_stage:
+        limits.last_stage(plan)
     place_blocks(plan, limits)
     return plan

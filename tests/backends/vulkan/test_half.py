@@ -1,6 +1,7 @@
 """fp16 matmuls, which need a device with cooperative matrices, and loss scaling, which needs none."""
 
 import math
+from functools import partial
 
 import numpy as np
 import pytest
@@ -8,15 +9,17 @@ import pytest
 from tests.backends.pretender import Pretender
 from tests.backends.vulkan.devices import chosen_device
 from tests.engine.agreement import assert_same_to_rounding
-from tests.engine.samples import built_in, random_batch, values_of
-from tests.graph.cases import CASES
+from tests.engine.samples import built_in, loss_and_gradients, random_batch, values_of
+from tests.graph.cases import CASES, Case, f, real, variable
 from tests.graph.jobs import largest_error
 from uzaleat.backends.cpu import CpuBackend
-from uzaleat.backends.vulkan import VulkanBackend
+from uzaleat.backends.vulkan import VulkanBackend, tuning
 from uzaleat.backends.vulkan.precision import has_half
+from uzaleat.backends.vulkan.program import launches_of
 from uzaleat.engine import OptimizerSettings
 from uzaleat.engine import engine as engine_module
 from uzaleat.engine.self_test import check_against
+from uzaleat.graph import TOKENS
 
 BATCH = random_batch([30, 30, 7])
 
@@ -32,9 +35,71 @@ def half():
 @pytest.mark.full
 @pytest.mark.parametrize("name", [name for name in CASES if name.startswith("matmul")])
 def test_products_of_what_fp16_holds_are_as_exact_as_in_fp32(half, name):
-    job = CASES[name].job()
-    job.values |= {key: x.astype(np.float16).astype(x.dtype) for key, x in job.values.items() if x.dtype.kind == "f"}
+    job = in_fp16(CASES[name].job())
     assert largest_error(job.run(half), job.interpret()) < 1e-5
+
+
+def in_fp16(job):
+    job.values |= {key: x.astype(np.float16).astype(x.dtype) for key, x in job.values.items() if x.dtype.kind == "f"}
+    return job
+
+
+def launches_in(job, backend):
+    return launches_of(job.plan(backend.limits), backend.info, True)[0]
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("tile", tuning.HALF_TILES)
+@pytest.mark.parametrize("copies", [False, True])
+def test_each_tile_of_the_matmul(half, monkeypatch, tile, copies):
+    if not tile.fits(half.info):
+        pytest.skip("this device has too little shared memory")
+    monkeypatch.setattr(tuning, "HALF_TILES", (tile,))
+    monkeypatch.setattr(tuning, "HALF_COPY_PRODUCTS", 0 if copies else math.inf)
+    monkeypatch.setattr(tuning, "HALF_COPY_LINES", 0)
+    job = in_fp16(Case(f.matmul, (real(TOKENS, 136), variable(136, 264)), segments=(263,)).job())
+    assert {one.half_slots & 0b11 for one in launches_in(job, half) if one.on_matrices} == {0b11 * copies}
+    assert largest_error(job.run(half), job.interpret()) < 1e-5
+
+
+def attention_case(segments, heads=2, key_heads=2, width=16, **options):
+    operands = real(TOKENS, heads, width), real(TOKENS, key_heads, width), real(TOKENS, key_heads, width)
+    return Case(partial(f.attention, **options), operands, segments)
+
+
+ATTENTION = {
+    "long and short": attention_case((3, 301, 1, 64)),
+    "in a window": attention_case((149, 5), window=40),
+    "both ways": attention_case((1, 201, 1, 65), causal=False),
+    "both ways in a window": attention_case((149, 5), causal=False, window=3),
+    "in groups": attention_case((137, 1, 9), heads=6),
+    "with sharp scores": attention_case((101,), scale=2.0),
+    **{f"of width {width}": attention_case((135, 2), width=width) for width in (4, 40, 64, 128)},
+}
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", ATTENTION)
+def test_attention_on_matrices(half, name):
+    """The weights of the softmax, and their slopes, are each rounded to 11 bits."""
+    job = in_fp16(ATTENTION[name].job())
+    if not half.info.rounds_sums:
+        pytest.skip("this device has no matrices of sums in fp16")
+    assert sum(one.on_matrices for one in launches_in(job, half)) == 3
+    assert largest_error(job.run(half), job.interpret()) < 2**-10
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", ["gpt", "gpt2", "llama"])
+@pytest.mark.parametrize("recomputes", [False, True])
+def test_gradients_through_tensors_in_fp16(half, monkeypatch, name, recomputes):
+    monkeypatch.setattr(tuning, "HALF_COPY_PRODUCTS", 0)
+    monkeypatch.setattr(tuning, "HALF_COPY_LINES", 0)
+    engine, cpu = built_in(name, half), built_in(name, CpuBackend(1))
+    engine.micro_batch, engine.recomputes = 70, recomputes
+    found, expected = loss_and_gradients(engine, BATCH), loss_and_gradients(cpu, BATCH)
+    for key, values in expected.items():
+        assert np.abs(found[key] - values).max() < 0.01 * np.abs(values).max(), key
 
 
 @pytest.mark.full

@@ -16,8 +16,8 @@ SHADERS = Path(__file__).parents[3] / "shaders"
 def test_the_spirv_is_current_and_installed():
     build = runpy.run_path(str(SHADERS / "build.py"))
     assert json.loads(build["RECORD"].read_text()) == build["hashes"](), "run `make shaders`"
-    for source in SHADERS.glob("*.comp"):
-        assert built_in(source.stem) == (SHADERS / "spirv" / f"{source.stem}.spv").read_bytes()
+    for name in [source.stem for source in SHADERS.glob("*.comp")] + [f"{name}_half" for name in build["WITH_HALVES"]]:
+        assert built_in(name) == (SHADERS / "spirv" / f"{name}.spv").read_bytes()
 
 
 def test_every_formula_has_the_same_opcode_on_both_sides():

@@ -1,8 +1,11 @@
 """The backend protocol, on one Vulkan device."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 
 from uzaleat.backends.vulkan.devices import DeviceInfo, describe
+from uzaleat.backends.vulkan.folding import fold
 from uzaleat.backends.vulkan.foreign import ForeignShaders
 from uzaleat.backends.vulkan.gpu import Gpu
 from uzaleat.backends.vulkan.instance import open_instance
@@ -12,7 +15,8 @@ from uzaleat.backends.vulkan.pipelines import Pipelines
 from uzaleat.backends.vulkan.placement import ring_bytes
 from uzaleat.backends.vulkan.precision import matmul_seconds, resolve
 from uzaleat.backends.vulkan.program import VulkanProgram, launches_of
-from uzaleat.backends.vulkan.tuning import BREADTH
+from uzaleat.backends.vulkan.storage import suit_storage
+from uzaleat.backends.vulkan.tuning import BREADTH, CHUNK_SHARE
 from uzaleat.backends.vulkan.windows import MOST_BYTES
 from uzaleat.errors import UzaleatError
 from uzaleat.graph.plan import Buffer, Limits, Plan, Precision, held_dtype
@@ -21,6 +25,11 @@ from uzaleat.graph.tensor import Array
 
 DRIVER_BYTES = 128 * 2**20  # for its compiler, pipelines and command buffers; an allowance, since no driver tells
 SOFTWARE_FACTOR = 3  # such a driver compiles with LLVM, and keeps the code in the host's memory
+
+
+def _last_stage(plan: Plan, device: DeviceInfo, half: bool) -> None:
+    fold(plan)
+    suit_storage(plan, device, half)
 
 
 class VulkanBackend:
@@ -57,17 +66,22 @@ class VulkanBackend:
             program_values=VALUES,
             breadth=BREADTH[info.kind],
             pays_for_capacity=True,
+            chunk_bytes=int(CHUNK_SHARE * info.memory_bytes) if info.kind == "discrete" else 0,
         )
         gpu = Gpu(instance, physical[index], info)
         self._memory, self._pipelines = Memory(gpu), Pipelines(gpu)
         self._foreign = ForeignShaders(self._memory, self._pipelines)
         self.gpu_calls = 0  # dispatches
-        self.precision: Precision = resolve(precision, info, self._matmul_seconds)
+        self._use(resolve(precision, info, self._matmul_seconds))
         self.gpu_calls = 0  # without those that timed the precisions
         self.name = f"vulkan ({info.name}, {self.precision})"
 
-    def _matmul_seconds(self, precision: Precision) -> float:
+    def _use(self, precision: Precision) -> None:
         self.precision = precision
+        self.limits = replace(self.limits, last_stage=partial(_last_stage, device=self.info, half=precision == "half"))
+
+    def _matmul_seconds(self, precision: Precision) -> float:
+        self._use(precision)
         return matmul_seconds(self, self.info)
 
     def _count_calls(self, dispatches: int, fallbacks: int = 0) -> None:

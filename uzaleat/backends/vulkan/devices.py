@@ -34,6 +34,7 @@ class DeviceInfo:
     push_constant_bytes: int
     subgroup_size: int
     cooperative_matrix: tuple[int, int, int] | None  # M, N and K of its fp16 products with fp32 sums
+    rounds_sums: bool  # it has such a matrix of sums in fp16 too, which attention needs
 
     def at_floor(self) -> "DeviceInfo":
         """As the weakest device that is supported would describe itself."""
@@ -47,6 +48,7 @@ class DeviceInfo:
             storage_buffers=8,
             push_constant_bytes=128,
             cooperative_matrix=None,
+            rounds_sums=False,
         )
 
 
@@ -61,30 +63,31 @@ def compute_family(physical: Handle) -> int | None:
 
 
 def half_features() -> list[Handle]:
-    """The features that the fp16 matmul needs, switched on, as a chain that starts at the first struct."""
+    """The features that half needs, switched on, as a chain that starts at the first struct."""
     matrices = struct("VkPhysicalDeviceCooperativeMatrixFeaturesKHR", cooperativeMatrix=1)
     subgroups = struct("VkPhysicalDeviceVulkan13Features", pNext=matrices, computeFullSubgroups=1)
-    halves = struct("VkPhysicalDeviceVulkan12Features", pNext=subgroups, shaderFloat16=1, vulkanMemoryModel=1)
-    return [halves, subgroups, matrices]
+    storage = struct("VkPhysicalDeviceVulkan11Features", pNext=subgroups, storageBuffer16BitAccess=1)
+    halves = struct("VkPhysicalDeviceVulkan12Features", pNext=storage, shaderFloat16=1, vulkanMemoryModel=1)
+    return [halves, storage, subgroups, matrices]
 
 
-def _matrix_shape(instance: Instance, physical: Handle) -> tuple[int, int, int] | None:
-    halves, subgroups, matrices = half_features()
+def _matrix_shapes(instance: Instance, physical: Handle, sums: int) -> list[tuple[int, int, int]]:
+    """Of the products of fp16 matrices whose sums have that type."""
+    halves, storage, subgroups, matrices = half_features()
     vk.vkGetPhysicalDeviceFeatures2(physical, struct("VkPhysicalDeviceFeatures2", pNext=halves))
     needed = halves[0].shaderFloat16, halves[0].vulkanMemoryModel, subgroups[0].computeFullSubgroups
-    if not (all(needed) and matrices[0].cooperativeMatrix):
-        return None
+    if not (all(needed) and storage[0].storageBuffer16BitAccess and matrices[0].cooperativeMatrix):
+        return []
     command = instance.command("vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR")
     offered = listed("VkCooperativeMatrixPropertiesKHR", command, physical, typed=True)
-    shapes = [
+    return [
         (one.MSize, one.NSize, one.KSize)
         for one in offered
         if one.AType == one.BType == vk.VK_COMPONENT_TYPE_FLOAT16_KHR
-        and one.CType == one.ResultType == vk.VK_COMPONENT_TYPE_FLOAT32_KHR
+        and one.CType == one.ResultType == sums
         and one.scope == vk.VK_SCOPE_SUBGROUP_KHR
         and {one.MSize, one.NSize, one.KSize} <= {8, 16}
     ]
-    return max(shapes, default=None)
 
 
 def _memory_bytes(physical: Handle, kind: Kind) -> int:
@@ -107,6 +110,11 @@ def describe(instance: Instance, index: int, physical: Handle) -> DeviceInfo:
         vk.vkGetPhysicalDeviceProperties2(physical, struct("VkPhysicalDeviceProperties2", pNext=sizes))
     kind = _KINDS.get(basics.deviceType, "software")
     has_matrices = api >= version(1, 3) and COOPERATIVE_MATRIX in extensions
+    shapes, rounded_shapes = (
+        _matrix_shapes(instance, physical, sums) if has_matrices else []
+        for sums in (vk.VK_COMPONENT_TYPE_FLOAT32_KHR, vk.VK_COMPONENT_TYPE_FLOAT16_KHR)
+    )
+    shape = max(shapes, default=None)
     return DeviceInfo(
         index=index,
         name=text(basics.deviceName),
@@ -123,7 +131,8 @@ def describe(instance: Instance, index: int, physical: Handle) -> DeviceInfo:
         storage_buffers=limits.maxPerStageDescriptorStorageBuffers,
         push_constant_bytes=limits.maxPushConstantsSize,
         subgroup_size=subgroup[0].subgroupSize,
-        cooperative_matrix=_matrix_shape(instance, physical) if has_matrices else None,
+        cooperative_matrix=shape,
+        rounds_sums=shape in rounded_shapes,
     )
 
 

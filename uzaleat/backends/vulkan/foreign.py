@@ -81,7 +81,7 @@ class ForeignShaders:
             check_shader(*key, gpu.info)
             self._checked.add(key)
         layout = self._pipelines.layout(len(regions), 0, gpu.info.push_constant_bytes)
-        pipeline = self._pipelines.get(spirv, layout)
+        pipeline = self._pipelines.get(spirv, layout, {})
         self._pipelines.save()
         commands = Commands(gpu)
         (bound,) = layout.descriptor_sets([dict(enumerate(regions))], commands)

@@ -3,7 +3,7 @@
 import math
 import struct
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from uzaleat.backends.vulkan.devices import DeviceInfo
@@ -13,6 +13,19 @@ from uzaleat.graph.plan import Block, View, dense_strides
 from uzaleat.graph.shapes import Axis
 
 FAULT = View(Block(1), (), (), "int32")  # the word in which kernels report an id outside its table
+HALF_BYTES = 2
+OCTET = 8  # elements that move at once, in fp16
+
+
+@dataclass(eq=False)
+class Padded(Block):
+    """A matrix whose rows take whole octets. Zeros follow each row, as far as its readers' vectors go."""
+
+    columns: int = 0
+
+    @property
+    def stride(self) -> int:
+        return ceil_div(self.columns, OCTET) * OCTET
 
 
 @dataclass(frozen=True)
@@ -59,7 +72,13 @@ class Launch:
     advances: Sequence[int] = ()  # in a loop: how many elements each binding moves on with every turn
     spirv: bytes | None = None  # of a shader from a pack
     on_host: PackCall | None = None  # with this there is no shader: the plan pauses, and the CPU computes it
+    on_matrices: bool = False  # cooperative ones
     instruction: int = 0  # its number in the plan
+
+    @property
+    def half_slots(self) -> int:
+        """A bit for each binding whose tensor is stored in fp16."""
+        return sum(is_half(view) << slot for slot, view in enumerate([*self.reads, *self.writes]))
 
     @property
     def work(self) -> float:
@@ -108,9 +127,27 @@ def lanes_for(width: int) -> int:
     return min(THREADS, power_of_two(ceil_div(width, ROW_ELEMENTS)))
 
 
-def in_quads(view: View, axis: int = -1) -> bool:
-    """Whether the view can be read along `axis` in aligned fours."""
+def is_half(view: View) -> bool:
+    return view.block.item_bytes == HALF_BYTES
+
+
+def with_padding(view: View) -> View:
+    """The view and the padding that follows its rows, if any does."""
+    if not isinstance(block := view.block, Padded):
+        return view
+    left, padding = block.columns - view.offset % block.stride, block.stride - block.columns
+    axes = zip(view.shape, view.strides, strict=True)
+    return replace(view, shape=tuple(length + padding * ((length, stride) == (left, 1)) for length, stride in axes))
+
+
+def run_of(*views: View) -> int:
+    """The elements that a thread of runs.glsl takes at a time."""
+    return 4 if all(map(in_quads, views)) else 1
+
+
+def in_quads(view: View, axis: int = -1, size: int = 4) -> bool:
+    """Whether the view can be read along `axis` in aligned fours, or in runs of another size."""
     axis %= len(view.shape)
     others = (stride for i, stride in enumerate(view.strides) if i != axis and view.shape[i] > 1)
-    whole_quads = view.shape[axis] % 4 == 0 and not (view.axis and axis == 0)
-    return whole_quads and view.strides[axis] == 1 and all(place % 4 == 0 for place in (view.offset, *others))
+    whole_quads = view.shape[axis] % size == 0 and not (view.axis and axis == 0)
+    return whole_quads and view.strides[axis] == 1 and all(place % size == 0 for place in (view.offset, *others))

@@ -87,7 +87,7 @@ class Pipelines:
         self._cache = gpu.create("PipelineCache", request, self)
         self._layouts: dict[tuple[int, int, int], Layout] = {}
         self._modules: dict[bytes, Handle] = {}
-        self._pipelines: dict[tuple[bytes, Layout, tuple[int, ...]], Handle] = {}
+        self._pipelines: dict[tuple[bytes, Layout, tuple[tuple[int, int], ...]], Handle] = {}
         self._unsaved = False
 
     def layout(self, storage: int, uniform: int, push_bytes: int) -> Layout:
@@ -96,11 +96,9 @@ class Pipelines:
             self._layouts[key] = Layout(self._gpu, *key)
         return self._layouts[key]
 
-    def get(
-        self, spirv: bytes, layout: Layout, constants: tuple[int, ...] = (), full_subgroups: bool = False
-    ) -> Handle:
-        """`constants` are the specialization constants, numbered from 0."""
-        key = spirv, layout, constants
+    def get(self, spirv: bytes, layout: Layout, constants: Mapping[int, int], full_subgroups: bool = False) -> Handle:
+        """`constants` are the specialization constants, by their numbers."""
+        key = spirv, layout, tuple(constants.items())
         if key not in self._pipelines:
             self._pipelines[key] = self._build(self._module(spirv), layout, constants, full_subgroups)
             self._unsaved = True
@@ -113,9 +111,9 @@ class Pipelines:
             self._modules[spirv] = self._gpu.create("ShaderModule", request, self)
         return self._modules[spirv]
 
-    def _build(self, module: Handle, layout: Layout, constants: tuple[int, ...], full_subgroups: bool) -> Handle:
-        entries = array("VkSpecializationMapEntry", [(i, 4 * i, 4) for i in range(len(constants))])
-        values = array("int32_t", list(constants))
+    def _build(self, module: Handle, layout: Layout, constants: Mapping[int, int], full_subgroups: bool) -> Handle:
+        entries = array("VkSpecializationMapEntry", [(number, 4 * i, 4) for i, number in enumerate(constants)])
+        values = array("int32_t", list(constants.values()))
         stage = {
             "sType": structure_type("VkPipelineShaderStageCreateInfo"),
             "flags": vk.VK_PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT * full_subgroups,

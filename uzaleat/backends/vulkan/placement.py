@@ -48,14 +48,14 @@ class Placement:
     def _block(self, block: Block) -> Region:
         if block.variable is not None:
             return self._variables[block.variable]
-        return self._others.get(block) or self._arenas[block.arena].part(block.offset, block.size * ITEM_BYTES)
+        return self._others.get(block) or self._arenas[block.arena].part(block.offset, block.size * block.item_bytes)
 
     def region(self, view: View) -> Region:
         """From its first element to its last."""
-        return self._block(view.block).part(view.offset * ITEM_BYTES, span(view))
+        return self._block(view.block).part(view.offset * view.block.item_bytes, span(view))
 
     def binding(self, view: View) -> tuple[Region, int]:
         """The region stretched back to where a binding may start, and the elements that this puts before the view."""
         allocation, offset, size = self.region(view)
         slack = offset % ALIGNMENT
-        return Region(allocation, offset - slack, size + slack), slack // ITEM_BYTES
+        return Region(allocation, offset - slack, size + slack), slack // view.block.item_bytes

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from uzaleat.backends.vulkan.devices import DeviceInfo
 from uzaleat.backends.vulkan.disk_cache import CacheFile
-from uzaleat.backends.vulkan.tuning import BREADTH, HALF_TILE
+from uzaleat.backends.vulkan.tuning import BREADTH, HALF_TILES
 from uzaleat.errors import OptionError, UzaleatError
 from uzaleat.graph import Tensor
 from uzaleat.graph.ops.leaves import Variable
@@ -14,7 +14,6 @@ from uzaleat.graph.plan import Backend, Precision
 from uzaleat.graph.planner import make_plan
 
 WORTHWHILE = 1.2  # how many times faster half must be
-HALF_SHARED_BYTES = 2**15
 
 
 def matmul_seconds(backend: Backend, device: DeviceInfo) -> float:
@@ -32,9 +31,7 @@ def matmul_seconds(backend: Backend, device: DeviceInfo) -> float:
 
 
 def has_half(device: DeviceInfo) -> bool:
-    threads = HALF_TILE.subgroups_down * HALF_TILE.subgroups_across * device.subgroup_size
-    fits = threads <= device.workgroup_threads and device.shared_bytes >= HALF_SHARED_BYTES
-    return device.cooperative_matrix is not None and fits
+    return device.cooperative_matrix is not None and HALF_TILES[-1].fits(device)
 
 
 def resolve(asked: str, device: DeviceInfo, seconds: Callable[[Precision], float]) -> Precision:

@@ -30,6 +30,7 @@ from uzaleat.graph.tensor import Array
 STORAGE_BUFFERS = 8
 MOST_AXES = 8
 PUSH_BYTES = ITEM_BYTES * (1 + STORAGE_BUFFERS)
+HALF_SLOTS = 255  # the specialization constant that marks the bindings in fp16, in a shader's `_half` build
 
 NO_FAULT = 2**31 - 1
 
@@ -126,8 +127,10 @@ class VulkanProgram:
     def _pipeline(self, launch: Launch) -> Handle:
         if launch.on_host:
             return None
-        spirv, constants = launch.spirv or built_in(launch.shader), (launch.threads, *launch.constants)
-        return self._pipelines.get(spirv, self._layout, constants, launch.shader == "matmul_half")
+        shader, constants = launch.shader, dict(enumerate([launch.threads, *launch.constants]))
+        if launch.half_slots:
+            shader, constants[HALF_SLOTS] = shader.removesuffix("_half") + "_half", launch.half_slots
+        return self._pipelines.get(launch.spirv or built_in(shader), self._layout, constants, launch.on_matrices)
 
     def _record_piece(self, commands: Handle, piece: Piece) -> None:
         if (dispatch := piece.dispatch).launch.on_host:

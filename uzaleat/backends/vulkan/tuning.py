@@ -27,9 +27,8 @@ class Tile(NamedTuple):
 
 # The largest that fits the device, and leaves it enough workgroups, is taken. The last keeps to the floor.
 TILES = (Tile(128, 128, 32, 2, 2), Tile(128, 128, 16, 2, 2), Tile(64, 64, 16, 2, 1))
-SMALL_TILE = Tile(
-    32, 32, 32, 1, 1
-)  # where even the last would leave the device idle, and waiting for memory is the cost
+# Where even the last would leave the device idle, and waiting for memory is the cost.
+SMALL_TILE = Tile(32, 32, 32, 1, 1)
 
 
 class HalfTile(NamedTuple):
@@ -40,22 +39,76 @@ class HalfTile(NamedTuple):
     down: int
     across: int
     slice: int
+    ahead: int  # slices that are on their way at once
+
+    def sides(self, device: DeviceInfo) -> tuple[int, int]:
+        assert device.cooperative_matrix
+        m, n, _ = device.cooperative_matrix
+        return self.subgroups_down * self.down * m, self.subgroups_across * self.across * n
+
+    def threads(self, device: DeviceInfo) -> int:
+        return self.subgroups_down * self.subgroups_across * device.subgroup_size
+
+    def fits(self, device: DeviceInfo) -> bool:
+        rows, columns = self.sides(device)
+        slices = 2 * (self.slice + 8) * (rows + columns)
+        strips = 4 * rows // self.down * (columns + 8 * self.subgroups_across)
+        whole_rounds = rows * columns // self.down % (4 * self.threads(device)) == 0  # in which the strips leave
+        has_room = self.threads(device) <= device.workgroup_threads and max(slices, strips) <= device.shared_bytes
+        return whole_rounds and has_room
 
 
-HALF_TILE = HalfTile(4, 2, 2, 4, 32)
+# Chosen as the fp32 tiles are. A device that has half fits the last.
+HALF_TILES = (HalfTile(2, 2, 4, 4, 32, 2), HalfTile(2, 2, 2, 2, 64, 1))
+# A factor is copied to fp16 if it is multiplied by so many lines in all, in so many products.
+HALF_COPY_LINES, HALF_COPY_PRODUCTS = 768, 2**30
+HALF_COPY_SHARE = 1 / 16  # of the device's memory, for the copies of weights
+
+
+class AttentionTile(NamedTuple):
+    """Of attention in fp16. Each subgroup owns a matrix's rows of tokens."""
+
+    subgroups: int
+    others: int  # tokens that are staged at once
+    step: int  # of those, whose scores exist at once
+
+    def fits(self, device: DeviceInfo, width: int, results: int) -> bool:
+        assert device.cooperative_matrix
+        rows, columns, _ = device.cooperative_matrix
+        own, threads = self.subgroups * rows, self.subgroups * device.subgroup_size
+        staged, spaces = 4 * self.others * (width + 8), 2 * own * results * (self.step + 8)
+        facts = 16 * max(own, self.others) + 4 * columns
+        has_threads = max(own, self.others) <= threads <= device.workgroup_threads  # each token's facts need one
+        return has_threads and staged + spaces + facts <= device.shared_bytes
+
+
+# The first that fits is taken: for attention, for the gradient of its queries, and for that of its keys and values.
+_LESSER_ATTENTION = AttentionTile(4, 32, 32)
+HALF_ATTENTION_TILES = (
+    (AttentionTile(8, 64, 32), _LESSER_ATTENTION),
+    (_LESSER_ATTENTION,),
+    (AttentionTile(8, 64, 32), _LESSER_ATTENTION),
+)
+HALF_ATTENTION_WIDTH = 128  # a wider head would not fit a subgroup's registers
 
 FEW_ROWS, FEW_COLUMNS, FEW_AHEAD = 8, 16, 2  # so few rows stream an fp32 matrix, so many columns to a workgroup
+DECODING_THREADS = 512  # with few rows there are few workgroups, so each must have many loads under way
 STREAMED_TOKENS = 4  # so few stream a packed matrix, without tiles; the smallest tile has 16 threads for each
 STREAM_SHARED_BYTES = 4 * STREAMED_TOKENS * max(tile.threads for tile in TILES)
-SHORTEST_PART = 128  # of a matmul's depth, when it is cut so that more workgroups share it
+SHORTEST_PART, USUAL_PART = 128, 512  # of a matmul's depth, when it is cut so that more workgroups share it
+PART_COST, HALF_PART_COST = 48, 192  # writing a part and adding it up take as long as so much depth
+PART_ROUNDS = 4  # the parts keep the device busy at most so many times over
+PART_SHARE = 1 / 128  # of the device's memory, for the parts of one matmul
 ATTENTION_TILE = (32, 64, 16)  # own tokens, other tokens, slice
+CACHED_COLUMNS = 64  # threads side by side on the channels of a cached value
 EXPERT_TILE = (32, 64, 16)  # rows, columns, slice
 WKV_CHUNK = 8  # tokens that wkv7 stages at once, if they fit
 WKV_SHARED_FLOATS = 4096
-ROW_ELEMENTS = 8  # for each thread that shares a row
+ROW_ELEMENTS = 16  # for each thread that shares a row
 REDUCE_COLUMNS = 16  # threads side by side, in a reduction over an axis that is not the last
 REDUCE_STEPS = 16  # for each thread, before a reduction is cut into parts
-SCATTER_OWNERS = 256
+SCATTER_OWNERS = 1024
+CHUNK_SHARE = 1 / 128  # of a discrete device's memory, for a chunk of logits
 
 # Some drivers end a thread's loops in silence after 65,535 rounds in all, so a launch sums no more than these.
 LONGEST_DEPTH = 2**15
@@ -72,6 +125,17 @@ BREADTH: dict[Kind, int] = {"discrete": 32, "integrated": 4, "virtual": 4, "soft
 def busy_groups(device: DeviceInfo) -> int:
     """About as many workgroups as keep the device busy."""
     return 8 * BREADTH[device.kind]
+
+
+def busy_tiles(device: DeviceInfo, rows: int) -> int:
+    """Likewise for a matmul. A small tile leaves registers for a second beside it."""
+    return busy_groups(device) * (1 if rows >= TILES[0].rows else 2)
+
+
+def decoding_threads(device: DeviceInfo) -> int:
+    """A thread needs up to 32 bytes of shared memory."""
+    fits = device.workgroup_threads >= DECODING_THREADS and device.shared_bytes >= 32 * DECODING_THREADS
+    return DECODING_THREADS if fits and device.kind == "discrete" else THREADS
 
 
 # Watchdogs reset a GPU after 500 ms at the soonest. Work is counted in operations, with this many for an element moved.

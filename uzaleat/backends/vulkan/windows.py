@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from uzaleat.backends.vulkan.launch import Setting
+from uzaleat.backends.vulkan.launch import OCTET, Setting, ceil_div
 from uzaleat.backends.vulkan.memory import ALIGNMENT
 from uzaleat.graph.origin import GraphError
 from uzaleat.graph.plan import ITEM_BYTES, View
@@ -25,7 +25,7 @@ class Window(NamedTuple):
 
 def span(view: View) -> int:
     """The bytes from its first element to its last."""
-    return ITEM_BYTES * (
+    return view.block.item_bytes * (
         1 + sum((length - 1) * stride for length, stride in zip(view.shape, view.strides, strict=True))
     )
 
@@ -70,7 +70,8 @@ def windows(
             yield window
             return
         letter, length = cut
-        middle = -(-length // 8) * 4 if length > 8 else length // 2  # in whole quads
+        unit = OCTET if length > 2 * OCTET else 4 if length > OCTET else 1  # so that both halves move in vectors
+        middle = ceil_div(length, 2 * unit) * unit
         for start, stop in ((0, middle), (middle, length)):
             parts = [_sliced(view, x.find(letter), start, stop) for view, x in zip(window.views, names, strict=True)]
             yield from halved(Window(parts, window.starts + Counter({letter: start})))

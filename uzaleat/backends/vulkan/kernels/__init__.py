@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from uzaleat.backends.vulkan.folding import FoldedNormalizeGrad
 from uzaleat.backends.vulkan.kernels import (
     attention,
     experts,
@@ -67,6 +68,7 @@ KERNELS: dict[type[Op], Callable[[Any, Instruction, Setting], Iterator[Launch]]]
     KeptWkv7: wkv7.wkv7,
     Normalize: rows.normalize,
     NormalizeGrad: rows.normalize_grad,
+    FoldedNormalizeGrad: rows.normalize_grad,
     Rotate: rows.rotate,
     Dropout: rows.dropout,
     PackCall: packs.pack_op,

@@ -30,9 +30,10 @@ def scatter_add(op: ScatterAdd, instruction: Instruction, setting: Setting) -> I
     width, by_id = math.prod(whole.shape[1:]), "i" if ids.shape else ""
     longest = {"i": max(1, tuning.LONGEST_SCATTER // math.prod(ids.shape[1:]))}
     for (rows, ids, table), starts in windows(setting, instruction.views, [by_id, by_id, "t"], longest):
-        owners = min(power_of_two(table.shape[0]), tuning.SCATTER_OWNERS, 2 * tuning.busy_groups(setting.device))
+        owners = min(power_of_two(table.shape[0]), tuning.SCATTER_OWNERS, 4 * tuning.busy_groups(setting.device))
         arguments = [*_look_up(ids, whole, table, starts["t"], setting), owners]
-        yield Launch("scatter_add", [rows, ids], [table, FAULT], arguments, owners * groups_for(width))
+        run = 4 if width % 4 == rows.offset % 4 == table.offset % 4 == 0 else 1
+        yield Launch("scatter_add", [rows, ids], [table, FAULT], arguments, owners * groups_for(width // run), [run])
 
 
 def positions(op: Positions, instruction: Instruction, setting: Setting) -> Iterator[Launch]:

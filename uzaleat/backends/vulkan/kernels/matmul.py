@@ -6,8 +6,20 @@ from typing import NamedTuple
 
 from uzaleat.backends.vulkan import tuning
 from uzaleat.backends.vulkan.devices import DeviceInfo
+from uzaleat.backends.vulkan.folding import MOST_ADDENDS
 from uzaleat.backends.vulkan.kernels.recipes import add_parts
-from uzaleat.backends.vulkan.launch import Launch, Length, Setting, ceil_div, in_quads, length_of, scratch
+from uzaleat.backends.vulkan.launch import (
+    OCTET,
+    Launch,
+    Length,
+    Setting,
+    ceil_div,
+    in_quads,
+    is_half,
+    length_of,
+    scratch,
+    with_padding,
+)
 from uzaleat.backends.vulkan.windows import windows
 from uzaleat.graph.ops.matmul import Contract, Matmul
 from uzaleat.graph.plan import ITEM_BYTES, Instruction, View
@@ -22,6 +34,7 @@ class Kernel(NamedTuple):
     constants: Sequence[int]
     more_reads: Sequence[View] = ()
     cuts_depth: bool = True
+    on_matrices: bool = False
 
 
 class Factor(NamedTuple):
@@ -31,6 +44,7 @@ class Factor(NamedTuple):
     strides: tuple[int, ...]  # between lines, and along one
     along_depth: bool  # which way its neighbours in memory lie
     in_quads: bool
+    in_octets: bool = False  # of fp16
 
 
 def axis_names(view: View, leading: str, last: str) -> str:
@@ -45,19 +59,30 @@ def _row_stride(view: View) -> int:
 def factor(view: View, depth_first: bool) -> Factor:
     strides = _row_stride(view), view.strides[-1]
     by_rows = view.strides[-1] == 1 or len(view.shape) != 2
-    return Factor(view, strides[::-1] if depth_first else strides, by_rows != depth_first, in_quads(view, -by_rows))
+    view = with_padding(view)
+    vectors = in_quads(view, -by_rows), is_half(view) and in_quads(view, -by_rows, OCTET)
+    return Factor(view, strides[::-1] if depth_first else strides, by_rows != depth_first, *vectors)
+
+
+def streams(instruction: Instruction) -> bool:
+    """Whether it is a matmul of so few tokens that it takes no tiles, and is in fp32 whatever the precision."""
+    x = instruction.inputs[0]
+    few = x.axis is not None and length_of(x, -1).most <= tuning.FEW_ROWS
+    return isinstance(instruction.op, Matmul) and few and factor(x, False).along_depth
 
 
 def matmul(op: Matmul, instruction: Instruction, setting: Setting) -> Iterator[Launch]:
-    x, _, y = instruction.views
-    names = [axis_names(x, "m", "k"), "kn", axis_names(y, "m", "n")]
-    for (x, w, y), starts in windows(setting, instruction.views, names, {"k": tuning.LONGEST_DEPTH}):
+    x, _, *results = instruction.views
+    names = [axis_names(x, "m", "k"), "kn", *(axis_names(view, "m", "n") for view in results)]
+    for (x, w, *addends, y), starts in windows(setting, instruction.views, names, {"k": tuning.LONGEST_DEPTH}):
         lengths = length_of(x, -1), length_of(w)
         a, kernel = factor(x, False), None
-        if (rows := lengths[0].most) <= tuning.FEW_ROWS and a.along_depth and x.axis:
+        if streams(instruction):
+            rows = lengths[0].most
             constants = [rows, tuning.FEW_COLUMNS, tuning.FEW_AHEAD]
-            kernel = Kernel("matmul_few", rows, tuning.FEW_COLUMNS, 4, tuning.THREADS, constants, cuts_depth=False)
-        yield from product(a, factor(w, True), y, *lengths, starts["k"] > 0, setting, kernel)
+            threads = tuning.decoding_threads(setting.device)
+            kernel = Kernel("matmul_few", rows, tuning.FEW_COLUMNS, 4, threads, constants, cuts_depth=False)
+        yield from product(a, factor(w, True), y, *lengths, starts["k"] > 0, setting, kernel, addends)
 
 
 def contract(op: Contract, instruction: Instruction, setting: Setting) -> Iterator[Launch]:
@@ -69,25 +94,43 @@ def contract(op: Contract, instruction: Instruction, setting: Setting) -> Iterat
         yield from product(factor(a, True), factor(b, True), c, length_of(c), length_of(a, -1), accumulate, setting)
 
 
-def _kernel(rows: int, columns: int, depth: int, setting: Setting) -> Kernel:
+def _kernel(sizes: tuple[int, int, int], setting: Setting) -> Kernel:
+    """`sizes` are the rows, the columns and the depth."""
     device = setting.device
-    if setting.half:
-        assert device.cooperative_matrix
-        (m, n, k), half = device.cooperative_matrix, tuning.HALF_TILE
-        threads = half.subgroups_down * half.subgroups_across * device.subgroup_size
-        sizes = half.subgroups_down * half.down * m, half.subgroups_across * half.across * n
-        return Kernel("matmul_half", *sizes, half.slice, threads, [m, n, k, *half])
-    tile = choose_tile(rows, columns, depth, device)
-    return Kernel("matmul", tile.rows, tile.columns, tile.slice, tile.threads, tile)
+    if not setting.half:
+        tile = choose_tile(*sizes, device)
+        return Kernel("matmul", tile.rows, tile.columns, tile.slice, tile.threads, tile)
+    assert device.cooperative_matrix
+    suited = (one for one in tuning.HALF_TILES if one.fits(device) and _keeps_busy(one.sides(device), sizes, device))
+    half = next(suited, tuning.HALF_TILES[-1])
+    constants = [*device.cooperative_matrix, *half]
+    return Kernel("matmul_half", *half.sides(device), half.slice, half.threads(device), constants, on_matrices=True)
+
+
+def _keeps_busy(sides: tuple[int, int], sizes: tuple[int, int, int], device: DeviceInfo) -> bool:
+    rows, columns, depth = sizes
+    groups = round(rows / sides[0]) * round(columns / sides[1]) * ceil_div(depth, tuning.USUAL_PART)
+    return groups >= tuning.busy_groups(device)
 
 
 def choose_tile(rows: int, columns: int, depth: int, device: DeviceInfo) -> tuning.Tile:
     def suits(tile: tuning.Tile) -> bool:
-        groups = round(rows / tile.rows) * round(columns / tile.columns) * ceil_div(depth, 4 * tuning.SHORTEST_PART)
         fits = tile.threads <= device.workgroup_threads and tile.shared_bytes <= device.shared_bytes
-        return fits and groups >= tuning.busy_groups(device)
+        return fits and _keeps_busy(tile[:2], (rows, columns, depth), device)
 
     return next(filter(suits, tuning.TILES), tuning.SMALL_TILE)
+
+
+def _parts(kernel: Kernel, tiles: int, depth: int, elements: int, device: DeviceInfo) -> int:
+    """A weight's gradient has a small result and a long depth, which is then cut up to give the device enough to do.
+
+    The device takes workgroups in rounds, and a round that is nearly empty lasts as long as a full one.
+    """
+    at_once = tuning.busy_tiles(device, kernel.rows)
+    cost = tuning.HALF_PART_COST if kernel.on_matrices else tuning.PART_COST
+    room = min(device.binding_bytes // 2, int(tuning.PART_SHARE * device.memory_bytes)) // (ITEM_BYTES * elements)
+    most = max(1, min(tuning.PART_ROUNDS * at_once // tiles, depth // tuning.SHORTEST_PART, room))
+    return min(range(1, most + 1), key=lambda parts: ceil_div(tiles * parts, at_once) * (depth / parts + cost))
 
 
 def product(
@@ -99,32 +142,36 @@ def product(
     accumulate: bool,
     setting: Setting,
     kernel: Kernel | None = None,
+    addends: Sequence[View] = (),
 ) -> Iterator[Launch]:
+    """With `accumulate`, `c` holds the addends already."""
     columns = c.shape[-1]
-    kernel = kernel or _kernel(rows.most, columns, depth.most, setting)
+    kernel = kernel or _kernel((rows.most, columns, depth.most), setting)
     tiles = ceil_div(rows.most, kernel.rows) * ceil_div(columns, kernel.columns)
-    # A weight's gradient has a small result and a long depth, which is then cut up to give the device enough to do.
-    room = setting.device.binding_bytes // (2 * ITEM_BYTES * rows.most * columns) if kernel.cuts_depth else 1
-    parts = max(1, min(tuning.busy_groups(setting.device) // tiles, depth.most // tuning.SHORTEST_PART, room))
+    parts = _parts(kernel, tiles, depth.most, rows.most * columns, setting.device) if kernel.cuts_depth else 1
     part_length = ceil_div(depth.most, parts * kernel.slice) * kernel.slice
 
-    def launch(c: View, part_stride: int, accumulate: bool) -> Launch:
-        sizes = [columns, _row_stride(c), part_length, part_stride, parts, accumulate]
+    def launch(c: View, part_stride: int, addends: Sequence[View]) -> Launch:
+        bound = [*addends, a.view, a.view][:MOST_ADDENDS]  # every binding needs a buffer
+        sizes = [*map(_row_stride, bound), columns, _row_stride(c), part_length, part_stride, parts]
+        quads = a.in_quads | b.in_quads << 1 | all(map(in_quads, [c, *addends])) << 2
         return Launch(
             kernel.shader,
-            [a.view, b.view, *kernel.more_reads],
+            [a.view, b.view, *bound, *kernel.more_reads],
             [c],
             [rows, depth, a.strides + b.strides, *sizes],
             tiles * parts,
-            [a.along_depth, b.along_depth, a.in_quads, b.in_quads, in_quads(c), *kernel.constants],
+            [a.along_depth, b.along_depth, quads, a.in_octets | b.in_octets << 1, len(addends), *kernel.constants],
             kernel.threads,
             operations=2 * rows.most * columns * depth.most,
+            on_matrices=kernel.on_matrices,
         )
 
+    c = with_padding(c)
     if parts == 1:
-        yield launch(c, 0, accumulate)
+        yield launch(c, 0, [c] if accumulate else addends)
     else:
         partial = scratch(parts, *c.shape)
         one_part = replace(partial, shape=c.shape, strides=partial.strides[1:])
-        yield replace(launch(one_part, partial.strides[0], False), writes=[partial])
+        yield replace(launch(one_part, partial.strides[0], [] if accumulate else addends), writes=[partial])
         yield from add_parts(partial, c, accumulate, setting)
