@@ -191,7 +191,7 @@ case("param", lambda w: f.param(w.node.op.name, [3, 5]) * 2, variable(3, 5), bac
 
 _TILE_COLUMNS = {lanes * vectors for lanes in tuned("LANES") for vectors in range(1, max(tuned("TILE_VECTORS")) + 1)}
 _ROWS = [1, 2, 3, 4, *around(tuned("TILE_ROWS"), {8 * rows for rows in tuned("TILE_ROWS")}), 11, 101]
-_DEPTHS = [1, 2, *around(tuned("STREAM_DEPTH"), tuned("DEPTH_BLOCK")), 47, 49, 773]
+_DEPTHS = [1, 2, *around(tuned("STREAMS"), tuned("DEPTH_BLOCK")), 47, 49, 773]
 _COLUMNS = [1, *around(_TILE_COLUMNS, tuned("COLUMN_BLOCK")), 521]
 _SIZES = [
     *zip(cycle(_ROWS), cycle(_DEPTHS), _COLUMNS),
