@@ -10,7 +10,7 @@ import pytest
 from tests.backends.vulkan.devices import chosen_device, new_vulkan, validates
 from tests.engine.samples import built_in, random_batch
 from tests.graph.cases import CASES
-from uzaleat.backends.vulkan import DeviceInfo, VulkanBackend
+from uzaleat.backends.vulkan import DeviceInfo, VulkanBackend, tuning
 from uzaleat.backends.vulkan.api import vk
 from uzaleat.backends.vulkan.gpu import WAIT_NANOSECONDS, Gpu
 from uzaleat.errors import UzaleatError
@@ -91,6 +91,7 @@ def test_a_lost_device(monkeypatch, command):
 
 
 def test_ctrl_c_ends_a_wait_and_the_device_goes_on(vulkan, monkeypatch):
+    monkeypatch.setattr(tuning, "POLLING_SECONDS", 0)
     buffer, waits, wait = vulkan.allocate((3,), "int32"), [], vk.vkWaitForFences
 
     def busy(*arguments):

@@ -1,10 +1,12 @@
 """An open device: the objects made on it, and its one queue."""
 
 import threading
+import time
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
+from uzaleat.backends.vulkan import tuning
 from uzaleat.backends.vulkan.api import Handle, array, check, output, strings, struct, vk
 from uzaleat.backends.vulkan.devices import COOPERATIVE_MATRIX, DeviceInfo, compute_family, extensions_of, half_features
 from uzaleat.backends.vulkan.instance import Instance
@@ -94,8 +96,10 @@ class Gpu:
 
     def settle(self) -> None:
         """Waits for the last submission, which Ctrl-C may have left running."""
+        sleeps_from = time.perf_counter() + tuning.POLLING_SECONDS * (self.info.kind == "discrete")
         while self._in_flight:
-            result = vk.vkWaitForFences(self.device, 1, self._fences, True, WAIT_NANOSECONDS)
+            wait = WAIT_NANOSECONDS * (time.perf_counter() >= sleeps_from)
+            result = vk.vkWaitForFences(self.device, 1, self._fences, True, wait)
             self._in_flight = result == vk.VK_TIMEOUT
             check(result)
 

@@ -29,6 +29,7 @@ class Tile(NamedTuple):
 TILES = (Tile(128, 128, 32, 2, 2), Tile(128, 128, 16, 2, 2), Tile(64, 64, 16, 2, 1))
 # Where even the last would leave the device idle, and waiting for memory is the cost.
 SMALL_TILE = Tile(32, 32, 32, 1, 1)
+LARGE_TILE_ROWS = 128
 
 
 class HalfTile(NamedTuple):
@@ -91,7 +92,7 @@ HALF_ATTENTION_TILES = (
 )
 HALF_ATTENTION_WIDTH = 128  # a wider head would not fit a subgroup's registers
 
-FEW_ROWS, FEW_COLUMNS, FEW_AHEAD = 8, 16, 2  # so few rows stream an fp32 matrix, so many columns to a workgroup
+FEW_ROWS, FEW_COLUMNS, FEW_AHEAD = 8, 8, 2  # so few rows stream an fp32 matrix, so many columns to a workgroup
 DECODING_THREADS = 512  # with few rows there are few workgroups, so each must have many loads under way
 STREAMED_TOKENS = 4  # so few stream a packed matrix, without tiles; the smallest tile has 16 threads for each
 STREAM_SHARED_BYTES = 4 * STREAMED_TOKENS * max(tile.threads for tile in TILES)
@@ -120,16 +121,17 @@ LONGEST_REDUCE = 2**12  # steps of a thread
 
 # How many times more work than a CPU a kind of device wants at once.
 BREADTH: dict[Kind, int] = {"discrete": 32, "integrated": 4, "virtual": 4, "software": 1}
+MOST_BUSY_GROUPS = 128
 
 
 def busy_groups(device: DeviceInfo) -> int:
     """About as many workgroups as keep the device busy."""
-    return 8 * BREADTH[device.kind]
+    return min(8 * BREADTH[device.kind], MOST_BUSY_GROUPS)
 
 
 def busy_tiles(device: DeviceInfo, rows: int) -> int:
     """Likewise for a matmul. A small tile leaves registers for a second beside it."""
-    return busy_groups(device) * (1 if rows >= TILES[0].rows else 2)
+    return busy_groups(device) * (1 if rows >= LARGE_TILE_ROWS else 2)
 
 
 def decoding_threads(device: DeviceInfo) -> int:
@@ -143,3 +145,4 @@ SUBMISSION_SECONDS = 0.06
 FIRST_SUBMISSION_WORK = 2e9  # until one has been timed
 LEAST_SUBMISSION_WORK = 1e7
 ELEMENT_WORK = 40
+POLLING_SECONDS = 0.004  # on a discrete device; to sleep through so short a submission would wake the host late
