@@ -15,12 +15,19 @@ from benchmarks.published import ENGLISH, FORMS, gguf_file, model_file
 PROMPT_TOKENS, WRITTEN_TOKENS = 256, 64
 
 
+def prompt_for(model: uzaleat.Model) -> str:
+    """A cut within white space would be encoded as fewer tokens."""
+    ids = model.encode(ENGLISH)
+    texts = (model.decode(ids[first : first + PROMPT_TOKENS]) for first in range(PROMPT_TOKENS))
+    return next(text for text in texts if len(model.encode(text)) == PROMPT_TOKENS)
+
+
 def ours(model: uzaleat.Model) -> Figures:
-    prompt = model.decode(model.encode(ENGLISH)[:PROMPT_TOKENS])
+    prompt = prompt_for(model)
     model.generate(prompt, max_tokens=1, temperature=0)  # llama-bench warms up so too
     read = model.generate(prompt, max_tokens=1, temperature=0)
     written = model.generate("1, 2, 3, 4, 5, 6, 7, 8,", max_tokens=WRITTEN_TOKENS, temperature=0)
-    assert len(model.encode(prompt)) == PROMPT_TOKENS and len(written.token_ids) == WRITTEN_TOKENS
+    assert len(written.token_ids) == WRITTEN_TOKENS
     return {"prompt": read.prompt_tokens_per_s, "decoding": written.tokens_per_s}
 
 
