@@ -1,4 +1,4 @@
-"""Writes the reference pages that follow from the code. `make docs` runs it, and a test holds the pages to it."""
+"""Writes the pages that follow from the code, and the chart. `make docs` runs it, and a test holds them to it."""
 
 import inspect
 from collections.abc import Callable
@@ -7,6 +7,7 @@ from typing import Any
 
 import click
 
+from docs.chart import speed_chart
 from uzaleat.cli import program
 from uzaleat.graph import FUNCTIONS
 
@@ -65,7 +66,7 @@ Results go to standard output; progress and warnings go to standard error.
 | `devices` | `cpu`, `gpus`, `vulkan_problem` |
 | `plugins` | `models` and `ops`, each with `name`, `pack` and `version` |
 | `check` | `ok`, `findings`, `hooks`, `missing`, `weights` |
-| `bench` | `tokens_per_s`, `parameters`, `peak_mb`, `steps`, `device` |
+| `bench` | `tokens_per_s`, `parameters`, `peak_mb`, `steps`, `device`; with `--profile`, `profile` |
 
 `tokens_per_s` counts only the time spent inside training or decoding steps.
 """
@@ -97,7 +98,7 @@ def commands_page() -> str:
     return COMMANDS_INTRODUCTION + "".join(sections)
 
 
-PAGES = {"ops.md": ops_page, "commands.md": commands_page}
+PAGES = {"ops.md": ops_page, "commands.md": commands_page, "speed.svg": speed_chart}
 
 if __name__ == "__main__":
     for filename, page in PAGES.items():
