@@ -96,10 +96,9 @@ class _Folding:
 
     def fold_gain(self, index: int, one: Instruction) -> None:
         """The norm stays where it is, since others read its own result."""
-        y, *weights = _scaled(one) or [None]
-        if y is None or (maker := self.maker(y, index, alone=False)) is None:
+        if not (operands := _scaled(one)) or (maker := self.maker(operands[0], index, alone=False)) is None:
             return
-        kernel, (result,) = self.instructions[maker], one.outputs
+        kernel, weights, (result,) = self.instructions[maker], operands[1:], one.outputs
         is_fresh = not result.block.variable and self.writers[result.block] == [index]
         settled = not any(self.writers[view.block] for view in weights)
         if isinstance(kernel.op, Normalize) and len(kernel.inputs) == 1 and is_fresh and settled:

@@ -28,15 +28,15 @@ from uzaleat.graph.tensor import Layout
 
 class _Use(NamedTuple):
     instruction: Instruction
-    index: int  # among its views
+    place: int  # among its views
 
     @property
     def view(self) -> View:
-        return self.instruction.views[self.index]
+        return self.instruction.views[self.place]
 
     @property
     def writes(self) -> bool:
-        return self.index >= len(self.instruction.inputs)
+        return self.place >= len(self.instruction.inputs)
 
 
 def suit_storage(plan: Plan, device: DeviceInfo, half: bool) -> None:
@@ -104,12 +104,12 @@ def _may_be_half(uses: Sequence[_Use], device: DeviceInfo) -> bool:
         op = use.instruction.op
         if isinstance(op, Attention | AttentionGrad):
             return len(use.view.shape) == 3 and bool(half_tiles(use.instruction.views, device))
-        return _is_tiled(use.instruction) and (use.index < 2 or use.writes)
+        return _is_tiled(use.instruction) and (use.place < 2 or use.writes)
 
     def allows(use: _Use) -> bool:
         op = use.instruction.op
         if use.writes:
-            is_scaled = isinstance(op, Normalize) and use.index == len(use.instruction.inputs) + 2
+            is_scaled = isinstance(op, Normalize) and use.place == len(use.instruction.inputs) + 2
             takes_half = isinstance(op, Map | Rotate | CrossEntropyGrad) or is_scaled or on_matrices(use)
             return takes_half and use.view.dtype == "float32" and not use.instruction.accumulate
         # A bias's gradient is summed from what its matrix's gradient is.

@@ -1,6 +1,7 @@
 """Normalisation along the last axis."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 
@@ -43,7 +44,7 @@ class Normalize(Op):
 class NormalizeGrad(Op):
     center: bool
 
-    overwrites = (0, 1)
+    overwrites: ClassVar[tuple[int, ...]] = (0, 1)
 
     def infer(self, grad: Tensor, y: Tensor, factor: Tensor) -> list[Spec]:
         return [Spec(y.shape)]
