@@ -57,7 +57,7 @@ Results go to standard output; progress and warnings go to standard error.
 | Command | Fields with `--json` |
 |---|---|
 | `train` | `steps`, `tokens`, `loss`, `val_loss`, `val_bits_per_byte`, `tokens_per_s`, `seconds`, `parameters`, \
-`device`, `gpu_calls`, `cpu_fallbacks`, `command` |
+`device`, `gpu_calls`, `cpu_fallbacks`, `ranks`, `bytes_sent`, `command` |
 | `generate` | `text` and `token_ids` (the continuation only), \
 `prompt_tokens_per_s`, `tokens_per_s`, `seed`, `stopped` |
 | `eval` | `loss`, `perplexity`, `bits_per_byte`, `tokens` |

@@ -10,8 +10,10 @@ if TYPE_CHECKING:
     from uzaleat.model import Model, load
     from uzaleat.monitor import Monitor
     from uzaleat.op_listing import installed_ops
+    from uzaleat.pictures.report import report
     from uzaleat.plugins.discovery import installed_models
     from uzaleat.records import Records
+    from uzaleat.serving.server import serve
     from uzaleat.training.benchmark import bench
     from uzaleat.training.compute import devices
     from uzaleat.training.converting import import_model
@@ -31,7 +33,9 @@ __all__ = [
     "installed_models",
     "installed_ops",
     "load",
+    "report",
     "scaffold",
+    "serve",
     "train",
 ]
 
@@ -49,7 +53,9 @@ _HOMES = {
     "installed_models": "plugins.discovery",
     "installed_ops": "op_listing",
     "load": "model",
+    "report": "pictures.report",
     "scaffold": "authoring.scaffold",
+    "serve": "serving.server",
     "train": "training.trainer",
 }
 

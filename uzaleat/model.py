@@ -14,9 +14,10 @@ from uzaleat.engine.packing import FORMS
 from uzaleat.errors import UzaleatError
 from uzaleat.generation import Chat, Completion
 from uzaleat.generation.choosing import Question, by_likelihood, by_scorer, check_question
+from uzaleat.generation.completion import check_samplers
 from uzaleat.generation.states import Text, states_of
 from uzaleat.monitor import Monitor
-from uzaleat.options import DEFAULT_MODEL, DataOptions, FilePath, LoadOptions, SamplingOptions, flag
+from uzaleat.options import DEFAULT_MODEL, DataOptions, FilePath, LoadOptions, SamplingOptions
 from uzaleat.plugins.discovery import find_model
 from uzaleat.plugins.hookspecs import Reals
 from uzaleat.plugins.live import LiveModel
@@ -28,16 +29,6 @@ from uzaleat.training.evaluation import Evaluation, evaluate
 from uzaleat.training.foreign import is_foreign, open_foreign
 from uzaleat.training.machine import machine_memory
 from uzaleat.training.stored import StoredModel
-
-_NEEDING_LOGITS = (
-    "top_k",
-    "min_p",
-    "typical_p",
-    "mirostat_tau",
-    "mirostat_rate",
-    "presence_penalty",
-    "frequency_penalty",
-)
 
 
 class Model:
@@ -130,14 +121,9 @@ class Model:
 
     def _sampling(self, given: dict[str, Any]) -> SamplingOptions:
         options, hooks = SamplingOptions.of(given), self._decoder.hooks
-        if "model_logits" not in hooks:
-            asked = [name for name in _NEEDING_LOGITS if getattr(options, name)]
-            if asked := asked + ["cfg_scale"] * (options.cfg_scale not in (None, 1)):
-                raise UzaleatError(
-                    f"{flag(asked[0])} needs the function model_logits, which the plugin {hooks.name} lacks"
-                )
-            if options.seed is not None and "model_seed" not in hooks:
-                self._monitor.warning(f"--seed has no effect, since {hooks.name} has no model_seed or model_logits")
+        check_samplers(self._decoder, options)
+        if options.seed is not None and "model_logits" not in hooks and "model_seed" not in hooks:
+            self._monitor.warning(f"--seed has no effect, since {hooks.name} has no model_seed or model_logits")
         return options
 
     def choose(self, prompt: str, options: Sequence[str]) -> list[float]:
@@ -190,6 +176,11 @@ class Model:
         if 0 < documents.choices < len(documents):
             self._monitor.warning(f"{len(documents) - documents.choices:,} records have no options, and are not scored")
         return evaluate(self._live, tokenizer, documents)
+
+
+def opened(model: Model) -> tuple[LiveModel, StoredModel]:
+    """For the server, which drives the plugin itself."""
+    return model._live, model._stored
 
 
 def load(path: FilePath | None = None, *, monitor: Monitor | None = None, **options: Any) -> Model:

@@ -17,7 +17,7 @@ from uzaleat.errors import OptionError
 FilePath = str | os.PathLike[str]
 Setting = bool | int | float | str
 
-DEFAULT_MODEL = "model.uleat"
+DEFAULT_MODEL, DEFAULT_REPORT = "model.uleat", "report.html"
 _LARGEST = 2**31 - 1
 _UNITS = {"h": 3600, "m": 60, "s": 1}
 _SIZE_UNITS = {"m": 2**20, "g": 2**30, "t": 2**40}
@@ -44,8 +44,8 @@ class _Range(NamedTuple):
         raise OptionError(f"{flag(name)} must be {kind} {low}{high}, not {value!r}")
 
 
-def _whole(least: int = 1, most: int = _LARGEST) -> Any:
-    return field(default=None, metadata={"range": _Range(Integral, least, most)})
+def _whole(least: int = 1, most: int = _LARGEST, default: int | None = None) -> Any:
+    return field(default=default, metadata={"range": _Range(Integral, least, most)})
 
 
 def _real(most: float = _LARGEST, above: bool = False, least: float = 0) -> Any:
@@ -66,6 +66,11 @@ def seconds_of(duration: str | float, name: str) -> float:
 def duration_text(seconds: float) -> str:
     unit = next((unit for unit, size in _UNITS.items() if seconds % size == 0), "s")
     return f"{seconds / _UNITS[unit]:.12g}{unit}"
+
+
+def clock(seconds: float) -> str:
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes // 60}:{minutes % 60:02}:{rest:02}" if minutes >= 60 else f"{minutes}:{rest:02}"
 
 
 def bytes_of(size: str, name: str) -> int:
@@ -183,10 +188,14 @@ class TrainOptions(LoadOptions, PlannedOptions, DataOptions):
     temperature: float | None = _real()
     top_p: float | None = _real(most=1, above=True)
     save_every: str | float = "5m"
+    cluster: bool = False
+    sync_every: int | None = _whole()
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self._at_most_one("epochs", "steps", "time")
+        if self.sync_every and not self.cluster:
+            raise OptionError("--sync-every is for several machines; add --cluster, and start it with mpiexec")
         for name in ("time", "save_every"):
             if getattr(self, name) is not None:
                 seconds_of(getattr(self, name), name)
@@ -196,6 +205,21 @@ class TrainOptions(LoadOptions, PlannedOptions, DataOptions):
 class BenchOptions(PlannedOptions):
     seconds: float | None = _real(above=True)
     profile: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServeOptions(Options):
+    host: str = "127.0.0.1"
+    port: int = _whole(least=0, most=2**16 - 1, default=8000)
+    api_key: str | None = None
+    slots: int | None = _whole(most=256)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not isinstance(self.host, str) or not self.host.strip():
+            raise OptionError(f"--host must be a name or an address, such as 0.0.0.0, not {self.host!r}")
+        if self.api_key is not None and not (isinstance(self.api_key, str) and re.fullmatch("[!-~]+", self.api_key)):
+            raise OptionError("--api-key must be ASCII letters, digits or signs, with no space, and not empty")
 
 
 @dataclass(frozen=True, kw_only=True)

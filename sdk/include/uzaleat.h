@@ -94,6 +94,12 @@ void model_score(const int *input, const int *target, const int *bounds, int seg
    number of tokens read since then. Together they never pass context_size. */
 void model_logits(const int *tokens, int count, int position, float *logits);
 
+/* For --cluster, which averages the weights of all ranks. They are `count` floats, in any order that stays the same.
+   An optimiser's state is best left out, and then stays each rank's own. */
+size_t model_get_weight_count(void);
+void model_get_weights(float *weights, size_t count);
+void model_set_weights(const float *weights, size_t count);
+
 /* ---- The host table ---- */
 
 /* A tensor on the host's device; 0 is none. Each one that the host gives is the plugin's to release.

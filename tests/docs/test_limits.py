@@ -27,6 +27,19 @@ CONSTANTS = {
     "`top_k`": "graph.ops.selection:MAX_WIDTH",
     "`expert_matmul`": "graph.ops.experts:MAX_EXPERTS",
     "a GPU routes": "backends.vulkan.tuning:MOST_ROUTED_ROWS",
+    "in a report": "pictures.report:MOST_MODELS",
+    "Its body": "serving.limits:MOST_BODY_BYTES",
+    "to arrive": "serving.limits:MOST_BODY_SECONDS",
+    "A prompt": "serving.limits:MOST_PROMPT_TOKENS",
+    "A reply": "serving.limits:MOST_REPLY_TOKENS",
+    "Messages": "serving.limits:MOST_MESSAGES",
+    "Choices": "serving.limits:MOST_CHOICES",
+    "Stop strings": "serving.limits:MOST_STOPS",
+    "Each of those": "serving.limits:MOST_STOP_CHARS",
+    "to embed": "serving.limits:MOST_EMBEDDED_TEXTS",
+    "Their tokens": "serving.limits:MOST_EMBEDDED_TOKENS",
+    "for a slot": "serving.limits:MOST_WAITING",
+    "Connections": "serving.limits:MOST_CONNECTIONS",
 }
 
 

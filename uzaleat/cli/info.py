@@ -6,7 +6,8 @@ import click
 
 import uzaleat
 from uzaleat.cli import flags
-from uzaleat.cli.terminal import clock, held_out_text, show, show_fields, show_json
+from uzaleat.cli.terminal import held_out_text, show, show_fields, show_json
+from uzaleat.options import clock
 
 
 def _show_run(number: int, run: dict[str, Any]) -> None:

@@ -77,11 +77,6 @@ def show_fields(fields: Mapping[str, object]) -> None:
             show(f"{name:{width}}{value}")
 
 
-def clock(seconds: float) -> str:
-    minutes, rest = divmod(round(seconds), 60)
-    return f"{minutes // 60}:{minutes % 60:02}:{rest:02}" if minutes >= 60 else f"{minutes}:{rest:02}"
-
-
 def held_out_text(loss: float | None, bits_per_byte: float | None, accuracy: float | None = None) -> str | None:
     if loss is None:
         return None

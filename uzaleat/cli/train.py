@@ -12,9 +12,9 @@ import uzaleat
 from uzaleat.cli import flags
 from uzaleat.cli.display import Display
 from uzaleat.cli.flags import flag, section
-from uzaleat.cli.terminal import clock, held_out_text, show_fields, show_json, tell
-from uzaleat.errors import Interrupted
-from uzaleat.options import DEFAULT_MODEL
+from uzaleat.cli.terminal import held_out_text, show_fields, show_json, tell
+from uzaleat.errors import Dismissed, Interrupted
+from uzaleat.options import DEFAULT_MODEL, clock, size_text
 
 BEGAN = time.monotonic()  # --time covers the whole command
 
@@ -52,6 +52,11 @@ BEGAN = time.monotonic()  # --time covers the whole command
     flags.MEMORY,
     flag("--dry-run", bool, "Print the parameters, peak memory and expected time, and train nothing."),
 )
+@section(
+    "Several machines (start it with mpiexec -n N)",
+    flag("--cluster", bool, "Share each batch among the ranks. Rank 0 has the data and the model file."),
+    flag("--sync-every", int, "For a slow network: average the weights only every so many steps.  [default: 1]"),
+)
 @section("Samples", *flags.SAMPLES)
 @flags.compute
 @flags.output
@@ -71,6 +76,10 @@ def train(data: tuple[str, ...], as_json: bool, dry_run: bool, **options: Any) -
         if stop.saved:
             tell(f"Stopped, and saved to {path}. The same command resumes.")
         raise
+    except Dismissed:
+        return
+    if result.rank:
+        return
     if as_json:
         show_json(result)
         return
@@ -80,6 +89,9 @@ def train(data: tuple[str, ...], as_json: bool, dry_run: bool, **options: Any) -
             "Trained": f"{result.steps:,} steps in {clock(result.seconds)}, at {result.tokens_per_s:,.0f} tokens/s",
             "Loss": f"{result.loss:.3f}",
             "Held out": held_out_text(result.val_loss, result.val_bits_per_byte, result.val_accuracy),
+            "Cluster": f"{result.ranks} ranks; rank 0 sent {size_text(result.bytes_sent)}"
+            if result.ranks > 1
+            else None,
             "Repeat": result.command,
             "Next": _next_command(result.objective, options),
         }

@@ -5,7 +5,18 @@ from uzaleat.engine.device import Device
 from uzaleat.engine.engine import Economy, Engine
 from uzaleat.engine.lora import Adapter
 from uzaleat.engine.optimizer import OptimizerSettings
+from uzaleat.engine.scoring import Whole
 from uzaleat.engine.trace import Additions
 from uzaleat.engine.workspace import Workspace
 
-__all__ = ["Adapter", "Additions", "Continuation", "Device", "Economy", "Engine", "OptimizerSettings", "Workspace"]
+__all__ = [
+    "Adapter",
+    "Additions",
+    "Continuation",
+    "Device",
+    "Economy",
+    "Engine",
+    "OptimizerSettings",
+    "Whole",
+    "Workspace",
+]

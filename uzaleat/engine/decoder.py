@@ -73,7 +73,7 @@ class Decoder:
             logits, effects = trace.for_decoding(state, track.inputs if track else None)
             program = device.load([logits], effects, {TOKENS: capacity, PICKED: slots, SEGMENTS: slots})
             self._plans.append(_Plan(program, capacity, track))
-        self._can_rewind = state.can_rewind
+        self.can_rewind = state.can_rewind
 
     def _check(self, continuations: Sequence[Continuation]) -> None:
         free = set(range(self._slots))
@@ -87,7 +87,7 @@ class Decoder:
                 raise UzaleatError(
                     f"{len(tokens):,} tokens from position {position:,} do not fit a context of {self._context:,}"
                 )
-            if position > self._read[slot] or not (self._can_rewind or position in (0, self._read[slot])):
+            if position > self._read[slot] or not (self.can_rewind or position in (0, self._read[slot])):
                 raise UzaleatError(
                     f"slot {slot} has read {self._read[slot]:,} tokens, and cannot go on from {position:,}"
                 )

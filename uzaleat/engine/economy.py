@@ -81,6 +81,15 @@ def state_bytes(engine: Engine, economy: Economy) -> int:
     return twin.device.bytes
 
 
+def slot_bytes(engine: Engine) -> int:
+    """Of a decoder with one slot, once its context is full. Further slots share some of that."""
+    twin = engine.twin(Device(_Tally(engine.device.backend)))
+    twin.weights()
+    weights = twin.device.bytes
+    _ = twin.decoder
+    return twin.device.bytes - weights
+
+
 def leanest(context: int, adapts: bool = False) -> Economy:
     return Economy(context, recomputes=True, optimizer_bits=8, frozen_bits=8 if adapts else 32)
 

@@ -2,6 +2,7 @@
 
 import copy
 import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -12,7 +13,7 @@ from uzaleat.engine.micro_batch import suitable_tokens
 from uzaleat.engine.optimizer import Optimizer, OptimizerSettings, moments_of
 from uzaleat.engine.packing import FORMS
 from uzaleat.engine.readout import Readout
-from uzaleat.engine.scoring import Accumulator, Scorer
+from uzaleat.engine.scoring import Accumulator, Scorer, Whole
 from uzaleat.engine.trace import Additions, Forward, Result, Trace
 from uzaleat.engine.weights import Weight
 from uzaleat.graph import Evaluator
@@ -24,6 +25,8 @@ FIRST_LOSS_SCALE = 2.0**16
 MOST_LOSS_SCALE = 2.0**24
 LOSS_SCALE_STEPS = 500  # between tries of a higher scale
 LEAST_READOUT = 256  # tokens
+
+AddUp = Callable[[float, Sequence[Buffer]], float]
 
 
 @dataclass(frozen=True)
@@ -150,11 +153,14 @@ class Engine:
 
     @cached_property
     def decoder(self) -> Decoder:
-        return Decoder(self.device, self.trace, self.context, slots=1)
+        return self.decoder_with(slots=1)
 
     @cached_property
     def paired_decoder(self) -> Decoder:
-        return Decoder(self.device, self.trace, self.context, slots=2)
+        return self.decoder_with(slots=2)
+
+    def decoder_with(self, slots: int) -> Decoder:
+        return Decoder(self.device, self.trace, self.context, slots)
 
     def readout(self, result: Result, tokens: int) -> Readout:
         """One that suits a batch of so many tokens: a short text does not pay for a long context."""
@@ -163,14 +169,17 @@ class Engine:
             self._readouts[result] = Readout(self.device, self.trace, result, capacity, min(self.context, capacity))
         return self._readouts[result]
 
-    def train_step(self, batch: Batch, rate: float) -> float:
+    def train_step(self, batch: Batch, rate: float, whole: Whole | None = None, add_up: AddUp | None = None) -> float:
         """The batch's mean loss before the update. NaN if the gradients are not finite, and then nothing moves.
 
         Under half, a step that only overflowed is skipped: it lowers the loss scale, and still returns its loss.
+        If the batch is a part of a `whole`, `add_up` sums the loss and the gradients over all the parts.
         """
         scaled = self.device.backend.precision == "half"
         scale = self.loss_scale if scaled else 1.0
-        loss = self.accumulator.accumulate(batch, self.seed, self.step, scale)
+        loss = self.accumulator.accumulate(batch, self.seed, self.step, scale, whole)
+        if add_up:
+            loss = add_up(loss, self.accumulator.gradients)
         if not math.isfinite(self.optimizer.update(rate, self.step + 1, scale)):
             if scale <= 1 or not math.isfinite(loss):
                 return math.nan

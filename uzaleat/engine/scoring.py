@@ -1,5 +1,7 @@
 """The loss of a batch, with or without its gradients. The logits exist only a chunk of rows at a time."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from uzaleat.batch import Batch
@@ -19,6 +21,19 @@ from uzaleat.graph.tensor import Array
 
 _TARGETS = Input("targets", (PICKED,), "int32")()
 _SHARES = Input("shares", (2,))()  # of the step's loss: one target's, and this micro-batch's extra loss's
+
+
+class Whole(NamedTuple):
+    """The batch of which another is a part."""
+
+    targets: int
+    segments: int
+    tokens: int
+    first: int  # the part's first token in it
+
+    @classmethod
+    def of(cls, batch: Batch, first: int = 0) -> "Whole":
+        return cls(batch.scored, len(batch.bounds) - 1, len(batch.inputs), first)
 
 
 class Scorer:
@@ -52,22 +67,24 @@ class Accumulator:
         effects = [effect for weight, grad in reached for effect in add_to(gradient_of(weight), grad)]
         self.weights = [weight for weight, _ in reached]
         self.program = self._parts.load(device, losses, effects, recomputes)
-        self._gradients = [device.variable(gradient_name(weight), weight.shape) for weight in self.weights]
+        self.gradients = [device.variable(gradient_name(weight), weight.shape) for weight in self.weights]
 
-    def accumulate(self, batch: Batch, seed: int, step: int, loss_scale: float = 1.0) -> float:
+    def accumulate(
+        self, batch: Batch, seed: int, step: int, loss_scale: float = 1.0, whole: Whole | None = None
+    ) -> float:
         """Returns the mean loss. It is divided once, by the whole batch's targets, so any split gives one update."""
         try:
-            return self._accumulate(batch, seed, step, loss_scale)
+            return self._accumulate(batch, seed, step, loss_scale, whole or Whole.of(batch))
         except BaseException:  # a bad id, or Ctrl-C: half a batch must not leak into the next step
-            for gradient in self._gradients:
+            for gradient in self.gradients:
                 gradient.write(np.zeros((), np.float32))
             raise
 
-    def _accumulate(self, batch: Batch, seed: int, step: int, loss_scale: float) -> float:
-        scored, total, first = len(batch.bounds) - 1 if self._choosing else max(batch.scored, 1), 0.0, 0
+    def _accumulate(self, batch: Batch, seed: int, step: int, loss_scale: float, whole: Whole) -> float:
+        scored, total, first = whole.segments if self._choosing else max(whole.targets, 1), 0.0, whole.first
         for run in self._parts.of(batch):
             feeds, counts = by_question(run) if self._choosing else run
-            feeds["shares"] = loss_scale * np.array([1 / scored, counts[TOKENS] / len(batch.inputs)])
+            feeds["shares"] = loss_scale * np.array([1 / scored, counts[TOKENS] / whole.tokens])
             feeds["random"] = np.array([seed % 2**31, step % 2**31, first % 2**31])
             total += float(self.program.run(feeds, counts)[0].sum(dtype=np.float64))
             first += counts[TOKENS]

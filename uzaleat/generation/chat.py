@@ -1,10 +1,11 @@
 """A conversation, kept within the model's context."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 
 from uzaleat.data import Message, Tokenizer
-from uzaleat.generation.completion import Completion, fresh_seed
+from uzaleat.generation.completion import Completion
+from uzaleat.generation.draft import fresh_seed
 from uzaleat.options import SamplingOptions
 from uzaleat.plugins.live import LiveModel
 
@@ -12,9 +13,16 @@ REPLY_TOKENS = 512
 CONTINUATION_TOKENS = 128  # a model of plain text seldom stops by itself
 
 
-class Chat:
+def encode_conversation(
+    tokenizer: Tokenizer, knows_turns: bool, messages: Sequence[Message], reply_prompt: bool = True
+) -> list[int]:
     """With a model that learned from plain text, and so knows no turns, the conversation is one growing text."""
+    if knows_turns:
+        return tokenizer.encode_chat(messages, reply_prompt)[0]
+    return tokenizer.encode_prompt("".join(m.content + "\n" * (m.role != "user") for m in messages))
 
+
+class Chat:
     def __init__(
         self,
         model: LiveModel,
@@ -59,9 +67,7 @@ class Chat:
         return self._encode([*self._messages(self._forgotten), Message("user", text)], reply_prompt=True)
 
     def _encode(self, messages: list[Message], reply_prompt: bool) -> list[int]:
-        if self._knows_turns:
-            return self._tokenizer.encode_chat(messages, reply_prompt)[0]
-        return self._tokenizer.encode_prompt("".join(m.content + "\n" * (m.role != "user") for m in messages))
+        return encode_conversation(self._tokenizer, self._knows_turns, messages, reply_prompt)
 
     def _fitting_prompt(self, text: str) -> list[int]:
         """Old turns go until there is room for an answer as long as the longest so far, or for half the context."""

@@ -152,3 +152,18 @@ def model_score(input: Ids, target: Ids, bounds: Ids, segments: int, losses: Rea
 @hookspec
 def model_logits(tokens: Ids, count: int, position: int, logits: Reals) -> None:
     """Reads tokens and writes the next one's logits. `position` is 0 to start afresh, else the count read so far."""
+
+
+@hookspec(firstresult=True)
+def model_get_weight_count() -> int | None:
+    """How many floats the ranks of a cluster average."""
+
+
+@hookspec
+def model_get_weights(weights: Reals, count: int) -> None:
+    """Writes them to `weights`."""
+
+
+@hookspec
+def model_set_weights(weights: Reals, count: int) -> None:
+    """Takes their average over all ranks."""

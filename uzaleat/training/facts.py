@@ -137,6 +137,8 @@ def _check_run(where: str, run: Run) -> None:
             raise unexpected(f"{where}.position.at", at, "four counts")
     if run.loss_scale is not None and not 1 <= run.loss_scale <= MOST_LOSS_SCALE:
         raise unexpected(f"{where}.loss_scale", run.loss_scale, f"from 1 to {MOST_LOSS_SCALE:,.0f}")
+    if not run.ranks:
+        raise unexpected(f"{where}.ranks", run.ranks, "1 or more")
     if run.updates > run.step:
         raise unexpected(f"{where}.updates", run.updates, "within its count of steps")
     if run.step and not (run.tokens and run.step_seconds >= 1e-9 and run.loss is not None):

@@ -13,6 +13,7 @@ import numpy as np
 
 from uzaleat.batch import Batch
 from uzaleat.engine import Continuation, Device, Engine
+from uzaleat.errors import OptionError
 from uzaleat.graph.plan import ITEM_BYTES, Buffer
 from uzaleat.graph.shapes import DType
 from uzaleat.monitor import Monitor
@@ -138,6 +139,8 @@ def forecast(data: Paths, *, monitor: Monitor | None = None, began: float | None
     """What `train` would take with the same arguments: `uzaleat train --dry-run`. It writes only the token cache."""
     began = time.monotonic() if began is None else began
     asked, monitor = TrainOptions.of(options), monitor or Monitor()
+    if asked.cluster:
+        raise OptionError("--dry-run plans for one machine; leave out --cluster")
     with ExitStack() as stack:
         backend = open_backend(asked, monitor, True, unfinished_precision(asked))
         setup = Setup(source_of(data, asked), asked, backend, monitor, stack, writes=False)

@@ -17,6 +17,7 @@ from uzaleat.training.interrupts import DeferredSignals
 from uzaleat.training.objectives import training_batches
 from uzaleat.training.reporting import Reporter
 from uzaleat.training.setup import Prepared
+from uzaleat.training.team import Team
 
 LOSS_MEMORY = 20  # steps over which the shown loss is smoothed
 SCORING_SPEEDUP = 3  # scoring a token beside training on it
@@ -25,7 +26,13 @@ STOPPING = "Saving at the end of this step. Ctrl-C again leaves at once."
 
 class Loop:
     def __init__(
-        self, prepared: Prepared, options: TrainOptions, monitor: Monitor, writer: CheckpointWriter, began: float
+        self,
+        prepared: Prepared,
+        options: TrainOptions,
+        team: Team,
+        monitor: Monitor,
+        writer: CheckpointWriter,
+        began: float,
     ) -> None:
         self._model, self._run = prepared.model, prepared.stored.runs[-1]
         self._stored, self._options, self._monitor, self._writer = prepared.stored, options, monitor, writer
@@ -38,7 +45,7 @@ class Loop:
         self._best = BestWeights(prepared.stored, model, writer, monitor)
         self._reporter = Reporter(prepared, options, monitor, self._best.consider)
         self._gpu_watch = GpuWatch(model, options.threads, monitor)
-        self._clock = began
+        self._team, self._clock = team, began
         self._last_batch: Batch | None = None
 
     def train(self) -> None:
@@ -50,12 +57,14 @@ class Loop:
         saved_at, done = run.seconds, self._done()
         with DeferredSignals(lambda: self._monitor.note(STOPPING)) as signals:
             while (done < 1 or not run.step) and not signals.received:
-                self._step(run.recipe.rate_at(run.step, done if done < 1 else 0))
+                batch = self._step(run.recipe.rate_at(run.step, done if done < 1 else 0))
                 before, done = done, self._done()
-                self._reporter.report(before, done)
-                if done < 1 and run.seconds - saved_at >= save_every:
+                self._reporter.report(before, done, batch, self._team.is_settled)
+                if done < 1 and run.seconds - saved_at >= save_every and self._team.is_settled:
                     self._checkpoint()
                     saved_at = run.seconds
+            if not self._team.settle():
+                raise self._diverged()
             if done >= 1:
                 run.finished = True
                 self._reporter.validate(math.inf)
@@ -65,13 +74,14 @@ class Loop:
         if signals.received and not run.finished:
             raise Interrupted(signals.received, saved=True)
 
-    def _step(self, rate: float) -> None:
+    def _step(self, rate: float) -> Batch:
         run, batch = self._run, next(self._batches)
         began = time.perf_counter()
-        loss = self._model.train(batch, rate)
+        loss = self._team.train(batch, rate)
         seconds = time.perf_counter() - began
         run.step_seconds += seconds
-        self._gpu_watch.saw_step(len(batch.inputs), seconds)
+        if self._team.ranks == 1:  # else the time is the slowest rank's, and the network's
+            self._gpu_watch.saw_step(len(batch.inputs), seconds)
         if not math.isfinite(loss):
             raise self._diverged()
         self._last_batch = batch
@@ -80,6 +90,7 @@ class Loop:
         run.epochs = self._batches.epoch
         run.loss = loss if run.loss is None else run.loss + (loss - run.loss) / min(1 + run.step // 10, LOSS_MEMORY)
         self._tick()
+        return batch
 
     def _diverged(self) -> UzaleatError:
         run = self._run

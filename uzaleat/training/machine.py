@@ -29,6 +29,7 @@ _GROUP_NAMES = {  # in versions 2 and 1 of control groups
 class Speed(NamedTuple):
     flops: float  # per second, in matmuls of the size that a small model has
     kernel_seconds: float  # what even the smallest kernel takes; on a GPU, most of a small model's step
+    weight_seconds: float = 0.0  # that each weight adds to a step, by crossing a cluster's network
 
 
 def least_seconds(backend: Backend, result: Tensor, seconds: float) -> float:

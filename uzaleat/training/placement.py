@@ -11,9 +11,10 @@ from uzaleat.plugins.live import LiveModel
 from uzaleat.training.compute import is_gpu
 from uzaleat.training.repeating import compute_flags, names_a_gpu
 from uzaleat.training.run import Run
+from uzaleat.training.team import Team
 
 
-def place(run: Run, model: LiveModel, options: ComputeOptions, monitor: Monitor) -> None:
+def place(run: Run, model: LiveModel, options: ComputeOptions, team: Team, monitor: Monitor) -> None:
     backend, engine = model.backend, model.engine
     if run.step and run.device != backend.name:
         monitor.note(f"It moves from {run.device} to {backend.name}.")
@@ -21,9 +22,9 @@ def place(run: Run, model: LiveModel, options: ComputeOptions, monitor: Monitor)
             micro_batch = min(engine.micro_batch, run.recipe.batch * engine.context)
             run.recipe = replace(run.recipe, micro_batch=micro_batch)
         run.recipe = replace(run.recipe, precision=backend.precision)
-    run.device, run.compute = backend.name, compute_flags(backend, options)
+    run.device, run.compute, run.ranks = backend.name, compute_flags(backend, options) + team.flags, team.ranks
     if engine:
-        _ready(engine, run)
+        ready(engine, run)
 
 
 def check_driver(model: LiveModel, options: ComputeOptions) -> None:
@@ -31,9 +32,9 @@ def check_driver(model: LiveModel, options: ComputeOptions) -> None:
         check_against(model.backend, CpuBackend(options.threads))
 
 
-def _ready(engine: Engine, run: Run) -> None:
+def ready(engine: Engine, run: Run) -> None:
     recipe = run.recipe
     engine.optimizer_settings = OptimizerSettings(**{name: vars(recipe)[name] for name in vars(OptimizerSettings())})
     engine.seed, engine.step, engine.loss_scale = recipe.seed, run.updates, run.loss_scale or engine.loss_scale
-    micro_batch = min(recipe.micro_batch, engine.micro_batch)
+    micro_batch = min(recipe.micro_batch, engine.micro_batch, -(-recipe.batch // run.ranks) * engine.context)
     engine.economy = Economy(micro_batch, recipe.recomputes, recipe.optimizer_bits, recipe.frozen_bits)

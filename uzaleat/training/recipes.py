@@ -9,9 +9,10 @@ from uzaleat.options import TrainOptions
 from uzaleat.plugins.live import LiveModel
 from uzaleat.plugins.sizes import Sizes
 from uzaleat.training import sizing
-from uzaleat.training.machine import measure_speed
+from uzaleat.training.machine import Speed, measure_speed
 from uzaleat.training.run import Length, Recipe
 from uzaleat.training.stored import StoredModel
+from uzaleat.training.team import Team
 
 DEFAULT_SEED = 0
 DEFAULT_SHUFFLE_BUFFER = 10_000
@@ -44,10 +45,12 @@ def optimizer_settings(model: LiveModel) -> OptimizerSettings:
     )
 
 
-def budget_for(model: LiveModel, documents: Documents, options: TrainOptions, memory: int) -> sizing.Budget:
+def budget_for(model: LiveModel, documents: Documents, options: TrainOptions, memory: int, team: Team) -> sizing.Budget:
     length = sizing.asked_length(options) or (None if model.is_forward_pass else PLAIN_LENGTH)
     speed = measure_speed(model.backend) if model.is_forward_pass and (not length or length.unit == "time") else None
-    return sizing.Budget(documents, length, options.batch or defaults_of(model).get("batch"), speed, memory)
+    speed = speed and Speed(team.ranks * speed.flops, speed.kernel_seconds, team.weight_seconds())
+    batch = options.batch or defaults_of(model).get("batch")
+    return sizing.Budget(documents, length, batch, speed, memory, ranks=team.ranks)
 
 
 def tuning_recipe(model: LiveModel, budget: sizing.Budget, options: TrainOptions, stored: StoredModel) -> Recipe:

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 
+from uzaleat.batch import UNSCORED, Batch
 from uzaleat.generation import Completion
 from uzaleat.monitor import Monitor, Progress
 from uzaleat.options import SamplingOptions, TrainOptions
@@ -28,27 +29,43 @@ class Reporter:
         if options.sample_every is None and self._model.declares_nothing:
             self._sample_every = PLAIN_SAMPLE_EVERY
         self._validation_seconds = 0.0
+        self._owes_validation = self._owes_sample = False
 
-    def report(self, before: float, done: float) -> None:
-        """After a step that took the share of the run that is done from `before` to `done`."""
+    def report(self, before: float, done: float, batch: Batch, is_settled: bool) -> None:
+        """After a step that took the share of the run that is done from `before` to `done`.
+
+        Validations and samples wait until the weights are settled, and so are those of a whole cluster.
+        """
 
         def due(times: int) -> bool:
             return done < 1 and int(done * times) > int(before * times)
 
-        run = self._run
+        run, every = self._run, self._sample_every
         assert run.loss is not None
         if due(LOSS_POINTS) or done >= 1:
-            figures = {"loss": run.loss, "tokens_per_s": run.tokens_per_s, "peak_mb": peak_megabytes()}
-            run.losses.append({"step": run.step, "tokens": run.tokens, "seconds": run.seconds, **figures})
-        if due(VALIDATIONS) and self._validation_seconds <= MOST_VALIDATION_SHARE * run.step_seconds:
-            self.validate(self._data.judged_tokens)
-        every = self._sample_every
-        if due(SAMPLES) if every is None else every and run.step % every == 0:
-            self._sample()
+            self._record(run.loss, batch)
+        self._owes_validation |= (
+            due(VALIDATIONS) and self._validation_seconds <= MOST_VALIDATION_SHARE * run.step_seconds
+        )
+        self._owes_sample |= due(SAMPLES) if every is None else bool(every) and run.step % every == 0
+        if is_settled:
+            if self._owes_validation and done < 1:
+                self.validate(self._data.judged_tokens)
+            if self._owes_sample:
+                self._sample()
+            self._owes_validation = self._owes_sample = False
         left = (run.seconds - run.setup_seconds) * max(0, 1 - done) / done
         val_loss = run.validations[-1]["loss"] if run.validations else None
         info = self._model.metrics.summary()
         self._monitor.progress(Progress(run.step, min(done, 1), run.loss, val_loss, run.tokens_per_s, left, info))
+
+    def _record(self, loss: float, batch: Batch) -> None:
+        run = self._run
+        figures = {"loss": loss, "tokens_per_s": run.tokens_per_s, "peak_mb": peak_megabytes()}
+        run.losses.append({"step": run.step, "tokens": run.tokens, "seconds": run.seconds, **figures})
+        if not self._data.train.choices:
+            run.sampled_targets += batch.scored
+            run.sampled_bytes += int(self._data.tokenizer.byte_lengths[batch.targets[batch.targets != UNSCORED]].sum())
 
     def validate(self, most_tokens: float) -> None:
         if self.held_out:

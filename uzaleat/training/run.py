@@ -67,9 +67,12 @@ class Run:
     position: dict[str, Any] | None = None  # in the data
     loss: float | None = None  # smoothed
     device: str = ""
-    compute: list[str] = field(default_factory=list)  # the flags that chose that device, and its precision
+    compute: list[str] = field(default_factory=list)  # the flags that chose that device, its precision and a cluster
+    ranks: int = 1
     updates: int = 0  # steps, less those that half precision skipped
     loss_scale: float | None = None
+    sampled_targets: int = 0  # in the batches at which the loss was recorded
+    sampled_bytes: int = 0  # that those spell
     losses: list[dict[str, float]] = field(default_factory=list)
     validations: list[dict[str, Any]] = field(default_factory=list)
     samples: list[dict[str, Any]] = field(default_factory=list)
@@ -100,7 +103,8 @@ class Run:
 
     @property
     def command(self) -> str:
-        return shlex.join(["uzaleat", "train", *self.choices])
+        launcher = ["mpiexec", "-n", str(self.ranks)] * (self.ranks > 1)
+        return shlex.join([*launcher, "uzaleat", "train", *self.choices])
 
     def thin_history(self) -> None:
         """Drops every other entry of a list that has grown too long."""

@@ -29,6 +29,7 @@ from uzaleat.training.repeating import data_flags, model_flags, tuning_flags
 from uzaleat.training.resuming import apply_changes, why_not_resume
 from uzaleat.training.run import Recipe, Run
 from uzaleat.training.stored import StoredModel
+from uzaleat.training.team import Team
 from uzaleat.training.weights import fill
 
 
@@ -52,9 +53,10 @@ class Setup:
         monitor: Monitor,
         stack: ExitStack,
         writes: bool = True,
+        team: Team | None = None,
     ) -> None:
         self._source, self._options, self._backend, self._monitor = source, options, backend, monitor
-        self._stack, self._writes = stack, writes
+        self._stack, self._writes, self._team = stack, writes, team or Team()
         self._memory = MemoryBudget(options, backend)
         self._load_weights: Callable[[Engine], None] = Engine.initialize
         self._file: Checkpoint | None = None  # that the run goes on from
@@ -70,7 +72,7 @@ class Setup:
             prepared = self._from_foreign(path) if is_foreign(path, options) else self._from_file(Checkpoint(path))
         if engine := prepared.model.engine:
             engine.choosing = bool(prepared.data.train.choices)
-        place(prepared.stored.runs[-1], prepared.model, options, self._monitor)
+        place(prepared.stored.runs[-1], prepared.model, options, self._team, self._monitor)
         return replace(prepared, need=self._fit(prepared.model, prepared.stored.runs[-1]), peak_mb=peak_megabytes())
 
     def prepare(self) -> Prepared:
@@ -88,7 +90,8 @@ class Setup:
     def _fit(self, model: LiveModel, run: Run) -> Need | None:
         options, before = self._options, model.engine and model.engine.economy
         samples, trained, resumes = options.sample_every != 0, bool(self._file), bool(self._resumed)
-        need = self._memory.fit(model, run.recipe.batch, self._monitor, samples, trained, resumes)
+        rows = -(-run.recipe.batch // run.ranks)
+        need = self._memory.fit(model, rows, self._monitor, samples, trained, resumes)
         if before and model.engine and model.engine.frozen_bits < before.frozen_bits and self._is_only_copy:
             raise UzaleatError(
                 f"to fit the memory, the weights in {options.model} would be rounded for good; "
@@ -108,13 +111,14 @@ class Setup:
         return bool(self._file) and (start is None or Path(start) == Path(self._options.model))
 
     def _budget(self, model: LiveModel, data: TrainingData) -> sizing.Budget:
-        return recipes.budget_for(model, data.train, self._options, self._memory.room)
+        return recipes.budget_for(model, data.train, self._options, self._memory.room, self._team)
 
     def _load_data(self, model: LiveModel, stored: StoredModel | None, vocab: int | None = None) -> TrainingData:
         """Nothing is held out from a plugin that could do nothing with it."""
         validates = model.is_forward_pass or bool(model.hooks.own & {"model_score", "model_load_holdout"})
         if self._options.weight_decay and not model.is_forward_pass:
             raise UzaleatError(f"--weight-decay is for the host's optimiser, and {model.source.name} has its own")
+        self._team.check(model)
         began = time.monotonic()
         data = load_training_data(
             self._source,

@@ -37,13 +37,16 @@ def vocab_for(source: Source) -> int:
 
 def flops_per_token(sizes: Sizes) -> float:
     """Of a transformer's training step: its matmuls, its attention, and the rest as the time that it takes."""
-    return 6 * (_block_weights(sizes) + sizes.hidden * sizes.vocab) + sizes.hidden * sizes.layers * (
-        12 * sizes.context + 1200
-    )
+    return 6 * _weights(sizes) + sizes.hidden * sizes.layers * (12 * sizes.context + 1200)
 
 
 def step_seconds(sizes: Sizes, tokens: int, speed: Speed) -> float:
-    return tokens * flops_per_token(sizes) / speed.flops + KERNELS_PER_LAYER * (sizes.layers + 1) * speed.kernel_seconds
+    fixed = KERNELS_PER_LAYER * (sizes.layers + 1) * speed.kernel_seconds + _weights(sizes) * speed.weight_seconds
+    return tokens * flops_per_token(sizes) / speed.flops + fixed
+
+
+def _weights(sizes: Sizes) -> int:
+    return _block_weights(sizes) + sizes.hidden * sizes.vocab
 
 
 def _block_weights(sizes: Sizes) -> int:
@@ -52,8 +55,8 @@ def _block_weights(sizes: Sizes) -> int:
 
 def training_bytes(sizes: Sizes) -> int:
     """Roughly, for a transformer that runs a row at a time: 16 for each weight, the activations, and the logits."""
-    weights = _block_weights(sizes) + sizes.hidden * sizes.vocab
-    return 16 * weights + 100 * sizes.hidden * (sizes.layers + 1) * sizes.context + 8 * sizes.context * sizes.vocab
+    activations = 100 * sizes.hidden * (sizes.layers + 1) * sizes.context
+    return 16 * _weights(sizes) + activations + 8 * sizes.context * sizes.vocab
 
 
 def fixed_sizes(options: ModelOptions, defaults: Mapping[str, Any]) -> dict[str, int]:
@@ -100,12 +103,14 @@ class Budget:
     speed: Speed | None  # needed only where the length is a time or is left open
     memory: float = math.inf  # bytes for the model
     habits: Habits = FROM_NOTHING
+    ranks: int = 1
 
     def batch_for(self, sizes: Sizes) -> int:
         """Rows for each step. Wider models want more, and tiny data needs several steps to an epoch."""
         usual = self.habits.step_tokens or STEP_TOKENS * max(1, sizes.hidden // 96)
         tokens = min(usual, max(self.documents.tokens // 4, 256))
-        return self.batch or max(LEAST_QUESTIONS if self.documents.choices else 1, round(tokens / sizes.context))
+        rows = max(LEAST_QUESTIONS if self.documents.choices else 1, round(tokens / sizes.context))
+        return self.batch or -(-rows // self.ranks) * self.ranks
 
     def _step_tokens(self, sizes: Sizes) -> int:
         return min(self.batch_for(sizes) * sizes.context, self.documents.tokens)

@@ -3,20 +3,26 @@
 import math
 import time
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from uzaleat.checkpoint import CheckpointWriter
+from uzaleat.graph.plan import Backend
 from uzaleat.monitor import Monitor
 from uzaleat.options import TrainOptions
 from uzaleat.training.announcement import announce
+from uzaleat.training.cluster.follower import Follower
+from uzaleat.training.cluster.joining import OnlyWarnings, join
+from uzaleat.training.cluster.leader import Leader
+from uzaleat.training.cluster.network import Network
 from uzaleat.training.compute import open_backend
 from uzaleat.training.datasets import Paths, source_of
 from uzaleat.training.loop import Loop
 from uzaleat.training.memory import warn_if_over
 from uzaleat.training.resuming import unfinished_precision
 from uzaleat.training.setup import Setup
+from uzaleat.training.team import Team
 
 DIVERGED = 1.5  # times the loss of guessing
 
@@ -39,6 +45,9 @@ class TrainResult:
     cpu_fallbacks: int
     objective: str  # "next" tokens, "masked" tokens, or a "choice" of options
     command: str  # that repeats it, from the weights that it began with
+    ranks: int = 1
+    bytes_sent: int = 0  # by rank 0, in its steps since the run was last resumed
+    rank: int = 0  # of the process that has this result
 
 
 def train(data: Paths, *, monitor: Monitor | None = None, began: float | None = None, **options: Any) -> TrainResult:
@@ -49,15 +58,41 @@ def train(data: Paths, *, monitor: Monitor | None = None, began: float | None = 
     """
     began = time.monotonic() if began is None else began
     asked, monitor = TrainOptions.of(options), monitor or Monitor()
+    if asked.cluster:
+        return _in_cluster(data, asked, monitor, began)
+    return _run(data, asked, None, Team(), monitor, began)
+
+
+def _in_cluster(data: Paths, asked: TrainOptions, monitor: Monitor, began: float) -> TrainResult:
+    network = Network()
+    monitor = OnlyWarnings(monitor, network) if network.rank else monitor
+    asked, backend = join(network, asked, monitor)
+    if network.rank:
+        theirs: TrainResult = Follower(network, asked, backend, monitor).follow()
+        return replace(theirs, rank=network.rank)
+    leader = Leader(network, asked.sync_every or 1, monitor)
+    try:
+        result = _run(data, asked, backend, leader, monitor, began)
+    except BaseException as failure:
+        leader.end(failure=failure)
+        raise
+    leader.end(result)
+    return result
+
+
+def _run(
+    data: Paths, asked: TrainOptions, backend: Backend | None, team: Team, monitor: Monitor, began: float
+) -> TrainResult:
     source = source_of(data, asked)
     source.find()  # a missing file is named before anything is made
     with CheckpointWriter(Path(asked.model)) as writer, ExitStack() as stack:
-        backend = open_backend(asked, monitor, True, unfinished_precision(asked))
-        prepared = Setup(source, asked, backend, monitor, stack).prepare()
+        backend = backend or open_backend(asked, monitor, True, unfinished_precision(asked))
+        prepared = Setup(source, asked, backend, monitor, stack, team=team).prepare()
         announce(prepared, monitor)
         stored, model, run = prepared.stored, prepared.model, prepared.stored.runs[-1]
         objective = "choice" if prepared.data.train.choices else "masked" if model.masked else "next"
-        Loop(prepared, asked, monitor, writer, began).train()
+        team.begin(stored, model, writer)
+        Loop(prepared, asked, team, monitor, writer, began).train()
     warn_if_over(asked, prepared.peak_mb, monitor)
     if run.loss and run.loss > DIVERGED * math.log(stored.sizes.vocab) and model.engine:
         monitor.warning(
@@ -80,4 +115,6 @@ def train(data: Paths, *, monitor: Monitor | None = None, began: float | None = 
         cpu_fallbacks=backend.cpu_fallbacks + model.metrics.cpu_fallbacks,
         objective=objective,
         command=run.command,
+        ranks=team.ranks,
+        bytes_sent=team.bytes_sent,
     )

@@ -156,4 +156,16 @@ void model_seed(uint64_t seed) { rng.seed(seed); }
 const char *model_last_error() { return failure; }
 const char *model_describe() { return R"({"defaults": {"hidden": 64, "context": 64, "vocab": 1024, "lr": 0.005}})"; }
 
+// And with these, it can join a --cluster.
+size_t model_get_weight_count() { return embed.value.size() + recur.value.size() + head.value.size(); }
+
+void model_get_weights(float *weights, size_t) {
+    for (Matrix *m : {&embed, &recur, &head}) weights = std::copy(m->value.begin(), m->value.end(), weights);
+}
+
+void model_set_weights(const float *weights, size_t) {
+    for (Matrix *m : {&embed, &recur, &head})
+        for (float &value : m->value) value = *weights++;
+}
+
 }  // extern "C"

@@ -129,6 +129,15 @@ class _Calls:
     def model_logits(self, tokens: Ids, count: int, position: int, logits: Reals) -> None:
         self._c["model_logits"](_ints(tokens), count, position, ffi.from_buffer(_FLOATS, logits.data))
 
+    def model_get_weight_count(self) -> int:
+        return int(self._c["model_get_weight_count"]())
+
+    def model_get_weights(self, weights: Reals, count: int) -> None:
+        self._c["model_get_weights"](ffi.from_buffer(_FLOATS, weights.data), count)
+
+    def model_set_weights(self, weights: Reals, count: int) -> None:
+        self._c["model_set_weights"](ffi.from_buffer(_FLOATS, weights.data), count)
+
     def model_attach(self, host: Workspace) -> None:
         self._table = HostTable(host)
         self._c["model_attach"](self._table.struct)

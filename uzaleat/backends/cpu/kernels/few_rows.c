@@ -126,7 +126,7 @@ bool multiply_few(uz_pool *pool, product *p) {
         parallel_for(pool, items, grain, cached_columns, p);
     } else if (p->m <= STREAMED_ROWS && p->b_column_stride == 1) {
         stream(pool, p);
-    } else if (p->m <= (is_cached(p) ? TILE_ROWS : STREAMED_ROWS) && p->a.depth_stride == 1) {
+    } else if (p->m <= (is_cached(p) && !p->cold ? TILE_ROWS : STREAMED_ROWS) && p->a.depth_stride == 1) {
         parallel_for(pool, p->n, ceil_div(TASK_ELEMENTS, p->k), dot_columns, p);
     } else {
         return false;

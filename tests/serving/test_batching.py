@@ -1,0 +1,109 @@
+"""The running batch, without HTTP."""
+
+import threading
+
+import numpy as np
+import pytest
+
+import uzaleat
+from tests.conftest import TINY
+from uzaleat.generation.draft import Draft
+from uzaleat.model import opened
+from uzaleat.options import SamplingOptions
+from uzaleat.serving.batching import PIECE_TOKENS, SlotBatch
+from uzaleat.serving.jobs import Job
+
+CONTEXT = 320
+
+
+class Witness:
+    def __init__(self):
+        self.logits = []
+
+    def adjusted(self, logits):
+        self.logits.append(logits.copy())
+        return logits
+
+    def ends_with(self, token):
+        return False
+
+
+class Bench:
+    def __init__(self, path):
+        self.model = uzaleat.load(path, threads=2)
+        live, self._stored = opened(self.model)
+        self.decoder = live.engine.decoder_with(8)
+        self.batch = SlotBatch(self.decoder, 8, live.reach)
+
+    def start(self, prompt, max_tokens=12):
+        options, witness, news = SamplingOptions(max_tokens=max_tokens, seed=1), Witness(), []
+        job = Job(Draft(self._stored.tokenizer, prompt, options, 0, [witness]), news.append, threading.Event())
+        job.logits, job.news = witness.logits, news
+        assert self.batch.admit(job)
+        return job
+
+    def finish(self, job=None):
+        while self.batch.jobs:
+            self.batch.advance()
+        return job
+
+
+@pytest.fixture(scope="module", params=["gpt", "gpt2", "rwkv7"])
+def path(request, tmp_path_factory, notes):
+    path = tmp_path_factory.mktemp("batching") / "model.uleat"
+    uzaleat.train(notes, model=path, arch=request.param, steps=10, sample_every=0, **TINY | {"context": CONTEXT})
+    return path
+
+
+@pytest.fixture
+def bench(path):
+    return Bench(path)
+
+
+def prompt(length, seed=0):
+    return np.random.default_rng(seed).integers(256, size=length).tolist()
+
+
+def test_no_reply_affects_another_by_a_bit(bench):
+    prompts = [prompt(length, length) for length in (1, 2, 7, 40, PIECE_TOKENS + 1, 300, 13, 5)]
+    alone, together = [bench.finish(bench.start(one, 30)) for one in prompts], []
+    for one in prompts:  # they join and leave at different times, and one outgrows the context
+        together.append(bench.start(one, 30))
+        bench.batch.advance()
+    bench.finish()
+    for one, other in zip(alone, together, strict=True):
+        np.testing.assert_array_equal(one.logits, other.logits)
+
+
+def test_past_the_context_it_writes_what_generate_does(bench, english):
+    text = bench.model.decode(bench.model.encode(english[:2000])[: CONTEXT - 10])
+    job = bench.finish(bench.start(bench.model.encode(text), 25))
+    assert "".join(job.news[:-1]) == bench.model.generate(text, max_tokens=25, seed=1).text
+
+
+def test_a_conversation_finds_its_slot_among_others(bench):
+    firsts = [bench.start(prompt(20, seed)) for seed in range(5)]
+    bench.finish()
+    for first in firsts[::-1]:
+        longer = first.work.readings[0] + prompt(9)
+        job = bench.finish(bench.start(longer))
+        assert job.reused_tokens >= len(first.work.readings[0]) - 1
+        np.testing.assert_allclose(job.logits[0], bench.model.logits(longer)[-1], atol=1e-4)
+
+
+def test_a_shared_opening_is_read_once_where_the_state_can_rewind(bench):
+    bench.finish(bench.start(prompt(150) + prompt(9, 1)))
+    job = bench.finish(bench.start(other := prompt(150) + prompt(9, 2)))
+    assert job.reused_tokens == PIECE_TOKENS * (bench.model.info()["arch"] == "gpt2")
+    np.testing.assert_allclose(job.logits[0], bench.model.logits(other)[-1], atol=1e-4)
+
+
+def test_an_abandoned_reply_ends_at_once_and_a_failure_spares_the_next(bench, monkeypatch):
+    gone, failing = bench.start(prompt(5), 1000), bench.start(prompt(6, 1))
+    bench.batch.advance()
+    gone.abandoned.set()
+    with monkeypatch.context() as patch:
+        patch.setattr(bench.decoder, "logits", lambda parts: 1 / 0)
+        bench.batch.advance()
+    assert (len(gone.logits), gone.news[-1], type(failing.news[-1])) == (1, None, ZeroDivisionError)
+    np.testing.assert_array_equal(bench.finish(bench.start(prompt(6, 1))).logits[0], failing.logits[0])

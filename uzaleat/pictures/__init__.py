@@ -1,0 +1,1 @@
+"""The report: one HTML page about some models' training."""

@@ -1,0 +1,100 @@
+"""A model's runs, end to end, as the series that are drawn."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from uzaleat.checkpoint import Checkpoint
+from uzaleat.errors import UzaleatError
+from uzaleat.training.best import RISE
+from uzaleat.training.run import Run
+from uzaleat.training.stored import StoredModel
+
+
+class Reading(NamedTuple):
+    """Steps and seconds count from the model's first run."""
+
+    step: int
+    seconds: float
+    value: float
+
+
+def _bits_per_nat(run: Run) -> float | None:
+    """From a token's loss to bits per byte. A file that lacks the counts still has both figures in a validation."""
+    if run.sampled_bytes:
+        return run.sampled_targets / run.sampled_bytes / math.log(2)
+    scored = [one["bits_per_byte"] / one["loss"] for one in run.validations if one["bits_per_byte"] and one["loss"]]
+    return scored[-1] if scored else None
+
+
+def _speeds(run: Run) -> Iterator[float]:
+    """Between its points, each of which has the mean speed so far."""
+    tokens = seconds = 0.0
+    for point in run.losses:
+        now = point["tokens"] / point["tokens_per_s"] if point["tokens_per_s"] else seconds
+        yield (point["tokens"] - tokens) / (now - seconds) if now > seconds else point["tokens_per_s"]
+        tokens, seconds = point["tokens"], now
+
+
+@dataclass
+class History:
+    name: str
+    stored: StoredModel
+    training: list[Reading] = field(default_factory=list)
+    validation: list[Reading] = field(default_factory=list)
+    speed: list[Reading] = field(default_factory=list)
+    memory: list[Reading] = field(default_factory=list)
+    samples: list[dict[str, Any]] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.runs = [run for run in self.stored.runs if run.step]
+        if not self.runs:
+            raise UzaleatError(f"{self.name} has not been trained here, so there is no run to show")
+        self.in_bits = not self.stored.has_scorer and all(map(_bits_per_nat, self.runs))  # else in nats
+        self.steps, self.seconds = 0, 0.0
+        for run in self.runs:
+            self._add(run)
+            self.steps, self.seconds = self.steps + run.step, self.seconds + run.seconds
+
+    @classmethod
+    def of(cls, path: Path) -> "History":
+        return cls(str(path), StoredModel.read(Checkpoint(path)))
+
+    def _add(self, run: Run) -> None:
+        steps, times = [0, *(point["step"] for point in run.losses)], [0, *(point["seconds"] for point in run.losses)]
+
+        def reading(point: dict[str, Any], value: float) -> Reading:
+            seconds = float(np.interp(point["step"], [*steps, run.step], [*times, run.seconds]))
+            return Reading(self.steps + point["step"], self.seconds + seconds, value)
+
+        factor, scored = (_bits_per_nat(run) or 1, "bits_per_byte") if self.in_bits else (1, "loss")
+        self.training += [reading(point, factor * point["loss"]) for point in run.losses]
+        self.validation += [reading(point, point[scored]) for point in run.validations if point[scored] is not None]
+        self.speed += map(reading, run.losses, _speeds(run))
+        self.memory += [reading(point, point["peak_mb"]) for point in run.losses]
+        self.samples += [sample | {"step": self.steps + sample["step"]} for sample in run.samples]
+
+    @property
+    def verdict(self) -> tuple[bool, str]:
+        """Whether all is well, and why. Only the last run is judged, since others may have held out other data."""
+        run = self.runs[-1]
+        own = [one for one in self.validation if one.step > self.steps - run.step]
+        losses = [point["loss"] for point in run.losses]
+        if len(losses) > 1 and losses[-1] >= losses[0] and len(self.runs) == 1:
+            return False, "The loss did not fall. Try a lower --lr."
+        if own and own[-1].value > (best := min(own, key=lambda one: one.value)).value * (1 + RISE):
+            return False, (
+                f"The held-out loss was lowest at step {best.step:,}, and then rose: the model may be learning its "
+                "data by heart. More data or a shorter run would help."
+            )
+        if not run.finished:
+            return True, "The run is unfinished. The command that began it resumes it."
+        if len(own) < 2:
+            return True, "Too little was validated to tell how it does on data that it has not seen."
+        if own[-1].value < own[len(own) // 2 - 1].value * (1 - RISE):
+            return True, "The held-out loss was still falling in the second half. A longer run should do better."
+        return True, "The held-out loss has levelled off. More data would help more than more time."

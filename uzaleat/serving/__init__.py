@@ -1,0 +1,1 @@
+"""A model behind OpenAI's HTTP API. All of it but `server` needs the extra [serve]."""

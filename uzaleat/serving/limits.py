@@ -1,0 +1,12 @@
+"""What one request may ask for, and how many may wait. docs/limits.md states these."""
+
+MOST_BODY_BYTES = 2**20
+MOST_BODY_SECONDS = 30
+MOST_CONNECTIONS = 512
+MOST_WAITING = 64  # replies, besides those that are being written
+MOST_PROMPT_TOKENS = 2**15  # or the model's context, if that is less
+MOST_REPLY_TOKENS = 2**15
+MOST_MESSAGES = 1024
+MOST_CHOICES = 16  # prompts times `n`
+MOST_STOPS, MOST_STOP_CHARS = 16, 256
+MOST_EMBEDDED_TEXTS, MOST_EMBEDDED_TOKENS = 2048, 2**17

@@ -1,0 +1,157 @@
+"""The model that is served: turns each request into work for it, within the limits."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from uzaleat.engine import Engine
+from uzaleat.engine.economy import slot_bytes
+from uzaleat.generation.chat import CONTINUATION_TOKENS, REPLY_TOKENS, encode_conversation
+from uzaleat.generation.completion import Writer, check_samplers
+from uzaleat.generation.draft import Draft, Steering
+from uzaleat.generation.states import states_of
+from uzaleat.generation.steering import Bias, Schemas
+from uzaleat.model import Model, opened
+from uzaleat.monitor import Monitor
+from uzaleat.options import size_text
+from uzaleat.plugins.hookspecs import Reals
+from uzaleat.serving import limits
+from uzaleat.serving.batching import SlotBatch
+from uzaleat.serving.jobs import InTurn, Line
+from uzaleat.serving.refusals import Refusal
+from uzaleat.serving.requests import ChatBody, CompletionBody, EmbeddingBody, Prompt, Writing
+from uzaleat.training.machine import machine_memory
+
+USUAL_SLOTS = 8
+STATE_SHARE = 0.5  # of the memory that the weights leave, for the slots
+COMPLETION_TOKENS = 16  # OpenAI's default
+LONG_REPLY_TOKENS = 4096  # a small model may never stop
+EMBEDDED_TOGETHER = 16  # texts, after which a client that has gone is noticed
+
+
+def _fitting_slots(engine: Engine, monitor: Monitor) -> int:
+    backend, each = engine.device.backend.limits, slot_bytes(engine)
+    room = min(backend.memory_bytes, machine_memory().free) if backend.shares_memory else backend.memory_bytes
+    slots = max(1, min(USUAL_SLOTS, int(STATE_SHARE * (room - engine.device.bytes)) // max(each, 1)))
+    if slots < USUAL_SLOTS:
+        monitor.note(f"A reply can take {size_text(each)}; with a shorter --context, more than {slots} would fit.")
+    return slots
+
+
+class Embedding:
+    def __init__(self, texts: list[list[int]]) -> None:
+        self.texts, self.vectors = texts, list[Reals]()
+
+
+class Served:
+    """Only `line.serve` runs the model. All else may be called from any thread."""
+
+    def __init__(self, model: Model, slots: int | None, monitor: Monitor) -> None:
+        self._model, stored = opened(model)
+        self._tokenizer, self._knows_turns = stored.tokenizer, stored.knows_turns
+        self._schemas, self._is_encoder = Schemas(self._tokenizer), bool(self._model.masked)
+        self.name, self.created = model.path.name.removesuffix(".uleat"), int(model.path.stat().st_mtime)
+        self.context = self._model.context if self._is_encoder else min(self._model.reach, limits.MOST_PROMPT_TOKENS)
+        self.kind = "encoder" if self._is_encoder else "dialogue" if self._knows_turns else "text"
+        self._slots = 2  # that guidance needs; a plugin starts a second instance of itself
+        self.line: Line[Any]
+        if self._is_encoder:
+            self.line, self.manner = Line(InTurn(self._embed)), "embeddings"
+        elif (engine := self._model.engine) and not self._model.hooks.own & {"model_logits", "model_generate"}:
+            self._slots = slots or _fitting_slots(engine, monitor)
+            self.line = Line(SlotBatch(engine.decoder_with(self._slots), self._slots, engine.reach))
+            self.manner = f"{self._slots} replies at once" if self._slots > 1 else "a reply at a time"
+        else:
+            self.line, self.manner = Line(InTurn(self._write)), "a reply at a time"
+
+    def _write(self, draft: Draft) -> Iterator[str]:
+        yield from Writer(self._model, draft)
+
+    def _embed(self, embedding: Embedding) -> Iterator[str]:
+        """The mean of each text's hidden states, at a length of 1."""
+        for first in range(0, len(embedding.texts), EMBEDDED_TOGETHER):
+            texts = embedding.texts[first : first + EMBEDDED_TOGETHER]
+            means = [states.mean(0) for states in states_of(self._model, self._tokenizer, texts, "hidden")]
+            embedding.vectors += [mean / (np.linalg.norm(mean) or np.float32(1)) for mean in means]
+            yield ""
+
+    def _require_kind(self, encoder: bool) -> None:
+        if encoder != self._is_encoder:
+            what = "writes text; embeddings need an encoder" if encoder else "is an encoder; it gives only embeddings"
+            raise Refusal(400, f"{self.name} {what}", "model_not_supported", "model")
+
+    def _too_long(self, param: str, count: str) -> Refusal:
+        message = f"{param} has {count} tokens, and the limit is {self.context:,}; shorten it"
+        return Refusal(400, message, "context_length_exceeded", param)
+
+    def _refuse_far_too_long(self, texts: Iterable[str], param: str) -> None:
+        """Without encoding all of it, which would hold up the replies under way."""
+        pieces = (piece for text in texts for piece in self._tokenizer.cut(text))
+        if any(
+            count > 2 * self.context for count in itertools.accumulate(map(len, map(self._tokenizer.encode, pieces)))
+        ):
+            raise self._too_long(param, f"over {2 * self.context:,}")
+
+    def _fitting(self, ids: list[int], param: str) -> list[int]:
+        if len(ids) > self.context:
+            raise self._too_long(param, f"{len(ids):,}")
+        return ids
+
+    def _ids(self, prompt: Prompt, param: str) -> list[int]:
+        if isinstance(prompt, str):
+            self._refuse_far_too_long([prompt], param)
+            return self._fitting(self._tokenizer.encode_prompt(prompt), param)
+        if not all(0 <= token < self._tokenizer.vocab_size for token in prompt):
+            message = f"{param} has an id outside this model's 0 to {self._tokenizer.vocab_size - 1:,}; send text"
+            raise Refusal(400, message, "invalid_value", param)
+        return self._fitting(prompt, param)
+
+    def _steering(self, body: Writing) -> list[Steering]:
+        steering: list[Steering] = [Bias(body.logit_bias, self._tokenizer.vocab_size)] if body.logit_bias else []
+        return steering if (schema := body.json_schema()) is None else [*steering, self._schemas.start(schema)]
+
+    def _drafts(self, body: Writing, prompts: Sequence[list[int]], usual_tokens: int) -> list[Draft]:
+        body.check_supported()
+        if len(prompts) * body.n > limits.MOST_CHOICES:
+            raise Refusal(400, f"n times the prompts is over the limit of {limits.MOST_CHOICES}", "invalid_value", "n")
+        choices = [body.sampling(choice) for choice in range(body.n)]
+        steered = ["logit_bias"] * bool(body.logit_bias) + ["response_format"] * (body.json_schema() is not None)
+        check_samplers(self._model, choices[0], *steered)
+        self._ids(choices[0].negative_prompt or "", "negative_prompt")
+        if choices[0].cfg_scale not in (None, 1) and self._slots < 2:
+            raise Refusal(400, "cfg_scale needs a server with two slots or more", "invalid_value", "cfg_scale")
+        pairs = itertools.product(prompts, choices)
+        return [Draft(self._tokenizer, *pair, usual_tokens, self._steering(body)) for pair in pairs]
+
+    def chat(self, body: ChatBody) -> list[Draft]:
+        self._require_kind(encoder=False)
+        messages = [turn.message for turn in body.messages]
+        if self._tokenizer.bare:  # a model of the C++ uzaLEAT never saw a second turn
+            messages = [*(one for one in messages[:-1] if one.role == "system"), messages[-1]]
+        self._refuse_far_too_long((message.content for message in messages), "messages")
+        prompt = self._fitting(encode_conversation(self._tokenizer, self._knows_turns, messages), "messages")
+        long = max(REPLY_TOKENS, min(self.context - len(prompt), LONG_REPLY_TOKENS))
+        return self._drafts(body, [prompt], long if self._knows_turns else CONTINUATION_TOKENS)
+
+    def completion(self, body: CompletionBody) -> list[Draft]:
+        self._require_kind(encoder=False)
+        return self._drafts(body, [self._ids(prompt, "prompt") for prompt in body.prompt], COMPLETION_TOKENS)
+
+    def text_of(self, prompt: Prompt) -> str:
+        return prompt if isinstance(prompt, str) else self._tokenizer.decode(prompt)
+
+    def embedding(self, body: EmbeddingBody) -> list[Embedding]:
+        self._require_kind(encoder=True)
+        if body.dimensions not in (None, width := self._model.sizes.hidden):
+            raise Refusal(400, f"dimensions can only be {width:,}", "invalid_value", "dimensions")
+        texts, left = [], limits.MOST_EMBEDDED_TOKENS
+        for prompt in body.input:
+            if not prompt or not (ids := self._ids(prompt, "input")):
+                raise Refusal(400, "input has an empty text", "invalid_value", "input")
+            if (left := left - len(ids)) < 0:
+                message = f"input is over the limit of {limits.MOST_EMBEDDED_TOKENS:,} tokens in all; send it in parts"
+                raise Refusal(400, message, "max_tokens_per_request", "input")
+            texts.append(ids)
+        return [Embedding(texts)]

@@ -1,0 +1,69 @@
+"""One rank's copy of the model, and how it keeps up with the others."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from uzaleat.backends.host_memory import HostBuffer
+from uzaleat.batch import Batch
+from uzaleat.engine import Whole
+from uzaleat.errors import UzaleatError
+from uzaleat.graph.plan import Buffer
+from uzaleat.plugins.live import LiveModel
+from uzaleat.training.cluster.network import Network
+
+EXTENSION = ("model_get_weight_count", "model_get_weights", "model_set_weights")
+
+
+def _engine_trains(model: LiveModel) -> bool:
+    return model.is_forward_pass and not model.hooks.own & {"model_train_step", "model_train_batch"}
+
+
+def require_extension(model: LiveModel) -> None:
+    if not _engine_trains(model) and (missing := [hook for hook in EXTENSION if hook not in model.hooks]):
+        raise UzaleatError(
+            f"--cluster needs {', '.join(missing)}, which the plugin {model.source.name} lacks; "
+            "add them, or train it on one machine"
+        )
+
+
+class Replica:
+    """A plugin with its own learning rule shows no gradients, so its weights are averaged even after every step."""
+
+    def __init__(self, model: LiveModel, network: Network, sync_every: int) -> None:
+        self._model, self._network = model, network
+        self._engine = model.engine if _engine_trains(model) else None
+        self.sums_gradients = bool(self._engine) and sync_every == 1
+        self._is_sound = True  # its losses have been finite
+
+    def weight_count(self) -> int:
+        return self._engine.learning_parameters if self._engine else int(self._model.hooks.call(EXTENSION[0]) or 0)
+
+    def step(self, shard: Batch, whole: Whole, rate: float, averages: bool) -> float:
+        """The whole batch's loss where gradients are summed, else the shard's. NaN, if another rank's was."""
+        if self._engine and self.sums_gradients:
+            self._model.reader.forget()
+            return self._engine.train_step(shard, rate, whole, self._add_up)
+        loss = self._model.train(shard, rate) if len(shard.inputs) else 0.0
+        self._is_sound &= math.isfinite(loss)
+        return loss if not averages or self.average() else math.nan
+
+    def _add_up(self, number: float, buffers: Sequence[Buffer], divisor: int = 1) -> float:
+        """The number travels with the buffers."""
+        total = np.array([number], np.float32)
+        self._network.add_up([HostBuffer(total), *buffers], divisor)
+        return float(total[0])
+
+    def average(self) -> bool:
+        """Returns whether every rank is sound. The optimiser's state stays each rank's own."""
+        faults, hooks = float(not self._is_sound), self._model.hooks
+        self._model.reader.forget()
+        if engine := self._engine:
+            holders = (holder for weight in engine.trace.learning_weights for holder in engine.trace.holders(weight))
+            return not self._add_up(faults, [engine.device.variable(*one) for one in holders], self._network.ranks)
+        weights = np.zeros(self.weight_count(), np.float32)
+        hooks.call("model_get_weights", weights=weights, count=len(weights))
+        faults = self._add_up(faults, [HostBuffer(weights)], self._network.ranks)
+        hooks.call("model_set_weights", weights=weights, count=len(weights))
+        return not faults
