@@ -43,8 +43,8 @@ quick-tests: all $(VENV)/tested
 test-full: all lint
 	$(BIN)/pytest -q -n auto
 
-# The last two read public data sets from the folder that UZALEAT_TEST_DATA names.
-BENCHMARKS ?= training recurrent growth decoding encoding startup learning
+# The last three read public data sets from the folder that UZALEAT_TEST_DATA names.
+BENCHMARKS ?= training recurrent growth decoding encoding serving cluster startup learning
 bench: $(VENV)/tested
 	set -e; for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name; done
 

@@ -50,21 +50,8 @@ def linked_namespaces() -> Iterator[None]:
     try:
         for space in SPACES:
             ip("netns", "add", space)
-        ip(
-            "link",
-            "add",
-            "name",
-            "link",
-            "netns",
-            SPACES[0],
-            "type",
-            "veth",
-            "peer",
-            "name",
-            "link",
-            "netns",
-            SPACES[1],
-        )
+        one_end, other_end = (("name", "link", "netns", space) for space in SPACES)
+        ip("link", "add", *one_end, "type", "veth", "peer", *other_end)
         for number, space in enumerate(SPACES, 1):
             ip("-n", space, "address", "add", f"192.0.2.{number}/24", "dev", "link")
             for device in ("link", "lo"):
