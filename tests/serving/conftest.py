@@ -15,7 +15,7 @@ def talker(tmp_path_factory):
     folder = tmp_path_factory.mktemp("talker")
     rows = [{"prompt": question, "response": answer} for question, answer in ANSWERS.items()] * 4
     (folder / "animals.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    options = TINY | {"arch": "llama", "context": 192, "batch": 2, "steps": 600, "lr": 0.005, "sample_every": 0}
+    options = TINY | {"arch": "llama", "context": 192, "batch": 2, "steps": 400, "lr": 0.002, "sample_every": 0}
     uzaleat.train(folder / "animals.jsonl", model=folder / "animals.uleat", **options)
     return folder / "animals.uleat"
 

@@ -61,6 +61,7 @@ def test_settings_and_history_are_sent_until_a_new_chat(page):
 def test_a_reply_streams_until_it_is_stopped(browser, trained):
     with serving(trained) as server:
         browser.visit(server.url)
+        browser.wait("document.getElementById('about').textContent")
         browser.click("#toggle")
         browser.type("[name=max_tokens]", "32000")
         browser.type("[name=temperature]", "0")

@@ -1,12 +1,13 @@
 """The routes."""
 
+import asyncio
 import json
 from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from importlib.resources import files
 from typing import Any, TypeVar
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
-from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import StreamingResponse
 from starlette.exceptions import HTTPException
 
@@ -23,6 +24,7 @@ from uzaleat.serving.visit import Visit
 
 Asked = TypeVar("Asked", bound=Body)
 
+ENCODING_THREADS = 2  # more would take the model's cores, and each keeps the memory of its largest request
 PAGE = {
     "/": ("chat.html", "text/html"),
     "/chat.css": ("chat.css", "text/css"),
@@ -56,6 +58,7 @@ def _page_file(name: str, media_type: str) -> Callable[[], Response]:
 class _Api:
     def __init__(self, served: Served, monitor: Monitor) -> None:
         self._served, self._monitor = served, monitor
+        self._encoders = ThreadPoolExecutor(ENCODING_THREADS)
 
     def _card(self) -> Json:
         served = self._served
@@ -76,7 +79,7 @@ class _Api:
         body = kind.parse(await read_body(request))
         self._served.line.require_room()  # before the work of encoding
         try:
-            works = await run_in_threadpool(prepare, body)
+            works = await asyncio.wrap_future(self._encoders.submit(prepare, body))
         except UzaleatError as error:
             raise Refusal.of_request(error) from error
         return body, Visit(request, self._served.line, works, isinstance(body, Writing) and body.stream, self._monitor)

@@ -50,6 +50,7 @@ class Visit(Generic[Work]):
                 raise refusal
             running -= news is None
             yield index, news
+            await asyncio.sleep(0)  # a backlog must neither hold up other clients, nor hide that this one has gone
 
     async def finish(self) -> None:
         async for _ in self.pieces():

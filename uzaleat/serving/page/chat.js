@@ -86,20 +86,29 @@ async function ask(question, signal) {
   }
 }
 
-// Returns a remark on how it went.
+// Returns a remark on how it went. Text is shown once a frame: a small model writes faster than a page is laid out.
 async function write(answer, response) {
-  let began, remark = "";
-  for await (const { choices: [choice], usage } of events(response)) {
-    if (choice?.delta.content) {
-      began ??= performance.now();
-      following(() => answer.paragraph.append(choice.delta.content));
+  let began, remark = "", unshown = "";
+  const flush = () => {
+    following(() => answer.paragraph.append(unshown));
+    unshown = "";
+  };
+  try {
+    for await (const { choices: [choice], usage } of events(response)) {
+      if (choice?.delta.content) {
+        began ??= performance.now();
+        if (!unshown) requestAnimationFrame(flush);
+        unshown += choice.delta.content;
+      }
+      if (choice?.finish_reason === "length") remark = ", cut at the limit";
+      if (usage) {
+        const count = usage.completion_tokens, seconds = (performance.now() - began) / 1000;
+        const speed = seconds > 0.1 ? `, ${Math.round((count - 1) / seconds)} a second` : "";
+        remark = `${count} ${count === 1 ? "token" : "tokens"}${speed}${remark}`;
+      }
     }
-    if (choice?.finish_reason === "length") remark = ", cut at the limit";
-    if (usage) {
-      const count = usage.completion_tokens, seconds = (performance.now() - began) / 1000;
-      const speed = seconds > 0.1 ? `, ${Math.round((count - 1) / seconds)} a second` : "";
-      remark = `${count} ${count === 1 ? "token" : "tokens"}${speed}${remark}`;
-    }
+  } finally {
+    flush();
   }
   return remark;
 }
