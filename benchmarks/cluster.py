@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 import tempfile
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -16,13 +17,7 @@ from benchmarks.training import SHAPES
 
 MPIEXEC = Path(UZALEAT).with_name("mpiexec")
 SPACES = [f"uzaleat-{os.getpid()}-{rank}" for rank in range(2)]
-OVER_TCP = {
-    "MPIR_CVAR_NOLOCAL": "1",
-    "FI_PROVIDER": "tcp",
-    "FI_TCP_IFACE": "link",
-    "UCX_TLS": "tcp",
-    "UCX_NET_DEVICES": "link",
-}
+OVER_TCP = {"MPIR_CVAR_NOLOCAL": "1", "FI_PROVIDER": "tcp", "UCX_TLS": "tcp"}  # or MPICH would share memory
 
 
 def train(flags: list[str], launchers: list[list[str]]) -> Any:
@@ -56,6 +51,8 @@ def linked_namespaces() -> Iterator[None]:
             ip("-n", space, "address", "add", f"192.0.2.{number}/24", "dev", "link")
             for device in ("link", "lo"):
                 ip("-n", space, "link", "set", "dev", device, "up")
+        while not all("state UP" in ip("-n", space, "link", "show", "dev", "link") for space in SPACES):
+            time.sleep(0.1)  # MPI passes over a device that is not yet up
         yield
     finally:
         for space in SPACES:
