@@ -27,9 +27,9 @@ def engine_of(forward, backend, vocab=VOCAB, context=CONTEXT, masked=False):
     return engine
 
 
-def module_of(name, vocab=VOCAB, context=CONTEXT, hidden=HIDDEN, **settings):
+def module_of(name, vocab=VOCAB, context=CONTEXT, hidden=HIDDEN, layers=LAYERS, **settings):
     source = (files("uzaleat.models") / f"{name}.gutr").read_text()
-    sizes = {"V": vocab, "ctx_len": context, "H": hidden, "L": LAYERS}
+    sizes = {"V": vocab, "ctx_len": context, "H": hidden, "L": layers}
     return parse(source, f"{name}.gutr").run(sizes, {"heads": HEADS} | settings, print)
 
 

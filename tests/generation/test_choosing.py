@@ -81,7 +81,7 @@ def test_a_decoder_learns_from_questions_with_options(train, jsonl, script):
     sounds = {"cat": "miaow", "dog": "woof", "cow": "moo"}
     options = list(sounds.values())
     rows = [{"prompt": animal, "options": options, "answer": answer} for answer, animal in enumerate(sounds)]
-    train(jsonl("sounds.jsonl", rows * 8), steps=120)
+    train(jsonl("sounds.jsonl", rows * 8), steps=120, hidden=64, layers=2)
     printed = script("choose", "--prompt", "dog", *(f"--option={option}" for option in options), "--json").stdout
     assert json.loads(printed)["probabilities"][1] > 0.9
     assert [np.argmax(one) for one in uzaleat.load().choose_all((animal, options) for animal in sounds)] == [0, 1, 2]

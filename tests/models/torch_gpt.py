@@ -53,7 +53,7 @@ class GPT(nn.Module):
         super().__init__()
         self.embed, self.values = nn.Embedding(vocab, hidden), nn.Embedding(vocab, hidden)
         self.layers = nn.ModuleList(nn.ModuleDict({"mlp": Mlp(hidden)}) for _ in range(layers))
-        for layer in self.layers[1:]:
+        for layer in self.layers[1:] if layers > 2 else self.layers:
             layer["attention"] = Attention(hidden, heads)
         self.head = nn.Linear(hidden, vocab, bias=False)
 
