@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import uzaleat
-from uzaleat.cli.terminal import visible
+from uzaleat.untrusted import visible
 
 
 def test_train(script, notes, tiny_flags):

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 import uzaleat
-from uzaleat.cli.terminal import visible
 from uzaleat.options import clock
+from uzaleat.untrusted import visible
 
 NASTY = "\x1b[2J[bold]Кот[/oops]\x07\u202e"
 SHOWN = r"\x1b[2J[bold]Кот[/oops]\x07\u202e"

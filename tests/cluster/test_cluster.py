@@ -191,3 +191,8 @@ def test_flags_that_need_or_exclude_a_cluster(train, notes):
         train(sync_every=5)
     with pytest.raises(uzaleat.UzaleatError, match="leave out --cluster"):
         uzaleat.forecast(notes, cluster=True)
+
+
+def test_ranks_without_the_flag_are_told_of_it_once(command):
+    words = [word for word in command(2, "--steps=1") if word != "--cluster"]
+    assert subprocess.run(words, capture_output=True, text=True, timeout=PATIENCE).stderr.count("add --cluster") == 1

@@ -12,7 +12,7 @@ from tests.browser import chromium
 from uzaleat.pictures.charts import Axis
 from uzaleat.pictures.history import History
 
-HOSTILE = "</td></pre><script>document.title = 1</script><img src=x>"
+HOSTILE = "</td></pre><script>document.title = 1</script><img src=x>\x1b"
 
 
 class Parsed(HTMLParser):
@@ -56,13 +56,28 @@ def test_runs_lie_end_to_end(train):
     history = History.of(Path("model.uleat"))
     assert [one.step for one in history.training] == list(range(1, 8))
     assert sorted(times := [one.seconds for one in history.speed]) == times
-    assert all(result.command in Parsed(uzaleat.report()).text for result in results)
+    page = Parsed(uzaleat.report())
+    assert all(result.command in page.text for result in results)
+    (border,) = (line["x1"] for line in page.all("line") if line.get("class") == "border")
+    assert page.all("polyline")[0]["points"].split()[3].startswith(f"{border},")
+
+
+def test_an_encoder_is_not_charted_beside_a_writer(train, trained):
+    train(arch="modernbert")
+    page = Parsed(uzaleat.report(["model.uleat", trained]))
+    assert [chart["aria-label"] for chart in page.all("svg")][:2] == ["Loss, in bits per byte", "Loss, in nats"]
+    assert page.text.count("on masked tokens") == 1
+
+
+def test_a_stray_file_name_gets_a_hint(script):
+    assert "did you mean --model a.uleat" in script("report", "a.uleat", status=2).stderr
 
 
 def test_learning_by_heart_is_named(train, here, english, other_notes):
     (here / "little.txt").write_text(english[:600])
     train("little.txt", holdout=other_notes, steps=300)
-    assert "by heart" in Parsed(uzaleat.report()).text
+    text, best = Parsed(uzaleat.report()).text, uzaleat.load("model.best.uleat").info()["step"]
+    assert "by heart" in text and f"model.best.uleat has the weights of step {best}." in text
 
 
 @pytest.fixture
@@ -75,7 +90,7 @@ def hostile(train, here):
 def test_text_stays_text(hostile):
     page = Parsed(hostile)
     assert "<script>" in page.text and "<i>.txt" in page.text and "<u>.uleat" in page.text
-    assert not page.all("script") + page.all("img") + page.all("u")
+    assert not page.all("script") + page.all("img") + page.all("u") and "\x1b" not in page.text and "\\x1b" in page.text
 
 
 @pytest.mark.full

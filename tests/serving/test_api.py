@@ -136,6 +136,24 @@ def test_a_schema_that_leaves_the_end_to_the_model(chat):
     assert [type(json.loads(one.message.content)) for one in reply.choices if one.finish_reason == "stop"] == [int] * 8
 
 
+def test_a_schema_beside_json_object(chat):
+    asked = {"type": "json_object", "schema": {"const": {"legs": 4}}}
+    assert json.loads(chat(user("cat"), temperature=0, response_format=asked).choices[0].message.content) == {"legs": 4}
+
+
+def test_a_model_of_plain_text_reads_the_end_of_a_long_conversation(trained, english):
+    def ask(*texts):
+        messages = [{"role": role, "content": text} for role, text in zip(("assistant", "user"), texts, strict=True)]
+        return server.client.chat.completions.create(model="any", messages=messages, max_tokens=8, temperature=0)
+
+    with serving(trained) as server:
+        short, long = (ask(english[start:9000], "The") for start in (8000, 0))
+        assert short.choices == long.choices
+        assert long.usage.prompt_tokens == server.client.models.list().data[0].context_length
+        with pytest.raises(openai.BadRequestError, match="limit is 32"):
+            ask("The", english[:9000])
+
+
 def test_an_encoder_gives_embeddings(train):
     train(arch="modernbert")
     texts = [f"statement {number}" * (1 + number % 2) for number in range(20)]
@@ -147,6 +165,7 @@ def test_an_encoder_gives_embeddings(train):
         for body, words in [
             ({"input": ""}, "empty"),
             ({"input": "a " * 99}, "limit is 32"),
+            ({"input": ["a", "a " * 99]}, "input[1] has"),
             ({"input": "a", "dimensions": 3}, "32"),
         ]:
             status, reply = server.ask("/v1/embeddings", body)

@@ -34,6 +34,11 @@ BAD = {
     "a schema's type": (with_schema({"type": "cat"}), "cannot be enforced", "response_format"),
     "a schema's keyword": (with_schema({"not": {}, "x-guidance": {"lenient": True}}), "not", "response_format"),
     "a schema that nothing fits": (with_schema({"enum": []}), "cannot be enforced", "response_format"),
+    "a schema in the wrong place": (
+        ASK | {"response_format": {"type": "json_schema", "json_schema": {"type": "integer"}}},
+        "required",
+        "response_format.json_schema.schema",
+    ),
     "a long prompt": ({"messages": user("z" * 200)}, "limit is 192", "messages"),
     "a far longer one": ({"messages": user("z " * 400_000)}, "over 384", "messages"),
 }
@@ -58,6 +63,7 @@ def test_other_routes(server):
     assert server.ask("/v1/embeddings", {"input": "a"})[1]["error"]["code"] == "model_not_supported"
     found = [server.ask(path) for path in ("/docs", "/v1/nothing", CHAT)]
     assert [(status, "message" in reply["error"]) for status, reply in found] == [(404, True), (404, True), (405, True)]
+    assert CHAT in server.ask("/chat/completions", ASK)[1]["error"]["message"]
 
 
 def test_a_large_body_is_refused_before_it_is_sent(server):

@@ -6,9 +6,10 @@ import time
 from typing import TYPE_CHECKING, Self
 
 from uzaleat.cli.curve import LINES, Curve
-from uzaleat.cli.terminal import complain, tell, visible
+from uzaleat.cli.terminal import complain, tell
 from uzaleat.monitor import Monitor, Progress
 from uzaleat.options import clock
+from uzaleat.untrusted import visible
 
 if TYPE_CHECKING:
     from rich.console import Console

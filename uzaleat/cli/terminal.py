@@ -3,21 +3,15 @@
 import dataclasses
 import json
 import os
-import re
 import sys
 from collections.abc import Iterable, Mapping
 from typing import Any, TextIO
 
 import click
 
-# Control characters but for tab and newline, those that reorder the text around them, and halves of a pair.
-_UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+from uzaleat.untrusted import visible
 
 _results: TextIO | None = None  # standard output, once it is reserved
-
-
-def visible(text: str) -> str:
-    return _UNSAFE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
 def discard(stream: TextIO) -> None:

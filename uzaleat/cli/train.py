@@ -1,5 +1,6 @@
 """uzaleat train"""
 
+import os
 import shlex
 import shutil
 import sys
@@ -12,11 +13,12 @@ import uzaleat
 from uzaleat.cli import flags
 from uzaleat.cli.display import Display
 from uzaleat.cli.flags import flag, section
-from uzaleat.cli.terminal import held_out_text, show_fields, show_json, tell
+from uzaleat.cli.terminal import complain, held_out_text, show_fields, show_json, tell
 from uzaleat.errors import Dismissed, Interrupted
 from uzaleat.options import DEFAULT_MODEL, clock, size_text
 
 BEGAN = time.monotonic()  # --time covers the whole command
+RANK_VARIABLES = "PMI_RANK", "OMPI_COMM_WORLD_RANK"  # MPICH's and Open MPI's
 
 
 @click.command(cls=flags.Command)
@@ -68,6 +70,8 @@ def train(data: tuple[str, ...], as_json: bool, dry_run: bool, **options: Any) -
     if dry_run:
         _show_forecast(data, as_json, options)
         return
+    if not options["cluster"] and "1" in map(os.environ.get, RANK_VARIABLES):
+        complain("warning", "mpiexec has started several ranks, and each trains alone; add --cluster to join them")
     path = options["model"]
     try:
         with Display() as display:

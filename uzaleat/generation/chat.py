@@ -13,13 +13,9 @@ REPLY_TOKENS = 512
 CONTINUATION_TOKENS = 128  # a model of plain text seldom stops by itself
 
 
-def encode_conversation(
-    tokenizer: Tokenizer, knows_turns: bool, messages: Sequence[Message], reply_prompt: bool = True
-) -> list[int]:
-    """With a model that learned from plain text, and so knows no turns, the conversation is one growing text."""
-    if knows_turns:
-        return tokenizer.encode_chat(messages, reply_prompt)[0]
-    return tokenizer.encode_prompt("".join(m.content + "\n" * (m.role != "user") for m in messages))
+def growing_text(messages: Sequence[Message]) -> str:
+    """A conversation, to a model that learned from plain text and so knows no turns."""
+    return "".join(message.content + "\n" * (message.role != "user") for message in messages)
 
 
 class Chat:
@@ -67,7 +63,9 @@ class Chat:
         return self._encode([*self._messages(self._forgotten), Message("user", text)], reply_prompt=True)
 
     def _encode(self, messages: list[Message], reply_prompt: bool) -> list[int]:
-        return encode_conversation(self._tokenizer, self._knows_turns, messages, reply_prompt)
+        if self._knows_turns:
+            return self._tokenizer.encode_chat(messages, reply_prompt)[0]
+        return self._tokenizer.encode_prompt(growing_text(messages))
 
     def _fitting_prompt(self, text: str) -> list[int]:
         """Old turns go until there is room for an answer as long as the longest so far, or for half the context."""

@@ -40,6 +40,7 @@ class Chart:
     series: Sequence[Series]
     size: tuple[int, int] = 460, 230
     opening: float | None = None  # the share of each series that may leave by the top; None starts the axis at 0
+    borders: Sequence[float] = ()  # where the second and later runs begin
 
     def __post_init__(self) -> None:
         self.series = [series for series in self.series if series.points]

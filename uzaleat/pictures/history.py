@@ -10,7 +10,7 @@ import numpy as np
 
 from uzaleat.checkpoint import Checkpoint
 from uzaleat.errors import UzaleatError
-from uzaleat.training.best import RISE
+from uzaleat.training.best import RISE, best_path
 from uzaleat.training.run import Run
 from uzaleat.training.stored import StoredModel
 
@@ -53,8 +53,9 @@ class History:
     def __post_init__(self) -> None:
         self.runs = [run for run in self.stored.runs if run.step]
         if not self.runs:
-            raise UzaleatError(f"{self.name} has not been trained here, so there is no run to show")
-        self.in_bits = not self.stored.has_scorer and all(map(_bits_per_nat, self.runs))  # else in nats
+            raise UzaleatError(f"{self.name} holds no run of training to show; name the file that `train` saved")
+        is_encoder = self.stored.has_scorer or any(run.masked for run in self.runs)
+        self.in_bits = not is_encoder and all(map(_bits_per_nat, self.runs))  # else in nats
         self.steps, self.seconds = 0, 0.0
         for run in self.runs:
             self._add(run)
@@ -78,6 +79,10 @@ class History:
         self.memory += [reading(point, point["peak_mb"]) for point in run.losses]
         self.samples += [sample | {"step": self.steps + sample["step"]} for sample in run.samples]
 
+    def _best_file(self) -> str:
+        best = self.stored.best
+        return f" {best_path(Path(self.name))} has the weights of step {best.step:,}." if best and best.kept else ""
+
     @property
     def verdict(self) -> tuple[bool, str]:
         """Whether all is well, and why. Only the last run is judged, since others may have held out other data."""
@@ -89,7 +94,7 @@ class History:
         if own and own[-1].value > (best := min(own, key=lambda one: one.value)).value * (1 + RISE):
             return False, (
                 f"The held-out loss was lowest at step {best.step:,}, and then rose: the model may be learning its "
-                "data by heart. More data or a shorter run would help."
+                "data by heart. More data or a shorter run would help." + self._best_file()
             )
         if not run.finished:
             return True, "The run is unfinished. The command that began it resumes it."

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 from importlib.resources import files
+from itertools import accumulate
 from pathlib import Path
 
 import jinja2
@@ -11,6 +12,7 @@ from uzaleat.errors import OptionError, UzaleatError
 from uzaleat.options import DEFAULT_MODEL, DEFAULT_REPORT, FilePath, clock
 from uzaleat.pictures.charts import Chart, Series
 from uzaleat.pictures.history import History, Reading
+from uzaleat.untrusted import visible
 
 MOST_MODELS = 8  # as many as the template has colours
 WIDE = 940, 380
@@ -36,8 +38,9 @@ def _charts(histories: Sequence[History]) -> list[Chart]:
         ]
 
     numbered = list(enumerate(histories))
+    borders = list(accumulate(run.step for run in histories[0].runs[:-1])) if alone else []
     charts = [
-        Chart(title, x_title, lines, WIDE, OPENING)
+        Chart(title, x_title, lines, WIDE, OPENING, borders)
         for title, in_bits in (("Loss, in bits per byte", True), ("Loss, in nats", False))
         if (lines := [line for n, history in numbered if history.in_bits == in_bits for line in losses(n, history)])
     ]
@@ -52,7 +55,7 @@ def _page(histories: Sequence[History]) -> str:
     jinja = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True)
     jinja.filters |= {"clock": clock, "whole": "{:,.0f}".format}
     template = jinja.from_string((files("uzaleat.pictures") / "report.html").read_text("utf-8"))
-    return template.render(histories=histories, charts=_charts(histories))
+    return visible(template.render(histories=histories, charts=_charts(histories)))
 
 
 def report(models: FilePath | Sequence[FilePath] = DEFAULT_MODEL, *, out: FilePath = DEFAULT_REPORT) -> Path:
@@ -66,7 +69,7 @@ def report(models: FilePath | Sequence[FilePath] = DEFAULT_MODEL, *, out: FilePa
     page = _page([History.of(path) for path in paths])
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
-        out.write_text(page, "utf-8", "backslashreplace")
+        out.write_text(page, "utf-8")
     except OSError as error:
         raise UzaleatError(f"cannot write {out}: {error.strerror}; name another --out") from error
     return out

@@ -25,6 +25,7 @@ from uzaleat.serving.visit import Visit
 Asked = TypeVar("Asked", bound=Body)
 
 ENCODING_THREADS = 2  # more would take the model's cores, and each keeps the memory of its largest request
+ROUTES = "/v1/chat/completions, /v1/completions, /v1/embeddings and /v1/models"
 PAGE = {
     "/": ("chat.html", "text/html"),
     "/chat.css": ("chat.css", "text/css"),
@@ -45,7 +46,8 @@ def _json(content: Json, status: int = 200, headers: Mapping[str, str] | None = 
 
 async def _refused(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
-        error = Refusal(error.status_code, f"{error.detail}: {request.method} {request.scope['path']}")
+        routes = f"; the routes are {ROUTES}" * (error.status_code == 404)
+        error = Refusal(error.status_code, f"{error.detail}: {request.method} {request.scope['path']}{routes}")
     refusal = Refusal.of_failure(error)
     return _json(refusal.body, refusal.status, refusal.headers)
 

@@ -51,12 +51,13 @@ class StreamOptions(BaseModel):
 
 
 class NamedSchema(BaseModel):
-    rules: dict[str, Any] = Field({"type": "object"}, alias="schema")
+    rules: dict[str, Any] = Field(alias="schema")
 
 
 class ResponseFormat(BaseModel):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
+    rules: dict[str, Any] | None = Field(default=None, alias="schema")  # beside json_object, as llama.cpp takes it
 
 
 class Writing(Body):
@@ -78,7 +79,9 @@ class Writing(Body):
         asked = self.response_format
         if asked.type == "json_schema" and not asked.json_schema:
             raise Refusal(400, "response_format lacks json_schema", "invalid_value", "response_format.json_schema")
-        return None if asked.type == "text" else (asked.json_schema or NamedSchema.model_validate({})).rules
+        if asked.type == "text":
+            return None
+        return asked.json_schema.rules if asked.json_schema else asked.rules or {"type": "object"}
 
     def check_supported(self) -> None:
         others = self.model_extra or {}

@@ -8,7 +8,7 @@ import numpy as np
 
 from uzaleat.engine import Engine
 from uzaleat.engine.economy import slot_bytes
-from uzaleat.generation.chat import CONTINUATION_TOKENS, REPLY_TOKENS, encode_conversation
+from uzaleat.generation.chat import CONTINUATION_TOKENS, REPLY_TOKENS, growing_text
 from uzaleat.generation.completion import Writer, check_samplers
 from uzaleat.generation.draft import Draft, Steering
 from uzaleat.generation.states import states_of
@@ -28,6 +28,7 @@ USUAL_SLOTS = 8
 STATE_SHARE = 0.5  # of the memory that the weights leave, for the slots
 COMPLETION_TOKENS = 16  # OpenAI's default
 LONG_REPLY_TOKENS = 4096  # a small model may never stop
+CHARS_PER_TOKEN = 16  # far more than a text's mean
 EMBEDDED_TOGETHER = 16  # texts, after which a client that has gone is noticed
 
 
@@ -70,7 +71,7 @@ class Served:
         yield from Writer(self._model, draft)
 
     def _embed(self, embedding: Embedding) -> Iterator[str]:
-        """The mean of each text's hidden states, at a length of 1."""
+        """The mean of each text's hidden states, as a unit vector."""
         for first in range(0, len(embedding.texts), EMBEDDED_TOGETHER):
             texts = embedding.texts[first : first + EMBEDDED_TOGETHER]
             means = [states.mean(0) for states in states_of(self._model, self._tokenizer, texts, "hidden")]
@@ -83,7 +84,8 @@ class Served:
             raise Refusal(400, f"{self.name} {what}", "model_not_supported", "model")
 
     def _too_long(self, param: str, count: str) -> Refusal:
-        message = f"{param} has {count} tokens, and the limit is {self.context:,}; shorten it"
+        what = "the conversation" if param == "messages" else param
+        message = f"{what} has {count} tokens, and the limit is {self.context:,}; shorten it"
         return Refusal(400, message, "context_length_exceeded", param)
 
     def _refuse_far_too_long(self, texts: Iterable[str], param: str) -> None:
@@ -130,10 +132,13 @@ class Served:
         messages = [turn.message for turn in body.messages]
         if self._tokenizer.bare:  # a model of the C++ uzaLEAT never saw a second turn
             messages = [*(one for one in messages[:-1] if one.role == "system"), messages[-1]]
+        if not self._knows_turns:  # its first reply may fill the context, so only the last message must fit
+            self._ids(messages[-1].content, "messages")
+            ids = self._tokenizer.encode_prompt(growing_text(messages)[-CHARS_PER_TOKEN * self.context :])
+            return self._drafts(body, [ids[-self.context :]], CONTINUATION_TOKENS)
         self._refuse_far_too_long((message.content for message in messages), "messages")
-        prompt = self._fitting(encode_conversation(self._tokenizer, self._knows_turns, messages), "messages")
-        long = max(REPLY_TOKENS, min(self.context - len(prompt), LONG_REPLY_TOKENS))
-        return self._drafts(body, [prompt], long if self._knows_turns else CONTINUATION_TOKENS)
+        prompt = self._fitting(self._tokenizer.encode_chat(messages, reply_prompt=True)[0], "messages")
+        return self._drafts(body, [prompt], max(REPLY_TOKENS, min(self.context - len(prompt), LONG_REPLY_TOKENS)))
 
     def completion(self, body: CompletionBody) -> list[Draft]:
         self._require_kind(encoder=False)
@@ -147,9 +152,10 @@ class Served:
         if body.dimensions not in (None, width := self._model.sizes.hidden):
             raise Refusal(400, f"dimensions can only be {width:,}", "invalid_value", "dimensions")
         texts, left = [], limits.MOST_EMBEDDED_TOKENS
-        for prompt in body.input:
-            if not prompt or not (ids := self._ids(prompt, "input")):
-                raise Refusal(400, "input has an empty text", "invalid_value", "input")
+        for index, prompt in enumerate(body.input):
+            param = f"input[{index}]" if len(body.input) > 1 else "input"
+            if not prompt or not (ids := self._ids(prompt, param)):
+                raise Refusal(400, f"{param} is empty", "invalid_value", param)
             if (left := left - len(ids)) < 0:
                 message = f"input is over the limit of {limits.MOST_EMBEDDED_TOKENS:,} tokens in all; send it in parts"
                 raise Refusal(400, message, "max_tokens_per_request", "input")

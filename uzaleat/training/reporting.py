@@ -64,6 +64,7 @@ class Reporter:
         figures = {"loss": loss, "tokens_per_s": run.tokens_per_s, "peak_mb": peak_megabytes()}
         run.losses.append({"step": run.step, "tokens": run.tokens, "seconds": run.seconds, **figures})
         if not self._data.train.choices:
+            run.masked = bool(self._model.masked)
             run.sampled_targets += batch.scored
             run.sampled_bytes += int(self._data.tokenizer.byte_lengths[batch.targets[batch.targets != UNSCORED]].sum())
 

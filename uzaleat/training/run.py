@@ -71,6 +71,7 @@ class Run:
     ranks: int = 1
     updates: int = 0  # steps, less those that half precision skipped
     loss_scale: float | None = None
+    masked: bool = False  # the loss is that of masked tokens, with the text on both sides in view
     sampled_targets: int = 0  # in the batches at which the loss was recorded
     sampled_bytes: int = 0  # that those spell
     losses: list[dict[str, float]] = field(default_factory=list)
