@@ -2,6 +2,7 @@
 
 import itertools
 import time
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -40,6 +41,11 @@ def test_a_time_covers_the_start_up_and_repeats_as_steps(train, monkeypatch):
 
 def test_a_time_that_is_over_before_training_still_gives_a_model(train):
     assert train(time="1s", began=time.monotonic() - 5).steps == 1
+
+
+def test_a_plugin_with_its_own_learning_rule_takes_a_time(train):
+    plugin = Path(__file__).parents[2] / "examples/plugins/ngram/uzaleat_ngram/__init__.py"
+    assert train(plugin=plugin, hidden=None, layers=None, time="1s", began=time.monotonic() - 5).steps == 1
 
 
 @pytest.mark.parametrize(("every", "steps"), [(None, [3, 6, 9]), (5, [5, 10]), (0, [])])

@@ -47,7 +47,7 @@ def optimizer_settings(model: LiveModel) -> OptimizerSettings:
 
 def budget_for(model: LiveModel, documents: Documents, options: TrainOptions, memory: int, team: Team) -> sizing.Budget:
     length = sizing.asked_length(options) or (None if model.is_forward_pass else PLAIN_LENGTH)
-    speed = measure_speed(model.backend) if model.is_forward_pass and (not length or length.unit == "time") else None
+    speed = measure_speed(model.backend) if not length or length.unit == "time" else None
     speed = speed and Speed(team.ranks * speed.flops, speed.kernel_seconds, team.weight_seconds())
     batch = options.batch or defaults_of(model).get("batch")
     return sizing.Budget(documents, length, batch, speed, memory, ranks=team.ranks)

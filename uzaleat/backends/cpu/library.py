@@ -21,7 +21,10 @@ def load_kernels(instruction_set: str) -> Any:
     try:
         return ffi.dlopen(str(_HERE / f"libkernels_{instruction_set}.so"))
     except OSError as error:
-        raise UzaleatError(f"the CPU kernels are not built; install uzaLEAT with pip, or run make ({error})") from error
+        raise UzaleatError(
+            "the CPU kernels are not built; run make, or install uzaLEAT with pip and start Python outside its "
+            f"source folder ({error})"
+        ) from error
 
 
 def instruction_sets() -> list[str]:
