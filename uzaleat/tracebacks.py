@@ -2,6 +2,7 @@
 
 import sysconfig
 import traceback
+from itertools import dropwhile
 from pathlib import Path
 
 from uzaleat.errors import UzaleatError
@@ -20,9 +21,15 @@ def _is_the_packs(filename: str) -> bool:
     return not filename.startswith("<") and not any(path.is_relative_to(folder) for folder in [_HOST, *libraries])
 
 
+def _is_place(line: str) -> bool:
+    """Python opens a SyntaxError with its file and line, indented."""
+    return line.startswith(" ")
+
+
 def explained(error: BaseException) -> str:
     """With the last line of the pack's own Python that the exception went through."""
-    reason = str(error) if isinstance(error, UzaleatError) else traceback.format_exception_only(error)[-1].strip()
+    told = traceback.format_exception_only(error)  # with its notes, which may hold a compiler's words
+    reason = str(error) if isinstance(error, UzaleatError) else "".join(dropwhile(_is_place, told)).strip()
     lines = [(f.filename, f.lineno, f.line) for f in traceback.extract_tb(error.__traceback__)]
     if isinstance(error, SyntaxError) and error.filename:
         lines.append((error.filename, error.lineno, (error.text or "").strip()))

@@ -190,3 +190,9 @@ def test_an_edited_gutr_pack_contradicts_its_model_until_it_has_a_new_version(in
         train(arch="edited")
     (info / "METADATA").write_text("Name: gutr_pack\nVersion: 1.3\n")
     assert train(arch="edited").steps == 5
+
+
+def test_the_notes_of_a_failed_import_are_shown(install, train):
+    install("noted_pack", "noted", "error = ImportError('no build'); error.add_note('a.cpp:1: oops\\n'); raise error")
+    with pytest.raises(uzaleat.UzaleatError, match=r"ImportError: no build\na\.cpp:1: oops\n"):
+        train(arch="noted")

@@ -67,5 +67,5 @@ def data(paths: tuple[str, ...], data: tuple[str, ...], dump: bool, as_json: boo
             if file.records and file.unused:
                 show(f"  columns left out: {', '.join(file.unused)}")
         if len(report.files) > 1:
-            show(f"In all {len(report.files):,} files: {report.records:,} read, {report.skipped:,} skipped")
+            show(f"In all {len(report.files):,} files: {report.records:,} records read, {report.skipped:,} skipped")
         _show_sample(first)

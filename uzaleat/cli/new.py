@@ -21,5 +21,5 @@ def new(name: str, lang: str, five_functions: bool) -> None:
     show(f"Made ./{folder}. Its model is {next(folder.glob('src/*/model.*'))}. Next:\n")
     show(f"    pip install ./{folder}")
     show(f"    uzaleat check {name}")
-    show(f"    uzaleat train --arch {name} --data FILE")
-    show("    uzaleat chat")
+    show(f"    uzaleat train --arch {name} --data FILE --model {name}.uleat")
+    show(f"    uzaleat chat --model {name}.uleat")

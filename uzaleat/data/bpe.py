@@ -23,7 +23,7 @@ def check_vocab(vocab: int) -> None:
     if not LEAST_VOCAB <= vocab <= MOST_VOCAB:
         raise UzaleatError(
             f"--vocab {vocab} is out of range: give at least {LEAST_VOCAB}, "
-            f"for the 256 bytes and {len(CONTROL_TOKENS)} control tokens, and at most {MOST_VOCAB}."
+            f"for the 256 bytes and {len(CONTROL_TOKENS)} control tokens, and at most {MOST_VOCAB:,}."
         )
 
 

@@ -103,6 +103,9 @@ class Completion:
     def __str__(self) -> str:
         return self.finish().text
 
+    def __repr__(self) -> str:
+        return f"Completion(text={self.text!r}, stopped={self.stopped})"
+
     def finish(self) -> "Completion":
         for _ in self:
             pass

@@ -48,7 +48,7 @@ class VulkanBackend:
         instance = open_instance(validate)
         physical = instance.physical_devices()
         if not 0 <= index < len(physical):
-            raise UzaleatError(f"there is no Vulkan device {index}; `uzaleat devices` lists 0 to {len(physical) - 1}")
+            raise UzaleatError(f"there is no Vulkan device {index}; `uzaleat devices` lists those that there are")
         info = describe(instance, index, physical[index])
         self.info = info = restrict(info) if restrict else info
         if not info.usable:
