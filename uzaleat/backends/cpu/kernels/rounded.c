@@ -10,6 +10,17 @@
 
 typedef int8_t bytes __attribute__((vector_size(LANES)));
 
+/* The low byte of each lane. For AVX2, gcc would move them one at a time. */
+INLINE bytes low_bytes(ivec x) {
+#if LANES == 8
+    __m256i halves = _mm256_shuffle_epi8((__m256i)x, _mm256_set1_epi32(0x0c080400));
+    __m128i joined = _mm_unpacklo_epi32(_mm256_castsi256_si128(halves), _mm256_extracti128_si256(halves, 1));
+    return (bytes)_mm_cvtsi128_si64(joined);
+#else
+    return __builtin_convertvector(x, bytes);
+#endif
+}
+
 /* An item is a token. */
 static void quantize_rows(void *context, int64_t begin, int64_t end, float *scratch) {
     const uz_tensor *t = ((const call *)context)->t;
@@ -26,7 +37,7 @@ static void quantize_rows(void *context, int64_t begin, int64_t end, float *scra
             float most = lane_max(reach + poison), factor = MOST_CODE / most;
             UNROLL for (int i = 0; i < BLOCK / LANES; i++) {
                 vec rounded = x[i] * factor + ROUNDER;
-                bytes codes = __builtin_convertvector((ivec)rounded, bytes);
+                bytes codes = low_bytes((ivec)rounded);
                 memcpy((int8_t *)row(&t[1], token) + block * BLOCK + i * LANES, &codes, LANES);
                 total += rounded - ROUNDER;
             }
