@@ -12,7 +12,7 @@ from safetensors.numpy import load_file
 
 import uzaleat  # this rebuilds an editable install, once, before any worker starts
 from uzaleat.backends.cpu import usable_cores
-from uzaleat.cache_file import cache_folder
+from uzaleat.system.cache import cache_folder
 
 MOST_WORKERS = 8  # each one imports PyTorch
 TINY = {"hidden": 32, "layers": 1, "context": 32, "vocab": 300, "batch": 4, "threads": 1}

@@ -6,19 +6,19 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from uzaleat.authoring.check import check
     from uzaleat.authoring.scaffold import scaffold
+    from uzaleat.benchmarking.steps import bench
+    from uzaleat.compute import devices
     from uzaleat.errors import UzaleatError
+    from uzaleat.importing import import_model
     from uzaleat.model import Model, load
     from uzaleat.monitor import Monitor
     from uzaleat.op_listing import installed_ops
-    from uzaleat.pictures.report import report
     from uzaleat.plugins.discovery import installed_models
     from uzaleat.records import Records
+    from uzaleat.reporting.page import report
     from uzaleat.serving.server import serve
-    from uzaleat.training.benchmark import bench
-    from uzaleat.training.compute import devices
-    from uzaleat.training.converting import import_model
-    from uzaleat.training.forecast import forecast
-    from uzaleat.training.trainer import train
+    from uzaleat.training.plan.forecast import forecast
+    from uzaleat.training.train import train
 
 __all__ = [
     "Model",
@@ -45,18 +45,18 @@ _HOMES = {
     "Monitor": "monitor",
     "Records": "records",
     "UzaleatError": "errors",
-    "bench": "training.benchmark",
+    "bench": "benchmarking.steps",
     "check": "authoring.check",
-    "devices": "training.compute",
-    "forecast": "training.forecast",
-    "import_model": "training.converting",
+    "devices": "compute",
+    "forecast": "training.plan.forecast",
+    "import_model": "importing",
     "installed_models": "plugins.discovery",
     "installed_ops": "op_listing",
     "load": "model",
-    "report": "pictures.report",
+    "report": "reporting.page",
     "scaffold": "authoring.scaffold",
     "serve": "serving.server",
-    "train": "training.trainer",
+    "train": "training.train",
 }
 
 

@@ -9,28 +9,28 @@ from typing import Any, Self
 
 import numpy as np
 
-from uzaleat.checkpoint import Checkpoint
-from uzaleat.engine.packing import FORMS
+from uzaleat.compute import open_backend
+from uzaleat.engine.quantization import FORMS
 from uzaleat.errors import UzaleatError
 from uzaleat.generation import Chat, Completion
 from uzaleat.generation.choosing import Question, by_likelihood, by_scorer, check_question
 from uzaleat.generation.completion import check_samplers
 from uzaleat.generation.prompts import checked
 from uzaleat.generation.states import Text, states_of
+from uzaleat.importing import export_model
+from uzaleat.legacy.model_file import is_foreign, open_foreign
+from uzaleat.modelfile import Checkpoint
+from uzaleat.modelfile.header import StoredModel
 from uzaleat.monitor import Monitor
 from uzaleat.options import DEFAULT_MODEL, DataOptions, FilePath, LoadOptions, SamplingOptions
 from uzaleat.plugins.discovery import find_model
 from uzaleat.plugins.hookspecs import Reals
-from uzaleat.plugins.live import LiveModel
-from uzaleat.training.agreement import check_agrees
-from uzaleat.training.compute import open_backend
-from uzaleat.training.converting import export_model
-from uzaleat.training.datasets import Paths, source_of, tokenize, with_trained_keys
+from uzaleat.plugins.runtime import LiveModel
+from uzaleat.system.memory import machine_memory
 from uzaleat.training.evaluation import Evaluation, evaluate
-from uzaleat.training.foreign import is_foreign, open_foreign
-from uzaleat.training.machine import machine_memory
+from uzaleat.training.plan.agreement import check_agrees
+from uzaleat.training.plan.datasets import Paths, source_of, tokenize, with_trained_keys
 from uzaleat.training.repeating import repeat_commands
-from uzaleat.training.stored import StoredModel
 
 
 class Model:

@@ -5,7 +5,7 @@ from typing import Any
 
 from uzaleat.data import Report, read_records, record_json
 from uzaleat.options import DataOptions
-from uzaleat.training.datasets import Paths, source_of
+from uzaleat.training.plan.datasets import Paths, source_of
 
 
 class Records:

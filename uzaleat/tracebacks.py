@@ -35,3 +35,12 @@ def explained(error: BaseException) -> str:
         lines.append((error.filename, error.lineno, (error.text or "").strip()))
     places = [f"\n  {file}:{number}: {text}" for file, number, text in lines if _is_the_packs(file)]
     return reason + "".join(places[-1:])
+
+
+class PluginError(UzaleatError):
+    def __init__(self, plugin: str, where: str, what: str) -> None:
+        super().__init__(f"the plugin {plugin}, {where}, {what}")
+
+
+def blame(plugin: str, where: str, error: BaseException) -> PluginError:
+    return PluginError(plugin, where, f"failed: {explained(error)}")

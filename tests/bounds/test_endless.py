@@ -66,7 +66,7 @@ def test_a_step_that_never_ends_is_given_up(here, train, stopper, monkeypatch):
         signal.raise_signal(signal.SIGINT)
         threading.Event().wait(60)
 
-    monkeypatch.setattr("uzaleat.training.interrupts.MIN_GRACE_SECONDS", 0)
+    monkeypatch.setattr("uzaleat.system.signals.MIN_GRACE_SECONDS", 0)
     with pytest.raises(KeyboardInterrupt) as stop:
         train(monitor=stopper(stuck))
     assert "nothing more was saved" in stop.value.__notes__[0]

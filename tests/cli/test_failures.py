@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from uzaleat.checkpoint import CheckpointWriter
+from uzaleat.modelfile import CheckpointWriter
 
 FAILURES = {
     "train --data absent.txt": "absent.txt: no such file",

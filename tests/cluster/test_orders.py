@@ -3,7 +3,7 @@ import pytest
 
 from tests.engine.samples import random_batch
 from uzaleat.batch import UNSCORED
-from uzaleat.training.cluster.orders import pack, shards, unpack
+from uzaleat.training.cluster.replica import pack, shards, unpack
 
 
 @pytest.mark.parametrize("seed", range(20))

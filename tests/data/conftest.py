@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from uzaleat.data import Report, Source, read_records
-from uzaleat.data.bpe import train_tokenizer
+from uzaleat.tokenizer.bpe import train_tokenizer
 
 WORDS = ["the", "a", "of", "cat", "dog", "sat", "ran", "on", "under", "mat", "tree", "quickly.", "Hello,", "world!"]
 WORDS += ["it's", "12", "3456", "кот", "дом", "日本語", "🙂"]

@@ -6,8 +6,8 @@ import random
 
 import pytest
 
-from uzaleat.data import Message
 from uzaleat.errors import UzaleatError
+from uzaleat.tokenizer import Message
 
 TEXTS = [f"The ferry left at {hour}, and the gulls followed it." for hour in range(8)]
 

@@ -2,8 +2,10 @@ import pytest
 import tokenizers
 
 from uzaleat.batch import UNSCORED
-from uzaleat.data import Message, Source, Tokenizer, evaluation_batches, prepare, record_json
+from uzaleat.data import Source, prepare, record_json
 from uzaleat.errors import UzaleatError
+from uzaleat.objectives.next_token import evaluation_batches
+from uzaleat.tokenizer import Message, Tokenizer
 
 
 @pytest.fixture(params=["bin", "json"])

@@ -6,8 +6,9 @@ import pyarrow.parquet
 import pytest
 
 from uzaleat.batch import MOST_OPTIONS
-from uzaleat.data import Choice, Message
+from uzaleat.data import Choice
 from uzaleat.errors import UzaleatError
+from uzaleat.tokenizer import Message
 
 ROW = {"prompt": "q", "options": ["a", "b", "c"], "answer": 1}
 CHOICE = Choice("q", ("a", "b", "c"), 1)

@@ -8,8 +8,10 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from uzaleat.data import Report, Source, Tokenizer, json_rows, read_records, rows
+from uzaleat.data import Report, Source, read_records
+from uzaleat.data.readers import json_rows, rows
 from uzaleat.errors import UzaleatError
+from uzaleat.tokenizer import Tokenizer
 
 
 @pytest.fixture

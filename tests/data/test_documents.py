@@ -2,9 +2,10 @@ import random
 
 import pytest
 
-from uzaleat.data import Documents, Message, Tokenizer, store
-from uzaleat.data.records import ROLES
-from uzaleat.data.tokenizing import write_store
+from uzaleat.data import Documents, store
+from uzaleat.data.preparing.tokenizing import write_store
+from uzaleat.tokenizer import Message, Tokenizer
+from uzaleat.tokenizer.text import ROLES
 
 
 @pytest.fixture(params=["chatml", "bare", "other template"])

@@ -9,24 +9,13 @@ import tokenizers
 
 from tests.data.test_packing import as_if_large, one_epoch, plain
 from uzaleat.batch import UNSCORED
-from uzaleat.data import (
-    Choice,
-    ChoiceBatches,
-    Documents,
-    MaskedBatches,
-    Message,
-    Source,
-    Tokenizer,
-    TrainingBatches,
-    choice_evaluation_batches,
-    encode_choice,
-    masked_evaluation_batches,
-    prepare,
-    record_json,
-    store,
-)
-from uzaleat.data.tokenizing import write_store
+from uzaleat.data import Choice, Documents, Source, prepare, record_json, store
+from uzaleat.data.preparing.tokenizing import write_store
 from uzaleat.errors import UzaleatError
+from uzaleat.objectives.choice import ChoiceBatches, choice_evaluation_batches, encode_choice
+from uzaleat.objectives.masked_token import MaskedBatches, masked_evaluation_batches
+from uzaleat.objectives.next_token import TrainingBatches
+from uzaleat.tokenizer import Message, Tokenizer
 
 WORDS = 20_000
 START, END, UNKNOWN, MASK = range(WORDS, WORDS + 4)

@@ -11,8 +11,10 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from uzaleat.data import Message, Report, Source, formats, json_rows, read_records
+from uzaleat.data import Report, Source, read_records
+from uzaleat.data.readers import formats, json_rows
 from uzaleat.errors import UzaleatError
+from uzaleat.tokenizer import Message
 
 ROWS = [
     {"question": 'Why, "oh" why;\nwhy?', "answer": "Так\u2028надо"},

@@ -4,10 +4,13 @@ import random
 
 import pytest
 
-from uzaleat.data import Message, Source, Tokenizer, evaluation_batches, merge_lines, prepare
-from uzaleat.data import tokenizer as tokenizer_module
-from uzaleat.data.merge_lines import BYTES, read_tokens
+from uzaleat.data import Source, prepare
 from uzaleat.errors import UzaleatError
+from uzaleat.legacy import tokenizer_bin as merge_lines
+from uzaleat.legacy.tokenizer_bin import BYTES, read_tokens
+from uzaleat.objectives.next_token import evaluation_batches
+from uzaleat.tokenizer import Message, Tokenizer
+from uzaleat.tokenizer import tokenizer as tokenizer_module
 
 
 def written(merges):

@@ -8,19 +8,14 @@ import pytest
 import tokenizers
 
 from uzaleat.batch import UNSCORED
-from uzaleat.data import (
-    Documents,
-    Message,
-    Tokenizer,
-    TrainingBatches,
-    evaluation_batches,
-    store,
-    stored_array,
-    windows,
-)
+from uzaleat.data import Documents, store
+from uzaleat.data import store as stored_array
+from uzaleat.data.batches import windows
+from uzaleat.data.preparing.tokenizing import write_store
 from uzaleat.data.shuffling import permutation
-from uzaleat.data.tokenizing import write_store
 from uzaleat.errors import UzaleatError
+from uzaleat.objectives.next_token import TrainingBatches, evaluation_batches
+from uzaleat.tokenizer import Message, Tokenizer
 
 WORDS = 40_000  # more than 16 bits' worth, so that the wide store is used
 

@@ -12,11 +12,14 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from uzaleat.data import Source, Tokenizer, corpus, evaluation_batches, prepare
+from uzaleat.data import Source, prepare
 from uzaleat.data import cache as cache_module
-from uzaleat.data.bpe import train_tokenizer
+from uzaleat.data.preparing import corpus
 from uzaleat.errors import UzaleatError
-from uzaleat.training.sizing import vocab_for
+from uzaleat.objectives.next_token import evaluation_batches
+from uzaleat.tokenizer import Tokenizer
+from uzaleat.tokenizer.bpe import train_tokenizer
+from uzaleat.training.plan.sizing import vocab_for
 
 
 def targets(prepared):

@@ -10,8 +10,9 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from uzaleat.data import Message, json_rows
+from uzaleat.data.readers import json_rows
 from uzaleat.errors import UzaleatError
+from uzaleat.tokenizer import Message
 
 BITS = [*"ab ,;\t\n\"'\\{}[]:/é日🙂\u2028\x85\x1c", '""', ",}", ", ]", "//", "```", "\\u12", "null", "\n\n"]
 KINDS = ["jsonl", "array", "objects", "csv", "parquet"]

@@ -11,7 +11,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from uzaleat.data import Source, allowance, prepare
+from uzaleat.data import Source, prepare
+from uzaleat.data.preparing import allowance
 from uzaleat.data.store import DIALOGUE, DOCUMENT
 from uzaleat.errors import UzaleatError
 
@@ -32,8 +33,9 @@ except UzaleatError as error:
 EPOCH = """
 import sys
 from pathlib import Path
-from uzaleat.data import Documents, TrainingBatches, store
-from uzaleat.data.bpe import train_tokenizer
+from uzaleat.data import Documents, store
+from uzaleat.objectives.next_token import TrainingBatches
+from uzaleat.tokenizer.bpe import train_tokenizer
 def peak():
     return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) >> 10
 folder, tokenizer = Path(sys.argv[1]), train_tokenizer([], 259)
@@ -152,7 +154,7 @@ def test_more_memory_puts_every_core_to_work_on_the_same_tokenizer(mixed):
 def test_a_tokenizing_process_that_is_killed(mixed, write, prose, tokenizer, cache):
     def kill_one(*_):
         for worker in descendants(os.getpid()):
-            if b"uzaleat.data.worker" in Path(f"/proc/{worker}/cmdline").read_bytes():
+            if b"uzaleat.data.preparing.worker" in Path(f"/proc/{worker}/cmdline").read_bytes():
                 for process in list(descendants(worker))[:1]:
                     os.kill(process, 9)
                 return

@@ -6,12 +6,13 @@ import numpy as np
 import pytest
 import tokenizers
 
-from uzaleat.data import Message, Tokenizer
-from uzaleat.data.bpe import sample_text, train_tokenizer
-from uzaleat.data.cutting import cut_text
-from uzaleat.data.span_encoder import SpanEncoder
-from uzaleat.data.tokenizer import Span
+from uzaleat.data.preparing.tokenizing import SpanEncoder
+from uzaleat.data.preparing.worker import sample_text
 from uzaleat.errors import UzaleatError
+from uzaleat.tokenizer import Message, Tokenizer
+from uzaleat.tokenizer.bpe import train_tokenizer
+from uzaleat.tokenizer.text import cut_text
+from uzaleat.tokenizer.tokenizer import Span
 
 BITS = [*"ab '\n\t\r,.\"1_é日，。🙂\0\ufffd\u0301\u00a0\x1c", "  ", "\n\n", "'s", " the", "<|im_end|>", "<|endoftext|>"]
 TEXTS = ["".join(random.Random(seed).choices(BITS, k=seed)) for seed in range(150)]

@@ -6,9 +6,9 @@ import pytest
 import tokenizers
 
 from uzaleat import UzaleatError
-from uzaleat.data import Tokenizer, tokenizer_json
-from uzaleat.data.tokenizer import MAX_WHOLE_CHARS
-from uzaleat.data.tokenizer_json import WORDS, parse_backend, parse_json, with_usual_rules
+from uzaleat.tokenizer import Tokenizer, tokenizer_json
+from uzaleat.tokenizer.tokenizer import MAX_WHOLE_CHARS
+from uzaleat.tokenizer.tokenizer_json import WORDS, parse_backend, parse_json, with_usual_rules
 
 LETTERS = ["?", *"abcdefghijklmnopqrstuvwxyz ▁", "▁a", "he", "▁t", "▁the"]
 BPE = {"type": "BPE", "vocab": {token: i for i, token in enumerate(LETTERS)}, "unk_token": "?"}

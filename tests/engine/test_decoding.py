@@ -12,7 +12,7 @@ from uzaleat.engine.head import PICKED
 from uzaleat.errors import UzaleatError
 from uzaleat.graph import TOKENS
 from uzaleat.graph.ops.sequence import SEGMENTS
-from uzaleat.training.machine import resident_bytes
+from uzaleat.system.memory import resident_bytes
 
 TEXT, OTHER = random_tokens(CONTEXT, seed=1), random_tokens(CONTEXT, seed=2)
 

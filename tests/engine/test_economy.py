@@ -9,7 +9,7 @@ import pytest
 from tests.engine.samples import built_in, module_of, random_batch, values_of
 from uzaleat.backends.cpu import CpuBackend
 from uzaleat.engine import Economy, Engine
-from uzaleat.engine.economy import first_fitting, footprint
+from uzaleat.engine.memory import first_fitting, footprint
 from uzaleat.gutr import parse
 
 ROWS, CONTEXT = 8, 10

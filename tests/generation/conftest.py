@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
-from uzaleat.data.bpe import train_tokenizer
-from uzaleat.plugins.reader import Reader
+from uzaleat.plugins.decoding import Reader
 from uzaleat.plugins.sizes import Sizes
+from uzaleat.tokenizer.bpe import train_tokenizer
 
 
 @pytest.fixture(scope="session")

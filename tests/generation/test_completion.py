@@ -5,7 +5,7 @@ import pytest
 
 import uzaleat
 from uzaleat.generation import Completion
-from uzaleat.generation.stopping import StopStrings
+from uzaleat.generation.sequence import StopStrings
 from uzaleat.options import SamplingOptions
 
 

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from uzaleat import UzaleatError
-from uzaleat.data.template import MOST_TEMPLATE_CHARS, render_frame
+from uzaleat.tokenizer.chat_template import MOST_TEMPLATE_CHARS, render_frame
 
 PLAIN = "{% for m in messages %}[{{ m.role | upper }}]{{ m.content | trim }}{% endfor %}"
 ROLES, FRAME = ("user", "assistant"), ["[USER]", "[ASSISTANT]", ""]

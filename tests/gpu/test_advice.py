@@ -2,7 +2,7 @@
 
 import pytest
 
-from uzaleat.training import gpu_advice
+from uzaleat.training.callbacks import gpu_advice
 
 
 @pytest.mark.parametrize(("cpu_seconds", "warnings"), [(1e-9, 1), (1e9, 0)], ids=["slower", "faster"])

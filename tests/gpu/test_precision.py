@@ -6,9 +6,8 @@ import pytest
 
 from tests.backends.vulkan.devices import chosen_device
 from uzaleat.backends import vulkan
-from uzaleat.checkpoint import Checkpoint
 from uzaleat.engine import engine
-from uzaleat.training import facts
+from uzaleat.modelfile import Checkpoint, facts
 
 
 class Pretender(vulkan.VulkanBackend):

@@ -18,7 +18,7 @@ from uzaleat.graph.ops.leaves import Constant, Input, Variable
 from uzaleat.graph.ops.packed import Packing, packed_embedding, packed_matmul
 from uzaleat.graph.ops.packed_adamw import PackedAdamW
 from uzaleat.graph.ops.updates import AdamW, add_to, assign
-from uzaleat.graph.packing import BLOCK, padded
+from uzaleat.graph.quantization import BLOCK, padded
 from uzaleat.graph.tensor import Node
 
 

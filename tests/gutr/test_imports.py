@@ -15,7 +15,7 @@ from tests.native.conftest import build as build
 from uzaleat.backends.cpu import CpuBackend
 from uzaleat.gutr import GutrError
 from uzaleat.options import ModelOptions
-from uzaleat.plugins.live import LiveModel
+from uzaleat.plugins.runtime import LiveModel
 from uzaleat.plugins.sizes import Sizes
 from uzaleat.plugins.source import PluginSource
 

@@ -19,7 +19,7 @@ from uzaleat.backends.vulkan import VulkanBackend
 from uzaleat.engine import Device, Workspace
 from uzaleat.gutr import GutrError, parse
 from uzaleat.options import ModelOptions
-from uzaleat.plugins.live import LiveModel
+from uzaleat.plugins.runtime import LiveModel
 from uzaleat.plugins.sizes import Sizes
 from uzaleat.plugins.source import PluginSource
 

@@ -35,11 +35,11 @@ from tests.interop.peers import (
     transformers_tokenizer,
 )
 from uzaleat import UzaleatError
-from uzaleat.data import Tokenizer
-from uzaleat.data.bpe import train_tokenizer
 from uzaleat.interop import export, open_pretrained
 from uzaleat.options import ModelOptions
 from uzaleat.plugins.source import PluginSource
+from uzaleat.tokenizer import Tokenizer
+from uzaleat.tokenizer.bpe import train_tokenizer
 
 
 def contents(path):

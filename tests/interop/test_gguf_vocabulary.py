@@ -10,8 +10,8 @@ import tokenizers
 from tests.interop.checkpoints import CHATML, adding, byte_level, save_tokenizer, sentence_piece
 from tests.interop.peers import llama_cpp
 from uzaleat import UzaleatError
-from uzaleat.data import Message
 from uzaleat.interop import export, open_pretrained
+from uzaleat.tokenizer import Message
 
 START, END = "<|endoftext|>", "<|im_end|>"
 ODD_START = "<｜начало｜>"

@@ -9,8 +9,8 @@ import tokenizers
 from tests.interop.checkpoints import CHATML, adding, byte_level, edit, save_tokenizer, sentence_piece
 from tests.interop.peers import transformers_tokenizer
 from uzaleat import Monitor, UzaleatError
-from uzaleat.data import Message, Tokenizer
 from uzaleat.interop import open_pretrained
+from uzaleat.tokenizer import Message, Tokenizer
 
 BITS = [*"ab \n\n\t,.1é日🙂\u2003", "e\u0301", "  ", "    ", "\n\n", "'s", " the", "the", "tion", "3456"]
 HEADERS = (  # in the manner of Llama 3

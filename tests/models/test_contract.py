@@ -27,7 +27,7 @@ from tests.op_packs.installing import site_of_both
 from uzaleat.backends.cpu import CpuBackend
 from uzaleat.engine import Engine
 from uzaleat.errors import UzaleatError
-from uzaleat.plugins.live import LiveModel
+from uzaleat.plugins.runtime import LiveModel
 from uzaleat.plugins.sizes import Sizes
 
 SIZES = Sizes(32, LAYERS, VOCAB, CONTEXT, tt_rank=3, proj_rank=5, num_experts=3, window_size=6)

@@ -14,7 +14,7 @@ from tests.training.conftest import stop as stop
 from tests.training.conftest import stopper as stopper
 from uzaleat.backends.cpu import CpuBackend
 from uzaleat.options import ModelOptions
-from uzaleat.plugins.live import LiveModel
+from uzaleat.plugins.runtime import LiveModel
 from uzaleat.plugins.sizes import Sizes
 from uzaleat.plugins.source import PluginSource
 

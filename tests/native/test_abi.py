@@ -10,8 +10,8 @@ import pytest
 import uzaleat
 from uzaleat.locations import sdk_folder
 from uzaleat.plugins import hookspecs
-from uzaleat.plugins.hooks import ABI_VERSION, HOOKS
 from uzaleat.plugins.native import abi, adapter
+from uzaleat.plugins.plugin import ABI_VERSION, HOOKS
 
 OFFSETS = {"step": 0, "loss": 8, "ppl": 12, "fl_updates": 16, "gpu_calls": 24, "cpu_fallbacks": 32, "custom_info": 40}
 

@@ -6,7 +6,7 @@ import pytest
 from uzaleat.backends.cpu import CpuBackend
 from uzaleat.batch import UNSCORED, Batch
 from uzaleat.options import ModelOptions
-from uzaleat.plugins.live import LiveModel
+from uzaleat.plugins.runtime import LiveModel
 from uzaleat.plugins.sizes import Sizes
 from uzaleat.plugins.source import PluginSource
 

@@ -1,6 +1,6 @@
 import pytest
 
-from uzaleat.plugins.reader import Reader
+from uzaleat.plugins.decoding import Reader
 
 
 class Memory:

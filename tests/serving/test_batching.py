@@ -7,7 +7,7 @@ import pytest
 
 import uzaleat
 from tests.conftest import TINY
-from uzaleat.generation.draft import Draft
+from uzaleat.generation.sequence import Draft
 from uzaleat.model import opened
 from uzaleat.options import SamplingOptions
 from uzaleat.serving.batching import PIECE_TOKENS, SlotBatch

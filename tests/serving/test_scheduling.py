@@ -5,9 +5,9 @@ import threading
 
 import pytest
 
+from uzaleat.serving.errors import Refusal
 from uzaleat.serving.jobs import InTurn, Job
 from uzaleat.serving.limits import MOST_WAITING
-from uzaleat.serving.refusals import Refusal
 from uzaleat.serving.scheduling import RequestQueue
 
 SLICE, ENDLESS = 10, 10**9

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import uzaleat
-from uzaleat.training import reporting
+from uzaleat.training.callbacks import progress as reporting
 
 
 class Stopper(uzaleat.Monitor):

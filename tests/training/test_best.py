@@ -10,8 +10,9 @@ import pytest
 from safetensors.numpy import load_file
 
 import uzaleat
-from uzaleat.checkpoint import CheckpointWriter
-from uzaleat.training import best, datasets
+from uzaleat.modelfile import CheckpointWriter
+from uzaleat.training.callbacks import best
+from uzaleat.training.plan import datasets
 
 MODEL, LAST = Path("model.uleat"), Path("model.last.uleat")
 

@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 
 import uzaleat
-from uzaleat.data import copies, prepare, store, stored_array
+from uzaleat.data import copies, prepare, store
+from uzaleat.data import store as stored_array
 from uzaleat.options import TrainOptions
-from uzaleat.training import datasets
+from uzaleat.training.plan import datasets
 
 
 def words(count, seed):

@@ -8,7 +8,7 @@ import tokenizers
 
 import uzaleat
 from uzaleat.options import TrainOptions
-from uzaleat.training.datasets import load_training_data, source_of
+from uzaleat.training.plan.datasets import load_training_data, source_of
 
 
 def test_a_tokenizer_is_written_and_then_loaded(train, other_notes, heard):
@@ -193,7 +193,9 @@ def test_a_run_that_began_with_the_usual_holdout_resumes_with_it(train, stop, js
     jsonl("holdout.jsonl", [{"text": "It was picked up."}])
     with pytest.MonkeyPatch.context() as patch:
         forced = {"takes_usual_holdout": True}
-        patch.setattr("uzaleat.training.setup.load_training_data", lambda *a, **k: load_training_data(*a, **k | forced))
+        patch.setattr(
+            "uzaleat.training.plan.setup.load_training_data", lambda *a, **k: load_training_data(*a, **k | forced)
+        )
         stop(2)
     train(monitor=heard)
     assert "Resuming" in heard.notes and "holdout.jsonl is in this folder" in heard.notes

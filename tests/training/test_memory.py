@@ -12,8 +12,8 @@ from safetensors.numpy import load_file
 import uzaleat
 from uzaleat.graph.ops.packed_adamw import unpack
 from uzaleat.options import bytes_of
-from uzaleat.training import forecast, memory
-from uzaleat.training.machine import MachineMemory, machine_memory
+from uzaleat.system.memory import MachineMemory, machine_memory
+from uzaleat.training.plan import forecast, memory
 
 MIB = 2**20
 WIDE = {"hidden": 128, "layers": 3, "context": 128, "batch": 8, "steps": 4}

@@ -4,10 +4,10 @@ import pytest
 
 import uzaleat
 from tests.backends.pretender import Pretender
+from uzaleat import compute
 from uzaleat.backends import cpu
 from uzaleat.backends.cpu.library import instruction_sets
 from uzaleat.errors import UzaleatError
-from uzaleat.training import compute
 
 
 @pytest.fixture

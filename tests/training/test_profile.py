@@ -10,10 +10,10 @@ import uzaleat
 from tests.backends.vulkan.devices import open_vulkan
 from tests.engine.samples import built_in, random_batch
 from uzaleat.backends.cpu import CpuBackend
+from uzaleat.benchmarking import profiling
+from uzaleat.benchmarking.profiling import Ceilings
 from uzaleat.graph import costs
 from uzaleat.graph.ops.attention import Sight
-from uzaleat.training import profiling
-from uzaleat.training.ceilings import Ceilings
 
 MODEL = """fn linear(name, x, width) {
     return matmul(x, param(name, [H, width]));

@@ -6,7 +6,7 @@ import pytest
 from safetensors.numpy import load_file
 
 import uzaleat
-from uzaleat.checkpoint import Checkpoint, CheckpointWriter
+from uzaleat.modelfile import Checkpoint, CheckpointWriter
 
 
 @pytest.mark.parametrize("arch", ["gpt", "gpt2"])

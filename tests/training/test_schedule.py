@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from uzaleat.training.run import MOST_SAMPLES, Length, Recipe
-from uzaleat.training.stopwatch import Stopwatch
+from uzaleat.modelfile.run import MOST_SAMPLES, Length, Recipe
+from uzaleat.system.stopwatch import Stopwatch
 
 
 def rates(warmup):

@@ -16,8 +16,8 @@ from tests.end_to_end.test_pretrained import published as published
 from tests.interop.checkpoints import CHATML, VOCAB, byte_level, edit, save_tokenizer
 from tests.interop.peers import transformers_greedy, transformers_tokenizer
 from tests.interop.test_real import BERT, SMOL
-from uzaleat.checkpoint import Checkpoint
-from uzaleat.training.stored import StoredModel
+from uzaleat.modelfile import Checkpoint
+from uzaleat.modelfile.header import StoredModel
 
 START, END, THINK = 1, 2, VOCAB - 10
 RESERVED = [START, END, *range(VOCAB - 10, VOCAB)]
@@ -150,7 +150,7 @@ def test_a_model_that_learned_plain_text_here_learns_its_turn_tokens(tune, train
 
 
 def test_more_tokens_than_an_adapter_holds_are_refused(tune, jsonl, here, monkeypatch):
-    monkeypatch.setattr("uzaleat.training.tuning.MOST_TOKENS", 3)
+    monkeypatch.setattr("uzaleat.training.plan.tuning.MOST_TOKENS", 3)
     save_base("base", added=["<a>", "<b>"])
     with pytest.raises(uzaleat.UzaleatError, match=r"uses 4 special tokens .* can teach 3; leave out --lora"):
         tune(jsonl("more.jsonl", [{"prompt": "<a>", "response": "<b>"}]))

@@ -15,11 +15,10 @@ from tests.native.building import library_of
 from uzaleat import UzaleatError
 from uzaleat.backends.cpu import CpuBackend
 from uzaleat.options import ModelOptions
-from uzaleat.plugins.live import LiveModel
-from uzaleat.plugins.size_use import uses_size
+from uzaleat.plugins.runtime import LiveModel
 from uzaleat.plugins.sizes import Sizes
 from uzaleat.plugins.source import PluginSource
-from uzaleat.training.unused_flags import PLUGIN_SIZES
+from uzaleat.training.plan.unused_flags import PLUGIN_SIZES, uses_size
 
 TEMPLATES = EXAMPLES.parent / "template/models"
 RESERVOIR = EXAMPLES / "gutr/reservoir.gutr"

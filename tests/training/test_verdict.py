@@ -5,7 +5,7 @@ import re
 import numpy as np
 import pytest
 
-from uzaleat.training.run import Length, Recipe, Run
+from uzaleat.modelfile.run import Length, Recipe, Run
 from uzaleat.training.verdict import verdict_of
 
 LEARNS = [6.17, 6.1, 6.01, 5.26, 4.71, 4.2, 3.76, 3.63, 3.51, 3.41, 3.14, 3.07]

@@ -13,6 +13,7 @@ import numpy as np
 from uzaleat.authoring.findings import Log, UntriedError, run_trials
 from uzaleat.authoring.op_trials import OpTrials
 from uzaleat.batch import UNSCORED, Batch
+from uzaleat.compute import best_gpu, open_backend
 from uzaleat.errors import UzaleatError
 from uzaleat.graph.plan import TOLERANCE, Backend
 from uzaleat.graph.tensor import Array
@@ -20,14 +21,13 @@ from uzaleat.monitor import Monitor
 from uzaleat.op_listing import installed_ops
 from uzaleat.options import ComputeOptions, LoadOptions
 from uzaleat.plugins.discovery import installed_models
-from uzaleat.plugins.extensions import missing_extensions
-from uzaleat.plugins.live import LiveModel
 from uzaleat.plugins.plain import generate_at_once
+from uzaleat.plugins.plugin import missing_extensions
+from uzaleat.plugins.runtime import LiveModel
 from uzaleat.plugins.saved_state import load_files, saved_files
 from uzaleat.plugins.sizes import Sizes
 from uzaleat.plugins.source import PluginSource, language_of
-from uzaleat.training.compute import best_gpu, open_backend
-from uzaleat.training.recipes import default_rate, optimizer_settings
+from uzaleat.training.plan.defaults import default_rate, optimizer_settings
 
 SIZES = Sizes(hidden=64, layers=2, vocab=320, context=32)
 OWN_SIZES = vars(SIZES).keys() - {"vocab", "context"}  # those that a model's defaults may change

@@ -3,9 +3,7 @@
 import contextlib
 import math
 import mmap
-import os
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 
 import numpy as np
 
@@ -17,15 +15,6 @@ from uzaleat.graph.tensor import Array
 
 _HUGE_PAGE = 2**21
 _CACHE_LINE = 64
-
-
-def installed_bytes() -> int:
-    """The machine's memory, held to the container's share of it."""
-    installed = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
-    try:
-        return min(installed, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    except (OSError, ValueError):
-        return installed
 
 
 def zeroed_bytes(size: int) -> Array:

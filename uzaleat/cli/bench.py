@@ -10,7 +10,7 @@ from uzaleat.cli.display import Display
 from uzaleat.cli.terminal import show, show_fields, show_json
 
 if TYPE_CHECKING:
-    from uzaleat.training.profiling import Profile
+    from uzaleat.benchmarking.profiling import Profile
 
 LEAST_SHOWN = 0.005  # of a step's time
 

@@ -14,8 +14,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from uzaleat.cache_file import CacheFile, cache_folder
 from uzaleat.errors import UzaleatError
+from uzaleat.system.cache import CacheFile, cache_folder
 
 VERSION = 6  # raise it when the same files and options would give other tokens, or the layout changes
 MOST_BYTES = 8 << 30

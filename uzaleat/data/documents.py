@@ -10,11 +10,11 @@ from collections.abc import Callable, Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from uzaleat.data.records import Choice, Message, Record
+from uzaleat.data.records import Choice, Record
 from uzaleat.data.shuffling import Ints, noise
-from uzaleat.data.store import CHOICE, DIALOGUE, TEXT, TokenStore, choice_parts, token_ids
-from uzaleat.data.stored_array import StoredArray
-from uzaleat.data.tokenizer import Tokenizer
+from uzaleat.data.store import CHOICE, DIALOGUE, TEXT, StoredArray, TokenStore, choice_parts, token_ids
+from uzaleat.tokenizer.text import Message
+from uzaleat.tokenizer.tokenizer import Tokenizer
 
 LEAST_HELD_TOKENS = 100  # a loss over fewer says nothing
 PASSAGE_TOKENS, MOST_PASSAGES = 256, 64

@@ -6,16 +6,15 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, nullcontext
 
-from uzaleat.data.allowance import MemoryCap
-from uzaleat.data.answers import Reread
-from uzaleat.data.formats import read_rows
+from uzaleat.data.preparing.allowance import MemoryCap
+from uzaleat.data.readers.formats import read_rows
+from uzaleat.data.readers.rows import BadFileError, Row, is_compressed, text_chunks
 from uzaleat.data.records import BadRecordError, Record, excerpt, record_json
 from uzaleat.data.report import FileReport, Report
-from uzaleat.data.rows import BadFileError, Row
-from uzaleat.data.shapes import as_row
+from uzaleat.data.schema.answers import Reread
+from uzaleat.data.schema.shapes import as_row
+from uzaleat.data.schema.survey import Survey
 from uzaleat.data.source import DataFile, Source
-from uzaleat.data.survey import Survey
-from uzaleat.data.unpacking import is_compressed, text_chunks
 from uzaleat.errors import UzaleatError
 
 SMALL_PACKED_BYTES = 1 << 24

@@ -1,29 +1,15 @@
 """What every file is read into: texts, dialogues and choices."""
 
 import hashlib
-import re
 from dataclasses import dataclass
 from typing import Any
 
+from uzaleat.tokenizer.text import Message
 from uzaleat.untrusted import visible
 
-ROLES = ("system", "user", "assistant", "tool")
 MOST_SHOWN_MESSAGES = 6
 SHOWN_LINE_CHARS = 32  # a line of an excerpt counts for at least so many
 KEYED_CHARS = 1 << 16  # of a text at a time
-
-_SURROGATE = re.compile("[\ud800-\udfff]")
-
-
-@dataclass(frozen=True)
-class Message:
-    role: str  # one of ROLES
-    content: str
-    weight: int = 1  # or 0, for an answer that is read but not learned
-
-    @property
-    def is_learned(self) -> bool:
-        return self.role == "assistant" and bool(self.weight)
 
 
 @dataclass(frozen=True)
@@ -81,8 +67,3 @@ def excerpt(record: dict[str, Any], most_chars: int = 400) -> list[str]:
         shown = kept + " ..." * (len(kept) < len(text[: 2 * most_chars].rstrip()))
         lines += [f"  {title}:"] * bool(title) + [f"  | {visible(line)}" for line in shown.split("\n") if shown]
     return lines
-
-
-def well_formed(text: str) -> str:
-    """Replaces lone surrogates, which JSON escapes and command lines can hold but UTF-8 cannot."""
-    return text if text.isascii() else _SURROGATE.sub("\ufffd", text)

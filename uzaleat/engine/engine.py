@@ -9,9 +9,9 @@ from functools import cached_property
 from uzaleat.batch import Batch
 from uzaleat.engine.decoder import UNBOUNDED, Decoder
 from uzaleat.engine.device import Device
-from uzaleat.engine.micro_batch import suitable_tokens
+from uzaleat.engine.feeding import suitable_tokens
 from uzaleat.engine.optimizer import Optimizer, OptimizerSettings, moments_of
-from uzaleat.engine.packing import FORMS
+from uzaleat.engine.quantization import FORMS
 from uzaleat.engine.readout import Readout
 from uzaleat.engine.scoring import Accumulator, Scorer, Whole
 from uzaleat.engine.trace import Additions, Forward, Result, Trace

@@ -10,7 +10,7 @@ from typing import Literal
 from uzaleat.engine.head import for_picked_tokens, last_matmuls
 from uzaleat.engine.legality import check_result, check_sight
 from uzaleat.engine.lora import Adapter, adapted
-from uzaleat.engine.packing import Packed, packed_as, packing_rule
+from uzaleat.engine.quantization import Packed, packed_as, packing_rule
 from uzaleat.engine.uses import find_uses, use_in
 from uzaleat.engine.weights import Holder, Weight, find_weights
 from uzaleat.errors import UzaleatError
@@ -25,7 +25,7 @@ from uzaleat.graph.ops.leaves import Input, Parameter
 from uzaleat.graph.ops.sequence import Positions, traced_context
 from uzaleat.graph.ops.updates import assign
 from uzaleat.graph.ops.views import reshape
-from uzaleat.graph.packing import Form
+from uzaleat.graph.quantization import Form
 from uzaleat.graph.rewrite import Rule, rewrite
 from uzaleat.graph.shapes import fixed_size
 from uzaleat.graph.tensor import DecodeState, Node, Op, nodes_behind, within

@@ -5,12 +5,12 @@ import functools
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 
-from uzaleat.data import Message, Tokenizer
 from uzaleat.generation.completion import Completion
-from uzaleat.generation.draft import fresh_seed
 from uzaleat.generation.prompts import MAX_PROMPT_CHARS, checked
+from uzaleat.generation.sequence import fresh_seed
 from uzaleat.options import SamplingOptions
-from uzaleat.plugins.live import LiveModel
+from uzaleat.plugins.runtime import LiveModel
+from uzaleat.tokenizer import Message, Tokenizer
 
 REPLY_TOKENS = 512
 CONTINUATION_TOKENS = 128  # a model of plain text seldom stops by itself

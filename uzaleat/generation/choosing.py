@@ -6,13 +6,14 @@ from collections.abc import Callable, Iterable, Sequence
 import numpy as np
 
 from uzaleat.batch import UNSCORED, Batch
-from uzaleat.data import Message, Tokenizer, encode_choice
 from uzaleat.engine import Engine
 from uzaleat.errors import OptionError, UzaleatError
 from uzaleat.generation.prompts import checked
+from uzaleat.objectives.choice import encode_choice
 from uzaleat.plugins.hookspecs import Reals
-from uzaleat.plugins.live import LiveModel
+from uzaleat.plugins.runtime import LiveModel
 from uzaleat.sampling import log_softmax
+from uzaleat.tokenizer import Message, Tokenizer
 
 Question = tuple[str, Sequence[str]]  # a prompt and its options
 

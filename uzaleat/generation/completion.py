@@ -3,13 +3,13 @@
 import time
 from collections.abc import Callable, Iterator, Sequence
 
-from uzaleat.data import Tokenizer
 from uzaleat.errors import UzaleatError
-from uzaleat.generation.draft import Draft
+from uzaleat.generation.sequence import Draft
 from uzaleat.options import SamplingOptions, flag
 from uzaleat.plugins.hookspecs import Reals
-from uzaleat.plugins.live import LiveModel
 from uzaleat.plugins.plain import generate_at_once
+from uzaleat.plugins.runtime import LiveModel
+from uzaleat.tokenizer import Tokenizer
 
 MAX_TOKENS = 256
 PLAIN_MAX_TOKENS = 50  # as in the C++ uzaLEAT

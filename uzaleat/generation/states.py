@@ -7,11 +7,11 @@ from typing import Literal
 import numpy as np
 
 from uzaleat.batch import Batch
-from uzaleat.data import Tokenizer
 from uzaleat.errors import UzaleatError
 from uzaleat.generation.prompts import checked
 from uzaleat.plugins.hookspecs import Reals
-from uzaleat.plugins.live import LiveModel
+from uzaleat.plugins.runtime import LiveModel
+from uzaleat.tokenizer import Tokenizer
 
 Text = str | Sequence[int]
 

@@ -11,7 +11,7 @@ from lark import Lark
 from lark.grammar import Rule
 from lark.lexer import TerminalDef
 
-from uzaleat.cache_file import CacheFile
+from uzaleat.system.cache import CacheFile
 
 # The basic lexer reserves keywords everywhere, and compiles one pattern where the contextual one compiles dozens.
 _OPTIONS: dict[str, Any] = {"start": "block", "parser": "lalr", "lexer": "basic", "propagate_positions": True}

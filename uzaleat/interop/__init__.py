@@ -3,7 +3,7 @@
 from uzaleat.interop.config import Config
 from uzaleat.interop.exporting import export
 from uzaleat.interop.family import Family, Stored
-from uzaleat.interop.opening import open_pretrained
+from uzaleat.interop.hf.checkpoint import open_pretrained
 from uzaleat.interop.pretrained import Pretrained
 
 __all__ = ["Config", "Family", "Pretrained", "Stored", "export", "open_pretrained"]

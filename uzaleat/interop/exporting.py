@@ -8,8 +8,9 @@ import numpy as np
 
 from uzaleat.errors import OptionError, UzaleatError
 from uzaleat.graph.tensor import Array
-from uzaleat.interop import gguf_file, hf_folder
 from uzaleat.interop.family import InstalledFamily, working_families
+from uzaleat.interop.gguf import writing as gguf_file
+from uzaleat.interop.hf import folder as hf_folder
 from uzaleat.interop.outputs import Format, writing_output
 from uzaleat.interop.pretrained import Declared, Pretrained, declared_by
 from uzaleat.monitor import Monitor

@@ -3,15 +3,15 @@
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from uzaleat.backends.reference import ReferenceBackend
-from uzaleat.data import Tokenizer
 from uzaleat.graph.tensor import Array
 from uzaleat.options import Setting
-from uzaleat.plugins.live import LiveModel
+from uzaleat.plugins.runtime import LiveModel
 from uzaleat.plugins.sizes import Sizes
 from uzaleat.plugins.source import PluginSource
+from uzaleat.tokenizer import Tokenizer
 
 LEARNED = "uzaleat.learned"  # in an export's metadata: "dialogues", or plain "text"
 
@@ -42,3 +42,22 @@ def declared_by(source: PluginSource, sizes: Sizes, settings: Mapping[str, Setti
     with LiveModel(source, ReferenceBackend(), lambda line: None) as model:
         model.start(sizes, settings, seed=0)
         return Declared(model.settings, model.weight_shapes, bool(model.masked))
+
+
+def token_roles(model: Pretrained, backend: Any) -> dict[str, int]:
+    """By names such as bos_token. An imported model keeps its own, since its template may write them."""
+    tokenizer = model.tokenizer
+    if tokenizer.imported:
+        roles = {role: backend.token_to_id(token) for role, token in tokenizer.special_tokens.items()}
+    elif tokenizer.bare:
+        roles = {}
+    else:
+        end = tokenizer.stop_ids[-1] if model.knows_turns and tokenizer.stop_ids else tokenizer.end_id
+        roles = {"bos_token": tokenizer.start_id, "eos_token": end, "pad_token": tokenizer.end_id}
+    return {role: i for role, i in (roles | {"mask_token": tokenizer.mask_id}).items() if i is not None}
+
+
+def end_ids(model: Pretrained, backend: Any) -> list[int]:
+    """All that stop the model, with eos_token first."""
+    first = token_roles(model, backend).get("eos_token")
+    return sorted(model.tokenizer.stop_ids, key=lambda i: i != first)

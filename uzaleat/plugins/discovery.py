@@ -8,7 +8,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from uzaleat.errors import UzaleatError
-from uzaleat.plugins.faults import blame
+from uzaleat.tracebacks import blame
 
 GROUP = "uzaleat.models"
 

@@ -6,8 +6,8 @@ from safetensors.numpy import save_file
 
 from uzaleat.batch import UNSCORED, Batch, Ids
 from uzaleat.engine import Continuation, Engine
+from uzaleat.plugins.decoding import Reader
 from uzaleat.plugins.hookspecs import Metrics, Reals
-from uzaleat.plugins.reader import Reader
 from uzaleat.sampling import Sampler
 
 

@@ -1,19 +1,21 @@
 """What a GUTR program imports: gathered once from its folder and the installed packs, and then served from memory."""
 
+import contextlib
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path, PurePath
 
 from uzaleat.engine import Workspace
 from uzaleat.errors import UzaleatError
 from uzaleat.graph import ForwardResult, Tensor
-from uzaleat.gutr import parse, read_source
+from uzaleat.gutr import GutrError, parse, read_source
 from uzaleat.gutr.imports import Finder, ForeignModel
+from uzaleat.gutr.names import outside_names
 from uzaleat.gutr.settings import Setting, Settings
 from uzaleat.gutr.source import Source, normalise
-from uzaleat.plugins.description import describe
+from uzaleat.op_listing import InstalledOp, installed_ops
 from uzaleat.plugins.discovery import find_model
-from uzaleat.plugins.hooks import Hooks
+from uzaleat.plugins.plugin import Hooks, describe
 from uzaleat.plugins.sizes import GUTR_NAMES, Sizes
 
 
@@ -102,3 +104,19 @@ def _start(
 
     weakref.finalize(forward, hooks.call, "model_cleanup")
     return forward
+
+
+def _named_in(text: str, op: InstalledOp) -> bool:
+    with contextlib.suppress(GutrError):  # running it will say what is wrong
+        return op.name in text and op.name in outside_names(text)
+    return False
+
+
+def ops_called_by(texts: Collection[str]) -> dict[str, list[str]]:
+    """The pack and its version, by the op's name."""
+    return {op.name: [op.pack, op.version] for op in installed_ops() if any(_named_in(text, op) for text in texts)}
+
+
+def is_callable(op: InstalledOp) -> bool:
+    """It is not, if the language has a use of its own for the name, or cannot spell it."""
+    return _named_in(f"{op.name}();", op)

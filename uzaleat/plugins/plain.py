@@ -7,9 +7,9 @@ from itertools import pairwise
 import numpy as np
 
 from uzaleat.batch import Batch
-from uzaleat.plugins.faults import PluginError
-from uzaleat.plugins.hooks import Hooks
 from uzaleat.plugins.hookspecs import Metrics
+from uzaleat.plugins.plugin import Hooks
+from uzaleat.tracebacks import PluginError
 
 SLACK = 4096  # tokens after the output's end, so that a plugin that writes too many harms nothing
 UNTOUCHED = -(2**31)

@@ -7,7 +7,7 @@ from pathlib import Path, PurePath
 
 from uzaleat.errors import UzaleatError
 from uzaleat.graph.tensor import Array
-from uzaleat.plugins.hooks import Hooks
+from uzaleat.plugins.plugin import Hooks
 
 FILENAME = "state"
 

@@ -12,12 +12,11 @@ from uzaleat.gutr import parse, read_source
 from uzaleat.op_listing import installed_ops
 from uzaleat.options import ModelOptions
 from uzaleat.plugins.discovery import InstalledModel, find_model, installed_models
-from uzaleat.plugins.faults import blame
 from uzaleat.plugins.gutr_adapter import gutr_plugin
-from uzaleat.plugins.gutr_imports import gather_imports, stored_finder
-from uzaleat.plugins.gutr_ops import ops_called_by
-from uzaleat.plugins.hooks import Hooks
+from uzaleat.plugins.gutr_imports import gather_imports, ops_called_by, stored_finder
+from uzaleat.plugins.plugin import Hooks
 from uzaleat.plugins.python_loader import plugin_from_entry, plugin_from_file
+from uzaleat.tracebacks import blame
 
 DEFAULT_ARCH = "gpt"
 

@@ -13,15 +13,15 @@ from fastapi.responses import StreamingResponse
 from starlette.exceptions import HTTPException
 
 from uzaleat.errors import UzaleatError
-from uzaleat.generation.draft import Draft
+from uzaleat.generation.sequence import Draft
 from uzaleat.monitor import Monitor
-from uzaleat.serving.guards import Door, read_body
+from uzaleat.serving.access import Door, read_body
+from uzaleat.serving.context import Visit
+from uzaleat.serving.errors import Refusal
 from uzaleat.serving.jobs import Owner, Work
-from uzaleat.serving.refusals import Refusal
 from uzaleat.serving.replies import ChatReply, Json, TextReply, embedding_reply
 from uzaleat.serving.requests import Body, ChatBody, CompletionBody, EmbeddingBody, Writing
 from uzaleat.serving.served import Served
-from uzaleat.serving.visit import Visit
 
 Asked = TypeVar("Asked", bound=Body)
 

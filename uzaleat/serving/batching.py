@@ -14,7 +14,7 @@ import numpy as np
 
 from uzaleat.engine import Continuation
 from uzaleat.engine.decoder import Decoder
-from uzaleat.generation.draft import Draft
+from uzaleat.generation.sequence import Draft
 from uzaleat.plugins.hookspecs import Reals
 from uzaleat.serving.jobs import Job, News
 

@@ -7,9 +7,9 @@ import time
 from collections.abc import AsyncIterator, Sequence
 from typing import Any
 
-from uzaleat.generation.draft import Draft
+from uzaleat.generation.sequence import Draft
+from uzaleat.serving.errors import Refusal
 from uzaleat.serving.jobs import Job
-from uzaleat.serving.refusals import Refusal
 from uzaleat.serving.requests import Writing
 from uzaleat.serving.served import Embedding
 

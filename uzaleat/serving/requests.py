@@ -5,10 +5,10 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
-from uzaleat.data import Message
 from uzaleat.options import SamplingOptions
 from uzaleat.serving import limits
-from uzaleat.serving.refusals import Refusal
+from uzaleat.serving.errors import Refusal
+from uzaleat.tokenizer import Message
 
 Prompt = str | list[int]
 Count = Annotated[int, Field(ge=0, le=limits.MOST_REPLY_TOKENS)]

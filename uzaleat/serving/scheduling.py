@@ -5,9 +5,9 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Generic, NoReturn
 
+from uzaleat.serving.errors import Refusal
 from uzaleat.serving.jobs import Job, Owner, Runner, Work
 from uzaleat.serving.limits import MOST_WAITING
-from uzaleat.serving.refusals import Refusal
 
 
 class Shares(Generic[Work]):

@@ -8,23 +8,23 @@ from typing import Any
 import numpy as np
 
 from uzaleat.engine import Engine
-from uzaleat.engine.economy import slot_bytes
+from uzaleat.engine.memory import slot_bytes
 from uzaleat.generation.chat import CONTINUATION_TOKENS, REPLY_TOKENS, growing_text
 from uzaleat.generation.completion import Writer, check_samplers
-from uzaleat.generation.draft import Draft, Steering
+from uzaleat.generation.logits_processors import Bias, Schemas
+from uzaleat.generation.sequence import Draft, Steering
 from uzaleat.generation.states import states_of
-from uzaleat.generation.steering import Bias, Schemas
 from uzaleat.model import Model, opened
 from uzaleat.monitor import Monitor
 from uzaleat.options import size_text
 from uzaleat.plugins.hookspecs import Reals
 from uzaleat.serving import limits
 from uzaleat.serving.batching import SlotBatch
+from uzaleat.serving.errors import Refusal
 from uzaleat.serving.jobs import InTurn
-from uzaleat.serving.refusals import Refusal
 from uzaleat.serving.requests import ChatBody, CompletionBody, EmbeddingBody, Prompt, Writing
 from uzaleat.serving.scheduling import RequestQueue
-from uzaleat.training.machine import machine_memory
+from uzaleat.system.memory import machine_memory
 
 USUAL_SLOTS = 8
 STATE_SHARE = 0.5  # of the memory that the weights leave, for the slots

@@ -6,10 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from uzaleat.batch import UNSCORED
-from uzaleat.data import Documents, Tokenizer, choice_evaluation_batches
+from uzaleat.data import Documents
 from uzaleat.errors import UzaleatError
 from uzaleat.generation.choosing import at_markers
-from uzaleat.plugins.live import LiveModel
+from uzaleat.objectives.choice import choice_evaluation_batches
+from uzaleat.plugins.runtime import LiveModel
+from uzaleat.tokenizer import Tokenizer
 from uzaleat.training.objectives import scoring_batches, scoring_rows
 
 

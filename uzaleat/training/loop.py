@@ -5,20 +5,20 @@ import math
 import numpy as np
 
 from uzaleat.batch import Batch
-from uzaleat.checkpoint import CheckpointWriter
 from uzaleat.errors import Interrupted, UzaleatError
+from uzaleat.modelfile import CheckpointWriter
 from uzaleat.monitor import Monitor
 from uzaleat.options import TrainOptions, seconds_of
-from uzaleat.training.best import BestWeights
-from uzaleat.training.datasets import held_out_file
-from uzaleat.training.gpu_advice import GpuWatch
-from uzaleat.training.interrupts import DeferredSignals
+from uzaleat.system.signals import DeferredSignals
+from uzaleat.system.stopwatch import Stopwatch
+from uzaleat.training.callbacks.best import BestWeights
+from uzaleat.training.callbacks.checkpoint import Saver
+from uzaleat.training.callbacks.gpu_advice import GpuWatch
+from uzaleat.training.callbacks.progress import SCORING_SPEEDUP, Reporter
+from uzaleat.training.cluster.group import Team
 from uzaleat.training.objectives import training_batches
-from uzaleat.training.reporting import SCORING_SPEEDUP, Reporter
-from uzaleat.training.saving import Saver
-from uzaleat.training.setup import Prepared
-from uzaleat.training.stopwatch import Stopwatch
-from uzaleat.training.team import Team
+from uzaleat.training.plan.datasets import held_out_file
+from uzaleat.training.plan.setup import Prepared
 
 LOSS_MEMORY = 20  # steps over which the shown loss is smoothed
 TRIAL_SECONDS = 5  # after which a plugin that saves itself does so once, to show how much room it needs

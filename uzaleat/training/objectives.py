@@ -3,18 +3,14 @@
 from collections.abc import Iterator
 
 from uzaleat.batch import Batch
-from uzaleat.data import (
-    ChoiceBatches,
-    Documents,
-    MaskedBatches,
-    Tokenizer,
-    TrainingBatches,
-    evaluation_batches,
-    masked_evaluation_batches,
-)
-from uzaleat.plugins.live import LiveModel
-from uzaleat.training.datasets import TrainingData
-from uzaleat.training.run import Run
+from uzaleat.data import Documents
+from uzaleat.modelfile.run import Run
+from uzaleat.objectives.choice import ChoiceBatches
+from uzaleat.objectives.masked_token import MaskedBatches, masked_evaluation_batches
+from uzaleat.objectives.next_token import TrainingBatches, evaluation_batches
+from uzaleat.plugins.runtime import LiveModel
+from uzaleat.tokenizer import Tokenizer
+from uzaleat.training.plan.datasets import TrainingData
 
 SCORED_TOGETHER = 4096  # tokens
 

@@ -8,14 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from uzaleat.backends.cpu import fastest_precision
+from uzaleat.compute import is_gpu
 from uzaleat.data import Source
 from uzaleat.graph.plan import Backend
+from uzaleat.modelfile.header import StoredModel
+from uzaleat.modelfile.run import Run
+from uzaleat.modelfile.siblings import fresh_paths
 from uzaleat.options import ComputeOptions, DataOptions, TrainOptions, flag
 from uzaleat.plugins.sizes import Sizes
-from uzaleat.training.compute import is_gpu
-from uzaleat.training.keeping import fresh_paths
-from uzaleat.training.run import Run
-from uzaleat.training.stored import StoredModel
 
 
 def repeat_paths(model: Path) -> Iterator[Path]:

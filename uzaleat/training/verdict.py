@@ -5,7 +5,7 @@ from itertools import pairwise
 from statistics import fmean
 from typing import Literal, NamedTuple
 
-from uzaleat.training.run import Run
+from uzaleat.modelfile.run import Run
 
 NOISE = 0.01  # of a held-out loss; a smaller change is none
 MIN_FALL = 0.05  # of a training loss, which comes from other batches each time

@@ -9,11 +9,12 @@ from typing import get_args
 
 from uzaleat.backends.cpu.library import chosen_instruction_set, ffi, has_bf16, load_kernels
 from uzaleat.backends.cpu.program import CpuProgram
-from uzaleat.backends.host_memory import HostBuffer, HostMemory, installed_bytes
+from uzaleat.backends.host_memory import HostBuffer, HostMemory
 from uzaleat.errors import UzaleatError
 from uzaleat.graph.plan import Buffer, Limits, Plan, Precision
 from uzaleat.graph.shapes import DType
 from uzaleat.graph.tensor import Array
+from uzaleat.system.memory import installed_bytes
 
 MAX_THREADS = 1024
 THREAD_BYTES = 2**20  # its scratch in the pool

@@ -4,11 +4,12 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from uzaleat.backends.host_memory import HostBuffer, HostMemory, installed_bytes
+from uzaleat.backends.host_memory import HostBuffer, HostMemory
 from uzaleat.graph.loops.kernels import Put, Repeat, Take
 from uzaleat.graph.plan import Buffer, Instruction, Limits, Plan, Precision
 from uzaleat.graph.shapes import Axis, DType
 from uzaleat.graph.tensor import Array, ShapedOp
+from uzaleat.system.memory import installed_bytes
 
 
 class _ReferenceProgram:

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from uzaleat.backends.host_memory import installed_bytes
 from uzaleat.backends.vulkan.api import Handle, listed, output, struct, text, version, vk
 from uzaleat.backends.vulkan.instance import Instance, open_instance
-from uzaleat.cache_file import CacheFile
+from uzaleat.system.cache import CacheFile
+from uzaleat.system.memory import installed_bytes
 
 Kind = Literal["discrete", "integrated", "virtual", "software"]
 

@@ -9,7 +9,7 @@ from uzaleat.graph.ops.indexing import check_ids
 from uzaleat.graph.ops.leaves import require_float
 from uzaleat.graph.ops.reductions import sum_
 from uzaleat.graph.origin import GraphError
-from uzaleat.graph.packing import BLOCK, MOST_CODE, ZERO_CODE, Form, Packing, padded
+from uzaleat.graph.quantization import BLOCK, MOST_CODE, ZERO_CODE, Form, Packing, padded
 from uzaleat.graph.shapes import Spec, fixed_length, show
 from uzaleat.graph.tensor import Array, Gradients, Layout, Node, Op, Tensor
 

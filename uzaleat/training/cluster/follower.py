@@ -1,25 +1,58 @@
-"""The other ranks."""
+"""How the ranks join a run, and what those other than rank 0 then do."""
 
 import tempfile
 from contextlib import ExitStack
+from dataclasses import replace
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from uzaleat.cache_file import cache_folder
-from uzaleat.checkpoint import Checkpoint
+from uzaleat.backends.cpu import usable_cores
+from uzaleat.compute import open_backend
 from uzaleat.errors import Dismissed, UzaleatError
 from uzaleat.graph.plan import Backend
+from uzaleat.modelfile import Checkpoint
+from uzaleat.modelfile.header import StoredModel
+from uzaleat.modelfile.weights import load_optimizer_state
 from uzaleat.monitor import Monitor
 from uzaleat.options import TrainOptions
+from uzaleat.system.cache import cache_folder
+from uzaleat.system.signals import DeferredSignals
 from uzaleat.training.cluster.network import Network
-from uzaleat.training.cluster.orders import Average, Begin, End, Probe, Step, unpack
-from uzaleat.training.cluster.replica import Replica, require_extension
-from uzaleat.training.interrupts import DeferredSignals
-from uzaleat.training.optimizer_state import load_optimizer_state
-from uzaleat.training.placement import ready
-from uzaleat.training.stored import StoredModel
+from uzaleat.training.cluster.replica import Average, Begin, End, Probe, Replica, Step, require_extension, unpack
+from uzaleat.training.plan.resuming import unfinished_precision
+from uzaleat.training.plan.setup import ready
+
+
+class OnlyWarnings(Monitor):
+    """For a rank other than 0, which is named in each."""
+
+    def __init__(self, monitor: Monitor, network: Network) -> None:
+        self._monitor, self._name = monitor, network.name
+
+    def warning(self, text: str) -> None:
+        self._monitor.warning(f"{self._name}: {text}")
+
+
+def join(network: Network, options: TrainOptions, monitor: Monitor) -> tuple[TrainOptions, Backend]:
+    """Ranks on one machine share its cores. All take one precision, since half scales the gradients that they sum."""
+    network.all_of(network.check_threads)
+    own = version("uzaleat"), options.sync_every, None if network.rank else unfinished_precision(options)
+    versions, intervals, (earlier, *_) = zip(*network.gather(own), strict=True)
+    cores = max(1, usable_cores() // network.sharers())
+    options = replace(options, threads=options.threads or cores, sync_every=intervals[0])
+
+    def start() -> Backend:
+        if len(set(versions)) > 1:
+            raise UzaleatError(f"the ranks must have one version of uzaLEAT, and have {', '.join(versions)}")
+        return open_backend(options, monitor, True, earlier)
+
+    backend = network.all_of(start)
+    if len(set(network.gather(backend.precision))) > 1:
+        backend = network.all_of(lambda: open_backend(replace(options, precision="fp32"), Monitor(), True))
+    return options, backend
 
 
 class Follower:

@@ -8,16 +8,15 @@ from dataclasses import replace
 import numpy as np
 
 from uzaleat.batch import Batch
-from uzaleat.checkpoint import CheckpointWriter
 from uzaleat.errors import UzaleatError
+from uzaleat.legacy.model_file import ForeignModel
+from uzaleat.modelfile import CheckpointWriter
+from uzaleat.modelfile.header import StoredModel
 from uzaleat.monitor import Monitor
-from uzaleat.plugins.live import LiveModel
+from uzaleat.plugins.runtime import LiveModel
+from uzaleat.training.cluster.group import Team
 from uzaleat.training.cluster.network import AgreedFailure, Network
-from uzaleat.training.cluster.orders import Average, Begin, End, Probe, Step, pack, shards
-from uzaleat.training.cluster.replica import Replica, require_extension
-from uzaleat.training.foreign import ForeignModel
-from uzaleat.training.stored import StoredModel
-from uzaleat.training.team import Team
+from uzaleat.training.cluster.replica import Average, Begin, End, Probe, Replica, Step, pack, require_extension, shards
 
 PIECE_BYTES = 2**22
 PROBE_VALUES = 2**18

@@ -1,4 +1,4 @@
-/* A matrix [rows, columns] in bf16 or int8, as graph/packing.py lays it out. Any bits are valid. */
+/* A matrix [rows, columns] in bf16 or int8, as graph/quantization.py lays it out. Any bits are valid. */
 #pragma once
 
 #include "kernel.h"

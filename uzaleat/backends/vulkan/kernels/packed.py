@@ -10,8 +10,8 @@ from uzaleat.backends.vulkan.launch import FAULT, Arguments, Launch, Length, Set
 from uzaleat.backends.vulkan.memory import ALIGNMENT
 from uzaleat.backends.vulkan.windows import MOST_BYTES, windows
 from uzaleat.graph.ops.packed import PackedGather, PackedMatmul, Quantize
-from uzaleat.graph.packing import BLOCK, PANEL
 from uzaleat.graph.plan import ITEM_BYTES, Instruction, View
+from uzaleat.graph.quantization import BLOCK, PANEL
 
 
 def quantize(op: Quantize, instruction: Instruction, setting: Setting) -> Iterator[Launch]:

@@ -1,0 +1,1 @@
+"""`uzaleat bench`: the speed of a training step, and its profile."""

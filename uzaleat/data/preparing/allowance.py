@@ -1,0 +1,100 @@
+"""Shares out the memory that preparing data may take. The costs are measured, on text in which no word comes twice."""
+
+import math
+import os
+import resource
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+from uzaleat.data.source import DataFile
+from uzaleat.tokenizer.bpe import sample_bytes
+
+# More buys only more processes, so any machine with this much free trains the same tokenizer.
+ENOUGH_MEMORY = 400 << 20
+WORKER_BYTES = 40 << 20  # Python, NumPy and the tokenizers library
+ARROW_BYTES = 72 << 20
+LEAST_WORKING_BYTES = 18 << 20
+TRAINER_BYTES = 6 << 20
+TOKEN_BYTES = 1 << 10  # for each of a loaded tokenizer's tokens
+THREAD_BYTES = 2 << 20
+FORK_BYTES = 40 << 20
+TOKENIZING_BYTES = 40 << 20  # for one process: more is no faster
+FORKED_DATA_BYTES = 1 << 20  # for each process: less is not worth one
+COST_OF_SAMPLE_BYTE, COST_OF_WORD_BYTE, COST_OF_BATCH_BYTE, COST_OF_KNOWN_WORD = 3, 140, 200, 250
+LEAST_READING_BYTES = 32 << 20  # the rows of a survey, and what is made of them
+
+Item = TypeVar("Item")
+
+
+@dataclass(frozen=True)
+class Allowance:
+    word_bytes: int  # of the distinct words that BPE is trained on; only this one can change the result
+    batch_bytes: int  # of text tokenized at a time
+    known_words: int  # whose ids are remembered
+    threads: int
+    processes: int  # that tokenize, each with a batch and known words of its own
+    reader_bytes: int | None  # of the process that reads, beside those; None for no limit
+
+
+class MemoryCap:
+    """Has the system stop this process from growing past `most` bytes of resident memory, while it reads a record.
+
+    Python then raises MemoryError. The cap is off between records, because the tokenizers library would abort.
+    """
+
+    def __init__(self, most: int, files: list[DataFile]) -> None:
+        if _uses_arrow(files):  # loading it reserves far more than it uses
+            import pyarrow.parquet  # noqa: F401
+        pages = Path("/proc/self/statm").read_text().split()
+        resident, reserved = (int(pages[column]) * os.sysconf("SC_PAGE_SIZE") for column in (1, 5))
+        self._usual = soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
+        limit = reserved + max(most - resident, LEAST_READING_BYTES)
+        self._capped = (limit if soft == resource.RLIM_INFINITY else min(limit, soft)), hard
+
+    def over(self, items: Iterator[Item]) -> Iterator[Item]:
+        while True:
+            resource.setrlimit(resource.RLIMIT_DATA, self._capped)
+            try:
+                item = next(items)
+            except StopIteration:
+                return
+            finally:
+                resource.setrlimit(resource.RLIMIT_DATA, self._usual)
+            yield item
+
+
+def _uses_arrow(files: list[DataFile]) -> bool:
+    return any(file.format == "parquet" or file.path.suffix.lower() == ".zst" for file in files)
+
+
+def _fixed_bytes(files: list[DataFile]) -> int:
+    return WORKER_BYTES + _uses_arrow(files) * ARROW_BYTES
+
+
+def least_bytes(files: list[DataFile]) -> int:
+    return _fixed_bytes(files) + LEAST_WORKING_BYTES
+
+
+def share_out(memory: int | None, files: list[DataFile], vocab: int, threads: int | None) -> Allowance:
+    """The least that will work, if `memory` is less than that. None stands for ENOUGH_MEMORY."""
+    usable = ENOUGH_MEMORY if memory is None else memory
+    for_training = min(usable, ENOUGH_MEMORY) - _fixed_bytes(files)
+    word_bytes = (for_training - TRAINER_BYTES - COST_OF_SAMPLE_BYTE * sample_bytes(vocab)) // COST_OF_WORD_BYTE
+    # In coarse steps, so that a little more or less free memory seldom gives another tokenizer.
+    half_doublings = int(2 * math.log2(max(word_bytes, 1 << 16)))
+    cores = threads or len(os.sched_getaffinity(0))
+    worthwhile = sum(file.path.stat().st_size for file in files) // FORKED_DATA_BYTES
+    spare = usable - _fixed_bytes(files) - vocab * TOKEN_BYTES
+    process_bytes = FORK_BYTES + vocab * TOKEN_BYTES + TOKENIZING_BYTES
+    share = min(spare // 2, TOKENIZING_BYTES)  # the other half is for the records in hand
+    processes = max(min(cores, worthwhile, (spare - TOKENIZING_BYTES) // process_bytes), 1)
+    return Allowance(
+        word_bytes=int(2 ** (half_doublings / 2)),
+        batch_bytes=max(share // 3 // COST_OF_BATCH_BYTE, 1 << 13),
+        known_words=max(share * 2 // 3 // COST_OF_KNOWN_WORD, 1 << 12),
+        threads=max(min(cores, spare // 4 // THREAD_BYTES), 1),
+        processes=processes,
+        reader_bytes=None if memory is None else memory - (processes > 1) * processes * process_bytes,
+    )

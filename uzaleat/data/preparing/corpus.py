@@ -1,0 +1,141 @@
+"""A source, tokenized: found in the cache, or prepared into it."""
+
+import hashlib
+import math
+import shutil
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from uzaleat.data import cache
+from uzaleat.data.documents import Documents
+from uzaleat.data.preparing.allowance import least_bytes, share_out
+from uzaleat.data.preparing.job import Job, Measuring, Progress, run_in_child
+from uzaleat.data.readers.rows import is_compressed
+from uzaleat.data.reading import RecordTooLargeError
+from uzaleat.data.report import FileReport, Report
+from uzaleat.data.source import DataFile, Source
+from uzaleat.data.store import TokenStore, read_index
+from uzaleat.errors import UzaleatError
+from uzaleat.tokenizer.bpe import DEFAULT_VOCAB, check_vocab
+from uzaleat.tokenizer.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class Corpus:
+    tokenizer: Tokenizer
+    documents: Documents
+    report: Report
+    fingerprint: str  # of the tokens, their loss mask and the documents' bounds
+    is_lean: bool  # its tokenizer was trained on less text than more memory would allow
+    copies: int  # records that repeat an earlier one
+    excess: int = 0  # bytes by which preparing it, just now, may have gone over its memory
+
+
+def prepare(
+    source: Source,
+    *,
+    tokenizer: Tokenizer | None,
+    vocab: int | None = None,
+    threads: int | None = None,
+    memory: int | None = None,
+    progress: Progress | None = None,
+    masked: bool = False,
+) -> Corpus:
+    """Tokenizes the source. With no tokenizer, it first trains one of at most `vocab` tokens.
+
+    `memory` is the bytes that the work may take, in a process of its own that has ended by the return.
+    With `masked`, which is for an encoder, the tokenizer gains a mask token if it has none.
+    """
+    vocab = DEFAULT_VOCAB if vocab is None else vocab
+    if tokenizer is None:
+        check_vocab(vocab)
+        vocab -= masked
+    elif masked:
+        tokenizer = tokenizer.with_mask()
+    files, ignored = source.find()
+    content = _content_hash(source, files)
+    allowance = share_out(memory, files, tokenizer.vocab_size if tokenizer else vocab, threads)
+    most = allowance.word_bytes
+    whole, trimmed = (cache.entry_path("tokenizer", content, vocab, size) for size in (None, most))
+    trained: Any = None if tokenizer else cache.read_entry(whole)
+    if not tokenizer and (not trained or trained["word_bytes"] > most):
+        trained = cache.read_entry(trimmed)
+    stored: Any = tokenizer.to_dict() if tokenizer else trained and _in_use(trained, masked)
+    entry = cache.entry_path("tokens", content, stored)
+    excess = 0
+    try:
+        facts = cache.read_entry(entry)
+        if facts is None:
+            excess = 0 if memory is None else max(0, least_bytes(files) - memory)
+            with cache.draft_folder() as draft:
+                facts = _run(Job(source, stored, vocab, draft, allowance, masked), memory, progress)
+                if _content_hash(source, source.find()[0]) != content:
+                    raise UzaleatError("The data changed while it was being read. Try again once it is written.")
+                if new := facts.pop("trained"):  # the tokens are filed under it, where a resumed run will look
+                    trained, stored = new, _in_use(new, masked)
+                    entry = cache.entry_path("tokens", content, stored)
+                    cache.publish(draft / "tokenizer", trimmed if new["word_bytes"] > most else whole, new)
+                cache.publish(draft / "tokens", entry, facts)
+            cache.evict(keep=[entry, whole, trimmed])
+        tokenizer = tokenizer or Tokenizer.from_dict(stored)
+        documents = Documents(TokenStore(entry, tokenizer), read_index(entry))
+    except OSError as error:
+        raise cache.unusable(error) from error
+    report = _report(facts, files, ignored)
+    report.too_short = report.records - len(documents)
+    is_lean = bool(trained) and trained["word_bytes"] > most and most < share_out(None, files, vocab, 1).word_bytes
+    return Corpus(tokenizer, documents, report, facts["fingerprint"], is_lean, facts["copies"], excess)
+
+
+def read_through(source: Source, memory: int | None = None, progress: Progress | None = None) -> Report:
+    """Reads every record, which needs no tokenizer. It raises what `prepare` would raise about the files."""
+    return _report(_measured(source, math.inf, memory, progress), *source.find())
+
+
+def unpacked_size(source: Source, enough: int, memory: int | None = None) -> int:
+    """About how many bytes the data has with no compression. Counting may stop at `enough`."""
+    files = source.find()[0]
+    if not any(file.format == "parquet" or is_compressed(file.path) for file in files):
+        return sum(file.path.stat().st_size for file in files)
+    return int(_measured(source, enough, memory, None)["bytes"])
+
+
+def _measured(source: Source, enough: float, memory: int | None, progress: Progress | None) -> Any:
+    def measure(folder: Path) -> dict[str, Any]:
+        with cache.draft_folder() as draft:
+            return run_in_child(Measuring(source, enough, memory, draft), progress)
+
+    return cache.remembered(cache.entry_path("size", _content_hash(source, source.find()[0]), enough), measure)
+
+
+def _in_use(trained: dict[str, Any], masked: bool) -> Any:
+    return Tokenizer.from_dict(trained["tokenizer"]).with_mask().to_dict() if masked else trained["tokenizer"]
+
+
+def _run(job: Job, memory: int | None, progress: Progress | None) -> dict[str, Any]:
+    alone = replace(job, allowance=replace(job.allowance, processes=1, reader_bytes=memory))
+    if job.allowance.processes == 1:
+        return run_in_child(alone, progress)
+    # Each fork of a process that has trained the tokenizer would carry what the trainer left behind.
+    first = {} if job.tokenizer else run_in_child(replace(alone, tokenizes=False), progress)
+    tokenizer = job.tokenizer or first["trained"]["tokenizer"]
+    try:
+        return run_in_child(replace(job, tokenizer=tokenizer), progress) | first
+    except RecordTooLargeError:  # it may fit in the memory that the forks took
+        shutil.rmtree(job.draft / "tokens")
+        return run_in_child(replace(alone, tokenizer=tokenizer), progress) | first
+
+
+def _content_hash(source: Source, files: list[DataFile]) -> str:
+    """Covers all that decides the records, and not where the files lie."""
+    digest = hashlib.sha256(repr(replace(source, paths=())).encode())
+    for file in files:
+        digest.update(repr((file.format, file.path.suffix, file.named, cache.file_hash(file.path))).encode())
+    return digest.hexdigest()
+
+
+def _report(facts: dict[str, Any], files: list[DataFile], ignored: dict[str, str]) -> Report:
+    """The cached one, under the paths that the files have now."""
+    accounts = [FileReport.of(account, str(file.path)) for account, file in zip(facts["files"], files, strict=True)]
+    return Report(accounts, ignored, first=facts["first"])

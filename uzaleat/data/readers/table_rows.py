@@ -1,0 +1,140 @@
+"""CSV and TSV as a stream of rows, under the names of the header."""
+
+import csv
+import itertools
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple, TextIO
+
+from uzaleat.data.readers.rows import MOST_ROW_CHARS, BadFileError, Row, check_is_text, check_size, lines
+from uzaleat.data.records import BadRecordError
+
+# An empty row, the line that tells Excel the separator, or the fence of text that was copied from a chat.
+_BEFORE_HEADER = re.compile(r'[,;"\s]*|"?sep=."?\n|```\w*\s*')
+
+LOOKAHEAD_CHARS = 1 << 18  # that are searched for a sign that a program has quoted the table
+LEAST_ROW_SHARE = 0.75  # of the lines within quotes, for those to pass for rows of their own
+
+
+class _Parsed(NamedTuple):
+    """One row, if every quote is taken at its word."""
+
+    lines: list[tuple[int, str]]  # each with its number
+    cells: list[str] | csv.Error
+
+
+def table_rows(file: TextIO) -> Iterator[Row]:
+    csv.field_size_limit(2 * MOST_ROW_CHARS)  # the limit is checked as the lines are read
+    rest = enumerate(lines(file), 1)
+    is_fenced = False
+    for number, first in rest:  # noqa: B007
+        if not _BEFORE_HEADER.fullmatch(first):
+            break
+        is_fenced |= first.startswith("```")
+    else:
+        return
+    check_is_text(first)
+    # The header alone decides the separator: cells of prose hold more commas than any row does separators.
+    separator = max(",;\t", key=lambda candidate: len(next(csv.reader([first], delimiter=candidate))))
+    header: list[str] = []
+    for line, cells in _cells(itertools.chain([(number, first)], rest), separator, f"{separator} " in first):
+        if isinstance(cells, BadRecordError):
+            if not header:
+                raise BadFileError(f"its header has {cells}. Mend line {line}.")
+            yield line, cells
+        elif not any(map(str.strip, cells)) or (is_fenced and cells == ["```"]):
+            continue
+        elif not header:
+            header = cells
+            if twice := [name for name, count in Counter(header).items() if name.strip() and count > 1]:
+                raise BadFileError(
+                    f"two columns are named {twice[0][:40]!r}. The first row must name each column once."
+                )
+        elif cells == header or cells == ["\ufeff" + header[0], *header[1:]]:  # as in files joined with `cat`
+            yield line, BadRecordError("it repeats the header")
+        elif len(header) == 1:  # a lone column has no separator, so its commas may come unquoted
+            yield line, {header[0]: separator.join(cells)}
+        elif any(map(str.strip, cells[len(header) :])):
+            yield line, BadRecordError(f"{len(cells)} cells under a header of {len(header)}")
+        else:
+            yield line, dict(zip(header, cells, strict=False))
+
+
+def _cells(
+    numbered: Iterable[tuple[int, str]], separator: str, spaced: bool
+) -> Iterator[tuple[int, list[str] | BadRecordError]]:
+    """A stray quote never joins rows: they are read apart, or the file is refused."""
+    rows = _parse(numbered, separator, spaced)
+    width, is_quoted, has_looked = 0, False, False
+
+    def joins_rows(row: _Parsed) -> bool:
+        texts = [text for _, text in row.lines if text.strip()]
+        alike = sum(_is_like_a_row(text, separator, spaced, width) for text in texts)
+        return alike > 1 and alike >= LEAST_ROW_SHARE * len(texts)
+
+    def shows_quoting(row: _Parsed) -> bool:
+        """Whether it has what only a program's quoting gives: a doubled quote, or a cell of several lines."""
+        if isinstance(row.cells, csv.Error):
+            return False
+        undoubled = sum(text.count('""') for _, text in row.lines) > sum(cell.count('""') for cell in row.cells)
+        return (undoubled and '"' in "".join(row.cells)) or (len(row.lines) > 1 and not joins_rows(row))
+
+    while row := next(rows, None):
+        first, last = row.lines[0][0], row.lines[-1][0]
+        is_quoted = is_quoted or shows_quoting(row) or (not width and row.lines[0][1].startswith('"'))
+        if isinstance(row.cells, list):
+            if last > first and not is_quoted and not has_looked:
+                ahead, has_looked = list(_first_rows(rows)), True
+                rows, is_quoted = itertools.chain(ahead, rows), any(map(shows_quoting, ahead))
+            if last == first or is_quoted:
+                width = width or len(row.cells)
+                yield first, row.cells
+                continue
+        # Only spreadsheets quote in a TSV. Elsewhere a quote is text, and each line is a whole row.
+        plain = [(number, text.removesuffix("\n").split(separator)) for number, text in row.lines if text.strip()]
+        if separator == "\t" and all(len(cells) == width for _, cells in plain):
+            yield from plain
+        elif len(plain) == 1:
+            yield first, BadRecordError(f"a misplaced or unclosed quote ({row.cells})")
+        else:
+            raise BadFileError(
+                f"a quote that opens on line {first} takes in the lines up to {last}, which would be lost as rows. "
+                'Close it, or write a quote that is text as "" within a quoted cell.'
+            )
+
+
+def _is_like_a_row(line: str, separator: str, spaced: bool, width: int) -> bool:
+    """In prose, a space follows a comma. In indented code, nothing comes before the tab."""
+    cells = line.split(separator)
+    is_prose = separator != "\t" and not spaced and any(cell.startswith(" ") for cell in cells)
+    return len(cells) == width > 1 and bool(cells[0].strip()) and not is_prose
+
+
+def _first_rows(rows: Iterator[_Parsed]) -> Iterator[_Parsed]:
+    chars = 0
+    while chars < LOOKAHEAD_CHARS and (row := next(rows, None)):
+        chars += sum(len(text) for _, text in row.lines)
+        yield row
+
+
+def _parse(numbered: Iterable[tuple[int, str]], separator: str, spaced: bool) -> Iterator[_Parsed]:
+    taken: list[tuple[int, str]] = []  # the lines of the row in hand
+
+    def feed() -> Iterator[str]:
+        chars = 0
+        for number, text in numbered:
+            chars = chars * bool(taken) + len(text)
+            taken.append((number, text))
+            check_size(chars, quote_line=taken[0][0])
+            yield text
+
+    reader = csv.reader(feed(), delimiter=separator, skipinitialspace=spaced, strict=True)
+    while True:
+        taken = []
+        try:
+            yield _Parsed(taken, next(reader))
+        except StopIteration:
+            return
+        except csv.Error as error:
+            yield _Parsed(taken, error)

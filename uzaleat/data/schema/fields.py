@@ -1,0 +1,242 @@
+"""Reads the values in a row: text by a dotted path, lists of turns, and lists of options."""
+
+import ast
+import json
+import math
+import re
+import unicodedata
+from collections.abc import Iterator
+from contextlib import suppress
+from decimal import Decimal
+from typing import Any
+
+from uzaleat.batch import MOST_OPTIONS
+from uzaleat.data.readers.json_rows import parse
+from uzaleat.data.records import BadRecordError
+from uzaleat.tokenizer.text import Message, well_formed
+
+MOST_LISTED_DEPTH = 6
+
+PREAMBLE_KEYS = ("system", "system_prompt", "tools", "functions", "history")
+
+_ROLE_NAMES = {
+    "system": "system developer",
+    "user": "user human prompter",
+    "assistant": "assistant gpt chatgpt bot model ai function_call",
+    "tool": "tool function observation function_response ipython",
+}
+_ROLES = {name: role for role, names in _ROLE_NAMES.items() for name in names.split()}
+
+_QUOTED_LIST = re.compile(r"""\s*\[\s*['"]""")
+_QUOTED = r"""(?:'(?:[^'\\\n]|\\[\\'nrtxuU])*+'|"(?:[^"\\\n]|\\[\\nrtxuU])*+")"""
+_PYTHON_LIST = re.compile(rf"\[{_QUOTED}(?:, {_QUOTED}){{,{MOST_OPTIONS}}}\]")
+_INDEX = re.compile(r"([0-9]{1,9})(\.0*)?")
+
+
+def fold(key: str) -> str:
+    return key.strip().casefold()
+
+
+def lookup(value: Any, path: str) -> Any:
+    """The value at a path such as `extra_info.answer` or `answers.0`, or None. A key may itself hold dots."""
+    if isinstance(value, list):
+        value = {str(index): item for index, item in enumerate(value)}
+    if not isinstance(value, dict):
+        return None
+    if path in value:
+        return value[path]
+    path = fold(path)
+    for key, item in value.items():
+        key = fold(key)
+        if key == path:
+            return item
+        if path.startswith(key + ".") and (found := lookup(item, path[len(key) + 1 :])) is not None:
+            return found
+    return None
+
+
+def filled(row: dict[str, Any]) -> dict[str, Any]:
+    """The fields of a row that hold something, under folded keys."""
+    return {fold(key): value for key, value in row.items() if not is_blank(value)}
+
+
+def is_blank(value: Any) -> bool:
+    if isinstance(value, str | bytes):
+        return not value or value.isspace()
+    return value is None or value == [] or (isinstance(value, float) and math.isnan(value))  # NaN is pandas' null
+
+
+def as_text(value: Any, name: str) -> str:
+    if is_blank(value):
+        raise BadRecordError(f"{name} is {'missing or null' if value is None else 'empty'}")
+    if isinstance(value, str):
+        return well_formed(value)
+    if isinstance(value, int | float | Decimal):
+        return str(value).lower()  # true and false, as JSON spells them
+    if isinstance(value, bytes):  # older Parquet writers do not mark their strings as text
+        try:
+            return value.decode()
+        except UnicodeDecodeError:
+            raise BadRecordError(f"{name} is not UTF-8 text") from None
+    raise BadRecordError(f"{name} holds a {type(value).__name__}, not text")
+
+
+def leaves(value: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[str, Any]]:
+    """Every plain value in a row, with its dotted path."""
+    if not isinstance(value, dict | list):
+        yield ".".join(path), value
+    elif len(path) < MOST_LISTED_DEPTH:
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from leaves(item, (*path, str(key).strip()))
+
+
+def is_turns(value: Any) -> bool:
+    return isinstance(value, list) and any(
+        isinstance(turn, dict) and not {"role", "from"}.isdisjoint(map(fold, turn)) for turn in value
+    )
+
+
+def awaits_answer(turns: Any) -> bool:
+    """Whether the last turn is the user's."""
+    last = filled(turns[-1]) if is_turns(turns) and isinstance(turns[-1], dict) else {}
+    return _ROLES.get(fold(str(last.get("role", last.get("from"))))) == "user"
+
+
+def read_turns(turns: Any, name: str) -> list[Message]:
+    if isinstance(turns, str):  # in a CSV cell, the list is JSON text
+        turns = parse(turns) if turns.lstrip().startswith("[") else turns
+    if isinstance(turns, BadRecordError):
+        raise BadRecordError(f"{name} is {turns}")
+    if not is_turns(turns):
+        raise BadRecordError(f"{name} is {'missing or empty' if is_blank(turns) else 'not a list of messages'}")
+    return [message for turn in turns if (message := _message(turn))]
+
+
+def preamble(fields: dict[str, Any]) -> list[Message]:
+    """What a row's side fields put before its turns: the system text, the tools on offer, and earlier exchanges."""
+    system = [as_text(fields[key], key) for key in ("system", "system_prompt") if key in fields]
+    if tools := _parsed(fields.get("tools") or fields.get("functions")):
+        system.append(f"<tools>\n{_json(tools)}\n</tools>")
+    messages = [Message("system", "\n\n".join(system))] if system else []
+    history = _parsed(fields.get("history", []))
+    if is_turns(history):
+        return messages + read_turns(history, "history")
+    if isinstance(history, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in history):
+        for prompt, answer in history:
+            messages += [Message("user", as_text(prompt, "history")), Message("assistant", as_text(answer, "history"))]
+    return messages
+
+
+def _message(turn: Any) -> Message | None:
+    if not isinstance(turn, dict):
+        raise BadRecordError("a message is not an object")
+    fields = filled(turn)
+    speaker = as_text(fields.get("role", fields.get("from")), "a message's role")
+    role = _ROLES.get(speaker) or _ROLES.get(fold(unicodedata.normalize("NFKC", speaker)).rstrip(".:"))
+    if role is None:
+        raise BadRecordError(f"unknown role {speaker[:40]!r}")
+    content = fields.get("content", fields.get("value", fields.get("text", [])))
+    parts = [_part(part) for part in _listed(content)]
+    parts += map(_tool_call, _listed(fields.get("tool_calls", fields.get("function_call", []))))
+    text = "\n".join(filter(None, parts))
+    if text or role == "tool":  # a tool may well return nothing
+        return Message(role, text, _weight(fields) if role == "assistant" else 1)
+    if role == "system":
+        return None
+    raise BadRecordError(f"a message from the {role} is empty")
+
+
+def _weight(fields: dict[str, Any]) -> int:
+    if (weight := fields.get("weight", 1)) not in (0, 1, "0", "1"):
+        raise BadRecordError("a message's weight is neither 0 nor 1")
+    return int(weight)
+
+
+def _part(part: Any) -> str:
+    if isinstance(part, dict):
+        fields = filled(part)
+        kind = str(fields.get("type", "text"))
+        if "text" not in fields and not kind.endswith("text"):  # without its image, an answer teaches invention
+            raise BadRecordError(f"a message holds a part of type {kind[:40]!r}, not text")
+        part = fields.get("text")
+    return "" if is_blank(part) else as_text(part, "a message's content")
+
+
+def _tool_call(call: Any) -> str:
+    if isinstance(call, dict) and isinstance(function := call.get("function") or call, dict):
+        call = {"name": function.get("name"), "arguments": _parsed(function.get("arguments"))}
+    return f"<tool_call>\n{_json(call)}\n</tool_call>"
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+def _parsed(value: Any) -> Any:
+    """The value that a string spells in JSON; anything else as it is."""
+    parsed = parse(value) if isinstance(value, str) else value
+    return value if isinstance(parsed, BadRecordError) else parsed
+
+
+def _json(value: Any) -> str:
+    return well_formed(json.dumps(value, ensure_ascii=False, default=str))
+
+
+def is_options(value: Any) -> bool:
+    """A list of strings that is not quite JSON counts, so that its file is not quietly read without the options."""
+    items = _parsed_list(value)
+    if isinstance(items, BadRecordError):
+        return bool(_QUOTED_LIST.match(value))
+    return isinstance(items, list) and not all(isinstance(item, dict | list) for item in items)
+
+
+def read_options(value: Any, name: str) -> tuple[str, ...]:
+    items = _parsed_list(value)
+    if isinstance(items, BadRecordError):
+        raise BadRecordError(f"{name} is {items}")
+    if is_blank(items) or not isinstance(items, list):
+        raise BadRecordError(f"{name} is {'missing or empty' if is_blank(items) else 'not a list'}")
+    if not 2 <= len(items) <= MOST_OPTIONS:
+        raise BadRecordError(f"a choice takes 2 to {MOST_OPTIONS} options, and {name} has {len(items):,}")
+    return tuple(as_text(item, f"{name}.{number}") for number, item in enumerate(items))
+
+
+def read_answer(value: Any, options: tuple[str, ...], name: str) -> int:
+    """A number is an index. Text is an index, a letter or an option, if that leaves just one meaning."""
+    text = as_text(value, name).strip()
+    index = _INDEX.fullmatch(text)
+    meant = {int(index[1])} & {*range(len(options))} if index else set()
+    if isinstance(value, str | bytes | bool):
+        meant |= {number for number, option in enumerate(options) if option.strip() == text}
+    if not meant and re.fullmatch("[A-Za-z]", text):
+        meant = {ord(text.upper()) - ord("A")} & {*range(len(options))}
+    if len(meant) > 1:
+        raise BadRecordError(f"{name} {text[:40]!r} could mean option {' or '.join(map(str, sorted(meant)))}")
+    if not meant:
+        raise BadRecordError(f"{name} {text[:40]!r} is no index from 0 to {len(options) - 1}, nor an option as text")
+    return meant.pop()
+
+
+def is_pointer(answer: Any) -> bool:
+    """Whether it is an index or a letter, which means nothing without its options."""
+    return bool(re.fullmatch(f"{_INDEX.pattern}|[A-Za-z]", str(answer).strip()))
+
+
+def count_from_one(answers: list[tuple[Any, tuple[str, ...]]]) -> bool:
+    """Whether these answers, each with its options, are never 0 and more than once just past the last index."""
+    numbers = [
+        (int(index[1]), len(options))
+        for value, options in answers
+        if value not in options and (index := _INDEX.fullmatch(str(value).strip()))
+    ]
+    return all(number for number, _ in numbers) and sum(number == count for number, count in numbers) > 1
+
+
+def _parsed_list(value: Any) -> Any:
+    """In a CSV cell, the list is JSON text, or else as pandas writes it."""
+    if not isinstance(value, str) or not value.lstrip().startswith("["):
+        return value
+    if isinstance(items := parse(value), BadRecordError) and _PYTHON_LIST.fullmatch(value):
+        with suppress(SyntaxError, ValueError):
+            return ast.literal_eval(value)
+    return items

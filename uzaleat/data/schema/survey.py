@@ -1,0 +1,176 @@
+"""A look at a file's first rows: its usual shape and its columns, or advice on which flags to give."""
+
+import itertools
+import re
+import shlex
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+from uzaleat.data.readers.rows import Row
+from uzaleat.data.records import BadRecordError, Record
+from uzaleat.data.schema.answers import Recogniser, Reread
+from uzaleat.data.schema.fields import count_from_one, filled, fold, is_blank, is_pointer, leaves, lookup, read_options
+from uzaleat.data.schema.shapes import (
+    ANSWER_KEYS,
+    DETAIL_KEYS,
+    DIALOGUE_KEYS,
+    PROMPT_KEYS,
+    QUESTION_KEYS,
+    MultipleChoice,
+    Pair,
+    Shape,
+    as_row,
+    recognise,
+)
+from uzaleat.data.source import Source
+
+SAMPLE_ROWS = 100
+MOST_ROWS = 10_000  # read while none has had a shape
+MOST_CHARS = 1 << 22
+LEAF_CHARS = 32  # what any value costs to hold
+MOST_LISTED = 20
+MOST_TITLE_ROWS = 20
+TITLE_ADVICE = " The first row must be the header: remove any title above it."
+WRAPPER_KEYS = ("data", "rows", "records", "items", "examples", "samples", "dataset", "train")
+
+
+class Survey:
+    def __init__(self, rows: Iterator[Row], source: Source, reread: Reread) -> None:
+        self.rows: list[Row] = []  # taken from the iterator, and still to be read
+        self._source, self.recogniser = source, Recogniser(source, reread)
+        self._keys: dict[str, None] = {}
+        self._filled: set[str] = set()
+        self._chars: Counter[str] = Counter()  # by text column, in the file's order
+        votes: Counter[Shape] = Counter()
+        chars = 0
+        for line, value in rows:
+            self.rows.append((line, value))
+            try:
+                row = as_row(value)
+            except BadRecordError:
+                row = {}
+            for path, leaf in itertools.islice(leaves(row), MOST_CHARS // LEAF_CHARS):
+                chars += LEAF_CHARS
+                if isinstance(leaf, str | bytes) and leaf:
+                    self._chars[path] += len(leaf)
+                    chars += len(leaf)
+            self._keys |= dict.fromkeys(row)
+            self._filled.update(filled(row))
+            if shape := self.recogniser.shape_of(row):
+                votes[shape] += 1
+            if chars > MOST_CHARS or len(self.rows) >= (SAMPLE_ROWS if votes else MOST_ROWS):
+                break
+        self._shapes = list(votes)
+        self.shape = max(votes, key=votes.__getitem__, default=None)  # the usual one
+
+    def read(self, row: dict[str, Any]) -> tuple[Shape, Record]:
+        """A row by its own shape, unless it is one of the usual shape with a part missing."""
+        usual = self.shape
+        assert usual
+        is_plain = isinstance(usual, Pair) and usual.prompt not in DIALOGUE_KEYS and row.keys() == set(usual.needed)
+        if is_plain or not (own := self.recogniser.shape_of(row)) or own == usual:
+            return usual, usual.read(row)
+        has_columns = set(map(fold, row)).issuperset(usual.needed)
+        is_usual = has_columns and not all(is_blank(lookup(row, key)) for key in usual.needed)
+        if isinstance(usual, MultipleChoice) and isinstance(own, Pair):
+            is_usual |= is_pointer(lookup(row, own.answer))
+        if is_usual:
+            usual.read(row)  # which raises if a part is missing
+        return own, own.read(row)
+
+    def columns(self, taken: bool) -> list[str]:
+        """The columns that some shape reads; or else those with text that none does."""
+        used = tuple(fold(key) + "." for shape in self._shapes for key in shape.keys)
+        needed = {fold(key) for shape in self._shapes for key in shape.needed}
+        has_text = {path.partition(".")[0] for path in self._chars}
+        numeric = [key for key in self._keys if fold(key) in needed and key.strip() not in has_text]
+        paths = (path for path in (*self._chars, *numeric) if (fold(path) + ".").startswith(used) == taken)
+        names = dict.fromkeys(re.sub(r"\.[0-9]+(\..*)?$", "", path)[:60] for path in paths)  # a list counts once
+        return list(filter(None, names))[:MOST_LISTED]
+
+    def counts_from_one(self) -> bool:
+        """Then every choice that could be read would have the wrong answer."""
+        answers = []
+        for shape in (shape for shape in self._shapes if isinstance(shape, MultipleChoice)):
+            for _, value in self.rows:
+                with suppress(BadRecordError):
+                    options = read_options(lookup(row := as_row(value), shape.options), shape.options)
+                    answers.append((lookup(row, shape.answer), options))
+        return count_from_one(answers)
+
+    def wrapped_rows(self) -> list[Any]:
+        """The records of a file that is one object around their list, as in {"data": [...]}."""
+        whole = self.rows[0][1] if len(self.rows) == 1 else None
+        lists = [value for key in WRAPPER_KEYS if isinstance(value := lookup(whole, key), list)]
+        return lists[0] if len(lists) == 1 else []
+
+    def failure(self, has_header: bool) -> str:
+        """Why no shape was found."""
+        if not self.rows:
+            return "it holds no records."
+        if not self._keys:
+            line, value = self.rows[0]
+            reason = value if isinstance(value, BadRecordError) else "no columns"
+            return f"no usable record; line {line}: {reason}.{TITLE_ADVICE * has_header}"
+        source = self._source
+        flags = {"--text-key": source.text_key, "--input-key": source.input_key, "--output-key": source.output_key}
+        given = " ".join(f"{flag} {shlex.quote(key)}" for flag, key in flags.items() if key)
+        cause = f"no row fits {given}" if given else "found no text, dialogue, or prompt with an answer"
+        if has_header and (header := self._header_line()):
+            return f"line {header} looks like the header. Remove the title above it: the header must come first."
+        named = recognise(dict.fromkeys(self._keys, "text"), source)
+        if empty := [key for key in (named.needed if named else ()) if fold(key) not in self._filled]:
+            cause = f"the column {empty[0]} is empty"
+        remarks = "".join(f" {remark}" for remark in self.recogniser.remarks.values())
+        may_be_title = has_header and not empty and not _called(list(self._keys), (*PROMPT_KEYS, *ANSWER_KEYS))
+        return f"{cause}.{remarks}{TITLE_ADVICE * may_be_title} {self.advice()}"
+
+    def _header_line(self) -> int | None:
+        """Of an early row whose cells are the names of a known shape."""
+        for line, row in self.rows[:MOST_TITLE_ROWS]:
+            cells = re.split(r"[,;\t]", ",".join(row.values())) if isinstance(row, dict) else []
+            if recognise(dict.fromkeys((cell.strip('" ') for cell in cells), "text"), self._source):
+                return line
+        return None
+
+    def advice(self) -> str:
+        """The columns found, and the flags that are most likely meant."""
+        if len(self.rows) == 1 and _is_by_column(self.rows[0][1]):
+            return 'It holds columns, not records. From pandas, save it with to_json(path, orient="records").'
+        if not self._chars:
+            return f"None of its columns holds text: {_listing(list(self._keys))}."
+        columns = list(self._chars)
+        found = f"Text columns: {_listing(columns)}."
+        columns = [column for column in columns if fold(column) not in self.recogniser.remarks]
+        prompts, answers = _called(columns, PROMPT_KEYS), _called(columns, ANSWER_KEYS)
+        # Siblings, such as info.question and info.answer, were most likely written as a pair.
+        pairs = sorted(itertools.product(prompts, answers), key=lambda pair: _parent(pair[0]) != _parent(pair[1]))
+        for prompt in _called(columns, ("instruction", "prompt", *QUESTION_KEYS)):  # its answer most likely follows it
+            pairs += [(prompt, key) for key in columns[columns.index(prompt) + 1 :] if fold(key) not in DETAIL_KEYS]
+        pairs += [(key, answer) for answer in answers for key in reversed(columns[: columns.index(answer)])]
+        if pairs:
+            return f"{found} Try: --input-key {shlex.quote(pairs[0][0])} --output-key {shlex.quote(pairs[0][1])}"
+        longest = self._chars.most_common(1)[0][0]
+        return f"{found} Name a pair with --input-key and --output-key, or try: --text-key {shlex.quote(longest[:200])}"
+
+
+def _is_by_column(whole: Any) -> bool:
+    """As pandas writes a table by default: each column is an object, by the rows' numbers."""
+    columns = whole.values() if isinstance(whole, dict) else [None]
+    return all(isinstance(column, dict) and column and all(map(str.isdigit, column)) for column in columns)
+
+
+def _called(columns: list[str], names: tuple[str, ...]) -> list[str]:
+    """The columns whose path ends in one of the names or its plural, list indices aside; the likeliest first."""
+    ends = {column: fold(column).rstrip(".0123456789").rpartition(".")[2].removesuffix("s") for column in columns}
+    return [column for name in names for column in [c for c in columns if ends[c] == name][:MOST_LISTED]]
+
+
+def _parent(column: str) -> str:
+    return column.rpartition(".")[0]
+
+
+def _listing(names: list[str]) -> str:
+    return ", ".join(name[:60] for name in names[:MOST_LISTED]) + (", ..." if len(names) > MOST_LISTED else "")

@@ -1,0 +1,120 @@
+"""One sequence as it is generated: its sampler, its tokens and its stop strings. It is handed each step's logits."""
+
+import secrets
+from collections.abc import Sequence
+from typing import Protocol
+
+from uzaleat.errors import UzaleatError
+from uzaleat.generation.prompts import MAX_PROMPT_CHARS, checked
+from uzaleat.options import SamplingOptions
+from uzaleat.plugins.hookspecs import Reals
+from uzaleat.sampling import Mirostat, Sampler, guided
+from uzaleat.tokenizer import Tokenizer
+
+TEMPERATURE, TOP_P = 0.8, 0.9
+MAX_CHARS_PER_TOKEN = 256  # on average, in a reply that is longer than any prompt
+
+
+class StopStrings:
+    """Text that may be the start of one is held back, so that no part of a stop string is ever shown."""
+
+    def __init__(self, stops: Sequence[str]) -> None:
+        self._stops, self._held = stops, ""
+        self.found = False
+
+    def push(self, piece: str, is_last: bool = False) -> str:
+        """The text that is now safe to show. The stop that is complete first wins, however the text comes in pieces."""
+        text = self._held + piece
+        if ends := [(start + len(stop), start) for stop in self._stops if (start := text.find(stop)) >= 0]:
+            self.found, self._held = True, ""
+            return text[: min(ends)[1]]
+        tail = range(max(0, len(text) - max(map(len, self._stops), default=0)), len(text))
+        doubtful = (at for at in tail if any(stop.startswith(text[at:]) for stop in self._stops))
+        safe = len(text) if is_last else next(doubtful, len(text))
+        self._held = text[safe:]
+        return text[:safe]
+
+
+def fresh_seed() -> int:
+    return secrets.randbelow(10**6)
+
+
+def sampler_for(options: SamplingOptions, seed: int) -> Sampler:
+    """The usual top-p gives way to a cut that is meant to take its place."""
+    mirostat = None
+    if options.mirostat_tau or options.mirostat_rate:
+        mirostat = Mirostat(options.mirostat_tau or Mirostat.tau, options.mirostat_rate or Mirostat.rate)
+    return Sampler(
+        temperature=TEMPERATURE if options.temperature is None else options.temperature,
+        top_p=options.top_p or (1 if mirostat or options.min_p or options.typical_p else TOP_P),
+        top_k=options.top_k or 0,
+        seed=seed,
+        min_p=options.min_p or 0,
+        typical_p=options.typical_p or 1,
+        mirostat=mirostat,
+        presence_penalty=options.presence_penalty or 0,
+        frequency_penalty=options.frequency_penalty or 0,
+    )
+
+
+class Steering(Protocol):
+    def adjusted(self, logits: Reals) -> Reals: ...
+
+    def ends_with(self, token: int) -> bool:
+        """Is told of each token that is written."""
+
+
+class Draft:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        prompt: Sequence[int],
+        options: SamplingOptions,
+        usual_tokens: int,
+        steering: Sequence[Steering] = (),
+    ) -> None:
+        self.text = ""
+        self.token_ids: list[int] = []
+        self.max_tokens = usual_tokens if options.max_tokens is None else options.max_tokens
+        self.seed = fresh_seed() if options.seed is None else options.seed
+        self.sampler = sampler_for(options, self.seed)
+        self.stopped = False  # by the model itself, a stop string or its steering, not by the limit on tokens
+        self.is_finished = not self.max_tokens
+        self._scale = 1 if options.cfg_scale is None else options.cfg_scale
+        unwanted = checked(options.negative_prompt or "", "--negative-prompt")
+        negative = [tokenizer.encode_prompt(unwanted)] if self._scale != 1 else []
+        # What the model must read: the text so far and, under guidance, the same after the negative prompt.
+        self.readings = [list(opening) or [tokenizer.start_id] for opening in (prompt, *negative)]
+        self._tokenizer, self._steering = tokenizer, steering
+        self._stream, self._stops = tokenizer.stream(), StopStrings(options.stop)
+
+    def draw(self, after_readings: Sequence[Reals] | Reals) -> int:
+        """A model may have more logits than its tokenizer has tokens, as padding."""
+        logits, *unwanted = (one[: self._tokenizer.vocab_size] for one in after_readings)
+        if unwanted:
+            logits = guided(logits, unwanted[0], self._scale)
+        for steering in self._steering:
+            logits = steering.adjusted(logits)
+        return self.sampler.draw(logits)
+
+    def add(self, token: int) -> str:
+        """The text that is now safe to show."""
+        if token in self._tokenizer.stop_ids:
+            self.stopped = True
+            return self.end()
+        for tokens in (self.token_ids, *self.readings):
+            tokens.append(token)
+        piece = self._stops.push(self._stream.push(token))
+        self.text += piece
+        if len(self.text) > (most := MAX_PROMPT_CHARS + MAX_CHARS_PER_TOKEN * len(self.token_ids)):
+            raise UzaleatError(f"the model's tokens spell over {most:,} characters, the limit for so few of them")
+        self.stopped = any([self._stops.found, *(steering.ends_with(token) for steering in self._steering)])
+        return piece + self.end() if self.stopped or len(self.token_ids) == self.max_tokens else piece
+
+    def end(self) -> str:
+        """The text that was held back."""
+        piece = "" if self._stops.found else self._stops.push(self._stream.finish(), is_last=True)
+        self.text += piece
+        self.stopped |= self._stops.found
+        self.is_finished = True
+        return piece

@@ -1,0 +1,120 @@
+"""Opens a trained model that another is made from, a model file or one from Hugging Face; imports and exports it."""
+
+import hashlib
+import os
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from uzaleat.backends.cpu import CpuBackend
+from uzaleat.data.cache import file_hash
+from uzaleat.engine.trace import SCORER
+from uzaleat.errors import UzaleatError
+from uzaleat.graph.tensor import Array
+from uzaleat.modelfile import Checkpoint, CheckpointWriter, is_ours
+from uzaleat.modelfile.header import StoredModel, new_identity
+from uzaleat.modelfile.privacy import private_origin
+from uzaleat.modelfile.weights import Read, fill
+from uzaleat.monitor import Monitor
+from uzaleat.options import DEFAULT_MODEL, FilePath, LoadOptions, check_quantize
+
+DEFINING_FILES = "config.json", "tokenizer.json", "*.safetensors"
+
+
+@dataclass(frozen=True)
+class Base:
+    stored: StoredModel  # with no history, and no adapter
+    read: Read  # with any adapter merged
+
+
+def _model_file(path: Path) -> Checkpoint:
+    if not path.exists():
+        raise UzaleatError(f"{path} does not exist")
+    if not is_ours(path):
+        folder = f"its folder, {path.parent}" if path.with_name("config.json").exists() else "a Hugging Face folder"
+        raise UzaleatError(f"{path} is no uzaLEAT model file, and no other single file can be imported; name {folder}")
+    return Checkpoint(path)
+
+
+def _digest(path: Path) -> str | None:
+    """Of a model file, or of what defines the model in a Hugging Face folder. None for a name on the hub."""
+    path = Path(os.path.expanduser(path))  # noqa: PTH111, for it never raises
+    files = [path] if path.is_file() else sorted(file for name in DEFINING_FILES for file in path.glob(name))
+    return hashlib.sha256(str([file_hash(file) for file in files]).encode()).hexdigest()[:32] if files else None
+
+
+def is_origin(name: FilePath, stored: StoredModel, path: Path) -> bool:
+    """Whether `name` is what the model in the file `path` began as: by content, wherever both contents are known."""
+    if Path(name).resolve() == path.resolve():
+        return True
+    if stored.origin_digest and (digest := _digest(Path(name))):
+        return digest == stored.origin_digest
+    return bool(stored.origin) and private_origin(os.fspath(name)) == private_origin(stored.origin or "")
+
+
+def open_base(name: FilePath, monitor: Monitor) -> Base:
+    if (path := Path(name)).is_file() or (path.suffix == ".uleat" and not path.exists()):
+        stored, file = StoredModel.read(file := _model_file(path)).chosen(file, monitor)
+        weights = stored.weights_in(file)
+        plain = replace(stored, parameters=None, runs=[], adapter=None, identity=new_identity())
+        plain.origin, plain.origin_digest = path.name, _digest(path)
+        return Base(plain, lambda weight: weights.merged(weight) if _has(plain, weight) else None)
+
+    from uzaleat.interop import open_pretrained
+
+    found = open_pretrained(name, monitor)
+    plain = StoredModel(found.source, found.sizes, found.settings, None, found.tokenizer, found.knows_turns)
+    plain.origin_digest = _digest(path)
+    plain.origin = path.expanduser().resolve().name if plain.origin_digest else str(name)
+
+    def read(weight: str) -> Array | None:
+        return found.read(weight) if _has(plain, weight) else None
+
+    return Base(plain, read)
+
+
+def _has(base: StoredModel, weight: str) -> bool:
+    return base.has_scorer if weight == SCORER else not weight.endswith((":left", ":right"))
+
+
+def import_model(
+    source: FilePath,
+    *,
+    model: FilePath = DEFAULT_MODEL,
+    quantize: str | None = None,
+    monitor: Monitor | None = None,
+    **options: Any,
+) -> None:
+    """Writes the file `model`, from a Hugging Face name or folder, or from another model file, whose LoRA is merged.
+
+    The options are `model_so` or `plugin`, for a model file whose code is not installed.
+    """
+    check_quantize(quantize)
+    path, monitor = Path(model), monitor or Monitor()
+    with CheckpointWriter(path) as writer:
+        if path.exists() and path.stat().st_size:
+            raise UzaleatError(f"{path} exists already, and is left as it is; name a new --model")
+        base = open_base(source, monitor)
+        with base.stored.begin(LoadOptions.of(options), CpuBackend(), monitor, Path(source)) as live:
+            engine = live.require_engine("import")
+            engine.frozen_bits = 8 if quantize else 32
+            if quantize and not engine.trace.packed:
+                monitor.warning("none of this model's matrices can be held in 8 bits, so it stays in fp32")
+            fill(engine, base.read)
+            base.stored.parameters, base.stored.settings = live.parameters, live.settings
+            base.stored.draft(writer, live, "model")
+            writer.install(writer.drafts / "model")
+
+
+def export_model(
+    stored: StoredModel, file: Checkpoint, out: Path, format: str, quantize: str | None, monitor: Monitor
+) -> None:
+    from uzaleat.interop import Pretrained, export
+
+    read = stored.weights_in(file).merged
+    model = Pretrained(
+        stored.source, stored.sizes, stored.settings, stored.tokenizer, stored.knows_turns, read, stored.identity
+    )
+    export(model, format, out, quantize, monitor)
+    if stored.has_scorer:
+        monitor.warning("the scorer that `choose` uses is left out, since other programs have no place for it")

@@ -1,0 +1,153 @@
+"""A tokenizer in GGUF's terms. llama.cpp reads no tokenizer.json, but has the known ways to split text built in."""
+
+import json
+import re
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from uzaleat.errors import UzaleatError
+from uzaleat.interop.pretrained import Pretrained, end_ids, token_roles
+from uzaleat.monitor import Monitor
+from uzaleat.tokenizer import Message
+from uzaleat.tokenizer.byte_level import byte_characters, misread_tokens
+from uzaleat.tokenizer.tokenizer_json import WORDS, parse_backend
+
+NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
+ORDINARY_TEXT = "The caf\u00e9, 1."
+
+SPLITTERS = {
+    ("words",): "gpt-2",
+    ("digits", "words"): "smollm",
+    (WORDS.replace("DIGITS", r"\p{N}{1,3}"), "bytes"): "llama-bpe",
+    (WORDS.replace("DIGITS", r"\p{N}"), "bytes"): "qwen2",
+}
+
+
+def _step_name(step: dict[str, Any]) -> str:
+    if step["type"] == "ByteLevel" and not step["add_prefix_space"]:
+        return "words" if step["use_regex"] else "bytes"
+    if step["type"] == "Digits" and step["individual_digits"]:
+        return "digits"
+    if step["type"] == "Split" and step["behavior"] == "Isolated" and not step["invert"]:
+        return str(step["pattern"].get("Regex"))
+    return str(step["type"])
+
+
+class Framing(NamedTuple):
+    """What llama.cpp puts around a prompt. It has one rule for raw text and for chats."""
+
+    before: list[int]
+    after: list[int]
+    space: bool  # SentencePiece's: at the start, and after each added token
+    template: str
+
+
+def add_vocabulary(writer: Any, model: Pretrained, monitor: Monitor) -> None:
+    tokenizer = model.tokenizer
+    text = tokenizer.to_dict()["tokenizer"]
+    backend, layout = parse_backend(text), json.loads(text)
+    splitter = layout["pre_tokenizer"] or {"type": "none"}
+    steps = tuple(map(_step_name, splitter.get("pretokenizers", [splitter])))
+    bpe = layout["model"]
+    is_bpe = bpe["type"] == "BPE" and not (bpe["continuing_subword_prefix"] or bpe["end_of_word_suffix"])
+    tokens = [backend.id_to_token(i) for i in range(tokenizer.vocab_size)]
+    kinds = [UNUSED if token is None else NORMAL for token in tokens]
+    added = {token["id"]: CONTROL if token["special"] else USER_DEFINED for token in layout["added_tokens"]}
+
+    if is_bpe and steps in SPLITTERS:
+        framing = _framing(model, backend, "never", monitor)
+        writer.add_tokenizer_model("gpt2")
+        writer.add_tokenizer_pre(SPLITTERS[steps])
+        # llama.cpp needs a merge, even if it joins what no text is spelled with.
+        writer.add_token_merges([" ".join(pair) for pair in bpe["merges"]] or ["\u2400 \u2400"])
+        added |= dict.fromkeys(_spelled_in_bytes(backend, bpe["merges"]), NORMAL)
+    elif is_bpe and bpe["byte_fallback"] and steps == ("Metaspace",) and not splitter["split"]:
+        framing = _framing(model, backend, splitter["prepend_scheme"], monitor)
+        writer.add_tokenizer_model("llama")
+        ranks = {"".join(pair): rank for rank, pair in reversed(list(enumerate(bpe["merges"])))}
+        writer.add_token_scores([-float(ranks.get(token, len(bpe["merges"]))) for token in tokens])
+        writer.add_add_space_prefix(framing.space)
+        kinds = [BYTE if re.fullmatch("<0x[0-9A-F]{2}>", t or "") else k for t, k in zip(tokens, kinds, strict=True)]
+        if splitter["prepend_scheme"] == "first" and framing.space and USER_DEFINED in added.values():
+            monitor.warning("llama.cpp puts a space after each added token in a prompt, and this tokenizer does not")
+    else:
+        raise _refusal("split text as this model's tokenizer does")
+    if backend.normalizer and backend.normalizer.normalize_str(ORDINARY_TEXT) != ORDINARY_TEXT:
+        raise _refusal("change text as this tokenizer's normalizer does")
+    if backend.normalizer:
+        monitor.warning("llama.cpp lacks this tokenizer's normalizer, so it gets other ids for text which that changes")
+
+    kinds = [added.get(i, kind) for i, kind in enumerate(kinds)]
+    if (unknown := bpe["unk_token"]) in tokens and unknown:
+        kinds[tokens.index(unknown)] = UNKNOWN
+        writer.add_unk_token_id(tokens.index(unknown))
+    writer.add_token_list([f"[PAD{i}]" if token is None else token for i, token in enumerate(tokens)])
+    writer.add_token_types(kinds)
+    _add_roles(writer, model, backend, framing, monitor)
+
+
+def _refusal(what: str) -> UzaleatError:
+    return UzaleatError(f"llama.cpp cannot {what}; use --format hf, or train with no --tokenizer")
+
+
+def _spelled_in_bytes(backend: Any, merges: list[list[str]]) -> list[int]:
+    """The added tokens, such as Ġword, that are written as learned ones are. llama.cpp takes others for plain text."""
+    learned = {*byte_characters(), *map("".join, merges)}
+    misread, added = misread_tokens(backend), backend.get_added_tokens_decoder()
+    if both := [added[i].content for i in misread if added[i].content in learned]:
+        raise _refusal(f"tell the added token {both[0]!r} from the piece of another character that has the same id")
+    return [
+        i for i, token in added.items() if not (token.special or i in misread) and backend.decode([i]) != token.content
+    ]
+
+
+def _framing(model: Pretrained, backend: Any, spacing: str, monitor: Monitor) -> Framing:
+    """`spacing` is the prepend_scheme. A model of dialogues gets our ids for a chat, and any other for raw text."""
+    tokenizer, added = model.tokenizer, backend.get_added_tokens_decoder()
+    template = tokenizer.chat_template
+    for token in added.values():  # llama.cpp's Jinja knows no \u escape
+        template = template.replace(
+            json.dumps(token.content)[1:-1], json.dumps(token.content, ensure_ascii=False)[1:-1]
+        )
+    raw = Framing(*tokenizer.prompt_edges, spacing != "never", template)
+    if not (opening := _chat_opening(model)):
+        if len(raw.before) > 1 or len(raw.after) > 1:
+            raise _refusal("put more than one token before or after a prompt, as this tokenizer does")
+        if raw.after:
+            monitor.warning("this tokenizer ends each prompt with a token; llama-server can, but not llama-completion")
+        return raw
+
+    if spacing == "first" and opening[0] not in added:
+        template = "{{ ' ' }}" + template
+    chat = Framing(opening if raw.before[:1] == opening else [], [], spacing == "always", template)
+    before = "".join(map(backend.id_to_token, raw.before[len(chat.before) :])) + " " * (raw.space and not chat.space)
+    if before or raw.after:
+        prompt = before + "PROMPT" + "".join(map(backend.id_to_token, raw.after))
+        monitor.note(f"llama.cpp frames all prompts as this model's chats need. Give it a raw one as {prompt!r}.")
+    return chat
+
+
+def _chat_opening(model: Pretrained) -> list[int]:
+    """The first id of a chat; none if the model does not chat."""
+    if model.knows_turns:
+        with suppress(UzaleatError):  # its template does not work
+            return model.tokenizer.encode_chat([Message("user", "a")], reply_prompt=True)[0][:1]
+    return []
+
+
+def _add_roles(writer: Any, model: Pretrained, backend: Any, framing: Framing, monitor: Monitor) -> None:
+    """llama.cpp adds no token but its start token and its first end token."""
+    tokenizer, roles = model.tokenizer, token_roles(model, backend)
+    writer.add_bos_token_id(framing.before[0] if framing.before else roles.get("bos_token", tokenizer.start_id))
+    writer.add_add_bos_token(bool(framing.before))
+    writer.add_add_eos_token(bool(framing.after))
+    if "pad_token" in roles:
+        writer.add_pad_token_id(roles["pad_token"])
+    ends = list(dict.fromkeys([*framing.after, *end_ids(model, backend)]))
+    adders = writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id
+    for add, end in zip(adders, ends or [tokenizer.end_id], strict=False):
+        add(end)
+    if left := [backend.id_to_token(i) for i in ends[len(adders) :]]:
+        monitor.warning(f"GGUF holds {len(adders)} end tokens, so llama.cpp may not stop at {', '.join(left)}")
+    if framing.template:
+        writer.add_chat_template(framing.template)

@@ -1,0 +1,71 @@
+"""A model as a folder that transformers loads."""
+
+import json
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from uzaleat.graph.tensor import Array
+from uzaleat.interop.family import InstalledFamily, Values
+from uzaleat.interop.hf.weight_files import WHOLE
+from uzaleat.interop.outputs import Draft
+from uzaleat.interop.pretrained import Pretrained, end_ids, token_roles
+from uzaleat.modelfile.container import PIECE_BYTES, Content, header_of, write_container
+from uzaleat.tokenizer.tokenizer import added_around
+from uzaleat.tokenizer.tokenizer_json import parse_backend
+
+
+def write(
+    draft: Draft, model: Pretrained, installed: InstalledFamily, values: Values, shapes: Mapping[str, tuple[int, ...]]
+) -> None:
+    folder, family, tokenizer = draft.path, installed.family, model.tokenizer
+    assert family.write_config
+    with installed.blamed():
+        config = dict(family.write_config(values))
+        stored = {name: family.stored(name) for name in shapes}
+
+    def pieces(name: str) -> Iterator[Array]:
+        weight = model.read(name).T if stored[name].transposed else model.read(name)
+        rows = max(PIECE_BYTES * len(weight) // weight.nbytes, 1)
+        yield from (weight[first : first + rows] for first in range(0, len(weight), rows))
+
+    folder.mkdir()
+    tensors = {one.name: Content("float32", one.shape(shapes[name]), pieces(name)) for name, one in stored.items()}
+    metadata = {"format": "pt"} | model.metadata(draft.stamp)
+    with (folder / WHOLE).open("wb") as file:
+        write_container(file, header_of(metadata, tensors), tensors)
+
+    backend = parse_backend(tokenizer.to_dict()["tokenizer"])
+    if added_around(backend) != tokenizer.prompt_edges:
+        backend.post_processor = _adding(backend, *tokenizer.prompt_edges)
+    (folder / "tokenizer.json").write_text(backend.to_str(), "utf-8")
+
+    roles, ends = token_roles(model, backend), end_ids(model, backend)
+    ids: dict[str, Any] = {f"{role}_id": roles.get(role) for role in ("bos_token", "pad_token")}
+    ids["eos_token_id"] = ends if len(ends) > 1 else next(iter(ends), None)
+    _write_json(folder / "config.json", {"model_type": installed.model_type, "dtype": "float32"} | ids | config)
+    padding = list(range(tokenizer.vocab_size, model.sizes.vocab))  # rows that are no token, which we never draw
+    _write_json(folder / "generation_config.json", ids | ({"suppress_tokens": padding} if padding else {}))
+    options = {
+        "tokenizer_class": "PreTrainedTokenizerFast",  # which takes tokenizer.json as it is
+        "model_input_names": ["input_ids", "attention_mask"],
+        "model_max_length": model.sizes.context,
+        "clean_up_tokenization_spaces": False,
+        **{role: backend.id_to_token(i) for role, i in roles.items()},
+    }
+    if tokenizer.chat_template and tokenizer.mask_id is None:
+        options["chat_template"] = tokenizer.chat_template
+    _write_json(folder / "tokenizer_config.json", options)
+
+
+def _adding(backend: Any, before: list[int], after: list[int]) -> Any:
+    tokens = {backend.id_to_token(i): i for i in before + after}
+    opening, closing = ([backend.id_to_token(i) for i in ids] for ids in (before, after))
+    single = [*opening, "$A", *closing]
+    return tokenizers.processors.TemplateProcessing(single, [*single, "$B", *closing], list(tokens.items()))
+
+
+def _write_json(path: Path, values: Mapping[str, Any]) -> None:
+    path.write_text(json.dumps(values, indent=2) + "\n", "utf-8")

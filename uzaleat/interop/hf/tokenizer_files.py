@@ -1,0 +1,169 @@
+"""A checkpoint's tokenizer, chat template and end tokens, from whichever of its files hold them."""
+
+import json
+import re
+from typing import Any
+
+import tokenizers
+
+from uzaleat.errors import UzaleatError
+from uzaleat.interop.config import Config, read_text
+from uzaleat.interop.hf.repository import Repository
+from uzaleat.monitor import Monitor
+from uzaleat.tokenizer import Message, Tokenizer
+from uzaleat.tokenizer.chat_template import END_OF_TEXT
+from uzaleat.tokenizer.tokenizer import MOST_FILE_BYTES, added_around
+from uzaleat.tokenizer.tokenizer_json import check_added, parse_backend, parse_json
+
+ADDED_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+GPT2_TOKENS = dict.fromkeys(("bos_token", "eos_token", "unk_token"), END_OF_TEXT)
+
+
+def read_tokenizer(repository: Repository, config: Config, vocab: int, is_encoder: bool, monitor: Monitor) -> Tokenizer:
+    options = repository.config("tokenizer_config.json")
+    if "added_tokens_decoder" not in options.values:
+        options.values |= repository.config("special_tokens_map.json").values
+    template = "" if is_encoder else _template(repository, options)
+    configs = [repository.config("generation_config.json"), config]
+    try:
+        backend = _backend(repository, options)
+        _add_tokens(backend, options, template, configs)
+        backend = _within(vocab, backend, repository.title, monitor)
+        tokenizer = _tokenizer(backend, options, template, configs, is_encoder)
+    except (UzaleatError, KeyboardInterrupt, MemoryError):
+        raise
+    except BaseException as error:  # the library raises plain Exception, and a panic in it is not even that
+        raise UzaleatError(f"the tokenizer of {repository.title} is cut off or damaged ({error!s:.200})") from error
+    if max(tokenizer.vocab_size - 1, tokenizer.start_id, tokenizer.end_id) >= min(vocab, tokenizer.vocab_size):
+        raise UzaleatError(f"the tokenizer of {repository.title} gives ids that its vocabulary or its model lacks")
+    if not (tokenizer.stop_ids or is_encoder):
+        monitor.warning(f"{repository.title} declares no end token, so the model will not stop by itself")
+    try:
+        tokenizer.stop_ids += _undeclared_turn_end(tokenizer) if template else ()
+    except UzaleatError as error:
+        monitor.warning(f"{repository.title} will not chat. {error}")
+    return tokenizer
+
+
+def _template(repository: Repository, options: Config) -> str:
+    if path := repository.file("chat_template.jinja"):
+        return read_text(path, repository.title_of(path.name))
+    if not isinstance(listed := options.values.get("chat_template"), list):
+        return options.get("chat_template", "")
+    named = {str(one.get("name")): one.get("template") for one in listed if isinstance(one, dict)}
+    if not isinstance(template := named.get("default"), str):
+        options.refuse("chat_template", "one of its templates must have the name default")
+    return template
+
+
+def _backend(repository: Repository, options: Config) -> Any:
+    if path := repository.file("tokenizer.json"):
+        backend = parse_backend(read_text(path, repository.title_of(path.name), MOST_FILE_BYTES))
+    elif (vocab := repository.file("vocab.json")) and (merges := repository.file("merges.txt")):
+        words, lines = (read_text(path, repository.title_of(path.name), MOST_FILE_BYTES) for path in (vocab, merges))
+        pairs = [line for line in lines.split("\n") if line and not line.startswith("#version")]
+        backend = parse_backend(json.dumps({"model": {"type": "BPE", "vocab": parse_json(words), "merges": pairs}}))
+        backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(options.get("add_prefix_space", False))
+        backend.decoder = tokenizers.decoders.ByteLevel()
+        added = repository.config("added_tokens.json").values
+        check_added(list(added))
+        backend.add_tokens(sorted(added, key=added.__getitem__))
+        options.values = GPT2_TOKENS | options.values
+        if options.get("add_bos_token", False) and (start := _content(options.values["bos_token"])):
+            backend.add_special_tokens([start])
+            opening = [(start, backend.token_to_id(start))]
+            backend.post_processor = tokenizers.processors.TemplateProcessing([start, "$A"], special_tokens=opening)
+    else:
+        advice = "load its tokenizer with transformers and call save_pretrained, which writes one"
+        raise repository.lacks("tokenizer.json, nor vocab.json and merges.txt", advice)
+    backend.no_padding()
+    backend.no_truncation()
+    if isinstance(backend.model, tokenizers.models.BPE):
+        backend.model.dropout = None
+        if options.get("tokenizer_class", "").startswith("LlamaTokenizer") and backend.model.byte_fallback:
+            _space_as_llama(backend, options)
+    return backend
+
+
+def _space_as_llama(backend: Any, options: Config) -> None:
+    """Old files put a space before every text. Like transformers, we ask the options where it belongs."""
+    scheme = "always" if options.get("legacy", False) else "first"
+    backend.normalizer = None
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(
+        prepend_scheme=scheme if options.get("add_prefix_space", True) else "never", split=False
+    )
+
+
+def _content(token: Any) -> str | None:
+    content = token.get("content") if isinstance(token, dict) else token
+    return content if isinstance(content, str) else None
+
+
+def _named(options: Config) -> dict[str, str]:
+    return {
+        name: text for name, token in options.values.items() if name.endswith("_token") and (text := _content(token))
+    }
+
+
+def _declared_ids(name: str, backend: Any, options: Config, configs: list[Config]) -> list[int]:
+    """The tokenizer's own, then those of the configs, which may be left over from another vocabulary."""
+    given = [backend.token_to_id(token)] if (token := _named(options).get(name)) else []
+    for config in configs:
+        ids = config.values.get(f"{name}_id")
+        given += ids if isinstance(ids, list) else [ids]
+    return [i for i in given if type(i) is int and 0 <= i < 2**31 and backend.id_to_token(i) is not None]
+
+
+def _add_tokens(backend: Any, options: Config, template: str, configs: list[Config]) -> None:
+    """One that ends a text or frames a turn becomes a control token, though its file may not say so."""
+    listed = options.section("added_tokens_decoder").values
+    check_added([token["content"] for token in listed.values()])
+    for _, token in sorted(listed.items(), key=lambda item: int(item[0])):
+        flags = {flag: token[flag] for flag in ADDED_FLAGS if flag in token}
+        backend.add_tokens([tokenizers.AddedToken(token["content"], **flags)])
+    added = {token.content: token for token in backend.get_added_tokens_decoder().values()}
+    extras = options.values.get("extra_special_tokens") or options.values.get("additional_special_tokens") or []
+    controls = [*_named(options).values(), *map(_content, extras.values() if isinstance(extras, dict) else extras)]
+    ends = map(backend.id_to_token, _declared_ids("eos_token", backend, options, configs))
+    controls += [text for text in ends if text in added]
+    controls += [text for text in added if re.fullmatch(r"<[|｜].+[|｜]>", text) and text in template]
+    for text in filter(None, dict.fromkeys(controls)):
+        if text not in added and backend.encode(text, add_special_tokens=False).ids == [backend.token_to_id(text)]:
+            continue  # ordinary text, such as "!" for padding, which must go on spelling itself
+        token = added.get(text) or tokenizers.AddedToken(text, normalized=False)
+        if not token.special:
+            token.special = True
+            backend.add_special_tokens([token])
+
+
+def _within(vocab: int, backend: Any, title: str, monitor: Monitor) -> Any:
+    """Without the added tokens that the model has no row for, such as one for padding."""
+    if (learned := backend.get_vocab_size(with_added_tokens=False)) > vocab:
+        raise UzaleatError(f"the tokenizer of {title} has {learned:,} tokens, and its model only {vocab:,}")
+    if not (beyond := [token.content for i, token in sorted(backend.get_added_tokens_decoder().items()) if i >= vocab]):
+        return backend
+    monitor.warning(f"{title} has tokens that its model has no weights for, so they are left out: {beyond!s:.200}")
+    layout = json.loads(backend.to_str())
+    layout["added_tokens"] = [token for token in layout["added_tokens"] if token["id"] < vocab]
+    return parse_backend(json.dumps(layout))
+
+
+def _tokenizer(backend: Any, options: Config, template: str, configs: list[Config], is_encoder: bool) -> Tokenizer:
+    starts, ends = (_declared_ids(name, backend, options, configs) for name in ("bos_token", "eos_token"))
+    special = {name: backend.id_to_token(ids[0]) for name, ids in [("bos_token", starts), ("eos_token", ends)] if ids}
+    special |= {name: token for name, token in _named(options).items() if backend.token_to_id(token) is not None}
+    before, after = added_around(backend)
+    ends = [*after[-1:], *ends]
+    start = [*before, *starts, *ends, 0][0]
+    mask = backend.token_to_id(special["mask_token"]) if is_encoder and "mask_token" in special else None
+    return Tokenizer(backend, template, start, dict.fromkeys(ends), False, [*ends, start][0], mask, special)
+
+
+def _undeclared_turn_end(tokenizer: Tokenizer) -> tuple[int, ...]:
+    """The control token that closes an answer, if no end token does. Else no ending would be learned or heeded."""
+    spans = tokenizer.chat_spans([Message("user", "a"), Message("assistant", "b")], reply_prompt=False)
+    answer = next(at for at, span in enumerate(spans) if span.role == "assistant")
+    closing = [i for span in spans[answer + 1 :] for i in span.content if isinstance(i, int)]
+    if any(i in tokenizer.stop_ids for i in closing):
+        return ()
+    return tuple(i for i in closing if i in tokenizer.control_ids)[:1]

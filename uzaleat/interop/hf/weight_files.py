@@ -1,0 +1,109 @@
+"""A checkpoint's safetensors files. They are read in pieces and never mapped, so no page of them stays resident."""
+
+import math
+import os
+import re
+import weakref
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from uzaleat.errors import UzaleatError
+from uzaleat.graph.tensor import Array
+from uzaleat.interop.hf.repository import Repository
+from uzaleat.modelfile.container import LENGTH_BYTES, MOST_HEADER_BYTES, PIECE_BYTES, parse_header
+
+WHOLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
+TYPES = {"F32": "<f4", "F16": "<f2", "BF16": "<u2", "F64": "<f8"}
+
+
+class WeightFile:
+    def __init__(self, path: Path, title: str) -> None:
+        self.title, self._path = title, path
+        try:
+            self._descriptor = os.open(path, os.O_RDONLY)
+        except OSError as error:
+            raise UzaleatError(f"cannot read {title}: {error.strerror}") from error
+        weakref.finalize(self, os.close, self._descriptor)
+        length = int.from_bytes(opening := self._bytes(0, LENGTH_BYTES), "little")
+        if opening == b"version ":
+            raise UzaleatError(f"{title} is only a pointer of Git LFS; fetch the weights with `git lfs pull`")
+        self._data_start = LENGTH_BYTES + length
+        try:
+            header = self._bytes(LENGTH_BYTES, length) if length <= MOST_HEADER_BYTES else b""
+            self.metadata, self.entries = parse_header(header, os.fstat(self._descriptor).st_size - self._data_start)
+        except ValueError as error:
+            raise self._damaged() from error
+
+    def _damaged(self) -> UzaleatError:
+        return UzaleatError(f"{self.title} is cut off or damaged; delete {self._path.resolve()}, and fetch it again")
+
+    def _bytes(self, start: int, count: int) -> bytes:
+        try:
+            data = os.pread(self._descriptor, count, start)
+        except OSError as error:
+            raise UzaleatError(f"cannot read {self.title}: {error.strerror}") from error
+        if len(data) < count:
+            raise self._damaged()
+        return data
+
+    def check(self, name: str, shape: tuple[int, ...]) -> None:
+        code, found, start, stop = self.entries[name]
+        if code not in TYPES:
+            raise UzaleatError(f"{self.title} holds {name} as {code:.20}; only fp32, fp16 and bf16 can be imported")
+        if found != shape:
+            raise UzaleatError(f"{self.title} holds {name} as {list(found)!s:.80}, and its config needs {list(shape)}")
+        if stop - start != math.prod(shape) * np.dtype(TYPES[code]).itemsize:
+            raise self._damaged()
+
+    def pieces(self, name: str, row: int = 1) -> Iterator[Array]:
+        """A checked tensor in fp32, as [rows, row] at a time."""
+        code, _, start, stop = self.entries[name]
+        step = max(PIECE_BYTES // (4 * row), 1) * row * np.dtype(TYPES[code]).itemsize
+        for at in range(start, stop, step):
+            raw = np.frombuffer(self._bytes(self._data_start + at, min(step, stop - at)), TYPES[code])
+            with np.errstate(over="ignore"):
+                piece = (raw.astype(np.uint32) << 16).view(np.float32) if code == "BF16" else raw.astype(np.float32)
+            if not np.isfinite(piece).all():
+                raise UzaleatError(f"{self.title} is damaged: {name} holds numbers that are not finite")
+            yield piece.reshape(-1, row)
+
+    def read(self, name: str, shape: tuple[int, ...], transposed: bool) -> Array:
+        """`shape` is that of the result."""
+        values = np.empty(shape, np.float32)
+        rows, done = values.T if transposed else values.reshape(-1, 1), 0
+        for piece in self.pieces(name, math.prod(rows.shape[1:])):
+            rows[done : done + len(piece)] = piece.reshape(-1, *rows.shape[1:])
+            done += len(piece)
+        return values
+
+
+def weight_files(repository: Repository, names: list[str]) -> dict[str, WeightFile]:
+    """The file of each tensor."""
+    files: dict[str, WeightFile] = {}
+    for name in names:
+        if not (path := repository.file(name)):
+            raise repository.lacks(name, f"its {INDEX} lists that shard, so fetch it too")
+        file = WeightFile(path, repository.title_of(name))
+        files |= dict.fromkeys(file.entries, file)
+    return files
+
+
+def weight_file_names(repository: Repository) -> list[str]:
+    """This fetches none of them."""
+    if repository.has(WHOLE):
+        return [WHOLE]
+    if repository.file(INDEX):
+        names = repository.config(INDEX).section("weight_map").values.values()
+        if not all(isinstance(name, str) and re.fullmatch(r"\w[\w.-]*\.safetensors", name) for name in names):
+            raise UzaleatError(f"{repository.title_of(INDEX)} is damaged: a shard is no safetensors file beside it")
+        return sorted(set(names))
+    if pickled := next((name for name in PICKLES if repository.has(name)), None):
+        raise UzaleatError(
+            f"{repository.title} has only pickled weights ({pickled}), which can run any code as they are read. If you "
+            "trust them, load the model with transformers 5 and call save_pretrained, which writes safetensors; "
+            "then import that folder"
+        )
+    raise repository.lacks(WHOLE, "only safetensors can be imported, since pickled weights can run any code")

@@ -1,0 +1,1 @@
+"""The files of the C++ uzaLEAT: its models, and tokenizer.bin."""

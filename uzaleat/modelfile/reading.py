@@ -1,0 +1,182 @@
+"""Opens a model file. Tensors are read a piece at a time, or mapped, when they are asked for."""
+
+import copy
+import json
+import mmap
+import os
+import shlex
+import weakref
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from uzaleat.errors import UzaleatError
+from uzaleat.graph.tensor import Array
+from uzaleat.modelfile.container import (
+    CODES,
+    LENGTH_BYTES,
+    MOST_AXES,
+    MOST_HEADER_BYTES,
+    MOST_TENSORS,
+    PIECE_BYTES,
+    Content,
+    byte_count,
+    parse_header,
+)
+
+FORMAT_VERSION = 2
+VERSION_KEY, FACTS_KEY = "uzaleat.format", "uzaleat.facts"
+
+
+def is_ours(path: Path) -> bool:
+    """By its opening, so that one of our files that was cut short is told from a file that never was one."""
+    with path.open("rb") as file:
+        opening = file.read(2**16)
+    return opening[8:9] == b"{" and (b'"uzaleat.' in opening or b'{"__metadata__":{"uzaleat.'.startswith(opening[8:]))
+
+
+def _unreadable(path: Path) -> UzaleatError:
+    if not (size := path.stat().st_size):
+        return UzaleatError(f"{path} is empty, so it holds no model; delete it, or name another --model")
+    if is_ours(path):
+        return UzaleatError(f"{path} is cut off or damaged, at {size:,} bytes; copy it again")
+    if path.suffix in (".gutr", ".py", ".so"):
+        flag = "--model-so" if path.suffix == ".so" else "--plugin"
+        return UzaleatError(f"{path} is not a uzaLEAT model file, but a model's code; use {flag} {path}")
+    return UzaleatError(f"{path} is not a uzaLEAT model file; name another --model, or its plugin with --model-so")
+
+
+class Checkpoint:
+    """It keeps the file open, so its tensors stay the same when a run replaces the file."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        with self._reading():
+            if not path.is_file():
+                what = "is not a file" if path.exists() else "does not exist; train it first, or name another --model"
+                if path.name and (near := path.with_name(f"{path.name}.uleat")).is_file():
+                    what = f"is not a model file; did you mean {near}?"
+                elif (path / "config.json").exists() or (len(path.parts) == 2 and path.suffix != ".uleat"):
+                    what += f". For a Hugging Face model, first run: uzaleat import {shlex.quote(str(path))}"
+                raise UzaleatError(f"{path} {what}")
+            self._descriptor = os.open(path, os.O_RDONLY)
+            weakref.finalize(self, os.close, self._descriptor)
+            self._size = os.fstat(self._descriptor).st_size
+        self._outer: Checkpoint | None = None
+        self._open(0, self._size)
+
+    def nested(self, name: str) -> "Checkpoint":
+        """The model file that one of this file's tensors holds."""
+        self.shape(name, "uint8")
+        inner, entry = copy.copy(self), self._entries[name]
+        inner._outer = self  # which keeps the descriptor open
+        inner._open(self._data_start + entry.start, self._data_start + entry.stop)
+        return inner
+
+    def _open(self, start: int, stop: int) -> None:
+        path, self._start, self._stop = self.path, start, stop
+        with self._reading():
+            metadata = self._read_header()
+        if VERSION_KEY not in metadata:
+            raise UzaleatError(f"{path} is a safetensors file, but not a uzaLEAT model; name another --model")
+        if metadata[VERSION_KEY] not in map(str, range(1, FORMAT_VERSION + 1)):
+            raise UzaleatError(
+                f"{path} has format version {metadata[VERSION_KEY][:20]}, and this uzaLEAT reads up to version "
+                f"{FORMAT_VERSION}; upgrade uzaLEAT"
+            )
+        self.is_current = metadata[VERSION_KEY] == str(FORMAT_VERSION)
+        try:
+            self.facts: dict[str, Any] = json.loads(metadata[FACTS_KEY])
+        except (KeyError, ValueError, RecursionError) as error:
+            raise self.damaged("its header cannot be read") from error
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise UzaleatError(f"cannot read {self.path}: {error.strerror or error}") from error
+
+    def _read_header(self) -> dict[str, str]:
+        length = int.from_bytes(os.pread(self._descriptor, LENGTH_BYTES, self._start), "little")
+        self._data_start = self._start + LENGTH_BYTES + length
+        data_bytes = self._stop - self._data_start
+        if data_bytes < 0 or (length > MOST_HEADER_BYTES and not is_ours(self.path)):
+            raise _unreadable(self.path)
+        if length > MOST_HEADER_BYTES:
+            raise UzaleatError(f"{self.path} has a header of {length:,} bytes, and the limit is {MOST_HEADER_BYTES:,}")
+        try:
+            header = os.pread(self._descriptor, length, self._start + LENGTH_BYTES)
+            metadata, self._entries = parse_header(header, data_bytes)
+        except ValueError as error:
+            raise _unreadable(self.path) from error
+        if len(self._entries) > MOST_TENSORS:
+            raise UzaleatError(f"{self.path} has {len(self._entries):,} tensors, and the limit is {MOST_TENSORS:,}")
+        return metadata
+
+    def damaged(self, reason: str) -> UzaleatError:
+        return UzaleatError(f"{self.path} is damaged: {reason}")
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._entries
+
+    def shape(self, name: str, dtype: str, expected: tuple[int, ...] | None = None) -> tuple[int, ...]:
+        """That of a tensor, which must be there, and be of this kind."""
+        if name not in self._entries:
+            raise self.damaged(f"it has no tensor {name!r}")
+        code, shape, start, stop = self._entries[name]
+        if code != CODES[dtype] or expected not in (None, shape):
+            wanted = CODES[dtype] + (f" {list(expected)}" if expected else "")
+            raise self.damaged(f"{name!r} is {code[:20]} {list(shape[:MOST_AXES])}, not {wanted}")
+        if len(shape) > MOST_AXES or stop - start != byte_count(dtype, shape):
+            raise self.damaged(f"the bytes of {name!r} do not make its shape")
+        return shape
+
+    def pieces(self, name: str, dtype: str, shape: tuple[int, ...] | None = None) -> Iterator[Array]:
+        """A tensor's values, flat and in order."""
+        self.shape(name, dtype, shape)
+        entry = self._entries[name]
+        return self._pieces(self._data_start + entry.start, self._data_start + entry.stop, dtype)
+
+    def contents(self) -> dict[str, Content]:
+        """All its tensors, to be written to another file."""
+        dtypes = {code: dtype for dtype, code in CODES.items()}
+        return {
+            name: Content(dtypes[entry.code], entry.shape, self.pieces(name, dtypes[entry.code]))
+            for name, entry in self._entries.items()
+            if entry.code in dtypes
+        }
+
+    def as_tensor(self) -> Content:
+        """The whole file, to be nested in another."""
+        return Content("uint8", (self._stop - self._start,), self._pieces(self._start, self._stop, "uint8"))
+
+    def _pieces(self, first: int, stop: int, dtype: str) -> Iterator[Array]:
+        for start in range(first, stop, PIECE_BYTES):
+            size = min(PIECE_BYTES, stop - start)
+            with self._reading():
+                piece = os.pread(self._descriptor, size, start)
+            if len(piece) < size:
+                raise self.damaged("it was cut off while it was being read")
+            yield np.frombuffer(piece, dtype)
+
+    def tensor(self, name: str, dtype: str, shape: tuple[int, ...] | None = None) -> Array:
+        shape = self.shape(name, dtype, shape)
+        values, start = np.empty(shape, dtype), 0
+        for piece in self.pieces(name, dtype):
+            values.reshape(-1)[start : start + len(piece)] = piece
+            start += len(piece)
+        return values
+
+    def mapped(self, tensors: Iterable[tuple[str, tuple[int, ...], str]]) -> Iterator[Array]:
+        """For each name, shape and type, the file's own pages. Writing to them changes only this process's copy."""
+        with self._reading():
+            if os.fstat(self._descriptor).st_size != self._size:
+                raise self.damaged("it was cut off while it was being read")
+            pages = mmap.mmap(self._descriptor, 0, access=mmap.ACCESS_COPY)
+        for name, shape, dtype in tensors:
+            self.shape(name, dtype, shape)
+            yield np.require(np.ndarray(shape, dtype, pages, self._data_start + self._entries[name].start), None, "A")

@@ -1,0 +1,146 @@
+"""Moves weights and the optimiser's state between a model file and an engine, a piece at a time."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from uzaleat.engine import Adapter, Engine
+from uzaleat.engine.optimizer import moments_of
+from uzaleat.engine.quantization import Packed
+from uzaleat.engine.trace import Trace
+from uzaleat.engine.weights import Holder, Weight
+from uzaleat.errors import UzaleatError
+from uzaleat.graph import Evaluator
+from uzaleat.graph.ops.packed_adamw import pack
+from uzaleat.graph.ops.updates import AdamW
+from uzaleat.graph.plan import ITEM_BYTES, Buffer
+from uzaleat.graph.tensor import Array
+from uzaleat.modelfile.container import PIECE_BYTES, Content
+from uzaleat.modelfile.reading import Checkpoint
+
+_PIECE = PIECE_BYTES // ITEM_BYTES
+
+Read = Callable[[str], Array | None]  # a weight in fp32 by its name; None for one that the model did not have
+
+
+def content_of(buffer: Buffer) -> Content:
+    """It is read as it is written, and a number that is not finite ends the save."""
+
+    def pieces() -> Iterator[Array]:
+        size = math.prod(buffer.shape)
+        for start in range(0, size, _PIECE):
+            piece = buffer.read_part(start, min(_PIECE, size - start))
+            if not np.isfinite(piece).all():
+                raise UzaleatError("the weights are no longer finite numbers, so they were not saved; use a lower --lr")
+            yield piece
+
+    return Content(buffer.dtype, buffer.shape, pieces())
+
+
+def require_finite(file: Checkpoint, name: str, values: Array) -> None:
+    if values.dtype.kind == "f" and values.size and not np.isfinite([values.min(), values.max()]).all():
+        raise file.damaged(f"{name!r} holds numbers that are not finite")
+
+
+def load_tensors(file: Checkpoint, buffers: Mapping[str, Buffer]) -> None:
+    for name, buffer in buffers.items():
+        start = 0
+        for piece in file.pieces(name, buffer.dtype, buffer.shape):
+            require_finite(file, name, piece)
+            buffer.write_part(start, piece)
+            start += len(piece)
+
+
+@dataclass(frozen=True)
+class FileWeights:
+    file: Checkpoint
+    packed: Mapping[str, Packed]
+    adapter: Adapter | None
+
+    def _tensor(self, name: str, shape: tuple[int, ...] | None = None, dtype: str = "float32") -> Array:
+        require_finite(self.file, name, values := self.file.tensor(name, dtype, shape))
+        return values
+
+    def read(self, name: str) -> Array | None:
+        if packed := self.packed.get(name):
+            return packed.unpack({part: self._tensor(*holder) for part, holder in packed.holders(name).items()})
+        return self._tensor(f"weights.{name}") if f"weights.{name}" in self.file else None
+
+    def merged(self, name: str) -> Array:
+        """With its adapter's change."""
+        if (values := self.read(name)) is None:
+            raise self.file.damaged(f"it has no weight {name!r}")
+        try:
+            if self.adapter:
+                self.adapter.merge(name, values, self.read)
+        except (ValueError, IndexError) as error:
+            raise self.file.damaged(f"the adapter of {name!r} does not fit it") from error
+        return values
+
+    def load(self, engine: Engine, maps: bool = False) -> None:
+        """Into an engine of the same model. With `maps`, the system reads them as they are used, and may drop them."""
+        holders: list[Holder] = []
+        for weight in _largest_first(engine):
+            if self.packed.get(weight.name) == engine.trace.packed.get(weight.name):
+                holders += engine.trace.holders(weight)
+            elif (values := self.read(weight.name)) is None or values.shape != weight.shape:
+                raise self.file.damaged(f"it has no weight {weight.name!r} of shape {list(weight.shape)}")
+            else:
+                engine.set_weight(weight, values)
+        if not maps:
+            load_tensors(self.file, {holder.name: engine.device.variable(*holder) for holder in holders})
+            return
+        for holder, values in zip(holders, self.file.mapped(holders), strict=True):
+            require_finite(self.file, holder.name, values)
+            engine.device.adopt(holder.name, values)
+
+
+def _largest_first(engine: Engine) -> list[Weight]:
+    """A weight passes through fp32 on its way in, and the largest does so before the others take memory."""
+    return sorted(engine.trace.weights, key=lambda weight: -math.prod(weight.shape))
+
+
+def _grown(values: Array, weight: Weight, trace: Trace, is_own: bool) -> Array:
+    """A token that is new to the model starts as the mean of the others. One new to the adapter starts unchanged."""
+    if values.shape == weight.shape:
+        return values
+    adapter = trace.additions.adapter
+    tokens = {trace.vocab} if is_own or not adapter else {trace.vocab, len(adapter.tokens)}
+    if values.ndim != len(weight.shape) or not all(
+        had == has or (had < has and has in tokens) for had, has in zip(values.shape, weight.shape, strict=True)
+    ):
+        raise UzaleatError(f"the weight {weight.name!r} has shape {list(values.shape)}, not {list(weight.shape)}")
+    widths = [(0, has - had) for had, has in zip(values.shape, weight.shape, strict=True)]
+    return np.pad(values, widths, "mean") if is_own else np.pad(values, widths)
+
+
+def fill(engine: Engine, read: Read) -> None:
+    """From a model that may have fewer tokens, and lack the adapter or the scorer, which then start afresh."""
+    own, evaluator = {weight.name for weight in engine.trace.own_weights}, Evaluator(engine.device.backend)
+    for weight in _largest_first(engine):
+        if (values := read(weight.name)) is None:
+            if weight.name in own:
+                raise UzaleatError(f"the weight {weight.name!r} is missing; the model's file may be damaged")
+            values = weight.first_values(engine.seed, evaluator)
+        engine.set_weight(weight, _grown(values, weight, engine.trace, weight.name in own))
+        del values
+
+
+def load_optimizer_state(file: Checkpoint, engine: Engine, stored_bits: int) -> None:
+    """State that was stored in 32 bits is packed a piece at a time, if the engine now holds it in 8."""
+    buffers = engine.optimizer_state()
+    for weight in engine.trace.learning_weights:
+        stored, held = moments_of(weight, stored_bits), moments_of(weight, engine.optimizer_bits)
+        if stored == held:
+            load_tensors(file, {moment.name: buffers[moment.name] for moment in held})
+            continue
+        block = 0
+        for mean, variance in zip(*(file.pieces(m.name, m.dtype, m.shape) for m in stored), strict=True):
+            if not (np.isfinite(mean) & np.isfinite(variance) & (variance >= 0)).all():
+                raise file.damaged(f"the optimiser's state for {weight.name!r} is out of range")
+            packed = pack(mean, variance, engine.step, AdamW.eps)
+            for moment, values in zip(held, packed, strict=True):
+                buffers[moment.name].write_part(block * values.shape[1], values.ravel())
+            block += len(packed[0])

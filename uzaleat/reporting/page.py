@@ -1,0 +1,80 @@
+"""Writes the report."""
+
+import os
+from collections import Counter
+from collections.abc import Sequence
+from importlib.resources import files
+from itertools import accumulate
+from pathlib import Path
+
+import jinja2
+
+from uzaleat.errors import OptionError
+from uzaleat.interop.outputs import Format, writing_output
+from uzaleat.options import DEFAULT_MODEL, DEFAULT_REPORT, FilePath, clock
+from uzaleat.reporting.charts import Chart, Series
+from uzaleat.reporting.history import History, Reading
+from uzaleat.training.repeating import repeat_commands
+from uzaleat.untrusted import visible
+
+FORMAT = Format("report", "a report")
+MOST_MODELS = 8  # as many as the template has colours
+WIDE = 940, 380
+OPENING = 0.04  # the first fall of the loss would flatten all the rest
+UNITS = {"hours": 3600, "minutes": 60, "seconds": 1}
+
+
+def _charts(histories: Sequence[History]) -> list[Chart]:
+    """One model is shown by its steps. Several are by their time, since their steps and tokens differ."""
+    longest, alone = max(history.seconds for history in histories), len(histories) == 1
+    unit = next((name for name, seconds in UNITS.items() if longest >= 3 * seconds), "seconds")
+    x_title = "Steps" if alone else unit.capitalize()
+
+    def series(label: str, readings: Sequence[Reading], colour: int, manner: str = "line") -> Series:
+        points = [(one.step if alone else one.seconds / UNITS[unit], one.value) for one in readings]
+        return Series(label, points, colour, manner)
+
+    def losses(colour: int, history: History) -> list[Series]:
+        name, is_faint = f"{history.name}: " * (not alone), history.validation and not alone
+        return [
+            series(f"{name}training", history.training, colour, "faint" if is_faint else "line"),
+            series(f"{name}held out", history.validation, colour + alone, "marked"),
+        ]
+
+    numbered = list(enumerate(histories))
+    borders = list(accumulate(run.step for run in histories[0].runs[:-1])) if alone else []
+    charts = [
+        Chart(title, x_title, lines, WIDE, OPENING, borders)
+        for title, in_bits in (("Loss, in bits per byte", True), ("Loss, in nats", False))
+        if (lines := [line for n, history in numbered if history.in_bits == in_bits for line in losses(n, history)])
+    ]
+    return [
+        *charts,
+        Chart("Speed, in tokens a second", x_title, [series(one.name, one.speed, n) for n, one in numbered]),
+        Chart("Peak memory, in MiB", x_title, [series(one.name, one.memory, n) for n, one in numbered]),
+    ]
+
+
+def _page(histories: Sequence[History], stamp: str) -> str:
+    """It names no folder, so models of one name are numbered."""
+    names = Counter(history.name for history in histories)
+    for number, history in enumerate(histories, 1):
+        history.name += f" ({number})" * (names[history.name] > 1)
+    runs = [run for history in histories for run in history.runs]
+    commands = iter(repeat_commands(runs, histories[0].path))
+    jinja = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True)
+    jinja.filters |= {"clock": clock, "whole": "{:,.0f}".format}
+    template = jinja.from_string((files("uzaleat.reporting") / "report.html").read_text("utf-8"))
+    return visible(template.render(histories=histories, charts=_charts(histories), commands=commands, stamp=stamp))
+
+
+def report(models: FilePath | Sequence[FilePath] = DEFAULT_MODEL, *, out: FilePath = DEFAULT_REPORT) -> Path:
+    """Writes one HTML page that needs no other file, and returns its path. It runs none of the models' code."""
+    paths = list(dict.fromkeys(map(Path, [models] if isinstance(models, str | os.PathLike) else models)))
+    if not 0 < len(paths) <= MOST_MODELS:
+        raise OptionError(f"a report shows from 1 to {MOST_MODELS} models, not {len(paths)}")
+    out = Path(out, DEFAULT_REPORT) if Path(out).is_dir() else Path(out)
+    histories = [History.of(path) for path in paths]
+    with writing_output(out, FORMAT, (history.stored.identity for history in histories)) as draft:
+        draft.path.write_text(_page(histories, draft.stamp), "utf-8")
+    return out

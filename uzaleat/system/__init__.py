@@ -1,0 +1,1 @@
+"""The only code that knows the operating system: cores, memory, files, child processes and signals."""

@@ -1,0 +1,6 @@
+"""Text and dialogues to token ids, and back: BPE, special tokens and chat templates."""
+
+from uzaleat.tokenizer.text import Message
+from uzaleat.tokenizer.tokenizer import Tokenizer
+
+__all__ = ["Message", "Tokenizer"]

@@ -1,0 +1,37 @@
+"""Messages and text on their way to a tokenizer."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+# GPT-2's pre-tokenizer always ends a word at either. The first also holds for most others, so it is tried first.
+_WORD_ENDS = (re.compile(r"\S(?= )"), re.compile(r'[^\W_](?=[\n\t,."，。、])'))
+ROLES = ("system", "user", "assistant", "tool")
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+def cut_text(text: str, least: int, most: int) -> Iterator[str]:
+    """Pieces of `least` characters or a few more. Where no word ends before `most`, the cut falls inside one."""
+    start = 0
+    while start < len(text):
+        ends = (found.end() for pattern in _WORD_ENDS if (found := pattern.search(text, start + least, start + most)))
+        end = next(ends, start + most)
+        yield text[start:end]
+        start = end
+
+
+@dataclass(frozen=True)
+class Message:
+    role: str  # one of ROLES
+    content: str
+    weight: int = 1  # or 0, for an answer that is read but not learned
+
+    @property
+    def is_learned(self) -> bool:
+        return self.role == "assistant" and bool(self.weight)
+
+
+def well_formed(text: str) -> str:
+    """Replaces lone surrogates, which JSON escapes and command lines can hold but UTF-8 cannot."""
+    return text if text.isascii() else _SURROGATE.sub("\ufffd", text)

@@ -1,0 +1,350 @@
+"""Text and dialogues to token ids, and back."""
+
+import codecs
+import functools
+import json
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import tokenizers
+from numpy.typing import NDArray
+
+from uzaleat.errors import UzaleatError
+from uzaleat.legacy.tokenizer_bin import COUNT_LINE, read_tokens
+from uzaleat.tokenizer.byte_level import Seams, is_plain_byte_level, is_whole_text, misread_tokens, whole_text_backend
+from uzaleat.tokenizer.chat_template import CHATML, CONTROL_TOKENS, END_OF_TEXT, MASK, TURN_END, TURN_START, ChatEncoder
+from uzaleat.tokenizer.text import ROLES, Message, cut_text, well_formed
+from uzaleat.tokenizer.tokenizer_json import check_size, parse_backend, vocab_size
+
+PIECE_CHARS = 1 << 12
+MOST_WORD_CHARS = 1 << 16
+MOST_SEAMLESS_CHARS = 1 << 19
+MOST_FILE_BYTES = 1 << 28
+MAX_WHOLE_CHARS = 1 << 16  # the library takes 200 bytes for each byte of a text, so a longer one goes in pieces
+MAX_EXACT_CHARS = 1 << 20  # of a stretch with no seam, after which even `encode` cuts it
+LEAD_CHARS = 64
+MAX_STOP_IDS = 1 << 10
+
+
+class TextStream:
+    """Decodes token by token. The pieces join to what `decode` gives for all the tokens at once."""
+
+    def __init__(self, decode: Callable[[list[int]], str]) -> None:
+        self._decode = decode
+        self._shown: list[int] = []  # the tokens of the last piece: some decoders space a token by what precedes it
+        self._held: list[int] = []
+
+    def push(self, token: int) -> str:
+        self._held.append(token)
+        text = self._held_text()
+        if not text or text.endswith("\ufffd"):  # perhaps the first bytes of a character
+            return ""
+        self._shown, self._held = self._held, []
+        return text
+
+    def finish(self) -> str:
+        text = self._held_text()
+        self._shown, self._held = [], []
+        return text
+
+    def _held_text(self) -> str:
+        return self._decode(self._shown + self._held)[len(self._decode(self._shown)) :]
+
+
+def added_around(backend: Any) -> tuple[list[int], list[int]]:
+    """The ids that the post-processor puts before a text, and after it."""
+    encoded = backend.encode("a")
+    ids, own = encoded.ids, [at for at, sequence in enumerate(encoded.sequence_ids) if sequence is not None]
+    return (ids[: own[0]], ids[own[-1] + 1 :]) if own else (ids[:1], ids[1:])
+
+
+class Span(NamedTuple):
+    """A stretch of a document: text that is still to be encoded, or ids."""
+
+    content: str | list[int]
+    scored: bool
+    role: str | None = None  # of the message whose text begins here
+
+
+class Tokenizer:
+    """A vocabulary with its chat template. Control tokens enter only by id, and spell nothing.
+
+    A bare one has no template and no stop token, and puts nothing before, between or after the texts that it encodes.
+    An imported one, which has `special_tokens`, encodes prompts and chats as transformers does.
+    """
+
+    def __init__(
+        self,
+        backend: Any,
+        chat_template: str,
+        start_id: int,
+        stop_ids: Iterable[int],
+        bare: bool = False,
+        end_id: int | None = None,
+        mask_id: int | None = None,
+        special_tokens: Mapping[str, str] | None = None,
+    ) -> None:
+        backend.no_padding()
+        backend.no_truncation()
+        backend.encode_special_tokens = True  # which means: as ordinary text
+        self._backend = backend
+        self._chats = ChatEncoder(backend, chat_template, special_tokens or {})
+        self.bare = bare
+        self.imported = special_tokens is not None
+        self.special_tokens = dict(special_tokens or {})  # by the names that templates use, such as bos_token
+        self.chat_template = chat_template  # a base model has none
+        self.start_id = start_id  # opens a plain text in training
+        self.end_id = start_id if end_id is None else end_id  # and closes it
+        self.mask_id = mask_id
+        self.stop_ids = tuple(stop_ids)
+        self.control_ids = tuple(sorted(i for i, token in backend.get_added_tokens_decoder().items() if token.special))
+        self.added_ids = tuple(sorted(backend.get_added_tokens_decoder()))  # those, and such as <think>
+        self.vocab_size: int = vocab_size(backend)
+
+    @classmethod
+    def from_json(cls, text: str, bare: bool = False) -> "Tokenizer":
+        """From the text of a tokenizer.json. Unless bare, it gains those of ChatML's control tokens that it lacks."""
+        backend = parse_backend(text)
+        return cls._bare(backend) if bare else cls._with_chatml(backend, {})
+
+    @classmethod
+    def from_bytes(cls, data: bytes, name: str, bare: bool = False) -> "Tokenizer":
+        """From the content of a tokenizer.json or a tokenizer.bin. Errors call it `name`."""
+        data = data.removeprefix(codecs.BOM_UTF8).rstrip(b"\0")  # a plugin may count its string's terminator
+        if COUNT_LINE.match(data):
+            backend = whole_text_backend(read_tokens(data, name))
+            # A learned token may spell a control token. It stays text, and the control token takes another name.
+            taken = [token for token in CONTROL_TOKENS if backend.token_to_id(token) is not None]
+            return cls._bare(backend) if bare else cls._with_chatml(backend, {t: t.replace("|", "｜") for t in taken})
+        try:
+            return cls.from_json(data.decode(), bare)
+        except UzaleatError as error:
+            raise UzaleatError(f"Cannot use {name}. {str(error).rstrip('.')}. Name another --tokenizer.") from error
+        except Exception as error:  # the library raises plain Exception
+            raise UzaleatError(
+                f"{name} is not a tokenizer.json ({error}), nor a tokenizer.bin, whose first line is a count. "
+                "Name another --tokenizer."
+            ) from error
+
+    @classmethod
+    def from_file(cls, path: str | os.PathLike[str], bare: bool = False) -> "Tokenizer":
+        try:
+            if Path(path).stat().st_size > MOST_FILE_BYTES:
+                raise UzaleatError(f"{path} is above a tokenizer's limit of {MOST_FILE_BYTES >> 20} MiB. Name another.")
+            data = Path(path).read_bytes()
+        except OSError as error:
+            raise UzaleatError(f"Cannot read the tokenizer {path}: {error.strerror}.") from error
+        return cls.from_bytes(data, str(path), bare)
+
+    @classmethod
+    def _bare(cls, backend: Any) -> "Tokenizer":
+        tokenizer = cls(backend, "", 0, (), bare=True)
+        tokenizer.start_id = tokenizer.end_id = (tokenizer.encode("\n") or [0])[-1]
+        return tokenizer
+
+    @classmethod
+    def _with_chatml(cls, backend: Any, renamed: dict[str, str]) -> "Tokenizer":
+        template = CHATML
+        for token, name in renamed.items():
+            template = template.replace(token, name)
+        backend.add_special_tokens([renamed.get(token, token) for token in CONTROL_TOKENS])
+        start, end = (backend.token_to_id(renamed.get(token, token)) for token in (END_OF_TEXT, TURN_END))
+        return cls(backend, template, start, (start, end))
+
+    @classmethod
+    def from_dict(cls, stored: dict[str, Any]) -> "Tokenizer":
+        try:
+            backend = parse_backend(stored["tokenizer"])
+            template, bare = str(stored["chat_template"]), bool(stored.get("bare"))
+            named = stored.get("special_tokens")
+            named = None if named is None else {name: token + "" for name, token in named.items()}
+            check_size("stop tokens", len(stored["stop_ids"]), MAX_STOP_IDS)
+            end, mask = stored.get("end_id"), stored.get("mask_id")
+            tokenizer = cls(backend, template, stored["start_id"], stored["stop_ids"], bare, end, mask, named)
+        except UzaleatError:
+            raise
+        except Exception as error:
+            raise UzaleatError(f"The stored tokenizer is damaged ({error!r}).") from error
+        ids = (tokenizer.start_id, tokenizer.end_id, *tokenizer.stop_ids, 0 if mask is None else mask)
+        if not all(type(i) is int and 0 <= i < tokenizer.vocab_size for i in ids):
+            raise UzaleatError("The stored tokenizer is damaged: a start or stop id is outside its vocabulary.")
+        return tokenizer
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "tokenizer": self._backend.to_str(),
+            "chat_template": self.chat_template,
+            "start_id": self.start_id,
+            "stop_ids": list(self.stop_ids),
+            **({"bare": True} if self.bare else {}),
+            **({"end_id": self.end_id} if self.end_id != self.start_id else {}),
+            **({"mask_id": self.mask_id} if self.mask_id is not None else {}),
+            **({"special_tokens": self.special_tokens} if self.imported else {}),
+        }
+
+    def with_mask(self) -> "Tokenizer":
+        """Itself if it has a mask token, else a copy that has gained one."""
+        if self.mask_id is not None:
+            return self
+        backend, (mask,) = self._gaining(MASK)
+        return self._copy(backend, self.chat_template, self.stop_ids, backend.token_to_id(mask))
+
+    def with_chat(self) -> "Tokenizer":
+        """Itself if it has a template or is bare, else a copy with ChatML, that also stops at the end of a turn."""
+        if self.chat_template or self.bare:
+            return self
+        backend, (start, end) = self._gaining(TURN_START, TURN_END)
+        opening = "".join("{{ " + json.dumps(backend.id_to_token(i)) + " }}" for i in self.prompt_edges[0])
+        template = opening + CHATML.replace(TURN_START, start).replace(TURN_END, end)
+        return self._copy(backend, template, dict.fromkeys([*self.stop_ids, backend.token_to_id(end)]), self.mask_id)
+
+    def _gaining(self, *controls: str) -> tuple[Any, list[str]]:
+        """A new backend with these control tokens, and their names: one that is also a learned token takes another."""
+        backend = parse_backend(self._backend.to_str())
+        added = {token.content for token in backend.get_added_tokens_decoder().values()}
+        names = [t if t in added or backend.token_to_id(t) is None else t.replace("|", "｜") for t in controls]
+        backend.add_special_tokens([name for name in names if backend.token_to_id(name) not in self.control_ids])
+        return backend, names
+
+    def _copy(self, backend: Any, template: str, stop_ids: Iterable[int], mask_id: int | None) -> "Tokenizer":
+        named = self.special_tokens if self.imported else None
+        return Tokenizer(backend, template, self.start_id, stop_ids, self.bare, self.end_id, mask_id, named)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes a tokenizer.json, whichever format was read."""
+        aside = Path(path).with_name(f".{Path(path).name}.{os.getpid()}")
+        try:
+            try:
+                aside.write_text(self._backend.to_str(pretty=True), "utf-8")
+                aside.replace(path)
+            finally:
+                aside.unlink(missing_ok=True)
+        except OSError as error:
+            raise UzaleatError(f"Cannot write the tokenizer {path}: {error.strerror}.") from error
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Tokenizer) and self.to_dict() == other.to_dict()
+
+    @functools.cached_property
+    def byte_lengths(self) -> NDArray[np.int32]:
+        """[vocab_size]: the UTF-8 bytes that each token spells."""
+        added = self._backend.get_added_tokens_decoder()
+        byte_level = isinstance(self._backend.decoder, tokenizers.decoders.ByteLevel)
+        anchor = self.encode("a")
+        lengths = np.zeros(self.vocab_size, np.int32)
+        for token, index in self._backend.get_vocab().items():
+            if index in added:
+                lengths[index] = 0 if added[index].special else len(token.encode())
+            elif byte_level:
+                lengths[index] = len(token)  # one character stands for each byte
+            elif re.fullmatch("<0x[0-9A-F]{2}>", token):
+                lengths[index] = 1
+            else:  # decoded after a word, since these decoders drop the space before the first
+                lengths[index] = len(self.decode([*anchor, index]).encode()) - len(self.decode(anchor).encode())
+        return lengths
+
+    @functools.cached_property
+    def _seams(self) -> Seams | None:
+        return Seams(self._backend) if is_whole_text(self._backend) else None
+
+    def cut(self, text: str) -> Iterator[str]:
+        """Short pieces that encode to the ids of the whole. Only a very long stretch is cut where that may not hold."""
+        if self._seams:
+            return self._seams.cut(text, PIECE_CHARS, MOST_SEAMLESS_CHARS)
+        return cut_text(text, PIECE_CHARS, MOST_WORD_CHARS)
+
+    def encode(self, text: str) -> list[int]:
+        text = well_formed(text)
+        if len(text) > PIECE_CHARS and self._seams:
+            return [i for piece in self._seams.cut(text, PIECE_CHARS, MAX_EXACT_CHARS) for i in self._ids(piece)]
+        ids: list[int] = []
+        lead = ""  # some tokenizers put a space before a text, so a piece is encoded after the end of the last
+        for piece in cut_text(text, MAX_WHOLE_CHARS, 2 * MAX_WHOLE_CHARS):
+            before, joined = self._ids(lead) if lead else [], self._ids(lead + piece)
+            ids += joined[len(before) :] if joined[: len(before)] == before else self._ids(piece)
+            lead = piece[-LEAD_CHARS:]
+        return ids
+
+    def _ids(self, text: str) -> list[int]:
+        ids: list[int] = self._backend.encode(text, add_special_tokens=False).ids
+        return ids
+
+    @functools.cached_property
+    def prompt_edges(self) -> tuple[list[int], list[int]]:
+        """What goes before and after raw text. An encoder that was trained here reads it as it did in training."""
+        if self.imported:
+            return added_around(self._backend)
+        return ([], []) if self.mask_id is None or self.bare else ([self.start_id], [self.end_id])
+
+    def encode_prompt(self, text: str) -> list[int]:
+        """Raw text as the model's own tokenizer encodes it: with a start token, say, or between [CLS] and [SEP]."""
+        before, after = self.prompt_edges
+        return [*before, *self.encode(text), *after]
+
+    def encode_many(self, texts: list[str]) -> Iterator[list[int]]:
+        """The ids of each text, on all cores."""
+        return (encoded.ids for encoded in self._backend.encode_batch_fast(texts, add_special_tokens=False))
+
+    @property
+    def splits_as_gpt2(self) -> bool:
+        """Whether a word's ids depend on that word alone, with GPT-2's idea of a word."""
+        return is_plain_byte_level(self._backend) and bool(self._backend.pre_tokenizer.use_regex)
+
+    def forget_words(self) -> None:
+        """Turns off the library's cache of words, which in text without spaces takes tens of megabytes a thread."""
+        if isinstance(self._backend.model, tokenizers.models.BPE):
+            self._backend.model._resize_cache(0)
+
+    @functools.cached_property
+    def _respelled(self) -> dict[int, str]:
+        """An id that is also a learned token's keeps that meaning."""
+        return {
+            i: token for i, token in misread_tokens(self._backend).items() if not self._backend.model.id_to_token(i)
+        }
+
+    def decode(self, ids: Iterable[int]) -> str:
+        ids = list(map(int, ids))
+        if self._respelled.keys().isdisjoint(ids):
+            return str(self._backend.decode(ids, skip_special_tokens=True))
+        tokens = (self._respelled.get(i) or self._backend.id_to_token(i) for i in ids if i not in self.control_ids)
+        return str(self._backend.decoder.decode(list(filter(None, tokens))))
+
+    def stream(self) -> TextStream:
+        return TextStream(self.decode)
+
+    @property
+    def chat_ids(self) -> tuple[int, ...]:
+        """The control tokens that its template writes."""
+        return self._chats.written_controls() if self.chat_template else ()
+
+    def encode_chat(self, messages: Sequence[Message], reply_prompt: bool) -> tuple[list[int], list[bool]]:
+        """The ids, and which of them are scored. With `reply_prompt` they end where the next answer begins."""
+        ids: list[int] = []
+        scored: list[bool] = []
+        for span in self.chat_spans(messages, reply_prompt):
+            part = self.encode(span.content) if isinstance(span.content, str) else span.content
+            ids += part
+            scored += [span.scored] * len(part)
+        return ids, scored
+
+    def chat_spans(self, messages: Sequence[Message], reply_prompt: bool) -> list[Span]:
+        """The messages and the frame around them. An answer is scored, and so is the frame up to a stop token."""
+        if unknown := [message.role for message in messages if message.role not in ROLES]:
+            raise UzaleatError(f"Unknown role {unknown[0]!r}; expected one of {', '.join(ROLES)}.")
+        if self.bare:
+            return [Span(message.content, message.is_learned, message.role) for message in messages]
+        if not self.chat_template:
+            raise UzaleatError(
+                "The model has no chat template, so it reads only plain text. Fine-tune it on dialogues."
+            )
+        opening, *rest = (self._chats.joined if self.imported else self._chats.apart)(messages, reply_prompt)
+        spans = [Span(opening, False)]
+        for message, content, closing in zip(messages, rest[::2], rest[1::2], strict=True):
+            is_answer = message.is_learned
+            end = next((n for n, i in enumerate(closing, 1) if i in self.stop_ids), 0) if is_answer else 0
+            spans += [Span(content, is_answer, message.role), Span(closing[:end], True), Span(closing[end:], False)]
+        return [span for span in spans if span.content or span.role]

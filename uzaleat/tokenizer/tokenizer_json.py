@@ -1,0 +1,201 @@
+"""Loads a tokenizer.json that may be a stranger's.
+
+The library sets no limits, and cannot be interrupted. So a vocabulary's sizes are checked before it sees them, and
+rules that are not known to be cheap run on each text in the sandbox first.
+"""
+
+import itertools
+import json
+import os
+import re
+from collections.abc import Callable
+from typing import Any
+
+import tokenizers
+
+from uzaleat.errors import UzaleatError
+from uzaleat.tokenizer.sandbox import Sandbox
+
+MAX_JSON_VALUES = 5_000_000  # BPE takes four for each token
+MAX_JSON_OBJECTS = 2**18  # the library takes a kilobyte for each
+MAX_TOKEN_CHARS = 2**18
+MAX_UNUSED_IDS = 2**17
+MAX_ADDED_TOKENS, MAX_ADDED_CHARS = 2**16, 2**20
+MAX_UNIGRAM_PREFIXES, MAX_UNIGRAM_TOKEN_BYTES = 1_500_000, 2**10  # its trie takes a hash table for each prefix
+MAX_WORDPIECE_CHARS = 256  # its time for a word is cubic
+MAX_AFFIX_CHARS = 256
+MAX_STEP_CHARS = 2048  # of JSON, for a step to count as usual
+SECONDS_PER_CALL, SECONDS_PER_CHAR = 0.002, 0.00002  # in the sandbox, which is ten times what real rules take
+
+# Llama 3 and Qwen split text by this, and differ in DIGITS.
+WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|DIGITS| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+_STAGES = {"normalizer": "normalizers", "pre_tokenizer": "pretokenizers", "post_processor": "processors"}
+_STAGES |= {"decoder": "decoders"}  # each with the name that its Sequence has for the steps
+_USUAL_TYPES = (
+    "NFC NFD NFKC NFKD Lowercase Strip StripAccents Replace Prepend BertNormalizer "
+    "ByteLevel Digits Metaspace Punctuation Split Whitespace WhitespaceSplit BertPreTokenizer "
+    "BertProcessing RobertaProcessing TemplateProcessing ByteFallback Fuse WordPiece"
+)
+_SPACES = [" ", "▁"]
+_PATTERNS = [{"String": space} for space in _SPACES]
+_PATTERNS += [{"Regex": WORDS.replace("DIGITS", digits)} for digits in (r"\p{N}", r"\p{N}{1,3}")]
+_USUAL_VALUES: dict[str, list[Any]] = {"content": _SPACES, "prepend": _SPACES, "pattern": _PATTERNS}
+
+_STRING = r'"[^"\\]*+(?:\\.[^"\\]*+)*+"'
+_MERGES = re.compile(rf'"merges":\[(?:\[{_STRING},{_STRING}\],)*+')  # as the library writes them, but for the last
+
+_sandbox = Sandbox("tokenizer")
+
+
+def check_size(what: str, size: int, limit: int) -> None:
+    if size > limit:
+        raise UzaleatError(f"A tokenizer's limit for {what} is {limit:,}, and this one has {size:,}.")
+
+
+def parse_json(text: str) -> Any:
+    """Counts the values first, since each takes much memory. Most merges, which are slow to parse, are left out."""
+    check_size("values in its JSON", sum(map(text.count, ",[{")), MAX_JSON_VALUES)
+    check_size("objects in its JSON", text.count("{"), MAX_JSON_OBJECTS)
+    return json.loads(_MERGES.sub('"merges":[', text), object_pairs_hook=_unrepeated)
+
+
+def _unrepeated(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Of a repeated key we would check only the last value, and the library reads them all."""
+    if len(result := dict(pairs)) < len(pairs) and isinstance(result.get("model"), dict):
+        raise ValueError("it repeats a key")
+    return result
+
+
+def _check_unigram(tokens: list[bytes]) -> None:
+    check_size("bytes in a Unigram token", max(map(len, tokens)), MAX_UNIGRAM_TOKEN_BYTES)
+    neighbours = itertools.pairwise([b"", *sorted(tokens)])
+    prefixes = sum(len(pair[1]) - len(os.path.commonprefix(pair)) for pair in neighbours)  # noqa: RUF071
+    check_size("prefixes of Unigram tokens", prefixes, MAX_UNIGRAM_PREFIXES)
+
+
+def _check_model(model: dict[str, Any], text: str) -> int:
+    """Returns its highest id."""
+    if isinstance(vocab := model["vocab"], list):
+        _check_unigram([token.encode() for token, _ in vocab])
+        highest = len(vocab) - 1
+    else:
+        check_size("characters in a token", max(map(len, vocab), default=0), MAX_TOKEN_CHARS)
+        highest = max(vocab.values(), default=0)
+        check_size("unused ids", highest + 1 - len(vocab), MAX_UNUSED_IDS)
+    check_size("max_input_chars_per_word", model.get("max_input_chars_per_word", 0), MAX_WORDPIECE_CHARS)
+    for affix in "continuing_subword_prefix", "end_of_word_suffix", "unk_token":
+        check_size(f"characters in {affix}", len(model.get(affix) or ""), MAX_AFFIX_CHARS)
+    # The library cuts the prefix off each merge unchecked, and aborts the process if that splits a character.
+    if prefix := model.get("continuing_subword_prefix"):
+        merges = json.loads(text)["model"].get("merges", [])
+        pairs = (merge.split(" ") if isinstance(merge, str) else merge for merge in merges)
+        if not all(pair[-1].startswith(prefix) for pair in pairs):
+            raise ValueError("its merges lack its continuing_subword_prefix")
+    return highest
+
+
+def _steps(layout: dict[str, Any], stage: str) -> list[dict[str, Any]]:
+    rule = layout.get(stage)
+    return [] if rule is None else rule[_STAGES[stage]] if rule.get("type") == "Sequence" else [rule]
+
+
+def _usual_steps(layout: dict[str, Any], stage: str) -> list[dict[str, Any]]:
+    """Those known to take linear time, and to lengthen a text little. Two of one type could multiply it."""
+    usual: dict[str, dict[str, Any]] = {}
+    for step in _steps(layout, stage):
+        if (
+            step.get("type") in _USUAL_TYPES.split()
+            and len(json.dumps(step)) <= MAX_STEP_CHARS
+            and all(step[key] in values for key, values in _USUAL_VALUES.items() if key in step)
+            and sum("Sequence" in piece for piece in step.get("single", [])) <= 1
+        ):
+            usual.setdefault(step["type"], step)
+    return list(usual.values())
+
+
+def with_usual_rules(text: str) -> str:
+    """A tokenizer.json without the steps that need the sandbox, for a library that would run them outside it."""
+    layout = json.loads(text)
+    for stage, name in _STAGES.items():
+        if (usual := _usual_steps(layout, stage)) != _steps(layout, stage):
+            layout[stage] = {"type": "Sequence", name: usual}
+    return json.dumps(layout)
+
+
+def check_added(tokens: list[str]) -> None:
+    check_size("added tokens", len(tokens), MAX_ADDED_TOKENS)
+    check_size("characters in its added tokens", sum(map(len, tokens)), MAX_ADDED_CHARS)
+    check_size("characters in a token", max(map(len, tokens), default=0), MAX_TOKEN_CHARS)
+
+
+def parse_backend(text: str) -> Any:
+    """A `tokenizers.Tokenizer`, or a guard around one that is used in the same way."""
+    layout = parse_json(text)
+    highest = _check_model(layout.pop("model"), text)
+    check_added([token["content"] for token in layout.get("added_tokens", [])])
+    unusual = {stage for stage in _STAGES if _usual_steps(layout, stage) != _steps(layout, stage)}
+    backend: Any = _GuardedBackend(text, layout, unusual) if unusual else tokenizers.Tokenizer.from_str(text)
+    backend.highest_learned_id = highest  # to list its vocabulary again would be slow
+    return backend
+
+
+def vocab_size(backend: Any) -> int:
+    highest = getattr(backend, "highest_learned_id", None) or max(backend.get_vocab().values())
+    return int(max([highest, *backend.get_added_tokens_decoder()])) + 1
+
+
+class _GuardedBackend:
+    """Passes a text or some ids to the library only after its rules have dealt with them in the sandbox."""
+
+    _inner: Any
+    _rules: dict[str, Any]
+    _unusual: set[str]
+
+    def __init__(self, text: str, layout: dict[str, Any], unusual: set[str]) -> None:
+        rules = {key: layout.get(key) for key in _STAGES} | {"added_tokens": layout.get("added_tokens", [])}
+        _sandbox.call("encode", 1, json.dumps(rules), [], False)  # loading compiles patterns, and normalizes tokens
+        vars(self).update(_inner=tokenizers.Tokenizer.from_str(text), _rules=rules, _unusual=unusual)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._inner, name)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        setattr(self._inner, name, value)
+
+    def _try_encoding(self, texts: list[str]) -> None:
+        if self._unusual != {"decoder"}:
+            rules = json.dumps(self._rules)
+            seconds = SECONDS_PER_CALL + SECONDS_PER_CHAR * (len(texts) + sum(map(len, texts)) + len(rules) / 100)
+            _sandbox.call("encode", seconds, rules, texts, self._inner.encode_special_tokens)
+
+    def encode(self, text: str, **options: bool) -> Any:
+        self._try_encoding([text])
+        return self._inner.encode(text, **options)
+
+    def encode_batch_fast(self, texts: list[str], **options: bool) -> Any:
+        self._try_encoding(texts)
+        return self._inner.encode_batch_fast(texts, **options)
+
+    def decode(self, ids: list[int], skip_special_tokens: bool) -> Any:
+        if "decoder" in self._unusual:
+            added = self._inner.get_added_tokens_decoder() if skip_special_tokens else {}
+            spelled = (self._inner.id_to_token(i) for i in ids if not (i in added and added[i].special))
+            tokens = [token for token in spelled if token is not None]
+            seconds = SECONDS_PER_CALL + SECONDS_PER_CHAR * sum(map(len, tokens))
+            _sandbox.call("decode", seconds, json.dumps({"decoder": self._rules["decoder"]}), tokens)
+        return self._inner.decode(ids, skip_special_tokens=skip_special_tokens)
+
+    def add_tokens(self, tokens: list[Any]) -> None:
+        self._add(self._inner.add_tokens, tokens)
+
+    def add_special_tokens(self, tokens: list[Any]) -> None:
+        self._add(self._inner.add_special_tokens, tokens)
+
+    def _add(self, add: Callable[[list[Any]], int], tokens: list[Any]) -> None:
+        """Added tokens may be normalized, and decide where a text is split before the other rules see it."""
+        self._try_encoding(list(map(str, tokens)))
+        if add(tokens):
+            added = sorted(self._inner.get_added_tokens_decoder().items())
+            self._rules["added_tokens"] = [{"id": i, **token.__getstate__()} for i, token in added]

@@ -1,0 +1,1 @@
+"""All that happens in a run besides its steps."""

@@ -1,0 +1,281 @@
+"""The data that a command was pointed at, as tokens."""
+
+import itertools
+import json
+import math
+import os
+import shlex
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from uzaleat.data import Corpus, Documents, Report, Source, prepare, read_through, record_json
+from uzaleat.data.copies import digest_of, separate
+from uzaleat.data.documents import LEAST_HELD_TOKENS
+from uzaleat.errors import OptionError, UzaleatError
+from uzaleat.monitor import Monitor
+from uzaleat.options import DataOptions, FilePath, TrainOptions, size_text
+from uzaleat.tokenizer import Tokenizer
+
+Paths = FilePath | Sequence[FilePath]
+
+USUAL_HOLDOUT = Path("holdout.jsonl")
+ALL_HELD_OUT = "--holdout is all of the data, which leaves nothing to train on"
+KEY_FLAGS = ("--text-key", "--input-key", "--output-key")
+HELD_SHARE = 0.03
+MOST_HELD_RECORDS = 0.1  # beside a few long records, that share of the tokens could be all the short ones
+HELD_TOKENS = 16_384
+LOST_SHARE, HOLDOUT_LOST_SHARE = 0.03, 0.5  # of the data, at most, that goes for repeating what is held out
+MAX_LOST_TOKENS = 1 << 20  # for a held-out share
+FEW_HELD_TOKENS = 4096  # for a pretrained model, which is slow to score; but a question gives only one target
+
+
+def source_of(data: Paths, options: DataOptions) -> Source:
+    paths = tuple(
+        os.fspath(path) for path in (data if isinstance(data, Sequence) and not isinstance(data, str) else [data])
+    )
+    if not paths:
+        raise OptionError("there is no data; name a file or folder with --data")
+    return Source.from_environment(paths, **{name: getattr(options, name) for name in vars(DataOptions())})
+
+
+def with_trained_keys(source: Source, flags: list[str], monitor: Monitor) -> Source:
+    """A source with no keys of its own takes those among a run's flags, in the files that have such columns."""
+    given = dict(itertools.pairwise(flags))
+    text, prompt, answer = map(given.get, KEY_FLAGS)
+    if source.text_key or source.input_key or source.output_key or not (text or prompt or answer):
+        return source
+    shown = shlex.join(part for name in KEY_FLAGS if name in given for part in (name, given[name]))
+    monitor.note(f"Where the data has such columns, it is read as in training: {shown}")
+    return replace(source, text_key=text, input_key=prompt, output_key=answer, keys_are_hints=True)
+
+
+def _warn(report: Report, monitor: Monitor) -> None:
+    for note in report.notes():
+        monitor.warning(note)
+
+
+def _show(report: Report, monitor: Monitor) -> None:
+    monitor.note("\n".join(report.lines()))
+    _warn(report, monitor)
+
+
+def _show_held_out(report: Report, monitor: Monitor) -> None:
+    monitor.note("\n".join(["Held out:", *(f"  {line}" for line in report.file_lines())]))
+    _warn(report, monitor)
+
+
+def _say_nothing(report: Report, monitor: Monitor) -> None:
+    """For data that has been shown."""
+
+
+def tokenize(
+    source: Source,
+    tokenizer: Tokenizer | None,
+    vocab: int | None,
+    threads: int | None,
+    monitor: Monitor,
+    memory: int | None = None,
+    masked: bool = False,
+    tell: Callable[[Report, Monitor], None] = _warn,
+) -> Corpus:
+    corpus = prepare(
+        source,
+        tokenizer=tokenizer,
+        vocab=vocab,
+        threads=threads,
+        memory=memory,
+        progress=monitor.preparing,
+        masked=masked,
+    )
+    if corpus.excess:
+        monitor.warning(f"preparing this data took up to {size_text(corpus.excess)} more than the memory allows")
+    if corpus.is_lean:
+        monitor.note("To fit the memory, the tokenizer learned from a smaller sample of the data.")
+    tell(corpus.report, monitor)
+    return corpus
+
+
+@dataclass(frozen=True)
+class TrainingData:
+    tokenizer: Tokenizer
+    train: Documents
+    held_out: Documents | None
+    fingerprint: str
+    holdout: Source | None = None  # the files that `held_out` came from, if they are its own
+    holdout_fingerprint: str | None = None
+    judged_tokens: int = HELD_TOKENS  # that a validation in the course of the run scores
+    has_answers: bool = False  # some file has prompts with answers
+    copies: int = 0  # records that repeat an earlier one
+    # What lay on both sides, and so was taken from each.
+    unlearned_tokens: int = 0
+    unscored_tokens: int = 0
+    # As format 1 split it, by tokens alone. The order of batches depends on the split, so its runs resume only on this.
+    old_split: "TrainingData | None" = None
+
+    def is_same_as(self, fingerprint: str) -> bool:
+        """However each was split: a fingerprint's first word stands for the data, and the rest for the split."""
+        return fingerprint.partition(" ")[0] == self.fingerprint.partition(" ")[0]
+
+    def duplicate_notes(self) -> list[str]:
+        notes = {
+            "Copies: {:,} of the records repeat an earlier one.": self.copies,
+            "{:,} tokens repeat held-out data, and are not trained on.": self.unlearned_tokens,
+            "{:,} held-out tokens are in the training data too, and are not scored.": self.unscored_tokens,
+        }
+        lines = [text.format(count) for text, count in notes.items() if count]
+        is_off = self.old_split and not self.held_out
+        return lines + ["The data repeats itself so much that no part of it can be held out."] * bool(is_off)
+
+
+def _given_tokenizer(options: TrainOptions) -> Tokenizer | None:
+    if options.tokenizer is None or not Path(options.tokenizer).exists():
+        return None
+    tokenizer = Tokenizer.from_file(options.tokenizer)
+    if options.vocab and options.vocab < tokenizer.vocab_size:
+        raise UzaleatError(f"--vocab is {options.vocab}, but {options.tokenizer} has {tokenizer.vocab_size} tokens")
+    return tokenizer
+
+
+def _without(source: Source, holdout: Source) -> Source:
+    """The source less the held-out files, which people often keep in the same folder."""
+    rest = replace(source, excluded=source.excluded | {file.path.resolve() for file in holdout.find()[0]})
+    if source.find()[0] and not rest.find()[0]:
+        raise UzaleatError(ALL_HELD_OUT)
+    return rest
+
+
+def _holdout_of(source: Source, options: TrainOptions, takes_usual: bool, monitor: Monitor) -> Source | None:
+    if options.holdout is not None:
+        return source_of(options.holdout, options)
+    usual = USUAL_HOLDOUT.resolve()
+    if not takes_usual or not usual.is_file() or all(file.path.resolve() == usual for file in source.find()[0]):
+        return None
+    monitor.note(f"{USUAL_HOLDOUT} is in this folder, so it is the held-out data.")
+    return source_of(USUAL_HOLDOUT, options)
+
+
+def _alike(data: TrainingData, monitor: Monitor) -> TrainingData:
+    """Validation must be of what is learned."""
+    data = replace(data, old_split=data.old_split and _alike(data.old_split, Monitor()))
+    if data.held_out and bool(data.held_out.choices) != bool(data.train.choices):
+        monitor.warning("only one of the data and the held-out data has questions with options")
+        return replace(data, held_out=None)
+    return data
+
+
+def show_data(source: Source, options: TrainOptions, memory: int | None, monitor: Monitor) -> None:
+    """Reads the data with no tokenizer, so that it is shown, or refused, before a model is downloaded."""
+    holdout = _holdout_of(source, options, False, monitor)
+    _show(read_through(_without(source, holdout) if holdout else source, memory, monitor.preparing), monitor)
+    if holdout:
+        _show_held_out(read_through(holdout, memory, monitor.preparing), monitor)
+
+
+def load_training_data(
+    source: Source,
+    options: TrainOptions,
+    stored: Tokenizer | None,
+    vocab: int | None,
+    validates: bool,
+    monitor: Monitor,
+    *,
+    memory: int | None = None,
+    writes: bool = True,
+    masked: bool = False,
+    pretrained: bool = False,
+    takes_usual_holdout: bool = False,
+    is_shown: bool = False,
+) -> TrainingData:
+    """With no tokenizer stored or given, one of `vocab` tokens is trained. `validates` asks for held-out data.
+
+    `memory` is the bytes that preparing may add to the command's. Without `writes`, only the cache is written.
+    A tokenizer gains what the data needs of it: a mask token for a `masked` model, else a chat template for dialogue.
+    `takes_usual_holdout` makes ./holdout.jsonl the default --holdout. `is_shown` says that `show_data` has run.
+    """
+    holdout = _holdout_of(source, options, takes_usual_holdout, monitor)
+    source = _without(source, holdout) if holdout else source
+    given = stored or _given_tokenizer(options)
+    is_base = given and not (masked or given.bare or given.chat_template)
+    show, show_held_out = (_say_nothing, _say_nothing) if is_shown else (_show, _show_held_out)
+    chatty = given.with_chat() if given and is_base else given
+    corpus = tokenize(source, chatty, vocab, options.threads, monitor, memory, masked, show)
+    tokenizer, documents = corpus.tokenizer, corpus.documents
+    if given and is_base and not documents.dialogue_share:  # plain text has the same ids either way
+        tokenizer = given
+    if writes and options.tokenizer is not None and not Path(options.tokenizer).exists():
+        tokenizer.save(options.tokenizer)
+        monitor.note(f"Wrote the tokenizer to {options.tokenizer}.")
+    judged = FEW_HELD_TOKENS if pretrained and not documents.choices else HELD_TOKENS
+    shapes = (shape for file in corpus.report.files for shape in (file.shape, *file.other_shapes))
+    has_answers = any(shape.startswith("prompt and answer") for shape in shapes)
+    data = TrainingData(
+        tokenizer, documents, None, corpus.fingerprint, None, None, judged, has_answers, copies=corpus.copies
+    )
+    if holdout and validates:
+        held = tokenize(holdout, tokenizer, None, options.threads, monitor, memory, tell=show_held_out)
+        data = _with_holdout(data, holdout, held)
+    elif validates:
+        data = _with_share_held_out(data)
+    return _alike(data, monitor)
+
+
+def _with_share_held_out(data: TrainingData) -> TrainingData:
+    train, held_out = data.train.split(HELD_SHARE, data.judged_tokens)
+    plain = replace(data, train=train, held_out=held_out)
+    if len(train) < len(data.train) - (most := math.ceil(MOST_HELD_RECORDS * len(data.train))):
+        train, held_out = data.train.split(HELD_SHARE, data.judged_tokens, most)
+    if not held_out:
+        return plain
+    max_lost = min(int(LOST_SHARE * data.train.tokens), MAX_LOST_TOKENS)
+    kept, held = separate(train, held_out, max_lost, data.fingerprint, digest_of(held_out))
+    if kept is plain.train and held is plain.held_out:
+        return plain
+    if not held or held.tokens < min(LEAST_HELD_TOKENS, held_out.tokens // 2):
+        return replace(data, fingerprint=f"{data.fingerprint} unsplit", old_split=plain)
+    drawn = replace(data, train=train, held_out=held_out)
+    return _deduplicated(drawn, kept, held, f"{data.fingerprint} {digest_of(held)}", plain)
+
+
+def _with_holdout(data: TrainingData, holdout: Source, held: Corpus) -> TrainingData:
+    if held.fingerprint == data.fingerprint:
+        raise UzaleatError(ALL_HELD_OUT)
+    plain = replace(data, held_out=held.documents, fingerprint=f"{data.fingerprint} whole", holdout=holdout)
+
+    def apart(max_lost: int) -> TrainingData:
+        kept, scored = separate(data.train, held.documents, max_lost, data.fingerprint, held.fingerprint)
+        fingerprint = plain.fingerprint if kept is data.train else f"{data.fingerprint} less {held.fingerprint}"
+        trimmed = f" {digest_of(scored)}" if scored and scored is not held.documents else ""
+        return replace(_deduplicated(plain, kept, scored, fingerprint), holdout_fingerprint=held.fingerprint + trimmed)
+
+    best = apart(int(HOLDOUT_LOST_SHARE * data.train.tokens))
+    if not best.held_out:
+        raise UzaleatError("all of --holdout is in the data too, and makes up most of it; hold out other records")
+    return replace(best, old_split=apart(0)) if best.unlearned_tokens else best
+
+
+def _deduplicated(
+    plain: TrainingData, train: Documents, held: Documents | None, fingerprint: str, before: TrainingData | None = None
+) -> TrainingData:
+    assert plain.held_out
+    return replace(
+        plain,
+        train=train,
+        held_out=held,
+        fingerprint=fingerprint,
+        unlearned_tokens=plain.train.tokens - train.tokens,
+        unscored_tokens=plain.held_out.tokens - (held.tokens if held else 0),
+        old_split=before,
+    )
+
+
+def held_out_file(data: TrainingData, folder: Path) -> Path:
+    """The held-out records as JSONL. A user's own such file stays as it is, with the keys that its plugin expects."""
+    files = data.holdout.find()[0] if data.holdout else []
+    if len(files) == 1 and files[0].path.suffix.lower() == ".jsonl":
+        return files[0].path
+    assert data.held_out
+    with (path := folder / USUAL_HOLDOUT).open("w", encoding="utf-8") as file:
+        for record in data.held_out.records(data.tokenizer):
+            print(json.dumps(record_json(record), ensure_ascii=False), file=file)
+    return path

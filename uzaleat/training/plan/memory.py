@@ -1,0 +1,164 @@
+"""Keeps a run within its memory: the command's on the host, and on a GPU the device's too."""
+
+import math
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from functools import cache
+from typing import NamedTuple
+
+from uzaleat.compute import is_gpu
+from uzaleat.engine import Economy, Engine
+from uzaleat.engine.memory import Footprint, first_fitting, footprint, leanest, state_bytes
+from uzaleat.errors import UzaleatError
+from uzaleat.graph.plan import ITEM_BYTES, Backend
+from uzaleat.monitor import Monitor
+from uzaleat.options import PlannedOptions, bytes_of, size_text
+from uzaleat.plugins.runtime import LiveModel
+from uzaleat.plugins.sizes import Sizes
+from uzaleat.system.memory import machine_memory, peak_megabytes, resident_bytes
+from uzaleat.training.plan.sizing import LADDER
+
+MIB = 2**20
+RUNNING_BYTES = 8 * MIB  # that a run adds besides its plans: batches, the display, the pieces of a save
+INSTRUCTION_BYTES = 2048  # as Python objects and C structs
+MARGIN_BYTES = 6 * MIB  # two commands differ by less, so a resumed run has room for what it began with
+DEVICE_SHARE = 0.9  # of a GPU's memory; the rest is the desktop's
+LEAST_PARAMETER_BYTES = 10  # itself, its gradient, and two moments in 8 bits
+SHORTEST_CONTEXT = 32
+COPIES_IN_PACKING = 3  # of a weight that is read, perhaps grown, and then packed
+
+
+class Need(NamedTuple):
+    host: int  # the command's peak resident memory
+    device: int
+
+
+class MemoryBudget:
+    """`total` is for the whole command: --memory, or else what it holds now and what is free."""
+
+    def __init__(self, options: PlannedOptions, backend: Backend) -> None:
+        self._options, self._backend = options, backend
+        self.asked = None if options.memory is None else bytes_of(options.memory, "memory")
+        self._installed, free = machine_memory()
+        self.total = min(self.asked, self._installed) if self.asked else free
+        self._on_device = int(backend.limits.memory_bytes * DEVICE_SHARE) if is_gpu(backend) else math.inf
+
+    @property
+    def spare(self) -> int:
+        """What the command may still take on the host."""
+        return max(0, self.total - resident_bytes() - RUNNING_BYTES - MARGIN_BYTES)
+
+    @property
+    def room(self) -> int:
+        """About what a model's weights, state and activations may take."""
+        limits = self._backend.limits
+        return int(min(self._on_device, max(0, self.spare - limits.host_bytes) if limits.shares_memory else math.inf))
+
+    def _need(self, engine: Engine, planned: Footprint, held: int) -> Need:
+        limits = self._backend.limits
+        # A weight gets its first values on the host, before its gradient and moments are in use.
+        largest = ITEM_BYTES * max((math.prod(weight.shape) for weight in engine.trace.weights), default=0)
+        running = RUNNING_BYTES + limits.host_bytes + INSTRUCTION_BYTES * planned.instructions
+        loading = largest * (COPIES_IN_PACKING if engine.trace.additions.adapter else 1)
+        return Need(held + running + max(loading, planned.bytes * limits.shares_memory), planned.bytes)
+
+    def _holds(self, need: Need, margin: int = MARGIN_BYTES) -> bool:
+        return need.host + margin <= self.total and need.device <= self._on_device
+
+    def fit(
+        self, model: LiveModel, rows: int, monitor: Monitor, decodes: bool, trained: bool = False, resumes: bool = False
+    ) -> Need | None:
+        """Makes the engine as lean as it must be, before its memory is taken. The need is None without an engine.
+
+        A `trained` model comes from a file, which fixes its sizes.
+        """
+        if not (engine := model.engine):
+            if self.asked:
+                monitor.warning(f"{model.source.name} keeps its own weights, so --memory holds for all but those")
+            return None
+        adapts = bool(engine.trace.additions.adapter)
+        least = engine.parameters + engine.learning_parameters * (LEAST_PARAMETER_BYTES - 1)
+        if least > max(self._backend.limits.memory_bytes, 2**32):
+            need_at_least = Need(least * self._backend.limits.shares_memory, least)
+            raise self._refusal(model, need_at_least, "over", decodes, trained)
+
+        first = engine.economy
+        planned = cache(lambda economy: footprint(engine, economy, decodes))
+        planned(first)  # planning itself takes memory, which the process keeps
+        held = resident_bytes()
+
+        def need(economy: Economy) -> Need:
+            return self._need(engine, planned(economy), held)
+
+        def fits(economy: Economy) -> bool:
+            margin = 0 if resumes and economy == first else MARGIN_BYTES
+            unplanned = self._need(engine, Footprint(state_bytes(engine, economy), 0), held)
+            return self._holds(unplanned, margin) and self._holds(need(economy), margin)
+
+        if not (economy := first_fitting(first, rows, engine.context, fits, adapts)):
+            raise self._refusal(model, need(leanest(engine.context, adapts)), "about", decodes, trained)
+        if economy != first:
+            monitor.note(f"To stay within {self._limit(need(first))}, it {_savings(economy, rows, engine.context)}.")
+        engine.economy = economy
+        return need(economy)
+
+    def _limit(self, need: Need) -> str:
+        """The one that `need` is over."""
+        if need.device > self._on_device:
+            return f"the {size_text(int(self._on_device))} that {self._backend.name} can spare"
+        if self.total == self.asked:
+            return f"--memory {self._options.memory}"
+        return f"the {size_text(self.total)} that this machine {'has' if self.asked else 'has free'}"
+
+    def _refusal(self, model: LiveModel, need: Need, bound: str, decodes: bool, trained: bool) -> UzaleatError:
+        on_device = need.device > self._on_device
+        needed = need.device if on_device else MIB * math.ceil((need.host + 2 * MARGIN_BYTES) / MIB)
+        ways = ["leave out --gpu and --device"] * on_device
+        if not on_device and needed <= self._installed:
+            ways.append(f"give --memory {needed // MIB}M" if self.asked else "close other programs")
+        if model.engine and model.engine.optimizer_settings.even_rates:  # it is pretrained
+            ways += ["add --lora 8"] * (not model.engine.trace.additions.adapter)
+            ways += ["give a shorter --context"] * (model.context > SHORTEST_CONTEXT) + ["start --from a smaller model"]
+        elif fitting := self._sizes_that_fit(model, decodes):
+            ways.append(f"train {'a new --model ' * trained}with {fitting}, which fits")
+        return UzaleatError(
+            f"training {model.parameters:,} parameters needs {bound} {size_text(needed)}, which is more than "
+            f"{self._limit(need)}; {', or '.join(ways) or 'choose a smaller --hidden, --layers or --vocab'}"
+        )
+
+    def _sizes_that_fit(self, model: LiveModel, decodes: bool) -> str | None:
+        """Their flags. Each candidate is traced and planned, since only the model knows what its sizes cost."""
+        for sizes in _smaller(model.sizes):
+            with suppress(UzaleatError), LiveModel(model.source, self._backend, lambda text: None) as smaller:
+                smaller.start(sizes, self._options.settings, 0)
+                if not (engine := smaller.engine) or engine.parameters * LEAST_PARAMETER_BYTES > self.room:
+                    continue
+                planned = footprint(engine, leanest(sizes.context), decodes)
+                if self._holds(self._need(engine, planned, resident_bytes()), 2 * MARGIN_BYTES):
+                    return f"--hidden {sizes.hidden} --layers {sizes.layers} --context {sizes.context}"
+        return None
+
+
+def warn_if_over(options: PlannedOptions, peak_before_mb: float, monitor: Monitor) -> None:
+    """What a driver or a plugin takes for itself cannot be planned. A peak from before the run is not the run's."""
+    if options.memory and (peak := peak_megabytes()) > max(bytes_of(options.memory, "memory") / MIB, peak_before_mb):
+        monitor.warning(f"the memory has reached {peak:,.0f} MiB, which is over --memory {options.memory}")
+
+
+def _smaller(sizes: Sizes) -> Iterator[Sizes]:
+    """The largest first, and with a shorter context only if nothing else will do."""
+    rungs = dict.fromkeys((min(hidden, sizes.hidden), min(layers, sizes.layers)) for hidden, layers in LADDER[::-1])
+    shorter = (sizes.context >> halvings for halvings in range(2, 20, 2))
+    for context in [sizes.context, *(length for length in shorter if length >= SHORTEST_CONTEXT)]:
+        candidates = (replace(sizes, hidden=hidden, layers=layers, context=context) for hidden, layers in rungs)
+        yield from (candidate for candidate in candidates if candidate != sizes)
+
+
+def _savings(economy: Economy, rows: int, context: int) -> str:
+    at_once = economy.micro_batch // context
+    ways = [f"runs a batch of {rows:,} rows {at_once:,} at a time"] * (at_once < rows)
+    ways += ["recomputes activations"] * economy.recomputes
+    ways += [f"holds the frozen weights in {economy.frozen_bits} bits"] * (economy.frozen_bits < 32)
+    ways += ["holds the optimiser's state in 8 bits"] * (economy.optimizer_bits == 8)
+    return " and ".join(filter(None, [", ".join(ways[:-1]), *ways[-1:]]))

@@ -1,0 +1,166 @@
+"""What a pretrained model needs before it can learn from some data: an adapter, new tokens, a scorer, a context.
+
+A published base model reserves special tokens for later use. Their rows of the embedding and the head are zero, or all
+alike, or still random. LoRA leaves those matrices frozen, so it could not teach the model to write one of them.
+"""
+
+import math
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from uzaleat.data import Documents
+from uzaleat.data.store import token_ids
+from uzaleat.engine import Adapter
+from uzaleat.engine.head import last_matmuls
+from uzaleat.engine.lora import MOST_TOKENS
+from uzaleat.engine.trace import TOKEN_IDS, Trace
+from uzaleat.engine.uses import Use, use_in
+from uzaleat.errors import UzaleatError
+from uzaleat.graph.tensor import Array, nodes_behind
+from uzaleat.modelfile.header import StoredModel
+from uzaleat.modelfile.weights import Read
+from uzaleat.monitor import Monitor
+from uzaleat.options import TrainOptions
+from uzaleat.plugins.runtime import LiveModel
+from uzaleat.tokenizer import Tokenizer
+from uzaleat.training.plan.datasets import TrainingData
+from uzaleat.training.plan.sizing import dialogue_context
+
+# A distance between rows, as a share of the matrix's spread. From their nearest, the turn tokens of SmolLM2-135M lie
+# 0.02 to 0.04 away, and those of its instruction-tuned models 0.13 to 0.2.
+ALIKE = 0.1
+FALSE_NEIGHBOUR = 1e-3  # the probability that a random row seems related to another
+REFERENCE_ROWS = 9
+CHUNK_TOKENS = 1 << 16
+
+Mask = NDArray[np.bool]
+
+TEXT_CONTEXT = 256
+LEAST_CONTEXT = 64
+
+
+class _Usage(NamedTuple):
+    """For each token of the vocabulary."""
+
+    is_read: Mask
+    is_target: Mask
+
+
+class _Rows:
+    """An embedding or a head, as [vocab, width]. `einsum` takes no threads or buffers, which BLAS would keep."""
+
+    def __init__(self, rows: Array) -> None:
+        self._rows, self._mean = rows, rows.mean(0)
+        self._squares = np.einsum("vw,vw->v", rows, rows)
+        self._variance = self._squares.mean() - self._mean @ self._mean
+        # Whatever the other rows are, the cosine of each with a random row has a variance of 1 / width.
+        self._chance = math.sqrt(2 * math.log(len(rows) / FALSE_NEIGHBOUR) / rows.shape[1])
+
+    def _products(self, token: int) -> Array:
+        products: Array = np.einsum("vw,w->v", self._rows, self._rows[token])
+        return products
+
+    def is_alike(self, token: int) -> bool:
+        """Whether its row is next to another, or to zero, or to the mean, where added tokens usually start."""
+        distances = self._squares + self._squares[token] - 2 * self._products(token)
+        distances[token] = min(self._squares[token], np.square(self._rows[token] - self._mean).sum())
+        return bool(distances.min() <= ALIKE**2 * self._variance)
+
+    def is_random(self, token: int) -> bool:
+        """Whether no other row points its way more than one would by chance."""
+        related = np.abs(self._products(token)) > self._chance * np.sqrt(self._squares * self._squares[token])
+        return not np.delete(related, token).any()
+
+    def untrained(self, tokens: list[int], references: list[int]) -> list[int]:
+        """`references` are ordinary tokens. In a narrow model even those look random, and then that tells nothing."""
+        random = [token for token in tokens if self.is_random(token)]
+        if random and 2 * sum(map(self.is_random, references)) >= len(references):
+            random = []
+        return [token for token in tokens if token in random or self.is_alike(token)]
+
+
+def _usage(documents: Documents, tokenizer: Tokenizer, masked: bool) -> _Usage:
+    usage = _Usage(*np.zeros((2, tokenizer.vocab_size), np.bool))
+    end = max(int((entries["start"] + entries["length"]).max()) for _, entries in documents.index.chunks()) + 1
+    for start in range(0, end, CHUNK_TOKENS):
+        stored = documents.store.read(np.arange(start, min(start + CHUNK_TOKENS, end)))
+        usage.is_read[token_ids(stored)] = usage.is_target[stored[stored >= 0]] = True
+    if masked:
+        usage.is_read[tokenizer.mask_id] = True
+        usage.is_target[list(tokenizer.control_ids)] = False
+    return usage
+
+
+def _token_matrices(trace: Trace) -> dict[str, Use]:
+    """The embeddings and the heads, by name. One that is both counts as an embedding."""
+    logits, shapes = trace.for_inference(), {weight.variable: weight.shape for weight in trace.own_weights}
+    lookups = [node for node in nodes_behind([logits.node]) if any(x.node.op == TOKEN_IDS.node.op for x in node.inputs)]
+    return {
+        name.removeprefix("weights."): use
+        for name, use in filter(None, map(use_in, last_matmuls(logits) + lookups))
+        if name in shapes and shapes[name][use is Use.PRODUCT] == trace.vocab
+    }
+
+
+def untrained_tokens(
+    trace: Trace, read: Read, documents: Documents, tokenizer: Tokenizer, knows_turns: bool
+) -> set[int]:
+    """A head counts only for the tokens that are predicted: no model learns to write the one that opens a text."""
+    usage = _usage(documents, tokenizer, trace.masked)
+    new_turns = tokenizer.chat_ids if documents.dialogue_share and not knows_turns else ()
+    found = {token for token in new_turns if usage.is_read[token]} - {tokenizer.start_id, tokenizer.end_id}
+    ordinary = np.setdiff1d(np.flatnonzero(usage.is_target[: trace.vocab]), tokenizer.added_ids)
+    references = ordinary[:: len(ordinary) // REFERENCE_ROWS + 1].tolist()
+    shapes = {weight.name: weight.shape for weight in trace.own_weights}
+    for name, use in _token_matrices(trace).items():
+        is_used = usage.is_read if use is Use.TABLE else usage.is_target
+        tokens = [token for token in tokenizer.added_ids if token < trace.vocab and is_used[token]]
+        values = read(name) if set(tokens) - found else None
+        if values is not None and values.shape == shapes[name]:  # a damaged file is refused when it is loaded
+            found.update(_Rows(values.T if use is Use.PRODUCT else values).untrained(tokens, references))
+        del values
+    return found
+
+
+def extended(
+    stored: StoredModel, model: LiveModel, read: Read, data: TrainingData, options: TrainOptions, monitor: Monitor
+) -> StoredModel:
+    """The same model with all that this run adds to it. `model` runs it as it was, and `read` gives its weights."""
+    tokenizer, adapter = data.tokenizer, stored.adapter or (Adapter(options.lora) if options.lora else None)
+    if tokenizer.chat_template != stored.tokenizer.chat_template:
+        monitor.note("It has no chat template, so it gets ChatML's, and learns the tokens that begin and end a turn.")
+    if adapter:
+        trace = model.require_engine("--lora").trace
+        untrained = untrained_tokens(trace, read, data.train, tokenizer, stored.knows_turns)
+        adapter = _with_tokens(adapter, untrained, monitor)
+    return replace(
+        stored,
+        tokenizer=tokenizer,
+        sizes=replace(stored.sizes, vocab=max(stored.sizes.vocab, tokenizer.vocab_size)),
+        adapter=adapter,
+        has_scorer=stored.has_scorer or bool(data.train.choices),
+        origin=stored.origin or (str(options.start_path) if adapter else None),
+    )
+
+
+def _with_tokens(adapter: Adapter, untrained: set[int], monitor: Monitor) -> Adapter:
+    """The new ones come last, so that what the adapter has learned keeps its place."""
+    new = sorted(untrained - set(adapter.tokens))
+    if (count := len(adapter.tokens) + len(new)) > MOST_TOKENS:
+        raise UzaleatError(
+            f"the data uses {count:,} special tokens that this model never learned, and LoRA can teach {MOST_TOKENS}; "
+            "leave out --lora, and all its weights learn"
+        )
+    if new:
+        monitor.note(f"It never learned {len(new)} of the special tokens in the data, so their rows learn in full.")
+    return replace(adapter, tokens=adapter.tokens + new)
+
+
+def context_for(documents: Documents, longest: int) -> int:
+    """A pretrained model's own may be thousands of tokens, and a step's memory grows with it."""
+    records = dialogue_context(documents)
+    is_all_records = documents.dialogue_share == 1 or documents.choices
+    return min(longest, max(records, LEAST_CONTEXT if is_all_records else TEXT_CONTEXT))

@@ -1,0 +1,124 @@
+"""From data to a model file."""
+
+import time
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from typing import Any
+
+from uzaleat.compute import open_backend
+from uzaleat.graph.plan import Backend
+from uzaleat.modelfile import CheckpointWriter
+from uzaleat.monitor import Monitor
+from uzaleat.options import TrainOptions
+from uzaleat.system.stopwatch import Stopwatch
+from uzaleat.training.cluster.follower import Follower, OnlyWarnings, join
+from uzaleat.training.cluster.group import Team
+from uzaleat.training.cluster.leader import Leader
+from uzaleat.training.cluster.network import Network
+from uzaleat.training.loop import Loop
+from uzaleat.training.plan.announcement import announce
+from uzaleat.training.plan.datasets import Paths, source_of
+from uzaleat.training.plan.memory import warn_if_over
+from uzaleat.training.plan.resuming import unfinished_precision
+from uzaleat.training.plan.setup import Setup
+from uzaleat.training.repeating import repeat_command, repeat_paths
+from uzaleat.training.verdict import verdict_of
+
+
+@dataclass(frozen=True)
+class TrainResult:
+    """Of the whole run, however often it was resumed."""
+
+    steps: int
+    tokens: int
+    loss: float | None
+    val_loss: float | None  # this and the next two are of the weights that `model` holds
+    val_bits_per_byte: float | None
+    val_accuracy: float | None  # on questions with options
+    tokens_per_s: float
+    seconds: float
+    parameters: int | None  # a plugin that keeps its own weights does not tell
+    device: str
+    gpu_calls: int  # these two count since the run was last resumed
+    cpu_fallbacks: int
+    objective: str  # "next" tokens, "masked" tokens, or a "choice" of options
+    command: str  # that repeats it in a new file, from the weights that it began with
+    model: str  # the file, wherever its folder now is
+    best_step: int | None  # that the file's weights are from, if they are not the last
+    verdict: str  # how it went, and what to try next
+    ranks: int = 1
+    bytes_sent: int = 0  # by rank 0, in its steps since the run was last resumed
+    rank: int = 0  # of the process that has this result
+
+
+def train(data: Paths, *, monitor: Monitor | None = None, began: float | None = None, **options: Any) -> TrainResult:
+    """Trains the model in the file `model`, or resumes it. The options are the flags of `uzaleat train`.
+
+    `time` counts from `began`, a reading of `time.monotonic`; by default, from this call.
+    Ctrl-C saves the run and then raises KeyboardInterrupt.
+    """
+    began = time.monotonic() if began is None else began
+    asked, monitor = TrainOptions.of(options), monitor or Monitor()
+    if asked.cluster:
+        return _in_cluster(data, asked, monitor, began)
+    return _run(data, asked, None, Team(), monitor, began)
+
+
+def _in_cluster(data: Paths, asked: TrainOptions, monitor: Monitor, began: float) -> TrainResult:
+    network = Network()
+    monitor = OnlyWarnings(monitor, network) if network.rank else monitor
+    asked, backend = join(network, asked, monitor)
+    if network.rank:
+        theirs: TrainResult = Follower(network, asked, backend, monitor).follow()
+        return replace(theirs, rank=network.rank)
+    leader = Leader(network, asked.sync_every or 1, monitor)
+    try:
+        result = _run(data, asked, backend, leader, monitor, began)
+    except BaseException as failure:
+        leader.end(failure=failure)
+        raise
+    leader.end(result)
+    return result
+
+
+def _run(
+    data: Paths, asked: TrainOptions, backend: Backend | None, team: Team, monitor: Monitor, began: float
+) -> TrainResult:
+    source = source_of(data, asked)
+    source.find()  # a missing file is named before anything is made
+    with Stopwatch(began) as stopwatch, CheckpointWriter(asked.model_path) as writer, ExitStack() as stack:
+        backend = backend or open_backend(asked, monitor, True, unfinished_precision(asked))
+        prepared = Setup(source, asked, backend, monitor, stack, team=team).prepare()
+        announce(prepared, monitor)
+        stored, model, run = prepared.stored, prepared.model, prepared.stored.runs[-1]
+        objective = "choice" if prepared.data.train.choices else "masked" if model.masked else "next"
+        team.begin(stored, model, writer)
+        Loop(prepared, asked, team, monitor, writer, stopwatch).train()
+    warn_if_over(asked, prepared.peak_mb, monitor)
+    if run.has_diverged(stored.sizes.vocab):
+        monitor.warning(
+            f"the loss has ended far above that of blind guessing; "
+            f"train a new --model with a lower --lr than {run.recipe.lr:g}"
+        )
+    validation = run.validation
+    return TrainResult(
+        steps=run.step,
+        tokens=run.tokens,
+        loss=run.loss,
+        val_loss=validation.get("loss"),
+        val_bits_per_byte=validation.get("bits_per_byte"),
+        val_accuracy=validation.get("accuracy"),
+        tokens_per_s=run.tokens_per_s,
+        seconds=run.seconds,
+        parameters=stored.parameters,
+        device=run.device,
+        gpu_calls=backend.gpu_calls + model.metrics.gpu_calls,
+        cpu_fallbacks=backend.cpu_fallbacks + model.metrics.cpu_fallbacks,
+        objective=objective,
+        command=repeat_command(run, next(repeat_paths(writer.shown))),
+        model=str(writer.shown),
+        best_step=run.chosen.step if run.chosen else None,
+        verdict=verdict_of(run, stored.sizes.vocab).text,
+        ranks=team.ranks,
+        bytes_sent=team.bytes_sent,
+    )
