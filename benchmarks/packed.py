@@ -13,7 +13,7 @@ from uzaleat.backends.cpu import CpuBackend
 from uzaleat.backends.vulkan import VulkanBackend
 from uzaleat.graph import TOKENS, Tensor
 from uzaleat.graph.ops.leaves import Input, Variable
-from uzaleat.graph.ops.packed import Packing, packed_matmul
+from uzaleat.graph.ops.quantized import QuantizedLayout, quantized_matmul
 from uzaleat.graph.ops.views import transpose
 from uzaleat.graph.plan import Backend, Buffer
 from uzaleat.graph.planner import make_plan
@@ -43,7 +43,7 @@ class Pass:
     def stored(self, matrix: np.ndarray) -> list[np.ndarray]:
         if self.form.startswith("fp32"):
             return [matrix.T if self.form == "fp32" else matrix]
-        return list(Packing(self.form[:4], *matrix.shape).pack(matrix).values())
+        return list(QuantizedLayout(self.form[:4], *matrix.shape).pack(matrix).values())
 
     def variable(self, values: np.ndarray) -> Tensor:
         name = str(len(self.buffers))
@@ -54,7 +54,7 @@ class Pass:
     def product(self, x: Tensor, rows: int, parts: list[Tensor]) -> Tensor:
         if self.form.startswith("fp32"):
             return x @ (parts[0] if self.form == "fp32" else transpose(parts[0]))
-        return packed_matmul(x, Packing(self.form[:4], rows, x.shape[1]), parts, self.form == "int8-rounded")
+        return quantized_matmul(x, QuantizedLayout(self.form[:4], rows, x.shape[1]), parts, self.form == "int8-rounded")
 
     def seconds(self, tokens: int, budget: float) -> list[float]:
         times: list[float] = []

@@ -13,7 +13,7 @@ from torch.nn import functional
 
 import uzaleat
 from benchmarks.measuring import parser_for, print_heading, print_method, print_row
-from benchmarks.torch_gpt2 import LEAST_STEPS, WARM_UP_STEPS, train_step
+from benchmarks.torch_gpt2 import MIN_STEPS, WARM_UP_STEPS, train_step
 from benchmarks.training import SHAPES
 from uzaleat.backends.cpu import CpuBackend
 from uzaleat.backends.cpu.program import CpuProgram
@@ -68,7 +68,7 @@ def torch_speed(vocab: int, seconds: float) -> float:
     model = Gated(vocab, HIDDEN, LAYERS)
     optimizer = torch.optim.AdamW(model.parameters(), lr=2e-4, betas=(0.9, 0.95), weight_decay=0, fused=True)
     times: list[float] = []
-    while len(times) < WARM_UP_STEPS + LEAST_STEPS or sum(times[WARM_UP_STEPS:]) < seconds:
+    while len(times) < WARM_UP_STEPS + MIN_STEPS or sum(times[WARM_UP_STEPS:]) < seconds:
         inputs, targets = torch.randint(vocab, (2, BATCH, CONTEXT))
         began = time.perf_counter()
         train_step(model, optimizer, inputs, targets)

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 WARM_UP_STEPS = 2
-LEAST_STEPS = 3
+MIN_STEPS = 3
 
 
 class Attention(nn.Module):
@@ -114,7 +114,7 @@ def main() -> None:
 
     for _ in sys.stdin:
         seconds: list[float] = []
-        while len(seconds) < LEAST_STEPS or sum(seconds) < options.seconds:
+        while len(seconds) < MIN_STEPS or sum(seconds) < options.seconds:
             start = time.perf_counter()
             train_step(model, optimizer, inputs, targets, loss)
             seconds.append(time.perf_counter() - start)

@@ -1,4 +1,4 @@
-// The layout of graph/packing.py, and the rounding of graph/ops/packed.py.
+// The layout of graph/quantization.py, and the rounding of graph/ops/quantized.py.
 const int PANEL = 16, BLOCK = 64, BLOCK_WORDS = BLOCK / 4, ZERO_CODE = 128, MOST_CODE = 127;
 
 // Where entry `i` of a row lies in the codes or the scales, whose panels are `stride` apart.

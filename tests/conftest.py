@@ -14,12 +14,12 @@ import uzaleat  # this rebuilds an editable install, once, before any worker sta
 from uzaleat.backends.cpu import usable_cores
 from uzaleat.system.cache import cache_folder
 
-MOST_WORKERS = 8  # each one imports PyTorch
+MAX_WORKERS = 8  # each one imports PyTorch
 TINY = {"hidden": 32, "layers": 1, "context": 32, "vocab": 300, "batch": 4, "threads": 1}
 
 
 def pytest_xdist_auto_num_workers():
-    return min(usable_cores(), MOST_WORKERS)
+    return min(usable_cores(), MAX_WORKERS)
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike, NDArray
 Ids = NDArray[np.int32]
 
 UNSCORED = -1
-MOST_OPTIONS = 32  # of one choice
+MAX_OPTIONS = 32  # of one choice
 
 
 @dataclass(frozen=True)

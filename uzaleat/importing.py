@@ -98,7 +98,7 @@ def import_model(
         with base.stored.begin(LoadOptions.of(options), CpuBackend(), monitor, Path(source)) as live:
             engine = live.require_engine("import")
             engine.frozen_bits = 8 if quantize else 32
-            if quantize and not engine.trace.packed:
+            if quantize and not engine.trace.quantized:
                 monitor.warning("none of this model's matrices can be held in 8 bits, so it stays in fp32")
             fill(engine, base.read)
             base.stored.parameters, base.stored.settings = live.parameters, live.settings

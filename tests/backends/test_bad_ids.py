@@ -9,12 +9,12 @@ from uzaleat.graph import TOKENS, GraphError
 from uzaleat.graph.ops.experts import ExpertContract, OrderByExpert
 from uzaleat.graph.ops.indexing import ScatterAdd
 from uzaleat.graph.ops.loss import CrossEntropy, CrossEntropyGrad
-from uzaleat.graph.ops.packed import packed_embedding
+from uzaleat.graph.ops.quantized import quantized_embedding
 
 USERS_OF_IDS = {
     "embedding": lambda noise, ids: f.embedding(noise((7, 3)), ids),
     "its gradient": lambda noise, ids: ScatterAdd((7, 3))(noise((TOKENS, 3)), ids),
-    "packed embedding": lambda noise, ids: packed_embedding(*packed("int8", 7, 3), ids),
+    "packed embedding": lambda noise, ids: quantized_embedding(*packed("int8", 7, 3), ids),
     "expert_matmul": lambda noise, ids: f.expert_matmul(noise((TOKENS, 3)), noise((7, 3, 5)), ids),
     "the experts' gradient": lambda noise, ids: ExpertContract(7)(
         noise((TOKENS, 3)), noise((TOKENS, 5)), ids, OrderByExpert(7)(ids)

@@ -1,4 +1,4 @@
-"""Packed matrices beyond the op cases: a stranger's bits, the extremes of the integer sums, and held memory."""
+"""Quantized matrices beyond the op cases: a stranger's bits, the extremes of the integer sums, and held memory."""
 
 import numpy as np
 import pytest
@@ -10,15 +10,15 @@ from uzaleat.backends.reference import ReferenceBackend
 from uzaleat.engine.head import PICKED
 from uzaleat.graph import TOKENS
 from uzaleat.graph.ops.leaves import Constant, Input, Variable
-from uzaleat.graph.ops.packed import PackedMatmul, Packing, packed_embedding, packed_matmul
+from uzaleat.graph.ops.quantized import QuantizedLayout, QuantizedMatmul, quantized_embedding, quantized_matmul
 from uzaleat.graph.ops.updates import add_to
 from uzaleat.graph.planner import make_plan
 from uzaleat.graph.rewrite import rewrite
 
 
-def rounded(backend, x, packing, parts):
+def rounded(backend, x, layout, parts):
     job = new_job([len(x)])
-    job.outputs = [packed_matmul(job.leaf((TOKENS, x.shape[1]), x), packing, parts, True)]
+    job.outputs = [quantized_matmul(job.leaf((TOKENS, x.shape[1]), x), layout, parts, True)]
     return job.run(backend)[0]
 
 
@@ -38,14 +38,14 @@ def test_the_largest_codes_sum_exactly(backend, tokens):
     x, weights = np.tile(pairs, 64), np.tile(weights, 64)
     words = weights.astype(np.uint8).view(np.int32).reshape(4, 16, 32).swapaxes(1, 2)
     parts = [Constant(words)(), Constant(np.ones((4, 2, 16), np.float32))()]
-    result = rounded(backend, x * 1.0, Packing("int8", 64, 128), parts)
+    result = rounded(backend, x * 1.0, QuantizedLayout("int8", 64, 128), parts)
     np.testing.assert_allclose(result, x @ (weights - 128).T, rtol=0, atol=0.25)
 
 
 def test_even_activations_do_not_saturate(backend):
-    packing = Packing("int8", 16, 64)
-    parts = [Constant(part)() for part in packing.pack(np.ones((16, 64))).values()]
-    assert rounded(backend, np.ones((1, 64)), packing, parts) == pytest.approx(64, rel=0.01)
+    layout = QuantizedLayout("int8", 16, 64)
+    parts = [Constant(part)() for part in layout.pack(np.ones((16, 64))).values()]
+    assert rounded(backend, np.ones((1, 64)), layout, parts) == pytest.approx(64, rel=0.01)
 
 
 def test_rounding_keeps_zeros_and_hides_no_overflow(backend):
@@ -61,19 +61,19 @@ def test_rounding_keeps_zeros_and_hides_no_overflow(backend):
 def test_any_bits_are_a_matrix(backend, kind, tokens):
     """Its padding too is noise, and in bf16 NaN. Only the exponents of the weights themselves are kept moderate."""
     (form, rounds), job = PACKED_PRODUCTS[kind], new_job([tokens])
-    packing = Packing(form, 21, 67)
-    codes = job.rng.integers(2**32, size=packing.parts["codes"].shape, dtype=np.uint32)
+    layout = QuantizedLayout(form, 21, 67)
+    codes = job.rng.integers(2**32, size=layout.parts["codes"].shape, dtype=np.uint32)
     if form == "bf16":
         codes &= 0xBFFFBFFF
         codes[:, -1] |= 0xFFFF0000
         codes[-1, :, 5:] = 0xFFFFFFFF
     scales = job.rng.standard_normal((2, 2, 16), np.float32)
     scales[-1, :, 5:] = np.nan
-    parts = [Constant(part)() for part in (codes.view(np.int32), scales)[: len(packing.parts)]]
+    parts = [Constant(part)() for part in (codes.view(np.int32), scales)[: len(layout.parts)]]
     x = job.leaf((TOKENS, 67), job.rng.choice([-5.0, 0.0, 5.0], (tokens, 67)) * (np.arange(67) % 2))
-    job.outputs = [packed_matmul(x, packing, parts, rounds)]
+    job.outputs = [quantized_matmul(x, layout, parts, rounds)]
     job.outputs += [] if rounds else job.differentiate([x])[1]
-    job.outputs += [packed_embedding(packing, parts, f.to_int(f.arange(21)))]
+    job.outputs += [quantized_embedding(layout, parts, f.to_int(f.arange(21)))]
     assert largest_error(job.run(backend), job.interpret()) < 1e-5
 
 
@@ -81,8 +81,8 @@ def test_any_bits_are_a_matrix(backend, kind, tokens):
 def test_a_tied_head_in_chunks(backend, form):
     job, matrix = new_job([9], counts={PICKED: 23}), packed(form, 301, 37)
     bias, picks = job.noise((37,)), job.leaf((PICKED,), job.rng.integers(9, size=23))
-    x = f.embedding(packed_embedding(*matrix, job.leaf((TOKENS,), job.rng.integers(301, size=9))) * bias, picks)
-    job.outputs = [f.cross_entropy(packed_matmul(x * 0.1, *matrix, False), picks)]
+    x = f.embedding(quantized_embedding(*matrix, job.leaf((TOKENS,), job.rng.integers(301, size=9))) * bias, picks)
+    job.outputs = [f.cross_entropy(quantized_matmul(x * 0.1, *matrix, False), picks)]
     job.outputs += job.differentiate([bias])[1]
     assert largest_error(job.run(backend, (PICKED, 10)), job.interpret()) < 1e-5
 
@@ -93,11 +93,11 @@ def test_under_recomputation(backend, form):
     bias = job.noise((37,))
     x = job.noise((TOKENS, 37))
     for _ in range(6):
-        x = f.tanh(packed_matmul(x + bias, *matrix, False) * 0.1)
+        x = f.tanh(quantized_matmul(x + bias, *matrix, False) * 0.1)
     job.outputs = [x]
     job.effects = add_to(job.leaf((37,), np.zeros(37), Variable), *job.differentiate([bias])[1])
     plan = make_plan(job.outputs, job.effects, job.counts, backend.limits, recomputes=True)
-    assert sum(isinstance(one.op, PackedMatmul) for one in plan.instructions) > 12
+    assert sum(isinstance(one.op, QuantizedMatmul) for one in plan.instructions) > 12
     variables = {name: backend.allocate((37,), "float32") for name in plan.variables}
     results = backend.load(plan, variables).run(job.values, job.counts)
     assert largest_error([*results, *(buffer.read() for buffer in variables.values())], job.interpret()) < 1e-5

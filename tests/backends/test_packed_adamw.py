@@ -5,7 +5,7 @@ import pytest
 
 from tests.graph.jobs import new_job
 from uzaleat.graph.ops.leaves import Variable
-from uzaleat.graph.ops.packed_adamw import PackedAdamW, pack, unpack
+from uzaleat.graph.ops.quantized_adamw import QuantizedAdamW, pack, unpack
 
 EPS = 1e-8
 
@@ -21,7 +21,7 @@ def test_a_step_agrees_with_the_reference_but_for_a_rare_code(backend, count):
     starts = [*job.rng.normal(0, 0.01, (2, count)), *pack(*moments(count, job.rng), 6, EPS)]
     variables = [job.leaf(values.shape, values, Variable) for values in starts]
     schedule, norm = job.leaf((5,), np.array([0.01, 0.1, 0.52, 0.3, 7])), job.leaf((), np.array(2.0))
-    job.effects = [PackedAdamW(0.9, 0.95, clip=1.0, lr=1.0, decay=True).node(*variables, schedule, norm)]
+    job.effects = [QuantizedAdamW(0.9, 0.95, clip=1.0, lr=1.0, decay=True).node(*variables, schedule, norm)]
     (weights, grads, codes, scales), expected = job.run(backend), job.interpret()
     np.testing.assert_allclose(weights, expected[0], atol=1e-7)
     np.testing.assert_allclose(scales, expected[3], rtol=1e-5)

@@ -26,7 +26,7 @@ def test_a_model_that_is_too_deep_is_refused_in_the_name_of_the_flag(train):
 
 
 def test_a_model_with_more_tensors_than_a_file_holds_is_refused_before_its_first_step(train, monkeypatch, heard):
-    monkeypatch.setattr("uzaleat.modelfile.writing.MOST_TENSORS", 8)
+    monkeypatch.setattr("uzaleat.modelfile.writing.MAX_TENSORS", 8)
     with pytest.raises(uzaleat.UzaleatError, match="the limits are 8 and"):
         train(monitor=heard)
     assert not heard.steps

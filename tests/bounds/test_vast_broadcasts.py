@@ -27,6 +27,6 @@ def test_no_launch_counts_near_31_bits(axis):
 @pytest.mark.full
 @pytest.mark.parametrize("axis", [None, 1])
 def test_the_parts_add_up(monkeypatch, axis):
-    monkeypatch.setattr(windows, "MOST_ELEMENTS", 100)
+    monkeypatch.setattr(windows, "MAX_ELEMENTS", 100)
     job = summed(41, axis)
     assert largest_error(job.run(open_vulkan()), job.interpret()) < 1e-5

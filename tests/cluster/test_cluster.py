@@ -142,7 +142,7 @@ def test_a_dead_rank_ends_the_job_and_the_checkpoint_resumes(command, train, hea
 @pytest.mark.parametrize("level", ["multiple", "funneled"])
 def test_a_silent_rank_ends_the_job(command, monkeypatch, level):
     monkeypatch.setenv("MPI4PY_RC_THREAD_LEVEL", level)
-    hasty = "import uzaleat.cli, uzaleat.training.cluster.network as n; n.LEAST_PATIENCE = 3; uzaleat.cli.main()"
+    hasty = "import uzaleat.cli, uzaleat.training.cluster.network as n; n.MIN_PATIENCE = 3; uzaleat.cli.main()"
     words = command(2)
     with under_way([*words[:3], sys.executable, "-c", hasty, *words[4:]]) as job:
         os.kill(rank_of(job, 1), signal.SIGSTOP)

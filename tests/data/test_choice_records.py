@@ -5,7 +5,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from uzaleat.batch import MOST_OPTIONS
+from uzaleat.batch import MAX_OPTIONS
 from uzaleat.data import Choice
 from uzaleat.errors import UzaleatError
 from uzaleat.tokenizer import Message
@@ -28,7 +28,7 @@ PAIR = (Message("user", "q"), Message("assistant", "1"))
         (ROW | {"options": [0, 1], "answer": "1"}, Choice("q", ("0", "1"), 1)),
         (ROW | {"options": [7, 5], "answer": "7"}, Choice("q", ("7", "5"), 0)),
         (ROW | {"options": [True, False], "answer": True}, Choice("q", ("true", "false"), 0)),
-        (ROW | {"options": ["a"] * MOST_OPTIONS}, Choice("q", ("a",) * MOST_OPTIONS, 1)),
+        (ROW | {"options": ["a"] * MAX_OPTIONS}, Choice("q", ("a",) * MAX_OPTIONS, 1)),
         *((ROW | {"options": other}, PAIR) for other in ("a, b", "[old] a", [], None, {"a": 1}, [{"text": "a"}])),
     ],
 )
@@ -46,7 +46,7 @@ def test_what_a_row_means(write, read, row, expected):
         ({"answer": None}, "answer is missing"),
         ({"answer": [1]}, "answer holds a list"),
         ({"options": ["a"], "answer": 0}, "2 to 32 options, and options has 1"),
-        ({"options": ["a"] * (MOST_OPTIONS + 1)}, "options has 33"),
+        ({"options": ["a"] * (MAX_OPTIONS + 1)}, "options has 33"),
         ({"options": ["a", " "]}, "options.1 is empty"),
         ({"options": None}, "options is missing"),
         ({"options": "a or b"}, "options is not a list"),

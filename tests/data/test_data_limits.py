@@ -28,7 +28,7 @@ def parquet(tmp_path):
     [("a.json", '{"text": "%s"}', "a"), ("a.json", '[{"text": "%s"}]', "a"), ("a.csv", 'text\n"%s"', "a\n")],
 )
 def test_the_size_of_a_record(write, read, monkeypatch, name, form, letter):
-    monkeypatch.setattr(rows, "MOST_ROW_CHARS", 1000)
+    monkeypatch.setattr(rows, "MAX_ROW_CHARS", 1000)
     monkeypatch.setattr(json_rows, "CHUNK_CHARS", 100)
     assert read(write(name, form % (letter * 450)))[0] == [letter * 450]
     with pytest.raises(UzaleatError, match="limit of 1,000 characters"):
@@ -37,7 +37,7 @@ def test_the_size_of_a_record(write, read, monkeypatch, name, form, letter):
 
 @pytest.mark.parametrize("others", [0, 200])
 def test_the_size_of_a_parquet_row(parquet, read, monkeypatch, others):
-    monkeypatch.setattr(rows, "MOST_ROW_CHARS", 17 << 20)
+    monkeypatch.setattr(rows, "MAX_ROW_CHARS", 17 << 20)
     with pytest.raises(UzaleatError, match="longer than the limit"):
         read(parquet(["short"] * others + ["a" * (18 << 20)]))
 

@@ -108,7 +108,7 @@ def test_later_lines_settle_earlier_ones():
 
 
 def test_the_search_is_bounded(monkeypatch):
-    monkeypatch.setattr(merge_lines, "MOST_RETRIES", 0)
+    monkeypatch.setattr(merge_lines, "MAX_RETRIES", 0)
     with pytest.raises(UzaleatError, match=r"line 6: .* too many ways"):
         read_tokens(b"5\na  \na  b\nb  \nb  c\na b c\n", "t")
 
@@ -162,7 +162,7 @@ def test_prepared_text_has_the_ids_of_the_whole(write, tmp_path, bare):
 
 
 def test_a_stretch_with_no_seam_is_cut_only_for_preparing(monkeypatch):
-    monkeypatch.setattr(tokenizer_module, "MOST_SEAMLESS_CHARS", 5001)
+    monkeypatch.setattr(tokenizer_module, "MAX_SEAMLESS_CHARS", 5001)
     tokenizer = Tokenizer.from_bytes(b"1\na a\n", "t")
     assert list(map(len, tokenizer.cut("a" * 12_000))) == [5001, 5001, 1998]
     assert tokenizer.encode("a" * 12_000) == [256] * 6000

@@ -57,7 +57,7 @@ def build(tmp_path, numbers):
 
 
 def as_if_large(monkeypatch):
-    monkeypatch.setattr(stored_array, "MOST_MAPPED_BYTES", 0)
+    monkeypatch.setattr(stored_array, "MAX_MAPPED_BYTES", 0)
     monkeypatch.setattr(stored_array, "CHUNK_ITEMS", 6)
     monkeypatch.setattr(windows, "BLOCK", 3)
     monkeypatch.setattr(windows, "FOUND_TOGETHER", 7)

@@ -107,7 +107,7 @@ def test_a_damaged_entry_is_rebuilt_and_old_entries_go(write, tokenizer, cache, 
 
     (cache / "draft-abandoned").mkdir()
     os.utime(cache / "draft-abandoned", (0, 0))
-    monkeypatch.setattr(cache_module, "MOST_BYTES", 1)
+    monkeypatch.setattr(cache_module, "MAX_BYTES", 1)
     prepare(Source((write("b.txt", "the dog\n"),)), tokenizer=tokenizer)
     (kept,) = cache.iterdir()
     assert kept != entry and targets(first) == expected

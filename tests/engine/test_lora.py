@@ -92,7 +92,7 @@ def packed_and_rounded(name, bits, backend):
     packed.frozen_bits = bits
     for engine in (packed, plain):
         randomise(engine, engine.trace.weights)
-    for key, form in packed.trace.packed.items():
+    for key, form in packed.trace.quantized.items():
         buffer = plain.weights()[f"weights.{key}"]
         buffer.write(form.unpack(form.pack(buffer.read())))
     return packed, plain

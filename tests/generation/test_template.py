@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from uzaleat import UzaleatError
-from uzaleat.tokenizer.chat_template import MOST_TEMPLATE_CHARS, render_frame
+from uzaleat.tokenizer.chat_template import MAX_TEMPLATE_CHARS, render_frame
 
 PLAIN = "{% for m in messages %}[{{ m.role | upper }}]{{ m.content | trim }}{% endfor %}"
 ROLES, FRAME = ("user", "assistant"), ["[USER]", "[ASSISTANT]", ""]
@@ -20,7 +20,7 @@ PAST_A_LIMIT = {
     "recursion": ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "recursion"),
     "nesting": ("{{ " + "(" * 9999, "recursion"),
     "much text": ("x" * 70_000, "wrote 70,023 characters, and the limit is 66,048"),
-    "long": ("{# " + "x" * MOST_TEMPLATE_CHARS + " #}", "limit is 131,072"),
+    "long": ("{# " + "x" * MAX_TEMPLATE_CHARS + " #}", "limit is 131,072"),
 }
 
 

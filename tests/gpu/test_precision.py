@@ -64,7 +64,7 @@ def test_auto_is_chosen_once_for_a_run(train, stop, pretender, monkeypatch, firs
 
 def test_the_loss_scale_and_the_skipped_steps_are_resumed(train, stop, pretender, monkeypatch):
     monkeypatch.setattr(engine, "FIRST_LOSS_SCALE", 2.0**100)  # every step overflows, even in fp32
-    for limit in ("MOST_LOSS_SCALE", "MOST_AMOUNT"):  # no real run stores such a scale
+    for limit in ("MAX_LOSS_SCALE", "MAX_AMOUNT"):  # no real run stores such a scale
         monkeypatch.setattr(facts, limit, 2**100)
     stop(2, device=pretender)
     assert stored() == ("half", 0, 2.0**98)

@@ -15,8 +15,8 @@ from uzaleat.graph import FUNCTIONS, Tensor
 from uzaleat.graph import TOKENS as T
 from uzaleat.graph.ops.elementwise import elementwise
 from uzaleat.graph.ops.leaves import Constant, Input, Variable
-from uzaleat.graph.ops.packed import Packing, packed_embedding, packed_matmul
-from uzaleat.graph.ops.packed_adamw import PackedAdamW
+from uzaleat.graph.ops.quantized import QuantizedLayout, quantized_embedding, quantized_matmul
+from uzaleat.graph.ops.quantized_adamw import QuantizedAdamW
 from uzaleat.graph.ops.updates import AdamW, add_to, assign
 from uzaleat.graph.quantization import BLOCK, padded
 from uzaleat.graph.tensor import Node
@@ -223,14 +223,14 @@ case("matmul of heads", lambda x, w: [x @ w, x[:, 1:] @ w], real(T, 3, 19), real
 case("matmul of columns", lambda x, w: x[:, 1:2] @ f.transpose(w[:, 2:3]), real(T, 3), real(19, 5))
 case("matmul of no rows", f.matmul, real(PICKED, 19), real(19, 7), picked=0)
 
-# Packed matrices. Their parts are constants, since no gradient reaches them.
+# Quantized matrices. Their parts are constants, since no gradient reaches them.
 
 
 def packed(form, rows, columns):
     """A packing and its parts. Each block has a size of its own, so that a wrong scale shows."""
-    rng, packing = np.random.default_rng(rows), Packing(form, rows, columns)
+    rng, layout = np.random.default_rng(rows), QuantizedLayout(form, rows, columns)
     sizes = rng.uniform(0.3, 3, (rows, -(-columns // BLOCK))).repeat(BLOCK, 1)[:, :columns]
-    return packing, [Constant(part)() for part in packing.pack(sizes * rng.standard_normal(sizes.shape)).values()]
+    return layout, [Constant(part)() for part in layout.pack(sizes * rng.standard_normal(sizes.shape)).values()]
 
 
 def untied(*shape):
@@ -257,7 +257,7 @@ def packed_cases(name, shape, rows, prepare=lambda x: x, **options):
 
         def product(x, form=form, rounds=rounds):
             x = prepare(x)
-            return packed_matmul(x, *packed(form, rows, x.shape[-1]), rounds)
+            return quantized_matmul(x, *packed(form, rows, x.shape[-1]), rounds)
 
         case(f"{kind} matmul {name}", product, untied(*shape), backward=not rounds, **options)
 
@@ -289,7 +289,7 @@ packed_cases("of no rows", (PICKED, 67), 19, picked=0)
 
 def packed_recurrence(x, form):
     def step(h, xt):
-        h = f.tanh(xt + packed_matmul(h, *packed(form, 19, 19), False) * 0.1)
+        h = f.tanh(xt + quantized_matmul(h, *packed(form, 19, 19), False) * 0.1)
         return [h, h]
 
     return f.scan(step, f.zeros([19]), x)
@@ -299,7 +299,7 @@ for form in ["bf16", "int8"]:
     for rows, columns, shape in [(1, 1, ()), (37, 67, (T,)), (16, 128, (T, 3)), (301, 131, (PICKED,))]:
         case(
             f"{form} embedding {rows}x{columns}",
-            lambda ids, matrix=(form, rows, columns): packed_embedding(*packed(*matrix), ids),
+            lambda ids, matrix=(form, rows, columns): quantized_embedding(*packed(*matrix), ids),
             ids(*shape, below=rows),
             picked=101,
             backward=False,
@@ -545,7 +545,7 @@ adamw_case("with a norm that is no number", (37,), norm=np.nan)
 # Its codes round, so they need not agree exactly; tests/backends/test_packed_adamw.py compares those that change.
 case(
     "AdamW in 8 bits, with an infinite norm",
-    lambda *operands: PackedAdamW(0.9, 0.95, clip=1.0, lr=2.0, decay=True).node(*operands),
+    lambda *operands: QuantizedAdamW(0.9, 0.95, clip=1.0, lr=2.0, decay=True).node(*operands),
     *(variable(300), variable(300), replace(ids(2, 128, below=2**16), kind=Variable), positive(2, 2, kind=Variable)),
     *(given([0.1, 0.3, 0.19, 0.0975, 2]), given(np.inf)),
     backward=False,

@@ -15,7 +15,7 @@ class Grower:
     """Each move makes a tensor from `x` and from others of the pool, or is refused for its shapes."""
 
     LENGTHS = (1, 2, 3, 4, 6)
-    LONGEST_SEGMENT, MOST_ELEMENTS = 5, 200
+    LONGEST_SEGMENT, MAX_ELEMENTS = 5, 200
 
     def __init__(self, seed):
         self.random = random.Random(seed)
@@ -98,7 +98,7 @@ class Grower:
             x = self.random.choice(self.pool[self.random.choice([0, -2]) :])
             with contextlib.suppress(GraphError):
                 y = self.random.choice(self.MOVES)(self, x)
-                if fixed_size(y.shape) <= self.MOST_ELEMENTS and len(y.shape) <= 4:
+                if fixed_size(y.shape) <= self.MAX_ELEMENTS and len(y.shape) <= 4:
                     self.pool.append(y)
 
 
@@ -106,7 +106,7 @@ class WideGrower(Grower):
     """Every other kind of op too, at lengths that fill several vectors and tiles, on operands that lie awkwardly."""
 
     LENGTHS = (1, 1, 2, 3, 8, 17, 36)
-    LONGEST_SEGMENT, MOST_ELEMENTS = 40, 700
+    LONGEST_SEGMENT, MAX_ELEMENTS = 40, 700
 
     def awkward(self, shape):
         """A new tensor, as a view: a slice of a larger one, a transpose, or a broadcast."""

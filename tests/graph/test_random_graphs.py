@@ -56,9 +56,9 @@ def test_the_graphs_have_every_op_that_a_forward_and_backward_pass_can():
 def test_plans_keep_to_their_limits():
     plans = [solved(seed)[0].plan(TIGHT) for seed in SEEDS]
     instructions = [one for plan in plans for one in plan.instructions]
-    programs = [(one, one.op.recipe) for one in instructions if isinstance(one.op, Map | MapReduce)]
+    programs = [(one, one.op.fused) for one in instructions if isinstance(one.op, Map | MapReduce)]
     assert max(len(one.views) for one, _ in programs) == TIGHT.operands
-    assert max(len(one.inputs + recipe.numbers + recipe.steps) for one, recipe in programs) == TIGHT.program_values
+    assert max(len(one.inputs + fused.numbers + fused.steps) for one, fused in programs) == TIGHT.program_values
     assert max(size for plan in plans for size in plan.arenas) <= TIGHT.arena_bytes
     assert max(len(plan.arenas) - plan.own_arenas for plan in plans) > 1
     offsets = {view.block.offset for one in instructions for view in one.views if view.block.variable is None}

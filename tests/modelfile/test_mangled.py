@@ -167,7 +167,7 @@ def test_files_past_the_limits_are_refused_unread(unfinished):
         uzaleat.load()
 
     empty = {"dtype": "U8", "shape": [0], "data_offsets": [0, 0]}
-    write_sparse({str(number): empty for number in range(limits.MOST_TENSORS + 1)})
+    write_sparse({str(number): empty for number in range(limits.MAX_TENSORS + 1)})
     with pytest.raises(uzaleat.UzaleatError, match="65,537 tensors, and the limit is 65,536"):
         uzaleat.load()
 

@@ -7,7 +7,7 @@ import pytest
 
 import uzaleat
 from tests.conftest import TINY
-from uzaleat.generation.sequence import Draft
+from uzaleat.generation.sequence import SequenceState
 from uzaleat.model import opened
 from uzaleat.options import SamplingOptions
 from uzaleat.serving.batching import PIECE_TOKENS, SlotBatch
@@ -37,7 +37,7 @@ class Bench:
 
     def start(self, prompt, max_tokens=12):
         options, witness, news = SamplingOptions(max_tokens=max_tokens, seed=1), Witness(), []
-        job = Job(Draft(self._stored.tokenizer, prompt, options, 0, [witness]), news.append, threading.Event())
+        job = Job(SequenceState(self._stored.tokenizer, prompt, options, 0, [witness]), news.append, threading.Event())
         job.logits, job.news = witness.logits, news
         assert self.batch.admit(job)
         return job

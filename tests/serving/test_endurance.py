@@ -11,7 +11,7 @@ import pytest
 from tests.serving.conftest import ANSWERS
 from tests.serving.servers import serving, until, user
 from tests.serving.test_guards import BAD, CHAT, ENDLESS
-from uzaleat.serving.limits import MOST_BODY_BYTES
+from uzaleat.serving.limits import MAX_BODY_BYTES
 
 CLIENTS = 96  # more than the slots and the queue hold
 
@@ -32,9 +32,7 @@ def one_request(server, seed):
                 until(connection, b"HTTP/1.1")
         return kind, None
     body = (
-        draw.choice(list(BAD.values()))[0]
-        if kind == "malformed"
-        else b" " * (MOST_BODY_BYTES + draw.randrange(1, 9999))
+        draw.choice(list(BAD.values()))[0] if kind == "malformed" else b" " * (MAX_BODY_BYTES + draw.randrange(1, 9999))
     )
     return kind, server.ask(CHAT, body)[0]
 

@@ -10,7 +10,7 @@ from uzaleat.serving import limits
 
 CHAT = "/v1/chat/completions"
 ASK = {"messages": user("cat"), "max_tokens": 1}
-ENDLESS = {"messages": user("cat"), "max_tokens": limits.MOST_REPLY_TOKENS, "logit_bias": {"97": 100}, "stream": True}
+ENDLESS = {"messages": user("cat"), "max_tokens": limits.MAX_REPLY_TOKENS, "logit_bias": {"97": 100}, "stream": True}
 
 
 def with_schema(schema):
@@ -27,7 +27,7 @@ BAD = {
     "an image": ({"messages": user([{"type": "image_url"}])}, "'text'", "messages[0].content[0].type"),
     "a range": (ASK | {"top_p": 7}, "top_p must be", "top_p"),
     "NaN": (ASK | {"temperature": float("nan")}, "temperature must be", "temperature"),
-    "a long reply": (ASK | {"max_tokens": limits.MOST_REPLY_TOKENS + 1}, "32768", "max_tokens"),
+    "a long reply": (ASK | {"max_tokens": limits.MAX_REPLY_TOKENS + 1}, "32768", "max_tokens"),
     "many stops": (ASK | {"stop": ["a"] * 17}, "16", "stop"),
     "tools": (ASK | {"tools": [{"type": "function"}]}, "not supported", "tools"),
     "a bias": (ASK | {"logit_bias": {"99999": 1}}, "99999", "logit_bias"),
@@ -67,7 +67,7 @@ def test_other_routes(server):
 
 
 def test_a_large_body_is_refused_before_it_is_sent(server):
-    with server.begin(CHAT, {}, length=limits.MOST_BODY_BYTES + 1) as connection:
+    with server.begin(CHAT, {}, length=limits.MAX_BODY_BYTES + 1) as connection:
         assert b" 413 " in until(connection, b"body_too_large")
     assert server.ask(CHAT, iter([b" " * 2**16] * 17))[0] == 413  # in chunks, with no length
 
@@ -106,7 +106,7 @@ def test_a_full_queue_says_to_retry_and_clients_that_go_free_it(talker):
     with serving(talker, "--slots=1") as server:
         first = server.begin(CHAT, ENDLESS)
         until(first, b'"content": "a')
-        waiting = [server.begin(CHAT, ENDLESS | {"n": 16}) for _ in range(limits.MOST_WAITING // 16)]
+        waiting = [server.begin(CHAT, ENDLESS | {"n": 16}) for _ in range(limits.MAX_WAITING // 16)]
         for connection in waiting:
             until(connection, b"assistant")
         with server.begin(CHAT, ASK | {"n": 16}) as refused:

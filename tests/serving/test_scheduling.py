@@ -5,9 +5,9 @@ import threading
 
 import pytest
 
-from uzaleat.serving.errors import Refusal
+from uzaleat.serving.errors import ApiError
 from uzaleat.serving.jobs import InTurn, Job
-from uzaleat.serving.limits import MOST_WAITING
+from uzaleat.serving.limits import MAX_WAITING
 from uzaleat.serving.scheduling import RequestQueue
 
 SLICE, ENDLESS = 10, 10**9
@@ -68,7 +68,7 @@ def test_a_request_has_every_slot_only_until_another_comes(slots):
 @pytest.mark.parametrize("other", [{"address": "there"}, {"program": "browser"}])
 def test_many_requests_get_no_more_than_one_client_s_share(other):
     model = Slots()
-    for _ in range(MOST_WAITING):
+    for _ in range(MAX_WAITING):
         model.ask()
     model.run(1)
     replies = model.ask(n=8, **other)
@@ -78,7 +78,7 @@ def test_many_requests_get_no_more_than_one_client_s_share(other):
 
 def test_many_programs_get_no_more_than_their_address_s_share():
     model = Slots()
-    for number in range(MOST_WAITING):
+    for number in range(MAX_WAITING):
         model.ask(program=number)
     model.run(1)
     replies = model.ask(n=4, address="there")
@@ -125,16 +125,16 @@ def test_a_stream_of_short_replies_does_not_starve_a_long_one():
 
 def test_a_full_queue_refuses_whoever_has_most_in_it():
     model = Slots()
-    large = [model.ask(n=16) for _ in range(MOST_WAITING // 16)]
-    with pytest.raises(Refusal, match="limit of 64"):
+    large = [model.ask(n=16) for _ in range(MAX_WAITING // 16)]
+    with pytest.raises(ApiError, match="limit of 64"):
         model.ask(n=16)
     model.ask()
     assert [[news.status for news in request[-1].news] for request in large] == [[], [], [], [429]]
 
     model = Slots()
-    for _ in range(MOST_WAITING):
+    for _ in range(MAX_WAITING):
         (last,) = model.ask()
-    with pytest.raises(Refusal, match="limit of 64"):
+    with pytest.raises(ApiError, match="limit of 64"):
         model.ask()
     assert not last.news
     model.ask(program="browser")

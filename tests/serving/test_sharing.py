@@ -69,7 +69,7 @@ def test_idle_connections_make_room_and_a_reply_under_way_stays(server, name):
     with ExitStack() as stack:
         until(stream := stack.enter_context(server.begin(CHAT, ENDLESS)), b"data: ")
         idle = []
-        for count in range(limits.MOST_CONNECTIONS + 20):
+        for count in range(limits.MAX_CONNECTIONS + 20):
             idle.append(stack.enter_context(connect(server)))
             idle[-1].sendall(UNFINISHED[name])
             if count % 100 == 0:  # so that none waits for room in the listener's backlog

@@ -10,7 +10,7 @@ import pytest
 from safetensors.numpy import load_file
 
 import uzaleat
-from uzaleat.graph.ops.packed_adamw import unpack
+from uzaleat.graph.ops.quantized_adamw import unpack
 from uzaleat.options import bytes_of
 from uzaleat.system.memory import MachineMemory, machine_memory
 from uzaleat.training.plan import forecast, memory

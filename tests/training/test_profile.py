@@ -13,7 +13,7 @@ from uzaleat.backends.cpu import CpuBackend
 from uzaleat.benchmarking import profiling
 from uzaleat.benchmarking.profiling import Ceilings
 from uzaleat.graph import costs
-from uzaleat.graph.ops.attention import Sight
+from uzaleat.graph.ops.attention import AttentionSpec
 
 MODEL = """fn linear(name, x, width) {
     return matmul(x, param(name, [H, width]));
@@ -46,8 +46,8 @@ def test_rows_name_their_lines_and_count_torchs_operations(here, monkeypatch):
 @pytest.mark.parametrize("causal", [True, False])
 @pytest.mark.parametrize("window", [0, 1, 4, 20])
 def test_attention_counts_the_pairs_that_it_sees(causal, window):
-    sight, x = Sight(causal, window, 1), torch.zeros(9, 1, 1).numpy()
-    assert costs._pairs(sight, 9) == (sight.scores(x, x) == 0).sum()
+    spec, x = AttentionSpec(causal, window, 1), torch.zeros(9, 1, 1).numpy()
+    assert costs._pairs(spec, 9) == (spec.scores(x, x) == 0).sum()
 
 
 @pytest.mark.parametrize("kind", [CpuBackend, pytest.param(open_vulkan, marks=pytest.mark.full)])

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from uzaleat.modelfile.run import MOST_SAMPLES, Length, Recipe
+from uzaleat.modelfile.run import MAX_SAMPLES, Length, Recipe
 from uzaleat.system.stopwatch import Stopwatch
 
 
@@ -55,5 +55,5 @@ def test_samples_come_when_they_are_due(train, heard, every, steps):
 
 def test_the_stored_history_is_bounded_and_keeps_its_end(train, runs):
     train(steps=70, sample_every=1, keep_samples=True)
-    assert len(runs()[0]["samples"]) <= MOST_SAMPLES
+    assert len(runs()[0]["samples"]) <= MAX_SAMPLES
     assert runs()[0]["samples"][-1]["step"] == runs()[0]["losses"][-1]["step"] == 70

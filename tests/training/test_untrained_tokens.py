@@ -150,7 +150,7 @@ def test_a_model_that_learned_plain_text_here_learns_its_turn_tokens(tune, train
 
 
 def test_more_tokens_than_an_adapter_holds_are_refused(tune, jsonl, here, monkeypatch):
-    monkeypatch.setattr("uzaleat.training.plan.tuning.MOST_TOKENS", 3)
+    monkeypatch.setattr("uzaleat.training.plan.tuning.MAX_TOKENS", 3)
     save_base("base", added=["<a>", "<b>"])
     with pytest.raises(uzaleat.UzaleatError, match=r"uses 4 special tokens .* can teach 3; leave out --lora"):
         tune(jsonl("more.jsonl", [{"prompt": "<a>", "response": "<b>"}]))

@@ -10,7 +10,7 @@ from typing import Any
 
 from uzaleat.options import ComputeOptions, FilePath
 
-MOST_SECONDS = 300
+MAX_SECONDS = 300
 
 
 @dataclass(frozen=True)
@@ -34,9 +34,9 @@ def _run_trials(target: str, options: ComputeOptions, log: Path) -> str:
     """Gives how the child ended, for the case that it did not finish."""
     command = [sys.executable, "-P", "-m", "uzaleat.authoring.trials", target, json.dumps(vars(options)), str(log)]
     try:
-        child = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=MOST_SECONDS)
+        child = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=MAX_SECONDS)
     except subprocess.TimeoutExpired:
-        return f"the plugin {target} had not answered after {MOST_SECONDS} seconds"
+        return f"the plugin {target} had not answered after {MAX_SECONDS} seconds"
     said = child.stderr.decode(errors="replace").strip().splitlines()[-3:]
     advice = ". Any earlier checkpoint is unharmed."
     return "\n".join(said).replace("error: ", "").replace(advice, "") or f"it ended with status {child.returncode}"

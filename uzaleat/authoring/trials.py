@@ -35,9 +35,9 @@ PATTERN = np.array([104, 300, 101, 7, 108, 111, 32, 119, 275, 114, 100], np.int3
 ROWS, MASK = 4, 0
 COMPARED_STEPS = 5
 SAFE_LOSS_SCALE = 2.0**8  # under half, an overflow would skip a step that the CPU takes
-MOST_STEPS, MOST_LEARNING_SECONDS = 300, 30
-MOST_PRINTED = 50  # lines
-CLEAR_FALL, LEAST_FALL = 0.5, 0.02  # as shares of the first loss
+MAX_STEPS, MAX_LEARNING_SECONDS = 300, 30
+MAX_PRINTED = 50  # lines
+CLEAR_FALL, MIN_FALL = 0.5, 0.02  # as shares of the first loss
 
 
 def _batch(model: LiveModel, step: int) -> Batch:
@@ -90,7 +90,7 @@ class Trials:
         self._printed: list[str] = []
 
     def _print(self, line: str) -> None:
-        if len(self._printed) < MOST_PRINTED:
+        if len(self._printed) < MAX_PRINTED:
             self._printed.append(line)
             self._log(printed=self._printed)
 
@@ -129,14 +129,14 @@ class Trials:
         return sizes + (f": {model.parameters:,} parameters" if model.parameters else "")
 
     def learning(self) -> str:
-        until, losses = time.monotonic() + MOST_LEARNING_SECONDS, [self._step(self._model, 0)]
-        while len(losses) < MOST_STEPS and time.monotonic() < until and losses[-1] >= (1 - CLEAR_FALL) * losses[0]:
+        until, losses = time.monotonic() + MAX_LEARNING_SECONDS, [self._step(self._model, 0)]
+        while len(losses) < MAX_STEPS and time.monotonic() < until and losses[-1] >= (1 - CLEAR_FALL) * losses[0]:
             losses.append(self._step(self._model, len(losses)))
         self._log(weights=self._model.weight_shapes)
         course = (
             f"from {losses[0]:.3f} to {losses[-1]:.3f} in {len(losses)} steps at rate {default_rate(self._model):g}"
         )
-        if not losses[-1] < (1 - LEAST_FALL) * losses[0]:
+        if not losses[-1] < (1 - MIN_FALL) * losses[0]:
             raise UzaleatError(f"the loss did not fall on a repeating pattern: it went {course}")
         return f"the loss fell {course}"
 

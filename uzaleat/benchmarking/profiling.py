@@ -28,7 +28,7 @@ STREAMING_SECONDS = 0.2
 GPU_SIDES = (128, 256, 512, 1024, 2048, 4096, 8192)
 LONG_MATMUL_SECONDS = 0.001  # beside which a launch and a submission cost little
 
-MOST_FORMULAS = 4  # in a fused program's name
+MAX_FORMULAS = 4  # in a fused program's name
 
 
 @dataclass(frozen=True)
@@ -85,8 +85,8 @@ def _name(instruction: Instruction) -> str:
         matrix = instruction.views[-1 if isinstance(op, Contract) else 1]
         return f"matmul{' gradient' * isinstance(op, Contract)} {list(matrix.shape)}"
     if isinstance(op, Map | MapReduce):
-        formulas = list(dict.fromkeys(step.formula for step in op.recipe.steps))
-        shown = formulas[:MOST_FORMULAS] + ["..."] * (len(formulas) > MOST_FORMULAS)
+        formulas = list(dict.fromkeys(step.formula for step in op.fused.steps))
+        shown = formulas[:MAX_FORMULAS] + ["..."] * (len(formulas) > MAX_FORMULAS)
         return ", ".join(shown + ([op.reduce.kind] if isinstance(op, MapReduce) else [])) or "copy"
     if isinstance(op, Repeat | MapLoop):
         return "scan"

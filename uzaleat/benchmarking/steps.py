@@ -22,7 +22,7 @@ from uzaleat.training.plan.unused_flags import check_sizes
 
 DEFAULT_SIZES = Sizes(hidden=128, layers=4, vocab=2048, context=128)
 DEFAULT_BATCH, DEFAULT_SECONDS = 8, 5.0
-LEAST_STEPS, MOST_PROFILED_STEPS = 3, 20
+MIN_STEPS, MAX_PROFILED_STEPS = 3, 20
 
 
 @dataclass(frozen=True)
@@ -72,10 +72,10 @@ def _time_steps(model: LiveModel, asked: BenchOptions, monitor: Monitor) -> Benc
     timed_step()
     times: list[float] = []
     until = time.perf_counter() + (asked.seconds or DEFAULT_SECONDS)
-    while time.perf_counter() < until or len(times) < LEAST_STEPS:
+    while time.perf_counter() < until or len(times) < MIN_STEPS:
         times.append(timed_step())
     speed = rows * sizes.context / statistics.median(times)
     result = BenchResult(speed, model.parameters, peak_megabytes(), len(times), model.backend.name)
     if not (asked.profile and engine):
         return result
-    return replace(result, profile=profile(engine, timed_step, min(len(times), MOST_PROFILED_STEPS)))
+    return replace(result, profile=profile(engine, timed_step, min(len(times), MAX_PROFILED_STEPS)))

@@ -12,7 +12,7 @@ from uzaleat.cli.terminal import show, show_fields, show_json
 if TYPE_CHECKING:
     from uzaleat.benchmarking.profiling import Profile
 
-LEAST_SHOWN = 0.005  # of a step's time
+MIN_SHOWN = 0.005  # of a step's time
 
 
 @click.command(cls=flags.Command)
@@ -48,7 +48,7 @@ def bench(as_json: bool, **options: Any) -> None:
 def _show_profile(profile: "Profile") -> None:
     ceilings, total = profile.ceilings, sum(op.seconds for op in profile.ops)
     show(f"\nCeilings: {ceilings.flops / 1e9:,.0f} GFLOP/s, and {ceilings.bytes_per_s / 1e9:,.1f} GB/s from memory.\n")
-    shown = [op for op in profile.ops if op.seconds >= LEAST_SHOWN * total]
+    shown = [op for op in profile.ops if op.seconds >= MIN_SHOWN * total]
     width = max((len(op.op) for op in shown), default=0)
     show(f" Time        ms  Calls    Of ceiling  {'Op':{width}}  Line")
     for op in shown:

@@ -6,8 +6,8 @@ from itertools import pairwise
 
 Point = tuple[float, float]  # the share of the run that is done, and a loss
 
-LINES, MOST_COLUMNS, LABEL = 6, 64, 8
-MOST_POINTS = 1024
+LINES, MAX_COLUMNS, LABEL = 6, 64, 8
+MAX_POINTS = 1024
 OPENING = 0.04  # of the points; the first fall would flatten all the rest
 BRAILLE, DOTS = 0x2800, ((0x01, 0x02, 0x04, 0x40), (0x08, 0x10, 0x20, 0x80))  # a cell has 2 x 4
 
@@ -18,14 +18,14 @@ class Curve:
         self._validations: list[Point] = []
 
     def add(self, done: float, loss: float, val_loss: float | None) -> None:
-        if not self.losses or done - self.losses[-1][0] >= 1 / MOST_POINTS or done == 1:
+        if not self.losses or done - self.losses[-1][0] >= 1 / MAX_POINTS or done == 1:
             self.losses.append((done, loss))
         if val_loss is not None and (not self._validations or val_loss != self._validations[-1][1]):
             self._validations.append((done, val_loss))
 
     def lines(self, width: int, plain: bool = False) -> list[str]:
         """The whole run lies across, so the curve grows to the right. An `o` is a validation. `plain` is in ASCII."""
-        columns = min(width - LABEL - 1, MOST_COLUMNS)
+        columns = min(width - LABEL - 1, MAX_COLUMNS)
         shown = [loss for _, loss in (*self.losses[int(OPENING * len(self.losses)) :], *self._validations)]
         if len(self.losses) < 2 or columns < LINES or (low := min(shown)) == (high := max(shown)):
             return []

@@ -18,7 +18,7 @@ from uzaleat.errors import UzaleatError
 from uzaleat.system.cache import CacheFile, cache_folder
 
 VERSION = 6  # raise it when the same files and options would give other tokens, or the layout changes
-MOST_BYTES = 8 << 30
+MAX_BYTES = 8 << 30
 ABANDONED_SECONDS = 24 * 3600
 REHASHED_BYTES = 1 << 22  # a smaller file is hashed every time
 SETTLED_SECONDS = 3  # longer than a tick of any file system's clock
@@ -134,5 +134,5 @@ def evict(keep: list[Path]) -> None:
     total = 0
     for kept, _, size, entry in sorted(found, reverse=True):
         total += size
-        if total > MOST_BYTES and not kept:
+        if total > MAX_BYTES and not kept:
             shutil.rmtree(entry, ignore_errors=True)

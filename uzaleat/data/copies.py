@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from uzaleat.data import cache
-from uzaleat.data.documents import LEAST_HELD_TOKENS, Documents, Entries
+from uzaleat.data.documents import MIN_HELD_TOKENS, Documents, Entries
 from uzaleat.data.shuffling import Ints, noise
 from uzaleat.data.store import TEXT
 
@@ -94,7 +94,7 @@ class _Repeats:
         costs = record_costs + by_runs * run_costs
 
         order = np.lexsort((noise(np.arange(len(costs)), "copies"), costs))
-        spent, is_needed = costs[order].cumsum(), lengths[order].cumsum() - lengths[order] < LEAST_HELD_TOKENS
+        spent, is_needed = costs[order].cumsum(), lengths[order].cumsum() - lengths[order] < MIN_HELD_TOKENS
         stretched = min(SMALL_DATA_FACTOR * max_lost, self._train.tokens // 2)
         is_kept = np.zeros(len(costs), bool)
         is_kept[order] = (spent <= max_lost) | (is_needed & (spent <= stretched))

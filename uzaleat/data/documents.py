@@ -16,9 +16,9 @@ from uzaleat.data.store import CHOICE, DIALOGUE, TEXT, StoredArray, TokenStore, 
 from uzaleat.tokenizer.text import Message
 from uzaleat.tokenizer.tokenizer import Tokenizer
 
-LEAST_HELD_TOKENS = 100  # a loss over fewer says nothing
-PASSAGE_TOKENS, MOST_PASSAGES = 256, 64
-LEAST_PIECE_TOKENS = 8  # of what a cut leaves of a text
+MIN_HELD_TOKENS = 100  # a loss over fewer says nothing
+PASSAGE_TOKENS, MAX_PASSAGES = 256, 64
+MIN_PIECE_TOKENS = 8  # of what a cut leaves of a text
 SAMPLE_PROMPT_TOKENS, MAX_DIALOGUE_PROMPT_TOKENS = 8, 1 << 14
 
 Entries = NDArray[np.void]  # of the index
@@ -92,11 +92,11 @@ class Documents:
                     yield whole
 
     def split(
-        self, share: float, most_tokens: int, most_records: int | None = None
+        self, share: float, max_tokens: int, most_records: int | None = None
     ) -> tuple["Documents", "Documents | None"]:
         """Training and held-out documents. Every target is in just one of the two."""
-        budget = min(int(self.tokens * share), most_tokens, self.tokens - 1)
-        if budget < LEAST_HELD_TOKENS:
+        budget = min(int(self.tokens * share), max_tokens, self.tokens - 1)
+        if budget < MIN_HELD_TOKENS:
             return self, None
         cuts = self._cuts
         numbers, long_texts = self._where(lambda some: (some["length"] > budget // 4) & (some["kind"] == TEXT))
@@ -126,7 +126,7 @@ class Documents:
             firsts, lasts = np.sort(np.append(starts, gone[:, 1])), np.sort(np.append(ends, gone[:, 0]))
             pieces: Entries = entries[np.searchsorted(starts, firsts, side="right") - 1]
             is_whole = lasts - firsts == pieces["length"]
-            is_cut = ~is_whole & (lasts - firsts >= LEAST_PIECE_TOKENS)
+            is_cut = ~is_whole & (lasts - firsts >= MIN_PIECE_TOKENS)
             cuts.update(np.intersect1d(gone, np.append(firsts[is_cut], lasts[is_cut])).tolist())
             pieces["start"], pieces["length"] = firsts, lasts - firsts
             pieces["scored"][is_cut] = pieces["length"][is_cut]
@@ -168,7 +168,7 @@ class Documents:
 
 def _hold_passages(numbers: Ints, texts: Entries, budget: int) -> tuple[dict[int, Entries], Entries]:
     """Short passages from all over. One long stretch could be a whole chapter, whose names then go unlearned."""
-    count = min(max(budget // PASSAGE_TOKENS, len(texts)), MOST_PASSAGES)
+    count = min(max(budget // PASSAGE_TOKENS, len(texts)), MAX_PASSAGES)
     ends = texts["length"].cumsum(dtype=np.int64)
     owners = np.searchsorted(ends, (np.arange(count) + 0.5) / count * ends[-1])
     left, held = {}, []

@@ -7,7 +7,7 @@ from typing import Any
 from uzaleat.tokenizer.text import Message
 from uzaleat.untrusted import visible
 
-MOST_SHOWN_MESSAGES = 6
+MAX_SHOWN_MESSAGES = 6
 SHOWN_LINE_CHARS = 32  # a line of an excerpt counts for at least so many
 KEYED_CHARS = 1 << 16  # of a text at a time
 
@@ -60,7 +60,7 @@ def excerpt(record: dict[str, Any], most_chars: int = 400) -> list[str]:
     parts = [("", record.get("text", record.get("prompt", "")))]
     for number, option in enumerate(record.get("options", [])):
         parts.append((f"option {number}{', the answer' * (number == record['answer'])}", option))
-    parts += [(message["role"], message["content"]) for message in record.get("messages", [])[:MOST_SHOWN_MESSAGES]]
+    parts += [(message["role"], message["content"]) for message in record.get("messages", [])[:MAX_SHOWN_MESSAGES]]
     lines = []
     for title, text in parts:
         kept = "\n".join(text[:most_chars].split("\n")[: most_chars // SHOWN_LINE_CHARS]).rstrip()

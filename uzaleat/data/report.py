@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-MOST_NOTES = 10  # of each kind: records, unreadable files, other files
+MAX_NOTES = 10  # of each kind: records, unreadable files, other files
 MAX_SHOWN_FILES = 20
 
 
@@ -41,7 +41,7 @@ class FileReport:
 
     def skip(self, line: int, reason: str) -> None:
         self.skipped += 1
-        if len(self.reasons) < MOST_NOTES:
+        if len(self.reasons) < MAX_NOTES:
             self.reasons.append((line, reason))
 
 
@@ -87,4 +87,4 @@ class Report:
 
 
 def _first(lines: list[str], total: int, what: str) -> list[str]:
-    return lines if total <= MOST_NOTES else [*lines[:MOST_NOTES], f"and {total - MOST_NOTES:,} more {what}"]
+    return lines if total <= MAX_NOTES else [*lines[:MAX_NOTES], f"and {total - MAX_NOTES:,} more {what}"]

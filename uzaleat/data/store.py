@@ -22,7 +22,7 @@ from uzaleat.system.cache import cache_folder
 from uzaleat.tokenizer.text import ROLES
 from uzaleat.tokenizer.tokenizer import Tokenizer
 
-MOST_MAPPED_BYTES = 1 << 22
+MAX_MAPPED_BYTES = 1 << 22
 CHUNK_ITEMS = 1 << 16  # a multiple of any block that a reader sums over
 
 # A document takes length + 1 stored tokens: the first is only an input, and the last only a target.
@@ -58,7 +58,7 @@ class StoredArray:
     def _of_file(cls, file: IO[bytes], dtype: np.dtype[Any]) -> "StoredArray":
         size = os.fstat(file.fileno()).st_size
         items = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if size else b"", dtype)
-        if size > MOST_MAPPED_BYTES:
+        if size > MAX_MAPPED_BYTES:
             return cls(items, file)
         file.close()
         return cls(items)

@@ -2,7 +2,7 @@
 
 from uzaleat.engine.decoder import Continuation
 from uzaleat.engine.device import Device
-from uzaleat.engine.engine import Economy, Engine
+from uzaleat.engine.engine import Engine, MemoryConfig
 from uzaleat.engine.lora import Adapter
 from uzaleat.engine.optimizer import OptimizerSettings
 from uzaleat.engine.scoring import Whole
@@ -14,8 +14,8 @@ __all__ = [
     "Additions",
     "Continuation",
     "Device",
-    "Economy",
     "Engine",
+    "MemoryConfig",
     "OptimizerSettings",
     "Whole",
     "Workspace",

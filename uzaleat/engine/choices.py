@@ -2,20 +2,20 @@
 
 import numpy as np
 
-from uzaleat.batch import MOST_OPTIONS
+from uzaleat.batch import MAX_OPTIONS
 from uzaleat.engine.feeding import Run
 from uzaleat.engine.head import PICKED
 from uzaleat.graph import Tensor
 from uzaleat.graph.ops.indexing import Gather
 from uzaleat.graph.ops.leaves import Input
 
-_MARKERS = Input("markers", (PICKED, MOST_OPTIONS), "int32")()
-_ABSENT = Input("absent", (PICKED, MOST_OPTIONS))()
+_MARKERS = Input("markers", (PICKED, MAX_OPTIONS), "int32")()
+_ABSENT = Input("absent", (PICKED, MAX_OPTIONS))()
 _NEVER = -1e30
 
 
 def option_logits(scores: Tensor) -> Tensor:
-    """[questions, MOST_OPTIONS], from a score for each token."""
+    """[questions, MAX_OPTIONS], from a score for each token."""
     return Gather()(scores, _MARKERS) + _ABSENT
 
 
@@ -24,7 +24,7 @@ def by_question(run: Run) -> Run:
     places, starts = run.feeds["picks"], run.feeds["segments"][:, 0]
     questions = np.searchsorted(starts, places, side="right") - 1
     options = np.arange(len(places)) - np.searchsorted(places, starts)[questions]
-    markers, absent = np.zeros((len(starts), MOST_OPTIONS), np.int32), np.full((len(starts), MOST_OPTIONS), _NEVER)
+    markers, absent = np.zeros((len(starts), MAX_OPTIONS), np.int32), np.full((len(starts), MAX_OPTIONS), _NEVER)
     markers[questions, options], absent[questions, options] = places, 0
     feeds = {"markers": markers, "absent": absent, "targets": options[run.feeds["targets"] == 1]}
     return Run(run.feeds | feeds, run.counts | {PICKED: len(starts)})

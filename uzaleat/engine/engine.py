@@ -22,15 +22,15 @@ from uzaleat.graph.tensor import Array
 
 # fp16 loses small gradients, so under half the loss is scaled up as far as it goes without overflowing.
 FIRST_LOSS_SCALE = 2.0**16
-MOST_LOSS_SCALE = 2.0**24
+MAX_LOSS_SCALE = 2.0**24
 LOSS_SCALE_STEPS = 500  # between tries of a higher scale
-LEAST_READOUT = 256  # tokens
+MIN_READOUT = 256  # tokens
 
 AddUp = Callable[[float, Sequence[Buffer]], float]
 
 
 @dataclass(frozen=True)
-class Economy:
+class MemoryConfig:
     """How training trades time, or precision, for memory."""
 
     micro_batch: int  # tokens at a time
@@ -90,15 +90,15 @@ class Engine:
     @frozen_bits.setter
     def frozen_bits(self, bits: int) -> None:
         if bits != self._frozen_bits:
-            self._frozen_bits, self.trace = bits, self.trace.packed_as(FORMS.get(bits))
+            self._frozen_bits, self.trace = bits, self.trace.quantized_as(FORMS.get(bits))
 
     @property
-    def economy(self) -> Economy:
-        return Economy(self.micro_batch, self.recomputes, self.optimizer_bits, self.frozen_bits)
+    def memory_config(self) -> MemoryConfig:
+        return MemoryConfig(self.micro_batch, self.recomputes, self.optimizer_bits, self.frozen_bits)
 
-    @economy.setter
-    def economy(self, economy: Economy) -> None:
-        for name, value in vars(economy).items():
+    @memory_config.setter
+    def memory_config(self, memory_config: MemoryConfig) -> None:
+        for name, value in vars(memory_config).items():
             setattr(self, name, value)
 
     @property
@@ -120,8 +120,8 @@ class Engine:
 
     def set_weight(self, weight: Weight, values: Array) -> None:
         """In the form in which it is held."""
-        packed = self.trace.packed.get(weight.name)
-        parts = packed.pack(values).values() if packed else [values]
+        quantized = self.trace.quantized.get(weight.name)
+        parts = quantized.pack(values).values() if quantized else [values]
         for holder, part in zip(self.trace.holders(weight), parts, strict=True):
             self.device.variable(*holder).write(part)
 
@@ -164,7 +164,7 @@ class Engine:
 
     def readout(self, result: Result, tokens: int) -> Readout:
         """One that suits a batch of so many tokens: a short text does not pay for a long context."""
-        capacity = min(self.micro_batch, max(LEAST_READOUT, 1 << (tokens - 1).bit_length()))
+        capacity = min(self.micro_batch, max(MIN_READOUT, 1 << (tokens - 1).bit_length()))
         if result not in self._readouts or self._readouts[result].capacity < capacity:
             self._readouts[result] = Readout(self.device, self.trace, result, capacity, min(self.context, capacity))
         return self._readouts[result]
@@ -187,5 +187,5 @@ class Engine:
             return loss
         self.step += 1
         if scaled and self.step % LOSS_SCALE_STEPS == 0:
-            self.loss_scale = min(2 * scale, MOST_LOSS_SCALE)
+            self.loss_scale = min(2 * scale, MAX_LOSS_SCALE)
         return loss

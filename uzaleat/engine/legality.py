@@ -15,12 +15,12 @@ def check_result(result: ForwardResult, vocab: int, masked: bool) -> None:
         )
     if extra is not None and (extra.axis or fixed_size(extra.shape) != 1):
         raise GraphError(f"extra_loss must be one number, not {show(extra.shape)}; take its mean", extra.node.origin)
-    check_sight(logits, masked)
+    check_causal(logits, masked)
 
 
-def check_sight(result: Tensor, masked: bool) -> None:
+def check_causal(result: Tensor, masked: bool) -> None:
     for node in nodes_behind([result.node]):
-        if isinstance(node.op, Attention) and node.outputs[0].axis and not (node.op.sight.causal or masked):
+        if isinstance(node.op, Attention) and node.outputs[0].axis and not (node.op.spec.causal or masked):
             raise GraphError(
                 "this attention looks ahead, at the very token that is to be predicted; "
                 "an encoder, which learns from masked tokens, says so with the default `masked`",

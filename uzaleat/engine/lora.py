@@ -18,7 +18,7 @@ from uzaleat.graph.ops.views import reshape, transpose
 from uzaleat.graph.rewrite import rewrite
 from uzaleat.graph.tensor import Array, Node
 
-MOST_TOKENS = 64
+MAX_TOKENS = 64
 _MERGED_TOGETHER = 1024  # rows
 
 

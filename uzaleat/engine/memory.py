@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from uzaleat.engine.device import Device
-from uzaleat.engine.engine import Economy, Engine
+from uzaleat.engine.engine import Engine, MemoryConfig
 from uzaleat.graph import Axis
 from uzaleat.graph.plan import Backend, Buffer, Plan, held_dtype
 from uzaleat.graph.shapes import DType
@@ -63,20 +63,20 @@ class _Tally:
         return _Nothing()
 
 
-def footprint(engine: Engine, economy: Economy, decodes: bool) -> Footprint:
+def footprint(engine: Engine, config: MemoryConfig, decodes: bool) -> Footprint:
     """Of training and scoring, and with `decodes`, of decoding too. The plans are made, and nothing is allocated."""
     tally = _Tally(engine.device.backend)
     twin = engine.twin(Device(tally))
-    twin.economy = economy
+    twin.memory_config = config
     _ = twin.weights(), twin.optimizer_state(), twin.optimizer, decodes and not twin.trace.masked and twin.decoder
     _ = twin.readout("scores", twin.micro_batch) if twin.choosing else twin.scorer
     return Footprint(twin.device.bytes + tally.plan_bytes, tally.instructions)
 
 
-def state_bytes(engine: Engine, economy: Economy) -> int:
+def state_bytes(engine: Engine, config: MemoryConfig) -> int:
     """Of the weights, and the optimiser's state for them: a part of the footprint that needs no planning."""
     twin = engine.twin(Device(_Tally(engine.device.backend)))
-    twin.economy = economy
+    twin.memory_config = config
     _ = twin.weights(), twin.optimizer_state()
     return twin.device.bytes
 
@@ -90,11 +90,11 @@ def slot_bytes(engine: Engine) -> int:
     return twin.device.bytes - weights
 
 
-def leanest(context: int, adapts: bool = False) -> Economy:
-    return Economy(context, recomputes=True, optimizer_bits=8, frozen_bits=8 if adapts else 32)
+def leanest(context: int, adapts: bool = False) -> MemoryConfig:
+    return MemoryConfig(context, recomputes=True, optimizer_bits=8, frozen_bits=8 if adapts else 32)
 
 
-def _levels(first: Economy, adapts: bool) -> Iterator[Economy]:
+def _levels(first: MemoryConfig, adapts: bool) -> Iterator[MemoryConfig]:
     """Fewer bits cost no time, so each is tried without recomputing before it is tried with it."""
     frozen = [bits for bits in (32, 16, 8) if bits <= first.frozen_bits] if adapts else [first.frozen_bits]
     for bits, optimizer_bits in dict.fromkeys([*((bits, first.optimizer_bits) for bits in frozen), (frozen[-1], 8)]):
@@ -103,8 +103,8 @@ def _levels(first: Economy, adapts: bool) -> Iterator[Economy]:
 
 
 def first_fitting(
-    first: Economy, rows: int, context: int, fits: Callable[[Economy], bool], adapts: bool = False
-) -> Economy | None:
+    first: MemoryConfig, rows: int, context: int, fits: Callable[[MemoryConfig], bool], adapts: bool = False
+) -> MemoryConfig | None:
     """`first` if it fits. Else it splits a batch of `rows`, then recomputes, then holds the optimiser in 8 bits.
 
     If it `adapts` frozen weights, those go to 16 and then 8 bits before the optimiser does.

@@ -13,11 +13,11 @@ from uzaleat.graph import Tensor
 from uzaleat.graph.ops.creation import zeros
 from uzaleat.graph.ops.elementwise import maximum, sqrt, square
 from uzaleat.graph.ops.leaves import Input, Variable
-from uzaleat.graph.ops.packed_adamw import PackedAdamW, packed_shapes
+from uzaleat.graph.ops.quantized_adamw import QuantizedAdamW, quantized_shapes
 from uzaleat.graph.ops.reductions import sum_
 from uzaleat.graph.ops.updates import AdamW
 
-LEAST_PACKED = 4096  # elements; smaller weights, such as biases and gains, keep their moments in 32 bits
+MIN_QUANTIZED = 4096  # elements; smaller weights, such as biases and gains, keep their moments in 32 bits
 
 
 @dataclass(frozen=True)
@@ -40,9 +40,9 @@ def gradient_of(weight: Weight) -> Tensor:
 def moments_of(weight: Weight, bits: int) -> tuple[Holder, Holder]:
     """The two variables in which the optimiser remembers a weight's gradients."""
     name, elements = weight.name, math.prod(weight.shape)
-    if bits == 32 or elements < LEAST_PACKED:
+    if bits == 32 or elements < MIN_QUANTIZED:
         return Holder(f"optimizer.mean.{name}", weight.shape), Holder(f"optimizer.variance.{name}", weight.shape)
-    codes, scales = packed_shapes(elements)
+    codes, scales = quantized_shapes(elements)
     return Holder(f"optimizer.codes.{name}", codes, "int32"), Holder(f"optimizer.scales.{name}", scales)
 
 
@@ -63,7 +63,7 @@ class Optimizer:
         effects, own = [], {weight.name for weight in trace.own_weights}
         for weight in weights:
             moments = [Variable(*moment)() for moment in moments_of(weight, bits)]
-            kind = PackedAdamW if moments[0].dtype == "int32" else AdamW
+            kind = QuantizedAdamW if moments[0].dtype == "int32" else AdamW
             factor = 1.0 if settings.even_rates and weight.name in own else weight.initial.lr
             op = kind(settings.beta1, settings.beta2, clip, factor, weight.initial.decay)
             effects.append(op.node(trace.tensors[weight.name], gradient_of(weight), *moments, schedule, divisor))

@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from uzaleat.engine.head import for_picked_tokens, last_matmuls
-from uzaleat.engine.legality import check_result, check_sight
+from uzaleat.engine.legality import check_causal, check_result
 from uzaleat.engine.lora import Adapter, adapted
-from uzaleat.engine.quantization import Packed, packed_as, packing_rule
+from uzaleat.engine.quantization import Quantized, quantization_rule, quantized_as
 from uzaleat.engine.uses import find_uses, use_in
 from uzaleat.engine.weights import Holder, Weight, find_weights
 from uzaleat.errors import UzaleatError
@@ -92,7 +92,7 @@ class Trace:
         self.weights = self.weights + [w for w in _weights_behind([*self._results.values()]) if w.name not in own]
         self.learning_weights = [weight for weight in self.weights if weight.initial.lr]
         self.tensors = {weight.name: Parameter(weight.variable, weight.shape)() for weight in self.weights}
-        self.packed: dict[str, Packed] = {}
+        self.quantized: dict[str, Quantized] = {}
 
     def _adapt(self, adapter: Adapter) -> None:
         heads = {found[0] for found in map(use_in, last_matmuls(self._results["logits"])) if found}
@@ -112,20 +112,20 @@ class Trace:
                 "from the weights that its logits use"
             )
         if name == "hidden":
-            check_sight(self._results[name], self.masked)
+            check_causal(self._results[name], self.masked)
         return self._results[name]
 
-    def packed_as(self, form: Form | None) -> "Trace":
+    def quantized_as(self, form: Form | None) -> "Trace":
         """With the model's own matrices in that form, as far as their uses allow. They cannot learn then."""
         trace, uses = copy.copy(self), find_uses([*self._results.values()])
-        forms = {w.name: form and packed_as(form, w, uses[w.name], self.vocab) for w in self.own_weights}
-        trace.packed = {name: packed for name, packed in forms.items() if packed}
+        forms = {w.name: form and quantized_as(form, w, uses[w.name], self.vocab) for w in self.own_weights}
+        trace.quantized = {name: quantized for name, quantized in forms.items() if quantized}
         return trace
 
     def holders(self, weight: Weight) -> list[Holder]:
         """The variables that hold a weight."""
-        packed = self.packed.get(weight.name)
-        return list(packed.holders(weight.name).values()) if packed else [Holder(weight.variable, weight.shape)]
+        quantized = self.quantized.get(weight.name)
+        return list(quantized.holders(weight.name).values()) if quantized else [Holder(weight.variable, weight.shape)]
 
     def _has(self, *kinds: type[Op]) -> bool:
         return any(isinstance(node.op, kinds) and node.outputs[0].axis for node in self._nodes)
@@ -148,7 +148,11 @@ class Trace:
         return [for_picked_tokens(first, decoding) if names[0] == "logits" else first, *others]
 
     def _held(self, results: list[Tensor], effects: list[Node], training: bool) -> tuple[list[Tensor], list[Node]]:
-        return rewrite(results, effects, packing_rule(self.packed, training)) if self.packed else (results, effects)
+        return (
+            rewrite(results, effects, quantization_rule(self.quantized, training))
+            if self.quantized
+            else (results, effects)
+        )
 
     def for_training(self, lanes: Lanes | None = None, result: Result = "logits") -> tuple[Tensor, Tensor | None]:
         """The result, and the model's extra loss."""

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 
 from uzaleat.errors import UzaleatError
-from uzaleat.generation.sequence import Draft
+from uzaleat.generation.sequence import SequenceState
 from uzaleat.options import SamplingOptions, flag
 from uzaleat.plugins.hookspecs import Reals
 from uzaleat.plugins.plain import generate_at_once
@@ -39,32 +39,32 @@ def usual_tokens(model: LiveModel) -> int:
 class Writer:
     """Runs the model for one draft. The first `kept` tokens stay in its view when the text outgrows its context."""
 
-    def __init__(self, model: LiveModel, draft: Draft, kept: int = 0) -> None:
-        self._model, self._draft, self._kept = model, draft, kept
+    def __init__(self, model: LiveModel, sequence: SequenceState, kept: int = 0) -> None:
+        self._model, self._sequence, self._kept = model, sequence, kept
         self.prompt_tokens_per_s = self.tokens_per_s = 0.0
 
     def __iter__(self) -> Iterator[str]:
         """A piece for each token, which may be empty."""
-        draft = self._draft
+        sequence = self._sequence
         tokens = self._one_by_one() if "model_logits" in self._model.hooks else self._all_at_once()
-        while not draft.is_finished:
-            yield draft.end() if (token := next(tokens, None)) is None else draft.add(token)
+        while not sequence.is_finished:
+            yield sequence.end() if (token := next(tokens, None)) is None else sequence.add(token)
 
     def _all_at_once(self) -> Iterator[int]:
-        model, draft, began = self._model, self._draft, time.perf_counter()
+        model, sequence, began = self._model, self._sequence, time.perf_counter()
         if "model_seed" in model.hooks.own:
-            model.hooks.call("model_seed", seed=draft.seed)
-        (tokens,), context, sampler = draft.readings, model.reach, draft.sampler
+            model.hooks.call("model_seed", seed=sequence.seed)
+        (tokens,), context, sampler = sequence.readings, model.reach, sequence.sampler
         kept = min(self._kept, context // 2)
         prompt = tokens[:kept] + tokens[kept:][kept - context :]
         written = generate_at_once(
-            model.hooks, prompt, draft.max_tokens, sampler.temperature, sampler.top_p, model.sizes.vocab
+            model.hooks, prompt, sequence.max_tokens, sampler.temperature, sampler.top_p, model.sizes.vocab
         )
         self.tokens_per_s = len(written) / (time.perf_counter() - began)
         yield from written
 
     def _reader(self) -> Callable[[], Sequence[Reals] | Reals]:
-        model, (tokens, *negative) = self._model, self._draft.readings
+        model, (tokens, *negative) = self._model, self._sequence.readings
         if negative:
             pair = model.pair()
             return lambda: pair.logits_after(tokens, negative[0], self._kept)
@@ -72,16 +72,16 @@ class Writer:
         return lambda: [model.reader.logits_after(tokens, self._kept)]
 
     def _one_by_one(self) -> Iterator[int]:
-        draft, read, decoding = self._draft, self._reader(), 0.0
-        for count in range(draft.max_tokens):
+        sequence, read, decoding = self._sequence, self._reader(), 0.0
+        for count in range(sequence.max_tokens):
             began = time.perf_counter()
-            token = draft.draw(read())
+            token = sequence.draw(read())
             seconds = time.perf_counter() - began
             if count:
                 decoding += seconds
                 self.tokens_per_s = count / decoding
             else:
-                self.prompt_tokens_per_s = min(len(draft.readings[0]), self._model.reach) / seconds
+                self.prompt_tokens_per_s = min(len(sequence.readings[0]), self._model.reach) / seconds
             yield token
 
 
@@ -91,11 +91,11 @@ class Completion:
     def __init__(
         self, model: LiveModel, tokenizer: Tokenizer, prompt: Sequence[int], options: SamplingOptions, kept: int = 0
     ) -> None:
-        draft = Draft(tokenizer, prompt, options, usual_tokens(model))
-        self.text, self.token_ids, self.seed = "", draft.token_ids, draft.seed
+        sequence = SequenceState(tokenizer, prompt, options, usual_tokens(model))
+        self.text, self.token_ids, self.seed = "", sequence.token_ids, sequence.seed
         self.stopped = False  # by the model itself or a stop string, not by the limit on tokens
         self.prompt_tokens_per_s = self.tokens_per_s = 0.0
-        self._pieces = self._follow(Writer(model, draft, kept), draft)
+        self._pieces = self._follow(Writer(model, sequence, kept), sequence)
 
     def __iter__(self) -> Iterator[str]:
         return self._pieces
@@ -111,9 +111,9 @@ class Completion:
             pass
         return self
 
-    def _follow(self, writer: Writer, draft: Draft) -> Iterator[str]:
+    def _follow(self, writer: Writer, sequence: SequenceState) -> Iterator[str]:
         for piece in writer:
-            self.text, self.stopped = draft.text, draft.stopped
+            self.text, self.stopped = sequence.text, sequence.stopped
             self.prompt_tokens_per_s, self.tokens_per_s = writer.prompt_tokens_per_s, writer.tokens_per_s
             if piece:
                 yield piece

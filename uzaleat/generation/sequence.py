@@ -57,21 +57,21 @@ def sampler_for(options: SamplingOptions, seed: int) -> Sampler:
     )
 
 
-class Steering(Protocol):
+class LogitsProcessor(Protocol):
     def adjusted(self, logits: Reals) -> Reals: ...
 
     def ends_with(self, token: int) -> bool:
         """Is told of each token that is written."""
 
 
-class Draft:
+class SequenceState:
     def __init__(
         self,
         tokenizer: Tokenizer,
         prompt: Sequence[int],
         options: SamplingOptions,
         usual_tokens: int,
-        steering: Sequence[Steering] = (),
+        processors: Sequence[LogitsProcessor] = (),
     ) -> None:
         self.text = ""
         self.token_ids: list[int] = []
@@ -85,7 +85,7 @@ class Draft:
         negative = [tokenizer.encode_prompt(unwanted)] if self._scale != 1 else []
         # What the model must read: the text so far and, under guidance, the same after the negative prompt.
         self.readings = [list(opening) or [tokenizer.start_id] for opening in (prompt, *negative)]
-        self._tokenizer, self._steering = tokenizer, steering
+        self._tokenizer, self._processors = tokenizer, processors
         self._stream, self._stops = tokenizer.stream(), StopStrings(options.stop)
 
     def draw(self, after_readings: Sequence[Reals] | Reals) -> int:
@@ -93,8 +93,8 @@ class Draft:
         logits, *unwanted = (one[: self._tokenizer.vocab_size] for one in after_readings)
         if unwanted:
             logits = guided(logits, unwanted[0], self._scale)
-        for steering in self._steering:
-            logits = steering.adjusted(logits)
+        for processor in self._processors:
+            logits = processor.adjusted(logits)
         return self.sampler.draw(logits)
 
     def add(self, token: int) -> str:
@@ -108,7 +108,7 @@ class Draft:
         self.text += piece
         if len(self.text) > (most := MAX_PROMPT_CHARS + MAX_CHARS_PER_TOKEN * len(self.token_ids)):
             raise UzaleatError(f"the model's tokens spell over {most:,} characters, the limit for so few of them")
-        self.stopped = any([self._stops.found, *(steering.ends_with(token) for steering in self._steering)])
+        self.stopped = any([self._stops.found, *(processor.ends_with(token) for processor in self._processors)])
         return piece + self.end() if self.stopped or len(self.token_ids) == self.max_tokens else piece
 
     def end(self) -> str:

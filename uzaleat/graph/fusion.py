@@ -25,7 +25,7 @@ class Step(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Recipe:
+class FusedProgram:
     """A fused program. Values are numbered: the operands, then `numbers`, then each step's. The last is the result."""
 
     numbers: tuple[float, ...]
@@ -42,14 +42,14 @@ class Recipe:
         return values
 
 
-COPY = Recipe((), ())
-ADD = Recipe((), (Step("add", (0, 1)),))
-ZERO = Recipe((0.0,), ())
+COPY = FusedProgram((), ())
+ADD = FusedProgram((), (Step("add", (0, 1)),))
+ZERO = FusedProgram((0.0,), ())
 
 
 @dataclass(frozen=True)
 class Map(Op):
-    recipe: Recipe
+    fused: FusedProgram
     dtype: DType = "float32"
 
     reads = writes = Layout.ANY
@@ -59,12 +59,12 @@ class Map(Op):
         return [Spec(broadcast_shapes(*(operand.shape for operand in operands)), self.dtype)]
 
     def reference(self, *operands: Array) -> Array:
-        return self.recipe.run(operands)
+        return self.fused.run(operands)
 
 
 @dataclass(frozen=True)
 class MapReduce(Op):
-    recipe: Recipe
+    fused: FusedProgram
     reduce: Reduce
 
     reads = Layout.ANY
@@ -74,7 +74,7 @@ class MapReduce(Op):
         return [Spec(shape[: self.reduce.first] + shape[self.reduce.last :])]
 
     def reference(self, *operands: Array) -> Array:
-        return self.reduce.reference(self.recipe.run(operands))
+        return self.reduce.reference(self.fused.run(operands))
 
 
 @dataclass(frozen=True)
@@ -114,11 +114,11 @@ class _Group:
             assert isinstance(node.op, Elementwise)
             steps.append(Step(node.op.formula, tuple(values[x] for x in node.inputs)))
             values[node.outputs[0]] = len(values)
-        recipe, op = Recipe(tuple(map(float, numbers.values())), tuple(steps)), self.root.op
+        fused, op = FusedProgram(tuple(map(float, numbers.values())), tuple(steps)), self.root.op
         if isinstance(op, Reduce):
-            op = MapSum(recipe, op) if op.kind == "sum" else MapReduce(recipe, op)
+            op = MapSum(fused, op) if op.kind == "sum" else MapReduce(fused, op)
         else:
-            op = Map(recipe, self.root.outputs[0].dtype)
+            op = Map(fused, self.root.outputs[0].dtype)
         with traced_at(self.root.origin):
             return op.node(*(new[tensor] for tensor in operands))
 

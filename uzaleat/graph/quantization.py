@@ -23,7 +23,7 @@ Form = Literal["bf16", "int8"]
 
 PANEL = 16  # rows
 BLOCK = 64  # columns that share a scale
-MOST_CODE = 127
+MAX_CODE = 127
 ZERO_CODE = 128  # x86 multiplies unsigned bytes by signed ones, so the weights are the unsigned side
 TALL = 8  # so many times more rows than columns
 
@@ -47,7 +47,7 @@ def _bf16(rows: Array) -> Array:
 def _int8(rows: Array) -> tuple[Array, Array]:
     blocks = rows.reshape(len(rows), -1, BLOCK)
     # Scales keep 11 bits, so that weights which were unpacked, with a rounding error, give the same scales again.
-    fractions, exponents = np.frexp(abs(blocks).max(-1) / np.float32(MOST_CODE))
+    fractions, exponents = np.frexp(abs(blocks).max(-1) / np.float32(MAX_CODE))
     scales = np.ldexp(np.rint(fractions * 2**11), exponents - 11)
     scales[scales < np.finfo(np.float32).tiny] = 0  # kernels take subnormal numbers as zero
     codes = np.rint(blocks / np.where(scales, scales, np.inf)[..., None]) + ZERO_CODE
@@ -75,7 +75,7 @@ def _out_of_panels(panels: Array) -> Array:
 
 
 @dataclass(frozen=True)
-class Packing:
+class QuantizedLayout:
     """Of a matrix [rows, columns]. Rows are a product's outputs or a table's ids, and columns are the summed axis."""
 
     form: Form

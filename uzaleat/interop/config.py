@@ -7,7 +7,7 @@ from typing import Any, NoReturn, TypeVar, cast
 
 from uzaleat.errors import UzaleatError
 
-MOST_BYTES = 2**26
+MAX_BYTES = 2**26
 
 Value = TypeVar("Value")
 
@@ -21,7 +21,7 @@ _KINDS = {
 }
 
 
-def read_text(path: Path, title: str, most_bytes: int = MOST_BYTES) -> str:
+def read_text(path: Path, title: str, most_bytes: int = MAX_BYTES) -> str:
     try:
         if path.stat().st_size > most_bytes:
             raise UzaleatError(f"{title} is above its limit of {most_bytes >> 20} MiB")

@@ -9,7 +9,7 @@ import numpy as np
 from uzaleat.errors import UzaleatError
 from uzaleat.graph.plan import Backend
 from uzaleat.modelfile import CheckpointWriter, is_ours
-from uzaleat.modelfile.container import MOST_TOKENIZER_BYTES
+from uzaleat.modelfile.container import MAX_TOKENIZER_BYTES
 from uzaleat.modelfile.header import StoredModel
 from uzaleat.modelfile.siblings import keep, original_path
 from uzaleat.monitor import Monitor
@@ -51,7 +51,7 @@ def _tokenizer_of(model: LiveModel, path: Path, options: LoadOptions) -> Tokeniz
     if options.tokenizer is not None:
         return Tokenizer.from_file(options.tokenizer, bare=True)
     size = model.hooks.call("model_get_tokenizer_size") if "model_get_tokenizer_data" in model.hooks else 0
-    if size and size > MOST_TOKENIZER_BYTES:
+    if size and size > MAX_TOKENIZER_BYTES:
         raise UzaleatError(
             f"the plugin {model.source.name} says that its tokenizer has {size:,} bytes; that is too many"
         )

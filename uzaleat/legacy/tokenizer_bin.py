@@ -13,7 +13,7 @@ from uzaleat.errors import UzaleatError
 
 BYTES = [bytes([byte]) for byte in range(256)]
 COUNT_LINE = re.compile(rb"\s*([0-9]{1,9})[ \t]*(\r?\n|\Z)")
-MOST_RETRIES = 500_000  # lines read again while searching
+MAX_RETRIES = 500_000  # lines read again while searching
 
 
 class Merge(NamedTuple):
@@ -125,7 +125,7 @@ class _MergeFile:
         pending: list[tuple[int, Merge]] = []
         at = furthest = self._first
         found = False
-        for _ in range(len(lines) + MOST_RETRIES):
+        for _ in range(len(lines) + MAX_RETRIES):
             if len(path) == len(lines):
                 found = True
                 yield list(path)

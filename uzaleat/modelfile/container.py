@@ -20,10 +20,10 @@ ALIGNMENT = 64  # a cache line
 METADATA = "__metadata__"
 CODES = {"float32": "F32", "int32": "I32", "uint8": "U8"}
 
-MOST_HEADER_BYTES = 2**24
-MOST_TENSORS = 2**16
-MOST_AXES = 32
-MOST_TOKENIZER_BYTES = 2**27
+MAX_HEADER_BYTES = 2**24
+MAX_TENSORS = 2**16
+MAX_AXES = 32
+MAX_TOKENIZER_BYTES = 2**27
 
 
 class Content(NamedTuple):

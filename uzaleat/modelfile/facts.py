@@ -7,9 +7,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import PurePosixPath
 from typing import Any, NotRequired, TypedDict
 
-from uzaleat.engine.engine import MOST_LOSS_SCALE
-from uzaleat.engine.lora import MOST_TOKENS, Adapter
-from uzaleat.engine.quantization import Packed
+from uzaleat.engine.engine import MAX_LOSS_SCALE
+from uzaleat.engine.lora import MAX_TOKENS, Adapter
+from uzaleat.engine.quantization import Quantized
 from uzaleat.errors import OptionError
 from uzaleat.modelfile import typed, unexpected
 from uzaleat.modelfile.run import Best, Run
@@ -17,7 +17,7 @@ from uzaleat.options import ModelOptions, Setting, TrainOptions
 from uzaleat.plugins.sizes import Sizes
 from uzaleat.plugins.source import PluginSource
 
-MOST_AMOUNT = 2**53
+MAX_AMOUNT = 2**53
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Facts:
     plugin_files: list[str] | None
     origin: str | None = None
     origin_digest: str | None = None
-    packed: dict[str, Packed] = field(default_factory=dict)
+    packed: dict[str, Quantized] = field(default_factory=dict)
     adapter: Adapter | None = None
     has_scorer: bool = False
     identity: str = ""
@@ -115,9 +115,9 @@ def _check_amounts(where: str, values: dict[str, Any]) -> None:
             raise unexpected(f"{where}.{name}", value, "a finite number")
         if (
             name not in ("loss", "first_loss", "judged_loss", "bits_per_byte", "tokens_per_s")
-            and not 0 <= value <= MOST_AMOUNT
+            and not 0 <= value <= MAX_AMOUNT
         ):
-            raise unexpected(f"{where}.{name}", value, f"from 0 to {MOST_AMOUNT:,}")
+            raise unexpected(f"{where}.{name}", value, f"from 0 to {MAX_AMOUNT:,}")
 
 
 def _check_file_names(names: list[str]) -> None:
@@ -135,8 +135,8 @@ def _check_weights(facts: Facts) -> None:
             raise unexpected(f"facts.packed.{name:.40}", [packed.rows, packed.columns], "the shape of a matrix")
     if adapter := facts.adapter:
         _check_as_flags("facts.adapter", TrainOptions, {"lora": adapter.rank})
-        if len(adapter.tokens) > MOST_TOKENS or not all(0 <= token < facts.sizes.vocab for token in adapter.tokens):
-            raise unexpected("facts.adapter.tokens", adapter.tokens, f"up to {MOST_TOKENS} of the model's tokens")
+        if len(adapter.tokens) > MAX_TOKENS or not all(0 <= token < facts.sizes.vocab for token in adapter.tokens):
+            raise unexpected("facts.adapter.tokens", adapter.tokens, f"up to {MAX_TOKENS} of the model's tokens")
 
 
 def _check_run(where: str, run: Run) -> None:
@@ -150,10 +150,10 @@ def _check_run(where: str, run: Run) -> None:
             _check_amounts(place, typed(kind, entry, place))
     if run.position is not None:
         at = typed(_Position, run.position, f"{where}.position")["at"]
-        if len(at) != 4 or not all(0 <= count <= MOST_AMOUNT for count in at):
+        if len(at) != 4 or not all(0 <= count <= MAX_AMOUNT for count in at):
             raise unexpected(f"{where}.position.at", at, "four counts")
-    if run.loss_scale is not None and not 1 <= run.loss_scale <= MOST_LOSS_SCALE:
-        raise unexpected(f"{where}.loss_scale", run.loss_scale, f"from 1 to {MOST_LOSS_SCALE:,.0f}")
+    if run.loss_scale is not None and not 1 <= run.loss_scale <= MAX_LOSS_SCALE:
+        raise unexpected(f"{where}.loss_scale", run.loss_scale, f"from 1 to {MAX_LOSS_SCALE:,.0f}")
     if not run.ranks:
         raise unexpected(f"{where}.ranks", run.ranks, "1 or more")
     if run.updates > run.step:

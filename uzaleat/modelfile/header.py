@@ -12,12 +12,12 @@ from typing import Any
 import numpy as np
 
 from uzaleat.engine import Adapter, Additions
-from uzaleat.engine.quantization import FORMS, Packed
+from uzaleat.engine.quantization import FORMS, Quantized
 from uzaleat.errors import UzaleatError
 from uzaleat.graph.intervals import rounding_allowed
 from uzaleat.graph.plan import Backend
 from uzaleat.modelfile import Checkpoint, CheckpointWriter, Content
-from uzaleat.modelfile.container import MOST_TOKENIZER_BYTES
+from uzaleat.modelfile.container import MAX_TOKENIZER_BYTES
 from uzaleat.modelfile.facts import Facts
 from uzaleat.modelfile.privacy import private_origin, private_run, private_source
 from uzaleat.modelfile.run import Run
@@ -53,7 +53,7 @@ class StoredModel:
     plugin_files: list[str] | None = None  # what a plugin with its own model_save wrote
     origin: str | None = None  # the trained model that it began as
     origin_digest: str | None = None  # of that model's files, if they were local
-    packed: dict[str, Packed] = field(default_factory=dict)  # the weights that are not in fp32
+    quantized: dict[str, Quantized] = field(default_factory=dict)  # the weights that are not in fp32
     adapter: Adapter | None = None
     has_scorer: bool = False
     identity: str = field(default_factory=new_identity)  # it stays through all the runs in one file
@@ -64,11 +64,11 @@ class StoredModel:
 
     @property
     def frozen_bits(self) -> int:
-        forms = {packed.form for packed in self.packed.values()}
+        forms = {quantized.form for quantized in self.quantized.values()}
         return min((bits for bits, form in FORMS.items() if form in forms), default=32)
 
     def weights_in(self, file: Checkpoint) -> FileWeights:
-        return FileWeights(file, self.packed, self.adapter)
+        return FileWeights(file, self.quantized, self.adapter)
 
     @classmethod
     def read(cls, file: Checkpoint) -> "StoredModel":
@@ -82,7 +82,7 @@ class StoredModel:
         if tokenizer.vocab_size > facts.sizes.vocab:
             raise file.damaged("its tokenizer has more tokens than its model")
         others = dict(vars(facts))
-        return cls(others.pop("plugin"), tokenizer=tokenizer, **others)
+        return cls(others.pop("plugin"), tokenizer=tokenizer, quantized=others.pop("packed"), **others)
 
     def forked(self) -> "StoredModel":
         """Another model, which has been this one until now."""
@@ -172,7 +172,7 @@ class StoredModel:
             "plugin_files": self.plugin_files,
             "origin": self.origin and private_origin(self.origin),
             "origin_digest": self.origin_digest,
-            "packed": {name: asdict(packed) for name, packed in self.packed.items()},
+            "packed": {name: asdict(quantized) for name, quantized in self.quantized.items()},
             "adapter": self.adapter and asdict(self.adapter),
             "has_scorer": self.has_scorer,
             "identity": self.identity,
@@ -183,7 +183,7 @@ class StoredModel:
         tokenizer = np.frombuffer(json.dumps(self.tokenizer.to_dict()).encode(), np.uint8)
         _check_tokenizer_size(writer.shown, len(tokenizer))
         tensors = {**self._engine_tensors(model), "tokenizer": Content.of(tokenizer)}
-        self.packed = model.engine.trace.packed if model.engine else {}
+        self.quantized = model.engine.trace.quantized if model.engine else {}
         saves_itself = "model_save" in model.hooks.own
         with writer.saving(), contextlib.ExitStack() as stack:
             files = stack.enter_context(saved_files(model.hooks, writer.drafts)) if saves_itself else {}
@@ -200,8 +200,8 @@ class StoredModel:
 
 
 def _check_tokenizer_size(path: Path, size: int) -> None:
-    if size > MOST_TOKENIZER_BYTES:
-        raise UzaleatError(f"the tokenizer of {path} has {size:,} bytes, and the limit is {MOST_TOKENIZER_BYTES:,}")
+    if size > MAX_TOKENIZER_BYTES:
+        raise UzaleatError(f"the tokenizer of {path} has {size:,} bytes, and the limit is {MAX_TOKENIZER_BYTES:,}")
 
 
 def _read_tokenizer(file: Checkpoint) -> Tokenizer:

@@ -18,9 +18,9 @@ from uzaleat.graph.tensor import Array
 from uzaleat.modelfile.container import (
     CODES,
     LENGTH_BYTES,
-    MOST_AXES,
-    MOST_HEADER_BYTES,
-    MOST_TENSORS,
+    MAX_AXES,
+    MAX_HEADER_BYTES,
+    MAX_TENSORS,
     PIECE_BYTES,
     Content,
     byte_count,
@@ -104,17 +104,17 @@ class Checkpoint:
         length = int.from_bytes(os.pread(self._descriptor, LENGTH_BYTES, self._start), "little")
         self._data_start = self._start + LENGTH_BYTES + length
         data_bytes = self._stop - self._data_start
-        if data_bytes < 0 or (length > MOST_HEADER_BYTES and not is_ours(self.path)):
+        if data_bytes < 0 or (length > MAX_HEADER_BYTES and not is_ours(self.path)):
             raise _unreadable(self.path)
-        if length > MOST_HEADER_BYTES:
-            raise UzaleatError(f"{self.path} has a header of {length:,} bytes, and the limit is {MOST_HEADER_BYTES:,}")
+        if length > MAX_HEADER_BYTES:
+            raise UzaleatError(f"{self.path} has a header of {length:,} bytes, and the limit is {MAX_HEADER_BYTES:,}")
         try:
             header = os.pread(self._descriptor, length, self._start + LENGTH_BYTES)
             metadata, self._entries = parse_header(header, data_bytes)
         except ValueError as error:
             raise _unreadable(self.path) from error
-        if len(self._entries) > MOST_TENSORS:
-            raise UzaleatError(f"{self.path} has {len(self._entries):,} tensors, and the limit is {MOST_TENSORS:,}")
+        if len(self._entries) > MAX_TENSORS:
+            raise UzaleatError(f"{self.path} has {len(self._entries):,} tensors, and the limit is {MAX_TENSORS:,}")
         return metadata
 
     def damaged(self, reason: str) -> UzaleatError:
@@ -130,8 +130,8 @@ class Checkpoint:
         code, shape, start, stop = self._entries[name]
         if code != CODES[dtype] or expected not in (None, shape):
             wanted = CODES[dtype] + (f" {list(expected)}" if expected else "")
-            raise self.damaged(f"{name!r} is {code[:20]} {list(shape[:MOST_AXES])}, not {wanted}")
-        if len(shape) > MOST_AXES or stop - start != byte_count(dtype, shape):
+            raise self.damaged(f"{name!r} is {code[:20]} {list(shape[:MAX_AXES])}, not {wanted}")
+        if len(shape) > MAX_AXES or stop - start != byte_count(dtype, shape):
             raise self.damaged(f"the bytes of {name!r} do not make its shape")
         return shape
 

@@ -6,8 +6,8 @@ from typing import Any, Literal
 
 from uzaleat.options import duration_text
 
-MOST_POINTS = 512
-MOST_SAMPLES = 32
+MAX_POINTS = 512
+MAX_SAMPLES = 32
 DIVERGED = 1.5  # times a run's first loss
 STEADY_SHARE = 0.4  # of a run, at the full rate; from there it falls straight to zero
 
@@ -140,9 +140,9 @@ class Run:
     def thin_history(self) -> None:
         """Drops every other entry of a list that has grown too long."""
         for entries, most in (
-            (self.losses, MOST_POINTS),
-            (self.validations, MOST_POINTS),
-            (self.samples, MOST_SAMPLES),
+            (self.losses, MAX_POINTS),
+            (self.validations, MAX_POINTS),
+            (self.samples, MAX_SAMPLES),
         ):
             if len(entries) > most:
                 del entries[-2::-2]

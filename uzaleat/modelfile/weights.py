@@ -8,12 +8,12 @@ import numpy as np
 
 from uzaleat.engine import Adapter, Engine
 from uzaleat.engine.optimizer import moments_of
-from uzaleat.engine.quantization import Packed
+from uzaleat.engine.quantization import Quantized
 from uzaleat.engine.trace import Trace
 from uzaleat.engine.weights import Holder, Weight
 from uzaleat.errors import UzaleatError
 from uzaleat.graph import Evaluator
-from uzaleat.graph.ops.packed_adamw import pack
+from uzaleat.graph.ops.quantized_adamw import pack
 from uzaleat.graph.ops.updates import AdamW
 from uzaleat.graph.plan import ITEM_BYTES, Buffer
 from uzaleat.graph.tensor import Array
@@ -56,7 +56,7 @@ def load_tensors(file: Checkpoint, buffers: Mapping[str, Buffer]) -> None:
 @dataclass(frozen=True)
 class FileWeights:
     file: Checkpoint
-    packed: Mapping[str, Packed]
+    quantized: Mapping[str, Quantized]
     adapter: Adapter | None
 
     def _tensor(self, name: str, shape: tuple[int, ...] | None = None, dtype: str = "float32") -> Array:
@@ -64,8 +64,8 @@ class FileWeights:
         return values
 
     def read(self, name: str) -> Array | None:
-        if packed := self.packed.get(name):
-            return packed.unpack({part: self._tensor(*holder) for part, holder in packed.holders(name).items()})
+        if quantized := self.quantized.get(name):
+            return quantized.unpack({part: self._tensor(*holder) for part, holder in quantized.holders(name).items()})
         return self._tensor(f"weights.{name}") if f"weights.{name}" in self.file else None
 
     def merged(self, name: str) -> Array:
@@ -83,7 +83,7 @@ class FileWeights:
         """Into an engine of the same model. With `maps`, the system reads them as they are used, and may drop them."""
         holders: list[Holder] = []
         for weight in _largest_first(engine):
-            if self.packed.get(weight.name) == engine.trace.packed.get(weight.name):
+            if self.quantized.get(weight.name) == engine.trace.quantized.get(weight.name):
                 holders += engine.trace.holders(weight)
             elif (values := self.read(weight.name)) is None or values.shape != weight.shape:
                 raise self.file.damaged(f"it has no weight {weight.name!r} of shape {list(weight.shape)}")
@@ -140,7 +140,7 @@ def load_optimizer_state(file: Checkpoint, engine: Engine, stored_bits: int) -> 
         for mean, variance in zip(*(file.pieces(m.name, m.dtype, m.shape) for m in stored), strict=True):
             if not (np.isfinite(mean) & np.isfinite(variance) & (variance >= 0)).all():
                 raise file.damaged(f"the optimiser's state for {weight.name!r} is out of range")
-            packed = pack(mean, variance, engine.step, AdamW.eps)
-            for moment, values in zip(held, packed, strict=True):
+            quantized = pack(mean, variance, engine.step, AdamW.eps)
+            for moment, values in zip(held, quantized, strict=True):
                 buffers[moment.name].write_part(block * values.shape[1], values.ravel())
-            block += len(packed[0])
+            block += len(quantized[0])

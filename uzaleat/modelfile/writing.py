@@ -12,7 +12,7 @@ from typing import Any, BinaryIO, NamedTuple, Self
 
 from uzaleat.errors import UzaleatError
 from uzaleat.graph.tensor import Array
-from uzaleat.modelfile.container import MOST_HEADER_BYTES, MOST_TENSORS, Content, header_of, write_container
+from uzaleat.modelfile.container import MAX_HEADER_BYTES, MAX_TENSORS, Content, header_of, write_container
 from uzaleat.modelfile.reading import FACTS_KEY, FORMAT_VERSION, VERSION_KEY
 from uzaleat.options import size_text
 
@@ -177,10 +177,10 @@ class CheckpointWriter:
     def header(self, facts: Mapping[str, Any], contents: Mapping[str, Content]) -> bytes:
         """Refuses a file that could not be opened again."""
         header = header_of({VERSION_KEY: str(FORMAT_VERSION), FACTS_KEY: json.dumps(facts)}, contents)
-        if len(header) > MOST_HEADER_BYTES or len(contents) > MOST_TENSORS:
+        if len(header) > MAX_HEADER_BYTES or len(contents) > MAX_TENSORS:
             raise UzaleatError(
                 f"cannot save {self.shown}: it would have {len(contents):,} tensors and a header of {len(header):,} "
-                f"bytes, and the limits are {MOST_TENSORS:,} and {MOST_HEADER_BYTES:,}"
+                f"bytes, and the limits are {MAX_TENSORS:,} and {MAX_HEADER_BYTES:,}"
             )
         return header
 

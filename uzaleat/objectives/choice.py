@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from uzaleat.batch import MOST_OPTIONS, UNSCORED, Batch, Ids
+from uzaleat.batch import MAX_OPTIONS, UNSCORED, Batch, Ids
 from uzaleat.data.batches.epochs import Epochs, one_pass
 from uzaleat.data.batches.windows import Key, Numbering, Rows, Segments, one_to_a_row
 from uzaleat.data.documents import Documents
@@ -42,8 +42,8 @@ def encode_choice(
     tokenizer: Tokenizer, prompt: str, options: Sequence[str], context: int
 ) -> tuple[list[int], list[int], bool]:
     """The ids as training sees them, the places of the markers, and whether any text was cut."""
-    if not 2 <= len(options) <= MOST_OPTIONS:
-        raise UzaleatError(f"A choice takes 2 to {MOST_OPTIONS} options, not {len(options):,}.")
+    if not 2 <= len(options) <= MAX_OPTIONS:
+        raise UzaleatError(f"A choice takes 2 to {MAX_OPTIONS} options, not {len(options):,}.")
     _check(tokenizer, len(options), context)
 
     def encode(text: str) -> Ids:

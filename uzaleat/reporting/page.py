@@ -18,7 +18,7 @@ from uzaleat.training.repeating import repeat_commands
 from uzaleat.untrusted import visible
 
 FORMAT = Format("report", "a report")
-MOST_MODELS = 8  # as many as the template has colours
+MAX_MODELS = 8  # as many as the template has colours
 WIDE = 940, 380
 OPENING = 0.04  # the first fall of the loss would flatten all the rest
 UNITS = {"hours": 3600, "minutes": 60, "seconds": 1}
@@ -71,8 +71,8 @@ def _page(histories: Sequence[History], stamp: str) -> str:
 def report(models: FilePath | Sequence[FilePath] = DEFAULT_MODEL, *, out: FilePath = DEFAULT_REPORT) -> Path:
     """Writes one HTML page that needs no other file, and returns its path. It runs none of the models' code."""
     paths = list(dict.fromkeys(map(Path, [models] if isinstance(models, str | os.PathLike) else models)))
-    if not 0 < len(paths) <= MOST_MODELS:
-        raise OptionError(f"a report shows from 1 to {MOST_MODELS} models, not {len(paths)}")
+    if not 0 < len(paths) <= MAX_MODELS:
+        raise OptionError(f"a report shows from 1 to {MAX_MODELS} models, not {len(paths)}")
     out = Path(out, DEFAULT_REPORT) if Path(out).is_dir() else Path(out)
     histories = [History.of(path) for path in paths]
     with writing_output(out, FORMAT, (history.stored.identity for history in histories)) as draft:

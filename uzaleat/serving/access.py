@@ -9,8 +9,8 @@ from contextlib import suppress
 from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect, Request
 
-from uzaleat.serving.errors import Refusal
-from uzaleat.serving.limits import MOST_BODY_BYTES, MOST_BODY_SECONDS
+from uzaleat.serving.errors import ApiError
+from uzaleat.serving.limits import MAX_BODY_BYTES, MAX_BODY_SECONDS
 
 
 def _host_name(host: str) -> str:
@@ -24,7 +24,7 @@ def _is_address(name: str) -> bool:
     return False
 
 
-class Door:
+class AccessMiddleware:
     """A page from another site could reach a server on its visitor's machine.
 
     It may call it directly, which shows in `Origin`. Or it may point its own name at that machine, which shows in
@@ -41,10 +41,10 @@ class Door:
         is_visit = headers.get("sec-fetch-dest") == "document"  # by a link, after which that site sees nothing
         is_foreign = headers.get("sec-fetch-site") in ("cross-site", "same-site") and not is_visit
         if is_foreign or (origin is not None and origin.lower().partition("://")[2] != host):
-            raise Refusal(403, "this server does not answer other sites' pages", "cross_origin")
+            raise ApiError(403, "this server does not answer other sites' pages", "cross_origin")
         if not (self._key or (name := _host_name(host)) in self._names or _is_address(name)):
             message = f"to be reached as {name}, the server needs --api-key; or use its address"
-            raise Refusal(403, message, "unknown_host")
+            raise ApiError(403, message, "unknown_host")
 
     def check_key(self, headers: Headers) -> None:
         if not self._key:
@@ -52,22 +52,22 @@ class Door:
         scheme, _, given = headers.get("authorization", "").partition(" ")
         if scheme.lower() != "bearer" or not secrets.compare_digest(given.strip().encode(), self._key.encode()):
             message = "the API key is missing or wrong; send it as `Authorization: Bearer KEY`"
-            raise Refusal(401, message, "invalid_api_key")
+            raise ApiError(401, message, "invalid_api_key")
 
 
 async def read_body(request: Request) -> bytes:
-    too_large = f"the body is over the limit of {MOST_BODY_BYTES:,} bytes"
-    if int(request.headers.get("content-length", 0)) > MOST_BODY_BYTES:
-        raise Refusal(413, too_large, "body_too_large")
+    too_large = f"the body is over the limit of {MAX_BODY_BYTES:,} bytes"
+    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+        raise ApiError(413, too_large, "body_too_large")
     body = bytearray()
     try:
-        async with asyncio.timeout(MOST_BODY_SECONDS):
+        async with asyncio.timeout(MAX_BODY_SECONDS):
             async for piece in request.stream():
                 body += piece
-                if len(body) > MOST_BODY_BYTES:
-                    raise Refusal(413, too_large, "body_too_large")
+                if len(body) > MAX_BODY_BYTES:
+                    raise ApiError(413, too_large, "body_too_large")
     except TimeoutError:
-        raise Refusal(408, f"the body did not arrive within {MOST_BODY_SECONDS} seconds", "timeout") from None
+        raise ApiError(408, f"the body did not arrive within {MAX_BODY_SECONDS} seconds", "timeout") from None
     except ClientDisconnect:
-        raise Refusal(400, "the body was cut off") from None
+        raise ApiError(400, "the body was cut off") from None
     return bytes(body)

@@ -13,11 +13,11 @@ from fastapi.responses import StreamingResponse
 from starlette.exceptions import HTTPException
 
 from uzaleat.errors import UzaleatError
-from uzaleat.generation.sequence import Draft
+from uzaleat.generation.sequence import SequenceState
 from uzaleat.monitor import Monitor
-from uzaleat.serving.access import Door, read_body
-from uzaleat.serving.context import Visit
-from uzaleat.serving.errors import Refusal
+from uzaleat.serving.access import AccessMiddleware, read_body
+from uzaleat.serving.context import RequestContext
+from uzaleat.serving.errors import ApiError
 from uzaleat.serving.jobs import Owner, Work
 from uzaleat.serving.replies import ChatReply, Json, TextReply, embedding_reply
 from uzaleat.serving.requests import Body, ChatBody, CompletionBody, EmbeddingBody, Writing
@@ -48,8 +48,8 @@ def _json(content: Json, status: int = 200, headers: Mapping[str, str] | None = 
 async def _refused(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         routes = f"; the routes are {ROUTES}" * (error.status_code == 404)
-        error = Refusal(error.status_code, f"{error.detail}: {request.method} {request.scope['path']}{routes}")
-    refusal = Refusal.of_failure(error)
+        error = ApiError(error.status_code, f"{error.detail}: {request.method} {request.scope['path']}{routes}")
+    refusal = ApiError.of_failure(error)
     return _json(refusal.body, refusal.status, refusal.headers)
 
 
@@ -74,13 +74,13 @@ class _Api:
 
     async def model(self, name: str) -> Response:
         if name != self._served.name:
-            raise Refusal(404, f"there is no model {name!r}, only {self._served.name!r}", "model_not_found", "model")
+            raise ApiError(404, f"there is no model {name!r}, only {self._served.name!r}", "model_not_found", "model")
         return _json(self._card())
 
     async def _accept(
         self, request: Request, kind: type[Asked], prepare: Callable[[Asked], list[Work]]
-    ) -> tuple[Asked, Visit[Work]]:
-        data, visit = await read_body(request), Visit[Work](request, self._monitor)
+    ) -> tuple[Asked, RequestContext[Work]]:
+        data, visit = await read_body(request), RequestContext[Work](request, self._monitor)
 
         def encode() -> tuple[Asked, list[Work]]:
             return (body := kind.parse(data)), prepare(body)
@@ -94,11 +94,13 @@ class _Api:
         try:
             body, works = await visit.unless_gone(in_turn())
         except UzaleatError as error:
-            raise Refusal.of_request(error) from error
+            raise ApiError.of_request(error) from error
         visit.join(self._served.queue, works, isinstance(body, Writing) and body.stream)
         return body, visit
 
-    async def _answer(self, kind: type[TextReply], body: Writing, visit: Visit[Draft], openings: list[str]) -> Response:
+    async def _answer(
+        self, kind: type[TextReply], body: Writing, visit: RequestContext[SequenceState], openings: list[str]
+    ) -> Response:
         reply = kind(self._served.name, body, visit.jobs, openings)
         if body.stream:
             return StreamingResponse(reply.events(visit.pieces()), 200, STREAM_HEADERS, "text/event-stream")
@@ -120,7 +122,7 @@ class _Api:
         return _json(embedding_reply(self._served.name, visit.jobs[0].work, body.encoding_format == "base64"))
 
 
-def make_app(served: Served, door: Door, monitor: Monitor) -> FastAPI:
+def make_app(served: Served, door: AccessMiddleware, monitor: Monitor) -> FastAPI:
     async def check_site(request: Request) -> None:
         door.check_site(request.headers)
 
@@ -128,10 +130,10 @@ def make_app(served: Served, door: Door, monitor: Monitor) -> FastAPI:
         door.check_key(request.headers)
 
     async def failed(request: Request, error: Exception) -> Response:
-        monitor.warning(f"a request failed: {Refusal.of_failure(error)}")
+        monitor.warning(f"a request failed: {ApiError.of_failure(error)}")
         return await _refused(request, error)
 
-    handlers: dict[Any, Any] = {Refusal: _refused, HTTPException: _refused, Exception: failed}
+    handlers: dict[Any, Any] = {ApiError: _refused, HTTPException: _refused, Exception: failed}
     # FastAPI's own pages of docs would fetch their scripts from elsewhere.
     app = FastAPI(openapi_url=None, dependencies=[Depends(check_site)], exception_handlers=handlers)
     api, routes = _Api(served, monitor), APIRouter(prefix="/v1", dependencies=[Depends(check_key)])

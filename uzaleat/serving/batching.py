@@ -14,7 +14,7 @@ import numpy as np
 
 from uzaleat.engine import Continuation
 from uzaleat.engine.decoder import Decoder
-from uzaleat.generation.sequence import Draft
+from uzaleat.generation.sequence import SequenceState
 from uzaleat.plugins.hookspecs import Reals
 from uzaleat.serving.jobs import Job, News
 
@@ -52,14 +52,14 @@ class SlotBatch:
     def __init__(self, decoder: Decoder, slots: int, reach: int) -> None:
         self._decoder, self._reach = decoder, reach
         self._free = [_Slot(number) for number in range(slots)]  # the longest unused first
-        self._running: dict[Job[Draft], list[_Slot]] = {}
+        self._running: dict[Job[SequenceState], list[_Slot]] = {}
         self._clock = itertools.count()
 
     @property
-    def jobs(self) -> Sequence[Job[Draft]]:
+    def jobs(self) -> Sequence[Job[SequenceState]]:
         return list(self._running)
 
-    def admit(self, job: Job[Draft]) -> bool:
+    def admit(self, job: Job[SequenceState]) -> bool:
         if len(job.work.readings) > len(self._free):
             return False
         self._running[job] = slots = [self._take(reading) for reading in job.work.readings]
@@ -67,7 +67,7 @@ class SlotBatch:
             job.reused_tokens = len(slots[0].held)
         return True
 
-    def preempt(self, job: Job[Draft]) -> int:
+    def preempt(self, job: Job[SequenceState]) -> int:
         self._release(job)
         return sum(len(reading) - self._skipped(reading) for reading in job.work.readings)
 
@@ -86,12 +86,12 @@ class SlotBatch:
         slot.last_piece = next(self._clock)
         return slot
 
-    def _release(self, job: Job[Draft]) -> None:
+    def _release(self, job: Job[SequenceState]) -> None:
         for slot in self._running.pop(job):
             slot.reading = slot.logits = None
             self._free.append(slot)
 
-    def _end(self, job: Job[Draft], news: News) -> None:
+    def _end(self, job: Job[SequenceState], news: News) -> None:
         self._release(job)
         job.tell(news)
 
@@ -129,16 +129,16 @@ class SlotBatch:
             slot.held += ids
             slot.logits = None if slot.unread else logits
 
-    def _write(self, job: Job[Draft]) -> None:
-        slots, draft = self._running[job], job.work
+    def _write(self, job: Job[SequenceState]) -> None:
+        slots, sequence = self._running[job], job.work
         if len(logits := [slot.logits for slot in slots if slot.logits is not None]) < len(slots):
             return
         job.steps += 1
-        job.tell(draft.add(draft.draw(logits)))
-        if draft.is_finished:
+        job.tell(sequence.add(sequence.draw(logits)))
+        if sequence.is_finished:
             self._end(job, None)
             return
-        for slot, reading in zip(slots, draft.readings, strict=True):
+        for slot, reading in zip(slots, sequence.readings, strict=True):
             slot.logits = None
             if (skipped := self._skipped(reading)) != slot.skipped:
                 slot.held, slot.skipped = [], skipped

@@ -18,7 +18,7 @@ class Connection(H11Protocol):
         self._address = self.client and self.client[0]
         self._since, self._unsent = self.loop.time(), 0
         self._timer: asyncio.TimerHandle = self.loop.call_later(limits.MAX_STALL_SECONDS, self._check)
-        if len(self.connections) > limits.MOST_CONNECTIONS:
+        if len(self.connections) > limits.MAX_CONNECTIONS:
             self._make_room()
 
     def connection_lost(self, exc: Exception | None) -> None:

@@ -9,7 +9,7 @@ from typing import Generic, TypeVar
 from starlette.requests import Request
 
 from uzaleat.monitor import Monitor
-from uzaleat.serving.errors import Refusal
+from uzaleat.serving.errors import ApiError
 from uzaleat.serving.jobs import Job, News, Owner, Work
 from uzaleat.serving.replies import Pieces
 from uzaleat.serving.scheduling import RequestQueue
@@ -19,11 +19,11 @@ Result = TypeVar("Result")
 _WATCHERS: set[asyncio.Task[None]] = set()  # the loop holds its tasks only weakly
 
 
-def _gone() -> Refusal:
-    return Refusal(400, "the client has gone")
+def _gone() -> ApiError:
+    return ApiError(400, "the client has gone")
 
 
-class Visit(Generic[Work]):
+class RequestContext(Generic[Work]):
     """Begins once the request's body has been read."""
 
     def __init__(self, request: Request, monitor: Monitor) -> None:
@@ -67,7 +67,7 @@ class Visit(Generic[Work]):
         while running:
             index, news = await self._news.get()
             if isinstance(news, Exception):
-                if (refusal := Refusal.of_failure(news)).status == 500:
+                if (refusal := ApiError.of_failure(news)).status == 500:
                     self._monitor.warning(f"a request failed: {refusal}")
                 raise refusal
             running -= news is None

@@ -5,31 +5,31 @@ from typing import Any
 
 from uzaleat.errors import OptionError, UzaleatError
 
-MOST_MESSAGE_CHARS = 400  # a message may quote what it refuses
+MAX_MESSAGE_CHARS = 400  # a message may quote what it refuses
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
 
 
-class Refusal(Exception):
+class ApiError(Exception):
     def __init__(self, status: int, message: str, code: str | None = None, param: str | None = None) -> None:
         super().__init__(message)
         self.status, self.headers = status, _HEADERS.get(status, {})
         kind = _TYPES.get(status, "server_error" if status >= 500 else "invalid_request_error")
         self.body: dict[str, Any] = {
-            "error": {"message": message[:MOST_MESSAGE_CHARS], "type": kind, "param": param, "code": code}
+            "error": {"message": message[:MAX_MESSAGE_CHARS], "type": kind, "param": param, "code": code}
         }
 
     @classmethod
-    def of_request(cls, error: UzaleatError) -> "Refusal":
+    def of_request(cls, error: UzaleatError) -> "ApiError":
         """What the library says of a flag is said of the field."""
         message = re.sub(r"(?<!\S)--([a-z-]+)", lambda flag: flag[1].replace("-", "_"), str(error))
         named = re.match(r"--|\w+_\w+ ", str(error))
         return cls(400, message, "invalid_value", message.partition(" ")[0] if named else None)
 
     @classmethod
-    def of_failure(cls, error: Exception) -> "Refusal":
+    def of_failure(cls, error: Exception) -> "ApiError":
         """For what went wrong once the request was accepted."""
-        if isinstance(error, Refusal):
+        if isinstance(error, ApiError):
             return error
         if isinstance(error, OptionError):
             return cls.of_request(error)

@@ -7,8 +7,8 @@ import time
 from collections.abc import AsyncIterator, Sequence
 from typing import Any
 
-from uzaleat.generation.sequence import Draft
-from uzaleat.serving.errors import Refusal
+from uzaleat.generation.sequence import SequenceState
+from uzaleat.serving.errors import ApiError
 from uzaleat.serving.jobs import Job
 from uzaleat.serving.requests import Writing
 from uzaleat.serving.served import Embedding
@@ -21,9 +21,9 @@ def _event(data: Json) -> str:
     return f"data: {json.dumps(data)}\n\n"
 
 
-def _finish_reason(draft: Draft) -> str:
+def _finish_reason(sequence: SequenceState) -> str:
     """A plugin that writes fewer tokens than it may has stopped too."""
-    return "stop" if draft.stopped or len(draft.token_ids) < draft.max_tokens else "length"
+    return "stop" if sequence.stopped or len(sequence.token_ids) < sequence.max_tokens else "length"
 
 
 class TextReply:
@@ -31,7 +31,7 @@ class TextReply:
 
     id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
 
-    def __init__(self, model: str, body: Writing, jobs: Sequence[Job[Draft]], openings: Sequence[str]) -> None:
+    def __init__(self, model: str, body: Writing, jobs: Sequence[Job[SequenceState]], openings: Sequence[str]) -> None:
         self._body, self._jobs, self._openings = body, jobs, openings
         self._head = {"id": f"{self.id_prefix}-{secrets.token_hex(12)}", "created": int(time.time()), "model": model}
 
@@ -70,7 +70,7 @@ class TextReply:
         try:
             async for index, text in pieces:
                 yield _event({**head, "choices": [self._choice(index, self._piece(text), text is None)]})
-        except Refusal as refusal:  # the status has gone out already
+        except ApiError as refusal:  # the status has gone out already
             yield _event(refusal.body)
             return
         if counts:

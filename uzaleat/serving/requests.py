@@ -7,20 +7,20 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 
 from uzaleat.options import SamplingOptions
 from uzaleat.serving import limits
-from uzaleat.serving.errors import Refusal
+from uzaleat.serving.errors import ApiError
 from uzaleat.tokenizer import Message
 
 Prompt = str | list[int]
-Count = Annotated[int, Field(ge=0, le=limits.MOST_REPLY_TOKENS)]
-Stop = Annotated[str, Field(max_length=limits.MOST_STOP_CHARS)]
+Count = Annotated[int, Field(ge=0, le=limits.MAX_REPLY_TOKENS)]
+Stop = Annotated[str, Field(max_length=limits.MAX_STOP_CHARS)]
 
 
-def _invalid(error: ValidationError) -> Refusal:
+def _invalid(error: ValidationError) -> ApiError:
     """Of the ways in which a value fails a union, the one that got furthest."""
     found = max(error.errors(include_input=False), key=lambda one: len(one["loc"]))
     steps = (step for step in found["loc"] if isinstance(step, int) or (step.isidentifier() and step != "str"))
     param = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in steps).lstrip(".")
-    return Refusal(400, f"{param}: {found['msg']}", "invalid_value", param)
+    return ApiError(400, f"{param}: {found['msg']}", "invalid_value", param)
 
 
 def _listed(value: Any) -> Any:
@@ -37,9 +37,9 @@ class Body(BaseModel):
         try:
             fields = json.loads(data)
         except (ValueError, RecursionError) as error:
-            raise Refusal(400, f"the body is not JSON: {error}", "invalid_json") from error
+            raise ApiError(400, f"the body is not JSON: {error}", "invalid_json") from error
         if not isinstance(fields, dict):
-            raise Refusal(400, "the body must be a JSON object", "invalid_json")
+            raise ApiError(400, "the body must be a JSON object", "invalid_json")
         try:
             return cls.model_validate({name: value for name, value in fields.items() if value is not None})
         except ValidationError as error:
@@ -65,9 +65,9 @@ class Writing(Body):
 
     max_tokens: Count | None = None
     max_completion_tokens: Count | None = None
-    n: int = Field(1, ge=1, le=limits.MOST_CHOICES)
+    n: int = Field(1, ge=1, le=limits.MAX_CHOICES)
     seed: int | None = None
-    stop: list[Stop] = Field([], max_length=limits.MOST_STOPS)
+    stop: list[Stop] = Field([], max_length=limits.MAX_STOPS)
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = {}
@@ -78,7 +78,7 @@ class Writing(Body):
     def json_schema(self) -> dict[str, Any] | None:
         asked = self.response_format
         if asked.type == "json_schema" and not asked.json_schema:
-            raise Refusal(400, "response_format lacks json_schema", "invalid_value", "response_format.json_schema")
+            raise ApiError(400, "response_format lacks json_schema", "invalid_value", "response_format.json_schema")
         if asked.type == "text":
             return None
         return asked.json_schema.rules if asked.json_schema else asked.rules or {"type": "object"}
@@ -88,7 +88,7 @@ class Writing(Body):
         unable = ["logprobs", "top_logprobs", "suffix", "audio"]
         unable += ["tools", "functions"] * ("none" not in (others.get("tool_choice"), others.get("function_call")))
         if asked := [name for name in unable if others.get(name)]:
-            raise Refusal(400, f"{asked[0]} is not supported; leave it out", "unsupported_parameter", asked[0])
+            raise ApiError(400, f"{asked[0]} is not supported; leave it out", "unsupported_parameter", asked[0])
 
     def sampling(self, choice: int) -> SamplingOptions:
         """For one of the `n`. A stop string would cut JSON short."""
@@ -124,18 +124,18 @@ class Turn(BaseModel):
 
 
 class ChatBody(Writing):
-    messages: list[Turn] = Field(min_length=1, max_length=limits.MOST_MESSAGES)
+    messages: list[Turn] = Field(min_length=1, max_length=limits.MAX_MESSAGES)
 
 
 class CompletionBody(Writing):
-    prompt: list[Prompt] = Field([""], min_length=1, max_length=limits.MOST_CHOICES)
+    prompt: list[Prompt] = Field([""], min_length=1, max_length=limits.MAX_CHOICES)
     echo: bool = False
 
     _prompts = field_validator("prompt", mode="before")(_listed)
 
 
 class EmbeddingBody(Body):
-    input: list[Prompt] = Field(min_length=1, max_length=limits.MOST_EMBEDDED_TEXTS)
+    input: list[Prompt] = Field(min_length=1, max_length=limits.MAX_EMBEDDED_TEXTS)
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = None
 

@@ -5,9 +5,9 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Generic, NoReturn
 
-from uzaleat.serving.errors import Refusal
+from uzaleat.serving.errors import ApiError
 from uzaleat.serving.jobs import Job, Owner, Runner, Work
-from uzaleat.serving.limits import MOST_WAITING
+from uzaleat.serving.limits import MAX_WAITING
 
 
 class Shares(Generic[Work]):
@@ -42,7 +42,7 @@ class RequestQueue(Generic[Work]):
                 raise _closing()
             self._forget_abandoned()
             queued, refused = [*(job for job in self._waiting if not job.has_begun), *jobs], []
-            while len(queued) > MOST_WAITING:
+            while len(queued) > MAX_WAITING:
                 if (largest := max(reversed(queued), key=Shares(queued).of)) in jobs:
                     raise _full()
                 refused.append(largest)
@@ -126,9 +126,9 @@ class RequestQueue(Generic[Work]):
                 job.due = due
 
 
-def _full() -> Refusal:
-    return Refusal(429, f"the queue is at its limit of {MOST_WAITING} replies; try again soon", "queue_full")
+def _full() -> ApiError:
+    return ApiError(429, f"the queue is at its limit of {MAX_WAITING} replies; try again soon", "queue_full")
 
 
-def _closing() -> Refusal:
-    return Refusal(503, "the server is shutting down", "shutting_down")
+def _closing() -> ApiError:
+    return ApiError(503, "the server is shutting down", "shutting_down")

@@ -12,7 +12,7 @@ from uzaleat.engine.memory import slot_bytes
 from uzaleat.generation.chat import CONTINUATION_TOKENS, REPLY_TOKENS, growing_text
 from uzaleat.generation.completion import Writer, check_samplers
 from uzaleat.generation.logits_processors import Bias, Schemas
-from uzaleat.generation.sequence import Draft, Steering
+from uzaleat.generation.sequence import LogitsProcessor, SequenceState
 from uzaleat.generation.states import states_of
 from uzaleat.model import Model, opened
 from uzaleat.monitor import Monitor
@@ -20,7 +20,7 @@ from uzaleat.options import size_text
 from uzaleat.plugins.hookspecs import Reals
 from uzaleat.serving import limits
 from uzaleat.serving.batching import SlotBatch
-from uzaleat.serving.errors import Refusal
+from uzaleat.serving.errors import ApiError
 from uzaleat.serving.jobs import InTurn
 from uzaleat.serving.requests import ChatBody, CompletionBody, EmbeddingBody, Prompt, Writing
 from uzaleat.serving.scheduling import RequestQueue
@@ -57,7 +57,7 @@ class Served:
         self._tokenizer, self._knows_turns = stored.tokenizer, stored.knows_turns
         self._schemas, self._is_encoder = Schemas(self._tokenizer), bool(self._model.masked)
         self.name, self.created = model.path.name.removesuffix(".uleat"), int(model.path.stat().st_mtime)
-        self.context = self._model.context if self._is_encoder else min(self._model.reach, limits.MOST_PROMPT_TOKENS)
+        self.context = self._model.context if self._is_encoder else min(self._model.reach, limits.MAX_PROMPT_TOKENS)
         self.kind = "encoder" if self._is_encoder else "dialogue" if self._knows_turns else "text"
         self._slots = 2  # that guidance needs; a plugin starts a second instance of itself
         self.queue: RequestQueue[Any]
@@ -69,12 +69,12 @@ class Served:
             self.queue = RequestQueue(batch, SLICE_TOKENS)
             self.manner = f"{self._slots} replies at once" if self._slots > 1 else "a reply at a time"
         else:
-            turns = InTurn(self._write, lambda draft: sum(map(len, draft.readings)))
+            turns = InTurn(self._write, lambda sequence: sum(map(len, sequence.readings)))
             self.queue, self.manner = RequestQueue(turns, SLICE_TOKENS), "a reply at a time"
 
-    def _write(self, draft: Draft) -> Iterator[str]:
+    def _write(self, sequence: SequenceState) -> Iterator[str]:
         """What `model_generate` writes in one call is one piece, since it could not go on after a pause."""
-        pieces = Writer(self._model, draft)
+        pieces = Writer(self._model, sequence)
         yield from pieces if "model_logits" in self._model.hooks else ["".join(pieces)]
 
     def _embed(self, embedding: Embedding) -> Iterator[str]:
@@ -88,12 +88,12 @@ class Served:
     def _require_kind(self, encoder: bool) -> None:
         if encoder != self._is_encoder:
             what = "writes text; embeddings need an encoder" if encoder else "is an encoder; it gives only embeddings"
-            raise Refusal(400, f"{self.name} {what}", "model_not_supported", "model")
+            raise ApiError(400, f"{self.name} {what}", "model_not_supported", "model")
 
-    def _too_long(self, param: str, count: str) -> Refusal:
+    def _too_long(self, param: str, count: str) -> ApiError:
         what = "the conversation" if param == "messages" else param
         message = f"{what} has {count} tokens, and the limit is {self.context:,}; shorten it"
-        return Refusal(400, message, "context_length_exceeded", param)
+        return ApiError(400, message, "context_length_exceeded", param)
 
     def _refuse_far_too_long(self, texts: Iterable[str], param: str) -> None:
         """Without encoding all of it, which would hold up the replies under way."""
@@ -114,27 +114,29 @@ class Served:
             return self._fitting(self._tokenizer.encode_prompt(prompt), param)
         if not all(0 <= token < self._tokenizer.vocab_size for token in prompt):
             message = f"{param} has an id outside this model's 0 to {self._tokenizer.vocab_size - 1:,}; send text"
-            raise Refusal(400, message, "invalid_value", param)
+            raise ApiError(400, message, "invalid_value", param)
         return self._fitting(prompt, param)
 
-    def _steering(self, body: Writing) -> list[Steering]:
-        steering: list[Steering] = [Bias(body.logit_bias, self._tokenizer.vocab_size)] if body.logit_bias else []
-        return steering if (schema := body.json_schema()) is None else [*steering, self._schemas.start(schema)]
+    def _processors(self, body: Writing) -> list[LogitsProcessor]:
+        processors: list[LogitsProcessor] = (
+            [Bias(body.logit_bias, self._tokenizer.vocab_size)] if body.logit_bias else []
+        )
+        return processors if (schema := body.json_schema()) is None else [*processors, self._schemas.start(schema)]
 
-    def _drafts(self, body: Writing, prompts: Sequence[list[int]], usual_tokens: int) -> list[Draft]:
+    def _drafts(self, body: Writing, prompts: Sequence[list[int]], usual_tokens: int) -> list[SequenceState]:
         body.check_supported()
-        if len(prompts) * body.n > limits.MOST_CHOICES:
-            raise Refusal(400, f"n times the prompts is over the limit of {limits.MOST_CHOICES}", "invalid_value", "n")
+        if len(prompts) * body.n > limits.MAX_CHOICES:
+            raise ApiError(400, f"n times the prompts is over the limit of {limits.MAX_CHOICES}", "invalid_value", "n")
         choices = [body.sampling(choice) for choice in range(body.n)]
         steered = ["logit_bias"] * bool(body.logit_bias) + ["response_format"] * (body.json_schema() is not None)
         check_samplers(self._model, choices[0], *steered)
         self._ids(choices[0].negative_prompt or "", "negative_prompt")
         if choices[0].cfg_scale not in (None, 1) and self._slots < 2:
-            raise Refusal(400, "cfg_scale needs a server with two slots or more", "invalid_value", "cfg_scale")
+            raise ApiError(400, "cfg_scale needs a server with two slots or more", "invalid_value", "cfg_scale")
         pairs = itertools.product(prompts, choices)
-        return [Draft(self._tokenizer, *pair, usual_tokens, self._steering(body)) for pair in pairs]
+        return [SequenceState(self._tokenizer, *pair, usual_tokens, self._processors(body)) for pair in pairs]
 
-    def chat(self, body: ChatBody) -> list[Draft]:
+    def chat(self, body: ChatBody) -> list[SequenceState]:
         self._require_kind(encoder=False)
         messages = [turn.message for turn in body.messages]
         if self._tokenizer.bare:  # a model of the C++ uzaLEAT never saw a second turn
@@ -147,12 +149,12 @@ class Served:
         prompt = self._fitting(self._tokenizer.encode_chat(messages, reply_prompt=True)[0], "messages")
         return self._drafts(body, [prompt], max(REPLY_TOKENS, min(self.context - len(prompt), LONG_REPLY_TOKENS)))
 
-    def completion(self, body: CompletionBody) -> list[Draft]:
+    def completion(self, body: CompletionBody) -> list[SequenceState]:
         self._require_kind(encoder=False)
         prompts = [self._ids(prompt, "prompt") for prompt in body.prompt]
         echoed = [i for prompt in body.prompt if body.echo and isinstance(prompt, list) for i in prompt]
-        if echoed and self._tokenizer.byte_lengths[echoed].sum() > limits.MOST_BODY_BYTES:
-            raise Refusal(400, f"echo is over the limit of {limits.MOST_BODY_BYTES:,} bytes", "invalid_value", "echo")
+        if echoed and self._tokenizer.byte_lengths[echoed].sum() > limits.MAX_BODY_BYTES:
+            raise ApiError(400, f"echo is over the limit of {limits.MAX_BODY_BYTES:,} bytes", "invalid_value", "echo")
         return self._drafts(body, prompts, COMPLETION_TOKENS)
 
     def text_of(self, prompt: Prompt) -> str:
@@ -161,14 +163,14 @@ class Served:
     def embedding(self, body: EmbeddingBody) -> list[Embedding]:
         self._require_kind(encoder=True)
         if body.dimensions not in (None, width := self._model.sizes.hidden):
-            raise Refusal(400, f"dimensions can only be {width:,}", "invalid_value", "dimensions")
-        texts, left = [], limits.MOST_EMBEDDED_TOKENS
+            raise ApiError(400, f"dimensions can only be {width:,}", "invalid_value", "dimensions")
+        texts, left = [], limits.MAX_EMBEDDED_TOKENS
         for index, prompt in enumerate(body.input):
             param = f"input[{index}]" if len(body.input) > 1 else "input"
             if not prompt or not (ids := self._ids(prompt, param)):
-                raise Refusal(400, f"{param} is empty", "invalid_value", param)
+                raise ApiError(400, f"{param} is empty", "invalid_value", param)
             if (left := left - len(ids)) < 0:
-                message = f"input is over the limit of {limits.MOST_EMBEDDED_TOKENS:,} tokens in all; send it in parts"
-                raise Refusal(400, message, "max_tokens_per_request", "input")
+                message = f"input is over the limit of {limits.MAX_EMBEDDED_TOKENS:,} tokens in all; send it in parts"
+                raise ApiError(400, message, "max_tokens_per_request", "input")
             texts.append(ids)
         return [Embedding(texts)]

@@ -43,7 +43,7 @@ def serve(path: FilePath | None = None, *, monitor: Monitor | None = None, **opt
         raise UzaleatError(f"serve needs the extra [serve]; install it with `pip install {' '.join(missing)}`")
     import uvicorn
 
-    from uzaleat.serving.access import Door
+    from uzaleat.serving.access import AccessMiddleware
     from uzaleat.serving.app import make_app
     from uzaleat.serving.connections import Connection
     from uzaleat.serving.served import Served
@@ -52,7 +52,7 @@ def serve(path: FilePath | None = None, *, monitor: Monitor | None = None, **opt
     with _listener(asked.host, asked.port) as listener, load(path, monitor=monitor, **options) as model:
         served = Served(model, asked.slots, monitor)
         config = uvicorn.Config(
-            make_app(served, Door(asked.api_key, asked.host), monitor),
+            make_app(served, AccessMiddleware(asked.api_key, asked.host), monitor),
             log_config=None,
             log_level="critical",
             lifespan="off",

@@ -9,16 +9,16 @@ from uzaleat.tokenizer.byte_level import byte_characters
 from uzaleat.tokenizer.chat_template import CONTROL_TOKENS
 from uzaleat.tokenizer.tokenizer import Tokenizer
 
-LEAST_VOCAB = 256 + len(CONTROL_TOKENS)
-MOST_VOCAB = 1 << 20
+MIN_VOCAB = 256 + len(CONTROL_TOKENS)
+MAX_VOCAB = 1 << 20
 DEFAULT_VOCAB = 4096
 
 
 def check_vocab(vocab: int) -> None:
-    if not LEAST_VOCAB <= vocab <= MOST_VOCAB:
+    if not MIN_VOCAB <= vocab <= MAX_VOCAB:
         raise UzaleatError(
-            f"--vocab {vocab} is out of range: give at least {LEAST_VOCAB}, "
-            f"for the 256 bytes and {len(CONTROL_TOKENS)} control tokens, and at most {MOST_VOCAB:,}."
+            f"--vocab {vocab} is out of range: give at least {MIN_VOCAB}, "
+            f"for the 256 bytes and {len(CONTROL_TOKENS)} control tokens, and at most {MAX_VOCAB:,}."
         )
 
 

@@ -17,8 +17,8 @@ from uzaleat.tokenizer.sandbox import Sandbox
 from uzaleat.tokenizer.sandbox_process import MAX_SECONDS, render
 from uzaleat.tokenizer.text import Message, cut_text, well_formed
 
-MOST_TEMPLATE_CHARS = 2**17
-MOST_FRAME_CHARS, MOST_CHARS_PER_MESSAGE = 2**16, 2**8  # that it writes: the first, and the second for each message
+MAX_TEMPLATE_CHARS = 2**17
+MAX_FRAME_CHARS, MAX_CHARS_PER_MESSAGE = 2**16, 2**8  # that it writes: the first, and the second for each message
 
 END_OF_TEXT, TURN_START, TURN_END = CONTROL_TOKENS = ("<|endoftext|>", "<|im_start|>", "<|im_end|>")
 MASK = "<|mask|>"
@@ -55,10 +55,10 @@ def render_frame(
     variables = {**(special_tokens or {}), "messages": messages, "add_generation_prompt": reply_prompt}
     if template.replace("｜", "|") == CHATML:  # our own, whose control tokens may have been renamed
         text = render(template, variables)
-    elif len(template) > MOST_TEMPLATE_CHARS:
-        raise _sandbox.failure(f"it has {len(template):,} characters, and the limit is {MOST_TEMPLATE_CHARS:,}")
+    elif len(template) > MAX_TEMPLATE_CHARS:
+        raise _sandbox.failure(f"it has {len(template):,} characters, and the limit is {MAX_TEMPLATE_CHARS:,}")
     else:
-        max_chars = MOST_FRAME_CHARS + MOST_CHARS_PER_MESSAGE * len(roles)
+        max_chars = MAX_FRAME_CHARS + MAX_CHARS_PER_MESSAGE * len(roles)
         text = well_formed(_sandbox.call("render", MAX_SECONDS, template, variables, max_chars))
     parts = _PLACEHOLDER.split(text)
     if parts[1::2] != [str(index) for index in range(len(roles))]:

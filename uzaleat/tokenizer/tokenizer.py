@@ -21,9 +21,9 @@ from uzaleat.tokenizer.text import ROLES, Message, cut_text, well_formed
 from uzaleat.tokenizer.tokenizer_json import check_size, parse_backend, vocab_size
 
 PIECE_CHARS = 1 << 12
-MOST_WORD_CHARS = 1 << 16
-MOST_SEAMLESS_CHARS = 1 << 19
-MOST_FILE_BYTES = 1 << 28
+MAX_WORD_CHARS = 1 << 16
+MAX_SEAMLESS_CHARS = 1 << 19
+MAX_FILE_BYTES = 1 << 28
 MAX_WHOLE_CHARS = 1 << 16  # the library takes 200 bytes for each byte of a text, so a longer one goes in pieces
 MAX_EXACT_CHARS = 1 << 20  # of a stretch with no seam, after which even `encode` cuts it
 LEAD_CHARS = 64
@@ -133,8 +133,8 @@ class Tokenizer:
     @classmethod
     def from_file(cls, path: str | os.PathLike[str], bare: bool = False) -> "Tokenizer":
         try:
-            if Path(path).stat().st_size > MOST_FILE_BYTES:
-                raise UzaleatError(f"{path} is above a tokenizer's limit of {MOST_FILE_BYTES >> 20} MiB. Name another.")
+            if Path(path).stat().st_size > MAX_FILE_BYTES:
+                raise UzaleatError(f"{path} is above a tokenizer's limit of {MAX_FILE_BYTES >> 20} MiB. Name another.")
             data = Path(path).read_bytes()
         except OSError as error:
             raise UzaleatError(f"Cannot read the tokenizer {path}: {error.strerror}.") from error
@@ -254,8 +254,8 @@ class Tokenizer:
     def cut(self, text: str) -> Iterator[str]:
         """Short pieces that encode to the ids of the whole. Only a very long stretch is cut where that may not hold."""
         if self._seams:
-            return self._seams.cut(text, PIECE_CHARS, MOST_SEAMLESS_CHARS)
-        return cut_text(text, PIECE_CHARS, MOST_WORD_CHARS)
+            return self._seams.cut(text, PIECE_CHARS, MAX_SEAMLESS_CHARS)
+        return cut_text(text, PIECE_CHARS, MAX_WORD_CHARS)
 
     def encode(self, text: str) -> list[int]:
         text = well_formed(text)

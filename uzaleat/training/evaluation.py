@@ -30,10 +30,10 @@ class ChoiceEvaluation(Evaluation):
     accuracy: float
 
 
-def evaluate(model: LiveModel, tokenizer: Tokenizer, documents: Documents, most_tokens: float = math.inf) -> Evaluation:
+def evaluate(model: LiveModel, tokenizer: Tokenizer, documents: Documents, max_tokens: float = math.inf) -> Evaluation:
     """Scores every target once, or only as many batches as reach `most_tokens`."""
     if documents.choices:
-        return _evaluate_choices(model, tokenizer, documents, most_tokens)
+        return _evaluate_choices(model, tokenizer, documents, max_tokens)
     nats = text_nats = 0.0
     tokens = text_bytes = 0
     for batch in scoring_batches(model, tokenizer, documents):
@@ -43,12 +43,12 @@ def evaluate(model: LiveModel, tokenizer: Tokenizer, documents: Documents, most_
         text_nats += float(losses[lengths > 0].sum())
         tokens += len(losses)
         text_bytes += int(lengths.sum())
-        if tokens >= most_tokens:
+        if tokens >= max_tokens:
             break
     return Evaluation(*_loss_and_perplexity(nats / tokens), text_nats / math.log(2) / max(text_bytes, 1), tokens)
 
 
-def _evaluate_choices(model: LiveModel, tokenizer: Tokenizer, documents: Documents, most_tokens: float) -> Evaluation:
+def _evaluate_choices(model: LiveModel, tokenizer: Tokenizer, documents: Documents, max_tokens: float) -> Evaluation:
     engine, tokens = model.require_scorer(), 0
     losses, hits = [], []
     for batch in choice_evaluation_batches(documents, tokenizer, model.context, scoring_rows(model)):
@@ -57,7 +57,7 @@ def _evaluate_choices(model: LiveModel, tokenizer: Tokenizer, documents: Documen
             losses.append(-float(chances[right]))
             hits.append(chances.argmax() == right)
         tokens += len(batch.inputs)
-        if tokens >= most_tokens:
+        if tokens >= max_tokens:
             break
     return ChoiceEvaluation(*_loss_and_perplexity(float(np.mean(losses))), None, tokens, float(np.mean(hits)))
 

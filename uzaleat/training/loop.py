@@ -15,7 +15,7 @@ from uzaleat.training.callbacks.best import BestWeights
 from uzaleat.training.callbacks.checkpoint import Saver
 from uzaleat.training.callbacks.gpu_advice import GpuWatch
 from uzaleat.training.callbacks.progress import SCORING_SPEEDUP, Reporter
-from uzaleat.training.cluster.group import Team
+from uzaleat.training.cluster.group import ProcessGroup
 from uzaleat.training.objectives import training_batches
 from uzaleat.training.plan.datasets import held_out_file
 from uzaleat.training.plan.setup import Prepared
@@ -30,7 +30,7 @@ class Loop:
         self,
         prepared: Prepared,
         options: TrainOptions,
-        team: Team,
+        group: ProcessGroup,
         monitor: Monitor,
         writer: CheckpointWriter,
         stopwatch: Stopwatch,
@@ -47,7 +47,7 @@ class Loop:
         self._saver = Saver(prepared, self._best, writer, monitor)
         self._reporter = Reporter(prepared, options, monitor, self._best.consider)
         self._gpu_watch = GpuWatch(model, options.threads, monitor)
-        self._team, self._stopwatch, self._clock = team, stopwatch, 0.0
+        self._group, self._stopwatch, self._clock = group, stopwatch, 0.0
         self._last_batch: Batch | None = None
 
     def train(self) -> None:
@@ -65,12 +65,12 @@ class Loop:
                     reserve_at = math.inf
                 batch = self._step(run.recipe.rate_at(run.step, done if done < 1 else 0))
                 before, done = done, self._done()
-                self._reporter.report(before, done, batch, self._team.is_settled)
-                if done < 1 and run.seconds - saved_at >= save_every and self._team.is_settled:
+                self._reporter.report(before, done, batch, self._group.is_settled)
+                if done < 1 and run.seconds - saved_at >= save_every and self._group.is_settled:
                     self._checkpoint()
                     saved_at = run.seconds
                     reserve_at = saved_at + TRIAL_SECONDS * self._saver.is_plugins
-            if not self._team.settle():
+            if not self._group.settle():
                 raise self._diverged()
             if done >= 1:
                 run.finished = True
@@ -82,10 +82,10 @@ class Loop:
     def _step(self, rate: float) -> Batch:
         run, batch = self._run, next(self._batches)
         began = self._stopwatch.seconds()
-        loss = self._team.train(batch, rate)
+        loss = self._group.train(batch, rate)
         seconds = self._stopwatch.seconds() - began
         run.step_seconds += seconds
-        if self._team.ranks == 1:  # else the time is the slowest rank's, and the network's
+        if self._group.ranks == 1:  # else the time is the slowest rank's, and the network's
             self._gpu_watch.saw_step(len(batch.inputs), seconds)
         if not math.isfinite(loss):
             raise self._diverged()

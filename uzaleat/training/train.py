@@ -12,7 +12,7 @@ from uzaleat.monitor import Monitor
 from uzaleat.options import TrainOptions
 from uzaleat.system.stopwatch import Stopwatch
 from uzaleat.training.cluster.follower import Follower, OnlyWarnings, join
-from uzaleat.training.cluster.group import Team
+from uzaleat.training.cluster.group import ProcessGroup
 from uzaleat.training.cluster.leader import Leader
 from uzaleat.training.cluster.network import Network
 from uzaleat.training.loop import Loop
@@ -61,7 +61,7 @@ def train(data: Paths, *, monitor: Monitor | None = None, began: float | None = 
     asked, monitor = TrainOptions.of(options), monitor or Monitor()
     if asked.cluster:
         return _in_cluster(data, asked, monitor, began)
-    return _run(data, asked, None, Team(), monitor, began)
+    return _run(data, asked, None, ProcessGroup(), monitor, began)
 
 
 def _in_cluster(data: Paths, asked: TrainOptions, monitor: Monitor, began: float) -> TrainResult:
@@ -82,18 +82,18 @@ def _in_cluster(data: Paths, asked: TrainOptions, monitor: Monitor, began: float
 
 
 def _run(
-    data: Paths, asked: TrainOptions, backend: Backend | None, team: Team, monitor: Monitor, began: float
+    data: Paths, asked: TrainOptions, backend: Backend | None, group: ProcessGroup, monitor: Monitor, began: float
 ) -> TrainResult:
     source = source_of(data, asked)
     source.find()  # a missing file is named before anything is made
     with Stopwatch(began) as stopwatch, CheckpointWriter(asked.model_path) as writer, ExitStack() as stack:
         backend = backend or open_backend(asked, monitor, True, unfinished_precision(asked))
-        prepared = Setup(source, asked, backend, monitor, stack, team=team).prepare()
+        prepared = Setup(source, asked, backend, monitor, stack, group=group).prepare()
         announce(prepared, monitor)
         stored, model, run = prepared.stored, prepared.model, prepared.stored.runs[-1]
         objective = "choice" if prepared.data.train.choices else "masked" if model.masked else "next"
-        team.begin(stored, model, writer)
-        Loop(prepared, asked, team, monitor, writer, stopwatch).train()
+        group.begin(stored, model, writer)
+        Loop(prepared, asked, group, monitor, writer, stopwatch).train()
     warn_if_over(asked, prepared.peak_mb, monitor)
     if run.has_diverged(stored.sizes.vocab):
         monitor.warning(
@@ -119,6 +119,6 @@ def _run(
         model=str(writer.shown),
         best_step=run.chosen.step if run.chosen else None,
         verdict=verdict_of(run, stored.sizes.vocab).text,
-        ranks=team.ranks,
-        bytes_sent=team.bytes_sent,
+        ranks=group.ranks,
+        bytes_sent=group.bytes_sent,
     )

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from tests.backends.vulkan.devices import chosen_device, new_vulkan
-from tests.graph.cases import CASES, Case, f, ids, packed, packed_matmul, real
+from tests.graph.cases import CASES, Case, f, ids, packed, quantized_matmul, real
 from uzaleat.backends.vulkan import driver_check
 from uzaleat.backends.vulkan.api import vk
 from uzaleat.backends.vulkan.precision import has_half
@@ -23,7 +23,7 @@ SHADERS = {
     "share": "scan of 7 with a matmul",
     "matmul": "matmul of heads",
     "quantize": "rounded matmul 5x130x33",
-    "packed_matmul": "bf16 matmul 5x130x33",
+    "quantized_matmul": "bf16 matmul 5x130x33",
     "packed_gather": "int8 embedding 37x67",
     "top_k": "top 2 of 6",
     "order_by_expert": "expert_matmul by 19x37",
@@ -115,7 +115,7 @@ def test_what_rounding_decides_is_not_held_against_the_driver(monkeypatch, name)
     "case",
     [
         Case(lambda x: x @ f.broadcast_to(f.ones([50_257]), [768, 50_257]), (real(T, 768),), backward=False),
-        Case(lambda x: packed_matmul(x, *packed("int8", 40_000, 64), True), (real(T, 64),), backward=False),
+        Case(lambda x: quantized_matmul(x, *packed("int8", 40_000, 64), True), (real(T, 64),), backward=False),
         Case(lambda x: f.sum(f.broadcast_to(x, [T, 2**24])), (real(T, 1),), backward=False),
     ],
 )

@@ -10,7 +10,7 @@ from tests.graph.jobs import largest_error
 from uzaleat.backends.vulkan import tuning
 from uzaleat.graph import TOKENS, GraphError
 from uzaleat.graph.ops.indexing import ScatterAdd
-from uzaleat.graph.ops.packed import packed_matmul
+from uzaleat.graph.ops.quantized import quantized_matmul
 
 
 def assert_agrees(case, backend):
@@ -86,7 +86,7 @@ def test_each_tile_of_the_matmul(vulkan, monkeypatch, tile):
 def test_the_widest_tile_of_the_packed_matmul(vulkan, monkeypatch, tokens):
     monkeypatch.setattr(tuning, "TILES", ())
     monkeypatch.setattr(tuning, "SMALL_TILE", tuning.Tile(128, 128, 16, 2, 2))
-    case = Case(lambda x: packed_matmul(x, *packed("int8", 260, 1092), False), (real(TOKENS, 1092),), (tokens,))
+    case = Case(lambda x: quantized_matmul(x, *packed("int8", 260, 1092), False), (real(TOKENS, 1092),), (tokens,))
     assert_agrees(case, vulkan)
 
 
@@ -114,5 +114,7 @@ def test_sums_longer_than_a_loop_may_run(vulkan, case):
     [("int8", True, 2, 3, 70001), ("bf16", False, 5, 3, 70001), ("int8", False, 2, 70001, 3)],
 )
 def test_packed_sums_longer_than_a_loop_may_run(vulkan, form, rounds, tokens, rows, columns):
-    case = Case(lambda x: packed_matmul(x, *packed(form, rows, columns), rounds), (untied(TOKENS, columns),), (tokens,))
+    case = Case(
+        lambda x: quantized_matmul(x, *packed(form, rows, columns), rounds), (untied(TOKENS, columns),), (tokens,)
+    )
     assert_agrees(replace(case, backward=not rounds), vulkan)

@@ -6,7 +6,7 @@ import runpy
 from pathlib import Path
 
 from uzaleat.backends.vulkan import tuning
-from uzaleat.backends.vulkan.kernels.recipes import OPCODES
+from uzaleat.backends.vulkan.kernels.fused_programs import OPCODES
 from uzaleat.backends.vulkan.pipelines import built_in
 from uzaleat.graph.ops.elementwise import FORMULAS
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from uzaleat.graph.fusion import Map, MapReduce, MapSum, Recipe
+from uzaleat.graph.fusion import FusedProgram, Map, MapReduce, MapSum
 from uzaleat.graph.loops.kernels import MapLoop, Put, Repeat, Take
 from uzaleat.graph.ops.attention import Attention, AttentionGrad, CachedAttention
 from uzaleat.graph.ops.dropout import Dropout
@@ -14,8 +14,8 @@ from uzaleat.graph.ops.indexing import Gather, ScatterAdd
 from uzaleat.graph.ops.loss import CrossEntropy, CrossEntropyGrad
 from uzaleat.graph.ops.matmul import Contract, Matmul
 from uzaleat.graph.ops.norms import Normalize, NormalizeGrad
-from uzaleat.graph.ops.packed import PackedGather, PackedMatmul, Packing, Quantize
-from uzaleat.graph.ops.packed_adamw import PackedAdamW
+from uzaleat.graph.ops.quantized import Quantize, QuantizedGather, QuantizedLayout, QuantizedMatmul
+from uzaleat.graph.ops.quantized_adamw import QuantizedAdamW
 from uzaleat.graph.ops.selection import TopK
 from uzaleat.graph.ops.sequence import Positions, Rotate
 from uzaleat.graph.ops.shift import KeptShift, Shift
@@ -40,7 +40,7 @@ class Call:
     operands: Sequence[Operand]
     ints: Sequence[int] = ()
     reals: Sequence[float] = ()
-    recipe: Recipe | None = None
+    fused: FusedProgram | None = None
     recipe_operands: int = 0
     body: Sequence[Instruction] = ()
 
@@ -87,19 +87,19 @@ def _groups(view: View, width_axes: int) -> Operand:
 
 
 def _map(op: Map, *views: View) -> Call:
-    return Call("map", [_merged(view) for view in views], recipe=op.recipe, recipe_operands=len(views) - 1)
+    return Call("map", [_merged(view) for view in views], fused=op.fused, recipe_operands=len(views) - 1)
 
 
 def _reduce(op: MapReduce, *views: View) -> Call:
     shape, (first, last) = views[0].shape, (op.reduce.first, op.reduce.last)
     length = 0 if views[0].axis and first == 0 else math.prod(shape[first:last])
     ints = [op.reduce.kind == "max", length, math.prod(shape[last:])]
-    return Call("reduce", [_merged(view) for view in views], ints, recipe=op.recipe, recipe_operands=len(views) - 1)
+    return Call("reduce", [_merged(view) for view in views], ints, fused=op.fused, recipe_operands=len(views) - 1)
 
 
 def _map_loop(op: MapLoop, *views: View) -> Call:
     operands = views[0].shape[0] + views[1].shape[0]
-    return Call("map_loop", [_as_is(view) for view in views], [op.reverse], recipe=op.recipe, recipe_operands=operands)
+    return Call("map_loop", [_as_is(view) for view in views], [op.reverse], fused=op.fused, recipe_operands=operands)
 
 
 def _repeat(op: Repeat, *views: View) -> Call:
@@ -114,22 +114,22 @@ def _by_token(view: View) -> Operand:
     return _table(view, len(view.shape) - 1)
 
 
-def _packing(packing: Packing) -> list[int]:
-    return [packing.form == "int8", packing.rows, packing.columns]
+def _packing(layout: QuantizedLayout) -> list[int]:
+    return [layout.form == "int8", layout.rows, layout.columns]
 
 
 def _quantize(op: Quantize, *views: View) -> Call:
     return Call("quantize", [*map(_by_token, views)])
 
 
-def _packed_matmul(op: PackedMatmul, *views: View) -> Call:
-    first_part = -1 - len(op.packing.panel_parts)
+def _packed_matmul(op: QuantizedMatmul, *views: View) -> Call:
+    first_part = -1 - len(op.layout.panel_parts)
     operands = [*map(_by_token, views[:first_part]), *map(_as_is, views[first_part:-1]), _by_token(views[-1])]
-    return Call("rounded_matmul" if op.rounds else "packed_matmul", operands, [*_packing(op.packing), op.transposed])
+    return Call("rounded_matmul" if op.rounds else "packed_matmul", operands, [*_packing(op.layout), op.transposed])
 
 
-def _packed_gather(op: PackedGather, ids: View, *views: View) -> Call:
-    return Call("packed_gather", [_merged(ids), *map(_as_is, views[:-1]), _by_token(views[-1])], _packing(op.packing))
+def _packed_gather(op: QuantizedGather, ids: View, *views: View) -> Call:
+    return Call("packed_gather", [_merged(ids), *map(_as_is, views[:-1]), _by_token(views[-1])], _packing(op.layout))
 
 
 def _top_k(op: TopK, *views: View) -> Call:
@@ -173,7 +173,7 @@ def _rotate(op: Rotate, *views: View) -> Call:
 
 def _attention(op: Attention | AttentionGrad | CachedAttention, *views: View) -> Call:
     kernel = {Attention: "attention", AttentionGrad: "attention_grad", CachedAttention: "cached_attention"}[type(op)]
-    return Call(kernel, [_as_is(view) for view in views], [op.sight.causal, op.sight.window], [op.sight.scale])
+    return Call(kernel, [_as_is(view) for view in views], [op.spec.causal, op.spec.window], [op.spec.scale])
 
 
 def _shift(op: Shift | KeptShift, *views: View) -> Call:
@@ -186,7 +186,7 @@ def _dropout(op: Dropout, *views: View) -> Call:
 
 
 def _adamw(op: AdamW, *views: View) -> Call:
-    kernel = "packed_adamw" if isinstance(op, PackedAdamW) else "adamw"
+    kernel = "packed_adamw" if isinstance(op, QuantizedAdamW) else "adamw"
     return Call(kernel, [_merged(view) for view in views], [op.decay], [op.beta1, op.beta2, op.clip, op.lr, op.eps])
 
 
@@ -210,8 +210,8 @@ _CALLS: dict[type[Op], Callable[..., Call]] = {
     Matmul: _matmul,
     Contract: _matmul,
     Quantize: _quantize,
-    PackedMatmul: _packed_matmul,
-    PackedGather: _packed_gather,
+    QuantizedMatmul: _packed_matmul,
+    QuantizedGather: _packed_gather,
     TopK: _top_k,
     OrderByExpert: _order_by_expert,
     ExpertMatmul: _expert_matmul,
@@ -235,7 +235,7 @@ _CALLS: dict[type[Op], Callable[..., Call]] = {
     CrossEntropy: _plain("cross_entropy"),
     CrossEntropyGrad: _plain("cross_entropy_grad"),
     AdamW: _adamw,
-    PackedAdamW: _adamw,
+    QuantizedAdamW: _adamw,
 }
 
 

@@ -11,7 +11,7 @@ from uzaleat.backends.cpu.library import ffi
 from uzaleat.backends.cpu.pack_ops import PackOps
 from uzaleat.backends.host_memory import HostMemory
 from uzaleat.backends.interruptible import call_interruptibly
-from uzaleat.graph.fusion import Recipe
+from uzaleat.graph.fusion import FusedProgram
 from uzaleat.graph.plan import Instruction, Plan, Precision
 from uzaleat.graph.shapes import Axis
 from uzaleat.graph.tensor import Array
@@ -73,7 +73,7 @@ class CpuProgram:
             "accumulate": instruction.accumulate,
             "tensor_count": len(call.operands),
             "tensors": self._kept("uz_tensor[]", [self._tensor(operand) for operand in call.operands]),
-            "recipe": self._recipe(call.recipe, call.recipe_operands) if call.recipe else ffi.NULL,
+            "recipe": self._recipe(call.fused, call.recipe_operands) if call.fused else ffi.NULL,
             "pack_op": self._pack_ops.struct(instruction),
             "body": self._kept("uz_instruction[]", [self._instruction(one) for one in call.body]),
             "body_count": len(call.body),
@@ -96,6 +96,6 @@ class CpuProgram:
             fields.update(live, axis=self.plan.axes.index(view.axis))
         return fields
 
-    def _recipe(self, recipe: Recipe, operands: int) -> Any:
-        steps = [(self._constant(step.formula), list(step.sources)) for step in recipe.steps]
-        return self._kept("uz_recipe *", (operands, len(recipe.numbers), len(steps), recipe.numbers, steps))
+    def _recipe(self, fused: FusedProgram, operands: int) -> Any:
+        steps = [(self._constant(step.formula), list(step.sources)) for step in fused.steps]
+        return self._kept("uz_recipe *", (operands, len(fused.numbers), len(steps), fused.numbers, steps))

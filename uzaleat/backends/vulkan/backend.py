@@ -10,7 +10,7 @@ from uzaleat.backends.vulkan.folding import fold
 from uzaleat.backends.vulkan.foreign import ForeignShaders
 from uzaleat.backends.vulkan.gpu import Gpu
 from uzaleat.backends.vulkan.instance import open_instance
-from uzaleat.backends.vulkan.kernels.recipes import OPERANDS, VALUES
+from uzaleat.backends.vulkan.kernels.fused_programs import OPERANDS, VALUES
 from uzaleat.backends.vulkan.memory import ALIGNMENT, STAGING_BYTES, Memory, VulkanBuffer
 from uzaleat.backends.vulkan.pipelines import Pipelines
 from uzaleat.backends.vulkan.placement import ring_bytes
@@ -18,7 +18,7 @@ from uzaleat.backends.vulkan.precision import matmul_seconds, resolve
 from uzaleat.backends.vulkan.program import VulkanProgram, launches_of
 from uzaleat.backends.vulkan.storage import suit_storage
 from uzaleat.backends.vulkan.tuning import BREADTH, CHUNK_SHARE
-from uzaleat.backends.vulkan.windows import MOST_BYTES
+from uzaleat.backends.vulkan.windows import MAX_BYTES
 from uzaleat.errors import UzaleatError
 from uzaleat.graph.plan import Buffer, Limits, Plan, Precision, held_dtype
 from uzaleat.graph.shapes import DType
@@ -66,8 +66,8 @@ class VulkanBackend:
             memory_bytes=info.memory_bytes,
             shares_memory=info.kind != "discrete",
             host_bytes=STAGING_BYTES + DRIVER_BYTES * (SOFTWARE_FACTOR if info.kind == "software" else 1),
-            arena_bytes=min(info.allocation_bytes, MOST_BYTES),
-            binding_bytes=min(info.binding_bytes, MOST_BYTES) - ALIGNMENT,
+            arena_bytes=min(info.allocation_bytes, MAX_BYTES),
+            binding_bytes=min(info.binding_bytes, MAX_BYTES) - ALIGNMENT,
             operands=OPERANDS,
             program_values=VALUES,
             breadth=BREADTH[info.kind],

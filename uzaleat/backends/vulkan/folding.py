@@ -19,7 +19,7 @@ from uzaleat.graph.ops.norms import Normalize, NormalizeGrad
 from uzaleat.graph.plan import Block, Instruction, Plan, View
 from uzaleat.graph.tensor import Array, Layout, Op
 
-MOST_ADDENDS = 2  # as product.glsl has them
+MAX_ADDENDS = 2  # as product.glsl has them
 
 
 @dataclass(frozen=True)
@@ -45,9 +45,9 @@ def folded_reference(op: Op, inputs: Sequence[Array]) -> Array | tuple[Array, ..
 
 def _operands(one: Instruction, *formulas: str) -> list[View]:
     """Of a program on matrices that takes in one more operand with each of these formulas. Else none."""
-    if not isinstance(one.op, Map) or one.op.recipe.numbers or len(one.inputs) != len(formulas) + 1:
+    if not isinstance(one.op, Map) or one.op.fused.numbers or len(one.inputs) != len(formulas) + 1:
         return []
-    steps, count = one.op.recipe.steps, len(one.inputs)
+    steps, count = one.op.fused.steps, len(one.inputs)
     order = [source for step in steps for source in step.sources if source < count]
     chained = all(count + i in step.sources for i, step in enumerate(steps[1:]))
     plain = all(len(view.shape) == 2 and view.strides[1] == 1 and view.dtype == "float32" for view in one.views)
@@ -102,7 +102,7 @@ class _Folding:
             kernel, addends = self.instructions[maker], [term for term in terms if term is not makers[maker]]
             op, room = kernel.op, 0
             if isinstance(op, Matmul):
-                room = 2 + MOST_ADDENDS - len(kernel.inputs)
+                room = 2 + MAX_ADDENDS - len(kernel.inputs)
             elif isinstance(op, NormalizeGrad):
                 op = op if isinstance(op, FoldedNormalizeGrad) else FoldedNormalizeGrad(op.center)
                 room = 4 + op.has_gain - len(kernel.inputs)

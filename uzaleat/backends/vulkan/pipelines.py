@@ -8,7 +8,7 @@ from uzaleat.backends.vulkan.api import Handle, array, check, output, struct, st
 from uzaleat.backends.vulkan.gpu import Gpu
 from uzaleat.backends.vulkan.memory import Region
 
-MOST_CACHED_BYTES = 2**27  # past this, the cache on disk starts again
+MAX_CACHED_BYTES = 2**27  # past this, the cache on disk starts again
 
 
 @functools.cache
@@ -79,7 +79,7 @@ class Pipelines:
         self._gpu = gpu
         self._file = gpu.info.cache_file("pipelines")
         self._saved = self._file.read()
-        if len(self._saved) > MOST_CACHED_BYTES:
+        if len(self._saved) > MAX_CACHED_BYTES:
             self._saved = b""
         data = vk.ffi.from_buffer(self._saved)
         request = struct("VkPipelineCacheCreateInfo", initialDataSize=len(data), pInitialData=data)

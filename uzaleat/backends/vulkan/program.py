@@ -28,7 +28,7 @@ from uzaleat.graph.tensor import Array
 
 # As kernel.glsl has them: the storage buffers, then the arguments and the counts; and a piece's push constants.
 STORAGE_BUFFERS = 8
-MOST_AXES = 8
+MAX_AXES = 8
 PUSH_BYTES = ITEM_BYTES * (1 + STORAGE_BUFFERS)
 
 NO_FAULT = 2**31 - 1
@@ -81,7 +81,7 @@ class VulkanProgram:
         order: Sequence[int | Repeated],
         count_calls: Callable[[int, int], None],
     ) -> None:
-        assert len(plan.axes) <= MOST_AXES
+        assert len(plan.axes) <= MAX_AXES
         self.plan = plan
         self._memory, self._gpu, self._pipelines, self._count_calls = memory, memory.gpu, pipelines, count_calls
         self._layout = pipelines.layout(STORAGE_BUFFERS, 2, PUSH_BYTES)
@@ -94,9 +94,9 @@ class VulkanProgram:
 
     def _open_ports(self) -> None:
         views = [FAULT, *self.plan.inputs.values(), *self.plan.outputs]
-        regions = [self._memory.take(MOST_AXES * ITEM_BYTES), *map(self._placement.region, views)]
+        regions = [self._memory.take(MAX_AXES * ITEM_BYTES), *map(self._placement.region, views)]
         host, used, ports = self._memory.mapped(sum(aligned(region.size) for region in regions)), 0, []
-        for view, region in zip([View(FAULT.block, (MOST_AXES,), (1,), "int32"), *views], regions, strict=True):
+        for view, region in zip([View(FAULT.block, (MAX_AXES,), (1,), "int32"), *views], regions, strict=True):
             part = host.part(used, region.size)
             ports.append(_Port(region, part, part.mapped().view(view.dtype).reshape(view.shape)))
             used += aligned(region.size)
@@ -191,7 +191,7 @@ class VulkanProgram:
         spare = tuning.SUBMISSION_SECONDS / longest
         if spare < 1 / 2:
             budget = min(recording.budget, sum(dispatch.launch.work for dispatch in self._dispatches)) * spare
-            self._recordings[size] = self._record(max(budget, tuning.LEAST_SUBMISSION_WORK))
+            self._recordings[size] = self._record(max(budget, tuning.MIN_SUBMISSION_WORK))
         elif spare > 2 and recording.pauses.count(None) > 1:
             self._recordings[size] = self._record(recording.budget * spare)
 

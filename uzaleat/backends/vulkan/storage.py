@@ -113,7 +113,7 @@ def _may_be_half(uses: Sequence[_Use], device: DeviceInfo) -> bool:
             takes_half = isinstance(op, Map | Rotate | CrossEntropyGrad) or is_scaled or on_matrices(use)
             return takes_half and use.view.dtype == "float32" and not use.instruction.accumulate
         # A bias's gradient is summed from what its matrix's gradient is.
-        return on_matrices(use) or (isinstance(op, MapSum) and op.recipe == COPY and op.reduce.first == 0)
+        return on_matrices(use) or (isinstance(op, MapSum) and op.fused == COPY and op.reduce.first == 0)
 
     return all(map(allows, uses)) and any(on_matrices(use) for use in uses if not use.writes)
 

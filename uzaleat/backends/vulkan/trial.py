@@ -13,7 +13,7 @@ from uzaleat.backends.vulkan.folding import folded_reference
 from uzaleat.backends.vulkan.launch import OCTET, Padded, ceil_div, is_half, with_padding
 from uzaleat.backends.vulkan.windows import span
 from uzaleat.graph import TOKENS
-from uzaleat.graph.fusion import Map, MapReduce, Recipe
+from uzaleat.graph.fusion import FusedProgram, Map, MapReduce
 from uzaleat.graph.intervals import MAX_EXACT
 from uzaleat.graph.loops.kernels import MapLoop, Put, Take
 from uzaleat.graph.ops.attention import Attention, AttentionGrad, CachedAttention
@@ -23,8 +23,8 @@ from uzaleat.graph.ops.indexing import Gather, ScatterAdd
 from uzaleat.graph.ops.loss import CrossEntropy, CrossEntropyGrad
 from uzaleat.graph.ops.matmul import Contract, Matmul
 from uzaleat.graph.ops.norms import Normalize, NormalizeGrad
-from uzaleat.graph.ops.packed import PackedGather, PackedMatmul, Quantize
-from uzaleat.graph.ops.packed_adamw import PackedAdamW
+from uzaleat.graph.ops.quantized import Quantize, QuantizedGather, QuantizedMatmul
+from uzaleat.graph.ops.quantized_adamw import QuantizedAdamW
 from uzaleat.graph.ops.sequence import SEGMENTS, Positions
 from uzaleat.graph.ops.shift import KeptShift, Shift
 from uzaleat.graph.ops.updates import AdamW
@@ -40,7 +40,7 @@ NOISE = 1e-5  # a hundred times what rounding to fp32 does
 MIN_SCALE = 0.25  # operands are of about this size, and a result in which they cancel still has their rounding
 FLIPPED_CODES = 0.01  # the share of quantized numbers that may round the other way
 
-_LEAST_NORMAL = np.finfo(np.float32).tiny
+_MIN_NORMAL = np.finfo(np.float32).tiny
 _FUSED = (Map, MapReduce, MapLoop)
 # The ops whose operands relate only in that some of their axes have the same length.
 _ANY_LENGTHS = (
@@ -97,14 +97,14 @@ def _halved(instruction: Instruction) -> Iterator[Instruction]:
     if isinstance(op, CachedAttention):
         slots, positions, *head = shapes[4]
         yield with_shapes([*shapes[:4], *[(min(slots, FEW_ROWS), _half_of(positions), *head)] * 2, shapes[-1]])
-    if isinstance(op, PackedMatmul | PackedGather):
-        packing = replace(op.packing, rows=_half_of(op.packing.rows))
-        for place in range(count - len(packing.panel_parts), count):
-            shapes[place] = (packing.panels, *shapes[place][1:])
-        if isinstance(op, PackedMatmul):
+    if isinstance(op, QuantizedMatmul | QuantizedGather):
+        layout = replace(op.layout, rows=_half_of(op.layout.rows))
+        for place in range(count - len(layout.panel_parts), count):
+            shapes[place] = (layout.panels, *shapes[place][1:])
+        if isinstance(op, QuantizedMatmul):
             place = 0 if op.transposed else -1
-            shapes[place] = (*shapes[place][:-1], packing.rows)
-        yield with_shapes(shapes, replace(op, packing=packing))
+            shapes[place] = (*shapes[place][:-1], layout.rows)
+        yield with_shapes(shapes, replace(op, layout=layout))
 
 
 def shrunk(instruction: Instruction, will_do: Callable[[Instruction], object]) -> Instruction:
@@ -122,7 +122,7 @@ def shrunk(instruction: Instruction, will_do: Callable[[Instruction], object]) -
 
 
 @dataclass(frozen=True)
-class _NoisyRecipe(Recipe):
+class _NoisyRecipe(FusedProgram):
     """Monte Carlo arithmetic: it errs at each step, and so shows which results a device's rounding can move far."""
 
     seed: int
@@ -141,7 +141,7 @@ class _NoisyRecipe(Recipe):
                 size = np.zeros_like(y) if formula in _EXACT else abs(y) + 0.1
             y = y + self.noise * size * random.uniform(-1, 1, y.shape).astype(np.float32)
             # Devices differ in what follows from a NaN, and from a subnormal number.
-            is_odd = reduce(np.logical_or, (np.isnan(x) | (abs(x) < _LEAST_NORMAL) & (x != 0) for x in xs))
+            is_odd = reduce(np.logical_or, (np.isnan(x) | (abs(x) < _MIN_NORMAL) & (x != 0) for x in xs))
             values.append(np.where(is_odd, np.nan, y))
         return values
 
@@ -163,7 +163,7 @@ def _make_valid(op: Op, x: Sequence[Array], random: np.random.Generator) -> None
         x[place][...] = _segments(len(x[-1]), len(x[place]))
         x[place][:, 2] = isinstance(op, _KEEPERS)
     if isinstance(op, Attention | AttentionGrad | CachedAttention):  # sharp scores would magnify rounding
-        x[0][...] /= max(1, abs(op.sight.scale) * x[0].shape[-1] ** 0.5)
+        x[0][...] /= max(1, abs(op.spec.scale) * x[0].shape[-1] ** 0.5)
     match op:
         case Gather():
             below(len(x[0]), x[1])
@@ -179,7 +179,7 @@ def _make_valid(op: Op, x: Sequence[Array], random: np.random.Generator) -> None
         case CachedAttention():  # each segment goes on from a filled cache
             x[3][:, 2] = np.minimum(x[4].shape[1] - x[3][:, 1], MANY_ROWS)
         case AttentionGrad():
-            x[4][...], x[5][...] = Attention(op.sight).reference(*map(_widened, x[:4]))
+            x[4][...], x[5][...] = Attention(op.spec).reference(*map(_widened, x[:4]))
         case Wkv7() | Wkv7Grad() | KeptWkv7():  # a state that decays
             x[0][:, 1] = -abs(x[0][:, 1])
             x[0][:, 4:] /= x[0].shape[-1]
@@ -188,17 +188,17 @@ def _make_valid(op: Op, x: Sequence[Array], random: np.random.Generator) -> None
         case AdamW():
             for positive in x[3:]:
                 positive[...] = abs(positive) + 0.1
-            if isinstance(op, PackedAdamW):
+            if isinstance(op, QuantizedAdamW):
                 below(2**31, x[2])
-        case PackedMatmul() | PackedGather():
-            packing = op.packing
-            parts = packing.pack(random.random((packing.rows, packing.columns), np.float32) - 0.5)
-            for part, name in zip(x[-1 - len(packing.panel_parts) :], packing.panel_parts, strict=False):
+        case QuantizedMatmul() | QuantizedGather():
+            layout = op.layout
+            parts = layout.pack(random.random((layout.rows, layout.columns), np.float32) - 0.5)
+            for part, name in zip(x[-1 - len(layout.panel_parts) :], layout.panel_parts, strict=False):
                 part[...] = parts[name]
-            if isinstance(op, PackedGather):
-                below(packing.rows, x[0])
+            if isinstance(op, QuantizedGather):
+                below(layout.rows, x[0])
             elif op.rounds:
-                activations = random.standard_normal((*x[0].shape[:-1], packing.columns))
+                activations = random.standard_normal((*x[0].shape[:-1], layout.columns))
                 x[0][...], x[1][...], x[2][...] = Quantize().reference(activations)
 
 
@@ -269,8 +269,8 @@ class Trial:
             spreads: list[Any] = [0] * len(expected)
             for noise_seed, noise in itertools.product(range(2 * has_recipe), (NOISE, -NOISE)):
                 assert isinstance(op, _FUSED)
-                recipe = _NoisyRecipe(op.recipe.numbers, op.recipe.steps, noise_seed, noise)
-                noisy = _expected(instruction, replace(op, recipe=recipe), operands)
+                fused = _NoisyRecipe(op.fused.numbers, op.fused.steps, noise_seed, noise)
+                noisy = _expected(instruction, replace(op, fused=fused), operands)
                 spreads = [
                     np.maximum(spread, abs(a - b)) for spread, a, b in zip(spreads, noisy, expected, strict=True)
                 ]
@@ -296,4 +296,4 @@ def _agrees(result: Array, expected: Array, spread: Array | float, tolerance: fl
     scale = abs(expected).max(initial=0 if isinstance(op, _FUSED) else MIN_SCALE, where=is_judged)
     allowed = 4 * spread + (0 if is_whole else tolerance * scale + np.finfo(result.dtype).tiny)
     is_wrong = is_judged & ~(abs(result - expected) <= allowed)
-    return bool(is_wrong.mean() <= (FLIPPED_CODES if is_whole and isinstance(op, Quantize | PackedAdamW) else 0))
+    return bool(is_wrong.mean() <= (FLIPPED_CODES if is_whole and isinstance(op, Quantize | QuantizedAdamW) else 0))

@@ -113,7 +113,7 @@ CHUNK_SHARE = 1 / 128  # of a discrete device's memory, for a chunk of logits
 
 # Some drivers end a thread's loops in silence after 65,535 rounds in all, so a launch sums no more than these.
 LONGEST_DEPTH = 2**15
-MOST_ROUTED_ROWS = 2**19  # all may go to one expert, whose gradient takes a round for each slice of them
+MAX_ROUTED_ROWS = 2**19  # all may go to one expert, whose gradient takes a round for each slice of them
 WKV_LAP = 2**12  # tokens of a segment
 LONGEST_SCATTER = 2**14
 LONGEST_LOOP = 2**9  # turns
@@ -121,12 +121,12 @@ LONGEST_REDUCE = 2**12  # steps of a thread
 
 # How many times more work than a CPU a kind of device wants at once.
 BREADTH: dict[Kind, int] = {"discrete": 32, "integrated": 4, "virtual": 4, "software": 1}
-MOST_BUSY_GROUPS = 128
+MAX_BUSY_GROUPS = 128
 
 
 def busy_groups(device: DeviceInfo) -> int:
     """About as many workgroups as keep the device busy."""
-    return min(8 * BREADTH[device.kind], MOST_BUSY_GROUPS)
+    return min(8 * BREADTH[device.kind], MAX_BUSY_GROUPS)
 
 
 def busy_tiles(device: DeviceInfo, rows: int) -> int:
@@ -143,6 +143,6 @@ def decoding_threads(device: DeviceInfo) -> int:
 # Watchdogs reset a GPU after 500 ms at the soonest. Work is counted in operations, with this many for an element moved.
 SUBMISSION_SECONDS = 0.06
 FIRST_SUBMISSION_WORK = 2e9  # until one has been timed
-LEAST_SUBMISSION_WORK = 1e7
+MIN_SUBMISSION_WORK = 1e7
 ELEMENT_WORK = 40
 POLLING_SECONDS = 0.004  # on a discrete device; to sleep through so short a submission would wake the host late

@@ -14,8 +14,8 @@ from uzaleat.backends.vulkan.memory import ALIGNMENT
 from uzaleat.graph.origin import GraphError
 from uzaleat.graph.plan import ITEM_BYTES, View
 
-MOST_BYTES = 2**31  # so that a shader's indices fit 32 bits
-MOST_ELEMENTS = MOST_BYTES // ITEM_BYTES  # likewise, for a broadcast, which takes few bytes
+MAX_BYTES = 2**31  # so that a shader's indices fit 32 bits
+MAX_ELEMENTS = MAX_BYTES // ITEM_BYTES  # likewise, for a broadcast, which takes few bytes
 
 
 class Window(NamedTuple):
@@ -43,7 +43,7 @@ def windows(
 
     No window is longer than `longest` says along an axis.
     """
-    limit = min(setting.device.binding_bytes, MOST_BYTES)
+    limit = min(setting.device.binding_bytes, MAX_BYTES)
 
     def axis_to_cut(views: Sequence[View]) -> tuple[str, int] | None:
         for view, letters in zip(views, names, strict=True):
@@ -59,7 +59,7 @@ def windows(
                         "this op cannot take it in parts; choose a smaller context or batch, or leave out --gpu"
                     )
                 return letter, length
-            if axes and math.prod(view.shape) > MOST_ELEMENTS:
+            if axes and math.prod(view.shape) > MAX_ELEMENTS:
                 length, letter = max((length, letter) for _, letter, length in axes)
                 if length > 1:
                     return letter, length

@@ -15,7 +15,7 @@ from uzaleat.tokenizer.bpe import sample_bytes
 ENOUGH_MEMORY = 400 << 20
 WORKER_BYTES = 40 << 20  # Python, NumPy and the tokenizers library
 ARROW_BYTES = 72 << 20
-LEAST_WORKING_BYTES = 18 << 20
+MIN_WORKING_BYTES = 18 << 20
 TRAINER_BYTES = 6 << 20
 TOKEN_BYTES = 1 << 10  # for each of a loaded tokenizer's tokens
 THREAD_BYTES = 2 << 20
@@ -23,7 +23,7 @@ FORK_BYTES = 40 << 20
 TOKENIZING_BYTES = 40 << 20  # for one process: more is no faster
 FORKED_DATA_BYTES = 1 << 20  # for each process: less is not worth one
 COST_OF_SAMPLE_BYTE, COST_OF_WORD_BYTE, COST_OF_BATCH_BYTE, COST_OF_KNOWN_WORD = 3, 140, 200, 250
-LEAST_READING_BYTES = 32 << 20  # the rows of a survey, and what is made of them
+MIN_READING_BYTES = 32 << 20  # the rows of a survey, and what is made of them
 
 Item = TypeVar("Item")
 
@@ -50,7 +50,7 @@ class MemoryCap:
         pages = Path("/proc/self/statm").read_text().split()
         resident, reserved = (int(pages[column]) * os.sysconf("SC_PAGE_SIZE") for column in (1, 5))
         self._usual = soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
-        limit = reserved + max(most - resident, LEAST_READING_BYTES)
+        limit = reserved + max(most - resident, MIN_READING_BYTES)
         self._capped = (limit if soft == resource.RLIM_INFINITY else min(limit, soft)), hard
 
     def over(self, items: Iterator[Item]) -> Iterator[Item]:
@@ -74,7 +74,7 @@ def _fixed_bytes(files: list[DataFile]) -> int:
 
 
 def least_bytes(files: list[DataFile]) -> int:
-    return _fixed_bytes(files) + LEAST_WORKING_BYTES
+    return _fixed_bytes(files) + MIN_WORKING_BYTES
 
 
 def share_out(memory: int | None, files: list[DataFile], vocab: int, threads: int | None) -> Allowance:

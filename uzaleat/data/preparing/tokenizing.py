@@ -20,7 +20,7 @@ from uzaleat.tokenizer.text import ROLES, Message
 from uzaleat.tokenizer.tokenizer import PIECE_CHARS, Span, Tokenizer
 
 ID_BYTES = 4
-MOST_KNOWN_CHARS = 24
+MAX_KNOWN_CHARS = 24
 
 # GPT-2's pre-tokenizer always ends a word where white space begins. Unlike Python, it takes \x1c to \x1f for none.
 _WORDS = re.compile(r"[^\S\x1c-\x1f]*+[\S\x1c-\x1f]++|[^\S\x1c-\x1f]++")
@@ -73,7 +73,7 @@ class SpanEncoder:
         encoded = (b"".join(map(known.__getitem__, words)) for words in texts)
         parts = [next(encoded) if isinstance(span.content, str) else _packed(span.content) for span in spans]
         for word in new:
-            if len(word) > MOST_KNOWN_CHARS:
+            if len(word) > MAX_KNOWN_CHARS:
                 del known[word]
         return parts
 

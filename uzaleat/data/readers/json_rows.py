@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any, TextIO
 
-from uzaleat.data.readers.rows import MOST_DEPTH, MOST_ROW_CHARS, BadFileError, Row, check_is_text, check_size, lines
+from uzaleat.data.readers.rows import MAX_DEPTH, MAX_ROW_CHARS, BadFileError, Row, check_is_text, check_size, lines
 from uzaleat.data.records import BadRecordError
 
 CHUNK_CHARS = 1 << 18
@@ -20,7 +20,7 @@ _ARRAY_PER_LINE = re.compile(r"\[[^\n]*\][ \t]*\n\s*\[")
 _STRING = r'"(?:[^"\\]++|\\.)*+"?'
 _KEPT_OR_SLIP = re.compile(rf"({_STRING}|{_REMARK}\Z)|{_REMARK}|,(?=(?:\s++|{_REMARK}\n)*+[\]}}])", re.DOTALL)
 _UNFINISHED_REMARK = re.compile(_REMARK + r"\Z")
-_TOO_DEEP = f"nested deeper than the limit of {MOST_DEPTH} levels"
+_TOO_DEEP = f"nested deeper than the limit of {MAX_DEPTH} levels"
 
 
 def json_rows(file: TextIO) -> Iterator[Row]:
@@ -69,7 +69,7 @@ def _values(text: str, file: TextIO) -> Iterator[Row]:
                 raise BadFileError(f"line {line} is {_cause(error)}. Mend that line.") from error
             check_size(held := len(text) - at)
             # Doubling keeps the retries of a huge value linear.
-            if not (more := file.read(max(CHUNK_CHARS, min(held, MOST_ROW_CHARS + 1 - held)))):
+            if not (more := file.read(max(CHUNK_CHARS, min(held, MAX_ROW_CHARS + 1 - held)))):
                 if in_array or (held and not _UNFINISHED_REMARK.match(text, at)):
                     yield line, BadRecordError("the file is cut off here")
                 return
@@ -90,10 +90,10 @@ def _without_slips(text: str) -> str:
 
 
 def _if_shallow(value: Any, text: str, start: int, end: int) -> Any:
-    if text.count("[", start, end) + text.count("{", start, end) <= MOST_DEPTH:
+    if text.count("[", start, end) + text.count("{", start, end) <= MAX_DEPTH:
         return value
     level = [value]
-    for _ in range(MOST_DEPTH):
+    for _ in range(MAX_DEPTH):
         inside = (item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list))
         level = [item for items in inside for item in items if isinstance(item, dict | list)]
     return BadRecordError(_TOO_DEEP) if level else value

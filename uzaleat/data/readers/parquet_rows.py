@@ -7,7 +7,7 @@ from typing import IO
 from uzaleat.data.readers.rows import BadFileError, Row, check_expansion, check_size
 
 BATCH_BYTES = 1 << 20
-MOST_BATCH_ROWS = 256
+MAX_BATCH_ROWS = 256
 
 
 def parquet_rows(raw: IO[bytes]) -> Iterator[Row]:
@@ -30,7 +30,7 @@ def parquet_rows(raw: IO[bytes]) -> Iterator[Row]:
         # The sizes above count a repeated value once, so the first row is weighed too.
         if first := next(file.iter_batches(1, columns=columns, use_threads=False), None):
             row_bytes = max(row_bytes, first.nbytes)
-        size = min(MOST_BATCH_ROWS, 1 + BATCH_BYTES // (row_bytes + 1))
+        size = min(MAX_BATCH_ROWS, 1 + BATCH_BYTES // (row_bytes + 1))
         number = 1
         for batch in file.iter_batches(size, columns=columns, use_threads=False):
             unpacked += (held := batch.get_total_buffer_size())

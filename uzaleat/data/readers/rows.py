@@ -11,9 +11,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TextIO
 
-MOST_ROW_CHARS = 1 << 27
-MOST_DEPTH = 100
-MOST_EXPANSION = 500  # of a compressed file, once it has given more than FREE_BYTES
+MAX_ROW_CHARS = 1 << 27
+MAX_DEPTH = 100
+MAX_EXPANSION = 500  # of a compressed file, once it has given more than FREE_BYTES
 FREE_BYTES = 1 << 28
 
 ENCODING_ADVICE = "Name its encoding with --encoding (such as cp1252, cp1251 or utf-16), or save it as UTF-8 text."
@@ -26,15 +26,15 @@ class BadFileError(Exception):
 
 
 def check_size(chars: int, quote_line: int | None = None) -> None:
-    if chars > MOST_ROW_CHARS:
+    if chars > MAX_ROW_CHARS:
         advice = f"Split it up, or close the quote on line {quote_line}" if quote_line else "Split it up"
-        raise BadFileError(f"one record is longer than the limit of {MOST_ROW_CHARS:,} characters. {advice}.")
+        raise BadFileError(f"one record is longer than the limit of {MAX_ROW_CHARS:,} characters. {advice}.")
 
 
 def check_expansion(unpacked: int, packed: int) -> None:
-    if unpacked > max(FREE_BYTES, MOST_EXPANSION * packed):
+    if unpacked > max(FREE_BYTES, MAX_EXPANSION * packed):
         raise BadFileError(
-            f"it unpacks to more than the limit of {MOST_EXPANSION} times its size. "
+            f"it unpacks to more than the limit of {MAX_EXPANSION} times its size. "
             "If that is meant, save it without compression."
         )
 
@@ -46,7 +46,7 @@ def check_is_text(text: str) -> None:
 
 
 def lines(file: TextIO) -> Iterator[str]:
-    while line := file.readline(MOST_ROW_CHARS + 1):
+    while line := file.readline(MAX_ROW_CHARS + 1):
         check_size(len(line))
         yield line
 

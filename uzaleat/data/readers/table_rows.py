@@ -7,14 +7,14 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple, TextIO
 
-from uzaleat.data.readers.rows import MOST_ROW_CHARS, BadFileError, Row, check_is_text, check_size, lines
+from uzaleat.data.readers.rows import MAX_ROW_CHARS, BadFileError, Row, check_is_text, check_size, lines
 from uzaleat.data.records import BadRecordError
 
 # An empty row, the line that tells Excel the separator, or the fence of text that was copied from a chat.
 _BEFORE_HEADER = re.compile(r'[,;"\s]*|"?sep=."?\n|```\w*\s*')
 
 LOOKAHEAD_CHARS = 1 << 18  # that are searched for a sign that a program has quoted the table
-LEAST_ROW_SHARE = 0.75  # of the lines within quotes, for those to pass for rows of their own
+MIN_ROW_SHARE = 0.75  # of the lines within quotes, for those to pass for rows of their own
 
 
 class _Parsed(NamedTuple):
@@ -25,7 +25,7 @@ class _Parsed(NamedTuple):
 
 
 def table_rows(file: TextIO) -> Iterator[Row]:
-    csv.field_size_limit(2 * MOST_ROW_CHARS)  # the limit is checked as the lines are read
+    csv.field_size_limit(2 * MAX_ROW_CHARS)  # the limit is checked as the lines are read
     rest = enumerate(lines(file), 1)
     is_fenced = False
     for number, first in rest:  # noqa: B007
@@ -71,7 +71,7 @@ def _cells(
     def joins_rows(row: _Parsed) -> bool:
         texts = [text for _, text in row.lines if text.strip()]
         alike = sum(_is_like_a_row(text, separator, spaced, width) for text in texts)
-        return alike > 1 and alike >= LEAST_ROW_SHARE * len(texts)
+        return alike > 1 and alike >= MIN_ROW_SHARE * len(texts)
 
     def shows_quoting(row: _Parsed) -> bool:
         """Whether it has what only a program's quoting gives: a doubled quote, or a cell of several lines."""

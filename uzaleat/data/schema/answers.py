@@ -19,7 +19,7 @@ SPEAKER_KEYS = ("user", "human")  # beside these, `model` and `bot` are the othe
 ORIGIN_KEYS = ("source", "src", "model", "bot", "assistant")  # which as often say where a record came from
 TAG_KEYS = (*ORIGIN_KEYS, "label", "target", "tgt")
 SAMPLE_ROWS = 100
-LEAST_ROWS = 3  # fewer cannot show that a column hardly varies
+MIN_ROWS = 3  # fewer cannot show that a column hardly varies
 SAME_SHARE = 0.95
 KEPT_CHARS = 256  # of a value, to compare it
 
@@ -112,7 +112,7 @@ def _why_side(column: str, values: Iterator[tuple[str, str]]) -> str | None:
         names = sum(count for value, count in counts.items() if _NAME.fullmatch(value))
         if 2 * names > len(sample) or 2 * len(counts) <= len(sample):
             return "describes the records"
-    if len(sample) < LEAST_ROWS:
+    if len(sample) < MIN_ROWS:
         return None
     ((usual, same),), seen = counts.most_common(1), len(sample)
     while same >= SAME_SHARE * seen:

@@ -10,12 +10,12 @@ from contextlib import suppress
 from decimal import Decimal
 from typing import Any
 
-from uzaleat.batch import MOST_OPTIONS
+from uzaleat.batch import MAX_OPTIONS
 from uzaleat.data.readers.json_rows import parse
 from uzaleat.data.records import BadRecordError
 from uzaleat.tokenizer.text import Message, well_formed
 
-MOST_LISTED_DEPTH = 6
+MAX_LISTED_DEPTH = 6
 
 PREAMBLE_KEYS = ("system", "system_prompt", "tools", "functions", "history")
 
@@ -29,7 +29,7 @@ _ROLES = {name: role for role, names in _ROLE_NAMES.items() for name in names.sp
 
 _QUOTED_LIST = re.compile(r"""\s*\[\s*['"]""")
 _QUOTED = r"""(?:'(?:[^'\\\n]|\\[\\'nrtxuU])*+'|"(?:[^"\\\n]|\\[\\nrtxuU])*+")"""
-_PYTHON_LIST = re.compile(rf"\[{_QUOTED}(?:, {_QUOTED}){{,{MOST_OPTIONS}}}\]")
+_PYTHON_LIST = re.compile(rf"\[{_QUOTED}(?:, {_QUOTED}){{,{MAX_OPTIONS}}}\]")
 _INDEX = re.compile(r"([0-9]{1,9})(\.0*)?")
 
 
@@ -85,7 +85,7 @@ def leaves(value: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[str, Any]]:
     """Every plain value in a row, with its dotted path."""
     if not isinstance(value, dict | list):
         yield ".".join(path), value
-    elif len(path) < MOST_LISTED_DEPTH:
+    elif len(path) < MAX_LISTED_DEPTH:
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
             yield from leaves(item, (*path, str(key).strip()))
 
@@ -196,8 +196,8 @@ def read_options(value: Any, name: str) -> tuple[str, ...]:
         raise BadRecordError(f"{name} is {items}")
     if is_blank(items) or not isinstance(items, list):
         raise BadRecordError(f"{name} is {'missing or empty' if is_blank(items) else 'not a list'}")
-    if not 2 <= len(items) <= MOST_OPTIONS:
-        raise BadRecordError(f"a choice takes 2 to {MOST_OPTIONS} options, and {name} has {len(items):,}")
+    if not 2 <= len(items) <= MAX_OPTIONS:
+        raise BadRecordError(f"a choice takes 2 to {MAX_OPTIONS} options, and {name} has {len(items):,}")
     return tuple(as_text(item, f"{name}.{number}") for number, item in enumerate(items))
 
 

@@ -35,7 +35,7 @@ OPTIONS_KEYS, CHOSEN_KEYS = ("options", "choices"), ("answer", "label")
 DETAIL_KEYS = ("input", "context")  # Alpaca's and Dolly's: they follow the prompt
 QUESTION_KEYS = ("question", "query", "problem")  # which follow an instruction
 REPLY_KEYS = ("output", "completion", "answer", "response")  # which follow a dialogue that the user ends
-MOST_CHOICE_CHARS = 1 << 20  # an encoder's batch holds each of its choices whole, before it trims them
+MAX_CHOICE_CHARS = 1 << 20  # an encoder's batch holds each of its choices whole, before it trims them
 
 
 @dataclass(frozen=True)
@@ -127,8 +127,8 @@ class MultipleChoice:
     def read(self, row: dict[str, Any]) -> Record:
         prompt = _detailed(as_text(lookup(row, self.prompt), self.prompt), filled(row), self.details)
         options = read_options(lookup(row, self.options), self.options)
-        if len(prompt) + sum(map(len, options)) > MOST_CHOICE_CHARS:
-            raise BadRecordError(f"a choice is longer than the limit of {MOST_CHOICE_CHARS:,} characters")
+        if len(prompt) + sum(map(len, options)) > MAX_CHOICE_CHARS:
+            raise BadRecordError(f"a choice is longer than the limit of {MAX_CHOICE_CHARS:,} characters")
         return Choice(prompt, options, read_answer(lookup(row, self.answer), options, self.answer))
 
 

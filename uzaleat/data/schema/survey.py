@@ -27,11 +27,11 @@ from uzaleat.data.schema.shapes import (
 from uzaleat.data.source import Source
 
 SAMPLE_ROWS = 100
-MOST_ROWS = 10_000  # read while none has had a shape
-MOST_CHARS = 1 << 22
+MAX_ROWS = 10_000  # read while none has had a shape
+MAX_CHARS = 1 << 22
 LEAF_CHARS = 32  # what any value costs to hold
-MOST_LISTED = 20
-MOST_TITLE_ROWS = 20
+MAX_LISTED = 20
+MAX_TITLE_ROWS = 20
 TITLE_ADVICE = " The first row must be the header: remove any title above it."
 WRAPPER_KEYS = ("data", "rows", "records", "items", "examples", "samples", "dataset", "train")
 
@@ -51,7 +51,7 @@ class Survey:
                 row = as_row(value)
             except BadRecordError:
                 row = {}
-            for path, leaf in itertools.islice(leaves(row), MOST_CHARS // LEAF_CHARS):
+            for path, leaf in itertools.islice(leaves(row), MAX_CHARS // LEAF_CHARS):
                 chars += LEAF_CHARS
                 if isinstance(leaf, str | bytes) and leaf:
                     self._chars[path] += len(leaf)
@@ -60,7 +60,7 @@ class Survey:
             self._filled.update(filled(row))
             if shape := self.recogniser.shape_of(row):
                 votes[shape] += 1
-            if chars > MOST_CHARS or len(self.rows) >= (SAMPLE_ROWS if votes else MOST_ROWS):
+            if chars > MAX_CHARS or len(self.rows) >= (SAMPLE_ROWS if votes else MAX_ROWS):
                 break
         self._shapes = list(votes)
         self.shape = max(votes, key=votes.__getitem__, default=None)  # the usual one
@@ -88,7 +88,7 @@ class Survey:
         numeric = [key for key in self._keys if fold(key) in needed and key.strip() not in has_text]
         paths = (path for path in (*self._chars, *numeric) if (fold(path) + ".").startswith(used) == taken)
         names = dict.fromkeys(re.sub(r"\.[0-9]+(\..*)?$", "", path)[:60] for path in paths)  # a list counts once
-        return list(filter(None, names))[:MOST_LISTED]
+        return list(filter(None, names))[:MAX_LISTED]
 
     def counts_from_one(self) -> bool:
         """Then every choice that could be read would have the wrong answer."""
@@ -129,7 +129,7 @@ class Survey:
 
     def _header_line(self) -> int | None:
         """Of an early row whose cells are the names of a known shape."""
-        for line, row in self.rows[:MOST_TITLE_ROWS]:
+        for line, row in self.rows[:MAX_TITLE_ROWS]:
             cells = re.split(r"[,;\t]", ",".join(row.values())) if isinstance(row, dict) else []
             if recognise(dict.fromkeys((cell.strip('" ') for cell in cells), "text"), self._source):
                 return line
@@ -165,7 +165,7 @@ def _is_by_column(whole: Any) -> bool:
 def _called(columns: list[str], names: tuple[str, ...]) -> list[str]:
     """The columns whose path ends in one of the names or its plural, list indices aside; the likeliest first."""
     ends = {column: fold(column).rstrip(".0123456789").rpartition(".")[2].removesuffix("s") for column in columns}
-    return [column for name in names for column in [c for c in columns if ends[c] == name][:MOST_LISTED]]
+    return [column for name in names for column in [c for c in columns if ends[c] == name][:MAX_LISTED]]
 
 
 def _parent(column: str) -> str:
@@ -173,4 +173,4 @@ def _parent(column: str) -> str:
 
 
 def _listing(names: list[str]) -> str:
-    return ", ".join(name[:60] for name in names[:MOST_LISTED]) + (", ..." if len(names) > MOST_LISTED else "")
+    return ", ".join(name[:60] for name in names[:MAX_LISTED]) + (", ..." if len(names) > MAX_LISTED else "")

@@ -4,12 +4,12 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from uzaleat.graph.fusion import Recipe
+from uzaleat.graph.fusion import FusedProgram
 from uzaleat.graph.plan import Instruction
 from uzaleat.graph.shapes import Spec
 from uzaleat.graph.tensor import Array, Layout, Op, Tensor
 
-MOST_LOOP_VALUES = 96
+MAX_LOOP_VALUES = 96
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class MapLoop(Op):
     the sequences. Its last steps are the next states and then the outputs.
     """
 
-    recipe: Recipe
+    fused: FusedProgram
     states: int
     outputs: int
     reverse: bool
@@ -53,6 +53,6 @@ class MapLoop(Op):
         states, constants = list(starts[: self.states]), starts[self.states :]
         outputs = np.empty((self.outputs, *sequences.shape[1:]), starts.dtype)
         for turn in range(sequences.shape[1])[:: -1 if self.reverse else 1]:
-            values = self.recipe.values([*states, *constants, *sequences[:, turn]])
+            values = self.fused.values([*states, *constants, *sequences[:, turn]])
             states, outputs[:, turn] = values[-self.states - self.outputs : -self.outputs], values[-self.outputs :]
         return np.stack(states), outputs

@@ -7,7 +7,7 @@ from uzaleat.graph.loops.body import ROWS
 from uzaleat.graph.ops.elementwise import Elementwise
 from uzaleat.graph.ops.indexing import Gather
 from uzaleat.graph.ops.matmul import Matmul
-from uzaleat.graph.ops.packed import PackedGather, PackedMatmul
+from uzaleat.graph.ops.quantized import QuantizedGather, QuantizedMatmul
 from uzaleat.graph.ops.reductions import Reduce, sum_
 from uzaleat.graph.ops.views import Broadcast, Concat, Reshape, Slice, Transpose, broadcast_to, reshape
 from uzaleat.graph.origin import GraphError
@@ -46,7 +46,7 @@ def lift(node: Node, lifted: Mapping[Tensor, Tensor]) -> Sequence[Tensor]:
             return [replace(op, axis=op.axis + 1)(*(on_rows(x, lifted) for x in node.inputs))]
         case Matmul() | Gather() if not inputs[isinstance(op, Matmul)].axis:
             return [op(*inputs)]
-        case PackedMatmul() | PackedGather() if not any(x.axis for x in inputs[-len(op.packing.panel_parts) :]):
+        case QuantizedMatmul() | QuantizedGather() if not any(x.axis for x in inputs[-len(op.layout.panel_parts) :]):
             return [op(*inputs)]
         case PackCall():
             given = list(zip(node.inputs, op.shared, strict=True))

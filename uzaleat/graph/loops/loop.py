@@ -10,7 +10,7 @@ from uzaleat.graph.autodiff import gradients
 from uzaleat.graph.loops.body import ROWS, Body, borrowed, depending_on, nodes_between, slot_like
 from uzaleat.graph.ops.creation import zeros
 from uzaleat.graph.ops.matmul import Matmul
-from uzaleat.graph.ops.packed import PackedMatmul
+from uzaleat.graph.ops.quantized import QuantizedMatmul
 from uzaleat.graph.shapes import Spec, fixed_length
 from uzaleat.graph.tensor import Array, Gradients, Layout, Node, Op, Tensor
 
@@ -150,7 +150,7 @@ def hoisted_loop(
     in_cycle = dict.fromkeys(y for node in cycle for y in node.outputs)
     later = nodes_between([*inside.flat, *in_cycle], outputs)
     needed = {*outputs, *(x for node in later for x in node.inputs)}
-    kept = [*states, *(y for y in in_cycle if y in needed or isinstance(y.node.op, Matmul | PackedMatmul))]
+    kept = [*states, *(y for y in in_cycle if y in needed or isinstance(y.node.op, Matmul | QuantizedMatmul))]
 
     count = sum(bool(x.axis) for x in early)
     made = _loop(

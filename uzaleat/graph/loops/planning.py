@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from uzaleat.graph.fusion import Recipe, Step, fuse
+from uzaleat.graph.fusion import FusedProgram, Step, fuse
 from uzaleat.graph.loops.body import Body, nodes_between
-from uzaleat.graph.loops.kernels import MOST_LOOP_VALUES, MapLoop
+from uzaleat.graph.loops.kernels import MAX_LOOP_VALUES, MapLoop
 from uzaleat.graph.loops.loop import Loop
 from uzaleat.graph.ops.elementwise import Elementwise
 from uzaleat.graph.ops.leaves import Number
@@ -16,7 +16,7 @@ from uzaleat.graph.shapes import Shape, fixed_size
 from uzaleat.graph.tensor import Node, Tensor, nodes_behind
 
 
-def _recipe(operands: Sequence[Tensor], results: Sequence[Tensor]) -> Recipe | None:
+def _recipe(operands: Sequence[Tensor], results: Sequence[Tensor]) -> FusedProgram | None:
     """If the results have one shape, and follow from the operands element by element."""
     nodes = nodes_between(operands, results)
     numbers = {node.outputs[0]: float(node.op.number) for node in nodes if isinstance(node.op, Number)}
@@ -30,7 +30,9 @@ def _recipe(operands: Sequence[Tensor], results: Sequence[Tensor]) -> Recipe | N
     if {(y.shape, y.dtype) for y in results} != {(operands[0].shape, "float32")}:
         return None
     steps += [Step("copy", (values[y],)) for y in results]
-    return Recipe(tuple(numbers.values()), tuple(steps)) if len(values) + len(results) <= MOST_LOOP_VALUES else None
+    return (
+        FusedProgram(tuple(numbers.values()), tuple(steps)) if len(values) + len(results) <= MAX_LOOP_VALUES else None
+    )
 
 
 def _stacked(tensors: Sequence[Tensor], shape: Shape, flat: Shape) -> Tensor:
@@ -44,12 +46,12 @@ def _as_one_kernel(
     states, sequences, constants = op.parts(list(zip(slots, inputs, strict=True)))
     sequences, constants = ([(slot, x) for slot, x in pairs if slot in read] for pairs in (sequences, constants))
     shape, size = slots[0].shape, fixed_size(slots[0].shape)
-    recipe = _recipe([slot for slot, _ in (*states, *constants, *sequences)], results)
-    if not recipe or not sequences or len(results) == op.states:
+    fused = _recipe([slot for slot, _ in (*states, *constants, *sequences)], results)
+    if not fused or not sequences or len(results) == op.states:
         return None
     by_turn = [reshape(x, (op.turns, *[1] * (len(shape) - len(slot.shape)), *slot.shape)) for slot, x in sequences]
     lasts, outputs = (
-        MapLoop(recipe, op.states, len(results) - op.states, op.reverse)
+        MapLoop(fused, op.states, len(results) - op.states, op.reverse)
         .node(
             _stacked([x for _, x in (*states, *constants)], shape, (size,)),
             _stacked(by_turn, (op.turns, *shape), (op.turns, size)),

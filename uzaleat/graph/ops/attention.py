@@ -17,7 +17,7 @@ MAX_HEAD_WIDTH = 1024
 
 
 @dataclass(frozen=True)
-class Sight:
+class AttentionSpec:
     """Which keys a query sees, and the factor on their scores."""
 
     causal: bool
@@ -50,7 +50,7 @@ def _spans(segments: Array) -> Iterator[slice]:
 class Attention(Op):
     """Gives the result, and the log of each query's summed weights, from which the gradient makes the scores again."""
 
-    sight: Sight
+    spec: AttentionSpec
 
     sequence = True
 
@@ -58,24 +58,24 @@ class Attention(Op):
         return [Spec(q.shape), Spec(q.shape[:2])]
 
     def gradient(self, node: Node, grad: Tensor) -> Gradients:
-        return [*AttentionGrad(self.sight).node(*node.inputs, *node.outputs, grad).outputs, None]
+        return [*AttentionGrad(self.spec).node(*node.inputs, *node.outputs, grad).outputs, None]
 
     def for_inference(self, inputs: Sequence[Tensor], state: DecodeState | None) -> Tensor | None:
         q, k, v, _ = inputs
         if state is None or not q.axis:
             return None
-        return CachedAttention(self.sight)(*inputs, state.cache(k.shape[1:]), state.cache(v.shape[1:]))
+        return CachedAttention(self.spec)(*inputs, state.cache(k.shape[1:]), state.cache(v.shape[1:]))
 
     def reference(self, q: Array, k: Array, v: Array, segments: Array) -> tuple[Array, Array]:
         out, log_sum = np.zeros_like(q), np.zeros_like(q[..., 0])
         for span in _spans(segments):
-            out[span], log_sum[span] = self.sight.attend(q[span], k[span], v[span])
+            out[span], log_sum[span] = self.spec.attend(q[span], k[span], v[span])
         return out, log_sum
 
 
 @dataclass(frozen=True)
 class AttentionGrad(Op):
-    sight: Sight
+    spec: AttentionSpec
 
     writes = Layout.ROWS
 
@@ -90,9 +90,9 @@ class AttentionGrad(Op):
 
         grad_q, grad_k, grad_v = np.zeros_like(q), np.zeros_like(k), np.zeros_like(v)
         for span in _spans(segments):
-            weights = np.exp(self.sight.scores(q[span], k[span]) - log_sum[span].T[..., None])
+            weights = np.exp(self.spec.scores(q[span], k[span]) - log_sum[span].T[..., None])
             grad_weights = np.einsum("qhd,khd->hqk", grad[span], _for_each_head(v[span], q))
-            grad_scores = self.sight.scale * weights * (grad_weights - (grad[span] * out[span]).sum(-1).T[..., None])
+            grad_scores = self.spec.scale * weights * (grad_weights - (grad[span] * out[span]).sum(-1).T[..., None])
             grad_q[span] = np.einsum("hqk,khd->qhd", grad_scores, _for_each_head(k[span], q))
             grad_k[span] = summed_over_groups(np.einsum("hqk,qhd->khd", grad_scores, q[span]))
             grad_v[span] = summed_over_groups(np.einsum("hqk,qhd->khd", weights, grad[span]))
@@ -103,7 +103,7 @@ class AttentionGrad(Op):
 class CachedAttention(Op):
     """Writes k and v to caches of shape [slots, positions, heads, D], then attends to all that a slot holds."""
 
-    sight: Sight
+    spec: AttentionSpec
 
     sequence = True
 
@@ -117,7 +117,7 @@ class CachedAttention(Op):
             if min(first, slot) < 0 or end > keys.shape[1]:
                 raise IndexError
             keys[slot, first:end], values[slot, first:end] = k[span], v[span]
-            out[span], _ = self.sight.attend(q[span], keys[slot, :end], values[slot, :end], first)
+            out[span], _ = self.spec.attend(q[span], keys[slot, :end], values[slot, :end], first)
         return out
 
 
@@ -141,5 +141,5 @@ def attention(
         raise GraphError(f"attention: a head can be {MAX_HEAD_WIDTH} wide; {got}")
     if not 0 <= window < 2**31:
         raise GraphError(f"attention: window cannot be {window}")
-    sight = Sight(causal, window, 1 / math.sqrt(width) if scale is None else float(scale))
-    return Attention(sight)(q, k, v, segments_of(q))
+    spec = AttentionSpec(causal, window, 1 / math.sqrt(width) if scale is None else float(scale))
+    return Attention(spec)(q, k, v, segments_of(q))

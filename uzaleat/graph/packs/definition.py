@@ -9,7 +9,7 @@ import numpy as np
 
 from uzaleat.graph.tensor import Array, Tensor
 
-MOST_TENSORS, MOST_NUMBERS = 7, 8  # with the result, the eight buffers that every GPU can bind
+MAX_TENSORS, MAX_NUMBERS = 7, 8  # with the result, the eight buffers that every GPU can bind
 EXAMPLE_WIDTH = 13
 
 

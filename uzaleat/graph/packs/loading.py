@@ -9,7 +9,7 @@ from pathlib import Path
 from pkgutil import resolve_name
 
 from uzaleat.errors import UzaleatError
-from uzaleat.graph.packs.definition import MOST_NUMBERS, MOST_TENSORS, PackOp
+from uzaleat.graph.packs.definition import MAX_NUMBERS, MAX_TENSORS, PackOp
 from uzaleat.op_listing import InstalledOp
 
 NUMBER_KINDS = {key: kind for kind in (float, int, bool) for key in (kind, kind.__name__)}  # by annotation
@@ -31,8 +31,8 @@ def _mistakes(definition: type[PackOp]) -> Iterator[str]:
     if any(one.kind is not one.POSITIONAL_OR_KEYWORD or one.default is not one.empty for one in parameters):
         yield "must give `numpy` one plain parameter for each tensor; a fixed number is a field of the class"
     tensors, numbers = definition.tensors(), dataclasses.fields(definition)
-    if len(tensors) > MOST_TENSORS or len(numbers) > MOST_NUMBERS:
-        yield f"takes more than {MOST_TENSORS} tensors or {MOST_NUMBERS} numbers"
+    if len(tensors) > MAX_TENSORS or len(numbers) > MAX_NUMBERS:
+        yield f"takes more than {MAX_TENSORS} tensors or {MAX_NUMBERS} numbers"
     if isinstance(definition.shared, str) or not set(definition.shared) < set(tensors):
         yield f"has shared = {definition.shared!r}, which must list some, and not all, of its tensors {tensors}"
     for number in numbers:

@@ -12,7 +12,7 @@ from uzaleat.interop.hf.repository import Repository
 from uzaleat.monitor import Monitor
 from uzaleat.tokenizer import Message, Tokenizer
 from uzaleat.tokenizer.chat_template import END_OF_TEXT
-from uzaleat.tokenizer.tokenizer import MOST_FILE_BYTES, added_around
+from uzaleat.tokenizer.tokenizer import MAX_FILE_BYTES, added_around
 from uzaleat.tokenizer.tokenizer_json import check_added, parse_backend, parse_json
 
 ADDED_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
@@ -58,9 +58,9 @@ def _template(repository: Repository, options: Config) -> str:
 
 def _backend(repository: Repository, options: Config) -> Any:
     if path := repository.file("tokenizer.json"):
-        backend = parse_backend(read_text(path, repository.title_of(path.name), MOST_FILE_BYTES))
+        backend = parse_backend(read_text(path, repository.title_of(path.name), MAX_FILE_BYTES))
     elif (vocab := repository.file("vocab.json")) and (merges := repository.file("merges.txt")):
-        words, lines = (read_text(path, repository.title_of(path.name), MOST_FILE_BYTES) for path in (vocab, merges))
+        words, lines = (read_text(path, repository.title_of(path.name), MAX_FILE_BYTES) for path in (vocab, merges))
         pairs = [line for line in lines.split("\n") if line and not line.startswith("#version")]
         backend = parse_backend(json.dumps({"model": {"type": "BPE", "vocab": parse_json(words), "merges": pairs}}))
         backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(options.get("add_prefix_space", False))

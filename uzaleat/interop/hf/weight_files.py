@@ -12,7 +12,7 @@ import numpy as np
 from uzaleat.errors import UzaleatError
 from uzaleat.graph.tensor import Array
 from uzaleat.interop.hf.repository import Repository
-from uzaleat.modelfile.container import LENGTH_BYTES, MOST_HEADER_BYTES, PIECE_BYTES, parse_header
+from uzaleat.modelfile.container import LENGTH_BYTES, MAX_HEADER_BYTES, PIECE_BYTES, parse_header
 
 WHOLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
@@ -32,7 +32,7 @@ class WeightFile:
             raise UzaleatError(f"{title} is only a pointer of Git LFS; fetch the weights with `git lfs pull`")
         self._data_start = LENGTH_BYTES + length
         try:
-            header = self._bytes(LENGTH_BYTES, length) if length <= MOST_HEADER_BYTES else b""
+            header = self._bytes(LENGTH_BYTES, length) if length <= MAX_HEADER_BYTES else b""
             self.metadata, self.entries = parse_header(header, os.fstat(self._descriptor).st_size - self._data_start)
         except ValueError as error:
             raise self._damaged() from error

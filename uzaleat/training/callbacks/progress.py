@@ -13,7 +13,7 @@ from uzaleat.training.plan.setup import Prepared
 LOSS_POINTS, VALIDATIONS, SAMPLES = 200, 10, 4  # in a run, spread evenly
 SAMPLE_TOKENS = 50
 PLAIN_SAMPLE_EVERY = 50  # steps, as in the C++ uzaLEAT
-MOST_VALIDATION_SHARE = 0.05  # of the time
+MAX_VALIDATION_SHARE = 0.05  # of the time
 SCORING_SPEEDUP = 3  # scoring a token beside training on it
 
 
@@ -45,7 +45,7 @@ class Reporter:
             self._record(run.loss, batch)
         # By tokens and not by the clock, so that the same command validates, and so ends on, the same weights.
         scored = len(run.validations) * min(self.held_out.tokens if self.held_out else 0, self._data.judged_tokens)
-        self._owes_validation |= due(VALIDATIONS) and scored / SCORING_SPEEDUP <= MOST_VALIDATION_SHARE * run.tokens
+        self._owes_validation |= due(VALIDATIONS) and scored / SCORING_SPEEDUP <= MAX_VALIDATION_SHARE * run.tokens
         self._owes_sample |= due(SAMPLES) if every is None else bool(every) and run.step % every == 0
         if is_settled:
             if self._owes_validation and done < 1:
@@ -67,11 +67,11 @@ class Reporter:
             run.sampled_targets += batch.scored
             run.sampled_bytes += int(self._data.tokenizer.byte_lengths[batch.targets[batch.targets != UNSCORED]].sum())
 
-    def validate(self, most_tokens: float) -> None:
+    def validate(self, max_tokens: float) -> None:
         if self.held_out:
-            result = evaluate(self._model, self._data.tokenizer, self.held_out, most_tokens)
+            result = evaluate(self._model, self._data.tokenizer, self.held_out, max_tokens)
             figures = {name: value for name, value in vars(result).items() if name not in ("perplexity", "tokens")}
-            if min(most_tokens, result.tokens) > self._data.judged_tokens:  # only the same tokens compare
+            if min(max_tokens, result.tokens) > self._data.judged_tokens:  # only the same tokens compare
                 result = evaluate(self._model, self._data.tokenizer, self.held_out, self._data.judged_tokens)
                 figures["judged_loss"] = result.loss
             self._run.validations.append({"step": self._run.step, **figures})

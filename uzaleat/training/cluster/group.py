@@ -6,7 +6,7 @@ from uzaleat.modelfile.header import StoredModel
 from uzaleat.plugins.runtime import LiveModel
 
 
-class Team:
+class ProcessGroup:
     """This one is a process on its own. `cluster.leader` has the other."""
 
     ranks, bytes_sent = 1, 0

@@ -14,7 +14,7 @@ from uzaleat.modelfile import CheckpointWriter
 from uzaleat.modelfile.header import StoredModel
 from uzaleat.monitor import Monitor
 from uzaleat.plugins.runtime import LiveModel
-from uzaleat.training.cluster.group import Team
+from uzaleat.training.cluster.group import ProcessGroup
 from uzaleat.training.cluster.network import AgreedFailure, Network
 from uzaleat.training.cluster.replica import Average, Begin, End, Probe, Replica, Step, pack, require_extension, shards
 
@@ -22,7 +22,7 @@ PIECE_BYTES = 2**22
 PROBE_VALUES = 2**18
 
 
-class Leader(Team):
+class Leader(ProcessGroup):
     def __init__(self, network: Network, sync_every: int, monitor: Monitor) -> None:
         self._network, self._sync_every, self._monitor = network, sync_every, monitor
         self.ranks, self._steps = network.ranks, 0

@@ -21,7 +21,7 @@ T = TypeVar("T")
 
 BUCKET_VALUES = 2**20  # that are summed at once: small tensors share a round trip, and large ones need no second copy
 NAP_SHARE, LONGEST_NAP = 0.02, 0.05  # of the time waited so far, and in seconds; MPI's own waits keep a core busy
-LEAST_PATIENCE, PATIENCE_FACTOR = 600, 20  # seconds, and times what rank 0 has worked since the last sum
+MIN_PATIENCE, PATIENCE_FACTOR = 600, 20  # seconds, and times what rank 0 has worked since the last sum
 
 
 def _mpi() -> Any:
@@ -125,7 +125,7 @@ class Network:
     @contextmanager
     def _waiting(self) -> Iterator[None]:
         now = time.monotonic()
-        self._deadline = now + max(LEAST_PATIENCE, PATIENCE_FACTOR * (now - self._summed_at))
+        self._deadline = now + max(MIN_PATIENCE, PATIENCE_FACTOR * (now - self._summed_at))
         try:
             yield
         finally:
@@ -137,7 +137,7 @@ class Network:
 
         def look() -> None:
             while time.monotonic() < self._deadline:
-                time.sleep(LEAST_PATIENCE / 100)
+                time.sleep(MIN_PATIENCE / 100)
             warn("a rank has stopped answering, so the job ends; the same command resumes from the last checkpoint")
             if may_abort:
                 self._world.Abort(1)

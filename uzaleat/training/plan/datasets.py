@@ -11,7 +11,7 @@ from pathlib import Path
 
 from uzaleat.data import Corpus, Documents, Report, Source, prepare, read_through, record_json
 from uzaleat.data.copies import digest_of, separate
-from uzaleat.data.documents import LEAST_HELD_TOKENS
+from uzaleat.data.documents import MIN_HELD_TOKENS
 from uzaleat.errors import OptionError, UzaleatError
 from uzaleat.monitor import Monitor
 from uzaleat.options import DataOptions, FilePath, TrainOptions, size_text
@@ -23,7 +23,7 @@ USUAL_HOLDOUT = Path("holdout.jsonl")
 ALL_HELD_OUT = "--holdout is all of the data, which leaves nothing to train on"
 KEY_FLAGS = ("--text-key", "--input-key", "--output-key")
 HELD_SHARE = 0.03
-MOST_HELD_RECORDS = 0.1  # beside a few long records, that share of the tokens could be all the short ones
+MAX_HELD_RECORDS = 0.1  # beside a few long records, that share of the tokens could be all the short ones
 HELD_TOKENS = 16_384
 LOST_SHARE, HOLDOUT_LOST_SHARE = 0.03, 0.5  # of the data, at most, that goes for repeating what is held out
 MAX_LOST_TOKENS = 1 << 20  # for a held-out share
@@ -223,7 +223,7 @@ def load_training_data(
 def _with_share_held_out(data: TrainingData) -> TrainingData:
     train, held_out = data.train.split(HELD_SHARE, data.judged_tokens)
     plain = replace(data, train=train, held_out=held_out)
-    if len(train) < len(data.train) - (most := math.ceil(MOST_HELD_RECORDS * len(data.train))):
+    if len(train) < len(data.train) - (most := math.ceil(MAX_HELD_RECORDS * len(data.train))):
         train, held_out = data.train.split(HELD_SHARE, data.judged_tokens, most)
     if not held_out:
         return plain
@@ -231,7 +231,7 @@ def _with_share_held_out(data: TrainingData) -> TrainingData:
     kept, held = separate(train, held_out, max_lost, data.fingerprint, digest_of(held_out))
     if kept is plain.train and held is plain.held_out:
         return plain
-    if not held or held.tokens < min(LEAST_HELD_TOKENS, held_out.tokens // 2):
+    if not held or held.tokens < min(MIN_HELD_TOKENS, held_out.tokens // 2):
         return replace(data, fingerprint=f"{data.fingerprint} unsplit", old_split=plain)
     drawn = replace(data, train=train, held_out=held_out)
     return _deduplicated(drawn, kept, held, f"{data.fingerprint} {digest_of(held)}", plain)

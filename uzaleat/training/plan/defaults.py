@@ -11,7 +11,7 @@ from uzaleat.modelfile.run import Length, Recipe
 from uzaleat.options import TrainOptions
 from uzaleat.plugins.runtime import LiveModel
 from uzaleat.plugins.sizes import Sizes
-from uzaleat.training.cluster.group import Team
+from uzaleat.training.cluster.group import ProcessGroup
 from uzaleat.training.plan import sizing
 
 DEFAULT_SEED = 0
@@ -45,12 +45,14 @@ def optimizer_settings(model: LiveModel) -> OptimizerSettings:
     )
 
 
-def budget_for(model: LiveModel, documents: Documents, options: TrainOptions, memory: int, team: Team) -> sizing.Budget:
+def budget_for(
+    model: LiveModel, documents: Documents, options: TrainOptions, memory: int, group: ProcessGroup
+) -> sizing.Budget:
     length = sizing.asked_length(options) or (None if model.is_forward_pass else PLAIN_LENGTH)
     speed = measure_speed(model.backend) if not length or length.unit == "time" else None
-    speed = speed and Speed(team.ranks * speed.flops, speed.kernel_seconds, team.weight_seconds())
+    speed = speed and Speed(group.ranks * speed.flops, speed.kernel_seconds, group.weight_seconds())
     batch = options.batch or defaults_of(model).get("batch")
-    return sizing.Budget(documents, length, batch, speed, memory, ranks=team.ranks)
+    return sizing.Budget(documents, length, batch, speed, memory, ranks=group.ranks)
 
 
 def tuning_recipe(model: LiveModel, budget: sizing.Budget, options: TrainOptions, stored: StoredModel) -> Recipe:

@@ -21,7 +21,7 @@ from uzaleat.monitor import Monitor
 from uzaleat.options import TrainOptions, seconds_of
 from uzaleat.plugins.runtime import LiveModel
 from uzaleat.system.memory import peak_megabytes
-from uzaleat.training.callbacks.progress import MOST_VALIDATION_SHARE, SAMPLE_TOKENS, SAMPLES, VALIDATIONS
+from uzaleat.training.callbacks.progress import MAX_VALIDATION_SHARE, SAMPLE_TOKENS, SAMPLES, VALIDATIONS
 from uzaleat.training.objectives import training_batches
 from uzaleat.training.plan.announcement import announce
 from uzaleat.training.plan.datasets import Paths, source_of
@@ -100,7 +100,7 @@ def _besides_steps(prepared: Prepared, options: TrainOptions, pace: _Pace, steps
     """The seconds of a run's validations, samples and saves."""
     held, stepping = prepared.data.held_out.tokens if prepared.data.held_out else 0, steps * pace.step
     validation = min(held, prepared.data.judged_tokens) * pace.scored_token
-    validations = min(VALIDATIONS - 1, steps - 1, 1 + MOST_VALIDATION_SHARE * stepping // max(validation, 1e-9))
+    validations = min(VALIDATIONS - 1, steps - 1, 1 + MAX_VALIDATION_SHARE * stepping // max(validation, 1e-9))
     every = options.sample_every
     samples = min(SAMPLES, steps) - 1 if every is None else every and steps // every
     sample = (SAMPLE_TOKENS if options.max_tokens is None else options.max_tokens) * pace.sampled_token

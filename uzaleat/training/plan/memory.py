@@ -8,7 +8,7 @@ from functools import cache
 from typing import NamedTuple
 
 from uzaleat.compute import is_gpu
-from uzaleat.engine import Economy, Engine
+from uzaleat.engine import Engine, MemoryConfig
 from uzaleat.engine.memory import Footprint, first_fitting, footprint, leanest, state_bytes
 from uzaleat.errors import UzaleatError
 from uzaleat.graph.plan import ITEM_BYTES, Backend
@@ -24,7 +24,7 @@ RUNNING_BYTES = 8 * MIB  # that a run adds besides its plans: batches, the displ
 INSTRUCTION_BYTES = 2048  # as Python objects and C structs
 MARGIN_BYTES = 6 * MIB  # two commands differ by less, so a resumed run has room for what it began with
 DEVICE_SHARE = 0.9  # of a GPU's memory; the rest is the desktop's
-LEAST_PARAMETER_BYTES = 10  # itself, its gradient, and two moments in 8 bits
+MIN_PARAMETER_BYTES = 10  # itself, its gradient, and two moments in 8 bits
 SHORTEST_CONTEXT = 32
 COPIES_IN_PACKING = 3  # of a weight that is read, perhaps grown, and then packed
 
@@ -78,30 +78,30 @@ class MemoryBudget:
                 monitor.warning(f"{model.source.name} keeps its own weights, so --memory holds for all but those")
             return None
         adapts = bool(engine.trace.additions.adapter)
-        least = engine.parameters + engine.learning_parameters * (LEAST_PARAMETER_BYTES - 1)
+        least = engine.parameters + engine.learning_parameters * (MIN_PARAMETER_BYTES - 1)
         if least > max(self._backend.limits.memory_bytes, 2**32):
             need_at_least = Need(least * self._backend.limits.shares_memory, least)
             raise self._refusal(model, need_at_least, "over", decodes, trained)
 
-        first = engine.economy
-        planned = cache(lambda economy: footprint(engine, economy, decodes))
+        first = engine.memory_config
+        planned = cache(lambda config: footprint(engine, config, decodes))
         planned(first)  # planning itself takes memory, which the process keeps
         held = resident_bytes()
 
-        def need(economy: Economy) -> Need:
-            return self._need(engine, planned(economy), held)
+        def need(config: MemoryConfig) -> Need:
+            return self._need(engine, planned(config), held)
 
-        def fits(economy: Economy) -> bool:
-            margin = 0 if resumes and economy == first else MARGIN_BYTES
-            unplanned = self._need(engine, Footprint(state_bytes(engine, economy), 0), held)
-            return self._holds(unplanned, margin) and self._holds(need(economy), margin)
+        def fits(config: MemoryConfig) -> bool:
+            margin = 0 if resumes and config == first else MARGIN_BYTES
+            unplanned = self._need(engine, Footprint(state_bytes(engine, config), 0), held)
+            return self._holds(unplanned, margin) and self._holds(need(config), margin)
 
-        if not (economy := first_fitting(first, rows, engine.context, fits, adapts)):
+        if not (config := first_fitting(first, rows, engine.context, fits, adapts)):
             raise self._refusal(model, need(leanest(engine.context, adapts)), "about", decodes, trained)
-        if economy != first:
-            monitor.note(f"To stay within {self._limit(need(first))}, it {_savings(economy, rows, engine.context)}.")
-        engine.economy = economy
-        return need(economy)
+        if config != first:
+            monitor.note(f"To stay within {self._limit(need(first))}, it {_savings(config, rows, engine.context)}.")
+        engine.memory_config = config
+        return need(config)
 
     def _limit(self, need: Need) -> str:
         """The one that `need` is over."""
@@ -132,7 +132,7 @@ class MemoryBudget:
         for sizes in _smaller(model.sizes):
             with suppress(UzaleatError), LiveModel(model.source, self._backend, lambda text: None) as smaller:
                 smaller.start(sizes, self._options.settings, 0)
-                if not (engine := smaller.engine) or engine.parameters * LEAST_PARAMETER_BYTES > self.room:
+                if not (engine := smaller.engine) or engine.parameters * MIN_PARAMETER_BYTES > self.room:
                     continue
                 planned = footprint(engine, leanest(sizes.context), decodes)
                 if self._holds(self._need(engine, planned, resident_bytes()), 2 * MARGIN_BYTES):
@@ -155,10 +155,10 @@ def _smaller(sizes: Sizes) -> Iterator[Sizes]:
         yield from (candidate for candidate in candidates if candidate != sizes)
 
 
-def _savings(economy: Economy, rows: int, context: int) -> str:
-    at_once = economy.micro_batch // context
+def _savings(config: MemoryConfig, rows: int, context: int) -> str:
+    at_once = config.micro_batch // context
     ways = [f"runs a batch of {rows:,} rows {at_once:,} at a time"] * (at_once < rows)
-    ways += ["recomputes activations"] * economy.recomputes
-    ways += [f"holds the frozen weights in {economy.frozen_bits} bits"] * (economy.frozen_bits < 32)
-    ways += ["holds the optimiser's state in 8 bits"] * (economy.optimizer_bits == 8)
+    ways += ["recomputes activations"] * config.recomputes
+    ways += [f"holds the frozen weights in {config.frozen_bits} bits"] * (config.frozen_bits < 32)
+    ways += ["holds the optimiser's state in 8 bits"] * (config.optimizer_bits == 8)
     return " and ".join(filter(None, [", ".join(ways[:-1]), *ways[-1:]]))

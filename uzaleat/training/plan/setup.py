@@ -8,7 +8,7 @@ from pathlib import Path
 
 from uzaleat.compute import is_gpu
 from uzaleat.data import Source
-from uzaleat.engine import Additions, Economy, Engine, OptimizerSettings
+from uzaleat.engine import Additions, Engine, MemoryConfig, OptimizerSettings
 from uzaleat.errors import OptionError, UzaleatError
 from uzaleat.graph.plan import Backend
 from uzaleat.importing import open_base
@@ -24,7 +24,7 @@ from uzaleat.plugins.runtime import LiveModel
 from uzaleat.plugins.sizes import fixed_sizes
 from uzaleat.plugins.source import PluginSource
 from uzaleat.system.memory import peak_megabytes
-from uzaleat.training.cluster.group import Team
+from uzaleat.training.cluster.group import ProcessGroup
 from uzaleat.training.plan import defaults, sizing, tuning
 from uzaleat.training.plan.agreement import check_agrees
 from uzaleat.training.plan.datasets import TrainingData, load_training_data, show_data
@@ -56,10 +56,10 @@ class Setup:
         monitor: Monitor,
         stack: ExitStack,
         writes: bool = True,
-        team: Team | None = None,
+        group: ProcessGroup | None = None,
     ) -> None:
         self._source, self._options, self._backend, self._monitor = source, options, backend, monitor
-        self._stack, self._writes, self._team = stack, writes, team or Team()
+        self._stack, self._writes, self._group = stack, writes, group or ProcessGroup()
         self._memory = MemoryBudget(options, backend)
         self._load_weights: Callable[[Engine], None] = Engine.initialize
         self._file: Checkpoint | None = None  # that the run goes on from
@@ -81,7 +81,7 @@ class Setup:
         check_flags(prepared.stored, prepared.model, self._source, options, loads_tokenizer, self._monitor)
         if engine := prepared.model.engine:
             engine.choosing = bool(prepared.data.train.choices)
-        place(prepared.stored.runs[-1], prepared.model, options, self._team, self._monitor)
+        place(prepared.stored.runs[-1], prepared.model, options, self._group, self._monitor)
         return replace(prepared, need=self._fit(prepared.model, prepared.stored.runs[-1]), peak_mb=peak_megabytes())
 
     def prepare(self) -> Prepared:
@@ -96,7 +96,7 @@ class Setup:
         return prepared
 
     def _fit(self, model: LiveModel, run: Run) -> Need | None:
-        path, options, before = self._options.model_path, self._options, model.engine and model.engine.economy
+        path, options, before = self._options.model_path, self._options, model.engine and model.engine.memory_config
         samples, trained, resumes = options.sample_every != 0, bool(self._file), bool(self._resumed)
         rows = -(-run.recipe.batch // run.ranks)
         need = self._memory.fit(model, rows, self._monitor, samples, trained, resumes)
@@ -106,8 +106,8 @@ class Setup:
                 f"keep them with --from {path} and a new --model"
             )
         memory = options.memory or run.recipe.memory
-        if model.engine and model.engine.economy != before:
-            run.recipe = replace(run.recipe, **vars(model.engine.economy))
+        if model.engine and model.engine.memory_config != before:
+            run.recipe = replace(run.recipe, **vars(model.engine.memory_config))
             memory = options.memory or f"{self._memory.total >> 20}M"
         run.recipe = replace(run.recipe, memory=memory)
         return need
@@ -119,12 +119,12 @@ class Setup:
         return bool(self._file and self._file.path == path) and (base is None or Path(base) == path)
 
     def _budget(self, model: LiveModel, data: TrainingData) -> sizing.Budget:
-        return defaults.budget_for(model, data.train, self._options, self._memory.room, self._team)
+        return defaults.budget_for(model, data.train, self._options, self._memory.room, self._group)
 
     def _load_data(self, model: LiveModel, stored: StoredModel | None, vocab: int | None = None) -> TrainingData:
         """Nothing is held out from a plugin that could do nothing with it."""
         validates = model.is_forward_pass or bool(model.hooks.own & {"model_score", "model_load_holdout"})
-        self._team.check(model)
+        self._group.check(model)
         run = stored.runs[-1] if stored and stored.runs and self._file else None
         began_with_usual = run and not run.finished and run.holdout_fingerprint and "--holdout" not in run.flags
         began = time.monotonic()
@@ -194,7 +194,7 @@ class Setup:
         model.seed(defaults.seed_of(options))
         if stored.origin:
             model.use_context(options.context or tuning.context_for(data.train, stored.sizes.context))
-        if stored.packed and not stored.adapter:
+        if stored.quantized and not stored.adapter:
             self._monitor.note("All its weights learn, so they go back to fp32; --lora would leave them as they are.")
         self._add_run(stored, model, data, self._budget(model, data), None)
         return Prepared(stored, model, data)
@@ -262,7 +262,7 @@ class Setup:
         stored.runs.append(Run(recipe, flags, data.fingerprint, data.holdout_fingerprint))
 
 
-def place(run: Run, model: LiveModel, options: ComputeOptions, team: Team, monitor: Monitor) -> None:
+def place(run: Run, model: LiveModel, options: ComputeOptions, group: ProcessGroup, monitor: Monitor) -> None:
     backend, engine = model.backend, model.engine
     if run.step and run.device != backend.name:
         monitor.note(f"It moves from {run.device} to {backend.name}.")
@@ -270,7 +270,7 @@ def place(run: Run, model: LiveModel, options: ComputeOptions, team: Team, monit
             micro_batch = min(engine.micro_batch, run.recipe.batch * engine.context)
             run.recipe = replace(run.recipe, micro_batch=micro_batch)
         run.recipe = replace(run.recipe, precision=backend.precision)
-    run.device, run.compute, run.ranks = backend.name, compute_flags(backend, options) + team.flags, team.ranks
+    run.device, run.compute, run.ranks = backend.name, compute_flags(backend, options) + group.flags, group.ranks
     if engine:
         ready(engine, run)
 
@@ -280,4 +280,4 @@ def ready(engine: Engine, run: Run) -> None:
     engine.optimizer_settings = OptimizerSettings(**{name: vars(recipe)[name] for name in vars(OptimizerSettings())})
     engine.seed, engine.step, engine.loss_scale = recipe.seed, run.updates, run.loss_scale or engine.loss_scale
     micro_batch = min(recipe.micro_batch, engine.micro_batch, -(-recipe.batch // run.ranks) * engine.context)
-    engine.economy = Economy(micro_batch, recipe.recomputes, recipe.optimizer_bits, recipe.frozen_bits)
+    engine.memory_config = MemoryConfig(micro_batch, recipe.recomputes, recipe.optimizer_bits, recipe.frozen_bits)

@@ -19,13 +19,13 @@ WEIGHTS_PER_DATA_TOKEN = 4  # and only if there is the data to fill it
 VOCAB_DOUBLINGS = [500_000, 5_000_000, 15_000_000, 40_000_000]  # bytes of data
 TOKENS_PER_CONTEXT = 6000  # a short run has no time to learn the use of a long context
 STEP_TOKENS = 1024
-LEAST_QUESTIONS = 4  # in a step: each gives one target, where a text gives one for each token
+MIN_QUESTIONS = 4  # in a step: each gives one target, where a text gives one for each token
 KERNELS_PER_LAYER = 30
-MOST_DIALOGUE_CONTEXT = 1024
+MAX_DIALOGUE_CONTEXT = 1024
 LANGUAGE_TOKENS = 80_000  # with less, a model learns the look of its data and not the language
 RECITING_TOKENS = 20_000  # with less, the best that it can do is to learn the data by heart
 DECAY_PER_EPOCH = 0.45  # the share of a weight that decay takes in an epoch, at the full rate
-MOST_WEIGHT_DECAY = 2.0
+MAX_WEIGHT_DECAY = 2.0
 
 
 def vocab_for(source: Source, memory: int | None = None) -> int:
@@ -61,7 +61,7 @@ def training_bytes(sizes: Sizes) -> int:
 def dialogue_context(documents: Documents) -> int:
     """Room for all but the longest few of the records that should not be cut; 0 where those are few."""
     longest = documents.length_quantile(0.98) if documents.dialogue_share > 0.2 or documents.choices else 0
-    return min(-(-longest // 32) * 32, MOST_DIALOGUE_CONTEXT)
+    return min(-(-longest // 32) * 32, MAX_DIALOGUE_CONTEXT)
 
 
 def asked_length(options: TrainOptions) -> Length | None:
@@ -102,7 +102,7 @@ class Budget:
         """Rows for each step. Wider models want more, and tiny data needs several steps to an epoch."""
         usual = self.habits.step_tokens or STEP_TOKENS * max(1, sizes.hidden // 96)
         tokens = min(usual, max(self.documents.tokens // 4, 256))
-        rows = max(LEAST_QUESTIONS if self.documents.choices else 1, round(tokens / sizes.context))
+        rows = max(MIN_QUESTIONS if self.documents.choices else 1, round(tokens / sizes.context))
         return self.batch or -(-rows // self.ranks) * self.ranks
 
     def _step_tokens(self, sizes: Sizes) -> int:
@@ -167,4 +167,4 @@ def weight_decay_for(budget: Budget, sizes: Sizes, rate: float) -> float:
     if budget.documents.tokens < RECITING_TOKENS:
         return 0.0
     per_epoch = DECAY_PER_EPOCH * min(budget.epochs_for(sizes) / 10, 1)
-    return round(min(per_epoch / budget.steps_per_epoch(sizes) / rate, MOST_WEIGHT_DECAY), 2)
+    return round(min(per_epoch / budget.steps_per_epoch(sizes) / rate, MAX_WEIGHT_DECAY), 2)

@@ -15,7 +15,7 @@ from uzaleat.data import Documents
 from uzaleat.data.store import token_ids
 from uzaleat.engine import Adapter
 from uzaleat.engine.head import last_matmuls
-from uzaleat.engine.lora import MOST_TOKENS
+from uzaleat.engine.lora import MAX_TOKENS
 from uzaleat.engine.trace import TOKEN_IDS, Trace
 from uzaleat.engine.uses import Use, use_in
 from uzaleat.errors import UzaleatError
@@ -39,7 +39,7 @@ CHUNK_TOKENS = 1 << 16
 Mask = NDArray[np.bool]
 
 TEXT_CONTEXT = 256
-LEAST_CONTEXT = 64
+MIN_CONTEXT = 64
 
 
 class _Usage(NamedTuple):
@@ -149,9 +149,9 @@ def extended(
 def _with_tokens(adapter: Adapter, untrained: set[int], monitor: Monitor) -> Adapter:
     """The new ones come last, so that what the adapter has learned keeps its place."""
     new = sorted(untrained - set(adapter.tokens))
-    if (count := len(adapter.tokens) + len(new)) > MOST_TOKENS:
+    if (count := len(adapter.tokens) + len(new)) > MAX_TOKENS:
         raise UzaleatError(
-            f"the data uses {count:,} special tokens that this model never learned, and LoRA can teach {MOST_TOKENS}; "
+            f"the data uses {count:,} special tokens that this model never learned, and LoRA can teach {MAX_TOKENS}; "
             "leave out --lora, and all its weights learn"
         )
     if new:
@@ -163,4 +163,4 @@ def context_for(documents: Documents, longest: int) -> int:
     """A pretrained model's own may be thousands of tokens, and a step's memory grows with it."""
     records = dialogue_context(documents)
     is_all_records = documents.dialogue_share == 1 or documents.choices
-    return min(longest, max(records, LEAST_CONTEXT if is_all_records else TEXT_CONTEXT))
+    return min(longest, max(records, MIN_CONTEXT if is_all_records else TEXT_CONTEXT))

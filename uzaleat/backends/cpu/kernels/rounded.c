@@ -1,4 +1,4 @@
-/* Products of int8 weights with activations that are rounded to 8 bits too. graph/ops/packed.py defines the rounding.
+/* Products of int8 weights with activations that are rounded to 8 bits too. graph/ops/quantized.py defines the rounding.
 
    A block's products are summed exactly, and then the blocks in order, so a token's result is the same in any tile. */
 #include "functions.h"

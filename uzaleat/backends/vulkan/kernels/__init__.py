@@ -7,12 +7,12 @@ from uzaleat.backends.vulkan.folding import FoldedNormalizeGrad
 from uzaleat.backends.vulkan.kernels import (
     attention,
     experts,
+    fused_programs,
     indexing,
     loops,
     matmul,
     packed,
     packs,
-    recipes,
     rows,
     shift,
     updates,
@@ -28,8 +28,8 @@ from uzaleat.graph.ops.indexing import Gather, ScatterAdd
 from uzaleat.graph.ops.loss import CrossEntropy, CrossEntropyGrad
 from uzaleat.graph.ops.matmul import Contract, Matmul
 from uzaleat.graph.ops.norms import Normalize, NormalizeGrad
-from uzaleat.graph.ops.packed import PackedGather, PackedMatmul, Quantize
-from uzaleat.graph.ops.packed_adamw import PackedAdamW
+from uzaleat.graph.ops.quantized import Quantize, QuantizedGather, QuantizedMatmul
+from uzaleat.graph.ops.quantized_adamw import QuantizedAdamW
 from uzaleat.graph.ops.selection import TopK
 from uzaleat.graph.ops.sequence import Positions, Rotate
 from uzaleat.graph.ops.shift import KeptShift, Shift
@@ -40,17 +40,17 @@ from uzaleat.graph.plan import Instruction
 from uzaleat.graph.tensor import Op
 
 KERNELS: dict[type[Op], Callable[[Any, Instruction, Setting], Iterator[Launch]]] = {
-    Map: recipes.map_,
-    MapReduce: recipes.map_reduce,
-    MapSum: recipes.map_reduce,
+    Map: fused_programs.map_,
+    MapReduce: fused_programs.map_reduce,
+    MapSum: fused_programs.map_reduce,
     MapLoop: loops.map_loop,
     Take: loops.share,
     Put: loops.share,
     Matmul: matmul.matmul,
     Contract: matmul.contract,
     Quantize: packed.quantize,
-    PackedMatmul: packed.packed_matmul,
-    PackedGather: packed.packed_gather,
+    QuantizedMatmul: packed.packed_matmul,
+    QuantizedGather: packed.packed_gather,
     TopK: experts.top_k,
     OrderByExpert: experts.order_by_expert,
     ExpertMatmul: experts.product,
@@ -75,5 +75,5 @@ KERNELS: dict[type[Op], Callable[[Any, Instruction, Setting], Iterator[Launch]]]
     CrossEntropy: rows.cross_entropy,
     CrossEntropyGrad: rows.cross_entropy_grad,
     AdamW: updates.adamw,
-    PackedAdamW: updates.packed_adamw,
+    QuantizedAdamW: updates.packed_adamw,
 }

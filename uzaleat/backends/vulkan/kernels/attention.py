@@ -20,7 +20,7 @@ from uzaleat.backends.vulkan.launch import (
     scratch,
 )
 from uzaleat.backends.vulkan.windows import windows
-from uzaleat.graph.ops.attention import Attention, AttentionGrad, CachedAttention, Sight
+from uzaleat.graph.ops.attention import Attention, AttentionGrad, AttentionSpec, CachedAttention
 from uzaleat.graph.plan import Instruction, View
 
 _FORWARD, _FOR_QUERIES, _FOR_KEYS = range(3)  # as attention_half.comp has them
@@ -33,8 +33,8 @@ def _whole(views: Sequence[View], setting: Setting) -> Sequence[View]:
     return next(windows(setting, views, [""] * len(views))).views
 
 
-def _sight(sight: Sight) -> Arguments:
-    return [sight.causal, min(sight.window or _NO_WINDOW, _NO_WINDOW), sight.scale]
+def _sight(spec: AttentionSpec) -> Arguments:
+    return [spec.causal, min(spec.window or _NO_WINDOW, _NO_WINDOW), spec.scale]
 
 
 def _operations(q: View) -> int:
@@ -61,7 +61,7 @@ def half_tiles(views: Sequence[View], device: DeviceInfo) -> list[tuning.Attenti
 
 def _tiled(
     role: int,
-    sight: Sight,
+    spec: AttentionSpec,
     sources: Sequence[View],
     segments: View,
     table: View,
@@ -78,7 +78,7 @@ def _tiled(
         q.shape[1],
         k.shape[1],
         width,
-        *_sight(sight),
+        *_sight(spec),
     ]
     launch = partial(Launch, reads=[*sources, table], writes=results, arguments=arguments, operations=_operations(q))
     if setting.half and (tiles := half_tiles([*sources, *results], device)):
@@ -103,7 +103,7 @@ def _tiled(
 
 def attention(op: Attention, instruction: Instruction, setting: Setting) -> Iterator[Launch]:
     q, k, v, segments, *results = _whole(instruction.views, setting)
-    yield _tiled(_FORWARD, op.sight, [q, k, v, v], segments, segments, results, setting)
+    yield _tiled(_FORWARD, op.spec, [q, k, v, v], segments, segments, results, setting)
 
 
 def attention_grad(op: AttentionGrad, instruction: Instruction, setting: Setting) -> Iterator[Launch]:
@@ -127,8 +127,8 @@ def attention_grad(op: AttentionGrad, instruction: Instruction, setting: Setting
         groups_for(tokens * heads * lanes),
         [run_of(result, grad)],
     )
-    yield _tiled(_FOR_QUERIES, op.sight, [q, k, v, grad], segments, notes, [grad_q, grad_q], setting)
-    yield _tiled(_FOR_KEYS, op.sight, [q, k, v, grad], segments, notes, [grad_k, grad_v], setting)
+    yield _tiled(_FOR_QUERIES, op.spec, [q, k, v, grad], segments, notes, [grad_q, grad_q], setting)
+    yield _tiled(_FOR_KEYS, op.spec, [q, k, v, grad], segments, notes, [grad_k, grad_v], setting)
 
 
 def cached_attention(op: CachedAttention, instruction: Instruction, setting: Setting) -> Iterator[Launch]:
@@ -139,7 +139,7 @@ def cached_attention(op: CachedAttention, instruction: Instruction, setting: Set
     yield Launch(
         "cache_write", [k, v, segments], [keys, values, FAULT], arguments, groups_for(tokens * key_heads * width)
     )
-    arguments = [*places, heads, key_heads, width, q.strides[0], *_sight(op.sight)]
+    arguments = [*places, heads, key_heads, width, q.strides[0], *_sight(op.spec)]
     run = run_of(q, keys, result)
     columns = min(power_of_two(width // run), tuning.CACHED_COLUMNS)
     groups = tokens * heads * ceil_div(width, run * columns)

@@ -27,9 +27,9 @@ def top_k(op: TopK, instruction: Instruction, setting: Setting) -> Iterator[Laun
 
 def order_by_expert(op: OrderByExpert, instruction: Instruction, setting: Setting) -> Iterator[Launch]:
     ids, order = instruction.views
-    if (count := math.prod(ids.shape)) > tuning.MOST_ROUTED_ROWS:
+    if (count := math.prod(ids.shape)) > tuning.MAX_ROUTED_ROWS:
         raise GraphError(
-            f"a GPU can route {tuning.MOST_ROUTED_ROWS:,} rows to experts at once, not {count:,}; "
+            f"a GPU can route {tuning.MAX_ROUTED_ROWS:,} rows to experts at once, not {count:,}; "
             "choose a smaller context or batch, or leave out --gpu"
         )
     arguments: Arguments = [length_of(ids, None), op.experts]

@@ -4,10 +4,10 @@ import math
 from collections.abc import Iterator
 
 from uzaleat.backends.vulkan import tuning
-from uzaleat.backends.vulkan.kernels.recipes import encoded
+from uzaleat.backends.vulkan.kernels.fused_programs import encoded
 from uzaleat.backends.vulkan.launch import Launch, Setting, groups_for
 from uzaleat.backends.vulkan.windows import windows
-from uzaleat.graph.loops.kernels import MOST_LOOP_VALUES, MapLoop, Put, Take
+from uzaleat.graph.loops.kernels import MAX_LOOP_VALUES, MapLoop, Put, Take
 from uzaleat.graph.plan import Instruction
 
 
@@ -21,8 +21,8 @@ def share(op: Take | Put, instruction: Instruction, setting: Setting) -> Iterato
 def map_loop(op: MapLoop, instruction: Instruction, setting: Setting) -> Iterator[Launch]:
     for (starts, sequences, *results), _ in windows(setting, instruction.views, [""] * 4):
         fixed, (count, turns, n) = starts.shape[0], sequences.shape
-        steps = encoded([("load", [0])] * fixed + [("load", [index]) for index in range(count)], op.recipe)
-        numbers = [*op.recipe.numbers, *[0.0] * (MOST_LOOP_VALUES - len(op.recipe.numbers))]
+        steps = encoded([("load", [0])] * fixed + [("load", [index]) for index in range(count)], op.fused)
+        numbers = [*op.fused.numbers, *[0.0] * (MAX_LOOP_VALUES - len(op.fused.numbers))]
         constants = [op.states, fixed, len(steps), op.outputs, *steps]
         for first in range(0, turns, tuning.LONGEST_LOOP):
             arguments = (numbers, n, turns, op.reverse, first, min(turns, first + tuning.LONGEST_LOOP))

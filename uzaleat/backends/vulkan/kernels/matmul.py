@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from uzaleat.backends.vulkan import tuning
 from uzaleat.backends.vulkan.devices import DeviceInfo
-from uzaleat.backends.vulkan.folding import MOST_ADDENDS
-from uzaleat.backends.vulkan.kernels.recipes import add_parts
+from uzaleat.backends.vulkan.folding import MAX_ADDENDS
+from uzaleat.backends.vulkan.kernels.fused_programs import add_parts
 from uzaleat.backends.vulkan.launch import (
     OCTET,
     Launch,
@@ -152,7 +152,7 @@ def product(
     part_length = ceil_div(depth.most, parts * kernel.slice) * kernel.slice
 
     def launch(c: View, part_stride: int, addends: Sequence[View]) -> Launch:
-        bound = [*addends, a.view, a.view][:MOST_ADDENDS]  # every binding needs a buffer
+        bound = [*addends, a.view, a.view][:MAX_ADDENDS]  # every binding needs a buffer
         sizes = [*map(_row_stride, bound), columns, _row_stride(c), part_length, part_stride, parts]
         quads = a.in_quads | b.in_quads << 1 | all(map(in_quads, [c, *addends])) << 2
         return Launch(

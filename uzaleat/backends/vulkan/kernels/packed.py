@@ -8,8 +8,8 @@ from uzaleat.backends.vulkan import tuning
 from uzaleat.backends.vulkan.kernels.matmul import Factor, Kernel, axis_names, choose_tile, factor, product
 from uzaleat.backends.vulkan.launch import FAULT, Arguments, Launch, Length, Setting, ceil_div, groups_for, length_of
 from uzaleat.backends.vulkan.memory import ALIGNMENT
-from uzaleat.backends.vulkan.windows import MOST_BYTES, windows
-from uzaleat.graph.ops.packed import PackedGather, PackedMatmul, Quantize
+from uzaleat.backends.vulkan.windows import MAX_BYTES, windows
+from uzaleat.graph.ops.quantized import Quantize, QuantizedGather, QuantizedMatmul
 from uzaleat.graph.plan import ITEM_BYTES, Instruction, View
 from uzaleat.graph.quantization import BLOCK, PANEL
 
@@ -30,15 +30,15 @@ def _spans(length: int, longest: int) -> list[range]:
     return [range(start, min(start + longest, length)) for start in range(0, length, longest)]
 
 
-def packed_matmul(op: PackedMatmul, instruction: Instruction, setting: Setting) -> Iterator[Launch]:
+def packed_matmul(op: QuantizedMatmul, instruction: Instruction, setting: Setting) -> Iterator[Launch]:
     """`windows` cuts the tokens. It cannot cut the matrix, whose parts count its rows and columns in other units."""
-    (y,), packing = instruction.outputs, op.packing
-    parts, per_word = instruction.inputs[-len(packing.panel_parts) :], 4 if packing.form == "int8" else 2
+    (y,), layout = instruction.outputs, op.layout
+    parts, per_word = instruction.inputs[-len(layout.panel_parts) :], 4 if layout.form == "int8" else 2
     activations = list(zip(instruction.inputs, [4, BLOCK] if op.rounds else [1], strict=False))
-    panels = (min(setting.device.binding_bytes, MOST_BYTES) - ALIGNMENT) // (ITEM_BYTES * parts[0].strides[0])
+    panels = (min(setting.device.binding_bytes, MAX_BYTES) - ALIGNMENT) // (ITEM_BYTES * parts[0].strides[0])
     most_rows = max(panels, 1) * PANEL
-    for rows in _spans(packing.rows, min(most_rows, tuning.LONGEST_DEPTH) if op.transposed else most_rows):
-        for columns in _spans(packing.columns, tuning.LONGEST_DEPTH):
+    for rows in _spans(layout.rows, min(most_rows, tuning.LONGEST_DEPTH) if op.transposed else most_rows):
+        for columns in _spans(layout.columns, tuning.LONGEST_DEPTH):
             depth, made = (rows, columns) if op.transposed else (columns, rows)
             units = zip(parts, [per_word, BLOCK], strict=False)
             matrix = [_cut(_cut(part, 0, rows, PANEL), 1, columns, unit) for part, unit in units]
@@ -49,7 +49,7 @@ def packed_matmul(op: PackedMatmul, instruction: Instruction, setting: Setting) 
 
 
 def _product(
-    op: PackedMatmul, by_token: Sequence[View], matrix: Sequence[View], depth: range, setting: Setting
+    op: QuantizedMatmul, by_token: Sequence[View], matrix: Sequence[View], depth: range, setting: Setting
 ) -> Iterator[Launch]:
     """A form that has no scales or no steps binds something else in their place."""
     x, steps, y, codes, scales = by_token[0], by_token[-2], by_token[-1], matrix[0], matrix[-1]
@@ -58,7 +58,7 @@ def _product(
     device = replace(device, shared_bytes=device.shared_bytes - tuning.STREAM_SHARED_BYTES)
     device = replace(device, workgroup_threads=tuning.THREADS) if op.rounds else device
     tile = choose_tile(tokens.most, y.shape[-1], len(depth) if op.transposed else 1, device)
-    constants = [*tile, op.packing.form == "int8", op.rounds, tuning.STREAMED_TOKENS]
+    constants = [*tile, op.layout.form == "int8", op.rounds, tuning.STREAMED_TOKENS]
     kernel = Kernel("packed_matmul", *tile[:3], tile.threads, constants, [scales, steps], op.transposed)
     a = factor(x, False)._replace(along_depth=True)
     b = Factor(codes, (codes.strides[0], scales.strides[0]), not op.transposed, False)
@@ -66,13 +66,13 @@ def _product(
         yield launch if op.transposed else replace(launch, groups=max(launch.groups, codes.shape[0]))
 
 
-def packed_gather(op: PackedGather, instruction: Instruction, setting: Setting) -> Iterator[Launch]:
-    (ids, *parts), packing = instruction.inputs, op.packing
+def packed_gather(op: QuantizedGather, instruction: Instruction, setting: Setting) -> Iterator[Launch]:
+    (ids, *parts), layout = instruction.inputs, op.layout
     by_id = "i" if ids.shape else ""
     views = [ids, parts[0], parts[-1], *instruction.outputs]
     for (ids, codes, scales, rows), starts in windows(setting, views, [by_id, "t", "t", by_id]):
         arguments: Arguments = [
-            *(length_of(ids, None), packing.form == "int8", packing.rows, packing.columns),
+            *(length_of(ids, None), layout.form == "int8", layout.rows, layout.columns),
             *(starts["t"] * PANEL, codes.shape[0] * PANEL, codes.strides[0], scales.strides[0], setting.number),
         ]
         yield Launch("packed_gather", [ids, codes, scales], [rows, FAULT], arguments, groups_for(math.prod(rows.shape)))

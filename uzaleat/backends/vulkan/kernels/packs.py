@@ -6,7 +6,7 @@ from uzaleat.backends.vulkan.foreign import check_shader
 from uzaleat.backends.vulkan.launch import Arguments, Launch, Setting, groups_for, length_of
 from uzaleat.backends.vulkan.windows import windows
 from uzaleat.graph.packs.call import PackCall
-from uzaleat.graph.packs.definition import MOST_NUMBERS, MOST_TENSORS
+from uzaleat.graph.packs.definition import MAX_NUMBERS, MAX_TENSORS
 from uzaleat.graph.packs.loading import file_beside
 from uzaleat.graph.plan import Instruction
 
@@ -24,8 +24,8 @@ def pack_op(op: PackCall, instruction: Instruction, setting: Setting) -> Iterato
     names = ["" if shared else in_rows for shared in (*op.shared, False)]
     for (*inputs, result), _ in windows(setting, instruction.views, names):
         rows, widths = length_of(result, -1), op.widths([view.shape for view in inputs])
-        arguments: Arguments = [rows, [*widths, *[0] * MOST_TENSORS][: MOST_TENSORS + 1]]
-        arguments = [*arguments, [*op.numbers, *[0.0] * MOST_NUMBERS][:MOST_NUMBERS]]
+        arguments: Arguments = [rows, [*widths, *[0] * MAX_TENSORS][: MAX_TENSORS + 1]]
+        arguments = [*arguments, [*op.numbers, *[0.0] * MAX_NUMBERS][:MAX_NUMBERS]]
         operations = rows.most * op.width * max(widths[:-1])  # a guess: each element may read whole rows
         yield Launch(
             op.entry.name,

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 from uzaleat.backends.vulkan.launch import Launch, Setting, ceil_div, groups_for
 from uzaleat.backends.vulkan.memory import ALIGNMENT
-from uzaleat.backends.vulkan.windows import MOST_BYTES, windows
-from uzaleat.graph.ops.packed_adamw import BLOCK, PackedAdamW
+from uzaleat.backends.vulkan.windows import MAX_BYTES, windows
+from uzaleat.graph.ops.quantized_adamw import BLOCK, QuantizedAdamW
 from uzaleat.graph.ops.updates import AdamW
 from uzaleat.graph.plan import ITEM_BYTES, Instruction, View
 
@@ -28,10 +28,10 @@ def adamw(op: AdamW, instruction: Instruction, setting: Setting) -> Iterator[Lau
         yield Launch("adamw", [schedule, norm], views, [count, starts["e"], *_reals(op)], groups_for(count))
 
 
-def packed_adamw(op: PackedAdamW, instruction: Instruction, setting: Setting) -> Iterator[Launch]:
+def packed_adamw(op: QuantizedAdamW, instruction: Instruction, setting: Setting) -> Iterator[Launch]:
     weight, grad, codes, scales, schedule, norm = instruction.views
     elements = math.prod(weight.shape)
-    most = (min(setting.device.binding_bytes, MOST_BYTES) - ALIGNMENT) // ITEM_BYTES // BLOCK * BLOCK
+    most = (min(setting.device.binding_bytes, MAX_BYTES) - ALIGNMENT) // ITEM_BYTES // BLOCK * BLOCK
     for first in range(0, elements, most):
         last = min(first + most, elements)
         blocks = first // BLOCK, ceil_div(last, BLOCK)

@@ -18,7 +18,7 @@ from uzaleat.backends.vulkan.launch import (
     scratch,
 )
 from uzaleat.backends.vulkan.windows import windows
-from uzaleat.graph.fusion import COPY, Map, MapReduce, Recipe
+from uzaleat.graph.fusion import COPY, FusedProgram, Map, MapReduce
 from uzaleat.graph.ops.reductions import Reduce
 from uzaleat.graph.plan import Instruction, View
 
@@ -62,17 +62,17 @@ def _padded(values: Sequence[float], count: int) -> list[float]:
     return [*values, *[0] * (count - len(values))]
 
 
-def encoded(loads: Sequence[tuple[str, Sequence[int]]], recipe: Recipe) -> list[int]:
+def encoded(loads: Sequence[tuple[str, Sequence[int]]], fused: FusedProgram) -> list[int]:
     """The operands' loads and the recipe, as steps.glsl takes them."""
-    steps = [*loads, *(("number", [index]) for index in range(len(recipe.numbers))), *recipe.steps]
+    steps = [*loads, *(("number", [index]) for index in range(len(fused.numbers))), *fused.steps]
     return [int.from_bytes([OPCODES.index(name), *sources], "little") for name, sources in steps]
 
 
 class _Program:
     """A recipe on its views, the result last, as recipe.glsl takes it. `run` elements in a row are live together."""
 
-    def __init__(self, recipe: Recipe, views: Sequence[View], run: int) -> None:
-        self._recipe = recipe
+    def __init__(self, fused: FusedProgram, views: Sequence[View], run: int) -> None:
+        self._recipe = fused
         *self._inputs, self._result = _merged(views)
         loads_quads = all(in_quads(view) or view.strides[-1] == 0 for view in self._inputs)
         reals = all(view.dtype == "float32" or view.strides[-1] == 0 for view in self._inputs)
@@ -104,7 +104,7 @@ class _Program:
 def map_(op: Map, instruction: Instruction, setting: Setting) -> Iterator[Launch]:
     for views, _ in windows(setting, instruction.views, [_AXES] * len(instruction.views)):
         count = length_of(views[-1], None)
-        program = _Program(op.recipe, views, count.factor if count.axis else count.most)
+        program = _Program(op.fused, views, count.factor if count.axis else count.most)
         arguments: Arguments = [count, [0] * 10]  # the rest are a reduction's
         yield program.launch("map", op.dtype == "int32", arguments, groups_for(count.most // program.width))
 
@@ -114,7 +114,7 @@ def map_reduce(op: MapReduce, instruction: Instruction, setting: Setting) -> Ite
     views = [*inputs, _spread(result, inputs[0], op.reduce)]
     for window, starts in windows(setting, views, [_AXES] * len(views)):
         accumulate = instruction.accumulate or any(starts[letter] for letter in _AXES[first:last])
-        yield from _reduction(op.recipe, op.reduce, window, accumulate, setting)
+        yield from _reduction(op.fused, op.reduce, window, accumulate, setting)
 
 
 def add_parts(
@@ -135,13 +135,13 @@ def _spread(result: View, source: View, reduce: Reduce) -> View:
 
 
 def _reduction(
-    recipe: Recipe, reduce: Reduce, views: Sequence[View], accumulate: bool, setting: Setting
+    fused: FusedProgram, reduce: Reduce, views: Sequence[View], accumulate: bool, setting: Setting
 ) -> Iterator[Launch]:
     *inputs, result = views
     first, last, shape = reduce.first, reduce.last, result.shape
     outer, inner = length_of(result, first), math.prod(shape[last:])
     reduced = Length(None, 0, 1, math.prod(shape[first:last])) if first else length_of(result, last)
-    program = _Program(recipe, views, inner)
+    program = _Program(fused, views, inner)
     columns = outer.most * inner // program.width
 
     widest = tuning.THREADS // min(tuning.REDUCE_COLUMNS, power_of_two(inner // program.width))
@@ -171,6 +171,6 @@ def _reduction(
     kept = kept if first else replace(kept, axis=None, start=0)
     partial = scratch(parts, *kept.shape)
     one_part = replace(partial, shape=kept.shape, strides=partial.strides[1:])
-    program = _Program(recipe, [*inputs, _spread(one_part, result, reduce)], program.width)
+    program = _Program(fused, [*inputs, _spread(one_part, result, reduce)], program.width)
     yield replace(launch(program, partial.strides[0], False), writes=[partial])
     yield from add_parts(partial, kept, accumulate, setting, reduce)

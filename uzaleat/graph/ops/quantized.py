@@ -9,13 +9,21 @@ from uzaleat.graph.ops.indexing import check_ids
 from uzaleat.graph.ops.leaves import require_float
 from uzaleat.graph.ops.reductions import sum_
 from uzaleat.graph.origin import GraphError
-from uzaleat.graph.quantization import BLOCK, MOST_CODE, ZERO_CODE, Form, Packing, padded
+from uzaleat.graph.quantization import BLOCK, MAX_CODE, ZERO_CODE, Form, QuantizedLayout, padded
 from uzaleat.graph.shapes import Spec, fixed_length, show
 from uzaleat.graph.tensor import Array, Gradients, Layout, Node, Op, Tensor
 
-__all__ = ["Form", "PackedGather", "PackedMatmul", "Packing", "Quantize", "packed_embedding", "packed_matmul"]
+__all__ = [
+    "Form",
+    "Quantize",
+    "QuantizedGather",
+    "QuantizedLayout",
+    "QuantizedMatmul",
+    "quantized_embedding",
+    "quantized_matmul",
+]
 
-LEAST_REACH = np.float32(1e-30)
+MIN_REACH = np.float32(1e-30)
 
 
 @dataclass(frozen=True)
@@ -40,30 +48,30 @@ class Quantize(Op):
         x = padded(x, BLOCK)
         blocks = x.reshape(*x.shape[:-1], x.shape[-1] // BLOCK, BLOCK)
         reach = np.maximum(abs(blocks).max(-1), abs(blocks[..., ::2] + blocks[..., 1::2]).max(-1))
-        reach = np.maximum(reach, LEAST_REACH)
-        codes = np.rint(blocks * (MOST_CODE / reach)[..., None]).astype(np.int8)
-        return codes.reshape(x.shape).view(np.int32), reach / MOST_CODE, -ZERO_CODE * codes.sum(-1, dtype=np.int32)
+        reach = np.maximum(reach, MIN_REACH)
+        codes = np.rint(blocks * (MAX_CODE / reach)[..., None]).astype(np.int8)
+        return codes.reshape(x.shape).view(np.int32), reach / MAX_CODE, -ZERO_CODE * codes.sum(-1, dtype=np.int32)
 
 
-def _unpacked(packing: Packing, parts: Sequence[Array]) -> Array:
-    return packing.unpack(dict(zip(packing.panel_parts, parts, strict=True)))
+def _unpacked(layout: QuantizedLayout, parts: Sequence[Array]) -> Array:
+    return layout.unpack(dict(zip(layout.panel_parts, parts, strict=True)))
 
 
 @dataclass(frozen=True)
-class PackedMatmul(Op):
+class QuantizedMatmul(Op):
     """x [..., columns] and the panel parts to [..., rows]; or if `transposed`, x [..., rows] to [..., columns].
 
     With `rounds`, the three outputs of `Quantize` stand for x, and each block's products are summed exactly.
     """
 
-    packing: Packing
+    layout: QuantizedLayout
     rounds: bool = False
     transposed: bool = False
 
     reads = Layout.DENSE
 
     def infer(self, x: Tensor, *rest: Tensor) -> list[Spec]:
-        return [Spec((*x.shape[:-1], self.packing.columns if self.transposed else self.packing.rows))]
+        return [Spec((*x.shape[:-1], self.layout.columns if self.transposed else self.layout.rows))]
 
     def gradient(self, node: Node, grad: Tensor) -> Gradients:
         if self.rounds:
@@ -74,61 +82,61 @@ class PackedMatmul(Op):
     def reference(self, x: Array, *rest: Array) -> Array:
         if self.rounds:
             steps, _, *parts = rest
-            x = (np.ascontiguousarray(x).view(np.int8) * steps.repeat(BLOCK, -1))[..., : self.packing.columns]
-        matrix = _unpacked(self.packing, parts if self.rounds else rest)
+            x = (np.ascontiguousarray(x).view(np.int8) * steps.repeat(BLOCK, -1))[..., : self.layout.columns]
+        matrix = _unpacked(self.layout, parts if self.rounds else rest)
         return np.asarray(np.matmul(x, matrix if self.transposed else matrix.T, dtype=np.float64), x.dtype)
 
 
 @dataclass(frozen=True)
-class PackedGather(Op):
+class QuantizedGather(Op):
     """ids and the panel parts to [..., columns]."""
 
-    packing: Packing
+    layout: QuantizedLayout
 
     reads = Layout.DENSE
 
     def infer(self, ids: Tensor, *parts: Tensor) -> list[Spec]:
-        return [Spec((*ids.shape, self.packing.columns))]
+        return [Spec((*ids.shape, self.layout.columns))]
 
     def gradient(self, node: Node, grad: Tensor) -> Gradients:
         return [None] * len(node.inputs)
 
     def reference(self, ids: Array, *parts: Array) -> Array:
-        check_ids(ids, self.packing.rows)
-        return np.asarray(_unpacked(self.packing, parts)[ids])
+        check_ids(ids, self.layout.rows)
+        return np.asarray(_unpacked(self.layout, parts)[ids])
 
 
-def _check_parts(packing: Packing, parts: Sequence[Tensor]) -> None:
+def _check_parts(layout: QuantizedLayout, parts: Sequence[Tensor]) -> None:
     """Kernels trust these shapes."""
-    if [Spec(part.shape, part.dtype) for part in parts] != list(packing.parts.values()):
-        wanted = " and ".join(f"{name} {kind} {show(shape)}" for name, (shape, kind) in packing.parts.items())
-        raise GraphError(f"a matrix {[packing.rows, packing.columns]} in {packing.form} has {wanted}; got {[*parts]}")
+    if [Spec(part.shape, part.dtype) for part in parts] != list(layout.parts.values()):
+        wanted = " and ".join(f"{name} {kind} {show(shape)}" for name, (shape, kind) in layout.parts.items())
+        raise GraphError(f"a matrix {[layout.rows, layout.columns]} in {layout.form} has {wanted}; got {[*parts]}")
 
 
-def packed_matmul(x: Tensor, packing: Packing, parts: Sequence[Tensor], rounds: bool) -> Tensor:
+def quantized_matmul(x: Tensor, layout: QuantizedLayout, parts: Sequence[Tensor], rounds: bool) -> Tensor:
     """`x` [..., columns] times the matrix's transpose. With `rounds`, x too is taken in 8 bits, and has no gradient."""
     require_float("matmul", x)
-    _check_parts(packing, parts)
-    if x.shape[-1:] != (packing.columns,):
+    _check_parts(layout, parts)
+    if x.shape[-1:] != (layout.columns,):
         raise GraphError(
-            f"matmul takes [..., K] and [K, N], and got {show(x.shape)} and {[packing.columns, packing.rows]}"
+            f"matmul takes [..., K] and [K, N], and got {show(x.shape)} and {[layout.columns, layout.rows]}"
         )
-    if rounds and packing.form != "int8":
-        raise GraphError(f"activations are rounded only for a matrix in int8, not in {packing.form}")
+    if rounds and layout.form != "int8":
+        raise GraphError(f"activations are rounded only for a matrix in int8, not in {layout.form}")
 
     def product(x: Tensor) -> Tensor:
-        return PackedMatmul(packing, rounds)(*(Quantize().node(x).outputs if rounds else [x]), *parts[:2])
+        return QuantizedMatmul(layout, rounds)(*(Quantize().node(x).outputs if rounds else [x]), *parts[:2])
 
-    if "columns" not in packing.parts:
+    if "columns" not in layout.parts:
         return product(x)
     centres, factors = parts[2][0], parts[2][1]
     return product(x * factors) + sum_(x * centres, keepdims=True)
 
 
-def packed_embedding(packing: Packing, parts: Sequence[Tensor], ids: Tensor) -> Tensor:
+def quantized_embedding(layout: QuantizedLayout, parts: Sequence[Tensor], ids: Tensor) -> Tensor:
     """The matrix's row for each id."""
-    _check_parts(packing, parts)
+    _check_parts(layout, parts)
     if ids.dtype != "int32":
         raise GraphError(f"embedding takes whole-number ids (see to_int), and got {ids}")
-    rows = PackedGather(packing)(ids, *parts[:2])
-    return rows * parts[2][1] + parts[2][0] if "columns" in packing.parts else rows
+    rows = QuantizedGather(layout)(ids, *parts[:2])
+    return rows * parts[2][1] + parts[2][0] if "columns" in layout.parts else rows

@@ -9,11 +9,11 @@ from uzaleat.graph.tensor import Array
 
 BLOCK = 256  # elements that share their scales
 _HALF = BLOCK // 2
-_MOST_ROOT, _MOST_DIRECTION = 255, 127
-_LEAST_SCALE = np.float32(1e-30)
+_MAX_ROOT, _MAX_DIRECTION = 255, 127
+_MIN_SCALE = np.float32(1e-30)
 
 
-def packed_shapes(elements: int) -> tuple[tuple[int, int], tuple[int, int]]:
+def quantized_shapes(elements: int) -> tuple[tuple[int, int], tuple[int, int]]:
     """Of the codes, which are whole numbers, and of the scales."""
     blocks = -(-elements // BLOCK)
     return (blocks, _HALF), (blocks, 2)
@@ -37,11 +37,11 @@ def pack(mean: Array, variance: Array, step: int, eps: float) -> tuple[Array, Ar
     direction = mean / (root + eps)
 
     def coded(size: Array, most: int, dither: Array) -> tuple[Array, Array]:
-        scale = np.maximum(size.max(1, keepdims=True), _LEAST_SCALE)
+        scale = np.maximum(size.max(1, keepdims=True), _MIN_SCALE)
         return np.minimum(most * np.sqrt(size / scale) + dither, most).astype(np.uint32), scale
 
-    roots, root_scale = coded(root, _MOST_ROOT, _dither(root.size, step, 0x9E3779B1, 0xC13FA9A9))
-    sizes, size_scale = coded(abs(direction), _MOST_DIRECTION, _dither(root.size, step, 0x85EBCA6B, 0x91E10DA5))
+    roots, root_scale = coded(root, _MAX_ROOT, _dither(root.size, step, 0x9E3779B1, 0xC13FA9A9))
+    sizes, size_scale = coded(abs(direction), _MAX_DIRECTION, _dither(root.size, step, 0x85EBCA6B, 0x91E10DA5))
     halves = roots | sizes << 8 | (direction < 0).astype(np.uint32) << 15
     return (halves[:, :_HALF] | halves[:, _HALF:] << 16).view(np.int32), np.hstack([root_scale, size_scale])
 
@@ -49,13 +49,13 @@ def pack(mean: Array, variance: Array, step: int, eps: float) -> tuple[Array, Ar
 def unpack(codes: Array, scales: Array, eps: float) -> tuple[Array, Array]:
     """The flat mean and variance, in whole blocks."""
     halves = np.hstack([codes, codes >> 16])
-    root = scales[:, :1] * np.square((halves & _MOST_ROOT).astype(scales.dtype) / _MOST_ROOT)
-    size = scales[:, 1:] * np.square((halves >> 8 & _MOST_DIRECTION).astype(scales.dtype) / _MOST_DIRECTION)
+    root = scales[:, :1] * np.square((halves & _MAX_ROOT).astype(scales.dtype) / _MAX_ROOT)
+    size = scales[:, 1:] * np.square((halves >> 8 & _MAX_DIRECTION).astype(scales.dtype) / _MAX_DIRECTION)
     return (np.where(halves >> 15 & 1, -size, size) * (root + eps)).ravel(), np.square(root).ravel()
 
 
 @dataclass(frozen=True)
-class PackedAdamW(AdamW):
+class QuantizedAdamW(AdamW):
     """It takes codes and scales in place of the two moments. A fifth entry of `schedule` is the step."""
 
     def reference(
