@@ -1,7 +1,7 @@
 project(
   'uzaleat',
   'c',
-  version: '0.1.0',
+  version: '0.2.0',
   meson_version: '>=1.1',
   default_options: ['buildtype=release', 'c_std=gnu11', 'warning_level=2'],
 )

@@ -12,8 +12,7 @@ if TYPE_CHECKING:
     from uzaleat.importing import import_model
     from uzaleat.model import Model, load
     from uzaleat.monitor import Monitor
-    from uzaleat.op_listing import installed_ops
-    from uzaleat.plugins.discovery import installed_models
+    from uzaleat.packs import installed, installed_models, installed_ops
     from uzaleat.records import Records
     from uzaleat.reporting.page import report
     from uzaleat.serving.server import serve
@@ -30,6 +29,7 @@ __all__ = [
     "devices",
     "forecast",
     "import_model",
+    "installed",
     "installed_models",
     "installed_ops",
     "load",
@@ -50,8 +50,9 @@ _HOMES = {
     "devices": "compute",
     "forecast": "training.plan.forecast",
     "import_model": "importing",
-    "installed_models": "plugins.discovery",
-    "installed_ops": "op_listing",
+    "installed": "packs",
+    "installed_models": "packs",
+    "installed_ops": "packs",
     "load": "model",
     "report": "reporting.page",
     "scaffold": "authoring.scaffold",

@@ -23,9 +23,9 @@ from uzaleat.modelfile import Checkpoint
 from uzaleat.modelfile.header import StoredModel
 from uzaleat.monitor import Monitor
 from uzaleat.options import DEFAULT_MODEL, DataOptions, FilePath, LoadOptions, SamplingOptions
-from uzaleat.plugins.discovery import find_model
 from uzaleat.plugins.hookspecs import Reals
 from uzaleat.plugins.runtime import LiveModel
+from uzaleat.plugins.source import shipped_model_file
 from uzaleat.system.memory import machine_memory
 from uzaleat.training.evaluation import Evaluation, evaluate
 from uzaleat.training.plan.agreement import check_agrees
@@ -194,5 +194,5 @@ def load(path: FilePath | None = None, *, monitor: Monitor | None = None, **opti
     The options are the compute flags, and `model_so` or `plugin` for a model whose code is not installed.
     """
     asked = LoadOptions.of(options)
-    shipped = find_model(asked.arch).trained_file() if path is None and asked.arch else None
+    shipped = shipped_model_file(asked.arch) if path is None and asked.arch else None
     return Model(shipped or Path(DEFAULT_MODEL if path is None else path), asked, monitor or Monitor())

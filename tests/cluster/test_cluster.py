@@ -1,5 +1,6 @@
 """Real ranks under mpiexec, against one process."""
 
+import fcntl
 import json
 import os
 import re
@@ -7,7 +8,7 @@ import signal
 import subprocess
 import sys
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
@@ -134,6 +135,9 @@ def test_a_dead_rank_ends_the_job_and_the_checkpoint_resumes(command, train, hea
     with under_way(command(2)) as job:
         os.kill(rank_of(job, number), signal.SIGKILL)
         assert job.wait(PATIENCE)
+    with suppress(FileNotFoundError):  # mpiexec may end before the ranks that it has killed
+        fcntl.flock(lock := os.open(".model.uleat.drafts", os.O_RDONLY), fcntl.LOCK_EX)
+        os.close(lock)
     steps = uzaleat.load().info()["step"] + 1
     assert train(steps=steps, monitor=heard).steps == steps and "Resuming" in heard.notes
 

@@ -69,5 +69,5 @@ def test_a_broken_pack_is_named_and_harms_no_other(install, checkpoint, llama, t
     export(open_pretrained(llama, heard), "hf", tmp_path / "out", None, heard)
     assert open_pretrained(tmp_path / "out", heard).source.pack == "uzaleat"
     install("rival_pack", "[uzaleat.families]\nllama = rival_pack:FAMILY")
-    with pytest.raises(UzaleatError, match="rival_pack and uzaleat each import the model_type 'llama'"):
+    with pytest.raises(UzaleatError, match="rival_pack and uzaleat each have a family called 'llama'"):
         open_pretrained(llama, heard)

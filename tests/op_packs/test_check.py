@@ -6,8 +6,8 @@ import pytest
 
 import uzaleat
 from tests.backends.vulkan.devices import chosen_device, open_vulkan
-from uzaleat.authoring.findings import run_trials
 from uzaleat.authoring.op_trials import OpTrials
+from uzaleat.authoring.trials import run_trials
 
 
 def findings_on(name):

@@ -25,7 +25,7 @@ def blaming(name, what):
 @pytest.mark.parametrize(
     ("name", "what"),
     [
-        ("no_subclass", "no subclass of uzaleat.ops.PackOp"),
+        ("no_subclass", "no subclass of uzaLEAT's PackOp"),
         ("no_width", "lacks the method `width`"),
         ("number_as_parameter", "a fixed number is a field"),
         ("too_many_tensors", "more than 7 tensors"),

@@ -1,7 +1,7 @@
 import pytest
 
 from uzaleat import UzaleatError
-from uzaleat.plugins.discovery import find_model
+from uzaleat.plugins.source import find_model
 
 
 @pytest.fixture
@@ -27,7 +27,7 @@ def test_a_shared_name_needs_its_pack(rival_pack):
 
 
 def test_a_broken_pack_is_named_and_harms_no_other(rival_pack, train):
-    with pytest.raises(UzaleatError, match="lost, as its pack rival was imported, failed"):
+    with pytest.raises(UzaleatError, match="lost of the pack rival, as it was imported, failed"):
         train(arch="lost")
     assert train(arch="gpt").steps == 5
 

@@ -188,6 +188,7 @@ def test_an_edited_gutr_pack_contradicts_its_model_until_it_has_a_new_version(in
     (package / "m.gutr").write_text(source.replace("table", "renamed"))
     with pytest.raises(uzaleat.UzaleatError, match=r"another text of m\.gutr"):
         train(arch="edited")
+    info = info.rename(info.with_name("gutr_pack-1.3.dist-info"))
     (info / "METADATA").write_text("Name: gutr_pack\nVersion: 1.3\n")
     assert train(arch="edited").steps == 5
 

@@ -32,7 +32,15 @@ class Verdict:
 
 def _run_trials(target: str, options: ComputeOptions, log: Path) -> str:
     """Gives how the child ended, for the case that it did not finish."""
-    command = [sys.executable, "-P", "-m", "uzaleat.authoring.trials", target, json.dumps(vars(options)), str(log)]
+    command = [
+        sys.executable,
+        "-P",
+        "-m",
+        "uzaleat.authoring.child",
+        target,
+        json.dumps(vars(options)),
+        str(log),
+    ]
     try:
         child = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=MAX_SECONDS)
     except subprocess.TimeoutExpired:

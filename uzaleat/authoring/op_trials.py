@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from uzaleat.authoring.findings import UntriedError
+from uzaleat.authoring.trials import UntriedError
 from uzaleat.backends.cpu import CpuBackend
 from uzaleat.errors import UzaleatError
 from uzaleat.graph.autodiff import gradients
@@ -16,7 +16,7 @@ from uzaleat.graph.packs.functions import function_of
 from uzaleat.graph.packs.loading import load_op
 from uzaleat.graph.plan import Backend
 from uzaleat.graph.tensor import Array, Tensor
-from uzaleat.op_listing import InstalledOp, find_op
+from uzaleat.packs import Entry, lookup
 from uzaleat.plugins.gutr_imports import is_callable
 
 FEW_ROWS, MANY_ROWS = 5, 2003  # the many are shared out among threads and workgroups
@@ -36,7 +36,7 @@ def _mismatch(got: Array, expected: Array) -> str | None:
 class _Example:
     """One call of the op, on the arguments that its `example` gives."""
 
-    def __init__(self, entry: InstalledOp, rows: int) -> None:
+    def __init__(self, entry: Entry, rows: int) -> None:
         kind = load_op(entry)
         function = function_of(entry, kind)
         with entry.blamed("on its `example`"):
@@ -60,14 +60,14 @@ class OpTrials:
     NEEDED: ClassVar[tuple[str, ...]] = ("loading", "numpy")
     OTHERS: ClassVar[tuple[str, ...]] = ("kernel", "gradient", "shader")
 
-    def __init__(self, entry: InstalledOp, threads: int | None, open_gpu: Callable[[], Backend]) -> None:
+    def __init__(self, entry: Entry, threads: int | None, open_gpu: Callable[[], Backend]) -> None:
         self._entry, self._threads, self._open_gpu = entry, threads, open_gpu
 
     def loading(self) -> str:
         entry = self._entry
         if not is_callable(entry):
             raise UzaleatError(f"no model can call {entry}: that name is built in, or is not one word; rename it")
-        find_op(entry.name)  # no other pack may claim it
+        lookup("op", entry.name)  # no other pack may claim it
         self._kind = load_op(entry)
         return f"{entry} takes {', '.join(self._kind.tensors())}"
 

@@ -13,7 +13,7 @@ from cookiecutter.main import cookiecutter
 from uzaleat.errors import OptionError, UzaleatError
 from uzaleat.locations import template_folder
 from uzaleat.options import FilePath
-from uzaleat.plugins.discovery import installed_models
+from uzaleat.packs import installed_models
 
 LANGUAGES = ("cpp", "python", "gutr")
 

@@ -1,258 +1,34 @@
-"""The trials of `uzaleat check`. This is the child process: it logs each result at once, since it may not survive."""
+"""How `uzaleat check` runs a set of trials, and reports on each."""
 
-import json
-import math
-import sys
-import time
-from dataclasses import replace
-from pathlib import Path
-from typing import Any, ClassVar
+from collections.abc import Callable
+from typing import ClassVar, Protocol
 
-import numpy as np
-
-from uzaleat.authoring.findings import Log, UntriedError, run_trials
-from uzaleat.authoring.op_trials import OpTrials
-from uzaleat.batch import UNSCORED, Batch
-from uzaleat.compute import best_gpu, open_backend
 from uzaleat.errors import UzaleatError
-from uzaleat.graph.plan import TOLERANCE, Backend
-from uzaleat.graph.tensor import Array
-from uzaleat.monitor import Monitor
-from uzaleat.op_listing import installed_ops
-from uzaleat.options import ComputeOptions, LoadOptions
-from uzaleat.plugins.discovery import installed_models
-from uzaleat.plugins.plain import generate_at_once
-from uzaleat.plugins.plugin import missing_extensions
-from uzaleat.plugins.runtime import LiveModel
-from uzaleat.plugins.saved_state import load_files, saved_files
-from uzaleat.plugins.sizes import Sizes
-from uzaleat.plugins.source import PluginSource, language_of
-from uzaleat.training.plan.defaults import default_rate, optimizer_settings
 
-SIZES = Sizes(hidden=64, layers=2, vocab=320, context=32)
-OWN_SIZES = vars(SIZES).keys() - {"vocab", "context"}  # those that a model's defaults may change
-PATTERN = np.array([104, 300, 101, 7, 108, 111, 32, 119, 275, 114, 100], np.int32)
-ROWS, MASK = 4, 0
-COMPARED_STEPS = 5
-SAFE_LOSS_SCALE = 2.0**8  # under half, an overflow would skip a step that the CPU takes
-MAX_STEPS, MAX_LEARNING_SECONDS = 300, 30
-MAX_PRINTED = 50  # lines
-CLEAR_FALL, MIN_FALL = 0.5, 0.02  # as shares of the first loss
+Log = Callable[..., None]
 
 
-def _batch(model: LiveModel, step: int) -> Batch:
-    rows = np.array([np.resize(np.roll(PATTERN, -step - 3 * row), SIZES.context + 1) for row in range(ROWS)])
-    inputs, targets = rows[:, :-1], rows[:, 1:]
-    if model.masked:
-        hidden = (np.arange(SIZES.context) + step) % 4 == 0
-        inputs, targets = np.where(hidden, MASK, inputs), np.where(hidden, inputs, UNSCORED)
-    return Batch.of(inputs.tolist(), targets.tolist())
+class UntriedError(Exception):
+    """The plugin lacks what this trial needs, which is no fault."""
 
 
-def _write(model: LiveModel, prompt: int, max_tokens: int, temperature: float = 0) -> list[int]:
-    if model.masked:
-        return []
-    model.reader.forget()
-    return generate_at_once(model.hooks, np.resize(PATTERN, prompt).tolist(), max_tokens, temperature, 0.9, SIZES.vocab)
+class TrialSet(Protocol):
+    """These name its methods. Each gives what it saw, or raises UzaleatError."""
+
+    NEEDED: ClassVar[tuple[str, ...]]  # by all that follow
+    OTHERS: ClassVar[tuple[str, ...]]
 
 
-def _difference(results: dict[str, Array], expected: dict[str, Array], tolerance: float) -> str | None:
-    """The first that is beyond rounding."""
-    for name, values in expected.items():
-        worst = np.abs(results[name] - values).argmax()
-        got, wanted = results[name].flat[worst], values.flat[worst]
-        if not abs(got - wanted) <= max(tolerance * np.abs(values).max(), 1e-4):
-            return f"in {name}: {got:.4f} against {wanted:.4f}"
-    return None
-
-
-def _open_gpu(options: ComputeOptions) -> Backend:
-    """--device, else the best GPU."""
-    try:
-        index = best_gpu() if options.device is None else options.device
-    except UzaleatError as reason:
-        raise UntriedError(reason) from reason
-    precision = "fp32" if options.precision == "auto" else options.precision
-    return open_backend(ComputeOptions(device=index, precision=precision), Monitor())
-
-
-class Trials:
-    """Each gives what it saw, or raises UzaleatError."""
-
-    NEEDED: ClassVar[tuple[str, ...]] = ("loading", "starting")
-    OTHERS: ClassVar[tuple[str, ...]] = (
-        *("learning", "generating", "saving", "seeding"),
-        *("scoring", "decoding", "comparing", "ending"),
-    )
-
-    def __init__(self, options: LoadOptions, log: Log) -> None:
-        self._options, self._log = options, log
-        self._printed: list[str] = []
-
-    def _print(self, line: str) -> None:
-        if len(self._printed) < MAX_PRINTED:
-            self._printed.append(line)
-            self._log(printed=self._printed)
-
-    def _opened(self, backend: Backend | None = None) -> LiveModel:
-        return LiveModel(self._source, backend or self._backend, lambda line: None, self._options.threads)
-
-    def _started(self, seed: int, model: LiveModel | None = None) -> LiveModel:
-        model = model or self._opened()
-        declared = {name: size for name, size in model.defaults.items() if name in OWN_SIZES}
-        model.start(replace(SIZES, **declared), {}, seed)
-        if model.engine:
-            model.engine.initialize()
-            model.engine.optimizer_settings = optimizer_settings(model)
-        return model
-
-    def _step(self, model: LiveModel, step: int) -> float:
-        if not math.isfinite(loss := model.train(_batch(model, step), default_rate(model))):
-            raise UzaleatError(
-                f"the plugin {model.source.name} gave a loss that is not finite ({loss}) at step {step + 1}"
-            )
-        return loss
-
-    def loading(self) -> str:
-        self._source = PluginSource.chosen_by(self._options)
-        self._backend = open_backend(ComputeOptions(threads=self._options.threads), Monitor())
-        self._model = LiveModel(self._source, self._backend, self._print, self._options.threads)
-        self._log(hooks=sorted(self._model.hooks.own))
-        form = "a forward pass" if self._model.is_forward_pass else "the five required functions"
-        version = self._model.hooks.call("model_abi_version")
-        return f"a {self._source.language} plugin with {form}" + (f", for ABI version {version}" if version else "")
-
-    def starting(self) -> str:
-        model = self._started(0, self._model)
-        self._log(missing={} if model.masked else missing_extensions(model.hooks), weights=model.weight_shapes)
-        sizes = ", ".join(f"{name} {getattr(model.sizes, name)}" for name in ("hidden", "layers", "context", "vocab"))
-        return sizes + (f": {model.parameters:,} parameters" if model.parameters else "")
-
-    def learning(self) -> str:
-        until, losses = time.monotonic() + MAX_LEARNING_SECONDS, [self._step(self._model, 0)]
-        while len(losses) < MAX_STEPS and time.monotonic() < until and losses[-1] >= (1 - CLEAR_FALL) * losses[0]:
-            losses.append(self._step(self._model, len(losses)))
-        self._log(weights=self._model.weight_shapes)
-        course = (
-            f"from {losses[0]:.3f} to {losses[-1]:.3f} in {len(losses)} steps at rate {default_rate(self._model):g}"
-        )
-        if not losses[-1] < (1 - MIN_FALL) * losses[0]:
-            raise UzaleatError(f"the loss did not fall on a repeating pattern: it went {course}")
-        return f"the loss fell {course}"
-
-    def generating(self) -> str:
-        if self._model.masked:
-            raise UntriedError("it is an encoder")
-        context = SIZES.context
-        cases = [(1, 1, 0.0), (3, 7, 0.8), (context, 5, 1.0), (5, 3 * context, 0.8)]
-        if not sum(len(_write(self._model, *case)) for case in cases):
-            raise UzaleatError("model_generate never wrote a token")
-        return "it keeps to max_tokens and to the vocabulary, also past the context"
-
-    def _outputs(self, model: LiveModel) -> tuple[list[int], list[float]]:
-        model.seed(0)
-        return _write(model, 4, 16), model.losses(_batch(model, 0)).tolist() if "model_score" in model.hooks else []
-
-    def saving(self) -> str:
-        with self._started(1) as other, saved_files(self._model.hooks, None) as files:
-            if not files:
-                raise UzaleatError("model_save wrote nothing, so all that the model learns is lost")
-            if "model_save" in other.hooks.own and other.engine and self._model.engine:  # as a model file does
-                for name, buffer in self._model.engine.weights().items():
-                    other.engine.weights()[name].write(buffer.read())
-            load_files(other.hooks, list(files), lambda name: [files[name].read_bytes()])
-            if self._outputs(other) != self._outputs(self._model):
-                raise UzaleatError("after model_save and model_load, a new model gives other tokens or losses")
-            size = sum(path.stat().st_size for path in files.values())
-            return f"a new model that loads its {size:,} bytes gives the same output"
-
-    def seeding(self) -> str:
-        if "model_seed" not in self._model.hooks:
-            raise UntriedError("it takes no seed")
-
-        def run() -> object:
-            with self._started(7) as model:
-                losses = [self._step(model, step) for step in range(3)]
-                model.seed(7)
-                return losses, _write(model, 4, 16, temperature=1)
-
-        if run() != run():
-            raise UzaleatError("two runs with one seed gave other losses or samples")
-        return "one seed gives the same losses and samples twice"
-
-    def scoring(self) -> str:
-        if "model_score" not in self._model.hooks:
-            raise UntriedError("it has no model_score")
-        first, second = (self._model.losses(_batch(self._model, 0)) for _ in range(2))
-        if not np.isfinite(first).all() or (first < 0).any() or not first.any():
-            raise UzaleatError("model_score must write each token's loss, a finite number that is not negative")
-        if not np.array_equal(first, second):
-            raise UzaleatError("model_score gave other losses when it was asked again; it must learn nothing")
-        return "the same losses twice"
-
-    def decoding(self) -> str:
-        if "model_logits" not in self._model.hooks:
-            raise UntriedError("it has no model_logits")
-        reader, tokens = self._model.reader, np.resize(PATTERN, SIZES.context).tolist()
-        reader.forget()
-        stepwise = [reader.logits_after(tokens[: count + 1]) for count in range(len(tokens))][-1]
-        reader.forget()
-        if not np.allclose(stepwise, reader.logits_after(tokens), rtol=1e-3, atol=1e-3):
-            raise UzaleatError("model_logits gives other logits token by token than for the whole prompt")
-        return "token by token, it gives the logits of the whole prompt"
-
-    def _results(self, backend: Backend) -> dict[str, Array]:
-        with self._started(7, self._opened(backend)) as model:
-            results = {}
-            if "model_logits" in model.hooks:
-                results["the first logits"] = np.nan_to_num(model.reader.logits_after(PATTERN.tolist()), neginf=0)
-            if model.engine:
-                model.engine.loss_scale = SAFE_LOSS_SCALE
-            steps = range(COMPARED_STEPS)
-            return results | {f"the loss of step {step + 1}": np.array(self._step(model, step)) for step in steps}
-
-    def comparing(self) -> str:
-        if not self._model.engine and "model_attach" not in self._model.hooks:
-            raise UntriedError("it does not use the host's tensors, so the host cannot put it on a GPU")
-        gpu = _open_gpu(self._options)
-        expected, results = self._results(self._backend), self._results(gpu)
-        if not gpu.gpu_calls:
-            raise UntriedError("it computes for itself, and gave the GPU nothing to do")
-        if difference := _difference(results, expected, TOLERANCE[gpu.precision]):
-            if _difference(self._results(self._backend), expected, TOLERANCE[gpu.precision]):
-                raise UntriedError("even two runs on the CPU differ; seed its random numbers in model_seed")
-            raise UzaleatError(f"{gpu.name} differs from the CPU {difference}")
-        return f"{gpu.name} gives the CPU's losses for {COMPARED_STEPS} steps, in {gpu.gpu_calls:,} GPU calls"
-
-    def ending(self) -> str:
-        if "model_cleanup" not in self._model.hooks:
-            raise UntriedError("it has no model_cleanup")
-        self._model.close()
-        return "model_cleanup returned"
-
-
-def _try_installed(name: str, compute: dict[str, Any], log: Log) -> None:
-    """`name` is that of a model, an op or a pack of ops. A model brings its pack's ops."""
-    options = ComputeOptions.of(compute)
-    packs = [model.pack for model in installed_models() if name in (model.name, f"{model.pack}:{model.name}")]
-    ops = [op for op in installed_ops() if name in (op.name, op.pack) or op.pack in packs]
-    for op in ops:
-        run_trials(OpTrials(op, options.threads, lambda: _open_gpu(options)), log, "op ")
-    if packs or not ops:
-        run_trials(Trials(LoadOptions.of({**compute, "arch": name}), log), log)
-
-
-def main(target: str, compute: dict[str, Any], log_file: Path) -> None:
-    def log(**entry: object) -> None:
-        with log_file.open("a") as file:
-            print(json.dumps(entry), file=file)
-
-    if language_of(target) or Path(target).is_file():
-        run_trials(Trials(LoadOptions.of({**compute, "plugin": target}), log), log)
-    else:
-        _try_installed(target, compute, log)
-    log(running=None)
-
-
-if __name__ == "__main__":
-    main(sys.argv[1], json.loads(sys.argv[2]), Path(sys.argv[3]))
+def run_trials(trials: TrialSet, log: Log, prefix: str = "") -> None:
+    faults: dict[str, str] = {}  # the trial that first met each
+    for name in trials.NEEDED + trials.OTHERS:
+        log(running=prefix + name)
+        try:
+            log(finding=[prefix + name, True, getattr(trials, name)()])
+        except UntriedError as reason:
+            log(finding=[prefix + name, None, str(reason)])
+        except UzaleatError as error:
+            first = faults.setdefault(str(error), name)
+            log(finding=[prefix + name, False, str(error) if first == name else f"as in {prefix}{first}"])
+            if name in trials.NEEDED:
+                return

@@ -19,7 +19,7 @@ from uzaleat.gutr.source import Place
 from uzaleat.gutr.tensors import Call, Tensors
 from uzaleat.gutr.values import Builtin, Closure, Record, Scope, Value, describe, is_number
 from uzaleat.gutr.weights import Weights
-from uzaleat.op_listing import installed_ops
+from uzaleat.packs import installed_ops
 
 _PYTHON_FRAMES_PER_CALL = 25  # enough for ordinary code; more ends in a RecursionError, which is reported too
 _FAILURES = (UzaleatError, ArithmeticError, RecursionError, MemoryError)

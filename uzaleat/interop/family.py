@@ -3,17 +3,14 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from importlib.metadata import EntryPoint, entry_points
 from typing import Any, NamedTuple
 
 from uzaleat.errors import UzaleatError
 from uzaleat.interop.config import Config
 from uzaleat.options import ModelOptions
-from uzaleat.plugins.discovery import installed_models
+from uzaleat.packs import Entry, PackError, installed, lookup
 from uzaleat.plugins.source import PluginSource
 from uzaleat.tracebacks import explained
-
-GROUP = "uzaleat.families"
 
 Values = dict[str, Any]  # hidden, layers, vocab and context, and the model's settings
 
@@ -43,49 +40,38 @@ class Family:
 
 
 class InstalledFamily:
-    def __init__(self, entry: EntryPoint) -> None:
-        self.model_type, self._pack = entry.name, entry.dist.name if entry.dist else ""
-        with self.blamed():
-            family = entry.load()
-            if not isinstance(family, Family):
-                raise TypeError(f"{entry.value} is no uzaleat.interop.Family")
-        self.family = family
+    def __init__(self, entry: Entry) -> None:
+        self.model_type, self._entry, self.family = entry.name, entry, entry.load(Family)
 
     @contextmanager
     def blamed(self) -> Iterator[None]:
+        """What a family refuses on purpose, such as a setting of a checkpoint, is no fault of its pack."""
         try:
             yield
         except UzaleatError:
             raise
         except (Exception, SystemExit) as error:
-            what = f"the family {self.model_type} of the pack {self._pack}"
-            raise UzaleatError(f"{what} failed: {explained(error)}") from error
+            raise PackError(f"{self._entry} failed: {explained(error)}") from error
 
     def source(self) -> PluginSource:
         """The model of its own pack comes before another of that name."""
-        arch = self.family.arch
-        is_own = any((model.pack, model.name) == (self._pack, arch) for model in installed_models())
-        return PluginSource.chosen_by(ModelOptions(arch=f"{self._pack}:{arch}" if is_own else arch))
+        own = lookup("model", f"{self._entry.pack}:{self.family.arch}")
+        return PluginSource.chosen_by(ModelOptions(arch=own.full_name if own else self.family.arch))
 
 
 def find_family(model_type: str, title: str) -> InstalledFamily:
-    entries = entry_points(group=GROUP)
-    found = list(entries.select(name=model_type))
-    if not found:
-        raise UzaleatError(
-            f"{title} has the model_type {model_type!r:.60}, and the families that can be imported are "
-            f"{', '.join(sorted(entries.names))}; a pack can add another"
-        )
-    if len(found) > 1:
-        packs = " and ".join(sorted(entry.dist.name for entry in found if entry.dist))
-        raise UzaleatError(f"the packs {packs} each import the model_type {model_type!r}; uninstall all but one")
-    return InstalledFamily(found[0])
+    if entry := lookup("family", model_type):
+        return InstalledFamily(entry)
+    raise UzaleatError(
+        f"{title} has the model_type {model_type!r:.60}, and the families that can be imported are "
+        f"{', '.join(entry.name for entry in installed('family'))}; a pack can add another"
+    )
 
 
 def working_families() -> list[InstalledFamily]:
     """A broken pack harms no other."""
     families = []
-    for entry in entry_points(group=GROUP):
+    for entry in installed("family"):
         with suppress(UzaleatError):
             families.append(InstalledFamily(entry))
     return families

@@ -13,8 +13,8 @@ from uzaleat.gutr.imports import Finder, ForeignModel
 from uzaleat.gutr.names import outside_names
 from uzaleat.gutr.settings import Setting, Settings
 from uzaleat.gutr.source import Source, normalise
-from uzaleat.op_listing import InstalledOp, installed_ops
-from uzaleat.plugins.discovery import find_model
+from uzaleat.packs import Entry, installed_ops
+from uzaleat.packs import find as find_pack
 from uzaleat.plugins.plugin import Hooks, describe
 from uzaleat.plugins.sizes import GUTR_NAMES, Sizes
 
@@ -29,8 +29,8 @@ def gather_imports(text: str, filename: str, folder: Path) -> tuple[dict[str, st
         name, _, path = key.rpartition(":")
         if path:
             texts[key] = _read_within(folders[name], path)
-        elif not (model := find_model(name)).attribute.endswith(".gutr"):
-            models[key] = f"{model.pack}:{model.name}"
+        elif not (model := find_pack("model", name)).attribute.endswith(".gutr"):
+            models[key] = model.full_name
         elif file := model.file(model.attribute):
             texts[key], folders[name] = read_source(file), file.parent
         else:
@@ -106,7 +106,7 @@ def _start(
     return forward
 
 
-def _named_in(text: str, op: InstalledOp) -> bool:
+def _named_in(text: str, op: Entry) -> bool:
     with contextlib.suppress(GutrError):  # running it will say what is wrong
         return op.name in text and op.name in outside_names(text)
     return False
@@ -117,6 +117,6 @@ def ops_called_by(texts: Collection[str]) -> dict[str, list[str]]:
     return {op.name: [op.pack, op.version] for op in installed_ops() if any(_named_in(text, op) for text in texts)}
 
 
-def is_callable(op: InstalledOp) -> bool:
+def is_callable(op: Entry) -> bool:
     """It is not, if the language has a use of its own for the name, or cannot spell it."""
     return _named_in(f"{op.name}();", op)

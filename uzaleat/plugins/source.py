@@ -4,21 +4,21 @@ import contextlib
 import hashlib
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, replace
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Literal
 
 from uzaleat.errors import UzaleatError
 from uzaleat.gutr import parse, read_source
-from uzaleat.op_listing import installed_ops
 from uzaleat.options import ModelOptions
-from uzaleat.plugins.discovery import InstalledModel, find_model, installed_models
+from uzaleat.packs import HOST, Entry, find, installed, require
 from uzaleat.plugins.gutr_adapter import gutr_plugin
 from uzaleat.plugins.gutr_imports import gather_imports, ops_called_by, stored_finder
 from uzaleat.plugins.plugin import Hooks
 from uzaleat.plugins.python_loader import plugin_from_entry, plugin_from_file
 from uzaleat.tracebacks import blame
 
-DEFAULT_ARCH = "gpt"
+DEFAULT_ARCH = f"{HOST}:gpt"
 
 Language = Literal["gutr", "python", "native"]
 
@@ -47,12 +47,33 @@ def _check_kind(path: Path, flag: str) -> None:
         raise UzaleatError(f"{path} is no library; use --plugin {path}")
 
 
-def _foreign_model(name: str) -> InstalledModel:
+def find_model(name: str) -> Entry:
+    flag = {None: None, "native": "--model-so"}.get(language_of(name), "--plugin")
+    return find("model", name, f"; for a file, use {flag} {name}" if flag else "")
+
+
+def _foreign_model(name: str) -> Entry:
     """`name` is PACK:NAME, from a model file."""
-    for model in installed_models():
-        if name == f"{model.pack}:{model.name}" and language_of(model.attribute) != "gutr":
+    for model in installed("model"):
+        if name == model.full_name and language_of(model.attribute) != "gutr":
             return model
     raise UzaleatError(f"this needs the model {name}; install its pack, {name.partition(':')[0]}")
+
+
+def _module_file(model: Entry) -> Path | None:
+    """Where its Python lies. What cannot be found is left for the import to explain."""
+    with contextlib.suppress(Exception, SystemExit):
+        return Path(origin) if (spec := find_spec(model.module)) and (origin := spec.origin) else None
+    return None
+
+
+def shipped_model_file(arch: str) -> Path | None:
+    """The weights that a pack ships for its model."""
+    package = (model := find_model(arch)).module.partition(".")[0]
+    is_lone_module = package == model.module and "." not in model.attribute
+    if is_lone_module and not ((spec := find_spec(package)) and spec.submodule_search_locations):
+        return None
+    return model.file(f"{model.name}.uleat", package)
 
 
 @dataclass(frozen=True)
@@ -65,7 +86,7 @@ class PluginSource:
     filename: str
     gutr: str | None = None
     language: Language = "gutr"
-    place: Path | InstalledModel | None = None
+    place: Path | Entry | None = None
     imports: dict[str, str] = field(default_factory=dict)  # the text of each GUTR file that it imports, by its key
     imported_models: dict[str, str] = field(default_factory=dict)  # PACK:NAME of those in Python or C++
     ops: dict[str, list[str]] = field(default_factory=dict)  # the pack and version of each op that its GUTR calls
@@ -89,10 +110,11 @@ class PluginSource:
         return cls(path.name, None, None, str(path), None, language, path, digest=_digest(path))
 
     @classmethod
-    def _of_pack(cls, model: InstalledModel) -> "PluginSource":
+    def _of_pack(cls, model: Entry) -> "PluginSource":
+        model.check_host()
         source = cls(model.name, model.pack, model.version, model.attribute, None, "python", model)
         if (language := language_of(model.attribute)) not in ("gutr", "native"):
-            return replace(source, digest=_digest(model.module_file()))
+            return replace(source, digest=_digest(_module_file(model)))
         path = model.file(model.attribute)
         if path is None:
             raise UzaleatError(f"the pack {model.pack} lacks the file {model.attribute} of its model {model.name}")
@@ -125,7 +147,8 @@ class PluginSource:
     def found(self, options: ModelOptions, model_file: Path) -> "PluginSource":
         """The code that runs a stored model: its own GUTR, else the file that the user names, else its pack."""
         if self.language == "gutr":
-            self._require_ops(model_file)
+            for name, (pack, version) in self.ops.items():
+                require("op", name, pack, version, model_file)
             return self
         if options.model_so is not None or options.plugin is not None:
             return self.chosen_by(options)
@@ -134,16 +157,7 @@ class PluginSource:
             raise UzaleatError(
                 f"{model_file} needs its plugin's code; if you trust that, add {flag} {filename}, or wherever it is now"
             )
-        for model in installed_models():
-            if (model.pack, model.name) == (self.pack, self.name):
-                return self._of_pack(model)
-        raise UzaleatError(f"{model_file} needs the model {self.name}; install its pack, {self.pack} {self.version}")
-
-    def _require_ops(self, model_file: Path) -> None:
-        installed = {(op.name, op.pack) for op in installed_ops()} if self.ops else set()
-        for name, (pack, version) in self.ops.items():
-            if (name, pack) not in installed:
-                raise UzaleatError(f"{model_file} needs the op {name}; install its pack, {pack} {version}")
+        return self._of_pack(require("model", self.name, self.pack, self.version, model_file))
 
     @property
     def flags(self) -> list[str]:

@@ -10,14 +10,14 @@ from uzaleat.graph.ops.reductions import sum_to
 from uzaleat.graph.packs.definition import PackOp
 from uzaleat.graph.shapes import Spec, show
 from uzaleat.graph.tensor import Array, Gradients, Layout, Node, Op, Tensor
-from uzaleat.op_listing import InstalledOp
+from uzaleat.packs import Entry
 
 
 @dataclass(frozen=True)
 class PackCall(Op):
     """Its inputs that are not shared have the same axes before their last, and those are the rows."""
 
-    entry: InstalledOp
+    entry: Entry
     definition: PackOp
     shared: tuple[bool, ...]  # for each input
     width: int

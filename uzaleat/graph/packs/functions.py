@@ -14,7 +14,7 @@ from uzaleat.graph.packs.loading import NUMBER_KINDS, load_op
 from uzaleat.graph.public import checked
 from uzaleat.graph.shapes import broadcast_shapes, show
 from uzaleat.graph.tensor import FUNCTIONS, Tensor
-from uzaleat.op_listing import InstalledOp, find_op
+from uzaleat.packs import Entry, lookup
 
 _loaded: dict[str, Callable[..., Any]] = {}
 
@@ -35,7 +35,7 @@ def _with_the_same_rows(name: str, tensors: Mapping[str, Tensor], definition: Pa
     return [x if x.dtype == "float32" else x * 1.0 for x in given]
 
 
-def function_of(entry: InstalledOp, kind: type[PackOp]) -> Callable[..., Tensor]:
+def function_of(entry: Entry, kind: type[PackOp]) -> Callable[..., Tensor]:
     """It takes the tensors and then the numbers, by position or by name."""
     names = kind.tensors()
 
@@ -64,6 +64,6 @@ def find_function(name: str) -> Callable[..., Any] | None:
     """The tensor function of that name, or else the op of an installed pack."""
     if name in FUNCTIONS:
         return FUNCTIONS[name]
-    if name not in _loaded and (entry := find_op(name)):
+    if name not in _loaded and (entry := lookup("op", name)):
         _loaded[name] = function_of(entry, load_op(entry))
     return _loaded.get(name)

@@ -6,20 +6,16 @@ import sys
 from collections.abc import Iterator
 from importlib.resources import files
 from pathlib import Path
-from pkgutil import resolve_name
 
 from uzaleat.errors import UzaleatError
 from uzaleat.graph.packs.definition import MAX_NUMBERS, MAX_TENSORS, PackOp
-from uzaleat.op_listing import InstalledOp
+from uzaleat.packs import Entry
 
 NUMBER_KINDS = {key: kind for kind in (float, int, bool) for key in (kind, kind.__name__)}  # by annotation
 
 
-def load_op(op: InstalledOp) -> type[PackOp]:
-    with op.blamed("as it was imported"):
-        definition = resolve_name(op.target)
-    if not (isinstance(definition, type) and issubclass(definition, PackOp)):
-        raise op.fault("as it loaded", f"is {op.target}, which is no subclass of uzaleat.ops.PackOp")
+def load_op(op: Entry) -> type[PackOp]:
+    definition: type[PackOp] = op.load_class(PackOp)
     if mistake := next(_mistakes(definition), None):
         raise op.fault("as it loaded", mistake)
     return definition
