@@ -12,22 +12,27 @@ if TYPE_CHECKING:
     from uzaleat.importing import import_model
     from uzaleat.model import Model, load
     from uzaleat.monitor import Monitor
+    from uzaleat.optimizers import Optimizer
     from uzaleat.packs import installed, installed_models, installed_ops
     from uzaleat.records import Records
     from uzaleat.reporting.page import report
     from uzaleat.serving.server import serve
+    from uzaleat.training.callbacks import Callback, hookimpl
     from uzaleat.training.plan.forecast import forecast
     from uzaleat.training.train import train
 
 __all__ = [
+    "Callback",
     "Model",
     "Monitor",
+    "Optimizer",
     "Records",
     "UzaleatError",
     "bench",
     "check",
     "devices",
     "forecast",
+    "hookimpl",
     "import_model",
     "installed",
     "installed_models",
@@ -41,6 +46,9 @@ __all__ = [
 
 # Each is imported when it is first used, so that `uzaleat --help` waits for none of them.
 _HOMES = {
+    "Optimizer": "optimizers",
+    "hookimpl": "training.callbacks",
+    "Callback": "training.callbacks",
     "Model": "model",
     "Monitor": "monitor",
     "Records": "records",

@@ -34,6 +34,20 @@ class Batch:
     def scored(self) -> int:
         return int(np.count_nonzero(self.targets != UNSCORED))
 
+    def checked(self, vocab: int, context: int) -> "Batch":
+        """One that a pack made, with its arrays as int32. Raises a ValueError for what no model can read."""
+        inputs, targets, bounds = (np.asarray(x).astype(np.int32, casting="same_kind") for x in vars(self).values())
+        lengths = np.diff(bounds)
+        if (
+            not inputs.shape == targets.shape == (bounds[-1],)
+            or bounds[0]
+            or not 0 < min(lengths) <= max(lengths) <= context
+        ):
+            raise ValueError(f"expected a target for each input, and bounds that cut them into 1 to {context} each")
+        if inputs.min() < 0 or targets.min() < UNSCORED or max(inputs.max(), targets.max()) >= vocab:
+            raise ValueError(f"expected ids from 0 to {vocab - 1:,}, or {UNSCORED} for a target that is not scored")
+        return Batch(inputs, targets, bounds)
+
     def segments(self, first: int, last: int) -> "Batch":
         start, end = self.bounds[first], self.bounds[last]
         return Batch(self.inputs[start:end], self.targets[start:end], self.bounds[first : last + 1] - start)

@@ -2,18 +2,19 @@
 
 import hashlib
 import os
-from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+from msgspec.structs import replace
 
 from uzaleat.backends.cpu import CpuBackend
+from uzaleat.config import private_origin
 from uzaleat.data.cache import file_hash
 from uzaleat.engine.trace import SCORER
 from uzaleat.errors import UzaleatError
 from uzaleat.graph.tensor import Array
 from uzaleat.modelfile import Checkpoint, CheckpointWriter, is_ours
-from uzaleat.modelfile.header import StoredModel, new_identity
-from uzaleat.modelfile.privacy import private_origin
+from uzaleat.modelfile.header import Header, new_identity
 from uzaleat.modelfile.weights import Read, fill
 from uzaleat.monitor import Monitor
 from uzaleat.options import DEFAULT_MODEL, FilePath, LoadOptions, check_quantize
@@ -21,9 +22,8 @@ from uzaleat.options import DEFAULT_MODEL, FilePath, LoadOptions, check_quantize
 DEFINING_FILES = "config.json", "tokenizer.json", "*.safetensors"
 
 
-@dataclass(frozen=True)
-class Base:
-    stored: StoredModel  # with no history, and no adapter
+class Base(NamedTuple):
+    header: Header  # with no history, and no adapter
     read: Read  # with any adapter merged
 
 
@@ -43,27 +43,27 @@ def _digest(path: Path) -> str | None:
     return hashlib.sha256(str([file_hash(file) for file in files]).encode()).hexdigest()[:32] if files else None
 
 
-def is_origin(name: FilePath, stored: StoredModel, path: Path) -> bool:
+def is_origin(name: FilePath, header: Header, path: Path) -> bool:
     """Whether `name` is what the model in the file `path` began as: by content, wherever both contents are known."""
     if Path(name).resolve() == path.resolve():
         return True
-    if stored.origin_digest and (digest := _digest(Path(name))):
-        return digest == stored.origin_digest
-    return bool(stored.origin) and private_origin(os.fspath(name)) == private_origin(stored.origin or "")
+    if header.origin_digest and (digest := _digest(Path(name))):
+        return digest == header.origin_digest
+    return bool(header.origin) and private_origin(os.fspath(name)) == private_origin(header.origin or "")
 
 
 def open_base(name: FilePath, monitor: Monitor) -> Base:
     if (path := Path(name)).is_file() or (path.suffix == ".uleat" and not path.exists()):
-        stored, file = StoredModel.read(file := _model_file(path)).chosen(file, monitor)
-        weights = stored.weights_in(file)
-        plain = replace(stored, parameters=None, runs=[], adapter=None, identity=new_identity())
+        header, file = Header.read(file := _model_file(path)).chosen(file, monitor)
+        weights = header.weights_in(file)
+        plain = replace(header, parameters=None, runs=[], adapter=None, identity=new_identity())
         plain.origin, plain.origin_digest = path.name, _digest(path)
         return Base(plain, lambda weight: weights.merged(weight) if _has(plain, weight) else None)
 
     from uzaleat.interop import open_pretrained
 
     found = open_pretrained(name, monitor)
-    plain = StoredModel(found.source, found.sizes, found.settings, None, found.tokenizer, found.knows_turns)
+    plain = Header(found.source, found.sizes, found.settings, None, found.tokenizer, found.knows_turns)
     plain.origin_digest = _digest(path)
     plain.origin = path.expanduser().resolve().name if plain.origin_digest else str(name)
 
@@ -73,7 +73,7 @@ def open_base(name: FilePath, monitor: Monitor) -> Base:
     return Base(plain, read)
 
 
-def _has(base: StoredModel, weight: str) -> bool:
+def _has(base: Header, weight: str) -> bool:
     return base.has_scorer if weight == SCORER else not weight.endswith((":left", ":right"))
 
 
@@ -95,26 +95,26 @@ def import_model(
         if path.exists() and path.stat().st_size:
             raise UzaleatError(f"{path} exists already, and is left as it is; name a new --model")
         base = open_base(source, monitor)
-        with base.stored.begin(LoadOptions.of(options), CpuBackend(), monitor, Path(source)) as live:
-            engine = live.require_engine("import")
+        with base.header.begin(LoadOptions.of(options), CpuBackend(), monitor, Path(source)) as runtime:
+            engine = runtime.require_engine("import")
             engine.frozen_bits = 8 if quantize else 32
             if quantize and not engine.trace.quantized:
                 monitor.warning("none of this model's matrices can be held in 8 bits, so it stays in fp32")
             fill(engine, base.read)
-            base.stored.parameters, base.stored.settings = live.parameters, live.settings
-            base.stored.draft(writer, live, "model")
+            base.header.parameters, base.header.settings = runtime.parameters, runtime.plugin.settings
+            base.header.draft(writer, runtime, "model")
             writer.install(writer.drafts / "model")
 
 
 def export_model(
-    stored: StoredModel, file: Checkpoint, out: Path, format: str, quantize: str | None, monitor: Monitor
+    header: Header, file: Checkpoint, out: Path, format: str, quantize: str | None, monitor: Monitor
 ) -> None:
     from uzaleat.interop import Pretrained, export
 
-    read = stored.weights_in(file).merged
+    read = header.weights_in(file).merged
     model = Pretrained(
-        stored.source, stored.sizes, stored.settings, stored.tokenizer, stored.knows_turns, read, stored.identity
+        header.source, header.sizes, header.settings, header.tokenizer, header.knows_turns, read, header.identity
     )
     export(model, format, out, quantize, monitor)
-    if stored.has_scorer:
+    if header.has_scorer:
         monitor.warning("the scorer that `choose` uses is left out, since other programs have no place for it")

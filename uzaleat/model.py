@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
+from msgspec import to_builtins
 
 from uzaleat.compute import open_backend
 from uzaleat.engine.quantization import FORMS
@@ -20,17 +21,17 @@ from uzaleat.generation.states import Text, states_of
 from uzaleat.importing import export_model
 from uzaleat.legacy.model_file import is_foreign, open_foreign
 from uzaleat.modelfile import Checkpoint
-from uzaleat.modelfile.header import StoredModel
+from uzaleat.modelfile.header import Header
 from uzaleat.monitor import Monitor
-from uzaleat.options import DEFAULT_MODEL, DataOptions, FilePath, LoadOptions, SamplingOptions
+from uzaleat.objectives import Evaluation, usual_objective
+from uzaleat.options import DEFAULT_MODEL, DataOptions, FilePath, LoadOptions, Paths, SamplingOptions
 from uzaleat.plugins.hookspecs import Reals
-from uzaleat.plugins.runtime import LiveModel
+from uzaleat.plugins.runtime import Runtime
 from uzaleat.plugins.source import shipped_model_file
 from uzaleat.system.memory import machine_memory
-from uzaleat.training.evaluation import Evaluation, evaluate
+from uzaleat.training.commands import repeat_commands
 from uzaleat.training.plan.agreement import check_agrees
-from uzaleat.training.plan.datasets import Paths, source_of, tokenize, with_trained_keys
-from uzaleat.training.repeating import repeat_commands
+from uzaleat.training.plan.datasets import source_of, tokenize, with_trained_keys
 
 
 class Model:
@@ -38,16 +39,16 @@ class Model:
 
     def __init__(self, path: Path, options: LoadOptions, monitor: Monitor) -> None:
         self.path, self._options, self._monitor = path, options, monitor
-        self._started: LiveModel | None = None
+        self._started: Runtime | None = None
         self._file: Checkpoint | None = None
         self._closed = False
         if is_foreign(path, options):
             backend = open_backend(options, monitor)
-            self._stored, self._started = open_foreign(path, options, backend, monitor)
+            self._header, self._started = open_foreign(path, options, backend, monitor)
             self._started.another = lambda: open_foreign(path, options, backend, Monitor())[1]
         else:
-            self._stored, self._file = StoredModel.read(file := Checkpoint(path)).chosen(file, monitor)
-            check_agrees(self._stored, options, path)
+            self._header, self._file = Header.read(file := Checkpoint(path)).chosen(file, monitor)
+            check_agrees(self._header, options, path)
 
     def __enter__(self) -> Self:
         return self
@@ -62,44 +63,44 @@ class Model:
         self._started, self._closed = None, True
 
     @property
-    def _live(self) -> LiveModel:
+    def _runtime(self) -> Runtime:
         if self._closed:
             raise UzaleatError(f"{self.path} has been closed; load it again")
         if self._started is None:
             assert self._file
-            start = partial(self._stored.start, self._file, self._options, open_backend(self._options, self._monitor))
+            start = partial(self._header.start, self._file, self._options, open_backend(self._options, self._monitor))
             self._started = start(self._monitor)
             self._started.another = partial(start, Monitor())
             self._started.use_context(self._options.context or self._started.context)
         return self._started
 
     @property
-    def _decoder(self) -> LiveModel:
-        if self._live.masked:
+    def _decoder(self) -> Runtime:
+        if self._runtime.plugin.masked:
             raise UzaleatError(f"{self.path} is an encoder, which reads text and writes none; it can learn to `choose`")
-        return self._live
+        return self._runtime
 
     def info(self) -> dict[str, Any]:
         """The architecture, its sizes and settings, and the history of its training."""
-        stored, runs = self._stored, self._stored.runs
-        kept = ("step", "tokens", "epochs", "seconds", "finished", "loss", "device", "losses", "validations", "samples")
+        header, runs = self._header, self._header.runs
+        kept = "step tokens epochs seconds finished stopped loss device losses validations samples"
         return {
-            "arch": stored.source.name,
-            "pack": stored.source.pack and f"{stored.source.pack} {stored.source.version}",
-            "parameters": stored.parameters,
-            "has_weights": bool(stored.parameters) or stored.plugin_files != [],
-            "weights": FORMS.get(stored.frozen_bits, "fp32") if stored.parameters else None,
-            "from": stored.origin,
-            "lora": stored.adapter and stored.adapter.rank,
-            "has_scorer": stored.has_scorer,
-            "mask_id": stored.tokenizer.mask_id,
-            "step": stored.step,
-            "sizes": asdict(stored.sizes),
-            "settings": dict(stored.settings),
-            "dialogue": stored.knows_turns,
+            "arch": header.source.name,
+            "pack": header.source.pack and f"{header.source.pack} {header.source.version}",
+            "parameters": header.parameters,
+            "has_weights": bool(header.parameters) or header.plugin_files != [],
+            "weights": FORMS.get(header.frozen_bits, "fp32") if header.parameters else None,
+            "from": header.origin,
+            "lora": header.adapter and header.adapter.rank,
+            "has_scorer": header.has_scorer,
+            "mask_id": header.tokenizer.mask_id,
+            "step": header.step,
+            "sizes": asdict(header.sizes),
+            "settings": dict(header.settings),
+            "dialogue": header.knows_turns,
             "runs": [
-                {"command": command, "best": asdict(run.chosen) if run.chosen else None}
-                | {name: deepcopy(vars(run)[name]) for name in kept}
+                {"command": command, "best": to_builtins(run.chosen)}
+                | {name: deepcopy(getattr(run, name)) for name in kept.split()}
                 for run, command in zip(runs, repeat_commands(runs, self.path), strict=True)
             ],
         }
@@ -110,25 +111,27 @@ class Model:
 
     def stream(self, prompt: str = "", **sampling: Any) -> Completion:
         """As `generate`, but the text is made as you iterate over the result."""
-        tokenizer, context = self._stored.tokenizer, self._decoder.reach
+        tokenizer, context = self._header.tokenizer, self._decoder.reach
         tokens = tokenizer.encode_prompt(checked(prompt))
         if len(tokens) > context:
             self._monitor.warning(
                 f"the prompt has {len(tokens):,} tokens, and the model reads only the last {context:,}"
             )
-        self._live.reader.forget()
-        return Completion(self._live, tokenizer, tokens, self._sampling(sampling))
+        self._runtime.reader.forget()
+        return Completion(self._runtime, tokenizer, tokens, self._sampling(sampling))
 
     def chat(self, system: str | None = None, **sampling: Any) -> Chat:
         """A new conversation. It takes the options of `generate`."""
-        stored, options = self._stored, self._sampling(sampling)
-        return Chat(self._decoder, stored.tokenizer, stored.knows_turns, system, options, self._monitor.warning)
+        header, options = self._header, self._sampling(sampling)
+        return Chat(self._decoder, header.tokenizer, header.knows_turns, system, options, self._monitor.warning)
 
     def _sampling(self, given: dict[str, Any]) -> SamplingOptions:
-        options, hooks = SamplingOptions.of(given), self._decoder.hooks
-        check_samplers(self._decoder, options)
-        if options.seed is not None and "model_logits" not in hooks and "model_seed" not in hooks:
-            self._monitor.warning(f"--seed has no effect, since {hooks.name} has no model_seed or model_logits")
+        options, runtime = SamplingOptions.of(given), self._decoder
+        check_samplers(runtime, options)
+        if options.seed is not None and not (runtime.can_stream or runtime.takes_seed):
+            self._monitor.warning(
+                f"--seed has no effect, since {runtime.source.name} has no model_seed or model_logits"
+            )
         return options
 
     def choose(self, prompt: str, options: Sequence[str]) -> list[float]:
@@ -141,51 +144,51 @@ class Model:
             return []
         for question in questions:
             check_question(*question)
-        model, tokenizer, warn = self._live, self._stored.tokenizer, self._monitor.warning
-        if model.masked:
-            chances = by_scorer(model.require_scorer(), tokenizer, questions, warn)
+        model, tokenizer, warn = self._runtime, self._header.tokenizer, self._monitor.warning
+        if model.plugin.masked:
+            chances = by_scorer(model, tokenizer, questions, warn)
         else:
-            chances = by_likelihood(model, tokenizer, self._stored.knows_turns, questions, warn)
+            chances = by_likelihood(model, tokenizer, self._header.knows_turns, questions, warn)
         return [np.exp(logarithms).tolist() for logarithms in chances]
 
     def encode(self, text: str) -> list[int]:
         """The ids that `generate`, `logits` and `hidden_states` read for a text."""
-        return self._stored.tokenizer.encode_prompt(text)
+        return self._header.tokenizer.encode_prompt(text)
 
     def decode(self, ids: Iterable[int]) -> str:
         """Control tokens spell nothing."""
-        return self._stored.tokenizer.decode(ids)
+        return self._header.tokenizer.decode(ids)
 
     def hidden_states(self, texts: Iterable[Text]) -> list[Reals]:
         """[tokens, width] for each text or list of ids: the last layer's output. The texts are packed together."""
-        return states_of(self._live, self._stored.tokenizer, texts, "hidden")
+        return states_of(self._runtime, self._header.tokenizer, texts, "hidden")
 
     def logits(self, text: Text) -> Reals:
         """[tokens, vocabulary]: what a decoder expects after each token, or an encoder in its place."""
-        return states_of(self._live, self._stored.tokenizer, [text], "logits")[0]
+        return states_of(self._runtime, self._header.tokenizer, [text], "logits")[0]
 
     def export(self, out: FilePath, *, format: str, quantize: str | None = None) -> None:
         """Writes a folder for transformers (`hf`) or a file for llama.cpp (`gguf`), with any LoRA merged."""
         if not self._file:
             raise UzaleatError(f"{self.path} is in its plugin's own format, and cannot be exported")
-        export_model(self._stored, self._file, Path(out), format, quantize, self._monitor)
+        export_model(self._header, self._file, Path(out), format, quantize, self._monitor)
 
     def evaluate(self, data: Paths, **options: Any) -> Evaluation:
         """Scores every target in the data once. The options say how it is read, as in `train`."""
-        source, tokenizer = source_of(data, DataOptions.of(options)), self._stored.tokenizer
-        if runs := self._stored.runs:
-            source = with_trained_keys(source, runs[-1].flags, self._monitor)
+        source, tokenizer = source_of(data, DataOptions.of(options)), self._header.tokenizer
+        if runs := self._header.runs:
+            source = with_trained_keys(source, runs[-1].config, self._monitor)
         documents = tokenize(
             source, tokenizer, None, self._options.threads, self._monitor, machine_memory().free
         ).documents
         if 0 < documents.choices < len(documents):
             self._monitor.warning(f"{len(documents) - documents.choices:,} records have no options, and are not scored")
-        return evaluate(self._live, tokenizer, documents)
+        return usual_objective(self._runtime, documents).evaluate(self._runtime, tokenizer, documents)
 
 
-def opened(model: Model) -> tuple[LiveModel, StoredModel]:
+def opened(model: Model) -> tuple[Runtime, Header]:
     """For the server, which drives the plugin itself."""
-    return model._live, model._stored
+    return model._runtime, model._header
 
 
 def load(path: FilePath | None = None, *, monitor: Monitor | None = None, **options: Any) -> Model:

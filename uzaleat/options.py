@@ -16,9 +16,11 @@ from typing import Any, NamedTuple, Self
 from uzaleat.errors import OptionError
 
 FilePath = str | os.PathLike[str]
+Paths = FilePath | Sequence[FilePath]
 Setting = bool | int | float | str
 
 DEFAULT_MODEL, DEFAULT_REPORT = "model.uleat", "report.html"
+SCHEDULES = "constant", "linear", "cosine", "wsd"
 _LARGEST = 2**31 - 1
 _UNITS = {"h": 3600, "m": 60, "s": 1}
 _SIZE_UNITS = {"m": 2**20, "g": 2**30, "t": 2**40}
@@ -26,6 +28,11 @@ _SIZE_UNITS = {"m": 2**20, "g": 2**30, "t": 2**40}
 
 def flag(name: str) -> str:
     return "--" + name.rstrip("_").replace("_", "-")
+
+
+def as_tuple(given: Any) -> tuple[Any, ...]:
+    """From one value, or a list of them."""
+    return tuple(given) if isinstance(given, Sequence) and not isinstance(given, str) else (given,)
 
 
 class _Range(NamedTuple):
@@ -107,6 +114,11 @@ class Options:
             raise OptionError(f"there is no option {unknown[0]!r}; there are: {', '.join(names)}")
         return cls(**{name: value for name, value in given.items() if value is not None})
 
+    def given(self) -> dict[str, Any]:
+        """Those that differ from their defaults."""
+        usual = vars(type(self)())
+        return {name: value for name, value in vars(self).items() if value is not usual[name] and value != usual[name]}
+
     def _at_most_one(self, *names: str) -> None:
         if len(given := [flag(name) for name in names if getattr(self, name) is not None]) > 1:
             raise OptionError(f"{' and '.join(given)} exclude each other; give one")
@@ -174,6 +186,7 @@ class PlannedOptions(ModelOptions, ComputeOptions):
 
 @dataclass(frozen=True, kw_only=True)
 class TrainOptions(LoadOptions, PlannedOptions, DataOptions):
+    data: tuple[str, ...] = ()
     model: FilePath | None = None
     continue_from: FilePath | None = None
     from_: FilePath | None = None
@@ -185,18 +198,34 @@ class TrainOptions(LoadOptions, PlannedOptions, DataOptions):
     time: str | float | None = None
     lr: float | None = _real(above=True)
     weight_decay: float | None = _real()
+    schedule: str | None = None
+    warmup: float | None = _real()
+    clip: float | None = _real()
+    optimizer: str | None = None
+    objective: str | None = None
+    callback: Any = ()  # names, or in Python instances too
+    eval_every: int | None = _whole(least=0)
+    patience: int | None = _whole()
+    log: FilePath | None = None
+    write_config: FilePath | None = None
     sample_every: int | None = _whole(least=0)
     keep_samples: bool = False
     max_tokens: int | None = _whole(least=0)  # this and the next two are for the samples
     temperature: float | None = _real()
     top_p: float | None = _real(most=1, above=True)
-    save_every: str | float = "5m"
+    save_every: str | float | None = None
     cluster: bool = False
     sync_every: int | None = _whole()
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self._at_most_one("epochs", "steps", "time")
+        object.__setattr__(self, "data", tuple(map(os.fspath, as_tuple(self.data))))
+        object.__setattr__(self, "callback", as_tuple(self.callback))
+        if self.schedule not in (None, *SCHEDULES):
+            raise OptionError(f"--schedule must be one of {', '.join(SCHEDULES)}, not {self.schedule!r}")
+        if self.warmup and self.warmup > 1 and not self.warmup.is_integer():
+            raise OptionError(f"--warmup must be a number of steps, or a share of the run below 1, not {self.warmup:g}")
         if self.sync_every and not self.cluster:
             raise OptionError("--sync-every is for several machines; add --cluster, and start it with mpiexec")
         for name in ("time", "save_every"):

@@ -154,10 +154,12 @@ def installed(kind: str | None = None) -> list[Entry]:
 
 
 def installed_models() -> list[Entry]:
+    """Those that `--arch` can name."""
     return installed("model")
 
 
 def installed_ops() -> list[Entry]:
+    """Those that packs have added to the tensor functions."""
     return installed("op")
 
 

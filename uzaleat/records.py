@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from uzaleat.data import Report, read_records, record_json
-from uzaleat.options import DataOptions
-from uzaleat.training.plan.datasets import Paths, source_of
+from uzaleat.options import DataOptions, Paths
+from uzaleat.training.plan.datasets import source_of
 
 
 class Records:

@@ -1,10 +1,10 @@
 import pytest
 import tokenizers
 
+from tests.data.batches import evaluation_batches
 from uzaleat.batch import UNSCORED
 from uzaleat.data import Source, prepare, record_json
 from uzaleat.errors import UzaleatError
-from uzaleat.objectives.next_token import evaluation_batches
 from uzaleat.tokenizer import Message, Tokenizer
 
 

@@ -7,14 +7,19 @@ import numpy as np
 import pytest
 import tokenizers
 
+from tests.data.batches import (
+    choice_batches,
+    choice_evaluation_batches,
+    masked_batches,
+    masked_evaluation_batches,
+    training_batches,
+)
 from tests.data.test_packing import as_if_large, one_epoch, plain
 from uzaleat.batch import UNSCORED
 from uzaleat.data import Choice, Documents, Source, prepare, record_json, store
 from uzaleat.data.preparing.tokenizing import write_store
 from uzaleat.errors import UzaleatError
-from uzaleat.objectives.choice import ChoiceBatches, choice_evaluation_batches, encode_choice
-from uzaleat.objectives.masked_token import MaskedBatches, masked_evaluation_batches
-from uzaleat.objectives.next_token import TrainingBatches
+from uzaleat.objectives.choice import encode_choice
 from uzaleat.tokenizer import Message, Tokenizer
 
 WORDS = 20_000
@@ -114,7 +119,7 @@ def test_every_token_of_text_comes_once_in_rows_that_fit(stored, encoder, monkey
     records = [*texts(sizes), *random_choices(rng, seed % 3 * 4)]
     rng.shuffle(records)
     documents, context, rows = stored(records), rng.choice([3, 7, 16, 64]), rng.choice([1, 3, 8])
-    training = MaskedBatches(documents, encoder, 0.15, context, rows, seed, rng.choice([1, 20, 10_000]), None)
+    training = masked_batches(documents, encoder, 0.15, context, rows, seed, rng.choice([1, 20, 10_000]), None)
     evaluation = list(masked_evaluation_batches(documents, encoder, 0.15, context, rows))
     for batches in one_epoch(training), one_epoch(training), evaluation:
         found = windows(batches)
@@ -135,7 +140,7 @@ def test_a_split_shares_out_every_token_of_text(stored, encoder, sizes):
 
 def test_what_is_hidden_and_what_stands_in(stored, encoder):
     documents = stored([text + " ?" for text in texts([100] * 200)])
-    training = MaskedBatches(documents, encoder, 0.3, 64, 50, 0, 10_000, None)
+    training = masked_batches(documents, encoder, 0.3, 64, 50, 0, 10_000, None)
     evaluations = [list(masked_evaluation_batches(documents, encoder, 0.3, 64, rows)) for rows in (50, 7)]
 
     def stand_ins(batches):
@@ -166,7 +171,7 @@ def test_every_choice_comes_once_and_whole(stored, encoder, monkeypatch, seed):
     def in_any_order(found):
         return sorted((prompt, sorted(options), options[answer]) for prompt, options, answer in found)
 
-    training = ChoiceBatches(documents, encoder, 99, 3, seed, rng.choice([1, 7, 10_000]), None)
+    training = choice_batches(documents, encoder, 99, 3, seed, rng.choice([1, 7, 10_000]), None)
     for batches in one_epoch(training), one_epoch(training):
         assert in_any_order(options_of(*one) for one in segments(batches)) == in_any_order(expected)
         assert all(len(batch.bounds) == 4 for batch in batches[:-1])
@@ -174,7 +179,7 @@ def test_every_choice_comes_once_and_whole(stored, encoder, monkeypatch, seed):
 
 
 def test_an_options_place_teaches_nothing(stored, encoder):
-    batches = ChoiceBatches(stored([Choice(p, ("1", "2", "3"), 0) for p in texts([1] * 600)]), encoder, 9, 600, 0)
+    batches = choice_batches(stored([Choice(p, ("1", "2", "3"), 0) for p in texts([1] * 600)]), encoder, 9, 600, 0)
     found = [sorted(options_of(*one) for one in segments([next(batches)])) for _ in range(2)]
     orders = Counter(str(options) for _, options, _ in found[0])
     assert len(orders) == 6 and min(orders.values()) > 70
@@ -212,7 +217,7 @@ def test_the_cache_keeps_an_encoders_tokens_apart(write, tokenizer):
 
 
 @pytest.mark.parametrize("shuffle_buffer", [1, 7, 10_000])
-@pytest.mark.parametrize(("kind", "share"), [(MaskedBatches, [0.3]), (ChoiceBatches, [])])
+@pytest.mark.parametrize(("kind", "share"), [(masked_batches, [0.3]), (choice_batches, [])])
 def test_any_position_resumes_exactly(stored, encoder, kind, share, shuffle_buffer):
     documents = stored([*texts([60, 3, 14, 15, 1]), *random_choices(random.Random(0), 11)])
     batches = kind(documents, encoder, *share, 16, 3, 1, shuffle_buffer, None)
@@ -225,17 +230,17 @@ def test_any_position_resumes_exactly(stored, encoder, kind, share, shuffle_buff
         assert [plain(next(resumed)) for _ in range(3)] == [batch for *_, batch in history[at : at + 3]]
     for pack in True, False:
         with pytest.raises(UzaleatError, match="another form"):
-            TrainingBatches(documents, 16, 3, 1, shuffle_buffer, batches.position, pack)
+            training_batches(documents, 16, 3, 1, shuffle_buffer, batches.position, pack)
 
 
 def test_what_cannot_be_done_is_refused_at_once(stored, base, encoder):
     text, choices = stored(["1 2"]), stored([Choice("1", ("2", "3"), 0), Choice("1", ("2",) * 5, 0)])
     refusals = {
-        "no text": lambda: MaskedBatches(choices, encoder, 0.3, 16, 1, 0),
-        "at least 3, not 2": lambda: MaskedBatches(text, encoder, 0.3, 2, 1, 0),
-        "with a mask token": lambda: MaskedBatches(text, base, 0.3, 16, 1, 0),
-        "no choices": lambda: ChoiceBatches(text, encoder, 16, 1, 0),
-        "5 options needs a context of 7": lambda: ChoiceBatches(choices, encoder, 6, 1, 0),
+        "no text": lambda: masked_batches(choices, encoder, 0.3, 16, 1, 0),
+        "at least 3, not 2": lambda: masked_batches(text, encoder, 0.3, 2, 1, 0),
+        "with a mask token": lambda: masked_batches(text, base, 0.3, 16, 1, 0),
+        "no choices": lambda: choice_batches(text, encoder, 16, 1, 0),
+        "5 options needs a context of 7": lambda: choice_batches(choices, encoder, 6, 1, 0),
         "2 options needs a context of 4": lambda: encode_choice(encoder, "1", ["2", "3"], 3),
         "2 to 32 options, not 1": lambda: encode_choice(encoder, "1", ["2"], 99),
         "2 to 32 options, not 33": lambda: encode_choice(encoder, "1", ["2"] * 33, 99),

@@ -4,11 +4,11 @@ import random
 
 import pytest
 
+from tests.data.batches import evaluation_batches
 from uzaleat.data import Source, prepare
 from uzaleat.errors import UzaleatError
 from uzaleat.legacy import tokenizer_bin as merge_lines
 from uzaleat.legacy.tokenizer_bin import BYTES, read_tokens
-from uzaleat.objectives.next_token import evaluation_batches
 from uzaleat.tokenizer import Message, Tokenizer
 from uzaleat.tokenizer import tokenizer as tokenizer_module
 

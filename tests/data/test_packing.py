@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import tokenizers
 
+from tests.data.batches import evaluation_batches, training_batches
 from uzaleat.batch import UNSCORED
 from uzaleat.data import Documents, store
 from uzaleat.data import store as stored_array
@@ -14,7 +15,6 @@ from uzaleat.data.batches import windows
 from uzaleat.data.preparing.tokenizing import write_store
 from uzaleat.data.shuffling import permutation
 from uzaleat.errors import UzaleatError
-from uzaleat.objectives.next_token import TrainingBatches, evaluation_batches
 from uzaleat.tokenizer import Message, Tokenizer
 
 WORDS = 40_000  # more than 16 bits' worth, so that the wide store is used
@@ -102,7 +102,7 @@ def test_every_target_comes_once_in_rows_that_fit(build, monkeypatch, seed):
     rng = random.Random(seed)
     documents, pairs = build(random_sizes(rng))
     context, rows = rng.choice([1, 7, 16, 64]), rng.choice([1, 3, 8])
-    training = TrainingBatches(documents, context, rows, seed, rng.choice([3, 20, 10_000]))
+    training = training_batches(documents, context, rows, seed, rng.choice([3, 20, 10_000]))
     assert documents.scored == pairs.total()
     for batches in one_epoch(training), one_epoch(training), list(evaluation_batches(documents, context, rows)):
         assert scored_pairs(batches) == pairs
@@ -122,7 +122,7 @@ def test_unpacked_rows_are_single_windows_with_every_token_a_target(build, seed)
     wholes = [store.token_ids(documents.store.read(np.arange(a, a + n + 1))) for a, n, *_ in entries(documents)]
     pairs = Counter(pair for whole in wholes for pair in itertools.pairwise(whole.tolist()))
     context, rows = rng.choice([1, 7, 16, 64]), rng.choice([1, 3, 8])
-    training = TrainingBatches(documents, context, rows, seed, rng.choice([1, 3, 10_000]), pack=False)
+    training = training_batches(documents, context, rows, seed, rng.choice([1, 3, 10_000]), pack=False)
     for batches in one_epoch(training), one_epoch(training):
         assert scored_pairs(batches) == pairs and pairs.total() == sum(len(batch.targets) for batch in batches)
         assert all(len(batch.bounds) == rows + 1 for batch in batches[:-1]) and len(batches[-1].bounds) <= rows + 1
@@ -133,29 +133,29 @@ def test_unpacked_rows_are_single_windows_with_every_token_a_target(build, seed)
 @pytest.mark.parametrize("shuffle_buffer", [1, 7, 10_000])
 def test_any_position_resumes_exactly(build, shuffle_buffer, pack):
     documents, _ = build([100, (5, 3), 4, (40, 2), (3, 30), 9, 2, (2, 2, 2, 2)])
-    batches = TrainingBatches(documents, 16, 3, 1, shuffle_buffer, pack=pack)
+    batches = training_batches(documents, 16, 3, 1, shuffle_buffer, pack=pack)
     history = []
     while batches.epoch < 3:
         history.append((json.dumps(batches.position), batches.epoch, plain(next(batches))))
     for at, (position, epoch, _) in enumerate(history[:-3]):
-        resumed = TrainingBatches(documents, 16, 3, 1, shuffle_buffer, json.loads(position), pack)
+        resumed = training_batches(documents, 16, 3, 1, shuffle_buffer, json.loads(position), pack)
         assert resumed.epoch == epoch
         assert [plain(next(resumed)) for _ in range(3)] == [batch for *_, batch in history[at : at + 3]]
     with pytest.raises(UzaleatError, match="--context"):
-        TrainingBatches(documents, 8, 3, 1, shuffle_buffer, batches.position, pack)
+        training_batches(documents, 8, 3, 1, shuffle_buffer, batches.position, pack)
     with pytest.raises(UzaleatError, match="another form"):
-        TrainingBatches(documents, 16, 3, 1, shuffle_buffer, batches.position, not pack)
+        training_batches(documents, 16, 3, 1, shuffle_buffer, batches.position, not pack)
 
 
 def test_one_long_text_is_shuffled_and_cut_anew_each_epoch(build):
     documents, _ = build([30_000])
-    batches = TrainingBatches(documents, 32, 8, 0, shuffle_buffer=50)
+    batches = training_batches(documents, 32, 8, 0, shuffle_buffer=50)
     epochs = [one_epoch(batches) for _ in range(4)]
     starts = [[segment[-1] for segment in segments(epoch)] for epoch in epochs]
     assert all(abs(np.corrcoef(order, range(len(order)))[0, 1]) < 0.15 for order in starts)
     assert len({sorted(order)[5] for order in starts}) > 2
     assert sum(len(batch.inputs) < 8 * 32 for batch in epochs[0]) <= 3  # the text's two ends, and the last batch
-    assert plain(next(TrainingBatches(documents, 32, 8, 1, shuffle_buffer=50))) != plain(epochs[0][0])
+    assert plain(next(training_batches(documents, 32, 8, 1, shuffle_buffer=50))) != plain(epochs[0][0])
 
 
 def test_dialogues_that_fit_are_packed_densely_and_never_cut(build):
@@ -163,7 +163,7 @@ def test_dialogues_that_fit_are_packed_densely_and_never_cut(build):
     sizes = [(rng.randint(1, 20), rng.randint(1, 20)) for _ in range(500)]
     documents, _ = build(sizes)
     lengths = sorted(prompt + answer + 5 for prompt, answer in sizes)
-    batches = one_epoch(TrainingBatches(documents, 64, 4, 0))
+    batches = one_epoch(training_batches(documents, 64, 4, 0))
     assert sorted(map(len, segments(batches))) == lengths
     assert documents.tokens == sum(lengths) > 0.95 * len(batches) * 4 * 64
     assert (documents.length_quantile(0.5), documents.length_quantile(1)) == (lengths[249], lengths[-1])
@@ -172,7 +172,7 @@ def test_dialogues_that_fit_are_packed_densely_and_never_cut(build):
 
 def test_a_short_answer_sees_the_end_of_its_long_question(build):
     documents, _ = build([(200, 2)])
-    (window,) = segments(one_epoch(TrainingBatches(documents, 16, 4, 0)))
+    (window,) = segments(one_epoch(training_batches(documents, 16, 4, 0)))
     assert window[:11] == list(range(189, 200)) and window[-2:] == [200, 201]
 
 
@@ -193,7 +193,7 @@ def test_a_split_shares_out_every_target(build, sizes):
     documents, pairs = build(sizes)
     train, held = documents.split(0.1, 600)
     held_pairs = scored_pairs(evaluation_batches(held, 32, 8))
-    assert scored_pairs(one_epoch(TrainingBatches(train, 32, 8, 0))) + held_pairs == pairs
+    assert scored_pairs(one_epoch(training_batches(train, 32, 8, 0))) + held_pairs == pairs
     assert 550 < held.tokens <= 600 and train.tokens + held.tokens == documents.tokens
     assert scored_pairs(evaluation_batches(documents.split(0.1, 600)[1], 32, 8)) == held_pairs
 
@@ -203,7 +203,7 @@ def test_a_large_corpus_is_split_and_packed_as_a_small_one(build, monkeypatch, c
     def outcome():
         train, held = build(sizes)[0].split(0.01, 110)
         figures = [train.length_quantile(0.5), train.cut_dialogues(8), train.dialogue_share]
-        return figures, entries(held), list(map(plain, one_epoch(TrainingBatches(train, 64, 16, 0, 100))))
+        return figures, entries(held), list(map(plain, one_epoch(training_batches(train, 64, 16, 0, 100))))
 
     small = outcome()
     cache.mkdir(parents=True)
@@ -226,7 +226,7 @@ def test_what_is_held_out(build, numbers):
 def test_too_little_data_is_all_trained_on(build, sizes):
     documents, pairs = build(sizes)
     train, held = documents.split(0.1, 10_000)
-    assert held is None and scored_pairs(one_epoch(TrainingBatches(train, 64, 8, 0))) == pairs
+    assert held is None and scored_pairs(one_epoch(training_batches(train, 64, 8, 0))) == pairs
 
 
 @pytest.mark.parametrize("count", [2, 3, 16, 17, 1000])

@@ -12,11 +12,11 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
+from tests.data.batches import evaluation_batches
 from uzaleat.data import Source, prepare
 from uzaleat.data import cache as cache_module
 from uzaleat.data.preparing import corpus
 from uzaleat.errors import UzaleatError
-from uzaleat.objectives.next_token import evaluation_batches
 from uzaleat.tokenizer import Tokenizer
 from uzaleat.tokenizer.bpe import train_tokenizer
 from uzaleat.training.plan.sizing import vocab_for

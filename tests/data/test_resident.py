@@ -34,14 +34,15 @@ EPOCH = """
 import sys
 from pathlib import Path
 from uzaleat.data import Documents, store
-from uzaleat.objectives.next_token import TrainingBatches
+from uzaleat.data.batches.epochs import Epochs
+from uzaleat.objectives.next_token import NextTokenBatching
 from uzaleat.tokenizer.bpe import train_tokenizer
 def peak():
     return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) >> 10
 folder, tokenizer = Path(sys.argv[1]), train_tokenizer([], 259)
 before = peak()
 train, _ = Documents(store.TokenStore(folder, tokenizer), store.read_index(folder)).split(0.03, 16_384)
-batches = TrainingBatches(train, 256, 64, 0)
+batches = Epochs(NextTokenBatching(train, 256, True), 64, 0, 10_000, None)
 while batches.epoch < 0.02:
     next(batches)
 print(train.length_quantile(0.5), peak() - before)

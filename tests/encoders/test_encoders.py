@@ -12,7 +12,7 @@ from tests.engine.agreement import assert_same_to_rounding
 from tests.engine.samples import loss_and_gradients, values_of
 from uzaleat import UzaleatError
 from uzaleat.batch import UNSCORED, Batch
-from uzaleat.engine import Additions, Engine
+from uzaleat.engine import Additions, Engine, Loss
 from uzaleat.graph import ForwardResult
 from uzaleat.graph.ops.creation import param
 from uzaleat.graph.ops.indexing import embedding
@@ -70,7 +70,7 @@ def test_packed_hidden_states_are_those_of_each_text_alone(encoder):
 
 
 def test_hidden_states_are_what_the_head_reads(encoder):
-    head = encoder._live.engine.weights()["weights.head"].read()
+    head = encoder._runtime.engine.weights()["weights.head"].read()
     np.testing.assert_allclose(encoder.hidden_states(["axby"])[0] @ head, encoder.logits("axby"), atol=1e-4)
 
 
@@ -140,7 +140,7 @@ def test_the_loss_of_choosing_beside_torch(backend):
         return ForwardResult(embedding(param("embed", [9, 5], std=1), tokens) @ param("head", [5, 9]))
 
     engine = Engine(forward, 9, 6, backend, masked=True, additions=Additions(scorer=True))
-    engine.choosing, engine.micro_batch = True, 9
+    engine.loss, engine.micro_batch = Loss(output="scores"), 9
     engine.initialize()
     inputs = [[1, 2, 3, 4], [5, 6, 7, 8, 0], [2, 5], [7, 1, 3, 0, 4, 8]]
     targets = [[UNSCORED, 0, UNSCORED, 1], [1, 0, UNSCORED, 0, 0], [0, 1], [UNSCORED, 0, 1, 0, UNSCORED, UNSCORED]]

@@ -6,7 +6,7 @@ import numpy as np
 
 from uzaleat.batch import UNSCORED, Batch
 from uzaleat.engine import Continuation, Engine
-from uzaleat.engine.optimizer import gradient_name
+from uzaleat.engine.updating import gradient_name
 from uzaleat.graph import ForwardResult
 from uzaleat.gutr import parse
 

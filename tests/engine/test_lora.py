@@ -22,7 +22,7 @@ MODELS = ["gpt2", "llama", "rwkv4", "lstm", "gutr/experts.gutr"]
 
 
 def engine_of(name, adapter=None, backend=None):
-    forward = started(name, Sizes(64, 2, VOCAB, CONTEXT, num_experts=3)).hooks.forward
+    forward = started(name, Sizes(64, 2, VOCAB, CONTEXT, num_experts=3)).plugin.forward
     engine = Engine(forward, VOCAB, CONTEXT, backend or CpuBackend(1), additions=Additions(adapter))
     engine.initialize()
     return engine

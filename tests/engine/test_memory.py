@@ -50,7 +50,7 @@ def test_the_footprint_is_what_numpy_then_allocates(memory_config):
     assert engine.device.bytes == 0
     engine.memory_config = memory_config
     tracemalloc.start()
-    _ = engine.optimizer, engine.scorer, engine.decoder
+    _ = engine.updater, engine.scorer, engine.decoder
     arrays = tracemalloc.take_snapshot().filter_traces([tracemalloc.DomainFilter(True, np.lib.tracemalloc_domain)])
     tracemalloc.stop()
     assert sum(trace.size for trace in arrays.traces) == pytest.approx(planned, rel=0.01)

@@ -10,6 +10,7 @@ from tests.engine.samples import VOCAB, built_in, engine_of, loss_and_gradients,
 from tests.graph.cases import f
 from uzaleat.engine import OptimizerSettings, device
 from uzaleat.errors import UzaleatError
+from uzaleat.optimizers import AdamW
 
 BATCH = random_batch([30, 30, 7])
 
@@ -77,7 +78,7 @@ def test_clipping_scales_all_gradients_by_their_joint_norm(backend, clip):
     del grads["loss"]
     factor = 0.1 / math.hypot(*map(np.linalg.norm, grads.values())) if clip == 0.1 else 1
     engine = built_in("gpt", backend)
-    engine.optimizer_settings = OptimizerSettings(beta1=0, clip=clip)  # so the mean is the clipped gradient
+    engine.optimizer_settings = OptimizerSettings(AdamW(beta1=0), clip=clip)  # so the mean is the clipped gradient
     engine.train_step(BATCH, 0.01)
     state = values_of(engine.optimizer_state())
     assert_same_to_rounding(

@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
@@ -15,7 +17,7 @@ def tokenizer():
 class Actor:
     """Stands in for a model. It speaks its lines, a token at a time, and keeps the text that it saw before each."""
 
-    hooks, declares_nothing = ("model_logits",), False
+    can_stream, plugin = True, SimpleNamespace(declares_nothing=False)
 
     def __init__(self, tokenizer, lines, context):
         self.sizes = Sizes(vocab=tokenizer.vocab_size + 1, context=context)

@@ -50,7 +50,7 @@ def sums(train, here):
 
 @pytest.mark.parametrize(("prompt", "gap"), [("This is", ""), ("This is ", ""), ("This is", " ")])
 def test_an_option_is_as_likely_as_its_tokens_together(model, prompt, gap):
-    encode, options = model._stored.tokenizer.encode, ["a", "the", "in"]
+    encode, options = model._header.tokenizer.encode, ["a", "the", "in"]
     expected = softmax([likelihood(model, encode("This is"), encode(f" {option}")) for option in options])
     assert model.choose(prompt, [gap + option for option in options]) == pytest.approx(expected, rel=1e-4)
 
@@ -88,14 +88,14 @@ def test_a_decoder_learns_from_questions_with_options(train, jsonl, script):
 
 
 def test_a_plugin_that_only_gives_logits_can_choose(sums):
-    encode = sums._stored.tokenizer.encode
+    encode = sums._header.tokenizer.encode
     ids = [encode("It") + encode(f" {option}") for option in ("is", "was")]
     scores = [sum(sums_logits(one[:at])[one[at]] for at in range(len(encode("It")), len(one))) for one in ids]
     assert sums.choose("It", ["is", "was"]) == pytest.approx(softmax(scores), rel=1e-3)
 
 
 def test_a_plugin_that_keeps_one_text_is_guided_by_a_second_instance(sums):
-    encode, written = sums._stored.tokenizer.encode, []
+    encode, written = sums._header.tokenizer.encode, []
     for _ in range(6):
         wanted, unwanted = (sums_logits(encode(start) + written) for start in ("It", "No"))
         written.append(int(np.argmax(unwanted + 0.3 * (wanted - unwanted))))

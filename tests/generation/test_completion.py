@@ -128,8 +128,8 @@ def test_guidance_at_scale_one_is_none(model):
 
 @pytest.mark.parametrize("negative", [None, "def f("])
 def test_guidance_follows_two_whole_passes(model, negative):
-    encode, written = model._stored.tokenizer.encode, []
-    starts = encode("The class"), encode(negative) if negative else [model._stored.tokenizer.start_id]
+    encode, written = model._header.tokenizer.encode, []
+    starts = encode("The class"), encode(negative) if negative else [model._header.tokenizer.start_id]
     for _ in range(12):
         wanted, unwanted = (model.logits(start + written)[-1] for start in starts)
         written.append(int(np.argmax(unwanted + 3 * (wanted - unwanted))))

@@ -2,13 +2,13 @@
 
 import pytest
 
-from uzaleat.training.callbacks import gpu_advice
+from uzaleat.training.callbacks import progress
 
 
 @pytest.mark.parametrize(("cpu_seconds", "warnings"), [(1e-9, 1), (1e9, 0)], ids=["slower", "faster"])
 def test_a_gpu_is_compared_with_the_cpu_once(train, trusted, heard, monkeypatch, cpu_seconds, warnings):
-    monkeypatch.setattr(gpu_advice, "step_seconds", lambda *_: cpu_seconds)
-    steps = gpu_advice.AFTER_STEPS + 2
+    monkeypatch.setattr(progress, "step_seconds", lambda *_: cpu_seconds)
+    steps = progress.GPU_TRIAL_STEPS + 2
     assert train(device=trusted, steps=steps, monitor=heard).steps == steps
     assert heard.warnings.count("the same command without --gpu") == warnings
 

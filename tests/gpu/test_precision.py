@@ -6,8 +6,8 @@ import pytest
 
 from tests.backends.vulkan.devices import chosen_device
 from uzaleat.backends import vulkan
-from uzaleat.engine import engine
-from uzaleat.modelfile import Checkpoint, facts
+from uzaleat.engine.scoring import Accumulator
+from uzaleat.modelfile import Checkpoint
 
 
 class Pretender(vulkan.VulkanBackend):
@@ -63,13 +63,16 @@ def test_auto_is_chosen_once_for_a_run(train, stop, pretender, monkeypatch, firs
 
 
 def test_the_loss_scale_and_the_skipped_steps_are_resumed(train, stop, pretender, monkeypatch):
-    monkeypatch.setattr(engine, "FIRST_LOSS_SCALE", 2.0**100)  # every step overflows, even in fp32
-    for limit in ("MAX_LOSS_SCALE", "MAX_AMOUNT"):  # no real run stores such a scale
-        monkeypatch.setattr(facts, limit, 2**100)
+    accumulate = Accumulator.accumulate
+
+    def overflowing(self, batch, seed, step, loss_scale, whole):  # in every step, even in fp32
+        return accumulate(self, batch, seed, step, loss_scale * 2.0**84, whole)
+
+    monkeypatch.setattr(Accumulator, "accumulate", overflowing)
     stop(2, device=pretender)
-    assert stored() == ("half", 0, 2.0**98)
+    assert stored() == ("half", 0, 2.0**14)
     assert train(device=pretender).steps == 5
-    assert stored() == ("half", 0, 2.0**95)
+    assert stored() == ("half", 0, 2.0**11)
 
 
 def test_a_run_in_half_goes_on_in_fp32_where_it_must(train, stop, lacking, pretender, heard):

@@ -15,7 +15,7 @@ from tests.native.conftest import build as build
 from uzaleat.backends.cpu import CpuBackend
 from uzaleat.gutr import GutrError
 from uzaleat.options import ModelOptions
-from uzaleat.plugins.runtime import LiveModel
+from uzaleat.plugins.engine_runtime import open_runtime
 from uzaleat.plugins.sizes import Sizes
 from uzaleat.plugins.source import PluginSource
 
@@ -60,7 +60,7 @@ def uninstall(site, here):
 
 
 def started(hidden=16, settings=None, **choice):
-    model = LiveModel(PluginSource.chosen_by(ModelOptions(**choice)), CpuBackend(1), print)
+    model = open_runtime(PluginSource.chosen_by(ModelOptions(**choice)), CpuBackend(1), print)
     model.start(Sizes(hidden, 1, VOCAB, CONTEXT), settings or {}, seed=0)
     return model
 
@@ -75,7 +75,7 @@ def test_an_imported_model_computes_what_it_does_alone(uninstall, name):
     settings = {} if name == "in_gutr" else {"heads": 4}
     braces = "{ H = 24; " + "".join(f"{key} = {value};" for key, value in settings.items()) + " }"
     models = started(24, settings, arch=name), started(**importing(name, braces))
-    alone, imported = (engine_of(model.hooks.forward, CpuBackend(1)) for model in models)
+    alone, imported = (engine_of(model.plugin.forward, CpuBackend(1)) for model in models)
     for key, weight in alone.weights().items():
         imported.weights()[key.replace("weights.", "weights.guest.")].write(weight.read())
     batch = random_batch([9, 20])
@@ -87,7 +87,7 @@ def test_an_imported_model_computes_what_it_does_alone(uninstall, name):
 def test_a_model_imported_twice_has_two_sets_of_weights(uninstall, name):
     imports = f'import "{name}" as a; import "{name}" as b {{ H = 8; }}'
     write({"mine.gutr": imports + "fn forward(tokens) { return a.forward(tokens) + b.forward(tokens); }"})
-    shapes = started(plugin="mine.gutr").weight_shapes
+    shapes = started(plugin="mine.gutr").weight_shapes()
     assert (shapes["a.embed"], shapes["b.embed"]) == ((VOCAB, 16), (VOCAB, 8))
 
 
@@ -187,5 +187,5 @@ def test_the_parts_of_gpt_can_be_called_with_their_first_arguments(here):
               return gpt.into("head", gpt.attend("attention", x) + gpt.feed_forward("mlp", gpt.out_of("mix", x)), V);"""
     write({"mine.gutr": f'import "gpt"; fn forward(tokens) {{ {body} }}'})
     assert {"gpt.attention.qkv", "gpt.mlp.down", "gpt.mix", "gpt.head"} <= set(
-        started(plugin="mine.gutr").weight_shapes
+        started(plugin="mine.gutr").weight_shapes()
     )

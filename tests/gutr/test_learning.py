@@ -19,7 +19,7 @@ from uzaleat.backends.vulkan import VulkanBackend
 from uzaleat.engine import Device, Workspace
 from uzaleat.gutr import GutrError, parse
 from uzaleat.options import ModelOptions
-from uzaleat.plugins.runtime import LiveModel
+from uzaleat.plugins.engine_runtime import open_runtime
 from uzaleat.plugins.sizes import Sizes
 from uzaleat.plugins.source import PluginSource
 
@@ -146,11 +146,11 @@ def test_grad_through_an_imported_model_is_the_engines_gradient(here, name):
         assign(weights(loss), grad(loss, weights(loss)));
         return loss;
     }}""")
-    model = LiveModel(PluginSource.chosen_by(ModelOptions(plugin="mine.gutr")), CpuBackend(1), print)
+    model = open_runtime(PluginSource.chosen_by(ModelOptions(plugin="mine.gutr")), CpuBackend(1), print)
     batch = random_batch([19])
     model.start(Sizes(32, 1, VOCAB, CONTEXT), {}, seed=0)
-    engine = engine_of(model.hooks.forward, CpuBackend(1))
+    engine = engine_of(model.plugin.forward, CpuBackend(1))
     for key, weight in engine.weights().items():
         model.engine.weights()[key].write(weight.read())
-    results = {"loss": model.train(batch, 1), **values_of(model.engine.weights())}
+    results = {"loss": model.step(batch, 1), **values_of(model.engine.weights())}
     assert_same_to_rounding(results, loss_and_gradients(engine, batch))

@@ -121,27 +121,45 @@ def test_random_damage(unfinished, notes, spoil, cases):
     assert refused >= cases // 5
 
 
+@pytest.mark.parametrize("cases", [100, pytest.param(2000, marks=pytest.mark.full)])
+@pytest.mark.parametrize("name", ["format-1/lora-unfinished", "format-1/carrying", "format-2/turned"])
+def test_random_damage_to_the_facts_of_an_earlier_format(name, cases):
+    rng, refused = random.Random(cases), 0
+    for _ in range(cases):
+        parts = Parts.of(Path(__file__).parents[1] / f"fixtures/{name}.uleat")
+        parts.facts["runs"][-1]["losses"][2:] = []  # which would draw nearly all the damage
+        print(f"{spoil_facts(rng, parts)!r:.200}")
+        parts.save(MODEL)
+        try:
+            CliRunner().invoke(info, catch_exceptions=False)
+        except uzaleat.UzaleatError as error:
+            refused += 1
+            assert "damaged" in str(error)
+    assert refused >= cases // 5
+
+
 RUN = ("runs", 0)
 WRONG_FACTS = [
-    ((*RUN, "position", "at", 0), 2**60, "not four counts"),
-    (("sizes", "hidden"), None, "facts.sizes.hidden is None, not a whole number"),
+    ((*RUN, "position", "at", 0), 2**60, r"<= 9007199254740992 .*position.at\[0\]"),
+    (("sizes", "hidden"), None, "`int`, got `null` .*sizes.hidden"),
     (("sizes", "layers"), 2**30, "--layers must be .* at most 4,096"),
-    (("knows_turns",), "no", "facts.knows_turns is 'no', not true or false"),
-    (("plugin", "language"), "perl", "not 'gutr' or 'python' or 'native'"),
-    (("plugin", "place"), "evil.py", "facts.plugin.place"),
+    (("knows_turns",), "no", "`bool`, got `str` .*knows_turns"),
+    (("plugin", "language"), "perl", "'perl' .*plugin.language"),
+    (("plugin", "place"), "evil.py", "the plugin has a place"),
     (("plugin_files",), ["../state"], "within the plugin's own folder"),
     (("plugin_files",), ["state"], "no tensor 'plugin.state'"),
-    ((*RUN, "step"), -1, r"runs\[0\].step is -1, not from 0"),
-    ((*RUN, "step"), True, "not a whole number"),
-    ((*RUN, "seconds"), float("nan"), "not a finite number"),
-    ((*RUN, "flags"), [1], r"flags\[0\] is 1, not text"),
-    ((*RUN, "losses", 0, "loss"), ABSENT, r"losses\[0\] lacks loss"),
-    ((*RUN, "position", "at"), [0], "not four counts"),
-    ((*RUN, "recipe", "lr"), -0.1, "recipe.lr is -0.1"),
+    ((*RUN, "step"), -1, r">= 0 .*runs\[0\].step"),
+    ((*RUN, "step"), True, "`int`, got `bool`"),
+    ((*RUN, "seconds"), float("nan"), "`float` >= 0.0 .*seconds"),
+    ((*RUN, "loss"), float("inf"), r"`float` <= .*runs\[0\].loss"),
+    ((*RUN, "recipe", "data"), [1], r"`str`, got `int` .*data\[0\]"),
+    ((*RUN, "losses", 0, "loss"), ABSENT, r"missing required field `loss` .*losses\[0\]"),
+    ((*RUN, "position", "at"), [0], "length >= 4"),
+    ((*RUN, "recipe", "lr"), -0.1, "--lr must be a number above 0, not -0.1"),
     ((*RUN, "recipe", "batch"), 0, "--batch must be"),
-    ((*RUN, "recipe", "beta2"), 1, "beta2 is 1, not below 1"),
-    ((*RUN, "recipe", "length", "amount"), 0, "amount is 0, not above 0"),
-    ((*RUN, "recipe", "magic"), 1, "has 'magic', which this uzaLEAT does not know"),
+    ((*RUN, "recipe", "optimizer", "kind"), "callback", "of another kind"),
+    ((*RUN, "recipe", "length", "amount"), 0, "> 0.0 .*length.amount"),
+    ((*RUN, "recipe", "magic"), 1, "unknown field `magic`"),
 ]
 
 
@@ -151,6 +169,20 @@ def test_a_wrong_fact_is_named_on_opening(unfinished, path, value, message):
     parts.save(MODEL)
     with pytest.raises(uzaleat.UzaleatError, match=f"model.uleat is damaged: .*{message}"):
         uzaleat.load()
+
+
+def test_a_setting_of_the_optimizer_that_is_out_of_range_is_refused_on_resuming(unfinished, notes):
+    put((parts := Parts.of(unfinished)).facts, (*RUN, "recipe", "optimizer", "settings", "beta2"), 1)
+    parts.save(MODEL)
+    (refusal,) = refusals(notes)
+    assert "adamw.beta2" in refusal
+
+
+def test_a_file_names_no_log_or_callback_that_a_run_would_act_on(unfinished, notes):
+    put((parts := Parts.of(unfinished)).facts, (*RUN, "recipe", "log"), "planted.jsonl")
+    put(parts.facts, (*RUN, "recipe", "callbacks"), [{"kind": "callback", "name": "absent"}])
+    parts.save(MODEL)
+    assert refusals(notes) == []  # which also finds any new file
 
 
 def write_sparse(table, data_bytes=0, padding=0):

@@ -28,7 +28,7 @@ def test_it_is_small_and_scores_nearly_the_same(files, other_notes):
 def test_it_decodes_as_it_reads_a_whole_text(files):
     model = uzaleat.load(files[1])
     prompt, written = (
-        model._stored.tokenizer.encode("The"),
+        model._header.tokenizer.encode("The"),
         model.generate("The", temperature=0, max_tokens=20).token_ids,
     )
     assert model.logits(prompt + written)[len(prompt) - 1 : -1].argmax(1).tolist() == written
@@ -48,7 +48,7 @@ def test_the_weights_are_the_files_own_pages(files, which):
     model.generate(max_tokens=1)
     lines = [line for line in Path("/proc/self/maps").read_text().splitlines() if line.endswith(str(model.path))]
     spans = [range(*(int(edge, 16) for edge in line.split()[0].split("-"))) for line in lines]
-    for buffer in model._live.engine.weights().values():
+    for buffer in model._runtime.engine.weights().values():
         assert any(buffer.read().ctypes.data in span for span in spans)
 
 

@@ -8,7 +8,7 @@ from tests.engine.samples import module_of
 from tests.native.building import library_of
 from uzaleat.backends.cpu import CpuBackend
 from uzaleat.options import ModelOptions
-from uzaleat.plugins.runtime import LiveModel
+from uzaleat.plugins.engine_runtime import open_runtime
 from uzaleat.plugins.sizes import Sizes
 from uzaleat.plugins.source import PluginSource
 
@@ -32,6 +32,6 @@ def started(name, sizes: Sizes):
     options = CHOICES[name]
     if str(options.get("plugin")).endswith(".cpp"):
         options = {"model_so": library_of(options["plugin"])}
-    model = LiveModel(PluginSource.chosen_by(ModelOptions(**options)), CpuBackend(1), print)
+    model = open_runtime(PluginSource.chosen_by(ModelOptions(**options)), CpuBackend(1), print)
     model.start(sizes, {}, seed=0)
     return model

@@ -10,6 +10,7 @@ from tests.engine.agreement import assert_same_to_rounding
 from tests.engine.samples import CONTEXT, HEADS, HIDDEN, VOCAB, built_in, next_logits, random_batch, values_of
 from tests.models.torch_gpt import GPT
 from uzaleat.engine import OptimizerSettings
+from uzaleat.optimizers import AdamW
 
 RATE, ROWS = 0.006, 3
 PEERS = {"gpt2": partial(GPT2, VOCAB, CONTEXT, HIDDEN), "gpt": partial(GPT, VOCAB, HIDDEN)}
@@ -40,7 +41,7 @@ def rows(ids):
 @pytest.mark.parametrize(("name", "layers"), MODELS)
 def test_ten_training_steps(backend, name, layers):
     engine = built_in(name, backend, layers=layers)
-    engine.optimizer_settings = OptimizerSettings(beta1=0.8, beta2=0.95, weight_decay=0.5, clip=1.0)
+    engine.optimizer_settings = OptimizerSettings(AdamW(beta1=0.8, beta2=0.95), weight_decay=0.5, clip=1.0)
     peer = peer_of(name, layers, engine)
     groups = [
         {"params": [weight], "weight_decay": 0.5 * (weight.ndim > 1)} | OWN_OPTIONS.get(key.split(".")[-2], {})

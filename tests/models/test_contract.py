@@ -27,7 +27,7 @@ from tests.op_packs.installing import site_of_both
 from uzaleat.backends.cpu import CpuBackend
 from uzaleat.engine import Engine
 from uzaleat.errors import UzaleatError
-from uzaleat.plugins.runtime import LiveModel
+from uzaleat.plugins.engine_runtime import EngineRuntime
 from uzaleat.plugins.sizes import Sizes
 
 SIZES = Sizes(32, LAYERS, VOCAB, CONTEXT, tt_rank=3, proj_rank=5, num_experts=3, window_size=6)
@@ -53,7 +53,7 @@ def its_ops(name, monkeypatch):
 
 
 def randomised(name, backend, context=CONTEXT):
-    engine = engine_of(started(name, SIZES).hooks.forward, backend, context=context, masked=name in ENCODERS)
+    engine = engine_of(started(name, SIZES).plugin.forward, backend, context=context, masked=name in ENCODERS)
     if counts := engine.weights().get("weights.pairs"):  # the reservoir's, which are never negative
         counts.write(np.abs(counts.read()))
     return engine
@@ -118,8 +118,8 @@ def test_a_recurrent_model_decodes_past_its_context_in_constant_memory(name, mon
 @pytest.mark.parametrize("name", RECURRENT)
 def test_a_recurrent_model_drops_no_turn_in_chat(name, train, heard, monkeypatch):
     train(**CHOICES[name])
-    read, logits = [], LiveModel._logits
-    monkeypatch.setattr(LiveModel, "_logits", lambda *args: read.append(args[2] + len(args[1])) or logits(*args))
+    read, logits = [], EngineRuntime._logits
+    monkeypatch.setattr(EngineRuntime, "_logits", lambda *args: read.append(args[2] + len(args[1])) or logits(*args))
     model = uzaleat.load(monitor=heard, threads=1)
     chat, held = model.chat(temperature=0, max_tokens=4), []
     for _ in range(8):

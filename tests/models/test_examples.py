@@ -19,7 +19,7 @@ def test_only_examples_with_the_five_functions_are_outside_the_contract():
 
 
 def test_the_hybrids_attention_sees_only_its_window():
-    engine = engine_of(started("gutr/hybrid.gutr", replace(SIZES, window_size=5)).hooks.forward, CpuBackend(1))
+    engine = engine_of(started("gutr/hybrid.gutr", replace(SIZES, window_size=5)).plugin.forward, CpuBackend(1))
     engine.weights()["weights.layers.0.out"].write(np.zeros(()))  # silences the recurrence
     tokens = random_tokens(12)
 

@@ -124,7 +124,7 @@ def test_rwkv4_runs_each_loop_as_one_kernel_forward_and_one_backward():
 
 def test_the_benchmarks_peer_computes_what_the_gated_example_does():
     model = started("gutr/gated.gutr", Sizes(HIDDEN, LAYERS, VOCAB, CONTEXT))
-    engine, peer = engine_of(model.hooks.forward, CpuBackend(1)), Gated(VOCAB, HIDDEN, LAYERS)
+    engine, peer = engine_of(model.plugin.forward, CpuBackend(1)), Gated(VOCAB, HIDDEN, LAYERS)
     peer.load_state_dict({name: torch.tensor(values) for name, values in values_of(engine.weights()).items()})
     tokens = random_batch([CONTEXT]).inputs
     expected = peer(torch.tensor(tokens).long()[None])[0, -1].detach()

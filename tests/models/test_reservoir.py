@@ -14,7 +14,7 @@ from tests.training.conftest import stop as stop
 from tests.training.conftest import stopper as stopper
 from uzaleat.backends.cpu import CpuBackend
 from uzaleat.options import ModelOptions
-from uzaleat.plugins.runtime import LiveModel
+from uzaleat.plugins.engine_runtime import open_runtime
 from uzaleat.plugins.sizes import Sizes
 from uzaleat.plugins.source import PluginSource
 
@@ -23,12 +23,12 @@ SHORT = {"steps": 7, "update_interval": 3, "batch": 2, **RESERVOIR}
 
 
 def test_the_read_out_is_the_ridge_regression_of_all_steps_before_the_last_interval():
-    model = LiveModel(PluginSource.chosen_by(ModelOptions(**RESERVOIR)), CpuBackend(1), print)
+    model = open_runtime(PluginSource.chosen_by(ModelOptions(**RESERVOIR)), CpuBackend(1), print)
     model.start(Sizes(24, 1, VOCAB, 20, update_interval=3), {"ridge": 0.5}, seed=0)
     model.engine.initialize()
     batches = [random_batch([20, 13], seed) for seed in range(5)]
     for batch in batches:
-        model.train(batch, 0.1)
+        model.step(batch, 0.1)
 
     weights, features = values_of(model.engine.weights()), []
     seen = [one for batch in batches[:3] for one in batch.split(1)]

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import uzaleat
-from uzaleat.training.callbacks import progress as reporting
+from uzaleat.training.callbacks import validation
 
 
 class Stopper(uzaleat.Monitor):
@@ -45,7 +45,7 @@ def runs():
 @pytest.fixture
 def overfit(here, english, monkeypatch):
     """The options of a run that learns a short text by heart, and validates on another after each tenth of it."""
-    monkeypatch.setattr(reporting, "MAX_VALIDATION_SHARE", math.inf)
+    monkeypatch.setattr(validation, "MAX_VALIDATION_SHARE", math.inf)
     Path("short.txt").write_text(english[:700])
     Path("held.txt").write_text(english[700:2000])
     return {"data": "short.txt", "holdout": "held.txt", "steps": 100, "lr": 0.01, "precision": "fp32"}

@@ -11,7 +11,7 @@ from safetensors.numpy import load_file
 
 import uzaleat
 from uzaleat.modelfile import CheckpointWriter
-from uzaleat.training.callbacks import best
+from uzaleat.training.callbacks.validation import BestWeights
 from uzaleat.training.plan import datasets
 
 MODEL, LAST = Path("model.uleat"), Path("model.last.uleat")
@@ -135,8 +135,8 @@ def test_the_last_validation_is_compared_on_the_same_tokens(train, overfit, engl
 
 @pytest.mark.parametrize(("last", "chosen"), [(2, None), (2.55, None), (4, 3)], ids=["lower", "noise", "higher"])
 def test_the_last_weights_stay_unless_they_are_clearly_worse(train, overfit, monkeypatch, last, chosen):
-    losses, consider = iter([3, 4, 2.5, 4, 4, 4, 4, 4, 4, last]), best.BestWeights.consider
-    monkeypatch.setattr(best.BestWeights, "consider", lambda self, one: consider(self, replace(one, loss=next(losses))))
+    losses, consider = iter([3, 4, 2.5, 4, 4, 4, 4, 4, 4, last]), BestWeights.consider
+    monkeypatch.setattr(BestWeights, "consider", lambda self, one: consider(self, replace(one, loss=next(losses))))
     assert train(**overfit | {"steps": 10}).best_step == chosen
     assert LAST.exists() == bool(chosen)
 

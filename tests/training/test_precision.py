@@ -63,7 +63,7 @@ def test_a_forced_instruction_set_keeps_to_fp32(train, gain, monkeypatch):
 
 def test_a_loaded_model_takes_half_only_when_asked(trained, gain):
     gain(2.0)
-    assert [uzaleat.load(trained, precision=p)._live.backend.precision for p in ("auto", "half")] == ["fp32", "half"]
+    assert [uzaleat.load(trained, precision=p)._runtime.backend.precision for p in ("auto", "half")] == ["fp32", "half"]
 
 
 @pytest.mark.skipif("baseline" not in instruction_sets(), reason="every build may have bf16 here")

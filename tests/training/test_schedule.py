@@ -6,13 +6,14 @@ from pathlib import Path
 
 import pytest
 
-from uzaleat.modelfile.run import MAX_SAMPLES, Length, Recipe
+from uzaleat.config import Length, TrainConfig
+from uzaleat.modelfile.run import MAX_SAMPLES
 from uzaleat.system.stopwatch import Stopwatch
 
 
 def rates(warmup):
-    recipe = Recipe(Length("steps", 10), 1, 6.0, 0, 0, 1, 0.9, 0.95, 1, warmup, 1, falls=True)
-    return [recipe.rate_at(step, step / 10) for step in range(10)]
+    config = TrainConfig(length=Length("steps", 10), batch=1, lr=6.0, warmup=warmup)
+    return [config.rate_at(step, step / 10) for step in range(10)]
 
 
 def test_the_rate_holds_and_then_falls_straight_to_zero():

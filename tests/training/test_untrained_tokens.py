@@ -17,7 +17,7 @@ from tests.interop.checkpoints import CHATML, VOCAB, byte_level, edit, save_toke
 from tests.interop.peers import transformers_greedy, transformers_tokenizer
 from tests.interop.test_real import BERT, SMOL
 from uzaleat.modelfile import Checkpoint
-from uzaleat.modelfile.header import StoredModel
+from uzaleat.modelfile.header import Header
 
 START, END, THINK = 1, 2, VOCAB - 10
 RESERVED = [START, END, *range(VOCAB - 10, VOCAB)]
@@ -76,7 +76,7 @@ def tune(dialogues):
 
 
 def learning(path="model.uleat"):
-    return StoredModel.read(Checkpoint(Path(path))).adapter.tokens
+    return Header.read(Checkpoint(Path(path))).adapter.tokens
 
 
 def ended_answers(path="model.uleat"):
@@ -146,7 +146,7 @@ def test_an_adapter_gains_the_tokens_of_later_data_and_keeps_what_it_learned(tun
 def test_a_model_that_learned_plain_text_here_learns_its_turn_tokens(tune, train):
     train(arch="gpt2", model="base.uleat", context=64)
     tune(from_="base.uleat")
-    assert learning() == list(StoredModel.read(Checkpoint(Path("base.uleat"))).tokenizer.chat_ids)
+    assert learning() == list(Header.read(Checkpoint(Path("base.uleat"))).tokenizer.chat_ids)
 
 
 def test_more_tokens_than_an_adapter_holds_are_refused(tune, jsonl, here, monkeypatch):

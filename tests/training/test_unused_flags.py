@@ -15,7 +15,7 @@ from tests.native.building import library_of
 from uzaleat import UzaleatError
 from uzaleat.backends.cpu import CpuBackend
 from uzaleat.options import ModelOptions
-from uzaleat.plugins.runtime import LiveModel
+from uzaleat.plugins.engine_runtime import open_runtime
 from uzaleat.plugins.sizes import Sizes
 from uzaleat.plugins.source import PluginSource
 from uzaleat.training.plan.unused_flags import PLUGIN_SIZES, uses_size
@@ -34,7 +34,7 @@ def model_load(): pass
 
 def used_sizes(settings=None, **choice):
     source = PluginSource.chosen_by(ModelOptions(**choice))
-    with LiveModel(replace(source, pack=None), CpuBackend(1), print) as model:
+    with open_runtime(replace(source, pack=None), CpuBackend(1), print) as model:
         model.start(Sizes(32, 2, 300, 16), settings or {}, seed=0)
         return {name for name in PLUGIN_SIZES if uses_size(model, name, settings or {})}
 

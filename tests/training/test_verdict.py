@@ -5,20 +5,22 @@ import re
 import numpy as np
 import pytest
 
-from uzaleat.modelfile.run import Length, Recipe, Run
+from uzaleat.components import Component
+from uzaleat.config import Length, TrainConfig
+from uzaleat.modelfile.run import Run
 from uzaleat.training.verdict import verdict_of
 
 LEARNS = [6.17, 6.1, 6.01, 5.26, 4.71, 4.2, 3.76, 3.63, 3.51, 3.41, 3.14, 3.07]
 BY_HEART = [6.21, 6.07, 5.45, 4.95, 4.23, 3.44, 3.01, 2.65, 2.28, 1.3, 0.96]
 NOISY = [3.27, 3.52, 3.08, 3.49, 3.27, 3.22, 3.39, 3.38, 3.36, 3.15]
-TUNING, OWN_RULE = {"even_rates": True}, {"micro_batch": 0}
+TUNING, OWN_RULE = {"even_rates": True}, {"micro_batch": 0, "optimizer": None}
 
 
 def run_of(training, held_out, lr=0.006, epochs=1, finished=True, **recipe):
     """Of 100 steps. The validations lie evenly from step 10 on, unless a dict gives their steps."""
-    usual = {"batch": 4, "weight_decay": 0, "seed": 0, "shuffle_buffer": 1, "beta1": 0.9, "beta2": 0.99, "clip": 1}
-    usual |= {"warmup": 0, "micro_batch": 64, "falls": True}
-    run = Run(Recipe(Length("steps", 100), lr=lr, **usual | recipe), [], "", step=100, epochs=epochs, finished=finished)
+    usual = {"batch": 4, "micro_batch": 64, "optimizer": Component("optimizer", "adamw")}
+    config = TrainConfig(length=Length("steps", 100), lr=lr, **usual | recipe)
+    run = Run(config, "", step=100, epochs=epochs, finished=finished)
     if not isinstance(held_out, dict):
         held_out = dict(zip(np.linspace(100, 10, len(held_out), dtype=int)[::-1], held_out, strict=True))
     run.losses = [{"loss": loss} for loss in training]

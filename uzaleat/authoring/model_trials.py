@@ -15,12 +15,11 @@ from uzaleat.graph.plan import TOLERANCE, Backend
 from uzaleat.graph.tensor import Array
 from uzaleat.monitor import Monitor
 from uzaleat.options import ComputeOptions, LoadOptions
-from uzaleat.plugins.plain import generate_at_once
-from uzaleat.plugins.plugin import missing_extensions
-from uzaleat.plugins.runtime import LiveModel
-from uzaleat.plugins.saved_state import load_files, saved_files
+from uzaleat.plugins.engine_runtime import EngineRuntime, open_runtime
+from uzaleat.plugins.runtime import Runtime, missing_extensions
 from uzaleat.plugins.sizes import Sizes
 from uzaleat.plugins.source import PluginSource
+from uzaleat.sampling import Sampler
 from uzaleat.training.plan.defaults import default_rate, optimizer_settings
 
 SIZES = Sizes(hidden=64, layers=2, vocab=320, context=32)
@@ -34,20 +33,26 @@ MAX_PRINTED = 50  # lines
 CLEAR_FALL, MIN_FALL = 0.5, 0.02  # as shares of the first loss
 
 
-def _batch(model: LiveModel, step: int) -> Batch:
+def _batch(runtime: Runtime, step: int) -> Batch:
     rows = np.array([np.resize(np.roll(PATTERN, -step - 3 * row), SIZES.context + 1) for row in range(ROWS)])
     inputs, targets = rows[:, :-1], rows[:, 1:]
-    if model.masked:
+    if runtime.plugin.masked:
         hidden = (np.arange(SIZES.context) + step) % 4 == 0
         inputs, targets = np.where(hidden, MASK, inputs), np.where(hidden, inputs, UNSCORED)
     return Batch.of(inputs.tolist(), targets.tolist())
 
 
-def _write(model: LiveModel, prompt: int, max_tokens: int, temperature: float = 0) -> list[int]:
-    if model.masked:
+def _write(runtime: Runtime, prompt: int, max_tokens: int, temperature: float = 0, seed: int = 0) -> list[int]:
+    if runtime.plugin.masked:
         return []
-    model.reader.forget()
-    return generate_at_once(model.hooks, np.resize(PATTERN, prompt).tolist(), max_tokens, temperature, 0.9, SIZES.vocab)
+    runtime.reader.forget()
+    tokens: list[int] = np.resize(PATTERN, prompt).tolist()
+    if "model_generate" in runtime.plugin:
+        return runtime.generate(tokens, max_tokens, temperature, 0.9, seed)
+    sampler = Sampler(temperature, 0.9, seed=seed)
+    for _ in range(max_tokens):
+        tokens.append(sampler.draw(runtime.reader.logits_after(tokens)))
+    return tokens[prompt:]
 
 
 def _difference(results: dict[str, Array], expected: dict[str, Array], tolerance: float) -> str | None:
@@ -88,96 +93,95 @@ class Trials:
             self._printed.append(line)
             self._log(printed=self._printed)
 
-    def _opened(self, backend: Backend | None = None) -> LiveModel:
-        return LiveModel(self._source, backend or self._backend, lambda line: None, self._options.threads)
+    def _opened(self, backend: Backend | None = None) -> Runtime:
+        return open_runtime(self._source, backend or self._backend, threads=self._options.threads)
 
-    def _started(self, seed: int, model: LiveModel | None = None) -> LiveModel:
-        model = model or self._opened()
-        declared = {name: size for name, size in model.defaults.items() if name in OWN_SIZES}
-        model.start(replace(SIZES, **declared), {}, seed)
-        if model.engine:
-            model.engine.initialize()
-            model.engine.optimizer_settings = optimizer_settings(model)
-        return model
+    def _started(self, seed: int, runtime: Runtime | None = None) -> Runtime:
+        runtime = runtime or self._opened()
+        declared = {name: size for name, size in runtime.plugin.defaults.items() if name in OWN_SIZES}
+        runtime.start(replace(SIZES, **declared), {}, seed)
+        if isinstance(runtime, EngineRuntime):
+            runtime.engine.initialize()
+            runtime.engine.optimizer_settings = optimizer_settings(runtime)
+        return runtime
 
-    def _step(self, model: LiveModel, step: int) -> float:
-        if not math.isfinite(loss := model.train(_batch(model, step), default_rate(model))):
+    def _step(self, runtime: Runtime, step: int) -> float:
+        if not math.isfinite(loss := runtime.step(_batch(runtime, step), default_rate(runtime))):
             raise UzaleatError(
-                f"the plugin {model.source.name} gave a loss that is not finite ({loss}) at step {step + 1}"
+                f"the plugin {runtime.source.name} gave a loss that is not finite ({loss}) at step {step + 1}"
             )
         return loss
 
     def loading(self) -> str:
         self._source = PluginSource.chosen_by(self._options)
         self._backend = open_backend(ComputeOptions(threads=self._options.threads), Monitor())
-        self._model = LiveModel(self._source, self._backend, self._print, self._options.threads)
-        self._log(hooks=sorted(self._model.hooks.own))
-        form = "a forward pass" if self._model.is_forward_pass else "the five required functions"
-        version = self._model.hooks.call("model_abi_version")
+        self._runtime = open_runtime(self._source, self._backend, self._print, self._options.threads)
+        self._log(hooks=sorted(self._runtime.plugin.hooks))
+        form = "a forward pass" if self._runtime.plugin.is_forward_pass else "the five required functions"
+        version = self._runtime.plugin.call("model_abi_version")
         return f"a {self._source.language} plugin with {form}" + (f", for ABI version {version}" if version else "")
 
     def starting(self) -> str:
-        model = self._started(0, self._model)
-        self._log(missing={} if model.masked else missing_extensions(model.hooks), weights=model.weight_shapes)
-        sizes = ", ".join(f"{name} {getattr(model.sizes, name)}" for name in ("hidden", "layers", "context", "vocab"))
-        return sizes + (f": {model.parameters:,} parameters" if model.parameters else "")
+        runtime = self._started(0, self._runtime)
+        self._log(missing=missing_extensions(runtime), weights=runtime.weight_shapes())
+        sizes = ", ".join(f"{name} {getattr(runtime.sizes, name)}" for name in ("hidden", "layers", "context", "vocab"))
+        return sizes + (f": {runtime.parameters:,} parameters" if runtime.parameters else "")
 
     def learning(self) -> str:
-        until, losses = time.monotonic() + MAX_LEARNING_SECONDS, [self._step(self._model, 0)]
+        until, losses = time.monotonic() + MAX_LEARNING_SECONDS, [self._step(self._runtime, 0)]
         while len(losses) < MAX_STEPS and time.monotonic() < until and losses[-1] >= (1 - CLEAR_FALL) * losses[0]:
-            losses.append(self._step(self._model, len(losses)))
-        self._log(weights=self._model.weight_shapes)
+            losses.append(self._step(self._runtime, len(losses)))
+        self._log(weights=self._runtime.weight_shapes())
         course = (
-            f"from {losses[0]:.3f} to {losses[-1]:.3f} in {len(losses)} steps at rate {default_rate(self._model):g}"
+            f"from {losses[0]:.3f} to {losses[-1]:.3f} in {len(losses)} steps at rate {default_rate(self._runtime):g}"
         )
         if not losses[-1] < (1 - MIN_FALL) * losses[0]:
             raise UzaleatError(f"the loss did not fall on a repeating pattern: it went {course}")
         return f"the loss fell {course}"
 
     def generating(self) -> str:
-        if self._model.masked:
+        if self._runtime.plugin.masked:
             raise UntriedError("it is an encoder")
         context = SIZES.context
         cases = [(1, 1, 0.0), (3, 7, 0.8), (context, 5, 1.0), (5, 3 * context, 0.8)]
-        if not sum(len(_write(self._model, *case)) for case in cases):
+        if not sum(len(_write(self._runtime, *case)) for case in cases):
             raise UzaleatError("model_generate never wrote a token")
         return "it keeps to max_tokens and to the vocabulary, also past the context"
 
-    def _outputs(self, model: LiveModel) -> tuple[list[int], list[float]]:
-        model.seed(0)
-        return _write(model, 4, 16), model.losses(_batch(model, 0)).tolist() if "model_score" in model.hooks else []
+    def _outputs(self, runtime: Runtime) -> tuple[list[int], list[float]]:
+        return _write(runtime, 4, 16), runtime.losses(_batch(runtime, 0)).tolist() if runtime.can_score else []
 
     def saving(self) -> str:
-        with self._started(1) as other, saved_files(self._model.hooks, None) as files:
-            if not files:
+        plugin, saved = self._runtime.plugin, self._runtime.buffers(False)
+        with self._started(1) as other, plugin.saved_files(None) as files:
+            if not files and "model_save" in plugin:
                 raise UzaleatError("model_save wrote nothing, so all that the model learns is lost")
-            if "model_save" in other.hooks.own and other.engine and self._model.engine:  # as a model file does
-                for name, buffer in self._model.engine.weights().items():
-                    other.engine.weights()[name].write(buffer.read())
-            load_files(other.hooks, list(files), lambda name: [files[name].read_bytes()])
-            if self._outputs(other) != self._outputs(self._model):
+            for name, buffer in other.buffers(False).items():  # as a model file does
+                buffer.write(saved[name].read())
+            if files:
+                other.plugin.load_files(list(files), lambda name: [files[name].read_bytes()])
+            if self._outputs(other) != self._outputs(self._runtime):
                 raise UzaleatError("after model_save and model_load, a new model gives other tokens or losses")
-            size = sum(path.stat().st_size for path in files.values())
+            size = sum(path.stat().st_size for path in files.values()) or sum(x.read().nbytes for x in saved.values())
             return f"a new model that loads its {size:,} bytes gives the same output"
 
     def seeding(self) -> str:
-        if "model_seed" not in self._model.hooks:
+        if not self._runtime.takes_seed:
             raise UntriedError("it takes no seed")
 
         def run() -> object:
-            with self._started(7) as model:
-                losses = [self._step(model, step) for step in range(3)]
-                model.seed(7)
-                return losses, _write(model, 4, 16, temperature=1)
+            with self._started(7) as runtime:
+                losses = [self._step(runtime, step) for step in range(3)]
+                return losses, _write(runtime, 4, 16, temperature=1, seed=7)
 
         if run() != run():
             raise UzaleatError("two runs with one seed gave other losses or samples")
         return "one seed gives the same losses and samples twice"
 
     def scoring(self) -> str:
-        if "model_score" not in self._model.hooks:
+        if not self._runtime.can_score:
             raise UntriedError("it has no model_score")
-        first, second = (self._model.losses(_batch(self._model, 0)) for _ in range(2))
+        first, second = (self._runtime.losses(_batch(self._runtime, 0)) for _ in range(2))
         if not np.isfinite(first).all() or (first < 0).any() or not first.any():
             raise UzaleatError("model_score must write each token's loss, a finite number that is not negative")
         if not np.array_equal(first, second):
@@ -185,9 +189,9 @@ class Trials:
         return "the same losses twice"
 
     def decoding(self) -> str:
-        if "model_logits" not in self._model.hooks:
+        if not self._runtime.can_stream:
             raise UntriedError("it has no model_logits")
-        reader, tokens = self._model.reader, np.resize(PATTERN, SIZES.context).tolist()
+        reader, tokens = self._runtime.reader, np.resize(PATTERN, SIZES.context).tolist()
         reader.forget()
         stepwise = [reader.logits_after(tokens[: count + 1]) for count in range(len(tokens))][-1]
         reader.forget()
@@ -196,17 +200,17 @@ class Trials:
         return "token by token, it gives the logits of the whole prompt"
 
     def _results(self, backend: Backend) -> dict[str, Array]:
-        with self._started(7, self._opened(backend)) as model:
+        with self._started(7, self._opened(backend)) as runtime:
             results = {}
-            if "model_logits" in model.hooks:
-                results["the first logits"] = np.nan_to_num(model.reader.logits_after(PATTERN.tolist()), neginf=0)
-            if model.engine:
-                model.engine.loss_scale = SAFE_LOSS_SCALE
+            if runtime.can_stream:
+                results["the first logits"] = np.nan_to_num(runtime.reader.logits_after(PATTERN.tolist()), neginf=0)
+            if isinstance(runtime, EngineRuntime):
+                runtime.engine.loss_scale = SAFE_LOSS_SCALE
             steps = range(COMPARED_STEPS)
-            return results | {f"the loss of step {step + 1}": np.array(self._step(model, step)) for step in steps}
+            return results | {f"the loss of step {step + 1}": np.array(self._step(runtime, step)) for step in steps}
 
     def comparing(self) -> str:
-        if not self._model.engine and "model_attach" not in self._model.hooks:
+        if not self._runtime.plugin.is_forward_pass and "model_attach" not in self._runtime.plugin:
             raise UntriedError("it does not use the host's tensors, so the host cannot put it on a GPU")
         gpu = open_gpu(self._options)
         expected, results = self._results(self._backend), self._results(gpu)
@@ -219,7 +223,7 @@ class Trials:
         return f"{gpu.name} gives the CPU's losses for {COMPARED_STEPS} steps, in {gpu.gpu_calls:,} GPU calls"
 
     def ending(self) -> str:
-        if "model_cleanup" not in self._model.hooks:
+        if "model_cleanup" not in self._runtime.plugin:
             raise UntriedError("it has no model_cleanup")
-        self._model.close()
+        self._runtime.close()
         return "model_cleanup returned"

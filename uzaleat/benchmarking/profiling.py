@@ -111,14 +111,14 @@ class _Stopwatch:
 
 
 def profile(engine: Engine, take_step: Callable[[], object], steps: int) -> Profile:
-    accumulator, optimizer = engine.accumulator, engine.optimizer
-    programs = accumulator.program, optimizer.program
-    accumulator.program, optimizer.program = watches = list(map(_Stopwatch, programs))
+    accumulator, updater = engine.accumulator, engine.updater
+    programs = accumulator.program, updater.program
+    accumulator.program, updater.program = watches = list(map(_Stopwatch, programs))
     try:
         for _ in range(steps):
             take_step()
     finally:
-        accumulator.program, optimizer.program = programs
+        accumulator.program, updater.program = programs
     rows: dict[_Row, Array] = defaultdict(lambda: np.zeros(4))
     for watch in watches:
         for instruction, totals in zip(watch.instructions, watch.totals.T, strict=True):

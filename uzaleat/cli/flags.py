@@ -92,7 +92,11 @@ _SIZES = (
     flag("--window-size", int, "For models that use it: the attention window."),
     flag("--update-interval", int, "For models that use it: steps between slow updates."),
     flag(
-        "--set settings", "NAME=VALUE", "One of the model's own settings. Repeatable.", multiple=True, callback=_pairs
+        "--set settings",
+        "NAME=VALUE",
+        "A setting of the model, optimiser, objective or callback. Repeatable.",
+        multiple=True,
+        callback=_pairs,
     ),
 )
 DATA = flag("--data", "PATH", "A file, folder or glob. Repeatable.", multiple=True, required=True)

@@ -5,6 +5,7 @@ import shlex
 import shutil
 import sys
 import time
+from itertools import pairwise
 from typing import Any
 
 import click
@@ -19,12 +20,13 @@ from uzaleat.options import DEFAULT_MODEL, clock, size_text
 
 BEGAN = time.monotonic()  # --time covers the whole command
 RANK_VARIABLES = "PMI_RANK", "OMPI_COMM_WORLD_RANK"  # MPICH's and Open MPI's
+SWITCHES = "gpu", "strict", "cluster", "keep-samples"
 
 
 @click.command(cls=flags.Command)
 @section(
     "Data",
-    flags.DATA,
+    {**flags.DATA, "required": False},
     flag("--holdout", "PATH", "Data to validate on.  [default: a share of --data]"),
     flag("--tokenizer", "FILE", "A tokenizer.json or .bin: loaded if it exists, else trained and written there."),
     *flags.READING,
@@ -46,14 +48,34 @@ RANK_VARIABLES = "PMI_RANK", "OMPI_COMM_WORLD_RANK"  # MPICH's and Open MPI's
     "Training",
     flag("--model", "FILE", f"The model file. If it exists, training goes on from it.  [default: {DEFAULT_MODEL}]"),
     flag("--continue-from", "FILE", "Go on from this model file, as if a new --model held a copy of it."),
-    flag("--lr", float, "The learning rate at its highest."),
-    flag("--weight-decay", float, "AdamW's weight decay."),
+    flag("--config", "FILE", "A TOML file of these flags. Those that you type overrule it."),
+    flag("--write-config", "FILE", "Write every choice of this run there, for --config. Try it with --dry-run."),
     flags.BATCH,
     flags.SEED,
     flag("--sample-every", int, "Steps between samples; 0 for none.  [default: three in a run]"),
     flag("--save-every", "30s|5m", "Time between checkpoints.  [default: 5m]"),
     flags.MEMORY,
     flag("--dry-run", bool, "Print the parameters, peak memory and expected time, and train nothing."),
+)
+@section(
+    "Learning",
+    flag("--lr", float, "The learning rate at its highest."),
+    flag(
+        "--schedule", "NAME", "How it falls: constant, linear, cosine, or wsd, which holds it for 40%.  [default: wsd]"
+    ),
+    flag("--warmup", float, "The steps over which it rises first or, below 1, that share of the run."),
+    flag("--weight-decay", float, "The optimiser's weight decay."),
+    flag("--clip", float, "The largest norm of the gradient; 0 for no clipping.  [default: 1]"),
+    flag("--optimizer", "NAME", "An installed optimiser; --set reaches its settings.  [default: adamw]"),
+    flag("--objective", "NAME", "An installed loss, in place of plain cross-entropy."),
+)
+@section(
+    "Following the run",
+    flag("--eval-every", int, "Steps between validations; 0 for only the last.  [default: up to ten in a run]"),
+    flag("--patience", int, "Early stopping: end after so many validations without a new lowest loss."),
+    flag("--log", "FILE", "Append a line of JSON for each step: its loss, learning rate and gradient norm."),
+    flag("--callback", "NAME", "An installed callback. Repeatable.", multiple=True),
+    *(flag(f"--no-{name}", bool, "Overrule the --config.", hidden=True) for name in SWITCHES),
 )
 @section(
     "Several machines (start it with mpiexec -n N)",
@@ -72,10 +94,14 @@ def train(data: tuple[str, ...], as_json: bool, dry_run: bool, **options: Any) -
 
     Ctrl-C saves, and the same command goes on from there.
     """
+    options = {name: value for name, value in options.items() if value is not False and value not in (None, (), {})}
+    options = {name.removeprefix("no_"): False if name.startswith("no_") else value for name, value in options.items()}
+    if not data and "config" not in options:
+        raise click.UsageError("Missing option '--data'.", click.get_current_context())
     if dry_run:
         _show_forecast(data, as_json, options)
         return
-    if not options["cluster"] and "1" in map(os.environ.get, RANK_VARIABLES):
+    if not options.keys() & {"cluster", "config"} and "1" in map(os.environ.get, RANK_VARIABLES):
         complain("warning", "mpiexec has started several ranks, and each trains alone; add --cluster to join them")
     try:
         with Display() as display:
@@ -102,7 +128,7 @@ def train(data: tuple[str, ...], as_json: bool, dry_run: bool, **options: Any) -
             else None,
             "Verdict": result.verdict,
             "Repeat": result.command,
-            "Next": _next_command(result.objective, result.model, options),
+            "Next": _next_command(result.objective, result.model, result.command),
         }
     )
 
@@ -124,11 +150,11 @@ def _show_forecast(data: tuple[str, ...], as_json: bool, options: dict[str, Any]
     )
 
 
-def _next_command(objective: str, path: str, options: dict[str, Any]) -> str | None:
+def _next_command(objective: str, path: str, repeat: str) -> str | None:
     model = ["--model", path] * (path != DEFAULT_MODEL)
     command = {"next": ["chat"], "choice": ["choose", "--prompt", "TEXT", "--option", "A", "--option", "B"]}
     return (
-        shlex.join([_as_typed(), *command[objective], *model, *_code_flags(options)]) if objective in command else None
+        shlex.join([_as_typed(), *command[objective], *model, *_code_flags(repeat)]) if objective in command else None
     )
 
 
@@ -137,8 +163,7 @@ def _as_typed() -> str:
     return "uzaleat" if shutil.which("uzaleat") and not sys.argv[0].startswith(".") else sys.argv[0]
 
 
-def _code_flags(options: dict[str, Any]) -> list[str]:
+def _code_flags(repeat: str) -> list[str]:
     """The model file holds GUTR, but other code must be named again."""
-    if options["model_so"]:
-        return ["--model-so", options["model_so"]]
-    return ["--plugin", options["plugin"]] if options["plugin"] and not options["plugin"].endswith(".gutr") else []
+    pairs = (pair for pair in pairwise(shlex.split(repeat)) if pair[0] in ("--plugin", "--model-so"))
+    return [word for pair in pairs if not pair[1].endswith(".gutr") for word in pair]

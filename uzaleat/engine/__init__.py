@@ -4,9 +4,9 @@ from uzaleat.engine.decoder import Continuation
 from uzaleat.engine.device import Device
 from uzaleat.engine.engine import Engine, MemoryConfig
 from uzaleat.engine.lora import Adapter
-from uzaleat.engine.optimizer import OptimizerSettings
-from uzaleat.engine.scoring import Whole
+from uzaleat.engine.scoring import Loss, Whole
 from uzaleat.engine.trace import Additions
+from uzaleat.engine.updating import OptimizerSettings
 from uzaleat.engine.workspace import Workspace
 
 __all__ = [
@@ -15,6 +15,7 @@ __all__ = [
     "Continuation",
     "Device",
     "Engine",
+    "Loss",
     "MemoryConfig",
     "OptimizerSettings",
     "Whole",

@@ -10,11 +10,11 @@ from uzaleat.batch import Batch
 from uzaleat.engine.decoder import UNBOUNDED, Decoder
 from uzaleat.engine.device import Device
 from uzaleat.engine.feeding import suitable_tokens
-from uzaleat.engine.optimizer import Optimizer, OptimizerSettings, moments_of
 from uzaleat.engine.quantization import FORMS
 from uzaleat.engine.readout import Readout
-from uzaleat.engine.scoring import Accumulator, Scorer, Whole
+from uzaleat.engine.scoring import Accumulator, Loss, Scorer, Whole
 from uzaleat.engine.trace import Additions, Forward, Result, Trace
+from uzaleat.engine.updating import OptimizerSettings, Updater, states_of
 from uzaleat.engine.weights import Weight
 from uzaleat.graph import Evaluator
 from uzaleat.graph.plan import Backend, Buffer
@@ -33,8 +33,8 @@ AddUp = Callable[[float, Sequence[Buffer]], float]
 class MemoryConfig:
     """How training trades time, or precision, for memory."""
 
-    micro_batch: int  # tokens at a time
-    recomputes: bool = False
+    micro_batch: int  # gradient accumulation: tokens at a time
+    recomputes: bool = False  # gradient checkpointing
     optimizer_bits: int = 32
     frozen_bits: int = 32  # of the model's own matrices, beside an adapter
 
@@ -60,12 +60,13 @@ class Engine:
         self.loss_scale = FIRST_LOSS_SCALE  # used only under half
         self.recomputes = False
         self.optimizer_bits = self._frozen_bits = 32
-        self.choosing = False  # its batches are questions with options
+        self.loss = Loss()
+        self.grad_norm = 0.0  # of the last step, before clipping
         self._readouts: dict[Result, Readout] = {}
         self.use_context(context)
 
     def use_context(self, context: int) -> None:
-        """It may be shorter than the model's own. Like the economy, it can be set until the plans are built."""
+        """It may be shorter than the model's own. Like `memory_config`, it can be set until the plans are built."""
         self.context = context
         vars(self).pop("micro_batch", None)
 
@@ -77,7 +78,7 @@ class Engine:
     def twin(self, device: Device) -> "Engine":
         """The same model and settings, with its own variables and plans."""
         twin = copy.copy(self)
-        for name in ("accumulator", "optimizer", "scorer", "decoder", "paired_decoder"):
+        for name in ("accumulator", "updater", "scorer", "decoder", "paired_decoder"):
             vars(twin).pop(name, None)
         twin.device, twin._readouts = device, {}
         return twin
@@ -126,10 +127,8 @@ class Engine:
             self.device.variable(*holder).write(part)
 
     def optimizer_state(self) -> dict[str, Buffer]:
-        moments = [
-            moment for weight in self.trace.learning_weights for moment in moments_of(weight, self.optimizer_bits)
-        ]
-        return {moment.name: self.device.variable(*moment) for moment in moments}
+        states = states_of(self.trace, self.trace.learning_weights, self.optimizer_settings, self.optimizer_bits)
+        return {holder.name: self.device.variable(*holder) for _, holders in states for holder in holders.values()}
 
     def initialize(self) -> None:
         self.weights()  # a model that is too large is refused before any of it is drawn
@@ -139,17 +138,21 @@ class Engine:
 
     @cached_property
     def accumulator(self) -> Accumulator:
-        return Accumulator(self.device, self.trace, self.micro_batch, self.context, self.recomputes, self.choosing)
+        return Accumulator(self.device, self.trace, self.micro_batch, self.context, self.recomputes, self.loss)
 
     @cached_property
-    def optimizer(self) -> Optimizer:
-        return Optimizer(
-            self.device, self.trace, self.accumulator.weights, self.optimizer_settings, self.optimizer_bits
-        )
+    def updater(self) -> Updater:
+        return Updater(self.device, self.trace, self.accumulator.weights, self.optimizer_settings, self.optimizer_bits)
 
     @cached_property
     def scorer(self) -> Scorer:
         return Scorer(self.device, self.trace, self.micro_batch, self.context)
+
+    def validator(self) -> Callable[[Batch], Array]:
+        """What validation runs on a batch: the losses of its targets, or else the output that the loss reads."""
+        return (
+            self.scorer.losses if self.loss.output == "logits" else self.readout(self.loss.output, self.micro_batch).of
+        )
 
     @cached_property
     def decoder(self) -> Decoder:
@@ -180,7 +183,8 @@ class Engine:
         loss = self.accumulator.accumulate(batch, self.seed, self.step, scale, whole)
         if add_up:
             loss = add_up(loss, self.accumulator.gradients)
-        if not math.isfinite(self.optimizer.update(rate, self.step + 1, scale)):
+        self.grad_norm = self.updater.update(rate, self.step + 1, scale)
+        if not math.isfinite(self.grad_norm):
             if scale <= 1 or not math.isfinite(loss):
                 return math.nan
             self.loss_scale /= 2

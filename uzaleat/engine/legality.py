@@ -1,10 +1,12 @@
-"""What a forward pass may not do."""
+"""What a forward pass, or a loss, may not do."""
 
 from uzaleat.graph import TOKENS, ForwardResult, GraphError, Tensor
 from uzaleat.graph.ops.attention import Attention
+from uzaleat.graph.ops.dropout import Dropout
 from uzaleat.graph.ops.indexing import Gather
+from uzaleat.graph.ops.leaves import Parameter
 from uzaleat.graph.shapes import fixed_size, show
-from uzaleat.graph.tensor import nodes_behind
+from uzaleat.graph.tensor import Node, nodes_behind
 
 
 def check_result(result: ForwardResult, vocab: int, masked: bool) -> None:
@@ -26,10 +28,26 @@ def check_causal(result: Tensor, masked: bool) -> None:
                 "an encoder, which learns from masked tokens, says so with the default `masked`",
                 node.origin,
             )
-        loses_tokens = any(x.axis for x in node.inputs) and not node.outputs[0].axis
-        if loses_tokens or (isinstance(node.op, Gather) and node.inputs[0].axis):
+        if _mixes_tokens(node):
             raise GraphError(
                 "this mixes the tokens of a batch, so the logits would see the future and other documents; "
                 "only sequence ops, such as attention, may look across tokens",
                 node.origin,
             )
+
+
+def check_loss(losses: Tensor, logits: Tensor) -> None:
+    """Rows pass through the loss a chunk at a time, so each must have its own."""
+    if not isinstance(losses, Tensor) or (losses.shape, losses.dtype) != (logits.shape[:1], "float32"):
+        raise GraphError(f"expected a loss for each row of the logits, not {losses!r:.60}; the host takes their mean")
+    nodes = nodes_behind([losses.node])
+    if logits.node not in nodes:
+        raise GraphError("the loss does not depend on the logits")
+    for node in set(nodes) - set(nodes_behind([logits.node])):
+        if isinstance(node.op, Parameter | Dropout) or node.op.sequence or _mixes_tokens(node):
+            raise GraphError("a row's loss can use only its logits and its target: no weight, dropout or other row")
+
+
+def _mixes_tokens(node: Node) -> bool:
+    loses_tokens = any(x.axis for x in node.inputs) and not node.outputs[0].axis
+    return bool(loses_tokens or (isinstance(node.op, Gather) and node.inputs[0].axis))

@@ -68,8 +68,8 @@ def footprint(engine: Engine, config: MemoryConfig, decodes: bool) -> Footprint:
     tally = _Tally(engine.device.backend)
     twin = engine.twin(Device(tally))
     twin.memory_config = config
-    _ = twin.weights(), twin.optimizer_state(), twin.optimizer, decodes and not twin.trace.masked and twin.decoder
-    _ = twin.readout("scores", twin.micro_batch) if twin.choosing else twin.scorer
+    _ = twin.weights(), twin.optimizer_state(), twin.updater, decodes and not twin.trace.masked and twin.decoder
+    twin.validator()
     return Footprint(twin.device.bytes + tally.plan_bytes, tally.instructions)
 
 

@@ -1,5 +1,6 @@
 """The loss of a batch, with or without its gradients. The logits exist only a chunk of rows at a time."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -9,12 +10,12 @@ from uzaleat.engine.choices import by_question, option_logits
 from uzaleat.engine.device import Device
 from uzaleat.engine.feeding import MicroBatches
 from uzaleat.engine.head import PICKED
-from uzaleat.engine.optimizer import gradient_name, gradient_of
-from uzaleat.engine.trace import Trace
-from uzaleat.graph import TOKENS
+from uzaleat.engine.trace import Result, Trace
+from uzaleat.engine.updating import gradient_name, gradient_of
+from uzaleat.graph import TOKENS, Tensor
 from uzaleat.graph.autodiff import gradients
 from uzaleat.graph.ops.leaves import Input
-from uzaleat.graph.ops.loss import CrossEntropy
+from uzaleat.graph.ops.loss import cross_entropy
 from uzaleat.graph.ops.updates import add_to
 from uzaleat.graph.ops.views import broadcast_to
 from uzaleat.graph.tensor import Array
@@ -36,12 +37,19 @@ class Whole(NamedTuple):
         return cls(batch.scored, len(batch.bounds) - 1, len(batch.inputs), first)
 
 
+class Loss(NamedTuple):
+    """What training lowers: the mean of a function of each target's logits."""
+
+    function: Callable[[Tensor, Tensor], Tensor] = cross_entropy
+    output: Result = "logits"  # or "scores": a segment is then one target, whose logits are its options' scores
+
+
 class Scorer:
     """Losses alone, with no dropout."""
 
     def __init__(self, device: Device, trace: Trace, capacity: int, context: int) -> None:
         self._parts = MicroBatches(trace, capacity, context)
-        self._program = self._parts.load(device, CrossEntropy()(trace.for_inference(self._parts.lanes), _TARGETS))
+        self._program = self._parts.load(device, cross_entropy(trace.for_inference(self._parts.lanes), _TARGETS))
 
     def losses(self, batch: Batch) -> Array:
         """One for each scored target, in order."""
@@ -52,12 +60,10 @@ class Scorer:
 class Accumulator:
     """Adds the gradients of a batch's mean loss to the gradient variables, a micro-batch at a time."""
 
-    def __init__(
-        self, device: Device, trace: Trace, capacity: int, context: int, recomputes: bool, choosing: bool = False
-    ) -> None:
-        self._parts, self._choosing = MicroBatches(trace, capacity, context), choosing
-        result, extra = trace.for_training(self._parts.lanes, "scores" if choosing else "logits")
-        losses = CrossEntropy()(option_logits(result) if choosing else result, _TARGETS)
+    def __init__(self, device: Device, trace: Trace, capacity: int, context: int, recomputes: bool, loss: Loss) -> None:
+        self._parts, self._choosing = MicroBatches(trace, capacity, context), loss.output == "scores"
+        result, extra = trace.for_training(self._parts.lanes, loss.output)
+        losses = loss.function(option_logits(result) if self._choosing else result, _TARGETS)
         seeds = {losses: broadcast_to(_SHARES[0], losses.shape)}
         if extra is not None:
             seeds[extra] = broadcast_to(_SHARES[1], extra.shape)

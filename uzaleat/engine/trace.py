@@ -11,7 +11,7 @@ from uzaleat.engine.head import for_picked_tokens, last_matmuls
 from uzaleat.engine.legality import check_causal, check_result
 from uzaleat.engine.lora import Adapter, adapted
 from uzaleat.engine.quantization import Quantized, quantization_rule, quantized_as
-from uzaleat.engine.uses import find_uses, use_in
+from uzaleat.engine.uses import Use, find_uses, use_in
 from uzaleat.engine.weights import Holder, Weight, find_weights
 from uzaleat.errors import UzaleatError
 from uzaleat.graph import TOKENS, ForwardResult, Tensor
@@ -29,6 +29,7 @@ from uzaleat.graph.quantization import Form
 from uzaleat.graph.rewrite import Rule, rewrite
 from uzaleat.graph.shapes import fixed_size
 from uzaleat.graph.tensor import DecodeState, Node, Op, nodes_behind, within
+from uzaleat.optimizers.base import Role
 
 Forward = Callable[[Tensor], ForwardResult]
 Result = Literal["logits", "hidden", "scores"]  # the first is of the picked tokens, the others of all
@@ -85,6 +86,7 @@ class Trace:
         own = {weight.name for weight in self.weights}
         if (hidden := _hidden_of(result)) is not None and {w.name for w in _weights_behind([hidden])} <= own:
             self._results["hidden"] = hidden
+        self.roles = self._find_roles()
         if additions.adapter:
             self._adapt(additions.adapter)
         if additions.scorer:
@@ -94,8 +96,15 @@ class Trace:
         self.tensors = {weight.name: Parameter(weight.variable, weight.shape)() for weight in self.weights}
         self.quantized: dict[str, Quantized] = {}
 
+    def _find_roles(self) -> dict[str, Role]:
+        """The weights that are looked up by id, and those of the last matmuls. One that is both is a head."""
+        tables = (found[0] for found in map(use_in, self._nodes) if found and found[1] is Use.TABLE)
+        heads = (found[0] for found in map(use_in, last_matmuls(self._results["logits"])) if found)
+        roles: dict[str, Role] = dict.fromkeys(tables, "embedding")
+        return roles | dict.fromkeys(heads, "head")
+
     def _adapt(self, adapter: Adapter) -> None:
-        heads = {found[0] for found in map(use_in, last_matmuls(self._results["logits"])) if found}
+        heads = {name for name, role in self.roles.items() if role == "head"}
         results = adapted([*self._results.values()], self.weights, heads, adapter, self.vocab)
         self._results = dict(zip(self._results, results, strict=True))
         self.weights = [replace(weight, initial=replace(weight.initial, lr=0)) for weight in self.weights]

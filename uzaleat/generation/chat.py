@@ -9,7 +9,7 @@ from uzaleat.generation.completion import Completion
 from uzaleat.generation.prompts import MAX_PROMPT_CHARS, checked
 from uzaleat.generation.sequence import fresh_seed
 from uzaleat.options import SamplingOptions
-from uzaleat.plugins.runtime import LiveModel
+from uzaleat.plugins.runtime import Runtime
 from uzaleat.tokenizer import Message, Tokenizer
 
 REPLY_TOKENS = 512
@@ -24,21 +24,23 @@ def growing_text(messages: Sequence[Message]) -> str:
 class Chat:
     def __init__(
         self,
-        model: LiveModel,
+        runtime: Runtime,
         tokenizer: Tokenizer,
         knows_turns: bool,
         system: str | None,
         options: SamplingOptions,
         notify: Callable[[str], None],
     ) -> None:
-        self._model, self._tokenizer, self._knows_turns, self._notify = model, tokenizer, knows_turns, notify
+        self._runtime, self._tokenizer, self._knows_turns, self._notify = runtime, tokenizer, knows_turns, notify
         self._system = [Message("system", checked(system, "--system"))] if system else []
         self._turns: list[tuple[str, Completion]] = []
         self._forgotten = 0  # turns that the model no longer sees
         self.seed = fresh_seed() if options.seed is None else options.seed
         limit = REPLY_TOKENS if knows_turns else CONTINUATION_TOKENS
         self._options = (
-            options if options.max_tokens is not None or model.declares_nothing else replace(options, max_tokens=limit)
+            options
+            if options.max_tokens is not None or runtime.plugin.declares_nothing
+            else replace(options, max_tokens=limit)
         )
 
     @property
@@ -55,7 +57,7 @@ class Chat:
         checked(text, "the message")
         options = replace(self._options, seed=(self.seed + len(self._turns)) % 2**63)
         kept = len(self._encode(self._system, reply_prompt=False)) if self._system else 0
-        completion = Completion(self._model, self._tokenizer, self._fitting_prompt(text), options, kept)
+        completion = Completion(self._runtime, self._tokenizer, self._fitting_prompt(text), options, kept)
         self._turns.append((text, completion))
         return completion
 
@@ -72,7 +74,7 @@ class Chat:
         """Old turns go until there is room for an answer as long as the longest so far, or for half the context."""
         if self._tokenizer.bare:  # a model of the C++ uzaLEAT never saw a second turn, nor a mark between turns
             self._forgotten = len(self._turns)
-        context, before = self._model.reach, self._forgotten
+        context, before = self._runtime.reach, self._forgotten
         room = min(context // 2, max((len(reply.token_ids) for _, reply in self._turns), default=0))
 
         @functools.cache

@@ -6,12 +6,11 @@ from collections.abc import Callable, Iterable, Sequence
 import numpy as np
 
 from uzaleat.batch import UNSCORED, Batch
-from uzaleat.engine import Engine
 from uzaleat.errors import OptionError, UzaleatError
 from uzaleat.generation.prompts import checked
-from uzaleat.objectives.choice import encode_choice
+from uzaleat.objectives.choice import at_markers, encode_choice
 from uzaleat.plugins.hookspecs import Reals
-from uzaleat.plugins.runtime import LiveModel
+from uzaleat.plugins.runtime import Runtime
 from uzaleat.sampling import log_softmax
 from uzaleat.tokenizer import Message, Tokenizer
 
@@ -33,22 +32,15 @@ def _normalised(scores: Reals, counts: Iterable[int]) -> list[Reals]:
     return [log_softmax(part) for part in np.split(scores, list(itertools.accumulate(counts))[:-1])]
 
 
-def at_markers(engine: Engine, batch: Batch) -> list[Reals]:
-    """The log-probabilities of each segment's options, whose markers are the tokens that have a target."""
-    is_marker = batch.targets != UNSCORED
-    scores = engine.readout("scores", len(batch.inputs)).of(batch)
-    return _normalised(scores[is_marker], np.add.reduceat(is_marker, batch.bounds[:-1], dtype=int))
-
-
 def by_scorer(
-    engine: Engine, tokenizer: Tokenizer, questions: Sequence[Question], warn: Callable[[str], None]
+    runtime: Runtime, tokenizer: Tokenizer, questions: Sequence[Question], warn: Callable[[str], None]
 ) -> list[Reals]:
     """An encoder reads each question once, with all its options."""
-    encoded = [encode_choice(tokenizer, *question, engine.context) for question in questions]
+    encoded = [encode_choice(tokenizer, *question, runtime.context) for question in questions]
     if any(was_cut for _, _, was_cut in encoded):
-        warn(f"a question with its options is longer than the context of {engine.context:,} tokens, and was shortened")
+        warn(f"a question with its options is longer than the context of {runtime.context:,} tokens, and was shortened")
     targets = [np.where(np.isin(np.arange(len(ids)), markers), 0, UNSCORED) for ids, markers, _ in encoded]
-    return at_markers(engine, Batch.of([ids for ids, _, _ in encoded], targets))
+    return at_markers(runtime, Batch.of([ids for ids, _, _ in encoded], targets))
 
 
 def _continued(tokenizer: Tokenizer, knows_turns: bool, prompt: str, option: str) -> tuple[list[int], list[int]]:
@@ -63,7 +55,7 @@ def _continued(tokenizer: Tokenizer, knows_turns: bool, prompt: str, option: str
 
 
 def by_likelihood(
-    model: LiveModel,
+    runtime: Runtime,
     tokenizer: Tokenizer,
     knows_turns: bool,
     questions: Sequence[Question],
@@ -73,27 +65,29 @@ def by_likelihood(
     texts, was_cut = [], False
     for prompt, options in questions:
         pairs = [_continued(tokenizer, knows_turns, prompt, option) for option in options]
-        if (room := model.context + 1 - max(len(own) for _, own in pairs)) < 1:
-            raise UzaleatError(f"an option is longer than the context of {model.context:,} tokens")
+        if (room := runtime.context + 1 - max(len(own) for _, own in pairs)) < 1:
+            raise UzaleatError(f"an option is longer than the context of {runtime.context:,} tokens")
         was_cut |= len(pairs[0][0]) > room
         texts += [(before[-room:], own) for before, own in pairs]
     if was_cut:
-        warn(f"a prompt with its option is longer than the context of {model.context:,} tokens; only its end is read")
-    score = _scored_together if "model_score" in model.hooks else _read_in_turn
-    return _normalised(score(model, texts), [len(options) for _, options in questions])
+        warn(f"a prompt with its option is longer than the context of {runtime.context:,} tokens; only its end is read")
+    score = _scored_together if runtime.can_score else _read_in_turn
+    return _normalised(score(runtime, texts), [len(options) for _, options in questions])
 
 
-def _scored_together(model: LiveModel, texts: Sequence[tuple[list[int], list[int]]]) -> Reals:
+def _scored_together(runtime: Runtime, texts: Sequence[tuple[list[int], list[int]]]) -> Reals:
     inputs = [[*before, *own][:-1] for before, own in texts]
     batch = Batch.of(inputs, [[UNSCORED] * (len(before) - 1) + own for before, own in texts])
-    return -np.add.reduceat(model.losses(batch), batch.bounds[:-1])
+    return -np.add.reduceat(runtime.losses(batch), batch.bounds[:-1])
 
 
-def _read_in_turn(model: LiveModel, texts: Sequence[tuple[list[int], list[int]]]) -> Reals:
-    if "model_logits" not in model.hooks:
-        raise UzaleatError(f"choose needs model_score or model_logits, and the plugin {model.source.name} has neither")
+def _read_in_turn(runtime: Runtime, texts: Sequence[tuple[list[int], list[int]]]) -> Reals:
+    if not runtime.can_stream:
+        raise UzaleatError(
+            f"choose needs model_score or model_logits, and the plugin {runtime.source.name} has neither"
+        )
 
     def likelihood(before: list[int], own: list[int]) -> float:
-        return sum(log_softmax(model.reader.logits_after(before + own[:at]))[token] for at, token in enumerate(own))
+        return sum(log_softmax(runtime.reader.logits_after(before + own[:at]))[token] for at, token in enumerate(own))
 
     return np.array([likelihood(*text) for text in texts], np.float32)

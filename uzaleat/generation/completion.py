@@ -7,8 +7,7 @@ from uzaleat.errors import UzaleatError
 from uzaleat.generation.sequence import SequenceState
 from uzaleat.options import SamplingOptions, flag
 from uzaleat.plugins.hookspecs import Reals
-from uzaleat.plugins.plain import generate_at_once
-from uzaleat.plugins.runtime import LiveModel
+from uzaleat.plugins.runtime import Runtime
 from uzaleat.tokenizer import Tokenizer
 
 MAX_TOKENS = 256
@@ -24,52 +23,48 @@ _NEEDING_LOGITS = (
 )
 
 
-def check_samplers(model: LiveModel, options: SamplingOptions, *others: str) -> None:
+def check_samplers(runtime: Runtime, options: SamplingOptions, *others: str) -> None:
     """`others` name whatever else is asked for that works on logits."""
     asked = [flag(name) for name in _NEEDING_LOGITS if getattr(options, name)]
     asked += [flag("cfg_scale")] * (options.cfg_scale not in (None, 1)) + list(others)
-    if asked and "model_logits" not in model.hooks:
-        raise UzaleatError(f"{asked[0]} needs the function model_logits, which the plugin {model.hooks.name} lacks")
+    if asked and not runtime.can_stream:
+        raise UzaleatError(f"{asked[0]} needs the function model_logits, which the plugin {runtime.source.name} lacks")
 
 
-def usual_tokens(model: LiveModel) -> int:
-    return PLAIN_MAX_TOKENS if model.declares_nothing else MAX_TOKENS
+def usual_tokens(runtime: Runtime) -> int:
+    return PLAIN_MAX_TOKENS if runtime.plugin.declares_nothing else MAX_TOKENS
 
 
 class Writer:
-    """Runs the model for one draft. The first `kept` tokens stay in its view when the text outgrows its context."""
+    """Runs the model for one sequence. The first `kept` tokens stay in its view when the text outgrows its context."""
 
-    def __init__(self, model: LiveModel, sequence: SequenceState, kept: int = 0) -> None:
-        self._model, self._sequence, self._kept = model, sequence, kept
+    def __init__(self, runtime: Runtime, sequence: SequenceState, kept: int = 0) -> None:
+        self._runtime, self._sequence, self._kept = runtime, sequence, kept
         self.prompt_tokens_per_s = self.tokens_per_s = 0.0
 
     def __iter__(self) -> Iterator[str]:
         """A piece for each token, which may be empty."""
         sequence = self._sequence
-        tokens = self._one_by_one() if "model_logits" in self._model.hooks else self._all_at_once()
+        tokens = self._one_by_one() if self._runtime.can_stream else self._all_at_once()
         while not sequence.is_finished:
             yield sequence.end() if (token := next(tokens, None)) is None else sequence.add(token)
 
     def _all_at_once(self) -> Iterator[int]:
-        model, sequence, began = self._model, self._sequence, time.perf_counter()
-        if "model_seed" in model.hooks.own:
-            model.hooks.call("model_seed", seed=sequence.seed)
-        (tokens,), context, sampler = sequence.readings, model.reach, sequence.sampler
+        runtime, sequence, began = self._runtime, self._sequence, time.perf_counter()
+        (tokens,), context, sampler = sequence.readings, runtime.reach, sequence.sampler
         kept = min(self._kept, context // 2)
         prompt = tokens[:kept] + tokens[kept:][kept - context :]
-        written = generate_at_once(
-            model.hooks, prompt, sequence.max_tokens, sampler.temperature, sampler.top_p, model.sizes.vocab
-        )
+        written = runtime.generate(prompt, sequence.max_tokens, sampler.temperature, sampler.top_p, sequence.seed)
         self.tokens_per_s = len(written) / (time.perf_counter() - began)
         yield from written
 
     def _reader(self) -> Callable[[], Sequence[Reals] | Reals]:
-        model, (tokens, *negative) = self._model, self._sequence.readings
+        runtime, (tokens, *negative) = self._runtime, self._sequence.readings
         if negative:
-            pair = model.pair()
+            pair = runtime.pair()
             return lambda: pair.logits_after(tokens, negative[0], self._kept)
-        model.prepare_decoding()
-        return lambda: [model.reader.logits_after(tokens, self._kept)]
+        runtime.prepare_decoding()
+        return lambda: [runtime.reader.logits_after(tokens, self._kept)]
 
     def _one_by_one(self) -> Iterator[int]:
         sequence, read, decoding = self._sequence, self._reader(), 0.0
@@ -81,7 +76,7 @@ class Writer:
                 decoding += seconds
                 self.tokens_per_s = count / decoding
             else:
-                self.prompt_tokens_per_s = min(len(sequence.readings[0]), self._model.reach) / seconds
+                self.prompt_tokens_per_s = min(len(sequence.readings[0]), self._runtime.reach) / seconds
             yield token
 
 
@@ -89,13 +84,13 @@ class Completion:
     """Iterate over it for pieces of text as they are made. Its attributes grow as it goes, and `finish` runs it out."""
 
     def __init__(
-        self, model: LiveModel, tokenizer: Tokenizer, prompt: Sequence[int], options: SamplingOptions, kept: int = 0
+        self, runtime: Runtime, tokenizer: Tokenizer, prompt: Sequence[int], options: SamplingOptions, kept: int = 0
     ) -> None:
-        sequence = SequenceState(tokenizer, prompt, options, usual_tokens(model))
+        sequence = SequenceState(tokenizer, prompt, options, usual_tokens(runtime))
         self.text, self.token_ids, self.seed = "", sequence.token_ids, sequence.seed
         self.stopped = False  # by the model itself or a stop string, not by the limit on tokens
         self.prompt_tokens_per_s = self.tokens_per_s = 0.0
-        self._pieces = self._follow(Writer(model, sequence, kept), sequence)
+        self._pieces = self._follow(Writer(runtime, sequence, kept), sequence)
 
     def __iter__(self) -> Iterator[str]:
         return self._pieces

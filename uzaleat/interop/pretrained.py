@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 from uzaleat.backends.reference import ReferenceBackend
 from uzaleat.graph.tensor import Array
 from uzaleat.options import Setting
-from uzaleat.plugins.runtime import LiveModel
+from uzaleat.plugins.engine_runtime import open_runtime
+from uzaleat.plugins.plugin import check_settings
 from uzaleat.plugins.sizes import Sizes
 from uzaleat.plugins.source import PluginSource
 from uzaleat.tokenizer import Tokenizer
@@ -39,9 +40,10 @@ class Declared(NamedTuple):
 
 def declared_by(source: PluginSource, sizes: Sizes, settings: Mapping[str, Setting]) -> Declared:
     """This only traces the model, and takes no memory for its weights."""
-    with LiveModel(source, ReferenceBackend(), lambda line: None) as model:
+    with open_runtime(source, ReferenceBackend()) as model:
         model.start(sizes, settings, seed=0)
-        return Declared(model.settings, model.weight_shapes, bool(model.masked))
+        check_settings(source.name, settings, model.plugin.settings)
+        return Declared(model.plugin.settings, model.weight_shapes(), bool(model.plugin.masked))
 
 
 def token_roles(model: Pretrained, backend: Any) -> dict[str, int]:

@@ -2,7 +2,6 @@
 
 from uzaleat.modelfile.container import Content
 from uzaleat.modelfile.reading import Checkpoint, is_ours
-from uzaleat.modelfile.typed import typed, unexpected
 from uzaleat.modelfile.writing import CheckpointWriter, drafts_of
 
 __all__ = [
@@ -11,6 +10,4 @@ __all__ = [
     "Content",
     "drafts_of",
     "is_ours",
-    "typed",
-    "unexpected",
 ]

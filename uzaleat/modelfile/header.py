@@ -1,31 +1,36 @@
-"""A trained model as its file holds it."""
+"""What a model file says of its model besides the tensors, and how a runtime starts from it and is saved to it."""
 
 import contextlib
 import json
 import math
 import os
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass, field, replace
-from pathlib import Path
+from dataclasses import replace as replace_field
+from pathlib import Path, PurePosixPath
 from typing import Any
 
+import msgspec
 import numpy as np
+from msgspec import Struct, field
+from msgspec.structs import replace
 
+from uzaleat.config import file_name, private_origin
 from uzaleat.engine import Adapter, Additions
+from uzaleat.engine.lora import MAX_TOKENS
 from uzaleat.engine.quantization import FORMS, Quantized
-from uzaleat.errors import UzaleatError
+from uzaleat.errors import OptionError, UzaleatError
 from uzaleat.graph.intervals import rounding_allowed
 from uzaleat.graph.plan import Backend
 from uzaleat.modelfile import Checkpoint, CheckpointWriter, Content
 from uzaleat.modelfile.container import MAX_TOKENIZER_BYTES
-from uzaleat.modelfile.facts import Facts
-from uzaleat.modelfile.privacy import private_origin, private_run, private_source
-from uzaleat.modelfile.run import Run
+from uzaleat.modelfile.migration import migrated
+from uzaleat.modelfile.run import Count, Run
 from uzaleat.modelfile.weights import FileWeights, content_of
 from uzaleat.monitor import Monitor
-from uzaleat.options import LoadOptions, Setting
-from uzaleat.plugins.runtime import LiveModel
-from uzaleat.plugins.saved_state import load_files, saved_files
+from uzaleat.options import LoadOptions, ModelOptions, Setting, TrainOptions
+from uzaleat.plugins.engine_runtime import EngineRuntime, open_runtime
+from uzaleat.plugins.plugin import check_settings
+from uzaleat.plugins.runtime import Runtime
 from uzaleat.plugins.sizes import Sizes
 from uzaleat.plugins.source import PluginSource
 from uzaleat.tokenizer import Tokenizer
@@ -39,28 +44,80 @@ def new_identity() -> str:
     return os.urandom(16).hex()
 
 
-@dataclass
-class StoredModel:
-    """All but the tensors."""
+class Header(Struct, forbid_unknown_fields=True):
+    """Each field but the tokenizer, which is a tensor, is one of the file's facts. A `name` is its key there."""
 
-    source: PluginSource
+    source: PluginSource = field(name="plugin")
     sizes: Sizes
     settings: dict[str, Setting]
-    parameters: int | None
+    parameters: Count | None
     tokenizer: Tokenizer
     knows_turns: bool = False  # it has learned from dialogues
-    runs: list[Run] = field(default_factory=list)  # the last is the current one
+    runs: list[Run] = []  # the last is the current one
     plugin_files: list[str] | None = None  # what a plugin with its own model_save wrote
     origin: str | None = None  # the trained model that it began as
     origin_digest: str | None = None  # of that model's files, if they were local
-    quantized: dict[str, Quantized] = field(default_factory=dict)  # the weights that are not in fp32
+    quantized: dict[str, Quantized] = field(default_factory=dict, name="packed")  # the weights that are not in fp32
     adapter: Adapter | None = None
     has_scorer: bool = False
     identity: str = field(default_factory=new_identity)  # it stays through all the runs in one file
 
+    @classmethod
+    def read(cls, file: Checkpoint) -> "Header":
+        tokenizer = _read_tokenizer(file)
+        with _as_damage(file):
+            header = msgspec.convert(_facts_of(file) | {"tokenizer": tokenizer}, cls)
+            header._check()
+        for name in header.plugin_files or []:
+            file.shape(f"plugin.{name}", "uint8")
+        return header
+
+    def _check(self) -> None:
+        """What the annotations cannot say."""
+        self.source.check_stored()
+        ModelOptions.of(vars(self.sizes))
+        if self.tokenizer.vocab_size > self.sizes.vocab:
+            raise ValueError("its tokenizer has more tokens than its model")
+        for name in (names := self.plugin_files or []):
+            path = PurePosixPath(name)
+            if str(path) != name or not path.parts or path.is_absolute() or ".." in path.parts or "\0" in name:
+                raise ValueError(f"{name!r:.60} is not the name of a file within the plugin's own folder")
+        if len(set(names)) < len(names):
+            raise ValueError("plugin_files names a file twice")
+        if not all(0 < one.rows < 2**31 and 0 < one.columns < 2**31 for one in self.quantized.values()):
+            raise ValueError("a quantized weight has not the shape of a matrix")
+        if adapter := self.adapter:
+            TrainOptions(lora=adapter.rank)
+            if len(adapter.tokens) > MAX_TOKENS or not all(0 <= token < self.sizes.vocab for token in adapter.tokens):
+                raise ValueError(f"the adapter's tokens are not up to {MAX_TOKENS} of the model's")
+        for run in self.runs:
+            run.check_stored()
+            config, run.config = run.config, run.config.without_unstored()
+            if config.frozen_bits != 32 and not adapter:
+                raise ValueError("a run has frozen weights, and there is no adapter")
+            if (context := config.context or self.sizes.context) > self.sizes.context:
+                raise ValueError("a run has a longer context than its model")
+            if self.parameters is not None and config.micro_batch < context:
+                raise ValueError("a run's micro_batch is less than its context")
+
+    def facts(self) -> dict[str, Any]:
+        """People send model files to others, so these hold no folder's name and no piece of the data."""
+        source, origin = self.source, self.origin and private_origin(self.origin)
+        source = replace_field(
+            source, place=None, filename=source.filename if source.pack else file_name(source.filename)
+        )
+        private = replace(self, source=source, origin=origin, runs=[run.private() for run in self.runs], tokenizer=None)
+        facts: dict[str, Any] = msgspec.to_builtins(private)
+        del facts["tokenizer"], facts["plugin"]["place"]
+        return facts
+
     @property
     def step(self) -> int:
         return sum(run.step for run in self.runs)
+
+    @property
+    def unfinished(self) -> Run | None:
+        return self.runs[-1] if self.runs and not self.runs[-1].finished else None
 
     @property
     def frozen_bits(self) -> int:
@@ -70,43 +127,32 @@ class StoredModel:
     def weights_in(self, file: Checkpoint) -> FileWeights:
         return FileWeights(file, self.quantized, self.adapter)
 
-    @classmethod
-    def read(cls, file: Checkpoint) -> "StoredModel":
-        try:
-            facts = Facts.of(file.facts)
-        except ValueError as error:
-            raise file.damaged(str(error)) from error
-        for name in facts.plugin_files or []:
-            file.shape(f"plugin.{name}", "uint8")
-        tokenizer = _read_tokenizer(file)
-        if tokenizer.vocab_size > facts.sizes.vocab:
-            raise file.damaged("its tokenizer has more tokens than its model")
-        others = dict(vars(facts))
-        return cls(others.pop("plugin"), tokenizer=tokenizer, quantized=others.pop("packed"), **others)
+    def with_last_run(self, **changes: Any) -> "Header":
+        return replace(self, runs=[*self.runs[:-1], replace(self.runs[-1], **changes)])
 
-    def forked(self) -> "StoredModel":
+    def forked(self) -> "Header":
         """Another model, which has been this one until now."""
         return replace(self, identity=f"{self._own_name}/{new_identity()}")
 
-    def is_or_was(self, other: "StoredModel") -> bool:
+    def is_or_was(self, other: "Header") -> bool:
         return other._own_name in self.identity.split("/")
 
     @property
     def _own_name(self) -> str:
         return self.identity.rpartition("/")[2]
 
-    def with_weights_of(self, file: Checkpoint) -> "StoredModel":
+    def with_weights_of(self, file: Checkpoint) -> "Header":
         """An earlier state of this model, with all its history."""
-        return replace(StoredModel.read(file), runs=self.runs, identity=self.identity)
+        return replace(Header.read(file), runs=self.runs, identity=self.identity)
 
-    def chosen(self, file: Checkpoint, monitor: Monitor) -> tuple["StoredModel", Checkpoint]:
+    def chosen(self, file: Checkpoint, monitor: Monitor) -> tuple["Header", Checkpoint]:
         """The weights to use. A run that was stopped after its loss had turned holds its best beside its last."""
         if not (self.runs and (best := self.runs[-1].chosen) and BEST in file):
             return self, file
         monitor.note(f"Using the best weights in {file.path}, from step {best.step:,} of {self.runs[-1].step:,}.")
         return self.with_weights_of(inner := file.nested(BEST)), inner
 
-    def begin(self, options: LoadOptions, backend: Backend, monitor: Monitor, path: Path) -> LiveModel:
+    def begin(self, options: LoadOptions, backend: Backend, monitor: Monitor, path: Path) -> Runtime:
         """The model, running, with no weights yet. `path` is for messages."""
         source = self.source.found(options, path)
         if (source.name, source.version) != (self.source.name, self.source.version):
@@ -115,88 +161,82 @@ class StoredModel:
             monitor.warning(
                 f"the code of {source.name} has changed since {path} was saved, and may not suit its weights"
             )
-        model = LiveModel(source, backend, monitor.note, options.threads)
-        seed = self.runs[-1].recipe.seed if self.runs else 0
+        runtime = open_runtime(source, backend, monitor.note, options.threads)
+        seed = self.runs[-1].config.seed if self.runs else 0
         with rounding_allowed():
-            model.start(self.sizes, self.settings, seed, Additions(self.adapter, self.has_scorer))
-        model.resume_at(self.step)
+            runtime.start(self.sizes, self.settings, seed, Additions(self.adapter, self.has_scorer), self.step)
+        check_settings(source.name, self.settings, runtime.plugin.settings)
         self.source = source
-        return model
+        return runtime
 
     def start(
         self, file: Checkpoint, options: LoadOptions, backend: Backend, monitor: Monitor, weights: bool = True
-    ) -> LiveModel:
+    ) -> Runtime:
         """The model of this file, running. Without `weights`, those of its engine are left for the caller to load."""
-        model = self.begin(options, backend, monitor, file.path)
+        runtime = self.begin(options, backend, monitor, file.path)
         source = self.source
-        if model.parameters != self.parameters:
-            now, then = (f"{count:,}" if count else "no" for count in (model.parameters, self.parameters))
+        if runtime.parameters != self.parameters:
+            now, then = (f"{count:,}" if count else "no" for count in (runtime.parameters, self.parameters))
             if source.gutr and not source.imported_models:
                 raise file.damaged(f"its source declares {now} parameters, not {then}")
             raise UzaleatError(
                 f"{source.name} declares {now} parameters, and {file.path} holds {then}; has it changed?"
             )
-        if model.engine and weights:
-            model.engine.frozen_bits = self.frozen_bits
-            self.weights_in(file).load(model.engine, maps=True)
+        if weights and isinstance(runtime, EngineRuntime):
+            runtime.engine.frozen_bits = self.frozen_bits
+            self.weights_in(file).load(runtime.engine, maps=True)
         if self.plugin_files:
             try:
-                load_files(model.hooks, self.plugin_files, lambda name: file.pieces(f"plugin.{name}", "uint8"))
+                runtime.plugin.load_files(self.plugin_files, lambda name: file.pieces(f"plugin.{name}", "uint8"))
             except OSError as error:
                 raise UzaleatError(f"cannot unpack {file.path} into the temporary folder: {error.strerror}") from error
         elif self.plugin_files is not None:
             monitor.warning(f"{file.path} holds no weights, since model_save wrote none; the model starts afresh")
-        return model
+        return runtime
 
     def draft(
-        self, writer: CheckpointWriter, model: LiveModel, name: str, others: Mapping[str, Content] | None = None
+        self, writer: CheckpointWriter, runtime: Runtime, name: str, others: Mapping[str, Content] | None = None
     ) -> None:
         """Writes it to the file `name` among the writer's drafts. `others` are more tensors for that file."""
-        with self._tensors(writer, model) as tensors:
+        with self._tensors(writer, runtime) as tensors:
             writer.write_draft(name, self.facts(), {**(others or {}), **tensors})
 
-    def size(self, writer: CheckpointWriter, model: LiveModel) -> int:
-        """The bytes of its file. A plugin that saves itself must do so to tell."""
-        with self._tensors(writer, model) as tensors:
-            return len(writer.header(self.facts(), tensors)) + sum(content.size for content in tensors.values())
-
-    def facts(self) -> dict[str, Any]:
-        """People send model files to others, so these hold no folder's name and no piece of the data."""
-        return {
-            "plugin": private_source(self.source).to_dict(),
-            "sizes": asdict(self.sizes),
-            "settings": self.settings,
-            "parameters": self.parameters,
-            "knows_turns": self.knows_turns,
-            "runs": [asdict(private_run(run)) for run in self.runs],
-            "plugin_files": self.plugin_files,
-            "origin": self.origin and private_origin(self.origin),
-            "origin_digest": self.origin_digest,
-            "packed": {name: asdict(quantized) for name, quantized in self.quantized.items()},
-            "adapter": self.adapter and asdict(self.adapter),
-            "has_scorer": self.has_scorer,
-            "identity": self.identity,
-        }
+    def sizes_on_disk(self, writer: CheckpointWriter, runtime: Runtime) -> tuple[int, int]:
+        """The bytes of its file, and of the optimiser's state in that. A plugin that saves itself does so to tell."""
+        with self._tensors(writer, runtime) as tensors:
+            whole = len(writer.header(self.facts(), tensors)) + sum(content.size for content in tensors.values())
+            return whole, sum(content.size for name, content in tensors.items() if name.startswith("optimizer."))
 
     @contextlib.contextmanager
-    def _tensors(self, writer: CheckpointWriter, model: LiveModel) -> Iterator[dict[str, Content]]:
+    def _tensors(self, writer: CheckpointWriter, runtime: Runtime) -> Iterator[dict[str, Content]]:
+        """A finished run is never resumed, so its optimiser's state, two thirds of the file, is left out."""
         tokenizer = np.frombuffer(json.dumps(self.tokenizer.to_dict()).encode(), np.uint8)
         _check_tokenizer_size(writer.shown, len(tokenizer))
-        tensors = {**self._engine_tensors(model), "tokenizer": Content.of(tokenizer)}
-        self.quantized = model.engine.trace.quantized if model.engine else {}
-        saves_itself = "model_save" in model.hooks.own
+        tensors = {name: content_of(buffer) for name, buffer in runtime.buffers(bool(self.unfinished)).items()}
+        tensors["tokenizer"], self.quantized = Content.of(tokenizer), runtime.quantized()
+        saves_itself = "model_save" in runtime.plugin
         with writer.saving(), contextlib.ExitStack() as stack:
-            files = stack.enter_context(saved_files(model.hooks, writer.drafts)) if saves_itself else {}
+            files = stack.enter_context(runtime.plugin.saved_files(writer.drafts)) if saves_itself else {}
             self.plugin_files = list(files) if saves_itself else None
             yield tensors | {f"plugin.{name}": Content.of_file(file) for name, file in files.items()}
 
-    def _engine_tensors(self, model: LiveModel) -> dict[str, Content]:
-        """A finished run is never resumed, so its optimiser state, two thirds of the file, is left out."""
-        if not model.engine:
-            return {}
-        resumes = self.runs and not self.runs[-1].finished
-        buffers = model.engine.weights() | (model.engine.optimizer_state() if resumes else {})
-        return {name: content_of(buffer) for name, buffer in buffers.items()}
+
+def read_runs(file: Checkpoint) -> list[Run]:
+    """Quicker than the whole header, whose tokenizer may be large."""
+    with _as_damage(file):
+        return msgspec.convert(_facts_of(file).get("runs"), list[Run])
+
+
+def _facts_of(file: Checkpoint) -> dict[str, Any]:
+    return msgspec.convert(file.facts, dict[str, Any]) if file.is_current else migrated(file.facts)
+
+
+@contextlib.contextmanager
+def _as_damage(file: Checkpoint) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, OverflowError, msgspec.ValidationError, OptionError) as error:
+        raise file.damaged(f"in its facts, {error!s:.300}") from error
 
 
 def _check_tokenizer_size(path: Path, size: int) -> None:

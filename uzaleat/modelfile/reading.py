@@ -27,7 +27,7 @@ from uzaleat.modelfile.container import (
     parse_header,
 )
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 VERSION_KEY, FACTS_KEY = "uzaleat.format", "uzaleat.facts"
 
 

@@ -1,96 +1,107 @@
-"""One run of training: what was chosen for it, how far it has come, and what it has seen."""
+"""One run of training as a model file records it: its config, how far it has come, and what it has seen.
+
+The annotations are the checks on a file, which may be a stranger's.
+"""
 
 import math
-from dataclasses import asdict, dataclass, field
-from typing import Any, Literal
+from typing import Annotated, Any, NotRequired, TypedDict
 
-from uzaleat.options import duration_text
+from msgspec import Meta, Struct, field
+from msgspec.structs import asdict, replace
+
+from uzaleat.config import Length, TrainConfig
+from uzaleat.engine.engine import MAX_LOSS_SCALE
+from uzaleat.options import TrainOptions
 
 MAX_POINTS = 512
 MAX_SAMPLES = 32
 DIVERGED = 1.5  # times a run's first loss
-STEADY_SHARE = 0.4  # of a run, at the full rate; from there it falls straight to zero
+
+Count = Annotated[int, Meta(ge=0, le=2**53)]
+Amount = Annotated[float, Meta(ge=0, le=2**53)]
+Finite = Annotated[float, Meta(ge=-1e308, le=1e308)]
 
 
-@dataclass(frozen=True)
-class Length:
-    unit: Literal["steps", "epochs", "time"]
-    amount: float
-
-    @property
-    def flags(self) -> list[str]:
-        return [f"--{self.unit}", duration_text(self.amount) if self.unit == "time" else f"{self.amount:.12g}"]
+class Position(TypedDict):
+    at: Annotated[list[Count], Meta(min_length=4, max_length=4)]
+    order: list[int]
 
 
-@dataclass(frozen=True)
-class Recipe:
-    """Every choice that decides a run's result, besides the model and the data."""
-
-    length: Length
-    batch: int
-    lr: float
-    weight_decay: float
-    seed: int
-    shuffle_buffer: int
-    beta1: float
-    beta2: float
-    clip: float
-    warmup: float  # a share of the run
-    micro_batch: int  # tokens; 0 for a plugin with no forward pass
-    falls: bool  # else the rate stays as it is to the end
-    precision: str = "fp32"
-    recomputes: bool = False
-    optimizer_bits: int = 32  # or 8
-    memory: str | None = None  # the --memory that leads to this micro-batch and these bits
-    frozen_bits: int = 32  # or, beside an adapter, 16 or 8
-    even_rates: bool = False
-    context: int | None = None  # of a pretrained model's rows
-
-    def rate_at(self, step: int, done: float) -> float:
-        """For the step after `step`, with the share `done` of the run behind it."""
-        rising = done * (step + 1) / step / self.warmup if step and self.warmup else (0.01 if self.warmup else 1)
-        return self.lr * max(0, min(rising, 1, (1 - done) / (1 - STEADY_SHARE) if self.falls else 1))
+class Point(TypedDict):
+    step: Count
+    tokens: Count
+    seconds: Amount
+    loss: Finite
+    tokens_per_s: Finite
+    peak_mb: Amount
 
 
-@dataclass(frozen=True)
-class Best:
+class Validation(TypedDict):
+    step: Count
+    loss: Finite
+    bits_per_byte: Finite | None
+    accuracy: NotRequired[Amount]
+    judged_loss: NotRequired[Finite]
+
+
+class Sample(TypedDict):
+    step: Count
+    prompt: str
+    text: str
+
+
+class Best(Struct, frozen=True, forbid_unknown_fields=True):
     """The validation with a run's lowest loss. Step 0 stands for the weights that the run began with."""
 
-    step: int
-    loss: float
-    bits_per_byte: float | None = None
-    accuracy: float | None = None
-    chosen: bool = False  # later weights did clearly worse, so these are the model's
+    step: Count
+    loss: Finite
+    bits_per_byte: Finite | None = None
+    accuracy: Amount | None = None
+    chosen: bool = False  # later weights did worse, so these are the model's
 
 
-@dataclass
-class Run:
-    recipe: Recipe
-    flags: list[str]  # those that name the data and the model
+class Run(Struct, forbid_unknown_fields=True):
+    config: TrainConfig = field(name="recipe")
     fingerprint: str  # of the tokens
     holdout_fingerprint: str | None = None  # of those held out, if they have files of their own
-    step: int = 0
-    tokens: int = 0
-    epochs: float = 0.0
-    seconds: float = 0.0  # all that its commands took
-    setup_seconds: float = 0.0  # of those, before their first steps
-    step_seconds: float = 0.0  # of those, inside steps
+    step: Count = 0
+    tokens: Count = 0
+    epochs: Amount = 0.0
+    seconds: Amount = 0.0  # all that its commands took
+    setup_seconds: Amount = 0.0  # of those, before their first steps
+    step_seconds: Amount = 0.0  # of those, inside steps
     finished: bool = False
-    position: dict[str, Any] | None = None  # in the data
-    loss: float | None = None  # smoothed
-    first_loss: float | None = None
+    stopped: str | None = None  # why it finished before its length was over
+    position: Position | None = None  # in the data
+    loss: Finite | None = None  # smoothed
+    first_loss: Finite | None = None
     best: Best | None = None
+    since_best: Count = 0  # validations
     device: str = ""
-    compute: list[str] = field(default_factory=list)  # the flags that chose that device, its precision and a cluster
-    ranks: int = 1
-    updates: int = 0  # steps, less those that half precision skipped
-    loss_scale: float | None = None
+    ranks: Annotated[int, Meta(ge=1, le=2**53)] = 1
+    updates: Count = 0  # steps, less those that half precision skipped
+    loss_scale: Annotated[float, Meta(ge=1, le=MAX_LOSS_SCALE)] | None = None
     masked: bool = False  # the loss is that of masked tokens, with the text on both sides in view
-    sampled_targets: int = 0  # in the batches at which the loss was recorded
-    sampled_bytes: int = 0  # that those spell
-    losses: list[dict[str, float]] = field(default_factory=list)
-    validations: list[dict[str, Any]] = field(default_factory=list)
-    samples: list[dict[str, Any]] = field(default_factory=list)
+    sampled_targets: Count = 0  # in the batches at which the loss was recorded
+    sampled_bytes: Count = 0  # that those spell
+    losses: list[Point] = []
+    validations: list[Validation] = []
+    samples: list[Sample] = []
+
+    def check_stored(self) -> None:
+        """Raises a ValueError or an OptionError for what no run could have written."""
+        TrainOptions.of(self.config.options(every=True) | {"context": self.config.context, "steps": None})
+        TrainOptions(clip=self.config.clip, weight_decay=self.config.weight_decay)
+        if any(one and one.kind != kind for kind in ("optimizer", "objective") for one in [getattr(self.config, kind)]):
+            raise ValueError("a run's optimizer or objective is of another kind")
+        if self.updates > self.step:
+            raise ValueError("a run has more updates than steps")
+        if self.step and not (self.tokens and self.step_seconds >= 1e-9 and self.loss is not None):
+            raise ValueError("a run has taken steps, but has no tokens, time or loss")
+
+    def private(self) -> "Run":
+        """A sample's prompt is a piece of the data, and what the model wrote after it may be one too."""
+        return replace(self, config=self.config.private(), samples=self.samples if self.config.keep_samples else [])
 
     @property
     def tokens_per_s(self) -> float:
@@ -104,7 +115,7 @@ class Run:
     @property
     def validation(self) -> dict[str, Any]:
         """That of the model's weights; empty if there is none."""
-        return asdict(self.chosen) if self.chosen else self.validations[-1] if self.validations else {}
+        return asdict(self.chosen) if self.chosen else dict(self.validations[-1]) if self.validations else {}
 
     def has_diverged(self, vocab: int, loss: float | None = None) -> bool:
         """Whether the host's optimiser has ruined weights that have this loss, by default the last.
@@ -112,37 +123,21 @@ class Run:
         A loss that was once far worse than at first, and than blind guessing, must come back well below guessing.
         """
         guessing, loss = math.log(vocab), self.loss if loss is None else loss
-        if loss is None or not self.recipe.micro_batch or loss < 0.9 * guessing:
+        if loss is None or not self.config.micro_batch or loss < 0.9 * guessing:
             return False
         worst = max([loss, *(point["loss"] for point in self.losses)])
         return worst > max(guessing, DIVERGED * (self.first_loss or guessing))
 
     @property
-    def choices(self) -> list[str]:
-        """The flags of this run. One that has finished under a time gives its steps, so that it can be repeated."""
-        recipe = self.recipe
-        length = Length("steps", self.step) if self.finished and recipe.length.unit == "time" else recipe.length
-        rates = ["--lr", f"{recipe.lr:.12g}"]
-        if recipe.micro_batch:  # the optimiser is the host's
-            rates += ["--weight-decay", f"{recipe.weight_decay:.12g}"]
-        return [
-            *self.flags,
-            "--batch",
-            str(recipe.batch),
-            *rates,
-            "--seed",
-            str(recipe.seed),
-            *length.flags,
-            *(["--memory", recipe.memory] if recipe.memory else []),
-            *self.compute,
-        ]
+    def repeatable(self) -> TrainConfig:
+        """One that has used up its time gives its steps, which another machine can take too."""
+        if self.finished and self.config.length.unit == "time" and not self.stopped:
+            return self.config.changed(length=Length("steps", self.step))
+        return self.config
 
     def thin_history(self) -> None:
         """Drops every other entry of a list that has grown too long."""
-        for entries, most in (
-            (self.losses, MAX_POINTS),
-            (self.validations, MAX_POINTS),
-            (self.samples, MAX_SAMPLES),
-        ):
+        histories: list[list[Any]] = [self.losses, self.validations, self.samples]
+        for entries, most in zip(histories, (MAX_POINTS, MAX_POINTS, MAX_SAMPLES), strict=True):
             if len(entries) > most:
                 del entries[-2::-2]

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from uzaleat.engine import Adapter, Engine
-from uzaleat.engine.optimizer import moments_of
 from uzaleat.engine.quantization import Quantized
 from uzaleat.engine.trace import Trace
+from uzaleat.engine.updating import states_of
 from uzaleat.engine.weights import Holder, Weight
 from uzaleat.errors import UzaleatError
 from uzaleat.graph import Evaluator
@@ -19,6 +19,7 @@ from uzaleat.graph.plan import ITEM_BYTES, Buffer
 from uzaleat.graph.tensor import Array
 from uzaleat.modelfile.container import PIECE_BYTES, Content
 from uzaleat.modelfile.reading import Checkpoint
+from uzaleat.packs import HOST
 
 _PIECE = PIECE_BYTES // ITEM_BYTES
 
@@ -129,18 +130,22 @@ def fill(engine: Engine, read: Read) -> None:
 
 
 def load_optimizer_state(file: Checkpoint, engine: Engine, stored_bits: int) -> None:
-    """State that was stored in 32 bits is packed a piece at a time, if the engine now holds it in 8."""
-    buffers = engine.optimizer_state()
-    for weight in engine.trace.learning_weights:
-        stored, held = moments_of(weight, stored_bits), moments_of(weight, engine.optimizer_bits)
-        if stored == held:
-            load_tensors(file, {moment.name: buffers[moment.name] for moment in held})
-            continue
-        block = 0
-        for mean, variance in zip(*(file.pieces(m.name, m.dtype, m.shape) for m in stored), strict=True):
-            if not (np.isfinite(mean) & np.isfinite(variance) & (variance >= 0)).all():
-                raise file.damaged(f"the optimiser's state for {weight.name!r} is out of range")
-            quantized = pack(mean, variance, engine.step, AdamW.eps)
-            for moment, values in zip(held, quantized, strict=True):
-                buffers[moment.name].write_part(block * values.shape[1], values.ravel())
-            block += len(quantized[0])
+    """AdamW's state that was stored in 32 bits is quantized a piece at a time, if the engine now holds it in 8."""
+    buffers, trace, settings = engine.optimizer_state(), engine.trace, engine.optimizer_settings
+    states = (states_of(trace, trace.learning_weights, settings, bits) for bits in (stored_bits, engine.optimizer_bits))
+    for (weight, stored), (_, held) in zip(*states, strict=True):
+        entry = settings.optimizer._entry
+        if entry and entry.pack != HOST and (lacking := [key for key, one in stored.items() if one.name not in file]):
+            raise entry.fault(
+                "in `state`", f"asks for `{lacking[0]}`, which {file.path} lacks; has it or --set changed?"
+            )
+        load_tensors(file, {one.name: buffers[one.name] for key, one in held.items() if key in stored})
+        if "codes" in held.keys() - stored.keys():
+            moments, block = (file.pieces(m.name, m.dtype, m.shape) for m in (stored["mean"], stored["variance"])), 0
+            for mean, variance in zip(*moments, strict=True):
+                if not (np.isfinite(mean) & np.isfinite(variance) & (variance >= 0)).all():
+                    raise file.damaged(f"the optimiser's state for {weight.name!r} is out of range")
+                quantized = pack(mean, variance, engine.step, AdamW.eps)
+                for key, values in zip(("codes", "scales"), quantized, strict=True):
+                    buffers[held[key].name].write_part(block * values.shape[1], values.ravel())
+                block += len(quantized[0])

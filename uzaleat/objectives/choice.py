@@ -1,41 +1,68 @@
-"""An encoder's batches of choices. Each is one segment: the prompt, and a marker before each option."""
+"""Multiple choice, for an encoder. A question is one segment: the prompt, and a marker before each option."""
 
+import math
 from collections.abc import Iterator, Sequence
-from typing import Any
+from dataclasses import dataclass
 
 import numpy as np
 
 from uzaleat.batch import MAX_OPTIONS, UNSCORED, Batch, Ids
-from uzaleat.data.batches.epochs import Epochs, one_pass
+from uzaleat.data.batches.epochs import Batching
 from uzaleat.data.batches.windows import Key, Numbering, Rows, Segments, one_to_a_row
 from uzaleat.data.documents import Documents
 from uzaleat.data.preparing.tokenizing import short_spans
 from uzaleat.data.shuffling import Ints, permutation
 from uzaleat.data.store import CHOICE, choice_parts
 from uzaleat.errors import UzaleatError
+from uzaleat.objectives.base import Evaluation, Objective, loss_and_perplexity
+from uzaleat.plugins.hookspecs import Reals
+from uzaleat.plugins.runtime import Runtime
+from uzaleat.sampling import log_softmax
 from uzaleat.tokenizer.text import well_formed
 from uzaleat.tokenizer.tokenizer import Span, Tokenizer
 
 
-class ChoiceBatches(Epochs):
-    """`rows` choices a batch, their options in a new order each epoch. Other documents are passed over."""
+@dataclass(frozen=True)
+class ChoiceEvaluation(Evaluation):
+    """Of questions with options, where there are no bits per byte."""
 
-    def __init__(
-        self,
-        documents: Documents,
-        tokenizer: Tokenizer,
-        context: int,
-        rows: int,
-        seed: int,
-        shuffle_buffer: int = 10_000,
-        position: dict[str, Any] | None = None,
-    ) -> None:
-        super().__init__(_Choices(documents, tokenizer, context), rows, seed, shuffle_buffer, position)
+    accuracy: float
 
 
-def choice_evaluation_batches(documents: Documents, tokenizer: Tokenizer, context: int, rows: int) -> Iterator[Batch]:
-    """Every choice once, with the records and their options in the order of the files."""
-    return one_pass(_Choices(documents, tokenizer, context), rows)
+class Choice(Objective):
+    task, summary, output = "choice", "It learns to choose among options.", "scores"
+
+    def batching(self, runtime: Runtime, tokenizer: Tokenizer, documents: Documents, training: bool) -> Batching:
+        return ChoiceBatching(documents, tokenizer, runtime.context)
+
+    def score(self, runtime: Runtime, batch: Batch) -> Reals:
+        return np.array([-chances[right] for chances, right in _answered(runtime, batch)], np.float32)
+
+    def evaluate(
+        self, runtime: Runtime, tokenizer: Tokenizer, documents: Documents, max_tokens: float = math.inf
+    ) -> Evaluation:
+        answers, tokens = [], 0
+        for batch in self._evaluation_batches(runtime, tokenizer, documents):
+            answers += [
+                (-float(chances[right]), chances.argmax() == right) for chances, right in _answered(runtime, batch)
+            ]
+            if (tokens := tokens + len(batch.inputs)) >= max_tokens:
+                break
+        loss, accuracy = (float(np.mean(column)) for column in zip(*answers, strict=True))
+        return ChoiceEvaluation(*loss_and_perplexity(loss), None, tokens, accuracy)
+
+
+def at_markers(runtime: Runtime, batch: Batch) -> list[Reals]:
+    """The log-probabilities of each segment's options, whose markers are the tokens that have a target."""
+    is_marker = batch.targets != UNSCORED
+    ends = np.cumsum(is_marker)[batch.bounds[1:-1] - 1]
+    return [log_softmax(scores) for scores in np.split(runtime.outputs("scores", batch)[is_marker], ends)]
+
+
+def _answered(runtime: Runtime, batch: Batch) -> Iterator[tuple[Reals, int]]:
+    """Those of each question, with the number of its right option."""
+    for question, chances in zip(batch.split(1), at_markers(runtime, batch), strict=True):
+        yield chances, int(question.targets[question.targets != UNSCORED].argmax())
 
 
 def encode_choice(
@@ -56,8 +83,11 @@ def encode_choice(
     return ids.tolist(), markers.tolist(), sum(map(len, kept)) < sum(map(len, parts))
 
 
-class _Choices:
-    """Its segments lie in the index, and are one entry each."""
+class ChoiceBatching:
+    """A row is one question, whose options have a new order in each epoch. Other documents are passed over.
+
+    Its segments lie in the index, and are one entry each.
+    """
 
     def __init__(self, documents: Documents, tokenizer: Tokenizer, context: int) -> None:
         if not documents.choices:

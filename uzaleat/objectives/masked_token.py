@@ -1,48 +1,35 @@
-"""An encoder's batches of text, in which some tokens are hidden and are the targets at their own places."""
-
-from collections.abc import Iterator
-from typing import Any
+"""Masked language modelling, by which an encoder learns: hidden tokens are the targets at their own places."""
 
 import numpy as np
 
 from uzaleat.batch import UNSCORED, Batch
-from uzaleat.data.batches.epochs import Epochs, check_least, one_pass
+from uzaleat.data.batches.epochs import Batching, check_least
 from uzaleat.data.batches.windows import Key, Rows, Segments, Windows, packed
 from uzaleat.data.documents import Documents
 from uzaleat.data.shuffling import Ints, noise
 from uzaleat.data.store import token_ids
 from uzaleat.errors import UzaleatError
+from uzaleat.objectives.base import Objective
+from uzaleat.plugins.runtime import Runtime
 from uzaleat.tokenizer.tokenizer import Tokenizer
 
 FRAME = 2  # the tokens that open and close each segment
 MASKED_TENTHS, KEPT_TENTHS = 8, 1  # of the targets in training; the rest show a random token
 
 
-class MaskedBatches(Epochs):
-    """Every token of text is in each epoch once, and about `share` of them are targets. Choices are passed over."""
+class MaskedToken(Objective):
+    task, summary = "masked", "It learns to fill in masked tokens."
 
-    def __init__(
-        self,
-        documents: Documents,
-        tokenizer: Tokenizer,
-        share: float,
-        context: int,
-        rows: int,
-        seed: int,
-        shuffle_buffer: int = 10_000,
-        position: dict[str, Any] | None = None,
-    ) -> None:
-        super().__init__(_MaskedTokens(documents, tokenizer, share, context), rows, seed, shuffle_buffer, position)
+    def batching(self, runtime: Runtime, tokenizer: Tokenizer, documents: Documents, training: bool) -> Batching:
+        return MaskedTokenBatching(documents, tokenizer, runtime.plugin.masked or 0, runtime.context)
 
 
-def masked_evaluation_batches(
-    documents: Documents, tokenizer: Tokenizer, share: float, context: int, rows: int
-) -> Iterator[Batch]:
-    """The same targets every time, each behind the mask token."""
-    return one_pass(_MaskedTokens(documents, tokenizer, share, context), rows)
+class MaskedTokenBatching:
+    """Every token of text is in each epoch once, and about `share` of them are targets. Choices are passed over.
 
+    In evaluation the targets are the same every time, each behind the mask token.
+    """
 
-class _MaskedTokens:
     def __init__(self, documents: Documents, tokenizer: Tokenizer, share: float, context: int) -> None:
         check_least("an encoder's --context", context, FRAME + 1)
         if tokenizer.mask_id is None:

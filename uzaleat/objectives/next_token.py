@@ -1,40 +1,28 @@
-"""A decoder's batches, in which each input's target is the token that follows it."""
-
-from collections.abc import Iterator
-from typing import Any
+"""Next-token prediction, by which a decoder learns: each input's target is the token that follows it."""
 
 import numpy as np
 
 from uzaleat.batch import UNSCORED, Batch
-from uzaleat.data.batches.epochs import Epochs, check_least, one_pass
+from uzaleat.data.batches.epochs import Batching, check_least
 from uzaleat.data.batches.windows import Key, Rows, Segments, Windows, one_to_a_row, packed
 from uzaleat.data.documents import Documents
 from uzaleat.data.shuffling import Ints
 from uzaleat.data.store import token_ids
+from uzaleat.objectives.base import Objective
+from uzaleat.plugins.runtime import Runtime
+from uzaleat.tokenizer import Tokenizer
 
 
-class TrainingBatches(Epochs):
+class NextToken(Objective):
+    task = "next"
+
+    def batching(self, runtime: Runtime, tokenizer: Tokenizer, documents: Documents, training: bool) -> Batching:
+        return NextTokenBatching(documents, runtime.context, runtime.takes_batches or not training)
+
+
+class NextTokenBatching:
     """Without `pack`, for a model that knows no bounds and no mask, a row is one window and every token is a target."""
 
-    def __init__(
-        self,
-        documents: Documents,
-        context: int,
-        rows: int,
-        seed: int,
-        shuffle_buffer: int = 10_000,
-        position: dict[str, Any] | None = None,
-        pack: bool = True,
-    ) -> None:
-        super().__init__(_NextTokens(documents, context, pack), rows, seed, shuffle_buffer, position)
-
-
-def evaluation_batches(documents: Documents, context: int, rows: int) -> Iterator[Batch]:
-    """Every target once, in consecutive windows from each document's start."""
-    return one_pass(_NextTokens(documents, context, pack=True), rows)
-
-
-class _NextTokens:
     def __init__(self, documents: Documents, context: int, pack: bool) -> None:
         check_least("--context", context)
         self.documents, self.context, self._pack = documents, context, pack

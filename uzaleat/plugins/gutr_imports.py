@@ -15,7 +15,7 @@ from uzaleat.gutr.settings import Setting, Settings
 from uzaleat.gutr.source import Source, normalise
 from uzaleat.packs import Entry, installed_ops
 from uzaleat.packs import find as find_pack
-from uzaleat.plugins.plugin import Hooks, describe
+from uzaleat.plugins.plugin import Plugin
 from uzaleat.plugins.sizes import GUTR_NAMES, Sizes
 
 
@@ -42,7 +42,7 @@ def gather_imports(text: str, filename: str, folder: Path) -> tuple[dict[str, st
     return texts, models
 
 
-def _never_opened(name: str) -> Hooks:
+def _never_opened(name: str) -> Plugin:
     raise AssertionError(f"gathering imports runs no model, and so not {name}")
 
 
@@ -59,7 +59,7 @@ def _read_within(folder: Path, path: str) -> str:
 
 
 def stored_finder(
-    filename: str, texts: Mapping[str, str], models: Mapping[str, str], open_model: Callable[[str], Hooks]
+    filename: str, texts: Mapping[str, str], models: Mapping[str, str], open_model: Callable[[str], Plugin]
 ) -> Finder:
     """It opens no file, whatever the program asks for."""
 
@@ -75,34 +75,32 @@ def stored_finder(
 
 
 def _start(
-    hooks: Hooks, globals: Mapping[str, int], settings: Settings, workspace: Workspace
+    plugin: Plugin, globals: Mapping[str, int], settings: Settings, workspace: Workspace
 ) -> Callable[[Tensor], ForwardResult]:
-    if "model_forward" not in hooks:
-        raise UzaleatError(f"{hooks.name} has the five functions and no forward pass, so it cannot be imported")
+    if "model_forward" not in plugin:
+        raise UzaleatError(f"{plugin.name} has the five functions and no forward pass, so it cannot be imported")
     sizes = Sizes(**{name: globals[GUTR_NAMES.get(name, name)] for name in vars(Sizes())})
-    hooks.call("model_attach", host=workspace)
-    for name, size in vars(sizes).items():
-        hooks.configure(name, size)
+    plugin.call("model_attach", host=workspace)
+    plugin.configure(vars(sizes), {})
 
     def declare_new() -> dict[str, Setting]:
         """Gives those whose values are not the model's own."""
-        known = describe(hooks).settings if "model_set" in hooks else {}
+        known = plugin.settings
         values = {name: settings.declare(name, own) for name, own in known.items() if name not in settings.declared}
         return {name: value for name, value in values.items() if value != known[name]}
 
     # A setting that is declared in the forward pass, as is usual in C++, must have its value before that runs.
-    for name, value in (declare_new() | settings.unclaimed).items():
-        if name not in vars(sizes):
-            hooks.configure(name, value)
-    hooks.call("model_seed", seed=workspace.seed)
-    hooks.call("model_init", **sizes.for_init())
+    given = declare_new() | settings.unclaimed
+    plugin.configure({}, {name: value for name, value in given.items() if name not in vars(sizes)})
+    plugin.call("model_seed", seed=workspace.seed)
+    plugin.call("model_init", **sizes.for_init())
 
     def forward(tokens: Tensor) -> ForwardResult:
-        result = hooks.forward(tokens)
+        result = plugin.forward(tokens)
         declare_new()
         return result
 
-    weakref.finalize(forward, hooks.call, "model_cleanup")
+    weakref.finalize(forward, plugin.call, "model_cleanup")
     return forward
 
 
@@ -112,9 +110,9 @@ def _named_in(text: str, op: Entry) -> bool:
     return False
 
 
-def ops_called_by(texts: Collection[str]) -> dict[str, list[str]]:
+def ops_called_by(texts: Collection[str]) -> dict[str, tuple[str, str]]:
     """The pack and its version, by the op's name."""
-    return {op.name: [op.pack, op.version] for op in installed_ops() if any(_named_in(text, op) for text in texts)}
+    return {op.name: (op.pack, op.version) for op in installed_ops() if any(_named_in(text, op) for text in texts)}
 
 
 def is_callable(op: Entry) -> bool:

@@ -3,18 +3,18 @@
 import contextlib
 import hashlib
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Literal
 
 from uzaleat.errors import UzaleatError
 from uzaleat.gutr import parse, read_source
-from uzaleat.options import ModelOptions
+from uzaleat.options import ModelOptions, flag
 from uzaleat.packs import HOST, Entry, find, installed, require
 from uzaleat.plugins.gutr_adapter import gutr_plugin
 from uzaleat.plugins.gutr_imports import gather_imports, ops_called_by, stored_finder
-from uzaleat.plugins.plugin import Hooks
+from uzaleat.plugins.plugin import Plugin
 from uzaleat.plugins.python_loader import plugin_from_entry, plugin_from_file
 from uzaleat.tracebacks import blame
 
@@ -48,8 +48,8 @@ def _check_kind(path: Path, flag: str) -> None:
 
 
 def find_model(name: str) -> Entry:
-    flag = {None: None, "native": "--model-so"}.get(language_of(name), "--plugin")
-    return find("model", name, f"; for a file, use {flag} {name}" if flag else "")
+    option = "--model-so" if (language := language_of(name)) == "native" else "--plugin"
+    return find("model", name, f"; for a file, use {option} {name}" if language else "")
 
 
 def _foreign_model(name: str) -> Entry:
@@ -86,11 +86,18 @@ class PluginSource:
     filename: str
     gutr: str | None = None
     language: Language = "gutr"
-    place: Path | Entry | None = None
+    place: Any = None  # a Path or an Entry
     imports: dict[str, str] = field(default_factory=dict)  # the text of each GUTR file that it imports, by its key
     imported_models: dict[str, str] = field(default_factory=dict)  # PACK:NAME of those in Python or C++
-    ops: dict[str, list[str]] = field(default_factory=dict)  # the pack and version of each op that its GUTR calls
+    ops: dict[str, tuple[str, str]] = field(default_factory=dict)  # the pack and version of each op that its GUTR calls
     digest: str | None = None  # of the library or Python file, to notice that it has changed
+
+    def check_stored(self) -> None:
+        """Raises a ValueError for what no model file of ours holds."""
+        if self.place is not None:
+            raise ValueError("the plugin has a place")
+        if (self.gutr is None) == (self.language == "gutr"):
+            raise ValueError("the plugin's language and its source disagree")
 
     @classmethod
     def chosen_by(cls, options: ModelOptions) -> "PluginSource":
@@ -127,23 +134,6 @@ class PluginSource:
         ops = ops_called_by([text, *imports.values()])
         return replace(self, gutr=text, imports=imports, imported_models=models, ops=ops)
 
-    def to_dict(self) -> dict[str, Any]:
-        """Empty imports are left out, so that a version from before imports can open the file."""
-        facts = asdict(replace(self, place=None))
-        return {name: value for name, value in facts.items() if name != "place" and value != {}}
-
-    @classmethod
-    def from_dict(cls, stored: dict[str, Any]) -> "PluginSource":
-        source = replace(cls(**stored), place=None)
-        if not isinstance(source.gutr, str if source.language == "gutr" else type(None)):
-            raise ValueError("the plugin's language and its source disagree")
-        for texts in (source.imports, source.imported_models):
-            if not isinstance(texts, dict) or not all(isinstance(text, str) for text in texts.values()):
-                raise ValueError("the plugin's imports are not texts by name")
-        if not isinstance(source.ops, dict) or any(list(map(type, pack)) != [str, str] for pack in source.ops.values()):
-            raise ValueError("the plugin's ops do not each have a pack and a version")
-        return source
-
     def found(self, options: ModelOptions, model_file: Path) -> "PluginSource":
         """The code that runs a stored model: its own GUTR, else the file that the user names, else its pack."""
         if self.language == "gutr":
@@ -153,23 +143,22 @@ class PluginSource:
         if options.model_so is not None or options.plugin is not None:
             return self.chosen_by(options)
         if self.pack is None:
-            flag, filename = self.flags
-            raise UzaleatError(
-                f"{model_file} needs its plugin's code; if you trust that, add {flag} {filename}, or wherever it is now"
-            )
+            add = f"add {flag(self.option[0])} {self.filename}, or wherever it is now"
+            raise UzaleatError(f"{model_file} needs its plugin's code; if you trust that, {add}")
         return self._of_pack(require("model", self.name, self.pack, self.version, model_file))
 
     @property
-    def flags(self) -> list[str]:
+    def option(self) -> tuple[str, str]:
+        """The name and value of the one that chooses it."""
         if self.pack:
-            return ["--arch", self.name]
-        return ["--model-so" if self.language == "native" else "--plugin", self.filename]
+            return "arch", self.name
+        return "model_so" if self.language == "native" else "plugin", self.filename
 
     def instantiate(self, output: Callable[[str], None], threads: int | None) -> object:
         """An object with hooks. `output` is given what a GUTR model prints."""
 
-        def open_model(name: str) -> Hooks:
-            return Hooks(self._of_pack(_foreign_model(name)).instantiate(output, threads), name)
+        def open_model(name: str) -> Plugin:
+            return Plugin(self._of_pack(_foreign_model(name)).instantiate(output, threads), name)
 
         if self.gutr is not None:
             find = stored_finder(self.filename, self.imports, self.imported_models, open_model)

@@ -1,7 +1,7 @@
 """A model's runs, end to end, as the series that are drawn."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,8 +10,7 @@ import numpy as np
 
 from uzaleat.errors import UzaleatError
 from uzaleat.modelfile import Checkpoint
-from uzaleat.modelfile.header import StoredModel
-from uzaleat.modelfile.privacy import private_run
+from uzaleat.modelfile.header import Header
 from uzaleat.modelfile.run import Run
 from uzaleat.training.verdict import Verdict, verdict_of
 
@@ -44,7 +43,7 @@ def _speeds(run: Run) -> Iterator[float]:
 @dataclass
 class History:
     path: Path
-    stored: StoredModel
+    header: Header
     training: list[Reading] = field(default_factory=list)
     validation: list[Reading] = field(default_factory=list)
     speed: list[Reading] = field(default_factory=list)
@@ -53,10 +52,10 @@ class History:
 
     def __post_init__(self) -> None:
         self.name = self.path.name
-        self.runs = [private_run(run) for run in self.stored.runs if run.step]
+        self.runs = [run.private() for run in self.header.runs if run.step]
         if not self.runs:
             raise UzaleatError(f"{self.path} holds no run of training to show; name the file that `train` saved")
-        is_encoder = self.stored.has_scorer or any(run.masked for run in self.runs)
+        is_encoder = self.header.has_scorer or any(run.masked for run in self.runs)
         self.in_bits = not is_encoder and all(map(_bits_per_nat, self.runs))  # else in nats
         self.steps, self.seconds = 0, 0.0
         for run in self.runs:
@@ -65,21 +64,22 @@ class History:
 
     @classmethod
     def of(cls, path: Path) -> "History":
-        return cls(path, StoredModel.read(Checkpoint(path)))
+        return cls(path, Header.read(Checkpoint(path)))
 
     def _add(self, run: Run) -> None:
         steps, times = [0, *(point["step"] for point in run.losses)], [0, *(point["seconds"] for point in run.losses)]
 
-        def reading(point: dict[str, Any], value: float) -> Reading:
+        def reading(point: Mapping[str, Any], value: float) -> Reading:
             seconds = float(np.interp(point["step"], [*steps, run.step], [*times, run.seconds]))
             return Reading(self.steps + point["step"], self.seconds + seconds, value)
 
-        factor, scored = (_bits_per_nat(run) or 1, "bits_per_byte") if self.in_bits else (1, "loss")
+        factor = (_bits_per_nat(run) or 1) if self.in_bits else 1
+        scores = [(point, point["bits_per_byte"] if self.in_bits else point["loss"]) for point in run.validations]
         self.training += [reading(point, factor * point["loss"]) for point in run.losses]
-        self.validation += [reading(point, point[scored]) for point in run.validations if point[scored] is not None]
+        self.validation += [reading(point, score) for point, score in scores if score is not None]
         self.speed += map(reading, run.losses, _speeds(run))
         self.memory += [reading(point, point["peak_mb"]) for point in run.losses]
-        self.samples += [sample | {"step": self.steps + sample["step"]} for sample in run.samples]
+        self.samples += [{**sample, "step": self.steps + sample["step"]} for sample in run.samples]
 
     @property
     def held_out(self) -> float | None:
@@ -89,4 +89,4 @@ class History:
     @property
     def verdict(self) -> Verdict:
         """Only the last run is judged, since others may have held out other data."""
-        return verdict_of(self.runs[-1], self.stored.sizes.vocab)
+        return verdict_of(self.runs[-1], self.header.sizes.vocab)

@@ -14,7 +14,7 @@ from uzaleat.interop.outputs import Format, writing_output
 from uzaleat.options import DEFAULT_MODEL, DEFAULT_REPORT, FilePath, clock
 from uzaleat.reporting.charts import Chart, Series
 from uzaleat.reporting.history import History, Reading
-from uzaleat.training.repeating import repeat_commands
+from uzaleat.training.commands import repeat_commands
 from uzaleat.untrusted import visible
 
 FORMAT = Format("report", "a report")
@@ -75,6 +75,6 @@ def report(models: FilePath | Sequence[FilePath] = DEFAULT_MODEL, *, out: FilePa
         raise OptionError(f"a report shows from 1 to {MAX_MODELS} models, not {len(paths)}")
     out = Path(out, DEFAULT_REPORT) if Path(out).is_dir() else Path(out)
     histories = [History.of(path) for path in paths]
-    with writing_output(out, FORMAT, (history.stored.identity for history in histories)) as draft:
+    with writing_output(out, FORMAT, (history.header.identity for history in histories)) as draft:
         draft.path.write_text(_page(histories, draft.stamp), "utf-8")
     return out

@@ -17,6 +17,7 @@ from uzaleat.generation.states import states_of
 from uzaleat.model import Model, opened
 from uzaleat.monitor import Monitor
 from uzaleat.options import size_text
+from uzaleat.plugins.engine_runtime import EngineRuntime
 from uzaleat.plugins.hookspecs import Reals
 from uzaleat.serving import limits
 from uzaleat.serving.batching import SlotBatch
@@ -55,7 +56,7 @@ class Served:
     def __init__(self, model: Model, slots: int | None, monitor: Monitor) -> None:
         self._model, stored = opened(model)
         self._tokenizer, self._knows_turns = stored.tokenizer, stored.knows_turns
-        self._schemas, self._is_encoder = Schemas(self._tokenizer), bool(self._model.masked)
+        self._schemas, self._is_encoder = Schemas(self._tokenizer), bool(self._model.plugin.masked)
         self.name, self.created = model.path.name.removesuffix(".uleat"), int(model.path.stat().st_mtime)
         self.context = self._model.context if self._is_encoder else min(self._model.reach, limits.MAX_PROMPT_TOKENS)
         self.kind = "encoder" if self._is_encoder else "dialogue" if self._knows_turns else "text"
@@ -63,7 +64,8 @@ class Served:
         self.queue: RequestQueue[Any]
         if self._is_encoder:
             self.queue, self.manner = RequestQueue(InTurn(self._embed, lambda embedding: 0), 1), "embeddings"
-        elif (engine := self._model.engine) and not self._model.hooks.own & {"model_logits", "model_generate"}:
+        elif isinstance(self._model, EngineRuntime) and self._model.decodes:
+            engine = self._model.engine
             self._slots = slots or _fitting_slots(engine, monitor)
             batch = SlotBatch(engine.decoder_with(self._slots), self._slots, engine.reach)
             self.queue = RequestQueue(batch, SLICE_TOKENS)
@@ -75,7 +77,7 @@ class Served:
     def _write(self, sequence: SequenceState) -> Iterator[str]:
         """What `model_generate` writes in one call is one piece, since it could not go on after a pause."""
         pieces = Writer(self._model, sequence)
-        yield from pieces if "model_logits" in self._model.hooks else ["".join(pieces)]
+        yield from pieces if self._model.can_stream else ["".join(pieces)]
 
     def _embed(self, embedding: Embedding) -> Iterator[str]:
         """The mean of each text's hidden states, as a unit vector."""

@@ -6,22 +6,27 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from uzaleat.compute import open_backend
+from uzaleat.config_file import train_options
 from uzaleat.graph.plan import Backend
 from uzaleat.modelfile import CheckpointWriter
 from uzaleat.monitor import Monitor
-from uzaleat.options import TrainOptions
+from uzaleat.options import Paths, TrainOptions
 from uzaleat.system.stopwatch import Stopwatch
+from uzaleat.training.callbacks import Callback
+from uzaleat.training.callbacks.checkpoint import Checkpoints
+from uzaleat.training.callbacks.progress import GpuAdvice, JsonLog, LossCurve, ProgressReport, Samples
+from uzaleat.training.callbacks.validation import BestWeights, Validator
 from uzaleat.training.cluster.follower import Follower, OnlyWarnings, join
 from uzaleat.training.cluster.group import ProcessGroup
 from uzaleat.training.cluster.leader import Leader
 from uzaleat.training.cluster.network import Network
-from uzaleat.training.loop import Loop
+from uzaleat.training.commands import repeat_command, repeat_paths
+from uzaleat.training.loop import Trainer
 from uzaleat.training.plan.announcement import announce
-from uzaleat.training.plan.datasets import Paths, source_of
+from uzaleat.training.plan.datasets import source_of
 from uzaleat.training.plan.memory import warn_if_over
 from uzaleat.training.plan.resuming import unfinished_precision
-from uzaleat.training.plan.setup import Setup
-from uzaleat.training.repeating import repeat_command, repeat_paths
+from uzaleat.training.plan.setup import Planner
 from uzaleat.training.verdict import verdict_of
 
 
@@ -45,26 +50,29 @@ class TrainResult:
     command: str  # that repeats it in a new file, from the weights that it began with
     model: str  # the file, wherever its folder now is
     best_step: int | None  # that the file's weights are from, if they are not the last
+    stopped: str | None  # why it ended before its length was over
     verdict: str  # how it went, and what to try next
     ranks: int = 1
     bytes_sent: int = 0  # by rank 0, in its steps since the run was last resumed
     rank: int = 0  # of the process that has this result
 
 
-def train(data: Paths, *, monitor: Monitor | None = None, began: float | None = None, **options: Any) -> TrainResult:
+def train(
+    data: Paths = (), *, monitor: Monitor | None = None, began: float | None = None, **options: Any
+) -> TrainResult:
     """Trains the model in the file `model`, or resumes it. The options are the flags of `uzaleat train`.
 
     `time` counts from `began`, a reading of `time.monotonic`; by default, from this call.
     Ctrl-C saves the run and then raises KeyboardInterrupt.
     """
     began = time.monotonic() if began is None else began
-    asked, monitor = TrainOptions.of(options), monitor or Monitor()
+    asked, monitor = train_options({"data": data, **options}), monitor or Monitor()
     if asked.cluster:
-        return _in_cluster(data, asked, monitor, began)
-    return _run(data, asked, None, ProcessGroup(), monitor, began)
+        return _in_cluster(asked, monitor, began)
+    return _run(asked, None, ProcessGroup(), monitor, began)
 
 
-def _in_cluster(data: Paths, asked: TrainOptions, monitor: Monitor, began: float) -> TrainResult:
+def _in_cluster(asked: TrainOptions, monitor: Monitor, began: float) -> TrainResult:
     network = Network()
     monitor = OnlyWarnings(monitor, network) if network.rank else monitor
     asked, backend = join(network, asked, monitor)
@@ -73,7 +81,7 @@ def _in_cluster(data: Paths, asked: TrainOptions, monitor: Monitor, began: float
         return replace(theirs, rank=network.rank)
     leader = Leader(network, asked.sync_every or 1, monitor)
     try:
-        result = _run(data, asked, backend, leader, monitor, began)
+        result = _run(asked, backend, leader, monitor, began)
     except BaseException as failure:
         leader.end(failure=failure)
         raise
@@ -82,23 +90,27 @@ def _in_cluster(data: Paths, asked: TrainOptions, monitor: Monitor, began: float
 
 
 def _run(
-    data: Paths, asked: TrainOptions, backend: Backend | None, group: ProcessGroup, monitor: Monitor, began: float
+    asked: TrainOptions, backend: Backend | None, group: ProcessGroup, monitor: Monitor, began: float
 ) -> TrainResult:
-    source = source_of(data, asked)
-    source.find()  # a missing file is named before anything is made
+    source_of(asked.data, asked).find()  # a missing file is named before anything is made
     with Stopwatch(began) as stopwatch, CheckpointWriter(asked.model_path) as writer, ExitStack() as stack:
         backend = backend or open_backend(asked, monitor, True, unfinished_precision(asked))
-        prepared = Setup(source, asked, backend, monitor, stack, group=group).prepare()
-        announce(prepared, monitor)
-        stored, model, run = prepared.stored, prepared.model, prepared.stored.runs[-1]
-        objective = "choice" if prepared.data.train.choices else "masked" if model.masked else "next"
-        group.begin(stored, model, writer)
-        Loop(prepared, asked, group, monitor, writer, stopwatch).train()
-    warn_if_over(asked, prepared.peak_mb, monitor)
-    if run.has_diverged(stored.sizes.vocab):
+        planner = Planner(asked, backend, monitor, stack, group=group)
+        planner.load(plan := planner.plan())
+        announce(plan, asked, monitor)
+        header, runtime, run = plan.header, plan.runtime, plan.run
+        group.begin(header, runtime, plan.objective.task, writer)
+        trainer = Trainer(plan, group, monitor, writer, stopwatch)
+        best = BestWeights(trainer)
+        built_in = [JsonLog(), GpuAdvice(), LossCurve(), Validator(best), Samples(), ProgressReport()]
+        others = [one.build(Callback) for one in run.config.callbacks]
+        others += [one for one in asked.callback if isinstance(one, Callback)]
+        trainer.train([*built_in, Checkpoints(trainer, best)], others)
+    warn_if_over(asked, plan.peak_mb, monitor)
+    if run.has_diverged(header.sizes.vocab):
         monitor.warning(
             f"the loss has ended far above that of blind guessing; "
-            f"train a new --model with a lower --lr than {run.recipe.lr:g}"
+            f"train a new --model with a lower --lr than {run.config.lr:g}"
         )
     validation = run.validation
     return TrainResult(
@@ -110,15 +122,16 @@ def _run(
         val_accuracy=validation.get("accuracy"),
         tokens_per_s=run.tokens_per_s,
         seconds=run.seconds,
-        parameters=stored.parameters,
+        parameters=header.parameters,
         device=run.device,
-        gpu_calls=backend.gpu_calls + model.metrics.gpu_calls,
-        cpu_fallbacks=backend.cpu_fallbacks + model.metrics.cpu_fallbacks,
-        objective=objective,
+        gpu_calls=backend.gpu_calls + runtime.metrics.gpu_calls,
+        cpu_fallbacks=backend.cpu_fallbacks + runtime.metrics.cpu_fallbacks,
+        objective=plan.objective.task,
         command=repeat_command(run, next(repeat_paths(writer.shown))),
         model=str(writer.shown),
         best_step=run.chosen.step if run.chosen else None,
-        verdict=verdict_of(run, stored.sizes.vocab).text,
+        stopped=run.stopped,
+        verdict=verdict_of(run, header.sizes.vocab).text,
         ranks=group.ranks,
         bytes_sent=group.bytes_sent,
     )

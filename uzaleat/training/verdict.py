@@ -6,6 +6,7 @@ from statistics import fmean
 from typing import Literal, NamedTuple
 
 from uzaleat.modelfile.run import Run
+from uzaleat.packs import HOST
 
 NOISE = 0.01  # of a held-out loss; a smaller change is none
 MIN_FALL = 0.05  # of a training loss, which comes from other batches each time
@@ -47,7 +48,7 @@ def _course(run: Run, vocab: int) -> Verdict:
     if run.best and not run.best.step:  # nothing beat the weights that it began with
         held_out = {0: run.best.loss} | held_out
     held, opening, last = list(held_out.values()), training[:3], training[-1]
-    rate = f"--lr than {run.recipe.lr:g}"
+    rate = f"--lr than {run.config.lr:g}"
 
     # A model may start far above guessing, but under a high rate the first points have blown up already.
     if max(training) > BLOWN_UP * (guessing if _rate_is_high(run) else max(guessing, *opening)):
@@ -65,12 +66,14 @@ def _course(run: Run, vocab: int) -> Verdict:
     if not run.finished:
         return Verdict("unfinished", "The run is unfinished. The command that began it resumes it.")
 
-    is_in_nats = bool(held or run.recipe.micro_batch)  # a plugin with its own learning rule has its own loss
+    # A plugin with its own learning rule has its own loss, and so has a pack's objective.
+    objective = run.config.objective
+    is_in_nats = bool(held or (run.config.micro_batch and (not objective or objective.pack == HOST)))
     if is_in_nats and (share := (held or training)[-1] / guessing) > NEAR_GUESSING:
         amount = "nothing" if share > 1 - 2 * NOISE else "little"
         text = f"The model learned {amount}: its loss is {share:.0%} of that of blind guessing."
         return Verdict("stalled", f"{text} {_remedy(run)}")
-    if not (is_in_nats and opening[0] > NEAR_GUESSING * guessing and not run.recipe.even_rates):  # else it has learned
+    if not (is_in_nats and opening[0] > NEAR_GUESSING * guessing and not run.config.even_rates):  # else it has learned
         if len(held) > 1 and not _is_lower(held[-1], held[0]):
             return Verdict("stalled", f"The held-out loss hardly moved, so this run added little. {_remedy(run)}")
         if len(held) < 2 and not _fell(training):
@@ -90,7 +93,7 @@ def _outlook(run: Run, held_out: dict[int, float], training_loss: float) -> Verd
     is_falling = _is_lower(last, midway[0])
     trend = "The held-out loss " + ("was still falling in the second half" if is_falling else "has levelled off")
     if _rate_is_high(run):
-        advice = f". The rate was high, so try a lower --lr than {run.recipe.lr:g} before a longer run."
+        advice = f". The rate was high, so try a lower --lr than {run.config.lr:g} before a longer run."
     elif run.epochs >= 2 and training_loss < MEMORISED * last:
         advice = ", well above the training loss. More data would help more than more time."
     elif is_falling:
@@ -111,14 +114,18 @@ def _fell(training: list[float]) -> bool:
     return start - training[-1] > max(MIN_FALL * abs(start), jitter)
 
 
+def _has_adamw(run: Run) -> bool:
+    return bool(run.config.optimizer and run.config.optimizer.pack == HOST)
+
+
 def _rate_is_high(run: Run) -> bool:
-    return bool(run.recipe.micro_batch) and run.recipe.lr > HIGH_RATE
+    return _has_adamw(run) and run.config.lr > HIGH_RATE
 
 
 def _remedy(run: Run) -> str:
-    lr = run.recipe.lr
+    lr = run.config.lr
     if _rate_is_high(run):
         return f"Try a lower --lr than {lr:g}."
-    if run.recipe.micro_batch and lr < LOW_RATE:
+    if _has_adamw(run) and lr < LOW_RATE:
         return f"Try a higher --lr than {lr:g}, or a longer run."
     return f"Try a longer run, or another --lr than {lr:g}."

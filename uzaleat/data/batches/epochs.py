@@ -14,12 +14,12 @@ from uzaleat.errors import UzaleatError
 EVALUATION_POOL = 10_000
 
 
-class Objective(Protocol):
+class Batching(Protocol):
     """How documents become batches. Its keys are None in evaluation, which shuffles and shifts nothing."""
 
     documents: Documents
     context: int
-    tag: list[int]  # tells its positions from another objective's
+    tag: list[int]  # tells its positions from another batching's
     count: int  # of its numbered segments
     total: int  # what `progress` adds up to in an epoch
 
@@ -38,14 +38,14 @@ class Epochs:
     """
 
     def __init__(
-        self, objective: Objective, rows: int, seed: int, shuffle_buffer: int, position: dict[str, Any] | None
+        self, batching: Batching, rows: int, seed: int, shuffle_buffer: int, position: dict[str, Any] | None
     ) -> None:
         check_least("--batch", rows)
         check_least("--shuffle-buffer", shuffle_buffer)
-        self._objective, self._rows, self._seed, self._pool_size = objective, rows, seed, shuffle_buffer
-        order = [objective.documents.tokens, objective.documents.scored, objective.context, seed, shuffle_buffer]
-        self._order = order + objective.tag
-        if position and position["order"][len(order) :] != objective.tag:
+        self._batching, self._rows, self._seed, self._pool_size = batching, rows, seed, shuffle_buffer
+        order = [batching.documents.tokens, batching.documents.scored, batching.context, seed, shuffle_buffer]
+        self._order = order + batching.tag
+        if position and position["order"][len(order) :] != batching.tag:
             raise UzaleatError("The run cannot go on with a plugin that takes its batches in another form.")
         if position and position["order"] != self._order:
             raise UzaleatError(
@@ -61,19 +61,19 @@ class Epochs:
 
     @property
     def epoch(self) -> float:
-        return self._epoch + self._progress / self._objective.total
+        return self._epoch + self._progress / self._batching.total
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> Batch:
-        objective, key = self._objective, (self._seed, self._epoch)
+        batching, key = self._batching, (self._seed, self._epoch)
         parts = []
         wanted = self._rows
-        while wanted and (first := self._pool * self._pool_size) < objective.count:
+        while wanted and (first := self._pool * self._pool_size) < batching.count:
             if self._packed is None:
-                numbers = permutation(objective.count, first, min(first + self._pool_size, objective.count), *key)
-                self._packed = objective.rows(numbers, key, self._pool)
+                numbers = permutation(batching.count, first, min(first + self._pool_size, batching.count), *key)
+                self._packed = batching.rows(numbers, key, self._pool)
             if self._row and self._row >= len(self._packed):
                 break
             taken = min(wanted, len(self._packed) - self._row)
@@ -85,20 +85,20 @@ class Epochs:
         if wanted == self._rows:
             raise UzaleatError("The run cannot go on: the place in the data that its file gives does not exist.")
         segments = parts[0] if len(parts) == 1 else Segments(*map(np.concatenate, zip(*parts, strict=True)))
-        batch = objective.read(segments, key)
-        self._progress += objective.progress(batch)
-        if self._progress == objective.total:
+        batch = batching.read(segments, key)
+        self._progress += batching.progress(batch)
+        if self._progress == batching.total:
             self._epoch, self._pool, self._row, self._progress, self._packed = self._epoch + 1, 0, 0, 0, None
         return batch
 
 
-def one_pass(objective: Objective, rows: int) -> Iterator[Batch]:
+def one_pass(batching: Batching, rows: int) -> Iterator[Batch]:
     """Every segment once, the same each time."""
     check_least("--batch", rows)
-    for first in range(0, objective.count, EVALUATION_POOL):
-        packed = objective.rows(np.arange(first, min(first + EVALUATION_POOL, objective.count)), None, 0)
+    for first in range(0, batching.count, EVALUATION_POOL):
+        packed = batching.rows(np.arange(first, min(first + EVALUATION_POOL, batching.count)), None, 0)
         for row in range(0, len(packed), rows):
-            yield objective.read(packed.segments(row, min(rows, len(packed) - row)), None)
+            yield batching.read(packed.segments(row, min(rows, len(packed) - row)), None)
 
 
 def check_least(flag: str, size: int, least: int = 1) -> None:

@@ -1,72 +1,121 @@
 """Saves a run so that no earlier model is lost, and so that the disk has room for the next save."""
 
+import math
 import shutil
 from contextlib import ExitStack, suppress
-from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+from msgspec import convert
+
+from uzaleat.batch import Batch
 from uzaleat.errors import UzaleatError
-from uzaleat.legacy.model_file import ForeignModel
+from uzaleat.legacy.model_file import ForeignHeader
 from uzaleat.modelfile import CheckpointWriter
 from uzaleat.modelfile.header import BEST
+from uzaleat.modelfile.run import Position
 from uzaleat.modelfile.siblings import earlier_path, keep, last_path, original_path
-from uzaleat.modelfile.weights import content_of
-from uzaleat.monitor import Monitor
-from uzaleat.training.callbacks.best import BestWeights
-from uzaleat.training.plan.setup import Prepared
-from uzaleat.training.repeating import with_flag
+from uzaleat.options import seconds_of
+from uzaleat.plugins.engine_runtime import EngineRuntime
+from uzaleat.training.callbacks import Callback
+from uzaleat.training.callbacks.validation import BestWeights
+from uzaleat.training.loop import Trainer
 
 HISTORY_BYTES = 2**18  # that a run may add to the header
+TRIAL_SECONDS = 5  # after which a plugin that saves itself does so once, to show how much room it needs
 
 
-class Saver:
-    def __init__(self, prepared: Prepared, best: BestWeights, writer: CheckpointWriter, monitor: Monitor) -> None:
-        self._stored, self._model, self._run = prepared.stored, prepared.model, prepared.stored.runs[-1]
-        self._best, self._writer, self._monitor = best, writer, monitor
-        self._keeps_earlier = prepared.keeps_earlier
+class Checkpoints(Callback):
+    def __init__(self, trainer: Trainer, best: BestWeights) -> None:
+        self._header, self._runtime, self._run = trainer.plan.header, trainer.runtime, trainer.run
+        self._best, self._writer, self._monitor = best, trainer.writer, trainer.monitor
+        self._keeps_earlier, self._every = (
+            trainer.plan.keeps_earlier,
+            seconds_of(trainer.config.save_every, "save_every"),
+        )
+        self._saves_itself = "model_save" in trainer.runtime.plugin
         self._size = 0  # of a checkpoint, once it is known
-        self.is_plugins = "model_save" in self._model.hooks.own
+        self._batch: Batch | None = None  # of the last step
 
-    def reserve(self) -> None:
+    def on_train_begin(self, trainer: Trainer) -> None:
+        self._run.setup_seconds += trainer.tick()
+        self._start_period()
+
+    def on_step_end(self, trainer: Trainer, batch: Batch) -> None:
+        self._batch = batch
+        if not trainer.is_over and self._run.seconds - self._saved_at >= self._every and trainer.group.is_settled:
+            self._checkpoint(trainer)
+            self._start_period()
+        elif not trainer.is_over and self._run.seconds >= self._reserve_at:
+            self._reserve()
+
+    def on_last_step(self, trainer: Trainer) -> None:
+        trainer.is_saved = self._checkpoint(trainer)
+
+    def _start_period(self) -> None:
+        self._saved_at, self._reserve_at = self._run.seconds, self._run.seconds + TRIAL_SECONDS
+        if not self._saves_itself:
+            self._reserve()
+
+    def _reserve(self) -> None:
         """Takes the disk's room for the next checkpoint, or says at once that there is none."""
-        writer, engine = self._writer, self._model.engine
+        writer, self._reserve_at = self._writer, math.inf
         if not self._size:
-            whole = self._stored.size(writer, self._model) + HISTORY_BYTES
-            state = sum(content_of(buffer).size for buffer in engine.optimizer_state().values()) if engine else 0
-            best = (whole - state) * self._best.are_sought
-            self._size = whole * (1 + self.is_plugins) + best  # what a plugin writes is then copied into the file
+            whole, state = self._header.sizes_on_disk(writer, self._runtime)
+            best = (whole + HISTORY_BYTES - state) * self._best.are_sought
+            self._size = (whole + HISTORY_BYTES) * (1 + self._saves_itself) + best  # a plugin's files are copied in
             writer.reserve(self._size + best * (not self._best.file))  # the best weights have a draft of their own
         writer.reserve(self._size)
 
-    def save(self) -> None:
-        stored, writer = self._stored, self._writer
+    def _checkpoint(self, trainer: Trainer) -> bool:
+        """Returns whether it saved. Weights that have blown up never take the place of a sound checkpoint."""
+        run, runtime, vocab, updated = self._run, self._runtime, self._header.sizes.vocab, None
+        # A step's loss is from before its update, which can leave weights that are finite and yet overflow in use.
+        if self._batch and runtime.can_score:
+            losses = trainer.plan.objective.score(runtime, self._batch)
+            if not math.isfinite(updated := float(losses.sum(dtype=np.float64)) / max(len(losses), 1)):
+                raise trainer.diverged()
+        if not run.finished and (run.has_diverged(vocab) or run.has_diverged(vocab, updated)):
+            advice = f"use a lower --lr than {run.config.lr:g}"
+            self._monitor.warning(f"the loss has blown up, so step {run.step:,} is not saved; {advice}")
+            return False
+        trainer.tick()
+        run.position = convert(trainer.batches.position, Position)
+        if isinstance(runtime, EngineRuntime):
+            run.updates, run.loss_scale = runtime.engine.step, runtime.engine.loss_scale
+        run.thin_history()
+        self._save()
+        trainer.notify("on_save", path=self._writer.shown)
+        return True
+
+    def _save(self) -> None:
+        header, writer = self._header, self._writer
         writer.reserve(0)
         kept = None
         if self._keeps_earlier and writer.path.exists() and writer.path.stat().st_size:
             kept = writer.sibling(
-                (original_path if isinstance(stored, ForeignModel) else earlier_path)(writer.path).name
+                (original_path if isinstance(header, ForeignHeader) else earlier_path)(writer.path).name
             )
-            self._run.flags = with_flag(self._run.flags, "--continue-from", [str(kept)])
-        if isinstance(stored, ForeignModel):
-            has_weights = stored.write(writer, self._model, self._keeps_earlier)
+            self._run.config = self._run.config.changed(continue_from=str(kept))
+        if isinstance(header, ForeignHeader):
+            has_weights = header.write(writer, self._runtime, self._keeps_earlier)
         else:
             self._write(kept)
-            has_weights = bool(self._model.engine or stored.plugin_files)
+            has_weights = bool(self._runtime.plugin.is_forward_pass or header.plugin_files)
         if not has_weights:
-            self._monitor.warning(f"model_save of {self._model.source.name} wrote nothing, so no weights are saved")
+            self._monitor.warning(f"model_save of {self._runtime.source.name} wrote nothing, so no weights are saved")
         if kept and kept.exists():
             self._monitor.note(f"{writer.shown} as it was is kept as {kept}.")
         self._keeps_earlier = bool(kept and not kept.exists())
 
     def _write(self, kept: Path | None) -> None:
-        stored, writer, run, best = self._stored, self._writer, self._run, self._best.file
+        header, writer, run, best = self._header, self._writer, self._run, self._best.file
         ends_on_best = bool(best and run.finished and run.chosen)
         if best and ends_on_best:
-            last = replace(stored.forked(), runs=[*stored.runs[:-1], replace(run, best=None)])
-            last.draft(writer, self._model, "last")
-            writer.write_draft("model", stored.with_weights_of(best).facts(), best.contents())
+            header.forked().with_last_run(best=None).draft(writer, self._runtime, "last")
+            writer.write_draft("model", header.with_weights_of(best).facts(), best.contents())
         else:
-            stored.draft(writer, self._model, "model", {BEST: best.as_tensor()} if best and not run.finished else {})
+            header.draft(writer, self._runtime, "model", {BEST: best.as_tensor()} if best and not run.finished else {})
         with writer.saving():
             if kept:
                 keep(writer.path, kept)

@@ -10,20 +10,24 @@ from typing import Any
 import numpy as np
 
 from uzaleat.backends.cpu import usable_cores
+from uzaleat.components import Component
 from uzaleat.compute import open_backend
 from uzaleat.errors import Dismissed, UzaleatError
 from uzaleat.graph.plan import Backend
 from uzaleat.modelfile import Checkpoint
-from uzaleat.modelfile.header import StoredModel
+from uzaleat.modelfile.header import Header
 from uzaleat.modelfile.weights import load_optimizer_state
 from uzaleat.monitor import Monitor
+from uzaleat.objectives import Objective
 from uzaleat.options import TrainOptions
+from uzaleat.plugins.engine_runtime import EngineRuntime
 from uzaleat.system.cache import cache_folder
 from uzaleat.system.signals import DeferredSignals
 from uzaleat.training.cluster.network import Network
 from uzaleat.training.cluster.replica import Average, Begin, End, Probe, Replica, Step, require_extension, unpack
+from uzaleat.training.plan.components import objective_of
 from uzaleat.training.plan.resuming import unfinished_precision
-from uzaleat.training.plan.setup import ready
+from uzaleat.training.plan.setup import configure_engine
 
 
 class OnlyWarnings(Monitor):
@@ -81,30 +85,30 @@ class Follower:
         match order:
             case Probe(values):
                 self._network.sum(np.zeros(values, np.float32))
-            case Begin(choosing):
+            case Begin(task):
                 cache_folder().mkdir(parents=True, exist_ok=True)  # the usual temporary folder may be in memory
                 with tempfile.NamedTemporaryFile(dir=cache_folder(), suffix=".uleat") as file:
                     file.writelines(iter(self._network.broadcast, b""))
                     file.flush()
-                    self._replica = self._network.all_of(lambda: self._start(Checkpoint(Path(file.name)), choosing))
+                    self._replica = self._network.all_of(lambda: self._start(Checkpoint(Path(file.name)), task))
                 self._network.gather(self._replica.weight_count())
             case Step(shard, whole, rate, averages):
                 self._replica.step(unpack(shard), whole, rate, averages)
             case Average():
                 self._replica.average()
 
-    def _start(self, file: Checkpoint, choosing: bool) -> Replica:
-        stored, options = StoredModel.read(file), self._options
+    def _start(self, file: Checkpoint, task: str) -> Replica:
+        header, options = Header.read(file), self._options
         file.path = options.model_path  # for messages
-        model = self._stack.enter_context(stored.start(file, options, self._backend, self._monitor, weights=False))
-        require_extension(model)
-        run = stored.runs[-1]
-        if engine := model.engine:
-            model.use_context(run.recipe.context or model.context)
-            engine.choosing = choosing
-            ready(engine, run)
-            stored.weights_in(file).load(engine)
+        runtime = self._stack.enter_context(header.start(file, options, self._backend, self._monitor, weights=False))
+        require_extension(runtime)
+        run = header.runs[-1]
+        if isinstance(runtime, EngineRuntime):
+            engine = runtime.engine
+            runtime.use_context(run.config.context or runtime.context)
+            configure_engine(engine, run, objective_of(run.config, Component("objective", task).build(Objective)))
+            header.weights_in(file).load(engine)
             if run.step:
-                load_optimizer_state(file, engine, run.recipe.optimizer_bits)
-            _ = engine.optimizer  # the plans are built now, and a lack of memory is told before the first step
-        return Replica(model, self._network, options.sync_every or 1)
+                load_optimizer_state(file, engine, run.config.optimizer_bits)
+            _ = engine.updater  # the plans are built now, and a lack of memory is told before the first step
+        return Replica(runtime, self._network, options.sync_every or 1)

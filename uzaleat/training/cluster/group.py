@@ -1,9 +1,11 @@
-"""Whoever takes a run's steps."""
+"""Runs each training step in one process, or across the MPI ranks."""
+
+from typing import Any
 
 from uzaleat.batch import Batch
 from uzaleat.modelfile import CheckpointWriter
-from uzaleat.modelfile.header import StoredModel
-from uzaleat.plugins.runtime import LiveModel
+from uzaleat.modelfile.header import Header
+from uzaleat.plugins.runtime import Runtime
 
 
 class ProcessGroup:
@@ -13,21 +15,21 @@ class ProcessGroup:
     is_settled = True  # every rank has the same weights
 
     @property
-    def flags(self) -> list[str]:
-        return []
+    def options(self) -> dict[str, Any]:
+        return {"cluster": False, "sync_every": None}
 
-    def check(self, model: LiveModel) -> None:
+    def check(self, runtime: Runtime) -> None:
         """Refuses a model that it cannot train."""
 
     def weight_seconds(self) -> float:
         """What each weight adds to a step, by crossing the network."""
         return 0.0
 
-    def begin(self, stored: StoredModel, model: LiveModel, writer: CheckpointWriter) -> None:
-        self._model = model
+    def begin(self, header: Header, runtime: Runtime, task: str, writer: CheckpointWriter) -> None:
+        self._runtime = runtime
 
-    def train(self, batch: Batch, rate: float) -> float:
-        return self._model.train(batch, rate)
+    def step(self, batch: Batch, rate: float) -> float:
+        return self._runtime.step(batch, rate)
 
     def settle(self) -> bool:
         """Brings the ranks' weights together. Returns whether all their losses were finite."""

@@ -3,17 +3,17 @@
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from uzaleat.batch import Batch
 from uzaleat.errors import UzaleatError
-from uzaleat.legacy.model_file import ForeignModel
+from uzaleat.legacy.model_file import ForeignHeader
 from uzaleat.modelfile import CheckpointWriter
-from uzaleat.modelfile.header import StoredModel
+from uzaleat.modelfile.header import Header
 from uzaleat.monitor import Monitor
-from uzaleat.plugins.runtime import LiveModel
+from uzaleat.plugins.runtime import Runtime
 from uzaleat.training.cluster.group import ProcessGroup
 from uzaleat.training.cluster.network import AgreedFailure, Network
 from uzaleat.training.cluster.replica import Average, Begin, End, Probe, Replica, Step, pack, require_extension, shards
@@ -29,11 +29,11 @@ class Leader(ProcessGroup):
         self._are_listening = True  # the others, for an order
 
     @property
-    def flags(self) -> list[str]:
-        return ["--cluster", *["--sync-every", str(self._sync_every)] * (self._sync_every > 1)]
+    def options(self) -> dict[str, Any]:
+        return {"cluster": True, "sync_every": self._sync_every if self._sync_every > 1 else None}
 
-    def check(self, model: LiveModel) -> None:
-        require_extension(model)
+    def check(self, runtime: Runtime) -> None:
+        require_extension(runtime)
 
     @contextmanager
     def _ordering(self, *orders: object) -> Iterator[None]:
@@ -52,21 +52,21 @@ class Leader(ProcessGroup):
             self._network.sum(np.zeros(PROBE_VALUES, np.float32))
         return (time.perf_counter() - began) / PROBE_VALUES / self._sync_every
 
-    def begin(self, stored: StoredModel, model: LiveModel, writer: CheckpointWriter) -> None:
+    def begin(self, header: Header, runtime: Runtime, task: str, writer: CheckpointWriter) -> None:
         """The others start from a checkpoint, which before the first step needs no optimiser's state."""
-        if isinstance(stored, ForeignModel):
+        if isinstance(header, ForeignHeader):
             raise UzaleatError(f"--cluster needs a .uleat file, and {writer.shown} is in its plugin's own format")
-        network, (*earlier, run), draft = self._network, stored.runs, writer.drafts / "cluster"
-        replace(stored, runs=[*earlier, replace(run, finished=not run.step)]).draft(writer, model, draft.name)
-        with self._ordering(Begin(bool(model.engine and model.engine.choosing))), draft.open("rb") as file:
+        network, run, draft = self._network, header.runs[-1], writer.drafts / "cluster"
+        header.with_last_run(finished=not run.step).draft(writer, runtime, draft.name)
+        with self._ordering(Begin(task)), draft.open("rb") as file:
             while network.broadcast(file.read(PIECE_BYTES)):
                 pass
-            self._replica = network.all_of(lambda: Replica(model, network, self._sync_every))
+            self._replica = network.all_of(lambda: Replica(runtime, network, self._sync_every))
             counts = network.gather(self._replica.weight_count())
         draft.unlink()
         if len(set(counts)) > 1 or not counts[0]:
-            raise UzaleatError(f"the ranks cannot share {model.source.name}: their counts of weights are {counts}")
-        self._announce(run.recipe.batch)
+            raise UzaleatError(f"the ranks cannot share {runtime.source.name}: their counts of weights are {counts}")
+        self._announce(run.config.batch)
         network.bytes_sent = 0
         network.watch(self._monitor.warning)
 
@@ -80,7 +80,7 @@ class Leader(ProcessGroup):
         if rows < self.ranks:
             self._monitor.warning(f"--batch {rows} gives some of the {self.ranks} ranks nothing to do")
 
-    def train(self, batch: Batch, rate: float) -> float:
+    def step(self, batch: Batch, rate: float) -> float:
         self._steps += 1
         self.is_settled = self._steps % self._sync_every == 0
         own, *others = shards(batch, self.ranks)

@@ -13,7 +13,8 @@ from uzaleat.batch import Batch
 from uzaleat.engine import Whole
 from uzaleat.errors import UzaleatError
 from uzaleat.graph.plan import Buffer
-from uzaleat.plugins.runtime import LiveModel
+from uzaleat.plugins.engine_runtime import EngineRuntime
+from uzaleat.plugins.runtime import Runtime
 from uzaleat.training.cluster.network import Network
 
 EXTENSION = ("model_get_weight_count", "model_get_weights", "model_set_weights")
@@ -28,7 +29,7 @@ class Probe(NamedTuple):
 class Begin(NamedTuple):
     """A model file follows, in pieces."""
 
-    choosing: bool
+    task: str  # the built-in objective that the model and the data call for
 
 
 class Step(NamedTuple):
@@ -67,14 +68,10 @@ def unpack(data: bytes) -> Batch:
     return Batch(inputs, changes + np.roll(inputs, -1), bounds)
 
 
-def _engine_trains(model: LiveModel) -> bool:
-    return model.is_forward_pass and not model.hooks.own & {"model_train_step", "model_train_batch"}
-
-
-def require_extension(model: LiveModel) -> None:
-    if not _engine_trains(model) and (missing := [hook for hook in EXTENSION if hook not in model.hooks]):
+def require_extension(runtime: Runtime) -> None:
+    if not runtime.has_optimizer and (missing := [hook for hook in EXTENSION if hook not in runtime.plugin]):
         raise UzaleatError(
-            f"--cluster needs {', '.join(missing)}, which the plugin {model.source.name} lacks; "
+            f"--cluster needs {', '.join(missing)}, which the plugin {runtime.source.name} lacks; "
             "add them, or train it on one machine"
         )
 
@@ -82,21 +79,20 @@ def require_extension(model: LiveModel) -> None:
 class Replica:
     """A plugin with its own learning rule shows no gradients, so its weights are averaged even after every step."""
 
-    def __init__(self, model: LiveModel, network: Network, sync_every: int) -> None:
-        self._model, self._network = model, network
-        self._engine = model.engine if _engine_trains(model) else None
+    def __init__(self, runtime: Runtime, network: Network, sync_every: int) -> None:
+        self._runtime, self._network = runtime, network
+        self._engine = runtime.engine if isinstance(runtime, EngineRuntime) and runtime.has_optimizer else None
         self.sums_gradients = bool(self._engine) and sync_every == 1
         self._is_sound = True  # its losses have been finite
 
     def weight_count(self) -> int:
-        return self._engine.learning_parameters if self._engine else int(self._model.hooks.call(EXTENSION[0]) or 0)
+        return self._engine.learning_parameters if self._engine else int(self._runtime.plugin.call(EXTENSION[0]) or 0)
 
     def step(self, shard: Batch, whole: Whole, rate: float, averages: bool) -> float:
         """The whole batch's loss where gradients are summed, else the shard's. NaN, if another rank's was."""
-        if self._engine and self.sums_gradients:
-            self._model.reader.forget()
-            return self._engine.train_step(shard, rate, whole, self._add_up)
-        loss = self._model.train(shard, rate) if len(shard.inputs) else 0.0
+        if self.sums_gradients and isinstance(self._runtime, EngineRuntime):
+            return self._runtime.step(shard, rate, whole, self._add_up)
+        loss = self._runtime.step(shard, rate) if len(shard.inputs) else 0.0
         self._is_sound &= math.isfinite(loss)
         return loss if not averages or self.average() else math.nan
 
@@ -108,13 +104,13 @@ class Replica:
 
     def average(self) -> bool:
         """Returns whether every rank is sound. The optimiser's state stays each rank's own."""
-        faults, hooks = float(not self._is_sound), self._model.hooks
-        self._model.reader.forget()
+        faults, plugin = float(not self._is_sound), self._runtime.plugin
+        self._runtime.reader.forget()
         if engine := self._engine:
             holders = (holder for weight in engine.trace.learning_weights for holder in engine.trace.holders(weight))
             return not self._add_up(faults, [engine.device.variable(*one) for one in holders], self._network.ranks)
         weights = np.zeros(self.weight_count(), np.float32)
-        hooks.call("model_get_weights", weights=weights, count=len(weights))
+        plugin.call("model_get_weights", weights=weights, count=len(weights))
         faults = self._add_up(faults, [HostBuffer(weights)], self._network.ranks)
-        hooks.call("model_set_weights", weights=weights, count=len(weights))
+        plugin.call("model_set_weights", weights=weights, count=len(weights))
         return not faults

@@ -1,21 +1,20 @@
 """Refuses options that describe another model than the one in the file."""
 
-from itertools import pairwise
 from pathlib import Path
 
+from uzaleat.config import file_name, flags_of
 from uzaleat.errors import UzaleatError
 from uzaleat.importing import is_origin
 from uzaleat.modelfile import Checkpoint
-from uzaleat.modelfile.header import StoredModel
-from uzaleat.modelfile.privacy import file_name
+from uzaleat.modelfile.header import Header
 from uzaleat.options import FilePath, LoadOptions, Setting, TrainOptions, flag
-from uzaleat.plugins.runtime import check_settings
+from uzaleat.plugins.plugin import check_settings
 from uzaleat.plugins.source import PluginSource
 from uzaleat.tokenizer import Tokenizer
 
 
 def _plain(value: Setting) -> float | str:
-    """A setting as it compares, whether it was typed or stored."""
+    """A setting as it compares, whether it was typed or header."""
     text = str(value).strip().lower()
     try:
         return float({"true": 1, "yes": 1, "on": 1, "false": 0, "no": 0, "off": 0}.get(text, text))
@@ -23,25 +22,23 @@ def _plain(value: Setting) -> float | str:
         return str(value)
 
 
-def _was_asked_for(stored: StoredModel, vocab: int) -> bool:
+def _was_asked_for(header: Header, vocab: int) -> bool:
     """Whether the first run had this --vocab, which its data was too small to fill."""
-    return vocab > stored.sizes.vocab and any(("--vocab", str(vocab)) in pairwise(r.flags) for r in stored.runs[:1])
+    return vocab > header.sizes.vocab and any(run.config.sizes.get("vocab") == vocab for run in header.runs[:1])
 
 
-def _is_its_tokenizer(stored: StoredModel, path: FilePath) -> bool:
+def _is_its_tokenizer(header: Header, path: FilePath) -> bool:
     given = Tokenizer.from_file(path)
-    return stored.tokenizer == (given if stored.tokenizer.mask_id is None else given.with_mask())
+    return header.tokenizer == (given if header.tokenizer.mask_id is None else given.with_mask())
 
 
-def _is_underway(stored: StoredModel, start: FilePath) -> bool:
+def _is_underway(header: Header, start: FilePath) -> bool:
     """Whether its last run is unfinished, and went on from the file `start`."""
-    flag_and_name = "--continue-from", file_name(str(start))
-    return any(
-        not run.finished and flag_and_name in pairwise(run.flags) for run in stored.runs[-1:]
-    ) and stored.is_or_was(StoredModel.read(Checkpoint(Path(start))))
+    named = header.unfinished and header.unfinished.config.continue_from == file_name(str(start))
+    return bool(named) and header.is_or_was(Header.read(Checkpoint(Path(start))))
 
 
-def check_agrees(stored: StoredModel, options: LoadOptions, path: Path) -> None:
+def check_agrees(header: Header, options: LoadOptions, path: Path) -> None:
     training = isinstance(options, TrainOptions) and path == options.start_path
 
     def refuse(asked: str, held: str) -> UzaleatError:
@@ -50,15 +47,15 @@ def check_agrees(stored: StoredModel, options: LoadOptions, path: Path) -> None:
         return UzaleatError(f"{asked}, but {path} {held}; {advice}")
 
     if isinstance(options, TrainOptions) and training:
-        if options.from_ is not None and not is_origin(options.from_, stored, path):
-            namesake = "another model of that name" if stored.origin == file_name(str(options.from_)) else stored.origin
+        if options.from_ is not None and not is_origin(options.from_, header, path):
+            namesake = "another model of that name" if header.origin == file_name(str(options.from_)) else header.origin
             raise refuse(f"--from is {options.from_}", f"exists already, and began as {namesake or 'a new model'}")
-        if (start := options.continue_from) is not None and Path(start) != path and not _is_underway(stored, start):
+        if (start := options.continue_from) is not None and Path(start) != path and not _is_underway(header, start):
             raise refuse(f"--continue-from is {start}", "exists already, and holds no unfinished run from that file")
-        if stored.adapter and options.lora != stored.adapter.rank and (options.lora or options.from_):
+        if header.adapter and options.lora != header.adapter.rank and (options.lora or options.from_):
             wish = f"--lora is {options.lora}" if options.lora else "--from alone trains every weight"
-            raise refuse(wish, f"has a LoRA of rank {stored.adapter.rank}")
-    source = stored.source
+            raise refuse(wish, f"has a LoRA of rank {header.adapter.rank}")
+    source = header.source
     if options.arch and options.arch not in (source.name, f"{source.pack}:{source.name}"):
         raise refuse(f"--arch is {options.arch}", f"holds a {source.name}")
     if training and options.arch and source.gutr and source.pack not in (None, "uzaleat"):
@@ -68,25 +65,26 @@ def check_agrees(stored: StoredModel, options: LoadOptions, path: Path) -> None:
             raise refuse(f"--arch is {options.arch}", f"was made from another text of {source.filename}")
     if options.plugin is not None or options.model_so is not None:
         given = PluginSource.chosen_by(options)
+        named = " is ".join(flags_of(dict([given.option])))
         if given.language != source.language:
-            raise refuse(" is ".join(given.flags), f"holds a {source.name}, which is a {source.language} plugin")
+            raise refuse(named, f"holds a {source.name}, which is a {source.language} plugin")
         if (given.gutr or "").splitlines() != (source.gutr or "").splitlines():
-            raise refuse(" is ".join(given.flags), f"was made from another text ({source.filename})")
+            raise refuse(named, f"was made from another text ({source.filename})")
         for key, text in source.imports.items():
             # An installed model's stored text is what runs, as with --arch, so an upgrade contradicts nothing.
             if ":" not in key and given.imports.get(key, "").splitlines() != text.splitlines():
-                raise refuse(" is ".join(given.flags), f"was made from another text of its import {key}")
-    for name, size in vars(stored.sizes).items():
+                raise refuse(named, f"was made from another text of its import {key}")
+    for name, size in vars(header.sizes).items():
         asked = getattr(options, name)
-        is_shorter = name == "context" and stored.origin and asked and asked < size
-        if asked not in (None, size) and not is_shorter and not (name == "vocab" and _was_asked_for(stored, asked)):
+        is_shorter = name == "context" and header.origin and asked and asked < size
+        if asked not in (None, size) and not is_shorter and not (name == "vocab" and _was_asked_for(header, asked)):
             raise refuse(f"{flag(name)} is {asked}", f"has {size}")
-    check_settings(source.name, options.settings, stored.settings)
+    check_settings(source.name, options.settings, header.settings)
     for name, value in options.settings.items():
-        if _plain(value) != _plain(stored.settings[name]):
-            raise refuse(f"--set gives {name}={value}", f"has {name}={stored.settings[name]}")
+        if _plain(value) != _plain(header.settings[name]):
+            raise refuse(f"--set gives {name}={value}", f"has {name}={header.settings[name]}")
     given_tokenizer = options.tokenizer is not None and Path(options.tokenizer).exists()
-    if options.tokenizer and given_tokenizer and not _is_its_tokenizer(stored, options.tokenizer):
+    if options.tokenizer and given_tokenizer and not _is_its_tokenizer(header, options.tokenizer):
         raise UzaleatError(
             f"{options.tokenizer} is not the tokenizer of {path}; leave out --tokenizer, or name a new --model"
         )

@@ -1,27 +1,25 @@
 """The data that a command was pointed at, as tokens."""
 
-import itertools
 import json
 import math
 import os
 import shlex
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from uzaleat.config import TrainConfig, flags_of
 from uzaleat.data import Corpus, Documents, Report, Source, prepare, read_through, record_json
 from uzaleat.data.copies import digest_of, separate
 from uzaleat.data.documents import MIN_HELD_TOKENS
 from uzaleat.errors import OptionError, UzaleatError
 from uzaleat.monitor import Monitor
-from uzaleat.options import DataOptions, FilePath, TrainOptions, size_text
+from uzaleat.options import DataOptions, Paths, TrainOptions, as_tuple, size_text
 from uzaleat.tokenizer import Tokenizer
-
-Paths = FilePath | Sequence[FilePath]
 
 USUAL_HOLDOUT = Path("holdout.jsonl")
 ALL_HELD_OUT = "--holdout is all of the data, which leaves nothing to train on"
-KEY_FLAGS = ("--text-key", "--input-key", "--output-key")
+KEYS = "text_key", "input_key", "output_key"
 HELD_SHARE = 0.03
 MAX_HELD_RECORDS = 0.1  # beside a few long records, that share of the tokens could be all the short ones
 HELD_TOKENS = 16_384
@@ -31,23 +29,18 @@ FEW_HELD_TOKENS = 4096  # for a pretrained model, which is slow to score; but a 
 
 
 def source_of(data: Paths, options: DataOptions) -> Source:
-    paths = tuple(
-        os.fspath(path) for path in (data if isinstance(data, Sequence) and not isinstance(data, str) else [data])
-    )
-    if not paths:
+    if not (paths := tuple(map(os.fspath, as_tuple(data)))):
         raise OptionError("there is no data; name a file or folder with --data")
     return Source.from_environment(paths, **{name: getattr(options, name) for name in vars(DataOptions())})
 
 
-def with_trained_keys(source: Source, flags: list[str], monitor: Monitor) -> Source:
-    """A source with no keys of its own takes those among a run's flags, in the files that have such columns."""
-    given = dict(itertools.pairwise(flags))
-    text, prompt, answer = map(given.get, KEY_FLAGS)
-    if source.text_key or source.input_key or source.output_key or not (text or prompt or answer):
+def with_trained_keys(source: Source, config: TrainConfig, monitor: Monitor) -> Source:
+    """A source with no keys of its own takes a run's, in the files that have such columns."""
+    keys = {name: key for name in KEYS if (key := getattr(config, name))}
+    if not keys or any(getattr(source, name) for name in KEYS):
         return source
-    shown = shlex.join(part for name in KEY_FLAGS if name in given for part in (name, given[name]))
-    monitor.note(f"Where the data has such columns, it is read as in training: {shown}")
-    return replace(source, text_key=text, input_key=prompt, output_key=answer, keys_are_hints=True)
+    monitor.note(f"Where the data has such columns, it is read as in training: {shlex.join(flags_of(keys))}")
+    return replace(source, **keys, keys_are_hints=True)
 
 
 def _warn(report: Report, monitor: Monitor) -> None:

@@ -1,97 +1,126 @@
-"""Chooses a run's recipe: the user's word first, then the model's, then the host's."""
+"""Decides a new run's TrainConfig: the user's word first, then the model's, then the host's."""
 
+import os
 from dataclasses import replace
 from typing import Any
 
-from uzaleat.compute import Speed, measure_speed
-from uzaleat.data import Documents
+from uzaleat.config import DATA, UNSTORED, Length, Origin, TrainConfig
+from uzaleat.data import Source
 from uzaleat.engine import OptimizerSettings
-from uzaleat.modelfile.header import StoredModel
-from uzaleat.modelfile.run import Length, Recipe
+from uzaleat.modelfile.header import Header
+from uzaleat.optimizers import AdamW, Optimizer
 from uzaleat.options import TrainOptions
-from uzaleat.plugins.runtime import LiveModel
+from uzaleat.plugins.runtime import Runtime
 from uzaleat.plugins.sizes import Sizes
-from uzaleat.training.cluster.group import ProcessGroup
 from uzaleat.training.plan import sizing
+from uzaleat.training.plan.components import ComponentChoice
 
-DEFAULT_SEED = 0
-DEFAULT_SHUFFLE_BUFFER = 10_000
 RATE_AT_64 = 0.003  # for a forward pass that declares none; wider ones get less
 LORA_RATE_AT_8 = 0.001  # a higher rank gets less, as its square root
 TUNING_SLOWDOWN = 5  # of all the weights, beside learning from nothing
 TUNING_WARMUP = 0.05
+SHAPE = "hidden", "layers", "vocab", "context"
 
 # The host cannot know what a five-function plugin costs, so it gets the C++ uzaLEAT's defaults, which Sizes has too.
 PLAIN_DEFAULTS = {**vars(Sizes()), "batch": 8, "lr": 0.0001}
 PLAIN_LENGTH = Length("epochs", 3)
 
+# The options that are taken as they are given.
+AS_GIVEN = (
+    "batch",
+    "seed",
+    "shuffle_buffer",
+    "lr",
+    "schedule",
+    "warmup",
+    "weight_decay",
+    "clip",
+    "eval_every",
+    "patience",
+)
 
-def defaults_of(model: LiveModel) -> dict[str, Any]:
-    return model.defaults if model.is_forward_pass else PLAIN_DEFAULTS | model.defaults
+
+def defaults_of(runtime: Runtime) -> dict[str, Any]:
+    plugin = runtime.plugin
+    return plugin.defaults if plugin.is_forward_pass else PLAIN_DEFAULTS | plugin.defaults
 
 
-def seed_of(options: TrainOptions) -> int:
-    return DEFAULT_SEED if options.seed is None else options.seed
+def default_rate(runtime: Runtime) -> float:
+    return float(f"{defaults_of(runtime).get('lr', RATE_AT_64 * min(1, 64 / runtime.sizes.hidden) ** 0.5):.3g}")
 
 
-def default_rate(model: LiveModel) -> float:
-    return float(f"{defaults_of(model).get('lr', RATE_AT_64 * min(1, 64 / model.sizes.hidden) ** 0.5):.3g}")
+def optimizer_settings(runtime: Runtime) -> OptimizerSettings:
+    """The model's own, for a few steps outside a run."""
+    declared = runtime.plugin.defaults
+    adamw = AdamW(**{name: declared[name] for name in ("beta1", "beta2") if name in declared})
+    return OptimizerSettings(adamw, declared.get("weight_decay", 0.0), declared.get("clip", 1.0))
 
 
-def optimizer_settings(model: LiveModel) -> OptimizerSettings:
-    declared = model.defaults
-    return replace(
-        OptimizerSettings(), **{name: declared[name] for name in vars(OptimizerSettings()) if name in declared}
+def of_command(source: Source, options: TrainOptions) -> dict[str, Any]:
+    """The fields that each command gives again, since a model file holds no folder and nothing unstored."""
+    given = options.given() | {name: value for name, value in vars(source).items() if name in DATA and value}
+    names = (*DATA, "continue_from", "keep_samples", "memory", *UNSTORED)
+    return {name: os.fspath(x) if isinstance(x, os.PathLike) else x for name, x in given.items() if name in names}
+
+
+def decide(
+    runtime: Runtime,
+    header: Header,
+    source: Source,
+    options: TrainOptions,
+    budget: sizing.Budget,
+    components: ComponentChoice,
+    vocab: int | None,
+) -> TrainConfig:
+    """The memory plan and the device come afterwards. `vocab` is what a new tokenizer was asked for."""
+    declared, sizes, rate = (
+        runtime.plugin.defaults,
+        replace(runtime.sizes, context=runtime.context),
+        default_rate(runtime),
     )
+    falls = runtime.plugin.is_forward_pass or "lr" in declared
+    values: dict[str, Any]
+    if header.origin:  # a model's own defaults are for learning from nothing
+        budget, declared = (
+            replace(budget, habits=sizing.FINE_TUNING),
+            {n: declared[n] for n in declared.keys() & {"clip"}},
+        )
+        lora = header.adapter and max(LORA_RATE_AT_8, rate) * (8 / header.adapter.rank) ** 0.5
+        values = {"lr": float(f"{lora or rate / TUNING_SLOWDOWN:.2g}"), "warmup": TUNING_WARMUP, "even_rates": True}
+        values |= _of_pretrained(header, options, runtime.context)
+    else:
+        values = {"weight_decay": sizing.weight_decay_for(budget, sizes, rate)} | _of_new_model(header, vocab)
+        values |= {name: declared[name] for name in ("weight_decay", "warmup") if name in declared} | {"lr": rate}
+    values |= {"length": budget.length_for(sizes), "batch": budget.batch_for(sizes), "clip": declared.get("clip", 1.0)}
+    origins: dict[str, Origin] = dict.fromkeys([*declared, *header.settings], "model")
+    config = TrainConfig(**values, schedule="wsd" if falls else "constant", origins=origins)
+    config = components.apply(config, runtime, header.settings, declared)
+
+    if not config.optimizer:
+        config = config.changed(weight_decay=0.0)
+    elif (factor := config.optimizer.build(Optimizer).default_lr_factor) != 1:  # the weights decay as fast as before
+        lr, weight_decay = (float(f"{x:.3g}") for x in (config.lr * factor, config.weight_decay / factor))
+        config = config.changed("default", lr=lr, weight_decay=weight_decay)
+    given = options.given()
+    config = config.changed("user", **{n: given[n] for n in AS_GIVEN if n in given}, **of_command(source, options))
+    return config.marked("user", *given.keys() - {"settings"}, *["length"] * bool(Length.asked_by(options)))
 
 
-def budget_for(
-    model: LiveModel, documents: Documents, options: TrainOptions, memory: int, group: ProcessGroup
-) -> sizing.Budget:
-    length = sizing.asked_length(options) or (None if model.is_forward_pass else PLAIN_LENGTH)
-    speed = measure_speed(model.backend) if not length or length.unit == "time" else None
-    speed = speed and Speed(group.ranks * speed.flops, speed.kernel_seconds, group.weight_seconds())
-    batch = options.batch or defaults_of(model).get("batch")
-    return sizing.Budget(documents, length, batch, speed, memory, ranks=group.ranks)
+def _of_new_model(header: Header, vocab: int | None) -> dict[str, Any]:
+    sizes = vars(header.sizes) | {"vocab": max(vocab or 0, header.sizes.vocab)}  # small data may not have filled it
+    is_stored = header.runs and header.source.language == "gutr" and not header.source.pack  # its file may be gone
+    return dict([header.source.option] * (not is_stored)) | {
+        "sizes": {name: size for name, size in sizes.items() if name in SHAPE or size != getattr(Sizes, name)},
+        "settings": dict(header.settings),
+    }
 
 
-def tuning_recipe(model: LiveModel, budget: sizing.Budget, options: TrainOptions, stored: StoredModel) -> Recipe:
-    """A model's own defaults are for learning from nothing."""
-    recipe, usual = choose_recipe(model, replace(budget, habits=sizing.FINE_TUNING), options), OptimizerSettings()
-    rate = default_rate(model) / TUNING_SLOWDOWN
-    if stored.adapter:
-        rate = max(LORA_RATE_AT_8, default_rate(model)) * (8 / stored.adapter.rank) ** 0.5
-    return replace(
-        recipe,
-        lr=options.lr or float(f"{rate:.2g}"),
-        weight_decay=options.weight_decay or 0,
-        beta1=usual.beta1,
-        beta2=usual.beta2,
-        warmup=TUNING_WARMUP,
-        even_rates=True,
-        context=model.context,
-        frozen_bits=stored.frozen_bits if stored.adapter else 32,
-    )
-
-
-def choose_recipe(model: LiveModel, budget: sizing.Budget, options: TrainOptions) -> Recipe:
-    sizes, defaults, optimizer = replace(model.sizes, context=model.context), model.defaults, optimizer_settings(model)
-    batch = budget.batch_for(sizes)
-    weight_decay = 0.0
-    if not model.learns_by_own_rule:
-        weight_decay = defaults.get("weight_decay", sizing.weight_decay_for(budget, sizes, default_rate(model)))
-    return Recipe(
-        length=budget.length_for(sizes),
-        batch=batch,
-        lr=options.lr or default_rate(model),
-        falls=model.is_forward_pass or "lr" in defaults,
-        weight_decay=weight_decay if options.weight_decay is None else options.weight_decay,
-        seed=seed_of(options),
-        shuffle_buffer=options.shuffle_buffer or DEFAULT_SHUFFLE_BUFFER,
-        beta1=optimizer.beta1,
-        beta2=optimizer.beta2,
-        clip=optimizer.clip,
-        warmup=defaults.get("warmup", 0),
-        micro_batch=min(model.engine.micro_batch, batch * sizes.context) if model.engine else 0,
-        precision=model.backend.precision,
-    )
+def _of_pretrained(header: Header, options: TrainOptions, context: int) -> dict[str, Any]:
+    needs_code = header.source.language != "gutr" and not header.source.pack
+    return dict([header.source.option] * needs_code) | {
+        "from_": str(options.from_) if options.from_ is not None and options.start_path is None else None,
+        "lora": header.adapter and header.adapter.rank,
+        "frozen_bits": header.frozen_bits if header.adapter else 32,
+        "context": context,
+        "settings": {name: value for name, value in options.settings.items() if name in header.settings},
+    }

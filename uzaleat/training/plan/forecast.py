@@ -5,7 +5,7 @@ import statistics
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -13,20 +13,21 @@ import numpy as np
 
 from uzaleat.batch import Batch
 from uzaleat.compute import is_gpu, open_backend
+from uzaleat.config_file import train_options
 from uzaleat.engine import Continuation, Device, Engine
 from uzaleat.errors import OptionError
 from uzaleat.graph.plan import ITEM_BYTES, Buffer
 from uzaleat.graph.shapes import DType
 from uzaleat.monitor import Monitor
-from uzaleat.options import TrainOptions, seconds_of
-from uzaleat.plugins.runtime import LiveModel
+from uzaleat.options import Paths, seconds_of
+from uzaleat.plugins.engine_runtime import EngineRuntime
+from uzaleat.plugins.runtime import Runtime
 from uzaleat.system.memory import peak_megabytes
-from uzaleat.training.callbacks.progress import MAX_VALIDATION_SHARE, SAMPLE_TOKENS, SAMPLES, VALIDATIONS
-from uzaleat.training.objectives import training_batches
+from uzaleat.training.callbacks.progress import SAMPLE_TOKENS, SAMPLES
+from uzaleat.training.callbacks.validation import MAX_VALIDATION_SHARE, VALIDATIONS
 from uzaleat.training.plan.announcement import announce
-from uzaleat.training.plan.datasets import Paths, source_of
 from uzaleat.training.plan.resuming import unfinished_precision
-from uzaleat.training.plan.setup import Prepared, Setup
+from uzaleat.training.plan.setup import Plan, Planner
 
 REHEARSAL_SECONDS = 1.0  # for training, and a tenth of that for each of the rest
 BATCHES = 8  # that are looked at
@@ -81,69 +82,76 @@ def _engine_pace(engine: Engine, batch: Batch, tokens: float, samples: bool) -> 
     part = next(batch.split(engine.micro_batch))
     per_token = _seconds(lambda: twin.accumulator.accumulate(part, 0, 0), REHEARSAL_SECONDS) / len(part.inputs)
     brief, token = REHEARSAL_SECONDS / 10, [Continuation(0, 0, part.inputs[:1])]
-    score = twin.readout("scores", twin.micro_batch).of if twin.choosing else twin.scorer.losses
+    score = twin.validator()
     return _Pace(
-        tokens * per_token + _seconds(lambda: twin.optimizer.update(0, 1), brief),
+        tokens * per_token + _seconds(lambda: twin.updater.update(0, 1), brief),
         _seconds(lambda: score(part), brief) / len(part.inputs),
         _seconds(lambda: twin.decoder.logits(token), brief) if samples else 0,
     )
 
 
-def _plugin_pace(model: LiveModel, batch: Batch, rate: float) -> _Pace:
+def _plugin_pace(runtime: Runtime, batch: Batch, rate: float) -> _Pace:
     """It really trains, and what it learns is dropped."""
-    step = _seconds(lambda: model.train(batch, rate), REHEARSAL_SECONDS)
-    scoring = _seconds(lambda: model.losses(batch), REHEARSAL_SECONDS / 10) if "model_score" in model.hooks else 0
+    step = _seconds(lambda: runtime.step(batch, rate), REHEARSAL_SECONDS)
+    scoring = _seconds(lambda: runtime.losses(batch), REHEARSAL_SECONDS / 10) if runtime.can_score else 0
     return _Pace(step, scoring / len(batch.inputs))
 
 
-def _besides_steps(prepared: Prepared, options: TrainOptions, pace: _Pace, steps: float, tokens: float) -> float:
+def _besides_steps(plan: Plan, pace: _Pace, steps: float, tokens: float) -> float:
     """The seconds of a run's validations, samples and saves."""
-    held, stepping = prepared.data.held_out.tokens if prepared.data.held_out else 0, steps * pace.step
-    validation = min(held, prepared.data.judged_tokens) * pace.scored_token
-    validations = min(VALIDATIONS - 1, steps - 1, 1 + MAX_VALIDATION_SHARE * stepping // max(validation, 1e-9))
-    every = options.sample_every
+    held, stepping = plan.data.held_out.tokens if plan.data.held_out else 0, steps * pace.step
+    validation = min(held, plan.data.judged_tokens) * pace.scored_token
+    if (config := plan.run.config).eval_every is not None:
+        validations = float(config.eval_every and steps // config.eval_every)
+    else:
+        validations = min(VALIDATIONS - 1, steps - 1, 1 + MAX_VALIDATION_SHARE * stepping // max(validation, 1e-9))
+    every = config.sample_every
     samples = min(SAMPLES, steps) - 1 if every is None else every and steps // every
-    sample = (SAMPLE_TOKENS if options.max_tokens is None else options.max_tokens) * pace.sampled_token
-    saves = stepping // seconds_of(options.save_every, "save_every")
-    weights = ITEM_BYTES * (prepared.stored.parameters or 0)
+    sample = (SAMPLE_TOKENS if config.max_tokens is None else config.max_tokens) * pace.sampled_token
+    saves = stepping // seconds_of(config.save_every, "save_every")
+    weights = ITEM_BYTES * (plan.header.parameters or 0)
     files = weights / LOADING_RATE + (3 * saves + 1) * weights / SAVING_RATE
     return validations * validation + (held + (saves + 1) * tokens) * pace.scored_token + samples * sample + files
 
 
-def _rehearse(prepared: Prepared, options: TrainOptions, starting: float) -> Forecast:
-    model, run = prepared.model, prepared.stored.runs[-1]
-    recipe, length = run.recipe, run.recipe.length
-    source = training_batches(model, prepared.data, replace(run, position=None))
+def _rehearse(plan: Plan, starting: float) -> Forecast:
+    runtime, run, config, length = plan.runtime, plan.run, plan.run.config, plan.run.config.length
+    source = plan.batches(from_start=True)
     batches = list(islice(source, BATCHES))
     tokens, epoch_steps = statistics.mean(len(batch.inputs) for batch in batches), BATCHES / source.epoch
-    if model.engine:
-        pace = _engine_pace(model.engine, batches[0], tokens, options.sample_every != 0 and not model.masked)
+    if isinstance(runtime, EngineRuntime):
+        pace = _engine_pace(runtime.engine, batches[0], tokens, config.sample_every != 0 and not runtime.plugin.masked)
     else:
-        pace = _plugin_pace(model, batches[0], recipe.lr)
+        pace = _plugin_pace(runtime, batches[0], config.lr)
 
     if length.unit == "time":
         seconds = max(length.amount - run.seconds, starting + pace.step)
-        besides = _besides_steps(prepared, options, pace, seconds / pace.step, tokens)
+        besides = _besides_steps(plan, pace, seconds / pace.step, tokens)
         steps = max(1, round((seconds - starting - besides) / pace.step))
     else:
         left = length.amount - run.step if length.unit == "steps" else (length.amount - run.epochs) * epoch_steps
         steps = max(1, math.ceil(left))
-        seconds = starting + steps * pace.step + _besides_steps(prepared, options, pace, steps, tokens)
-    need = prepared.need
-    peak_mb = max(need.host / 2**20, prepared.peak_mb) if need else peak_megabytes()
-    gpu_mb = need.device / 2**20 if need and is_gpu(model.backend) else None
-    return Forecast(prepared.stored.parameters, peak_mb, gpu_mb, seconds, steps, tokens / pace.step, run.device)
+        seconds = starting + steps * pace.step + _besides_steps(plan, pace, steps, tokens)
+    need = plan.need
+    peak_mb = max(need.host / 2**20, plan.peak_mb) if need else peak_megabytes()
+    gpu_mb = need.device / 2**20 if need and is_gpu(runtime.backend) else None
+    return Forecast(plan.header.parameters, peak_mb, gpu_mb, seconds, steps, tokens / pace.step, run.device)
 
 
-def forecast(data: Paths, *, monitor: Monitor | None = None, began: float | None = None, **options: Any) -> Forecast:
-    """What `train` would take with the same arguments: `uzaleat train --dry-run`. It writes only the token cache."""
+def forecast(
+    data: Paths = (), *, monitor: Monitor | None = None, began: float | None = None, **options: Any
+) -> Forecast:
+    """What `train` would take with the same arguments: `uzaleat train --dry-run`.
+
+    It writes only the token cache, and any `write_config`.
+    """
     began = time.monotonic() if began is None else began
-    asked, monitor = TrainOptions.of(options), monitor or Monitor()
+    asked, monitor = train_options({"data": data, **options}), monitor or Monitor()
     if asked.cluster:
         raise OptionError("--dry-run plans for one machine; leave out --cluster")
     with ExitStack() as stack:
         backend = open_backend(asked, monitor, True, unfinished_precision(asked))
-        setup = Setup(source_of(data, asked), asked, backend, monitor, stack, writes=False)
-        prepared = setup.plan()
-        announce(prepared, monitor)
-        return _rehearse(prepared, asked, time.monotonic() - began - setup.data_seconds)
+        planner = Planner(asked, backend, monitor, stack, writes=False)
+        plan = planner.plan()
+        announce(plan, asked, monitor)
+        return _rehearse(plan, time.monotonic() - began - planner.data_seconds)

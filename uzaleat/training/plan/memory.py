@@ -14,7 +14,7 @@ from uzaleat.errors import UzaleatError
 from uzaleat.graph.plan import ITEM_BYTES, Backend
 from uzaleat.monitor import Monitor
 from uzaleat.options import PlannedOptions, bytes_of, size_text
-from uzaleat.plugins.runtime import LiveModel
+from uzaleat.plugins.engine_runtime import EngineRuntime, open_runtime
 from uzaleat.plugins.sizes import Sizes
 from uzaleat.system.memory import machine_memory, peak_megabytes, resident_bytes
 from uzaleat.training.plan.sizing import LADDER
@@ -67,21 +67,24 @@ class MemoryBudget:
         return need.host + margin <= self.total and need.device <= self._on_device
 
     def fit(
-        self, model: LiveModel, rows: int, monitor: Monitor, decodes: bool, trained: bool = False, resumes: bool = False
-    ) -> Need | None:
-        """Makes the engine as lean as it must be, before its memory is taken. The need is None without an engine.
+        self,
+        runtime: EngineRuntime,
+        rows: int,
+        monitor: Monitor,
+        decodes: bool,
+        trained: bool = False,
+        resumes: bool = False,
+    ) -> Need:
+        """Makes the engine as lean as it must be, before its memory is taken.
 
         A `trained` model comes from a file, which fixes its sizes.
         """
-        if not (engine := model.engine):
-            if self.asked:
-                monitor.warning(f"{model.source.name} keeps its own weights, so --memory holds for all but those")
-            return None
+        engine = runtime.engine
         adapts = bool(engine.trace.additions.adapter)
         least = engine.parameters + engine.learning_parameters * (MIN_PARAMETER_BYTES - 1)
         if least > max(self._backend.limits.memory_bytes, 2**32):
             need_at_least = Need(least * self._backend.limits.shares_memory, least)
-            raise self._refusal(model, need_at_least, "over", decodes, trained)
+            raise self._refusal(runtime, need_at_least, "over", decodes, trained)
 
         first = engine.memory_config
         planned = cache(lambda config: footprint(engine, config, decodes))
@@ -97,7 +100,7 @@ class MemoryBudget:
             return self._holds(unplanned, margin) and self._holds(need(config), margin)
 
         if not (config := first_fitting(first, rows, engine.context, fits, adapts)):
-            raise self._refusal(model, need(leanest(engine.context, adapts)), "about", decodes, trained)
+            raise self._refusal(runtime, need(leanest(engine.context, adapts)), "about", decodes, trained)
         if config != first:
             monitor.note(f"To stay within {self._limit(need(first))}, it {_savings(config, rows, engine.context)}.")
         engine.memory_config = config
@@ -111,29 +114,35 @@ class MemoryBudget:
             return f"--memory {self._options.memory}"
         return f"the {size_text(self.total)} that this machine {'has' if self.asked else 'has free'}"
 
-    def _refusal(self, model: LiveModel, need: Need, bound: str, decodes: bool, trained: bool) -> UzaleatError:
+    def _refusal(self, runtime: EngineRuntime, need: Need, bound: str, decodes: bool, trained: bool) -> UzaleatError:
         on_device = need.device > self._on_device
         needed = need.device if on_device else MIB * math.ceil((need.host + 2 * MARGIN_BYTES) / MIB)
         ways = ["leave out --gpu and --device"] * on_device
         if not on_device and needed <= self._installed:
             ways.append(f"give --memory {needed // MIB}M" if self.asked else "close other programs")
-        if model.engine and model.engine.optimizer_settings.even_rates:  # it is pretrained
-            ways += ["add --lora 8"] * (not model.engine.trace.additions.adapter)
-            ways += ["give a shorter --context"] * (model.context > SHORTEST_CONTEXT) + ["start --from a smaller model"]
-        elif fitting := self._sizes_that_fit(model, decodes):
+        if runtime.engine.optimizer_settings.even_rates:  # it is pretrained
+            ways += ["add --lora 8"] * (not runtime.engine.trace.additions.adapter)
+            ways += ["give a shorter --context"] * (runtime.context > SHORTEST_CONTEXT) + [
+                "start --from a smaller model"
+            ]
+        elif fitting := self._sizes_that_fit(runtime, decodes):
             ways.append(f"train {'a new --model ' * trained}with {fitting}, which fits")
         return UzaleatError(
-            f"training {model.parameters:,} parameters needs {bound} {size_text(needed)}, which is more than "
+            f"training {runtime.parameters:,} parameters needs {bound} {size_text(needed)}, which is more than "
             f"{self._limit(need)}; {', or '.join(ways) or 'choose a smaller --hidden, --layers or --vocab'}"
         )
 
-    def _sizes_that_fit(self, model: LiveModel, decodes: bool) -> str | None:
+    def _sizes_that_fit(self, runtime: EngineRuntime, decodes: bool) -> str | None:
         """Their flags. Each candidate is traced and planned, since only the model knows what its sizes cost."""
-        for sizes in _smaller(model.sizes):
-            with suppress(UzaleatError), LiveModel(model.source, self._backend, lambda text: None) as smaller:
-                smaller.start(sizes, self._options.settings, 0)
-                if not (engine := smaller.engine) or engine.parameters * MIN_PARAMETER_BYTES > self.room:
+        for sizes in _smaller(runtime.sizes):
+            with suppress(UzaleatError), open_runtime(runtime.source, self._backend) as smaller:
+                assert isinstance(smaller, EngineRuntime)
+                smaller.start(
+                    sizes, {n: x for n, x in self._options.settings.items() if n in runtime.plugin.settings}, 0
+                )
+                if (engine := smaller.engine).parameters * MIN_PARAMETER_BYTES > self.room:
                     continue
+                engine.optimizer_settings = runtime.engine.optimizer_settings
                 planned = footprint(engine, leanest(sizes.context), decodes)
                 if self._holds(self._need(engine, planned, resident_bytes()), 2 * MARGIN_BYTES):
                     return f"--hidden {sizes.hidden} --layers {sizes.layers} --context {sizes.context}"

@@ -2,71 +2,80 @@
 
 import math
 from contextlib import suppress
-from dataclasses import replace
-from itertools import pairwise
 from pathlib import Path
 
+from uzaleat.config import UNSTORED, Length, TrainConfig, flags_of
 from uzaleat.data import Source
 from uzaleat.errors import UzaleatError
 from uzaleat.modelfile import Checkpoint
-from uzaleat.modelfile.header import StoredModel
-from uzaleat.modelfile.privacy import KEEP_SAMPLES
-from uzaleat.modelfile.run import Length, Run
+from uzaleat.modelfile.header import Header, read_runs
+from uzaleat.modelfile.run import Run
 from uzaleat.modelfile.siblings import fresh_paths
 from uzaleat.monitor import Monitor
 from uzaleat.options import TrainOptions, clock, flag
-from uzaleat.training.plan.datasets import TrainingData
-from uzaleat.training.plan.sizing import asked_length
-from uzaleat.training.repeating import names_a_gpu, typed_command, with_flag, with_typed_paths
+from uzaleat.packs import HOST
+from uzaleat.training.commands import typed_command
+from uzaleat.training.plan.datasets import KEYS, TrainingData
+from uzaleat.training.plan.defaults import of_command
+
+CHANGEABLE = "lr", "weight_decay", "schedule", "warmup", "clip", "eval_every", "patience"
+
+
+def unfinished_config(options: TrainOptions) -> TrainConfig | None:
+    """That of the run which may resume. A fault of the file is told later."""
+    with suppress(UzaleatError, IndexError):
+        run = read_runs(Checkpoint(options.start_path or options.model_path))[-1]
+        return None if run.finished else run.config
+    return None
 
 
 def unfinished_precision(options: TrainOptions) -> str | None:
-    """That of the run which would resume, unless it moves between CPU and GPU. A fault of the file is told later."""
-    with suppress(UzaleatError, LookupError, TypeError):
-        run = Checkpoint(options.start_path or options.model_path).facts["runs"][-1]
-        moves = names_a_gpu(run["compute"]) != (options.gpu or options.device is not None)
-        return None if run["finished"] or moves else str(run["recipe"]["precision"])
-    return None
+    """That run keeps it, unless it moves between CPU and GPU."""
+    config = unfinished_config(options)
+    return config.precision if config and config.on_gpu == (options.gpu or options.device is not None) else None
 
 
-def why_not_resume(stored: StoredModel, data: TrainingData, options: TrainOptions) -> str | None:
-    if not (runs := stored.runs):
-        return "holds no run to resume"
-    if runs[-1].finished:
-        return "has finished its training"
-    if runs[-1].fingerprint != data.fingerprint:
+def why_not_resume(header: Header, data: TrainingData, options: TrainOptions) -> str | None:
+    if not (run := header.unfinished):
+        return "has finished its training" if header.runs else "holds no run to resume"
+    if run.fingerprint != data.fingerprint:
         return "was being trained on other data"
-    if options.lora and not stored.adapter:
+    if options.lora and not header.adapter:
         return "was being trained without --lora"
-    for name in ("batch", "seed", "shuffle_buffer", *["context"] * bool(runs[-1].recipe.context)):  # the data's order
-        if getattr(options, name) not in (None, before := getattr(runs[-1].recipe, name)):
+    for name in ("batch", "seed", "shuffle_buffer", *["context"] * bool(run.config.context)):  # the data's order
+        if getattr(options, name) not in (None, before := getattr(run.config, name)):
             return f"was being trained with {flag(name)} {before}"
+    if options.optimizer and (one := run.config.optimizer) and not one.is_named(options.optimizer):
+        return f"was being trained with --optimizer {one.name}"
+    if options.objective and (one := run.config.objective) and not one.is_named(options.objective):
+        return f"was being trained with --objective {one.name}"
+    if options.objective and not one and options.objective.removeprefix(f"{HOST}:") not in ("next", "masked", "choice"):
+        return "was being trained without --objective"
     return None
 
 
-def check_goes_on(stored: StoredModel, source: Source, data: TrainingData, options: TrainOptions) -> None:
+def check_goes_on(header: Header, data: TrainingData, options: TrainOptions) -> None:
     """Refuses to build on weights that the user cannot have meant."""
-    if not stored.runs:
+    if not header.runs:
         return
-    run, path = stored.runs[-1], options.start_path
+    run, path = header.runs[-1], options.start_path
     is_other_data = not data.is_same_as(run.fingerprint)
     names_base = options.from_ is not None and Path(options.from_).resolve() != options.model_path.resolve()
     if is_other_data and (options.model is None or names_base) and path == options.model_path:
-        stem = Path(source.paths[0]).stem.strip("*?[].")
+        stem = Path(options.data[0]).stem.strip("*?[].")
         fresh = next(fresh_paths(Path(f"{stem or 'new'}.uleat")))
         raise UzaleatError(
             f"{path} exists, and learned from other data. Choose one:\n"
-            f"  a new model, of this data alone:\n    {typed_command(source, options, model=fresh)}\n"
+            f"  a new model, of this data alone:\n    {typed_command(options, model=fresh)}\n"
             f"  more training of {path}, with its weights, size and tokenizer:\n"
-            f"    {typed_command(source, options, model=path, from_=None)}"
+            f"    {typed_command(options, model=path, from_=None)}"
         )
-    if run.has_diverged(stored.sizes.vocab, run.chosen.loss if run.chosen and run.finished else None):
-        lr = options.lr if options.lr and options.lr < run.recipe.lr else None
-        before = dict(pairwise(run.flags)).get("--continue-from")
-        start = options.model_path.parent / before if before else None
-        again = typed_command(source, options, model=next(fresh_paths(options.model_path)), continue_from=start, lr=lr)
+    if run.has_diverged(header.sizes.vocab, run.chosen.loss if run.chosen and run.finished else None):
+        lr = options.lr if options.lr and options.lr < run.config.lr else None
+        start = options.model_path.parent / run.config.continue_from if run.config.continue_from else None
+        again = typed_command(options, model=next(fresh_paths(options.model_path)), continue_from=start, lr=lr)
         raise UzaleatError(
-            f"the loss of {path} blew up at --lr {run.recipe.lr:g}, and such weights do not recover. Start again:\n"
+            f"the loss of {path} blew up at --lr {run.config.lr:g}, and such weights do not recover. Start again:\n"
             f"    {again}"
         )
 
@@ -76,33 +85,42 @@ def _check_not_past(length: Length, run: Run) -> None:
     taken = {"time": run.seconds, "steps": run.step, "epochs": run.epochs}[length.unit]
     if length.amount > taken or (length.unit, length.amount) == ("steps", taken):
         return
-    name, asked = length.flags
-    whole = replace(length, amount=math.ceil(taken + length.amount))
+    name, asked = flags_of(length.option)
     so_far = clock(taken) if length.unit == "time" else f"{round(taken, 2):,} {length.unit}"
     raise UzaleatError(
         f"{name} counts from the run's start, and this run has already taken {so_far}. For {asked} more, "
-        f"give {' '.join(whole.flags)}; to go on as planned, leave {name} out"
+        f"give {Length(length.unit, math.ceil(taken + length.amount))}; to go on as planned, leave {name} out"
     )
 
 
-def apply_changes(run: Run, source: Source, data: TrainingData, options: TrainOptions, monitor: Monitor) -> bool:
-    """Returns whether the run now goes another way than it would have."""
-    recipe = run.recipe
-    for name in ("lr", "weight_decay"):
-        if (asked := getattr(options, name)) not in (None, before := getattr(run.recipe, name)):
-            monitor.note(f"{flag(name)} changes from {before:g} to {asked:g}.")
-            run.recipe = replace(run.recipe, **{name: asked})
-    if (length := asked_length(options)) and length != recipe.length:
+def apply_changes(
+    run: Run, config: TrainConfig, source: Source, data: TrainingData, options: TrainOptions, monitor: Monitor
+) -> bool:
+    """`config` is the run's, with this command's --set. Returns whether the run now goes another way than it would."""
+    before, changes = run.config, []
+    for name in CHANGEABLE:
+        if (asked := getattr(options, name)) not in (None, earlier := getattr(config, name)):
+            changes.append((flag(name), earlier, asked))
+            config = config.changed("user", **{name: asked})
+    for old, new in zip(before.components, config.components, strict=False):
+        changes += [(f"{old.name}.{n}", x, new.settings[n]) for n, x in old.settings.items() if x != new.settings[n]]
+    if (length := Length.asked_by(options)) and length != config.length:
         _check_not_past(length, run)
-        monitor.note(f"Its whole length changes from {' '.join(recipe.length.flags)} to {' '.join(length.flags)}.")
-        run.recipe = replace(run.recipe, length=length)
-    run.flags = with_typed_paths(run.flags, source, options)
-    if options.keep_samples and KEEP_SAMPLES not in run.flags:
-        run.flags.append(KEEP_SAMPLES)
+        changes.append(("Its whole length", config.length, length))
+        config = config.changed("user", length=length)
+    for what, *values in changes:
+        old_text, new_text = (f"{x:g}" if isinstance(x, float) else "none" if x is None else x for x in values)
+        monitor.note(f"{what} changes from {old_text} to {new_text}.")
+
+    if config.continue_from:
+        config = config.changed(continue_from=str(options.model_path.parent / Path(config.continue_from).name))
+    typed = {name: str(path) for name in config.paths() if (path := getattr(options, name))}
+    own = {name: value for name, value in of_command(source, options).items() if name not in KEYS}  # same tokens
+    run.config = config.changed(**own | typed).marked("user", *own.keys() & {*UNSTORED, "data", "memory"})
     if data.holdout and data.holdout_fingerprint != run.holdout_fingerprint:
         (path,) = data.holdout.paths
         monitor.note(f"The held-out data changes to {path}, so validation losses do not compare with earlier ones.")
-        run.flags, run.holdout_fingerprint = with_flag(run.flags, "--holdout", [path]), data.holdout_fingerprint
-        run.best = None
+        run.config, run.holdout_fingerprint = run.config.changed(holdout=path), data.holdout_fingerprint
+        run.best, run.since_best = None, 0
         return True
-    return run.recipe != recipe
+    return bool(changes)

@@ -1,4 +1,4 @@
-"""Makes a model and its run ready: afresh, from an unfinished run, or from trained weights."""
+"""Plans a run, and makes its model ready: afresh, from an unfinished run, or from trained weights."""
 
 import time
 from collections.abc import Callable
@@ -6,51 +6,77 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from uzaleat.compute import is_gpu
-from uzaleat.data import Source
-from uzaleat.engine import Additions, Engine, MemoryConfig, OptimizerSettings
+from uzaleat.compute import is_gpu, measure_speed
+from uzaleat.config import Length
+from uzaleat.data.batches.epochs import Epochs
+from uzaleat.engine import Additions, Engine, Loss, MemoryConfig, OptimizerSettings
 from uzaleat.errors import OptionError, UzaleatError
 from uzaleat.graph.plan import Backend
 from uzaleat.importing import open_base
 from uzaleat.legacy.model_file import is_foreign, open_foreign
 from uzaleat.modelfile import Checkpoint
-from uzaleat.modelfile.header import StoredModel
-from uzaleat.modelfile.run import Recipe, Run
+from uzaleat.modelfile.header import Header
+from uzaleat.modelfile.run import Run
 from uzaleat.modelfile.siblings import last_path
 from uzaleat.modelfile.weights import Read, fill, load_optimizer_state
 from uzaleat.monitor import Monitor
-from uzaleat.options import ComputeOptions, Setting, TrainOptions
-from uzaleat.plugins.runtime import LiveModel
+from uzaleat.objectives import Objective, usual_objective
+from uzaleat.optimizers import AdamW, Optimizer
+from uzaleat.options import TrainOptions
+from uzaleat.plugins.engine_runtime import EngineRuntime, open_runtime
+from uzaleat.plugins.runtime import Runtime
 from uzaleat.plugins.sizes import fixed_sizes
 from uzaleat.plugins.source import PluginSource
 from uzaleat.system.memory import peak_megabytes
 from uzaleat.training.cluster.group import ProcessGroup
 from uzaleat.training.plan import defaults, sizing, tuning
 from uzaleat.training.plan.agreement import check_agrees
-from uzaleat.training.plan.datasets import TrainingData, load_training_data, show_data
+from uzaleat.training.plan.components import ComponentChoice, objective_of
+from uzaleat.training.plan.datasets import TrainingData, load_training_data, show_data, source_of
 from uzaleat.training.plan.memory import MemoryBudget, Need
-from uzaleat.training.plan.resuming import apply_changes, check_goes_on, why_not_resume
+from uzaleat.training.plan.resuming import apply_changes, check_goes_on, unfinished_config, why_not_resume
 from uzaleat.training.plan.unused_flags import check_flags
-from uzaleat.training.repeating import compute_flags, data_flags, model_flags, names_a_gpu, tuning_flags, with_flag
 
 
 @dataclass(frozen=True)
-class Prepared:
-    stored: StoredModel
-    model: LiveModel
+class Plan:
+    header: Header  # whose last run is this one
+    runtime: Runtime
     data: TrainingData
-    need: Need | None = None  # of memory, where the host can plan it
-    peak_mb: float = 0.0  # before the model took any
-    file: Checkpoint | None = None  # that holds the run, if it is resumed
-    keeps_earlier: bool = True  # whether what --model holds is kept under another name, or is only a checkpoint
+    objective: Objective
+    need: Need | None  # of memory, where the host can plan it
+    peak_mb: float  # before the model took any
+    resumed_from: Checkpoint | None
+    keeps_earlier: bool  # whether what --model holds is kept under another name, or is only a checkpoint
+
+    @property
+    def run(self) -> Run:
+        return self.header.runs[-1]
+
+    def batches(self, from_start: bool = False) -> Epochs:
+        config, position = self.run.config, None if from_start else self.run.position
+        batching = self.objective.batching(self.runtime, self.data.tokenizer, self.data.train, True)
+        return Epochs(batching, config.batch, config.seed, config.shuffle_buffer, position and dict(position))
 
 
-class Setup:
+Started = tuple[Header, Runtime, TrainingData]
+
+
+def configure_engine(engine: Engine, run: Run, objective: Objective) -> None:
+    config = run.config
+    optimizer = config.optimizer.build(Optimizer) if config.optimizer else AdamW()
+    engine.optimizer_settings = OptimizerSettings(optimizer, config.weight_decay, config.clip, config.even_rates)
+    engine.loss = Loss(objective.checked_loss, objective.output)
+    engine.seed, engine.step, engine.loss_scale = config.seed, run.updates, run.loss_scale or engine.loss_scale
+    micro_batch = min(config.micro_batch, engine.micro_batch, -(-config.batch // run.ranks) * engine.context)
+    engine.memory_config = MemoryConfig(micro_batch, config.recomputes, config.optimizer_bits, config.frozen_bits)
+
+
+class Planner:
     """What must be undone when the run ends goes on `stack`. Without `writes`, it makes no file but the token cache."""
 
     def __init__(
         self,
-        source: Source,
         options: TrainOptions,
         backend: Backend,
         monitor: Monitor,
@@ -58,16 +84,17 @@ class Setup:
         writes: bool = True,
         group: ProcessGroup | None = None,
     ) -> None:
-        self._source, self._options, self._backend, self._monitor = source, options, backend, monitor
+        self._source, self._options = source_of(options.data, options), options
+        self._backend, self._monitor = backend, monitor
         self._stack, self._writes, self._group = stack, writes, group or ProcessGroup()
+        self._components = ComponentChoice(options, unfinished_config(options), monitor)
         self._memory = MemoryBudget(options, backend)
         self._load_weights: Callable[[Engine], None] = Engine.initialize
         self._file: Checkpoint | None = None  # that the run goes on from
-        self._resumed: Recipe | None = None  # as that file has it
-        self._has_shown_data = False
-        self.data_seconds = 0.0
+        self._resumed_bits: int | None = None  # of the optimiser's state in that file, if its run resumes
+        self._keeps_earlier, self._has_shown_data, self.data_seconds = True, False, 0.0
 
-    def plan(self) -> Prepared:
+    def plan(self) -> Plan:
         """Makes every choice. An engine has taken no memory yet."""
         options, path = self._options, self._options.start_path
         for start in filter(None, (options.from_, options.continue_from)):
@@ -75,41 +102,60 @@ class Setup:
                 raise UzaleatError(f"this run would keep its own last weights in {start}; name another --model")
         loads_tokenizer = options.tokenizer is not None and Path(options.tokenizer).exists()
         if path is None:
-            prepared = self._afresh() if options.from_ is None else self._from_base(Path(options.from_))
+            header, runtime, data = self._afresh() if options.from_ is None else self._from_base(Path(options.from_))
         else:
-            prepared = self._from_foreign(path) if is_foreign(path, options) else self._from_file(Checkpoint(path))
-        check_flags(prepared.stored, prepared.model, self._source, options, loads_tokenizer, self._monitor)
-        if engine := prepared.model.engine:
-            engine.choosing = bool(prepared.data.train.choices)
-        place(prepared.stored.runs[-1], prepared.model, options, self._group, self._monitor)
-        return replace(prepared, need=self._fit(prepared.model, prepared.stored.runs[-1]), peak_mb=peak_megabytes())
+            header, runtime, data = self._from_foreign(path) if is_foreign(path, options) else self._from_file(path)
+        check_flags(header, runtime, data, self._source, options, loads_tokenizer, self._monitor)
+        objective = objective_of(header.runs[-1].config, usual_objective(runtime, data.train))
+        self._place(header.runs[-1], runtime)
+        need, file = self._fit(header.runs[-1], runtime, objective), self._file if self._resumed_bits else None
+        return Plan(header, runtime, data, objective, need, peak_megabytes(), file, self._keeps_earlier)
 
-    def prepare(self) -> Prepared:
-        prepared = self.plan()
-        model = prepared.model
-        if engine := model.engine:
-            self._load_weights(engine)
-            if self._file and self._resumed:
-                load_optimizer_state(self._file, engine, self._resumed.optimizer_bits)
-            _ = engine.optimizer  # the plans are built now, so that the first step's time is its own
-        prepared.stored.knows_turns |= prepared.data.train.dialogue_share > 0
-        return prepared
+    def load(self, plan: Plan) -> None:
+        """Gives the model its weights and builds its plans, so that the first step's time is its own."""
+        if isinstance(runtime := plan.runtime, EngineRuntime):
+            self._load_weights(runtime.engine)
+            if self._file and self._resumed_bits:
+                load_optimizer_state(self._file, runtime.engine, self._resumed_bits)
+            _ = runtime.engine.updater
+        plan.header.knows_turns |= plan.data.train.dialogue_share > 0
 
-    def _fit(self, model: LiveModel, run: Run) -> Need | None:
-        path, options, before = self._options.model_path, self._options, model.engine and model.engine.memory_config
-        samples, trained, resumes = options.sample_every != 0, bool(self._file), bool(self._resumed)
-        rows = -(-run.recipe.batch // run.ranks)
-        need = self._memory.fit(model, rows, self._monitor, samples, trained, resumes)
-        if before and model.engine and model.engine.frozen_bits < before.frozen_bits and self._is_only_copy:
+    def _place(self, run: Run, runtime: Runtime) -> None:
+        """Puts the run on its backend, which need not be the one that it began on."""
+        backend, config, device = self._backend, run.config, self._options.device
+        if run.step and run.device != backend.name:
+            self._monitor.note(f"It moves from {run.device} to {backend.name}.")
+        is_elsewhere = not run.step or (config.precision, config.on_gpu) != (backend.precision, is_gpu(backend))
+        if is_elsewhere and isinstance(runtime, EngineRuntime):
+            config = config.changed(micro_batch=min(runtime.engine.micro_batch, config.batch * runtime.context))
+        compute = {"gpu": is_gpu(backend) and device is None, "device": device, "precision": backend.precision}
+        run.config, run.device, run.ranks = (
+            config.changed(**compute, **self._group.options),
+            backend.name,
+            self._group.ranks,
+        )
+
+    def _fit(self, run: Run, runtime: Runtime, objective: Objective) -> Need | None:
+        config, path = run.config, self._options.model_path
+        if not isinstance(runtime, EngineRuntime):
+            if self._options.memory:
+                self._monitor.warning(
+                    f"{runtime.source.name} keeps its own weights, so --memory holds for all but those"
+                )
+            return None
+        configure_engine(runtime.engine, run, objective)
+        rows, before = -(-config.batch // run.ranks), runtime.engine.memory_config
+        need = self._memory.fit(
+            runtime, rows, self._monitor, config.sample_every != 0, bool(self._file), bool(self._resumed_bits)
+        )
+        if (fitted := runtime.engine.memory_config).frozen_bits < before.frozen_bits and self._is_only_copy:
             raise UzaleatError(
                 f"to fit the memory, the weights in {path} would be rounded for good; "
                 f"keep them with --from {path} and a new --model"
             )
-        memory = options.memory or run.recipe.memory
-        if model.engine and model.engine.memory_config != before:
-            run.recipe = replace(run.recipe, **vars(model.engine.memory_config))
-            memory = options.memory or f"{self._memory.total >> 20}M"
-        run.recipe = replace(run.recipe, memory=memory)
+        if fitted != before:
+            free = {} if self._options.memory else {"memory": f"{self._memory.total >> 20}M"}
+            run.config = config.changed("memory", **vars(fitted), **free)
         return need
 
     @property
@@ -118,166 +164,150 @@ class Setup:
         base, path = self._options.from_, self._options.model_path
         return bool(self._file and self._file.path == path) and (base is None or Path(base) == path)
 
-    def _budget(self, model: LiveModel, data: TrainingData) -> sizing.Budget:
-        return defaults.budget_for(model, data.train, self._options, self._memory.room, self._group)
+    def _budget(self, runtime: Runtime, data: TrainingData) -> sizing.Budget:
+        group, length = self._group, Length.asked_by(self._options)
+        length = length or (None if runtime.plugin.is_forward_pass else defaults.PLAIN_LENGTH)
+        speed = measure_speed(self._backend) if not length or length.unit == "time" else None
+        speed = speed and speed._replace(flops=group.ranks * speed.flops, weight_seconds=group.weight_seconds())
+        batch = self._options.batch or defaults.defaults_of(runtime).get("batch")
+        return sizing.Budget(data.train, length, batch, speed, self._memory.room, ranks=group.ranks)
 
-    def _load_data(self, model: LiveModel, stored: StoredModel | None, vocab: int | None = None) -> TrainingData:
+    def _load_data(self, runtime: Runtime, header: Header | None, vocab: int | None = None) -> TrainingData:
         """Nothing is held out from a plugin that could do nothing with it."""
-        validates = model.is_forward_pass or bool(model.hooks.own & {"model_score", "model_load_holdout"})
-        self._group.check(model)
-        run = stored.runs[-1] if stored and stored.runs and self._file else None
-        began_with_usual = run and not run.finished and run.holdout_fingerprint and "--holdout" not in run.flags
+        self._group.check(runtime)
+        plugin, run = runtime.plugin, header and header.unfinished
+        began_with_usual = run and run.holdout_fingerprint and not run.config.holdout
         began = time.monotonic()
         data = load_training_data(
             self._source,
             self._options,
-            stored.tokenizer if stored else None,
+            header.tokenizer if header else None,
             vocab,
-            validates,
+            runtime.can_score or "model_load_holdout" in plugin,
             self._monitor,
             memory=self._memory.spare,
             writes=self._writes,
-            masked=bool(model.masked),
-            pretrained=bool(stored and (stored.origin or self._options.lora)),
-            takes_usual_holdout=not (model.is_forward_pass or model.takes_batches) or bool(began_with_usual),
+            masked=bool(plugin.masked),
+            pretrained=bool(header and (header.origin or self._options.lora)),
+            takes_usual_holdout=not (plugin.is_forward_pass or runtime.takes_batches) or bool(began_with_usual),
             is_shown=self._has_shown_data,
         )
         self.data_seconds += time.monotonic() - began
         return data
 
-    def _afresh(self) -> Prepared:
+    def _check_agrees(self, header: Header, path: Path) -> None:
+        check_agrees(header, replace(self._options, settings=self._components.model_settings(header.settings)), path)
+
+    def _afresh(self) -> Started:
         options = self._options
         if options.lora:
             raise OptionError("--lora adapts trained weights; name them with --from")
         source = PluginSource.chosen_by(options)
-        model = self._stack.enter_context(LiveModel(source, self._backend, self._monitor.note, options.threads))
-        model.configure(fixed_sizes(options, {}), options.settings)
-        fixed = fixed_sizes(options, defaults.defaults_of(model))
+        runtime = self._stack.enter_context(open_runtime(source, self._backend, self._monitor.note, options.threads))
+        plugin, settings = runtime.plugin, self._components.model_settings(())
+        plugin.configure(fixed_sizes(options, {}), settings)
+        if settings != options.settings:  # a name that a pack has too
+            plugin.configure({}, settings := self._components.model_settings(plugin.settings))
+        fixed = fixed_sizes(options, defaults.defaults_of(runtime))
         vocab = fixed.get("vocab") or sizing.vocab_for(self._source, self._memory.spare)
-        data = self._load_data(model, None, vocab)
-        budget = self._budget(model, data)
+        data = self._load_data(runtime, None, vocab)
+        budget = self._budget(runtime, data)
         sizes = budget.choose_sizes({**fixed, "vocab": data.tokenizer.vocab_size})
 
-        settings: dict[str, Setting] = dict(options.settings)
-        if (most := model.defaults.get("most_dropout")) and "dropout" in model.settings:
+        if (most := plugin.defaults.get("most_dropout")) and "dropout" in plugin.settings:
             settings.setdefault("dropout", min(sizing.dropout_for(budget, sizes), most))
-        chooses = bool(data.train.choices)
-        model.start(sizes, settings, defaults.seed_of(options), Additions(scorer=chooses))
-        stored = StoredModel(source, sizes, model.settings, model.parameters, data.tokenizer, has_scorer=chooses)
-        self._add_run(stored, model, data, budget, vocab if options.tokenizer is None else options.vocab)
-        return Prepared(stored, model, data)
+        has_scorer = usual_objective(runtime, data.train).output == "scores"
+        runtime.start(sizes, settings, options.seed or 0, Additions(scorer=has_scorer))
+        header = Header(source, sizes, plugin.settings, runtime.parameters, data.tokenizer, has_scorer=has_scorer)
+        return self._add_run(header, runtime, data, budget, vocab if options.tokenizer is None else options.vocab)
 
-    def _from_base(self, name: Path) -> Prepared:
+    def _from_base(self, name: Path) -> Started:
         began, self._has_shown_data = time.monotonic(), True
         show_data(self._source, self._options, self._memory.spare, self._monitor)
         self.data_seconds += time.monotonic() - began
-        options, base = self._options, open_base(self._options.from_ or name, self._monitor)
-        stored, settings = base.stored, dict(options.settings)
-        if "dropout" in settings:  # the one setting that leaves the weights their meaning
-            stored.settings = stored.settings | {"dropout": settings.pop("dropout")}
-        check_agrees(stored, replace(options, settings=settings), name)
-        model = self._stack.enter_context(stored.begin(options, self._backend, self._monitor, name))
-        model.require_engine("--from")
-        self._load_weights = lambda engine: fill(engine, base.read)
-        data = self._load_data(model, stored)
-        return self._new_run(stored, model, data, base.read)
+        options, (header, read) = self._options, open_base(self._options.from_ or name, self._monitor)
+        if "dropout" in options.settings.keys() & header.settings:  # the one that leaves the weights their meaning
+            header.settings = header.settings | {"dropout": options.settings["dropout"]}
+        self._check_agrees(header, name)
+        runtime = self._stack.enter_context(header.begin(options, self._backend, self._monitor, name))
+        runtime.require_engine("--from")
+        self._load_weights = lambda engine: fill(engine, read)
+        return self._new_run(header, runtime, self._load_data(runtime, header), read)
 
-    def _new_run(self, before: StoredModel, model: LiveModel, data: TrainingData, read: Read) -> Prepared:
-        """From trained weights, which `read` gives. `model` runs them as they were."""
-        options, stored = self._options, tuning.extended(before, model, read, data, self._options, self._monitor)
-        if stored != before:
-            model.require_engine("--lora" if options.lora else "this data")
-            model.close()
-            model = self._stack.enter_context(stored.begin(options, self._backend, self._monitor, options.model_path))
+    def _new_run(self, before: Header, runtime: Runtime, data: TrainingData, read: Read) -> Started:
+        """From trained weights, which `read` gives. `runtime` runs them as they were."""
+        options, header = self._options, tuning.extended(before, runtime, read, data, self._options, self._monitor)
+        if header != before:
+            runtime.require_engine("--lora" if options.lora else "this data")
+            runtime.close()
+            runtime = self._stack.enter_context(header.begin(options, self._backend, self._monitor, options.model_path))
             self._load_weights = lambda engine: fill(engine, read)
-        stored.parameters, stored.settings = model.parameters, model.settings
-        model.seed(defaults.seed_of(options))
-        if stored.origin:
-            model.use_context(options.context or tuning.context_for(data.train, stored.sizes.context))
-        if stored.quantized and not stored.adapter:
+        header.parameters, header.settings = runtime.parameters, runtime.plugin.settings
+        runtime.seed(options.seed or 0)
+        if header.origin:
+            runtime.use_context(options.context or tuning.context_for(data.train, header.sizes.context))
+        if header.quantized and not header.adapter:
             self._monitor.note("All its weights learn, so they go back to fp32; --lora would leave them as they are.")
-        self._add_run(stored, model, data, self._budget(model, data), None)
-        return Prepared(stored, model, data)
+        return self._add_run(header, runtime, data, self._budget(runtime, data))
 
-    def _from_file(self, file: Checkpoint) -> Prepared:
-        options, stored = self._options, StoredModel.read(file)
-        check_agrees(stored, options, file.path)
-        if file.path != options.model_path:
-            stored = stored.forked()
-        model = self._start(stored, file)
-        data = self._load_data(model, stored)
-        check_goes_on(stored, self._source, data, options)
-        if data.old_split and not why_not_resume(stored, data.old_split, options):
+    def _from_file(self, path: Path) -> Started:
+        options, header = self._options, Header.read(file := Checkpoint(path))
+        self._check_agrees(header, path)
+        if path != options.model_path:
+            header = header.forked()
+        runtime = self._start(header, file)
+        data = self._load_data(runtime, header)
+        check_goes_on(header, data, options)
+        if data.old_split and not why_not_resume(header, data.old_split, options):
             if not data.holdout and (data.unlearned_tokens or data.unscored_tokens or not data.held_out):
                 self._monitor.warning("this run began with copies of its held-out data, so its validation is too good")
             data = data.old_split
-        if reason := why_not_resume(stored, data, options):
-            self._monitor.note(f"{file.path} {reason}, so a new run goes on from its weights.")
-            if stored.runs and not stored.origin and not data.is_same_as(stored.runs[-1].fingerprint):
+        if reason := why_not_resume(header, data, options):
+            self._monitor.note(f"{path} {reason}, so a new run goes on from its weights.")
+            if header.runs and not header.origin and not data.is_same_as(header.runs[-1].fingerprint):
                 self._monitor.warning(
-                    f"{file.path} learned from other data, and keeps that tokenizer and size; "
+                    f"{path} learned from other data, and keeps that tokenizer and size; "
                     "for a model of this data alone, name a new --model"
                 )
-            stored, best = stored.chosen(file, self._monitor)
+            header, best = header.chosen(file, self._monitor)
             if best is not file:
-                model.close()
-                model = self._start(stored, best)
-            return self._new_run(stored, model, data, stored.weights_in(best).read)
-        self._resumed = stored.runs[-1].recipe
-        self._monitor.note(f"Resuming {file.path} after step {stored.runs[-1].step:,}.")
-        has_changed = apply_changes(stored.runs[-1], self._source, data, options, self._monitor)
-        if file.path != options.model_path:
-            stored.runs[-1].flags = with_flag(stored.runs[-1].flags, "--continue-from", [str(file.path)])
-        model.use_context(self._resumed.context or model.context)
-        return Prepared(stored, model, data, file=file, keeps_earlier=has_changed or not file.is_current)
+                runtime.close()
+                runtime = self._start(header, best)
+            return self._new_run(header, runtime, data, header.weights_in(best).read)
+        run = header.runs[-1]
+        config, self._resumed_bits = (
+            self._components.resumed(run.config, runtime, header.settings),
+            run.config.optimizer_bits,
+        )
+        self._monitor.note(f"Resuming {path} after step {run.step:,}.")
+        self._keeps_earlier = (
+            apply_changes(run, config, self._source, data, options, self._monitor) or not file.is_current
+        )
+        runtime.use_context(config.context or runtime.context)
+        return header, runtime, data
 
-    def _start(self, stored: StoredModel, file: Checkpoint) -> LiveModel:
-        self._file, self._load_weights = file, stored.weights_in(file).load
-        return self._stack.enter_context(stored.start(file, self._options, self._backend, self._monitor, weights=False))
+    def _start(self, header: Header, file: Checkpoint) -> Runtime:
+        self._file, self._load_weights = file, header.weights_in(file).load
+        return self._stack.enter_context(header.start(file, self._options, self._backend, self._monitor, weights=False))
 
-    def _from_foreign(self, path: Path) -> Prepared:
+    def _from_foreign(self, path: Path) -> Started:
+        options = self._options
         if any(file.path.samefile(path) for file in self._source.find()[0] if file.named):
             raise UzaleatError(f"{path} is both --data and --model; name another --model")
-        if self._options.continue_from is not None and path == self._options.model_path:
+        if options.continue_from is not None and path == options.model_path:
             raise UzaleatError(f"{path} exists already; leave out --continue-from, or name a new --model")
-        stored, model = open_foreign(path, self._options, self._backend, self._monitor)
-        self._stack.enter_context(model).seed(defaults.seed_of(self._options))
-        if self._options.lora or self._options.from_:
-            model.require_engine("fine-tuning")
-        data = self._load_data(model, stored)
+        own = replace(options, settings=self._components.model_settings(("beta1", "beta2")))  # it has no AdamW of ours
+        header, runtime = open_foreign(path, own, self._backend, self._monitor)
+        self._stack.enter_context(runtime).seed(options.seed or 0)
+        if options.lora or options.from_:
+            runtime.require_engine("fine-tuning")
+        data = self._load_data(runtime, header)
         self._monitor.note(f"{path} stays in that format; a new run goes on from its weights.")
-        self._add_run(stored, model, data, self._budget(model, data), None)
-        return Prepared(stored, model, data)
+        return self._add_run(header, runtime, data, self._budget(runtime, data))
 
     def _add_run(
-        self, stored: StoredModel, model: LiveModel, data: TrainingData, budget: sizing.Budget, vocab: int | None
-    ) -> None:
-        options, flags = self._options, data_flags(self._source, self._options)
-        if stored.origin:
-            recipe = defaults.tuning_recipe(model, budget, options, stored)
-            flags += tuning_flags(stored, options, model.context)
-        else:
-            recipe = defaults.choose_recipe(model, budget, options)
-            flags += model_flags(stored, vocab)
-        stored.runs.append(Run(recipe, flags, data.fingerprint, data.holdout_fingerprint))
-
-
-def place(run: Run, model: LiveModel, options: ComputeOptions, group: ProcessGroup, monitor: Monitor) -> None:
-    backend, engine = model.backend, model.engine
-    if run.step and run.device != backend.name:
-        monitor.note(f"It moves from {run.device} to {backend.name}.")
-        if engine and (run.recipe.precision != backend.precision or names_a_gpu(run.compute) != is_gpu(backend)):
-            micro_batch = min(engine.micro_batch, run.recipe.batch * engine.context)
-            run.recipe = replace(run.recipe, micro_batch=micro_batch)
-        run.recipe = replace(run.recipe, precision=backend.precision)
-    run.device, run.compute, run.ranks = backend.name, compute_flags(backend, options) + group.flags, group.ranks
-    if engine:
-        ready(engine, run)
-
-
-def ready(engine: Engine, run: Run) -> None:
-    recipe = run.recipe
-    engine.optimizer_settings = OptimizerSettings(**{name: vars(recipe)[name] for name in vars(OptimizerSettings())})
-    engine.seed, engine.step, engine.loss_scale = recipe.seed, run.updates, run.loss_scale or engine.loss_scale
-    micro_batch = min(recipe.micro_batch, engine.micro_batch, -(-recipe.batch // run.ranks) * engine.context)
-    engine.memory_config = MemoryConfig(micro_batch, recipe.recomputes, recipe.optimizer_bits, recipe.frozen_bits)
+        self, header: Header, runtime: Runtime, data: TrainingData, budget: sizing.Budget, vocab: int | None = None
+    ) -> Started:
+        config = defaults.decide(runtime, header, self._source, self._options, budget, self._components, vocab)
+        header.runs.append(Run(config, data.fingerprint, data.holdout_fingerprint))
+        return header, runtime, data

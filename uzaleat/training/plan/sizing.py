@@ -8,9 +8,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from uzaleat.compute import Speed
+from uzaleat.config import Length
 from uzaleat.data import Documents, Source, unpacked_size
-from uzaleat.modelfile.run import Length
-from uzaleat.options import TrainOptions, seconds_of
 from uzaleat.plugins.sizes import Sizes
 
 LADDER = [(64, 2), (64, 3), (96, 3), (128, 4), (192, 4), (256, 4), (256, 6), (384, 6), (512, 8), (768, 12)]
@@ -62,14 +61,6 @@ def dialogue_context(documents: Documents) -> int:
     """Room for all but the longest few of the records that should not be cut; 0 where those are few."""
     longest = documents.length_quantile(0.98) if documents.dialogue_share > 0.2 or documents.choices else 0
     return min(-(-longest // 32) * 32, MAX_DIALOGUE_CONTEXT)
-
-
-def asked_length(options: TrainOptions) -> Length | None:
-    if options.time is not None:
-        return Length("time", seconds_of(options.time, "time"))
-    if options.epochs:
-        return Length("epochs", options.epochs)
-    return Length("steps", options.steps) if options.steps else None
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
+from msgspec import structs
 from numpy.typing import NDArray
 
 from uzaleat.data import Documents
@@ -20,11 +21,11 @@ from uzaleat.engine.trace import TOKEN_IDS, Trace
 from uzaleat.engine.uses import Use, use_in
 from uzaleat.errors import UzaleatError
 from uzaleat.graph.tensor import Array, nodes_behind
-from uzaleat.modelfile.header import StoredModel
+from uzaleat.modelfile.header import Header
 from uzaleat.modelfile.weights import Read
 from uzaleat.monitor import Monitor
 from uzaleat.options import TrainOptions
-from uzaleat.plugins.runtime import LiveModel
+from uzaleat.plugins.runtime import Runtime
 from uzaleat.tokenizer import Tokenizer
 from uzaleat.training.plan.datasets import TrainingData
 from uzaleat.training.plan.sizing import dialogue_context
@@ -126,23 +127,23 @@ def untrained_tokens(
 
 
 def extended(
-    stored: StoredModel, model: LiveModel, read: Read, data: TrainingData, options: TrainOptions, monitor: Monitor
-) -> StoredModel:
+    header: Header, runtime: Runtime, read: Read, data: TrainingData, options: TrainOptions, monitor: Monitor
+) -> Header:
     """The same model with all that this run adds to it. `model` runs it as it was, and `read` gives its weights."""
-    tokenizer, adapter = data.tokenizer, stored.adapter or (Adapter(options.lora) if options.lora else None)
-    if tokenizer.chat_template != stored.tokenizer.chat_template:
+    tokenizer, adapter = data.tokenizer, header.adapter or (Adapter(options.lora) if options.lora else None)
+    if tokenizer.chat_template != header.tokenizer.chat_template:
         monitor.note("It has no chat template, so it gets ChatML's, and learns the tokens that begin and end a turn.")
     if adapter:
-        trace = model.require_engine("--lora").trace
-        untrained = untrained_tokens(trace, read, data.train, tokenizer, stored.knows_turns)
+        trace = runtime.require_engine("--lora").trace
+        untrained = untrained_tokens(trace, read, data.train, tokenizer, header.knows_turns)
         adapter = _with_tokens(adapter, untrained, monitor)
-    return replace(
-        stored,
+    return structs.replace(
+        header,
         tokenizer=tokenizer,
-        sizes=replace(stored.sizes, vocab=max(stored.sizes.vocab, tokenizer.vocab_size)),
+        sizes=replace(header.sizes, vocab=max(header.sizes.vocab, tokenizer.vocab_size)),
         adapter=adapter,
-        has_scorer=stored.has_scorer or bool(data.train.choices),
-        origin=stored.origin or (str(options.start_path) if adapter else None),
+        has_scorer=header.has_scorer or bool(data.train.choices),
+        origin=header.origin or (str(options.start_path) if adapter else None),
     )
 
 

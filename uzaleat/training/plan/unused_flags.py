@@ -8,91 +8,93 @@ from uzaleat.data import Source, prepare
 from uzaleat.errors import UzaleatError
 from uzaleat.graph.loops.body import Body
 from uzaleat.graph.ops.leaves import Constant
-from uzaleat.legacy.model_file import ForeignModel
-from uzaleat.modelfile.header import StoredModel
+from uzaleat.legacy.model_file import ForeignHeader
+from uzaleat.modelfile.header import Header
 from uzaleat.monitor import Monitor
 from uzaleat.options import ModelOptions, Setting, TrainOptions, flag
-from uzaleat.plugins.runtime import LiveModel, check_settings
+from uzaleat.plugins.engine_runtime import open_runtime
+from uzaleat.plugins.runtime import Runtime
 from uzaleat.plugins.sizes import GUTR_NAMES, INIT_NAMES, Sizes
+from uzaleat.training.plan.datasets import KEYS, TrainingData
 from uzaleat.training.plan.memory import MemoryBudget
+from uzaleat.training.plan.resuming import CHANGEABLE
 
 SHAPE = {"hidden", "layers", "vocab", "context"}
 PLUGIN_SIZES = [name for name in vars(Sizes()) if name not in ("vocab", "context")]  # the host itself uses those two
-KEYS = ("text_key", "input_key", "output_key")
 
 Reasons = Iterator[tuple[str, str]]  # an option's name, and why it would do nothing
 
 
-def check_sizes(model: LiveModel, options: ModelOptions, monitor: Monitor) -> None:
+def check_sizes(runtime: Runtime, options: ModelOptions, monitor: Monitor) -> None:
     """Of a new model, for a command that takes no data."""
-    _refuse(dict(_of_sizes(model, options)), _excused(model, options), options, monitor)
+    _refuse(dict(_of_sizes(runtime, options)), _excused(runtime, options), options, monitor)
 
 
 def check_flags(
-    stored: StoredModel,
-    model: LiveModel,
+    header: Header,
+    runtime: Runtime,
+    data: TrainingData,
     source: Source,
     options: TrainOptions,
     loaded_tokenizer: bool,
     monitor: Monitor,
 ) -> None:
     """Of a run that is ready. `loaded_tokenizer` says that the --tokenizer file was there before it."""
-    check_settings(model.source.name, options.settings, stored.settings)
-    reasons = dict([*_of_data(source, options), *_of_learning(model, options)])
-    excused = _excused(model, options, bool(stored.origin))
-    if (run := stored.runs[-1]).step:  # the command that began a run resumes it
-        excused |= {name for name in reasons if flag(name) in run.flags}
-    if isinstance(stored, ForeignModel):
-        reasons |= dict.fromkeys(PLUGIN_SIZES, f"{model.source.name} takes its sizes from its own file")
+    reasons = dict(
+        [*_of_data(source, options), *_of_learning(runtime, options), *_of_validation(runtime, data, options)]
+    )
+    excused = _excused(runtime, options, bool(header.origin))
+    if (run := header.runs[-1]).step:  # the command that began a run resumes it
+        excused |= {name for name in reasons if run.config.origins.get(name) == "user" and name not in CHANGEABLE}
+    if isinstance(header, ForeignHeader):
+        reasons |= dict.fromkeys(PLUGIN_SIZES, f"{runtime.source.name} takes its sizes from its own file")
         excused |= set(PLUGIN_SIZES)
-    elif not (stored.origin or stored.step):  # else the sizes have been held to those of the file
-        reasons.update(_of_sizes(model, options))
-        if options.vocab and options.vocab > stored.sizes.vocab:
+    elif not (header.origin or header.step):  # else the sizes have been held to those of the file
+        reasons.update(_of_sizes(runtime, options))
+        if options.vocab and options.vocab > header.sizes.vocab:
             if loaded_tokenizer and (
-                "vocab" in excused or _fillable_vocab(model, source, options) > stored.sizes.vocab
+                "vocab" in excused or _fillable_vocab(runtime, source, options) > header.sizes.vocab
             ):
-                reasons["vocab"] = f"{options.tokenizer} has {stored.sizes.vocab:,} tokens"
+                reasons["vocab"] = f"{options.tokenizer} has {header.sizes.vocab:,} tokens"
             else:
-                monitor.note(f"The data fills only {stored.sizes.vocab:,} tokens of --vocab {options.vocab}.")
+                monitor.note(f"The data fills only {header.sizes.vocab:,} tokens of --vocab {options.vocab}.")
     _refuse(reasons, excused, options, monitor)
 
 
-def _fillable_vocab(model: LiveModel, source: Source, options: TrainOptions) -> int:
+def _fillable_vocab(runtime: Runtime, source: Source, options: TrainOptions) -> int:
     """What a new tokenizer would reach. If the same command wrote the --tokenizer file, the cache has the answer."""
-    memory, masked = MemoryBudget(options, model.backend).spare, bool(model.masked)
+    memory, masked = MemoryBudget(options, runtime.backend).spare, bool(runtime.plugin.masked)
     corpus = prepare(source, tokenizer=None, vocab=options.vocab, threads=options.threads, memory=memory, masked=masked)
     return corpus.tokenizer.vocab_size
 
 
-def _given(options: ModelOptions) -> set[str]:
-    return {name for name, value in vars(options).items() if value is not None and value is not False}
-
-
 def _refuse(reasons: Mapping[str, str], excused: Collection[str], options: ModelOptions, monitor: Monitor) -> None:
-    for name in filter(_given(options).__contains__, reasons):
+    for name in filter(options.given().__contains__, reasons):
         if name not in excused:
             raise UzaleatError(f"{flag(name)} would do nothing, since {reasons[name]}; leave it out")
         monitor.note(f"{flag(name)} does nothing, since {reasons[name]}.")
 
 
-def _excused(model: LiveModel, options: ModelOptions, is_pretrained: bool = False) -> set[str]:
+def _excused(runtime: Runtime, options: ModelOptions, is_pretrained: bool = False) -> set[str]:
     """The flags of commands that are written alike for every model. They are accepted, with a note."""
-    given = _given(options)
+    given = set(options.given())
     if given >= {"context", "batch", "lr", "seed"} and (is_pretrained or given >= SHAPE):  # as `Repeat` prints it
-        return given
-    if model.declares_nothing and model.source.language == "native":  # a command of the C++ uzaLEAT
+        return given - {"optimizer", "objective"}
+    if runtime.plugin.declares_nothing and runtime.source.language == "native":  # a command of the C++ uzaLEAT
         return {*vars(Sizes()), *KEYS, "holdout"}
     return {"hidden", "layers"} if given >= SHAPE else set()
 
 
-def _of_sizes(model: LiveModel, options: ModelOptions) -> Reasons:
+def _of_sizes(runtime: Runtime, options: ModelOptions) -> Reasons:
     for name in PLUGIN_SIZES:
-        if getattr(options, name) and not uses_size(model, name, options.settings):
-            yield name, f"{model.source.name} does not use that size"
+        if getattr(options, name) and not uses_size(
+            runtime, name, {n: x for n, x in options.settings.items() if n in runtime.plugin.settings}
+        ):
+            yield name, f"{runtime.source.name} does not use that size"
 
 
 def _of_data(source: Source, options: TrainOptions) -> Reasons:
-    if _given(options) & {*KEYS, "encoding"}:
+    if set(options.given()) & {*KEYS, "encoding"}:
         paths = (*source.paths, *[str(options.holdout)] * (options.holdout is not None))
         formats = {file.format for file in replace(source, paths=paths).find()[0]}
         if formats == {"text"}:
@@ -101,53 +103,67 @@ def _of_data(source: Source, options: TrainOptions) -> Reasons:
             yield "encoding", "the text in Parquet is always UTF-8"
 
 
-def _of_learning(model: LiveModel, options: TrainOptions) -> Reasons:
-    name, hooks = model.source.name, model.hooks
-    if model.learns_by_own_rule:
-        rule = "model_train_batch" if model.takes_batches else "model_train_step"
-        if options.weight_decay:
-            yield "weight_decay", f"it is for the host's optimiser, and {name} has its own"
-        if "learning_rate" not in hooks.arguments(rule):
-            yield "lr", f"{rule} of {name} takes no learning_rate"
-    if not (model.is_forward_pass or hooks.own & {"model_score", "model_load_holdout"}):
+def _of_learning(runtime: Runtime, options: TrainOptions) -> Reasons:
+    name, plugin = runtime.source.name, runtime.plugin
+    if not runtime.has_optimizer:
+        rule = "model_train_batch" if runtime.takes_batches else "model_train_step"
+        own = f"it is for the host's optimiser, and {name} has its own"
+        yield from dict.fromkeys(
+            ["optimizer", "objective", "clip", *["weight_decay"] * bool(options.weight_decay)], own
+        ).items()
+        if "learning_rate" not in plugin.arguments(rule):
+            yield from dict.fromkeys(["lr", "schedule", "warmup"], f"{rule} of {name} takes no learning_rate").items()
+    if not (runtime.can_score or "model_load_holdout" in plugin):
         yield "holdout", f"{name} has neither model_score nor model_load_holdout"
-    if options.precision == "half" and not (model.engine or "model_attach" in hooks):
+    if options.precision == "half" and not (plugin.is_forward_pass or "model_attach" in plugin):
         yield "precision", f"{name} does its own arithmetic"
 
 
-def uses_size(model: LiveModel, name: str, settings: Mapping[str, Setting]) -> bool:
+def _of_validation(runtime: Runtime, data: TrainingData, options: TrainOptions) -> Reasons:
+    if not (runtime.can_score and data.held_out):
+        reason = (
+            "no data is held out (--holdout names some)"
+            if runtime.can_score
+            else f"{runtime.source.name} has no model_score"
+        )
+        yield from dict.fromkeys(["patience", *["eval_every"] * bool(options.eval_every)], reason).items()
+    elif options.eval_every == 0:
+        yield "patience", "--eval-every 0 validates only at the end"
+
+
+def uses_size(runtime: Runtime, name: str, settings: Mapping[str, Setting]) -> bool:
     """Of a model that has started, with the user's `settings`. True where only the plugin could tell."""
-    source = model.source
+    source = runtime.source
     if source.pack == "uzaleat" and name in GUTR_NAMES:  # they all do, and a trace would delay the first step
         return True
-    if model.is_only_forward_pass:
-        given = _structure(model)
-        others = (replace(model.sizes, **{name: size}) for size in (1, 2 * getattr(model.sizes, name)))
-        return any(_structure_at(sizes, model, settings) != given for sizes in others if sizes != model.sizes)
+    if runtime.plugin.is_forward_pass and not runtime.plugin.working_hooks:
+        given = _structure(runtime)
+        others = (replace(runtime.sizes, **{name: size}) for size in (1, 2 * getattr(runtime.sizes, name)))
+        return any(_structure_at(sizes, runtime, settings) != given for sizes in others if sizes != runtime.sizes)
     if source.gutr and not source.imported_models:
         words = re.findall(r"\w+", "\n".join([source.gutr, *source.imports.values()]))
         return name in words or GUTR_NAMES.get(name) in words
-    return "model_set" in model.hooks or INIT_NAMES.get(name, name) in model.hooks.arguments("model_init")
+    return "model_set" in runtime.plugin or INIT_NAMES.get(name, name) in runtime.plugin.arguments("model_init")
 
 
-def _structure_at(sizes: Sizes, model: LiveModel, settings: Mapping[str, Setting]) -> object:
+def _structure_at(sizes: Sizes, runtime: Runtime, settings: Mapping[str, Setting]) -> object:
     """None where the model refuses these sizes. It is only traced, and takes no memory for weights."""
     try:
-        with LiveModel(model.source, model.backend, lambda line: None) as other:
+        with open_runtime(runtime.source, runtime.backend) as other:
             other.start(sizes, settings, seed=0)
             return _structure(other)
     except UzaleatError:
         return None
 
 
-def _structure(model: LiveModel) -> object:
+def _structure(runtime: Runtime) -> object:
     """Equal for two models that start alike and compute the same."""
-    trace = model.require_engine("tracing").trace
+    trace = runtime.require_engine("tracing").trace
     starts = [weight.initial for weight in trace.own_weights]
     results = [*trace.for_training(), *(start.values for start in starts)]
     steps = Body.between([], [result for result in results if result is not None]).steps
     return (
-        model.defaults,
+        runtime.plugin.defaults,
         [replace(start, values=None) for start in starts],
         [((op.array.shape, op.array.tobytes()) if isinstance(op, Constant) else op, inputs) for op, inputs in steps],
     )

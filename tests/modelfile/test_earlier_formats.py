@@ -1,6 +1,6 @@
-"""Every release must open, chat with and resume fixtures/format-1. Never make those files again to mend these tests.
+"""Every release must open, chat with and resume the files in fixtures/. Never make them again to mend these tests.
 
-Commit 8fdbcd5 wrote them, from generated data. The figures below are its own, from runs that did not stop.
+Commit 8fdbcd5 wrote those of format 1, from generated data. The figures below are its own, from runs that did not stop.
 
     model            a gpt of sounds.jsonl, with dropout, stopped after step 390 of 400
     int8             a llama that knows the animals' sounds, imported with --quantize int8
@@ -9,6 +9,8 @@ Commit 8fdbcd5 wrote them, from generated data. The figures below are its own, f
     encoder          a modernbert that has learned private/quiz.jsonl
     carrying         a gpt that overfits private/short.txt, stopped just after step 40 of 400, which is its best
     turned           the same run, stopped after step 390, with the weights of step 40 in turned.best
+
+Commit 5b5e1e9 wrote format-2/turned, a run like that one, with samples.
 """
 
 import math
@@ -88,3 +90,18 @@ def test_a_run_that_overfits_resumes_and_ends_on_the_best_weights_that_it_had(he
     assert loss("") == pytest.approx(1.234641, 1e-4)
     assert loss(".last") == pytest.approx(2.118885, 0.05)  # instruction sets round differently, for 357 steps
     assert Path(f"{name}.1.uleat").read_bytes() == (FIXTURE / f"{name}.uleat").read_bytes()
+
+
+def test_format_2_keeps_its_command_and_its_samples_and_resumes(here):
+    shutil.copyfile(FIXTURE.with_name("format-2") / "turned.uleat", "model.uleat")
+    (before,) = uzaleat.load().info()["runs"]
+    assert before["command"].endswith(
+        " --data short.txt --holdout held.txt --shuffle-buffer 50 --keep-samples --arch gpt --hidden 16 --layers 1"
+        " --vocab 262 --context 32 --set heads=1 --set dropout=0.01 --batch 4 --lr 0.02 --weight-decay 0 --seed 0"
+        " --steps 400 --precision fp32"
+    )
+    result = uzaleat.train(FIXTURE / "private/short.txt", holdout=FIXTURE / "private/held.txt", threads=1)
+    assert (result.steps, result.tokens, result.best_step) == (400, 46_200, 40)
+    assert result.loss == pytest.approx(0.126034, 0.01)
+    assert uzaleat.load().evaluate(FIXTURE / "private/held.txt").loss == pytest.approx(1.196875, 1e-4)
+    assert uzaleat.load().info()["runs"][0]["samples"] == before["samples"] != []

@@ -1,0 +1,130 @@
+"""`--config` and `--write-config`: the options of `train` as a TOML file, whose keys are the flags' names."""
+
+import dataclasses
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from uzaleat.config import TrainConfig
+from uzaleat.errors import OptionError, UzaleatError
+from uzaleat.options import Setting, TrainOptions, as_tuple, flag
+
+MAX_BYTES = 2**20
+# A flag overrules its own key, and any that it would contradict.
+RIVALS = [
+    ({"steps", "epochs", "time"},) * 2,
+    ({"arch", "plugin", "model_so"},) * 2,
+    ({"gpu", "device"}, {"gpu", "device", "precision"}),
+    ({"text_key"}, {"input_key", "output_key"}),
+    ({"input_key", "output_key"}, {"text_key"}),
+    ({"cluster"}, {"sync_every"}),
+]
+_FIELDS = {flag(field.name)[2:]: field for field in dataclasses.fields(TrainOptions) if field.name != "write_config"}
+_FIELDS["set"] = _FIELDS.pop("settings")
+_REMARKS = {"model": "the model's default", "memory": "to fit the memory", "default": "a default"}
+
+
+def train_options(given: Mapping[str, Any]) -> TrainOptions:
+    """From the keywords of `train`, of which `config` names a file with more."""
+    typed = {name: value for name, value in given.items() if value is not None and (name, value) != ("data", ())}
+    if (path := typed.pop("config", None)) is None:
+        return TrainOptions.of(typed)
+    stored = _read(Path(path))
+    overruled = {name for names, rivals in RIVALS if names & typed.keys() for name in rivals}
+    replaced = {
+        name.rpartition(":")[2]
+        for kind in typed.keys() & {"optimizer", "objective", "callback"}
+        for name in as_tuple(stored.get(kind, ()))
+        if name not in as_tuple(typed[kind])
+    }
+    own = typed.get("settings", {})
+    settings = {
+        name: value
+        for name, value in stored.get("settings", {}).items()
+        if name.partition(".")[0] not in replaced and name not in own
+    }
+    kept = {name: value for name, value in stored.items() if name not in overruled}
+    return TrainOptions.of(kept | typed | {"settings": settings | own})  # the later of two names for a setting wins
+
+
+def _read(path: Path) -> dict[str, Any]:
+    import difflib
+    import tomllib
+
+    try:
+        with path.open("rb") as file:
+            text = file.read(MAX_BYTES + 1)
+        if len(text) > MAX_BYTES:
+            raise ValueError(f"it is over the limit of {MAX_BYTES:,} bytes")
+        options = {}
+        for key, value in tomllib.loads(text.decode("utf-8-sig")).items():
+            if not (field := _FIELDS.get(key.replace("_", "-"))):
+                advice = "".join(f"did you mean {near}?" for near in difflib.get_close_matches(key, _FIELDS, 1))
+                raise ValueError(
+                    f"there is no option {key!r:.60}; {advice or 'keys are the flags of train, without --'}"
+                )
+            if field.name in options:
+                raise ValueError(f"it gives {flag(field.name)[2:]} twice")
+            options[field.name] = _checked(key, value, field)
+        TrainOptions.of(options)
+    except OSError as error:
+        raise UzaleatError(f"cannot read --config {path}: {error.strerror}") from error
+    except UnicodeDecodeError as error:
+        raise OptionError(f"{path} is not UTF-8 text; save it as that") from error
+    except (ValueError, RecursionError, OptionError) as error:
+        advice = "; write a path that has backslashes in single quotes" * any(
+            w in str(error) for w in ("escape", "hex")
+        )
+        raise OptionError(f"{path}: {error}{advice}") from error
+    return options
+
+
+def _checked(key: str, value: Any, field: dataclasses.Field[Any]) -> Any:
+    """TrainOptions checks the numbers."""
+    if field.name == "settings":
+        if not isinstance(value, dict):
+            raise ValueError("set must be a table: a line [set], and then a line NAME = VALUE for each setting")
+        return dict(_flattened(value, ""))
+    if field.type is bool and not isinstance(value, bool):
+        raise ValueError(f"{key} must be true or false, not {value!r:.60}")
+    if field.type is not bool and "range" not in field.metadata and field.name not in ("time", "save_every"):
+        texts = as_tuple(value) if field.default == () else [value]
+        if not all(isinstance(text, str) and not set(text) & set("\0\a\b\f\r") for text in texts):
+            raise ValueError(f"{key} must be text in quotes, with no stray escape, not {value!r:.60}")
+    return value
+
+
+def _flattened(table: dict[str, Any], prefix: str) -> list[tuple[str, Setting]]:
+    """TOML reads `muon.momentum` as a table within a table."""
+    settings = []
+    for key, value in table.items():
+        if isinstance(value, dict):
+            settings += _flattened(value, f"{prefix}{key}.")
+        elif isinstance(value, Setting):
+            settings.append((prefix + key, value))
+        else:
+            stray = "; the other keys go above [set]" * (key.replace("_", "-") in _FIELDS)
+            raise ValueError(f"the setting {prefix}{key} must be a number, truth or text, not {value!r:.60}{stray}")
+    return settings
+
+
+def write_config(config: TrainConfig, path: Path) -> None:
+    """With the origin of each value that the user did not give. It replaces no other text."""
+    import tomli_w
+
+    def line(key: str, name: str, value: Any) -> str:
+        remark = _REMARKS.get(config.origins.get("length" if name == config.length.unit else name, "default"))
+        return tomli_w.dumps({key: value}).rstrip() + (f"  # {remark}" if remark else "")
+
+    settings = (options := config.options(every=True)).pop("settings", {})
+    lines = [line(flag(name)[2:], name, value) for name, value in options.items()]
+    lines += ["", "[set]", *(line(name, name, value) for name, value in settings.items())]
+    try:
+        text = "\n".join([*lines, ""]).encode()
+        if not (path.is_file() and path.stat().st_size == len(text) and path.read_bytes() == text):
+            with path.open("xb") as file:
+                file.write(text)
+    except FileExistsError:
+        raise UzaleatError(f"{path} exists already, and is left as it is; name a new --write-config") from None
+    except (OSError, UnicodeEncodeError) as error:
+        raise UzaleatError(f"cannot write {path}: {getattr(error, 'strerror', 'a path is not UTF-8')}") from error

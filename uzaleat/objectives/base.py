@@ -1,0 +1,92 @@
+"""What every objective has: its batches, its loss, and its metrics on held-out data."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+
+from uzaleat.batch import UNSCORED, Batch
+from uzaleat.components import Configurable
+from uzaleat.data import Documents
+from uzaleat.data.batches.epochs import Batching, one_pass
+from uzaleat.engine.legality import check_loss
+from uzaleat.engine.trace import Result
+from uzaleat.errors import UzaleatError
+from uzaleat.graph import Tensor
+from uzaleat.graph.ops.loss import cross_entropy
+from uzaleat.plugins.hookspecs import Reals
+from uzaleat.plugins.runtime import Runtime
+from uzaleat.tokenizer import Tokenizer
+
+SCORED_TOGETHER = 4096  # tokens
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    loss: float  # nats for each scored token, or question
+    perplexity: float
+    bits_per_byte: float | None  # control tokens count in neither the bits nor the bytes
+    tokens: int
+
+
+class Objective(Configurable):
+    """A pack subclasses one of the built-in ones, and overrides `loss` or `transform`."""
+
+    task: ClassVar[str] = ""  # the built-in one's name
+    summary: ClassVar[str] = ""  # that a run announces
+    output: ClassVar[Result] = "logits"  # of the forward pass, that the loss reads
+
+    def loss(self, logits: Tensor, targets: Tensor) -> Tensor:
+        """[rows], from logits [rows, V] and targets [rows]. It runs once, to build a graph."""
+        return cross_entropy(logits, targets)
+
+    def transform(self, batch: Batch, random: np.random.Generator) -> Batch:
+        """The batch that a step learns from. `random` follows from the run's seed and the step."""
+        return batch
+
+    def batching(self, runtime: Runtime, tokenizer: Tokenizer, documents: Documents, training: bool) -> Batching:
+        raise NotImplementedError
+
+    def score(self, runtime: Runtime, batch: Batch) -> Reals:
+        """The plain cross-entropy of each target, whatever `loss` is, so that all runs compare."""
+        losses: Reals = runtime.losses(batch)[batch.targets != UNSCORED]
+        return losses
+
+    def evaluate(
+        self, runtime: Runtime, tokenizer: Tokenizer, documents: Documents, max_tokens: float = math.inf
+    ) -> Evaluation:
+        """Scores every target once, or only as many batches as reach `max_tokens`."""
+        nats = text_nats = 0.0
+        tokens = text_bytes = 0
+        for batch in self._evaluation_batches(runtime, tokenizer, documents):
+            losses = self.score(runtime, batch).astype(np.float64)
+            lengths = tokenizer.byte_lengths[batch.targets[batch.targets != UNSCORED]]
+            nats += float(losses.sum())
+            text_nats += float(losses[lengths > 0].sum())
+            text_bytes += int(lengths.sum())
+            if (tokens := tokens + len(losses)) >= max_tokens:
+                break
+        return Evaluation(*loss_and_perplexity(nats / tokens), text_nats / math.log(2) / max(text_bytes, 1), tokens)
+
+    def _evaluation_batches(self, runtime: Runtime, tokenizer: Tokenizer, documents: Documents) -> Iterator[Batch]:
+        return one_pass(self.batching(runtime, tokenizer, documents, False), max(1, SCORED_TOGETHER // runtime.context))
+
+    def checked_loss(self, logits: Tensor, targets: Tensor) -> Tensor:
+        with self._blamed("loss"):
+            check_loss(losses := self.loss(logits, targets), logits)
+        return losses
+
+    def transformed(self, batch: Batch, seed: int, step: int, runtime: Runtime) -> Batch:
+        if type(self).transform is Objective.transform:
+            return batch
+        with self._blamed("transform"):
+            made = self.transform(batch, np.random.default_rng([seed, step]))
+            return made.checked(runtime.sizes.vocab, runtime.context)
+
+
+def loss_and_perplexity(loss: float) -> tuple[float, float]:
+    if not math.isfinite(loss):
+        raise UzaleatError("the model's loss on this data is not a finite number; train it with a lower --lr")
+    return loss, math.exp(min(loss, 700))
