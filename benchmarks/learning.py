@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks.measuring import UZALEAT, cpu_name, data_file, json_from, print_heading, print_row
-from uzaleat.backends.cpu import usable_cores
+from uzaleat.system.processes import usable_cores
 
 DATA_SETS = {  # a text, whose last tenth is scored; or a file to learn and one to score
     "shakespeare": ["text/tinyshakespeare.txt"],

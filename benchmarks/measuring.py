@@ -14,7 +14,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from uzaleat.backends.cpu import usable_cores
+from uzaleat.system.processes import usable_cores
 
 UZALEAT = str(Path(sysconfig.get_path("scripts"), "uzaleat"))
 KEPT = Path(__file__).parents[1] / "build/bench"  # converted models, which later runs use again

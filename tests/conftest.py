@@ -11,8 +11,8 @@ import pytest
 from safetensors.numpy import load_file
 
 import uzaleat  # this rebuilds an editable install, once, before any worker starts
-from uzaleat.backends.cpu import usable_cores
 from uzaleat.system.cache import cache_folder
+from uzaleat.system.processes import usable_cores
 
 MAX_WORKERS = 8  # each one imports PyTorch
 TINY = {"hidden": 32, "layers": 1, "context": 32, "vocab": 300, "batch": 4, "threads": 1}

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from uzaleat.backends.cpu import CpuBackend, fastest_precision, usable_cores
+from uzaleat.backends.cpu import CpuBackend, fastest_precision
 from uzaleat.backends.cpu.library import chosen_instruction_set, has_bf16, instruction_sets
 from uzaleat.errors import UzaleatError
 from uzaleat.graph import Tensor
@@ -17,6 +17,7 @@ from uzaleat.graph.plan import Backend
 from uzaleat.graph.planner import make_plan
 from uzaleat.monitor import Monitor
 from uzaleat.options import ComputeOptions
+from uzaleat.system.processes import usable_cores
 
 PROBE_SECONDS = 0.02
 

@@ -9,7 +9,6 @@ from msgspec.structs import replace
 
 from uzaleat.backends.cpu import CpuBackend
 from uzaleat.config import private_origin
-from uzaleat.data.cache import file_hash
 from uzaleat.engine.trace import SCORER
 from uzaleat.errors import UzaleatError
 from uzaleat.graph.tensor import Array
@@ -18,6 +17,7 @@ from uzaleat.modelfile.header import Header, new_identity
 from uzaleat.modelfile.weights import Read, fill
 from uzaleat.monitor import Monitor
 from uzaleat.options import DEFAULT_MODEL, FilePath, LoadOptions, check_quantize
+from uzaleat.system.cache import file_hash
 
 DEFINING_FILES = "config.json", "tokenizer.json", "*.safetensors"
 

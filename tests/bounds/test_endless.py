@@ -13,10 +13,10 @@ from tests.bounds.test_strangers import honest as honest
 from tests.graph.cases import f
 from tests.training.conftest import stopper as stopper
 from uzaleat.backends.cpu import CpuBackend
-from uzaleat.backends.interruptible import THREAD_NAME
 from uzaleat.graph import Evaluator
 from uzaleat.graph.ops.leaves import Variable
 from uzaleat.graph.ops.updates import assign
+from uzaleat.system.signals import THREAD_NAME
 
 # It says when it has been in native code for a while, and may take 4 GiB and a minute of the processor.
 WATCHED = f"""

@@ -14,9 +14,9 @@ import pytest
 
 from tests.data.batches import evaluation_batches
 from uzaleat.data import Source, prepare
-from uzaleat.data import cache as cache_module
 from uzaleat.data.preparing import corpus
 from uzaleat.errors import UzaleatError
+from uzaleat.system import cache as cache_module
 from uzaleat.tokenizer import Tokenizer
 from uzaleat.tokenizer.bpe import train_tokenizer
 from uzaleat.training.plan.sizing import vocab_for
@@ -163,7 +163,7 @@ def test_the_child_ends_with_its_parent(write, prose, cache, sign):
 @pytest.mark.parametrize("name", ["tokens", "index", "marks", "keys", "manifest.bin"])
 @pytest.mark.parametrize("rehashed_bytes", [1, 1 << 22])
 def test_a_cache_that_has_turned_to_zeros_is_made_again(write, tokenizer, cache, monkeypatch, name, rehashed_bytes):
-    monkeypatch.setattr("uzaleat.data.cache.REHASHED_BYTES", rehashed_bytes)
+    monkeypatch.setattr("uzaleat.system.cache.REHASHED_BYTES", rehashed_bytes)
     source = Source((write("a.jsonl", [{"prompt": "the cat", "answer": "sat on the mat"}]),))
     records = list(prepare(source, tokenizer=tokenizer).documents.records(tokenizer))
     (folder,) = (path.parent for path in cache.glob("*/tokens"))

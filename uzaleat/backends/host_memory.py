@@ -1,8 +1,6 @@
 """Buffers and arenas in the process's own memory, as the reference and CPU backends keep them."""
 
-import contextlib
 import math
-import mmap
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -12,35 +10,30 @@ from uzaleat.graph.ops.attention import CachedAttention
 from uzaleat.graph.plan import ITEM_BYTES, Buffer, Plan, View, held_dtype
 from uzaleat.graph.shapes import Axis, DType
 from uzaleat.graph.tensor import Array
+from uzaleat.system.memory import HUGE_PAGE, start_in_small_pages, zeroed_pages
 
-_HUGE_PAGE = 2**21
 _CACHE_LINE = 64
 
 
 def zeroed_bytes(size: int) -> Array:
     """Aligned zeros. Large ones cost no memory until they are written, and lie in huge pages where Linux has them."""
     try:
-        if size < _HUGE_PAGE:
+        if size < HUGE_PAGE:
             raw = np.zeros(size + _CACHE_LINE, np.uint8)
             return raw[-raw.ctypes.data % _CACHE_LINE :][:size]
-        pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        return np.frombuffer(zeroed_pages(size), np.uint8)
     except (OSError, MemoryError) as error:
         raise UzaleatError(
             f"cannot get {size / 2**20:,.1f} MiB more of memory; choose a smaller model or context"
         ) from error
-    with contextlib.suppress(AttributeError, OSError):
-        pages.madvise(mmap.MADV_HUGEPAGE)
-    return np.frombuffer(pages, np.uint8)
 
 
 def _start_in_small_pages(memory: Array) -> None:
-    """For zeros that fill a row at a time, where the first row would otherwise clear a whole huge page, or two."""
+    """A KV cache fills a row at a time, so its first row should not cost a huge page."""
     owner: object = memory
     while isinstance(owner, np.ndarray | memoryview):
         owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
-    if isinstance(owner, mmap.mmap):
-        with contextlib.suppress(AttributeError, OSError):
-            owner.madvise(mmap.MADV_NOHUGEPAGE, 0, _HUGE_PAGE)
+    start_in_small_pages(owner)
 
 
 class HostBuffer:

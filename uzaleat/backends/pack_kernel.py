@@ -2,7 +2,6 @@
 
 import functools
 import math
-import os
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +12,7 @@ from uzaleat.backends import guard
 from uzaleat.graph.packs.call import PackCall
 from uzaleat.graph.packs.loading import file_beside
 from uzaleat.graph.tensor import Array
+from uzaleat.system.files import LIBRARY_FLAGS
 
 
 @functools.cache
@@ -20,7 +20,7 @@ def _library(path: Path, function: str) -> tuple[Any, Any]:
     """It is never unloaded, since plans point into it."""
     ffi = cffi.FFI()
     ffi.cdef(f"void {function}(int64_t, const float *const *, const int64_t *, const double *, float *);")
-    return ffi, ffi.dlopen(str(path), os.RTLD_NOW | os.RTLD_LOCAL)
+    return ffi, ffi.dlopen(str(path), LIBRARY_FLAGS)
 
 
 class PackKernel:

@@ -3,9 +3,7 @@
 import gc
 import io
 import os
-import signal
 import sys
-from contextlib import suppress
 from typing import NoReturn
 
 import click
@@ -29,8 +27,10 @@ from uzaleat.cli import (
     serve,
     train,
 )
-from uzaleat.cli.terminal import complain, discard, open_closed_streams, reserve_stdout, tell
-from uzaleat.errors import Interrupted, OptionError, UzaleatError
+from uzaleat.cli.terminal import complain, reserve_stdout, tell
+from uzaleat.errors import OptionError, UzaleatError
+from uzaleat.system import signals
+from uzaleat.system.files import discard, open_closed_streams
 
 _COMMANDS = [
     train.train,
@@ -90,29 +90,12 @@ def _fail(error: BaseException, message: str, status: int) -> NoReturn:
     sys.exit(status)
 
 
-def _terminate(number: int, frame: object) -> NoReturn:
-    """SIGTERM and SIGHUP unwind as Ctrl-C does, so that drafts are cleared and plugins are cleaned up."""
-    raise Interrupted(number)
-
-
-def _leave(status: int) -> NoReturn:
-    from uzaleat.backends.interruptible import is_call_running
-
-    if is_call_running():
-        with suppress(OSError):
-            sys.stdout.flush()
-        os._exit(status)
-    sys.exit(status)
-
-
 def main() -> NoReturn:
     open_closed_streams()
     # Our kernels bring their own threads; NumPy's would only take time to start.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     gc.set_threshold(COLLECTED_AFTER)
-    signal.signal(signal.SIGTERM, _terminate)
-    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
-        signal.signal(signal.SIGHUP, _terminate)
+    signals.raise_on_termination()
     if "--json" in sys.argv:
         reserve_stdout()
     for stream in (sys.stdin, sys.stdout, sys.stderr):
@@ -130,10 +113,10 @@ def main() -> NoReturn:
     except KeyboardInterrupt as stop:
         for note in getattr(stop, "__notes__", []):
             tell(note)
-        _leave(128 + getattr(stop, "signal", signal.SIGINT))
+        signals.exit_after(stop)
     except BrokenPipeError:  # whoever read our output, such as `head`, has had enough
         discard(sys.stdout)
-        sys.exit(128 + signal.SIGPIPE)
+        sys.exit(signals.BROKEN_PIPE_STATUS)
     except UzaleatError as error:
         _fail(error, str(error), 2 if isinstance(error, OptionError) else 1)
     except MemoryError as error:

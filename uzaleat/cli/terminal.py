@@ -2,36 +2,22 @@
 
 import dataclasses
 import json
-import os
 import sys
 from collections.abc import Iterable, Mapping
 from typing import Any, TextIO
 
 import click
 
+from uzaleat.system.files import discard, take_stdout
 from uzaleat.untrusted import visible
 
 _results: TextIO | None = None  # standard output, once it is reserved
 
 
-def discard(stream: TextIO) -> None:
-    """For a stream that cannot be written: Python would try again as it exits, and change the exit status."""
-    with open(os.devnull, "wb") as nowhere:  # noqa: PTH123
-        os.dup2(nowhere.fileno(), stream.fileno())
-
-
-def open_closed_streams() -> None:
-    """A program that is started with one closed would give its number to the next file, and print into that."""
-    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
-        if getattr(sys, name) is None:
-            setattr(sys, name, open(os.devnull, mode))  # noqa: PTH123, SIM115
-
-
 def reserve_stdout() -> None:
     """From here on, whatever a plugin prints, in Python or in C, goes to standard error."""
     global _results
-    _results = os.fdopen(os.dup(sys.stdout.fileno()), "w")
-    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+    _results = take_stdout()
 
 
 def tell(text: str, label: str = "") -> None:

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from uzaleat.data import cache
 from uzaleat.data.documents import MIN_HELD_TOKENS, Documents, Entries
 from uzaleat.data.shuffling import Ints, noise
 from uzaleat.data.store import TEXT
+from uzaleat.system import cache
 
 RUN_TOKENS = 32  # an n-gram this long counts as a repeated passage; a power of two
 MAX_RUN_KEYS = 1 << 17  # of larger held-out data, only every so many runs are looked for

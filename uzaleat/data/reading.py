@@ -6,7 +6,6 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, nullcontext
 
-from uzaleat.data.preparing.allowance import MemoryCap
 from uzaleat.data.readers.formats import read_rows
 from uzaleat.data.readers.rows import BadFileError, Row, is_compressed, text_chunks
 from uzaleat.data.records import BadRecordError, Record, excerpt, record_json
@@ -16,6 +15,7 @@ from uzaleat.data.schema.shapes import as_row
 from uzaleat.data.schema.survey import Survey
 from uzaleat.data.source import DataFile, Source
 from uzaleat.errors import UzaleatError
+from uzaleat.system.memory import MemoryCap
 
 SMALL_PACKED_BYTES = 1 << 24
 

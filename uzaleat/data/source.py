@@ -11,6 +11,7 @@ from pathlib import Path
 from uzaleat.data.readers.formats import format_of
 from uzaleat.errors import UzaleatError
 from uzaleat.system.cache import cache_folder
+from uzaleat.system.files import PRINTED_TO
 
 HEAD_BYTES, TAIL_BYTES = 1 << 14, 1 << 8
 
@@ -116,7 +117,7 @@ class Source:
         if not text_key:
             input_key = input_key or os.environ.get("UZALEAT_INPUT_KEY") or None
             output_key = output_key or os.environ.get("UZALEAT_OUTPUT_KEY") or None
-        printed_to = frozenset(Path(stream).resolve() for stream in ("/dev/stdout", "/dev/stderr"))
+        printed_to = frozenset(map(Path.resolve, PRINTED_TO))
         return cls(paths, text_key, input_key, output_key, encoding, strict, excluded=printed_to)
 
     def find(self) -> tuple[list[DataFile], dict[str, str]]:

@@ -5,20 +5,17 @@ A token that is not scored is stored as ~id, which is negative, so the loss mask
 
 import bisect
 import itertools
-import mmap
 import operator
-import os
 import tempfile
-import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from uzaleat.data import cache
-from uzaleat.system.cache import cache_folder
+from uzaleat.system.cache import cache_folder, unusable
+from uzaleat.system.files import OpenFile
 from uzaleat.tokenizer.text import ROLES
 from uzaleat.tokenizer.tokenizer import Tokenizer
 
@@ -44,24 +41,18 @@ class StoredArray:
     a run reads ten thousand places before its first step.
     """
 
-    def __init__(self, items: NDArray[Any], file: IO[bytes] | None = None) -> None:
+    def __init__(self, items: NDArray[Any], file: OpenFile | None = None) -> None:
         """With a file, `items` is its mapping, which is then never touched."""
         self._items, self._file = items, file
-        if file:
-            weakref.finalize(self, file.close)
 
     @classmethod
     def open(cls, path: Path, dtype: np.dtype[Any]) -> "StoredArray":
-        return cls._of_file(path.open("rb"), dtype)
+        return cls._of_file(OpenFile(path.open("rb")), dtype)
 
     @classmethod
-    def _of_file(cls, file: IO[bytes], dtype: np.dtype[Any]) -> "StoredArray":
-        size = os.fstat(file.fileno()).st_size
-        items = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if size else b"", dtype)
-        if size > MAX_MAPPED_BYTES:
-            return cls(items, file)
-        file.close()
-        return cls(items)
+    def _of_file(cls, file: OpenFile, dtype: np.dtype[Any]) -> "StoredArray":
+        items = np.frombuffer(file.mapped() if file.size() else b"", dtype)
+        return cls(items, file if items.nbytes > MAX_MAPPED_BYTES else None)
 
     def __len__(self) -> int:
         return len(self._items)
@@ -99,8 +90,8 @@ class StoredArray:
             file.writelines(parts)
             file.flush()
         except OSError as error:
-            raise cache.unusable(error) from error
-        return self._of_file(file, self._items.dtype)
+            raise unusable(error) from error
+        return self._of_file(OpenFile(file), self._items.dtype)
 
     def _parts(self, changes: Mapping[int, NDArray[Any]]) -> Iterator[bytes]:
         start = 0
@@ -113,7 +104,7 @@ class StoredArray:
 
     def _read(self, first: int, count: int) -> bytes:
         assert self._file
-        return os.pread(self._file.fileno(), count * self._items.itemsize, first * self._items.itemsize)
+        return self._file.read(first * self._items.itemsize, count * self._items.itemsize)
 
 
 class TokenStore:

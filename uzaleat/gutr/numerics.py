@@ -4,7 +4,6 @@ import math
 
 import numpy as np
 
-from uzaleat.backends.interruptible import call_interruptibly
 from uzaleat.engine import Workspace
 from uzaleat.errors import UzaleatError
 from uzaleat.graph import FUNCTIONS, Tensor
@@ -15,6 +14,7 @@ from uzaleat.gutr import limits
 from uzaleat.gutr.interpreter import Interpreter
 from uzaleat.gutr.values import Value, describe, expect, is_int, is_number
 from uzaleat.sampling import Sampler
+from uzaleat.system.signals import call_interruptibly
 
 
 class Numerics:

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from uzaleat.backends.interruptible import call_interruptibly
 from uzaleat.backends.reference import ReferenceBackend
 from uzaleat.errors import UzaleatError
 from uzaleat.graph import Evaluator, Tensor
@@ -17,6 +16,7 @@ from uzaleat.graph.tensor import Array, nodes_behind
 from uzaleat.gutr import limits
 from uzaleat.gutr.values import Value, describe
 from uzaleat.gutr.weights import Weights
+from uzaleat.system.signals import call_interruptibly
 
 _ELEMENTS_SHOWN = 100  # of a larger tensor, only the corners
 

@@ -7,14 +7,13 @@ output's format, a digest of all its content, and a tag for each model that it w
 import hashlib
 import os
 import re
-import shutil
-import tempfile
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
 from uzaleat.errors import UzaleatError
+from uzaleat.system.files import new_parents, replacing, sync
 
 STAMP = re.compile(rb"uzaleat:(?P<format>[a-z]+):(?P<digest>[0-9a-f]{64}):(?P<tags>[0-9a-f,]+)")
 HEAD_BYTES = 1024  # the stamp lies within these
@@ -42,25 +41,17 @@ def writing_output(out: Path, format: Format, identities: Iterable[str]) -> Iter
         if reason := _reason_to_keep(target, format, tags, reads_all):
             raise UzaleatError(f"{out} {reason}, so it is left as it is; name another --out, or move it away")
 
-    new_folders: list[Path] = []
     try:
         check(reads_all=False)
         if target == Path.cwd():
             raise UzaleatError(f"--out cannot be the working folder; name a new one, such as {out / 'exported'}")
-        new_folders = [folder for folder in target.parents if not folder.exists()]
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".uzaleat-", dir=target.parent) as aside:
-            draft = Draft(Path(aside, "draft"), f"uzaleat:{format.name}:{BLANK}:{','.join(sorted(tags))}")
+        with new_parents(target), replacing(target) as path:
+            draft = Draft(path, f"uzaleat:{format.name}:{BLANK}:{','.join(sorted(tags))}")
             yield draft
             _seal(draft.path)
             check(reads_all=True)
-            _swap(draft.path, target, Path(aside, "earlier"))
     except OSError as error:
         raise UzaleatError(f"cannot write {out}: {error.strerror or error}; name another --out") from error
-    finally:
-        for folder in new_folders:
-            with suppress(OSError):  # it holds the output
-                folder.rmdir()
 
 
 def _reason_to_keep(target: Path, format: Format, tags: set[str], reads_all: bool) -> str | None:
@@ -110,21 +101,8 @@ def _seal(draft: Path) -> None:
     """Fills in the stamp's digest, and waits for the disk."""
     digest = _digest(draft)
     for path in _files(draft):
-        with path.open("r+b") as file:
-            if stamp := _stamp_in(path):
-                os.pwrite(file.fileno(), digest, stamp.start("digest"))
-            os.fsync(file.fileno())
-
-
-def _swap(draft: Path, target: Path, earlier: Path) -> None:
-    """A folder cannot be renamed over another."""
-    for path in {draft, *_files(draft)}:
-        with suppress(FileNotFoundError, PermissionError):  # nothing is replaced, or the file system has no modes
-            shutil.copymode(target / path.relative_to(draft), path)  # what was private stays private
-    try:
-        if target.is_dir():
-            target.rename(earlier)
-        draft.replace(target)
-    finally:
-        if earlier.exists() and not target.exists():
-            earlier.rename(target)
+        if stamp := _stamp_in(path):
+            with path.open("r+b") as file:
+                file.seek(stamp.start("digest"))
+                file.write(digest)
+        sync(path)

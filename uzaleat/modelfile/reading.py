@@ -2,10 +2,7 @@
 
 import copy
 import json
-import mmap
-import os
 import shlex
-import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -26,6 +23,7 @@ from uzaleat.modelfile.container import (
     byte_count,
     parse_header,
 )
+from uzaleat.system.files import OpenFile
 
 FORMAT_VERSION = 3
 VERSION_KEY, FACTS_KEY = "uzaleat.format", "uzaleat.facts"
@@ -62,17 +60,14 @@ class Checkpoint:
                 elif (path / "config.json").exists() or (len(path.parts) == 2 and path.suffix != ".uleat"):
                     what += f". For a Hugging Face model, first run: uzaleat import {shlex.quote(str(path))}"
                 raise UzaleatError(f"{path} {what}")
-            self._descriptor = os.open(path, os.O_RDONLY)
-            weakref.finalize(self, os.close, self._descriptor)
-            self._size = os.fstat(self._descriptor).st_size
-        self._outer: Checkpoint | None = None
+            self._file = OpenFile(path.open("rb"))
+            self._size = self._file.size()
         self._open(0, self._size)
 
     def nested(self, name: str) -> "Checkpoint":
         """The model file that one of this file's tensors holds."""
         self.shape(name, "uint8")
         inner, entry = copy.copy(self), self._entries[name]
-        inner._outer = self  # which keeps the descriptor open
         inner._open(self._data_start + entry.start, self._data_start + entry.stop)
         return inner
 
@@ -101,7 +96,7 @@ class Checkpoint:
             raise UzaleatError(f"cannot read {self.path}: {error.strerror or error}") from error
 
     def _read_header(self) -> dict[str, str]:
-        length = int.from_bytes(os.pread(self._descriptor, LENGTH_BYTES, self._start), "little")
+        length = int.from_bytes(self._file.read(self._start, LENGTH_BYTES), "little")
         self._data_start = self._start + LENGTH_BYTES + length
         data_bytes = self._stop - self._data_start
         if data_bytes < 0 or (length > MAX_HEADER_BYTES and not is_ours(self.path)):
@@ -109,7 +104,7 @@ class Checkpoint:
         if length > MAX_HEADER_BYTES:
             raise UzaleatError(f"{self.path} has a header of {length:,} bytes, and the limit is {MAX_HEADER_BYTES:,}")
         try:
-            header = os.pread(self._descriptor, length, self._start + LENGTH_BYTES)
+            header = self._file.read(self._start + LENGTH_BYTES, length)
             metadata, self._entries = parse_header(header, data_bytes)
         except ValueError as error:
             raise _unreadable(self.path) from error
@@ -158,7 +153,7 @@ class Checkpoint:
         for start in range(first, stop, PIECE_BYTES):
             size = min(PIECE_BYTES, stop - start)
             with self._reading():
-                piece = os.pread(self._descriptor, size, start)
+                piece = self._file.read(start, size)
             if len(piece) < size:
                 raise self.damaged("it was cut off while it was being read")
             yield np.frombuffer(piece, dtype)
@@ -174,9 +169,9 @@ class Checkpoint:
     def mapped(self, tensors: Iterable[tuple[str, tuple[int, ...], str]]) -> Iterator[Array]:
         """For each name, shape and type, the file's own pages. Writing to them changes only this process's copy."""
         with self._reading():
-            if os.fstat(self._descriptor).st_size != self._size:
+            if self._file.size() != self._size:
                 raise self.damaged("it was cut off while it was being read")
-            pages = mmap.mmap(self._descriptor, 0, access=mmap.ACCESS_COPY)
+            pages = self._file.mapped(copy_on_write=True)
         for name, shape, dtype in tensors:
             self.shape(name, dtype, shape)
             yield np.require(np.ndarray(shape, dtype, pages, self._data_start + self._entries[name].start), None, "A")

@@ -6,6 +6,7 @@ from itertools import chain, count
 from pathlib import Path
 
 from uzaleat.modelfile import drafts_of
+from uzaleat.system.files import keep as keep
 
 
 def named_after(path: Path, part: str | int, joint: str = ".") -> Path:
@@ -37,11 +38,3 @@ def fresh_paths(path: Path) -> Iterator[Path]:
     """Names for new models, which are free both beside `path` and in the working folder."""
     names = chain([path], (named_after(path, number, "-") for number in count(2)))
     return (one for one in names if is_free(one) and is_free(Path(one.name)))
-
-
-def keep(path: Path, kept: Path) -> None:
-    """Just before `path` is replaced. With a link, there is no moment at which it is missing."""
-    try:
-        os.link(path, kept)
-    except OSError:  # FAT has no links
-        path.rename(kept)

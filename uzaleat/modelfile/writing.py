@@ -1,47 +1,26 @@
 """Writes a model file so that, whatever happens, the one on disk is whole."""
 
-import fcntl
 import json
 import os
 import shutil
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from errno import EDQUOT, ENOSPC
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple, Self
+from typing import Any, BinaryIO, Self
 
 from uzaleat.errors import UzaleatError
 from uzaleat.graph.tensor import Array
 from uzaleat.modelfile.container import MAX_HEADER_BYTES, MAX_TENSORS, Content, header_of, write_container
 from uzaleat.modelfile.reading import FACTS_KEY, FORMAT_VERSION, VERSION_KEY
 from uzaleat.options import size_text
+from uzaleat.system.files import FolderLock, allocate, install, new_parents, sync
 
 PROBE_BYTES = 2**16
 
 
-@contextmanager
-def _descriptor(path: Path) -> Iterator[int]:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        yield descriptor
-    finally:
-        os.close(descriptor)
-
-
-def _sync(path: Path) -> None:
-    with _descriptor(path) as descriptor:
-        os.fsync(descriptor)
-
-
 def drafts_of(path: Path) -> Path:
     return path.with_name(f".{path.name}.drafts")
-
-
-class _Held(NamedTuple):
-    """Descriptors of the file's folder, and of the locked one within it."""
-
-    folder: int
-    lock: int
 
 
 class CheckpointWriter:
@@ -53,31 +32,29 @@ class CheckpointWriter:
 
     def __init__(self, path: Path) -> None:
         self._typed, self._path = path, Path(os.path.realpath(path))  # through a link, so that the link stays one
-        self._new_folders: list[Path] = []
-        self._held: _Held | None = None
+        self._lock: FolderLock | None = None
 
     def __enter__(self) -> Self:
         try:
             self._check_replaceable()
-            self._new_folders = [folder for folder in self.path.parents if not folder.exists()]
-            self._take_lock()
-            for draft in self.drafts.iterdir():
-                shutil.rmtree(draft) if draft.is_dir() else draft.unlink()
+            with ExitStack() as stack:
+                stack.enter_context(new_parents(self.path))
+                self._take_lock()
+                stack.callback(self._release)
+                for draft in self.drafts.iterdir():
+                    shutil.rmtree(draft) if draft.is_dir() else draft.unlink()
+                self._held = stack.pop_all()
         except OSError as error:
-            self._remove_unused_folders()
             raise UzaleatError(f"cannot write {self.shown}: {error.strerror}; name another --model") from error
         return self
 
     def __exit__(self, *exception: object) -> None:
-        if self._is_locked():
-            shutil.rmtree(drafts_of(self.path), ignore_errors=True)
-        self._let_go()
-        self._remove_unused_folders()
+        self._held.close()
 
     @property
     def path(self) -> Path:
         """Where the file is now, which follows its folder through a rename."""
-        if self._held and (folder := Path(f"/proc/self/fd/{self._held.folder}").resolve()).is_dir():
+        if self._lock and (folder := self._lock.parent()):
             self._path = folder / self._path.name
         return self._path
 
@@ -92,7 +69,7 @@ class CheckpointWriter:
     @property
     def drafts(self) -> Path:
         """It is made again if it was deleted, as a move to another disk does."""
-        if self._held and not self._is_locked():
+        if self._lock and not self._lock.holds(drafts_of(self.path)):
             with self.saving():
                 self._take_lock()
         return drafts_of(self.path)
@@ -110,32 +87,20 @@ class CheckpointWriter:
             raise UzaleatError(f"cannot write {self.shown}: it is read-only; name another --model")
 
     def _take_lock(self) -> None:
-        while not self._is_locked():
-            drafts = drafts_of(self.path)
-            drafts.mkdir(exist_ok=True, parents=True)
-            with suppress(FileNotFoundError), _descriptor(drafts) as lock:  # a run that ended may remove it meanwhile
-                try:
-                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                except BlockingIOError:
-                    advice = "wait for it, or name another --model"
-                    raise UzaleatError(f"another run is training {self.shown}; {advice}") from None
-                self._let_go()
-                self._held = _Held(os.open(drafts.parent, os.O_RDONLY), os.dup(lock))
+        try:
+            lock = FolderLock(drafts_of(self.path))
+        except BlockingIOError:
+            raise UzaleatError(f"another run is training {self.shown}; wait for it, or name another --model") from None
+        if self._lock:
+            self._lock.release()
+        self._lock = lock
 
-    def _is_locked(self) -> bool:
-        with suppress(FileNotFoundError):
-            return bool(self._held and os.path.samestat(os.fstat(self._held.lock), drafts_of(self.path).stat()))
-        return False
-
-    def _let_go(self) -> None:
-        for descriptor in self._held or ():
-            os.close(descriptor)
-        self._held = None
-
-    def _remove_unused_folders(self) -> None:
-        for folder in self._new_folders:
-            with suppress(OSError):
-                folder.rmdir()
+    def _release(self) -> None:
+        assert self._lock
+        if self._lock.holds(drafts := drafts_of(self.path)):
+            shutil.rmtree(drafts, ignore_errors=True)
+        self._lock.release()
+        self._lock = None
 
     @contextmanager
     def saving(self, size: int = 0) -> Iterator[None]:
@@ -161,8 +126,7 @@ class CheckpointWriter:
     def reserve(self, size: int) -> None:
         """Holds that many bytes of the disk, in place of any that were held. Reserve 0 to use them."""
         with self.drafting(self.drafts / "reserve", size) as file:
-            if size:
-                os.posix_fallocate(file.fileno(), 0, size)
+            allocate(file, size)
 
     def require_room(self) -> None:
         """A plugin may not notice that the disk filled up as it wrote. Then nothing more can be written either."""
@@ -193,8 +157,6 @@ class CheckpointWriter:
     def install(self, draft: Path) -> None:
         """Puts a finished draft in the file's place."""
         with self.saving():
-            with suppress(FileNotFoundError, PermissionError):  # the first save, or a file system with no modes
-                shutil.copymode(self.path, draft)
-            _sync(draft)
-            draft.replace(self.path)
-            _sync(self.path.parent)
+            sync(draft)
+            install(draft, self.path)
+            sync(self.path.parent)

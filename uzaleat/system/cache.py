@@ -1,11 +1,31 @@
-"""What is remembered between commands. All of it can be made again."""
+"""The cache folder, all of whose content can be made again. It has small files, and entries for prepared data.
+
+An entry is a folder that is named by a hash of all it depends on, and appears only whole. Its manifest, a small file,
+holds a hash of each of its other files, so an entry that is damaged counts as absent.
+"""
 
 import hashlib
+import json
 import os
+import shutil
 import tempfile
-from contextlib import suppress
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
+from uzaleat.errors import UzaleatError
+from uzaleat.system.files import install, replacing, sync
+
+VERSION = 6  # of entries; raise it when the same files and options would give other tokens, or the layout changes
+MAX_BYTES = 8 << 30
+ABANDONED_SECONDS = 24 * 3600
+REHASHED_BYTES = 1 << 22  # a smaller file is hashed every time
+SETTLED_SECONDS = 3  # longer than a tick of any file system's clock
+
+_MANIFEST = "manifest.bin"
+_DRAFT = "draft-"
 _DIGEST_BYTES = 32
 
 
@@ -32,7 +52,114 @@ class CacheFile:
         with suppress(OSError, RuntimeError):
             path = cache_folder() / self._name
             path.parent.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(dir=path.parent) as aside:
-                draft = Path(aside, "draft")
+            with replacing(path) as draft:
                 draft.write_bytes(hashlib.sha256(data).digest() + data)
-                draft.replace(path)
+
+
+def unusable(error: OSError) -> UzaleatError:
+    return UzaleatError(
+        f"Cannot use the token cache in {cache_folder()}: {error.strerror}. Set XDG_CACHE_HOME to another folder."
+    )
+
+
+def entry_path(*key: Any) -> Path:
+    return cache_folder().absolute() / "data" / hashlib.sha256(json.dumps([VERSION, *key]).encode()).hexdigest()[:32]
+
+
+def read_entry(entry: Path) -> Any:
+    """The facts stored with an entry, which now counts as used. None if it is absent or damaged."""
+    try:
+        manifest = json.loads(CacheFile(str(entry / _MANIFEST)).read())
+        if not all(_is_intact(entry / name, *known) for name, known in manifest["files"].items()):
+            return None
+    except (OSError, ValueError):
+        return None
+    with suppress(OSError):
+        os.utime(entry)
+    return manifest["facts"]
+
+
+def _is_intact(path: Path, digest: str, stamp: list[int]) -> bool:
+    status = path.stat()
+    return (status.st_size >= REHASHED_BYTES and _stamp(status) == stamp) or file_hash(path) == digest
+
+
+def _stamp(status: os.stat_result) -> list[int]:
+    """What any writing to a file changes."""
+    return [status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+
+
+def remembered(entry: Path, make: Callable[[Path], Any]) -> Any:
+    """The facts of an entry. If it is absent or damaged, `make` gives them, and fills an empty folder."""
+    try:
+        if (facts := read_entry(entry)) is None:
+            with draft_folder() as draft:
+                (folder := draft / "entry").mkdir()
+                publish(folder, entry, facts := make(folder))
+    except OSError as error:
+        raise unusable(error) from error
+    return facts
+
+
+@contextmanager
+def draft_folder() -> Iterator[Path]:
+    """A place to build entries, on the cache's own file system."""
+    entries = entry_path().parent
+    entries.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=_DRAFT, dir=entries, ignore_cleanup_errors=True) as folder:
+        yield Path(folder)
+
+
+def publish(draft: Path, entry: Path, facts: Any) -> None:
+    draft.mkdir(exist_ok=True)
+    files = {file.name: [_hash(file), _stamp(file.stat())] for file in draft.iterdir()}
+    CacheFile(str(draft / _MANIFEST)).write(json.dumps({"files": files, "facts": facts}).encode())
+    sync(*draft.iterdir())
+    if entry.exists() and read_entry(entry) is None:
+        shutil.rmtree(entry, ignore_errors=True)
+    try:
+        install(draft, entry)
+    except OSError:
+        if not entry.exists():  # else another run was first, with the same content
+            raise
+
+
+def file_hash(path: Path) -> str | None:
+    """None if it cannot be read. A large file's is remembered under its time of change, which no program can set."""
+    try:
+        status = path.stat()
+        if status.st_size < REHASHED_BYTES:
+            return _hash(path)
+        entry = entry_path("hash", *_stamp(status))
+        if known := read_entry(entry):
+            return str(known)
+        is_settled = time.time() - status.st_ctime > SETTLED_SECONDS  # else an edit might leave the time as it is
+        digest = _hash(path)
+    except OSError:
+        return None
+    if is_settled:
+        with suppress(OSError), draft_folder() as draft:
+            publish(draft / "hash", entry, digest)
+    return digest
+
+
+def _hash(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def evict(keep: list[Path]) -> None:
+    """Removes the least recently used entries above the limit. A run that has one mapped goes on reading it."""
+    found = []
+    for entry in entry_path().parent.iterdir():
+        with suppress(OSError):  # another run may be evicting too
+            used = entry.stat().st_mtime
+            if not entry.name.startswith(_DRAFT):
+                found.append((entry in keep, used, sum(file.stat().st_size for file in entry.iterdir()), entry))
+            elif time.time() - used > ABANDONED_SECONDS:
+                shutil.rmtree(entry)
+    total = 0
+    for kept, _, size, entry in sorted(found, reverse=True):
+        total += size
+        if total > MAX_BYTES and not kept:
+            shutil.rmtree(entry, ignore_errors=True)

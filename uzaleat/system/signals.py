@@ -1,21 +1,76 @@
-"""Lets a training step finish before Ctrl-C, SIGTERM or a closed terminal takes effect."""
+"""Ctrl-C, SIGTERM and a closed terminal: when they take effect, and how the process then exits."""
 
 import contextlib
+import contextvars
+import os
 import signal
+import sys
 import threading
 import time
 from collections.abc import Callable
 from types import FrameType
-from typing import Self
+from typing import NoReturn, Self, TypeVar
+
+from uzaleat.errors import Interrupted
+
+Result = TypeVar("Result")
 
 MIN_GRACE_SECONDS = 5
+BROKEN_PIPE_STATUS = 128 + signal.SIGPIPE
+THREAD_NAME = "uzaleat-native-call"
+
+
+def _terminating_signals() -> list[int]:
+    """SIGTERM, and SIGHUP unless it is ignored, as it is under nohup."""
+    return [signal.SIGTERM] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGTERM, signal.SIGHUP]
+
+
+def raise_on_termination() -> None:
+    """Has SIGTERM and SIGHUP unwind the stack as Ctrl-C does, so that drafts are cleared and plugins cleaned up."""
+
+    def terminate(number: int, frame: object) -> NoReturn:
+        raise Interrupted(number)
+
+    for number in _terminating_signals():
+        signal.signal(number, terminate)
+
+
+def call_interruptibly(function: Callable[[], Result]) -> Result:
+    """Runs a long native call on another thread, since it would hold up signal handlers. Ctrl-C leaves it running."""
+    results: list[Result] = []
+    errors: list[BaseException] = []
+    finished = threading.Event()
+
+    def call() -> None:
+        try:
+            results.append(function())
+        except BaseException as error:
+            errors.append(error)
+        finished.set()
+
+    threading.Thread(target=contextvars.copy_context().run, args=[call], name=THREAD_NAME, daemon=True).start()
+    while not finished.wait(0.1):  # a signal that reaches another thread does not end the wait
+        pass
+    if errors:
+        raise errors.pop()
+    return results.pop()
+
+
+def exit_after(stop: KeyboardInterrupt) -> NoReturn:
+    """Exits with the shell's status for that signal."""
+    status = 128 + getattr(stop, "signal", signal.SIGINT)
+    if any(thread.name == THREAD_NAME for thread in threading.enumerate()):  # sys.exit would free that call's memory
+        with contextlib.suppress(OSError):
+            sys.stdout.flush()
+        os._exit(status)
+    sys.exit(status)
 
 
 class DeferredSignals:
-    """Notes the first signal in `received`. A second one meets the usual handlers.
+    """Lets a training step finish: the first signal is only noted in `received`. A second meets the usual handlers.
 
     A step may never end, so the signal comes again by itself when the wait is as long as the work that it would save.
-    SIGHUP never counts as the second, since a terminal that closes may send it twice. Under nohup it stays ignored.
+    SIGHUP never counts as the second, since a terminal that closes may send it twice.
     """
 
     def __init__(self, acknowledge: Callable[[], None], has_deadline: bool = True) -> None:
@@ -26,9 +81,7 @@ class DeferredSignals:
         self._began = time.monotonic()
         self._deadline: threading.Timer | None = None
         self._is_overdue = False
-        numbers = [signal.SIGINT, signal.SIGTERM]
-        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
-            numbers.append(signal.SIGHUP)
+        numbers = [signal.SIGINT, *_terminating_signals()]
         hears = threading.current_thread() is threading.main_thread()
         self._usual = {number: signal.signal(number, self._note) for number in numbers if hears}
         return self

@@ -13,8 +13,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from uzaleat.errors import UzaleatError
-from uzaleat.tokenizer.sandbox import Sandbox
-from uzaleat.tokenizer.sandbox_process import MAX_SECONDS, render
+from uzaleat.system.sandbox import MAX_SECONDS, Sandbox
+from uzaleat.tokenizer import sandbox_tasks
 from uzaleat.tokenizer.text import Message, cut_text, well_formed
 
 MAX_TEMPLATE_CHARS = 2**17
@@ -31,7 +31,7 @@ CHATML = (
 )
 
 _PLACEHOLDER = re.compile("\ue000([0-9]+)\ue001")
-_sandbox = Sandbox("chat template")
+_sandbox = Sandbox(sandbox_tasks.__file__, "chat template")
 
 PIECE_CHARS = 1 << 16
 PROBE = "\u2003"  # a space that no template writes: where it is missing, the template has trimmed the message
@@ -54,7 +54,7 @@ def render_frame(
     messages = [{"role": role, "content": f"{margin}\ue000{index}\ue001{margin}"} for index, role in enumerate(roles)]
     variables = {**(special_tokens or {}), "messages": messages, "add_generation_prompt": reply_prompt}
     if template.replace("｜", "|") == CHATML:  # our own, whose control tokens may have been renamed
-        text = render(template, variables)
+        text = sandbox_tasks.render(template, variables)
     elif len(template) > MAX_TEMPLATE_CHARS:
         raise _sandbox.failure(f"it has {len(template):,} characters, and the limit is {MAX_TEMPLATE_CHARS:,}")
     else:

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from uzaleat.errors import UzaleatError
 from uzaleat.legacy.tokenizer_bin import COUNT_LINE, read_tokens
+from uzaleat.system.files import replacing
 from uzaleat.tokenizer.byte_level import Seams, is_plain_byte_level, is_whole_text, misread_tokens, whole_text_backend
 from uzaleat.tokenizer.chat_template import CHATML, CONTROL_TOKENS, END_OF_TEXT, MASK, TURN_END, TURN_START, ChatEncoder
 from uzaleat.tokenizer.text import ROLES, Message, cut_text, well_formed
@@ -216,13 +217,9 @@ class Tokenizer:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a tokenizer.json, whichever format was read."""
-        aside = Path(path).with_name(f".{Path(path).name}.{os.getpid()}")
         try:
-            try:
-                aside.write_text(self._backend.to_str(pretty=True), "utf-8")
-                aside.replace(path)
-            finally:
-                aside.unlink(missing_ok=True)
+            with replacing(Path(path)) as draft:
+                draft.write_text(self._backend.to_str(pretty=True), "utf-8")
         except OSError as error:
             raise UzaleatError(f"Cannot write the tokenizer {path}: {error.strerror}.") from error
 

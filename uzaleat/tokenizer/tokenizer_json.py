@@ -14,7 +14,8 @@ from typing import Any
 import tokenizers
 
 from uzaleat.errors import UzaleatError
-from uzaleat.tokenizer.sandbox import Sandbox
+from uzaleat.system.sandbox import Sandbox
+from uzaleat.tokenizer import sandbox_tasks
 
 MAX_JSON_VALUES = 5_000_000  # BPE takes four for each token
 MAX_JSON_OBJECTS = 2**18  # the library takes a kilobyte for each
@@ -46,7 +47,7 @@ _USUAL_VALUES: dict[str, list[Any]] = {"content": _SPACES, "prepend": _SPACES, "
 _STRING = r'"[^"\\]*+(?:\\.[^"\\]*+)*+"'
 _MERGES = re.compile(rf'"merges":\[(?:\[{_STRING},{_STRING}\],)*+')  # as the library writes them, but for the last
 
-_sandbox = Sandbox("tokenizer")
+_sandbox = Sandbox(sandbox_tasks.__file__, "tokenizer")
 
 
 def check_size(what: str, size: int, limit: int) -> None:

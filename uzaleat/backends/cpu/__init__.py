@@ -1,10 +1,8 @@
 """The CPU backend: C kernels on a thread pool."""
 
-import math
 import os
 import threading
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import get_args
 
 from uzaleat.backends.cpu.library import chosen_instruction_set, ffi, has_bf16, load_kernels
@@ -14,23 +12,14 @@ from uzaleat.errors import UzaleatError
 from uzaleat.graph.plan import Buffer, Limits, Plan, Precision
 from uzaleat.graph.shapes import DType
 from uzaleat.graph.tensor import Array
-from uzaleat.system.memory import installed_bytes
+from uzaleat.system.memory import machine_memory
+from uzaleat.system.processes import usable_cores
 
 MAX_THREADS = 1024
 THREAD_BYTES = 2**20  # its scratch in the pool
 PEAK_ROUNDS, PEAK_TRIES = 2**21, 20
 BRIEF_ROUNDS = 2**15  # a tenth of a millisecond
 WORTHWHILE = 1.5  # how many times faster bf16 must be in registers, to repay its rounding
-
-
-def usable_cores() -> int:
-    """The cores that this process may use: those that it may run on, held to its container's share of time."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    try:
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        return min(cores, math.ceil(int(quota) / int(period)))
-    except (OSError, ValueError):
-        return cores
 
 
 class CpuBackend:
@@ -52,7 +41,7 @@ class CpuBackend:
                 "add --gpu, or use --precision fp32"
             )
         self.limits = Limits(
-            memory_bytes=installed_bytes(),
+            memory_bytes=machine_memory().installed,
             host_bytes=(self.threads + 1) * THREAD_BYTES,
             operands=self._kernels.UZ_MAX_OPERANDS,
             program_values=self._kernels.UZ_MAX_VALUES,

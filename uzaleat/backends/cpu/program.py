@@ -10,11 +10,11 @@ from uzaleat.backends.cpu.calls import Operand, call_for
 from uzaleat.backends.cpu.library import ffi
 from uzaleat.backends.cpu.pack_ops import PackOps
 from uzaleat.backends.host_memory import HostMemory
-from uzaleat.backends.interruptible import call_interruptibly
 from uzaleat.graph.fusion import FusedProgram
 from uzaleat.graph.plan import Instruction, Plan, Precision
 from uzaleat.graph.shapes import Axis
 from uzaleat.graph.tensor import Array
+from uzaleat.system.signals import call_interruptibly
 
 QUICK_SECONDS = 0.25
 

@@ -9,7 +9,7 @@ from uzaleat.graph.loops.kernels import Put, Repeat, Take
 from uzaleat.graph.plan import Buffer, Instruction, Limits, Plan, Precision
 from uzaleat.graph.shapes import Axis, DType
 from uzaleat.graph.tensor import Array, ShapedOp
-from uzaleat.system.memory import installed_bytes
+from uzaleat.system.memory import machine_memory
 
 
 class _ReferenceProgram:
@@ -57,7 +57,7 @@ class ReferenceBackend:
     gpu_calls = cpu_fallbacks = 0
 
     def __init__(self, limits: Limits | None = None) -> None:
-        self.limits = limits or Limits(memory_bytes=installed_bytes())
+        self.limits = limits or Limits(memory_bytes=machine_memory().installed)
 
     def allocate(self, shape: tuple[int, ...], dtype: DType) -> HostBuffer:
         return HostBuffer.of_zeros(shape, dtype)

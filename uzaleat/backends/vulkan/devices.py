@@ -8,7 +8,7 @@ from typing import Literal
 from uzaleat.backends.vulkan.api import Handle, listed, output, struct, text, version, vk
 from uzaleat.backends.vulkan.instance import Instance, open_instance
 from uzaleat.system.cache import CacheFile
-from uzaleat.system.memory import installed_bytes
+from uzaleat.system.memory import machine_memory
 
 Kind = Literal["discrete", "integrated", "virtual", "software"]
 
@@ -103,7 +103,7 @@ def _memory_bytes(physical: Handle, kind: Kind) -> int:
     if kind == "discrete":
         return int(max(heap.size for heap in heaps if heap.flags & vk.VK_MEMORY_HEAP_DEVICE_LOCAL_BIT))
     # The others share the machine's memory, and may report more of it than can be had.
-    return int(min(sum(heap.size for heap in heaps), installed_bytes() * 3 // 4))
+    return int(min(sum(heap.size for heap in heaps), machine_memory().installed * 3 // 4))
 
 
 def describe(instance: Instance, index: int, physical: Handle) -> DeviceInfo:

@@ -1,14 +1,11 @@
 """Shares out the memory that preparing data may take. The costs are measured, on text in which no word comes twice."""
 
 import math
-import os
-import resource
-from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
-from typing import TypeVar
 
 from uzaleat.data.source import DataFile
+from uzaleat.system.memory import MemoryCap
+from uzaleat.system.processes import allowed_cores
 from uzaleat.tokenizer.bpe import sample_bytes
 
 # More buys only more processes, so any machine with this much free trains the same tokenizer.
@@ -25,8 +22,6 @@ FORKED_DATA_BYTES = 1 << 20  # for each process: less is not worth one
 COST_OF_SAMPLE_BYTE, COST_OF_WORD_BYTE, COST_OF_BATCH_BYTE, COST_OF_KNOWN_WORD = 3, 140, 200, 250
 MIN_READING_BYTES = 32 << 20  # the rows of a survey, and what is made of them
 
-Item = TypeVar("Item")
-
 
 @dataclass(frozen=True)
 class Allowance:
@@ -38,31 +33,11 @@ class Allowance:
     reader_bytes: int | None  # of the process that reads, beside those; None for no limit
 
 
-class MemoryCap:
-    """Has the system stop this process from growing past `most` bytes of resident memory, while it reads a record.
-
-    Python then raises MemoryError. The cap is off between records, because the tokenizers library would abort.
-    """
-
-    def __init__(self, most: int, files: list[DataFile]) -> None:
-        if _uses_arrow(files):  # loading it reserves far more than it uses
-            import pyarrow.parquet  # noqa: F401
-        pages = Path("/proc/self/statm").read_text().split()
-        resident, reserved = (int(pages[column]) * os.sysconf("SC_PAGE_SIZE") for column in (1, 5))
-        self._usual = soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
-        limit = reserved + max(most - resident, MIN_READING_BYTES)
-        self._capped = (limit if soft == resource.RLIM_INFINITY else min(limit, soft)), hard
-
-    def over(self, items: Iterator[Item]) -> Iterator[Item]:
-        while True:
-            resource.setrlimit(resource.RLIMIT_DATA, self._capped)
-            try:
-                item = next(items)
-            except StopIteration:
-                return
-            finally:
-                resource.setrlimit(resource.RLIMIT_DATA, self._usual)
-            yield item
+def memory_cap(most: int, files: list[DataFile]) -> MemoryCap:
+    """The cap for the process that reads these files."""
+    if _uses_arrow(files):  # loading it reserves far more than it uses
+        import pyarrow.parquet  # noqa: F401
+    return MemoryCap(most, MIN_READING_BYTES)
 
 
 def _uses_arrow(files: list[DataFile]) -> bool:
@@ -84,7 +59,7 @@ def share_out(memory: int | None, files: list[DataFile], vocab: int, threads: in
     word_bytes = (for_training - TRAINER_BYTES - COST_OF_SAMPLE_BYTE * sample_bytes(vocab)) // COST_OF_WORD_BYTE
     # In coarse steps, so that a little more or less free memory seldom gives another tokenizer.
     half_doublings = int(2 * math.log2(max(word_bytes, 1 << 16)))
-    cores = threads or len(os.sched_getaffinity(0))
+    cores = threads or len(allowed_cores())
     worthwhile = sum(file.path.stat().st_size for file in files) // FORKED_DATA_BYTES
     spare = usable - _fixed_bytes(files) - vocab * TOKEN_BYTES
     process_bytes = FORK_BYTES + vocab * TOKEN_BYTES + TOKENIZING_BYTES

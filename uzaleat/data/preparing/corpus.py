@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from uzaleat.data import cache
 from uzaleat.data.documents import Documents
 from uzaleat.data.preparing.allowance import least_bytes, share_out
 from uzaleat.data.preparing.job import Job, Measuring, Progress, run_in_child
@@ -17,6 +16,7 @@ from uzaleat.data.report import FileReport, Report
 from uzaleat.data.source import DataFile, Source
 from uzaleat.data.store import TokenStore, read_index
 from uzaleat.errors import UzaleatError
+from uzaleat.system import cache
 from uzaleat.tokenizer.bpe import DEFAULT_VOCAB, check_vocab
 from uzaleat.tokenizer.tokenizer import Tokenizer
 

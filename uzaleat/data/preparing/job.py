@@ -4,11 +4,7 @@ The parsers and the BPE trainer keep much of the memory that they take, and only
 """
 
 import json
-import os
 import pickle
-import signal
-import subprocess
-import sys
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -19,6 +15,7 @@ from uzaleat.data.preparing.allowance import Allowance
 from uzaleat.data.reading import RecordTooLargeError
 from uzaleat.data.source import Source
 from uzaleat.errors import UzaleatError
+from uzaleat.system.processes import cause_of_death, start_module
 
 Progress = Callable[[str, float], None]
 
@@ -44,17 +41,13 @@ class Measuring:
 
 def run_in_child(job: Job | Measuring, progress: Progress | None) -> dict[str, Any]:
     """Sends the job to the worker's input, and follows the events on its output, a JSON line each, to the result."""
-    environment = os.environ | {
-        "PYTHONPATH": os.pathsep.join(str(Path(folder).absolute()) for folder in sys.path),
+    variables = {
         "TOKENIZERS_PARALLELISM": "true",
         "RAYON_NUM_THREADS": str(job.allowance.threads if isinstance(job, Job) else 1),
         "ARROW_DEFAULT_MEMORY_POOL": "system",  # its own keeps 20 MB more
         "OPENBLAS_NUM_THREADS": "1",
     }
-    command = [sys.executable, "-P", "-m", "uzaleat.data.preparing.worker"]
-    log = job.draft / "log"
-    with log.open("wb") as errors:
-        child = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=errors, env=environment)
+    child = start_module("uzaleat.data.preparing.worker", variables, log := job.draft / "log")
     assert child.stdin and child.stdout
     with suppress(BrokenPipeError), child:  # a child that died early is explained below
         try:
@@ -73,8 +66,4 @@ def run_in_child(job: Job | Measuring, progress: Progress | None) -> dict[str, A
             child.wait()
         finally:
             child.kill()
-    if child.returncode == -signal.SIGINT:
-        raise KeyboardInterrupt
-    last_words = log.read_text("utf-8", "replace").strip().rpartition("\n")[2]
-    cause = "it was killed, perhaps for lack of memory" if child.returncode == -signal.SIGKILL else last_words
-    raise UzaleatError(f"Preparing the data failed: {cause or f'exit status {child.returncode}'}.")
+    raise UzaleatError(f"Preparing the data failed: {cause_of_death(child.returncode, log)}.")

@@ -15,7 +15,7 @@ import numpy as np
 from uzaleat.data.records import Choice, Record, key_of, texts_of
 from uzaleat.data.store import CHOICE, DIALOGUE, DOCUMENT, KEY, MARK, NO_ROLE, TEXT, token_type
 from uzaleat.errors import UzaleatError
-from uzaleat.system.forking import forked_map
+from uzaleat.system.processes import forked_map
 from uzaleat.tokenizer.text import ROLES, Message
 from uzaleat.tokenizer.tokenizer import PIECE_CHARS, Span, Tokenizer
 

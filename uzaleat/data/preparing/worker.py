@@ -1,22 +1,17 @@
 """The child process: trains the tokenizer if need be, and writes the tokens into the job's draft folder."""
 
-import ctypes
 import heapq
 import json
-import os
 import pickle
 import random
 import shutil
-import signal
 import sys
-import threading
 import time
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict
 from typing import Any
 
-from uzaleat.data.cache import unusable
-from uzaleat.data.preparing.allowance import MemoryCap
+from uzaleat.data.preparing.allowance import memory_cap
 from uzaleat.data.preparing.job import Job, Measuring
 from uzaleat.data.preparing.tokenizing import write_store
 from uzaleat.data.reading import Reading, RecordTooLargeError
@@ -25,6 +20,9 @@ from uzaleat.data.report import Report
 from uzaleat.data.source import Source
 from uzaleat.data.store import count_copies
 from uzaleat.errors import UzaleatError
+from uzaleat.system.cache import unusable
+from uzaleat.system.memory import trim_heap
+from uzaleat.system.processes import end_with_parent
 from uzaleat.tokenizer.bpe import sample_bytes, train_tokenizer, trim_sample
 from uzaleat.tokenizer.text import cut_text
 from uzaleat.tokenizer.tokenizer import Tokenizer
@@ -54,15 +52,14 @@ def sample_text(records: Iterable[Record], vocab: int) -> list[str]:
 
 
 def main() -> None:
-    signal.signal(signal.SIGINT, signal.SIG_DFL)  # Python's own handler would wait for native code to return
     job: Job | Measuring = pickle.load(sys.stdin.buffer)
-    threading.Thread(target=_end_with_parent, args=(job,), daemon=True).start()
+    watcher = end_with_parent(lambda: shutil.rmtree(job.draft, ignore_errors=True))
     try:
         _send("result", _work(job) if isinstance(job, Job) else _measure(job))
     except UzaleatError as error:
         _send("too large" if isinstance(error, RecordTooLargeError) else "error", str(error))
     except BrokenPipeError:
-        _end_with_parent(job)
+        watcher.join()
     except OSError as error:
         _send("error", str(unusable(error)))
 
@@ -71,19 +68,14 @@ def _work(job: Job) -> dict[str, Any]:
     trained = {} if job.tokenizer else _train(job)
     if not job.tokenizes:
         return {"trained": trained}
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # glibc keeps what the trainer's threads freed
-        trim(0)
+    trim_heap()  # of what the trainer freed
     tokenizer = Tokenizer.from_dict(job.tokenizer or trained["tokenizer"])
     tokenizer = tokenizer.with_mask() if job.masked else tokenizer
     tokenizer.forget_words()
-    report, allowance = Report(), job.allowance
-    records = _read(job.source, report, allowance.reader_bytes, "tokenizing")
-    fingerprint = write_store(
-        job.draft / "tokens", records, tokenizer, allowance.batch_bytes, allowance.known_words, allowance.processes
-    )
-    return {"trained": trained, "fingerprint": fingerprint, "copies": count_copies(job.draft / "tokens")} | asdict(
-        report
-    )
+    report, share, folder = Report(), job.allowance, job.draft / "tokens"
+    records = _read(job.source, report, share.reader_bytes, "tokenizing")
+    fingerprint = write_store(folder, records, tokenizer, share.batch_bytes, share.known_words, share.processes)
+    return {"trained": trained, "fingerprint": fingerprint, "copies": count_copies(folder)} | asdict(report)
 
 
 def _train(job: Job) -> dict[str, Any]:
@@ -105,7 +97,7 @@ def _measure(job: Measuring) -> dict[str, Any]:
 
 
 def _read(source: Source, report: Report, memory: int | None, stage: str) -> Iterator[Record]:
-    reading = Reading(source, report, None if memory is None else MemoryCap(memory, source.find()[0]))
+    reading = Reading(source, report, None if memory is None else memory_cap(memory, source.find()[0]))
     share = 0.0
     _send("progress", stage, share)
     last = time.monotonic()
@@ -118,14 +110,7 @@ def _read(source: Source, report: Report, memory: int | None, stage: str) -> Ite
 
 
 def _send(*event: Any) -> None:
-    sys.stdout.write(json.dumps(event) + "\n")
-    sys.stdout.flush()
-
-
-def _end_with_parent(job: Job | Measuring) -> None:
-    os.read(sys.stdin.fileno(), 1)  # returns when the parent's end of the pipe closes, however the parent ended
-    shutil.rmtree(job.draft, ignore_errors=True)
-    os._exit(1)
+    print(json.dumps(event) + "\n", end="", flush=True)
 
 
 if __name__ == "__main__":

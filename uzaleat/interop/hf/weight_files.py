@@ -1,9 +1,7 @@
 """A checkpoint's safetensors files. They are read in pieces and never mapped, so no page of them stays resident."""
 
 import math
-import os
 import re
-import weakref
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -13,6 +11,7 @@ from uzaleat.errors import UzaleatError
 from uzaleat.graph.tensor import Array
 from uzaleat.interop.hf.repository import Repository
 from uzaleat.modelfile.container import LENGTH_BYTES, MAX_HEADER_BYTES, PIECE_BYTES, parse_header
+from uzaleat.system.files import OpenFile
 
 WHOLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
@@ -23,17 +22,16 @@ class WeightFile:
     def __init__(self, path: Path, title: str) -> None:
         self.title, self._path = title, path
         try:
-            self._descriptor = os.open(path, os.O_RDONLY)
+            self._file = OpenFile(path.open("rb"))
         except OSError as error:
             raise UzaleatError(f"cannot read {title}: {error.strerror}") from error
-        weakref.finalize(self, os.close, self._descriptor)
         length = int.from_bytes(opening := self._bytes(0, LENGTH_BYTES), "little")
         if opening == b"version ":
             raise UzaleatError(f"{title} is only a pointer of Git LFS; fetch the weights with `git lfs pull`")
         self._data_start = LENGTH_BYTES + length
         try:
             header = self._bytes(LENGTH_BYTES, length) if length <= MAX_HEADER_BYTES else b""
-            self.metadata, self.entries = parse_header(header, os.fstat(self._descriptor).st_size - self._data_start)
+            self.metadata, self.entries = parse_header(header, self._file.size() - self._data_start)
         except ValueError as error:
             raise self._damaged() from error
 
@@ -42,7 +40,7 @@ class WeightFile:
 
     def _bytes(self, start: int, count: int) -> bytes:
         try:
-            data = os.pread(self._descriptor, count, start)
+            data = self._file.read(start, count)
         except OSError as error:
             raise UzaleatError(f"cannot read {self.title}: {error.strerror}") from error
         if len(data) < count:

@@ -1,7 +1,6 @@
 """A plugin's shared library: loading it, and calling it under guard."""
 
 import contextlib
-import os
 import shutil
 import tempfile
 from collections.abc import Callable
@@ -11,6 +10,7 @@ from typing import Any
 from uzaleat.backends.guard import guarded
 from uzaleat.errors import UzaleatError
 from uzaleat.plugins.native.abi import FUNCTIONS, ffi
+from uzaleat.system.files import LIBRARY_FLAGS
 
 ffi.cdef("void omp_set_num_threads(int);")
 
@@ -49,7 +49,7 @@ class Library:
             place = path
             if any(path == loaded for loaded, _ in _loaded):  # the loader shares one file's globals, but not a copy's
                 place = Path(shutil.copy(path, stack.enter_context(tempfile.TemporaryDirectory())))
-            _loaded.append((path, ffi.dlopen(str(place), os.RTLD_NOW | os.RTLD_LOCAL)))
+            _loaded.append((path, ffi.dlopen(str(place), LIBRARY_FLAGS)))
         return _loaded[-1][1]
 
     def _guarded(self, function_name: str, function: Callable[..., Any]) -> Callable[..., Any]:

@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from uzaleat.backends.cpu import usable_cores
 from uzaleat.components import Component
 from uzaleat.compute import open_backend
 from uzaleat.errors import Dismissed, UzaleatError
@@ -22,6 +21,7 @@ from uzaleat.objectives import Objective
 from uzaleat.options import TrainOptions
 from uzaleat.plugins.engine_runtime import EngineRuntime
 from uzaleat.system.cache import cache_folder
+from uzaleat.system.processes import usable_cores
 from uzaleat.system.signals import DeferredSignals
 from uzaleat.training.cluster.network import Network
 from uzaleat.training.cluster.replica import Average, Begin, End, Probe, Replica, Step, require_extension, unpack

@@ -1,7 +1,6 @@
-"""All that is asked of MPI."""
+"""The MPI calls that a cluster makes. No other module calls MPI."""
 
 import math
-import os
 import pickle
 import socket
 import threading
@@ -16,6 +15,7 @@ import numpy as np
 from uzaleat.errors import Dismissed, UzaleatError
 from uzaleat.graph.plan import Buffer
 from uzaleat.graph.tensor import Array
+from uzaleat.system.processes import allowed_cores, exit_now
 
 T = TypeVar("T")
 
@@ -141,7 +141,7 @@ class Network:
             warn("a rank has stopped answering, so the job ends; the same command resumes from the last checkpoint")
             if may_abort:
                 self._world.Abort(1)
-            os._exit(1)  # mpiexec then ends the others
+            exit_now()  # mpiexec then ends the others
 
         self._summed_at = time.monotonic()
         threading.Thread(target=look, daemon=True).start()
@@ -152,7 +152,7 @@ class Network:
 
     def sharers(self) -> int:
         """The ranks that may run on the same cores as this one."""
-        cores = socket.gethostname(), os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else None
+        cores = socket.gethostname(), allowed_cores()
         return self.gather(cores).count(cores)
 
 

@@ -1,4 +1,4 @@
-"""The child process of sandbox.py, run as a script: one line of JSON in, and one out.
+"""What runs in the sandbox: chat templates and unusual tokenizer rules. This file imports nothing of uzaLEAT.
 
 Neither Jinja's sandbox nor the tokenizers library keeps a stranger's rules from running for ever or filling the memory.
 Only the limits of a process do that.
@@ -7,25 +7,16 @@ Only the limits of a process do that.
 import functools
 import json
 import re
-import resource
-import signal
-import sys
 import time
 from collections.abc import Callable, Mapping
-from contextlib import suppress
-from importlib import import_module
 from typing import TYPE_CHECKING, Any, NoReturn
 
 if TYPE_CHECKING:
     from jinja2 import Template
 
-MAX_SECONDS = 2  # of processor time
-MAX_BYTES = 2**28
 MAX_GROWTH, SPARE_CHARS = 12, 64  # that a tokenizer's rules make of each byte, and besides; NFKC can make 11
-MAX_MESSAGE_CHARS = 200
-OUT_OF_MEMORY = f"it needs more than its limit of {MAX_BYTES >> 20} MiB of memory"
 
-_IMPORTS = {
+IMPORTS = {  # all that each subject needs, since the sandbox can open no file
     "chat template": "encodings.unicode_escape html pprint textwrap "
     "jinja2.constants jinja2.debug jinja2.ext jinja2.sandbox",
     "tokenizer": "tokenizers",
@@ -84,32 +75,3 @@ def _try_decoding(rules: str, tokens: list[str]) -> None:
 
 
 TASKS: dict[str, Callable[..., object]] = {"render": _render_within, "encode": _try_encoding, "decode": _try_decoding}
-
-
-def _confine(subject: str) -> None:
-    """From here on the process can open no file or socket, so whatever it will need is imported first."""
-    for module in _IMPORTS[subject].split():
-        import_module(module)
-    limits = dict.fromkeys([resource.RLIMIT_NOFILE, resource.RLIMIT_NPROC, resource.RLIMIT_CORE], 0)
-    for kind, most in (limits | {resource.RLIMIT_AS: MAX_BYTES}).items():
-        with suppress(ValueError):  # it is lower already, or the system has no such limit
-            resource.setrlimit(kind, (most, most))
-    signal.signal(signal.SIGPROF, signal.SIG_DFL)  # which ends the process, wherever it is
-
-
-def _answer(task: str, seconds: float, arguments: list[object]) -> dict[str, object]:
-    """Unused time carries over, up to MAX_SECONDS. So many slow calls meet the limit as one would."""
-    left = signal.getitimer(signal.ITIMER_PROF)[0] or MAX_SECONDS
-    signal.setitimer(signal.ITIMER_PROF, max(seconds, min(left + seconds, MAX_SECONDS)))
-    try:
-        return {"result": TASKS[task](*arguments)}
-    except MemoryError:
-        return {"error": OUT_OF_MEMORY}
-    except BaseException as error:  # it is a stranger's program, and a panic in Rust is no Exception
-        return {"error": str(error)[:MAX_MESSAGE_CHARS]}
-
-
-if __name__ == "__main__":
-    _confine(sys.argv[1])
-    for line in sys.stdin:
-        print(json.dumps(_answer(*json.loads(line))), flush=True)
