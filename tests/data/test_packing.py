@@ -10,7 +10,6 @@ import tokenizers
 from tests.data.batches import evaluation_batches, training_batches
 from uzaleat.batch import UNSCORED
 from uzaleat.data import Documents, store
-from uzaleat.data import store as stored_array
 from uzaleat.data.batches import windows
 from uzaleat.data.preparing.tokenizing import write_store
 from uzaleat.data.shuffling import permutation
@@ -57,8 +56,8 @@ def build(tmp_path, numbers):
 
 
 def as_if_large(monkeypatch):
-    monkeypatch.setattr(stored_array, "MAX_MAPPED_BYTES", 0)
-    monkeypatch.setattr(stored_array, "CHUNK_ITEMS", 6)
+    monkeypatch.setattr("uzaleat.data.store.MAX_MAPPED_BYTES", 0)
+    monkeypatch.setattr("uzaleat.data.store.CHUNK_ITEMS", 6)
     monkeypatch.setattr(windows, "BLOCK", 3)
     monkeypatch.setattr(windows, "FOUND_TOGETHER", 7)
 

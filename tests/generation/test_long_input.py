@@ -12,8 +12,8 @@ from safetensors.numpy import load_file, save_file
 
 import uzaleat
 from tests.conftest import TINY
-from tests.data.test_tokenizer_json import replace, sequence
 from tests.serving.servers import serving
+from tests.tokenizer.test_tokenizer_json import replace, sequence
 from uzaleat.generation import Chat
 from uzaleat.generation.prompts import MAX_PROMPT_CHARS
 from uzaleat.options import SamplingOptions

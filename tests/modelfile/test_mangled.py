@@ -14,7 +14,7 @@ import uzaleat
 from tests.modelfile.mangling import ABSENT, ODD_VALUES, Parts, places, put
 from uzaleat.cli.info import info
 from uzaleat.errors import OptionError
-from uzaleat.modelfile import container as limits
+from uzaleat.modelfile import container
 
 MODEL = Path("model.uleat")
 pytestmark = pytest.mark.usefixtures("here")
@@ -199,7 +199,7 @@ def test_files_past_the_limits_are_refused_unread(unfinished):
         uzaleat.load()
 
     empty = {"dtype": "U8", "shape": [0], "data_offsets": [0, 0]}
-    write_sparse({str(number): empty for number in range(limits.MAX_TENSORS + 1)})
+    write_sparse({str(number): empty for number in range(container.MAX_TENSORS + 1)})
     with pytest.raises(uzaleat.UzaleatError, match="65,537 tensors, and the limit is 65,536"):
         uzaleat.load()
 

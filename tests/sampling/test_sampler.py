@@ -3,8 +3,9 @@ import pytest
 import torch
 import transformers
 
+import uzaleat.sampling.sampler
 from uzaleat import UzaleatError
-from uzaleat.sampling import Mirostat, Sampler, guided, truncation
+from uzaleat.sampling import Mirostat, Sampler, guided
 
 CHANCES = np.array([0.15, 0.5, 0.05, 0.3])
 DRAWS = 3000
@@ -69,7 +70,7 @@ def test_a_wide_nucleus_holds_exactly_the_likeliest_tokens():
 def test_each_cut_keeps_the_tokens_that_transformers_keeps(rule, oracle, amount, spread):
     logits = np.random.default_rng(1).normal(0, spread, 5000).astype(np.float32)
     warped = getattr(transformers, oracle)(amount)(None, torch.tensor(logits).double()[None])[0]
-    kept = getattr(truncation, rule)(np.exp(logits - logits.max()), amount)
+    kept = getattr(uzaleat.sampling.sampler, rule)(np.exp(logits - logits.max()), amount)
     assert sorted(kept) == np.flatnonzero(warped.isfinite()).tolist()
 
 

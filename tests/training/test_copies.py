@@ -8,7 +8,6 @@ import pytest
 
 import uzaleat
 from uzaleat.data import copies, prepare, store
-from uzaleat.data import store as stored_array
 from uzaleat.options import TrainOptions
 from uzaleat.training.plan import datasets
 
@@ -86,7 +85,7 @@ TEXTS = {
 @pytest.mark.parametrize("name", TEXTS)
 def test_no_passage_is_on_both_sides(load, jsonl, name, monkeypatch):
     monkeypatch.setattr(copies, "BLOCK_TOKENS", 1000)
-    monkeypatch.setattr(stored_array, "CHUNK_ITEMS", 64)
+    monkeypatch.setattr("uzaleat.data.store.CHUNK_ITEMS", 64)
     data = load(jsonl("a.jsonl", [{"text": text} for text in TEXTS[name]]))
     before = data.old_split
     assert runs_of(before.train) & runs_of(before.held_out)

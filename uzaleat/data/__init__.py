@@ -2,9 +2,8 @@
 
 from uzaleat.data.documents import Documents
 from uzaleat.data.preparing.corpus import Corpus, prepare, read_through, unpacked_size
-from uzaleat.data.reading import read_records
+from uzaleat.data.reading import Report, read_records
 from uzaleat.data.records import Choice, Record, record_json
-from uzaleat.data.report import Report
 from uzaleat.data.source import Source
 
 __all__ = [

@@ -47,29 +47,6 @@ _OUTPUTS = (
 _GENERATED = rb'"prompt_tokens_per_s": [^,]*, "tokens_per_s": [^,]*, "seed": [^,]*, "stopped": [^,]*\}\s*\Z'
 
 
-def is_model_part(path: Path, named: bool) -> bool:
-    """A model file under any name, a tokenizer, or what goes with the weights of an export."""
-    if ".uleat" in path.suffixes or path.name in _TOKENIZER_NAMES or _MODEL.match(_ends(path)[0]):
-        return True
-    return not named and path.name in _FOLDER_NAMES and any(path.parent.glob("*.safetensors"))
-
-
-def is_our_output(path: Path) -> bool:
-    """What a command printed, as text or as JSON, or a report."""
-    head, tail = _ends(path)
-    return bool(re.match(b"|".join(_OUTPUTS), head) or re.search(_GENERATED, tail))
-
-
-def _ends(path: Path) -> tuple[bytes, bytes]:
-    """Nothing, for a pipe, and for a file that cannot be read: reading it will say why."""
-    if not path.is_file() or not os.access(path, os.R_OK):
-        return b"", b""
-    with path.open("rb", buffering=0) as file:
-        head = file.read(HEAD_BYTES)
-        file.seek(max(file.seek(0, os.SEEK_END) - TAIL_BYTES, 0))
-        return head, file.read(TAIL_BYTES)
-
-
 @dataclass(frozen=True)
 class DataFile:
     path: Path
@@ -86,9 +63,7 @@ class Source:
     encoding: str | None = None
     strict: bool = False
     keys_are_hints: bool = False  # a file that they do not fit is read as if none were given
-    excluded: frozenset[Path] = field(
-        default=frozenset(), repr=False, compare=False
-    )  # resolved; not in the cache's key
+    excluded: frozenset[Path] = field(default=frozenset(), repr=False, compare=False)  # resolved; in no cache key
 
     def __post_init__(self) -> None:
         if self.text_key and (self.input_key or self.output_key):
@@ -132,14 +107,14 @@ class Source:
                         continue
                     asked_for = named or (path.suffix and pattern.endswith(path.suffix))  # as in src/*.py
                     kind = format_of(path) or ("text" if asked_for else None)
-                    if real.is_relative_to(cache) or is_model_part(path, named):
+                    if real.is_relative_to(cache) or _is_model_part(path, named):
                         if named:
                             raise UzaleatError(f"{path} is a model, tokenizer or cache file, not data.")
                     elif not kind or not path.is_file():
                         ignored[real] = str(path), "not a data format; name it directly to read it as text"
                     elif not named and not self.strict and not path.stat().st_size:  # perhaps this run's log, as yet
                         ignored[real] = str(path), "it is empty"
-                    elif not named and is_our_output(path):
+                    elif not named and _is_our_output(path):
                         ignored[real] = str(path), "uzaLEAT wrote it; name it directly to read it"
                     else:
                         files.setdefault(real, DataFile(path, kind, named))
@@ -171,3 +146,26 @@ def _walk(folder: Path) -> Iterator[Path]:
             yield from _walk(path)
         else:
             yield path
+
+
+def _is_model_part(path: Path, named: bool) -> bool:
+    """A model file under any name, a tokenizer, or what goes with the weights of an export."""
+    if ".uleat" in path.suffixes or path.name in _TOKENIZER_NAMES or _MODEL.match(_ends(path)[0]):
+        return True
+    return not named and path.name in _FOLDER_NAMES and any(path.parent.glob("*.safetensors"))
+
+
+def _is_our_output(path: Path) -> bool:
+    """What a command printed, as text or as JSON, or a report."""
+    head, tail = _ends(path)
+    return bool(re.match(b"|".join(_OUTPUTS), head) or re.search(_GENERATED, tail))
+
+
+def _ends(path: Path) -> tuple[bytes, bytes]:
+    """Nothing, for a pipe, and for a file that cannot be read: reading it will say why."""
+    if not path.is_file() or not os.access(path, os.R_OK):
+        return b"", b""
+    with path.open("rb", buffering=0) as file:
+        head = file.read(HEAD_BYTES)
+        file.seek(max(file.seek(0, os.SEEK_END) - TAIL_BYTES, 0))
+        return head, file.read(TAIL_BYTES)

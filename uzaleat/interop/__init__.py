@@ -1,8 +1,7 @@
 """Models from Hugging Face's checkpoints, and to them and GGUF. `Family`, `Config` and `Stored` are for packs."""
 
-from uzaleat.interop.config import Config
 from uzaleat.interop.exporting import export
-from uzaleat.interop.family import Family, Stored
+from uzaleat.interop.family import Config, Family, Stored
 from uzaleat.interop.hf.checkpoint import open_pretrained
 from uzaleat.interop.pretrained import Pretrained
 

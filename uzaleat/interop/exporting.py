@@ -9,8 +9,8 @@ import numpy as np
 from uzaleat.errors import OptionError, UzaleatError
 from uzaleat.graph.tensor import Array
 from uzaleat.interop.family import InstalledFamily, working_families
-from uzaleat.interop.gguf import writing as gguf_file
-from uzaleat.interop.hf import folder as hf_folder
+from uzaleat.interop.gguf import can_write, write_gguf
+from uzaleat.interop.hf.folder import write_folder
 from uzaleat.interop.outputs import Format, writing_output
 from uzaleat.interop.pretrained import Declared, Pretrained, declared_by
 from uzaleat.monitor import Monitor
@@ -30,9 +30,9 @@ def export(model: Pretrained, format: str, out: Path, quantize: str | None, moni
     model = replace(model, read=_reporting(model.read, len(declared.shapes), monitor))
     with writing_output(out, FORMATS[format], [model.identity]) as draft:
         if format == "hf":
-            hf_folder.write(draft, model, installed, values, declared.shapes)
+            write_folder(draft, model, installed, values, declared.shapes)
         else:
-            gguf_file.write(draft, model, installed.family.arch, values, declared.shapes, bool(quantize), monitor)
+            write_gguf(draft, model, installed.family.arch, values, declared.shapes, bool(quantize), monitor)
     if model.tokenizer.chat_template and not model.knows_turns and model.tokenizer.mask_id is None:
         advice = "; give llama.cpp the flag -no-cnv" * (format == "gguf")
         monitor.note(f"The model learned from plain text, so have it continue a prompt, and not chat{advice}.")
@@ -42,7 +42,7 @@ def _family_of(model: Pretrained, format: str) -> tuple[InstalledFamily, Declare
     """A name proves nothing: the model must be the family's very text, or come from its pack and have its weights."""
     families = [one for one in working_families() if one.family.write_config]
     if format == "gguf":
-        families = [one for one in families if gguf_file.can_write(one.family)]
+        families = [one for one in families if can_write(one.family)]
     ours = model.source
     for installed in families:
         try:

@@ -1,4 +1,7 @@
-"""Guidance, penalties, temperature, truncation, and the draw."""
+"""Guidance, penalties, temperature, truncation (top-k, top-p and the like), and the draw.
+
+A truncation rule takes weights, which need not sum to 1, and gives the indices that it keeps, seldom sorting them all.
+"""
 
 import math
 from collections import Counter
@@ -6,12 +9,15 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from uzaleat.errors import UzaleatError
-from uzaleat.sampling import truncation
-from uzaleat.sampling.truncation import Indices, Reals
 
 _LARGEST = float(np.finfo(np.float32).max)
+Reals = NDArray[np.float32]
+Indices = NDArray[np.intp]
+
+_BOUNDS = (3, 6, 9, 13, np.inf)  # nats: how far out a cut is looked for, in turn
 
 
 def log_softmax(logits: Reals) -> Reals:
@@ -25,6 +31,53 @@ def guided(wanted: Reals, unwanted: Reals, scale: float) -> Reals:
     toward, away = log_softmax(wanted), log_softmax(unwanted)
     with np.errstate(invalid="ignore"):
         return np.where(np.isneginf(toward) | np.isneginf(away), toward, away + scale * (toward - away))
+
+
+def _in_order(keys: Reals, some: Indices) -> Indices:
+    return some[np.argsort(keys[some], kind="stable")]
+
+
+def _first_share(keys: Reals, weights: Reals, share: float) -> Indices:
+    """By rising key, up to and with the token that takes their share of the weight to `share`."""
+    wanted = share * float(weights.sum())
+    for bound in _BOUNDS:
+        some = np.flatnonzero(keys <= bound)
+        if weights[some].sum(dtype=np.float64) >= wanted:
+            break
+    ordered = _in_order(keys, some)
+    return ordered[: np.searchsorted(weights[ordered].cumsum(dtype=np.float64), wanted) + 1]
+
+
+def _surprises(weights: Reals, total: float) -> Reals:
+    """In nats. An impossible token's is large, and finite."""
+    chances: Reals = np.maximum(weights / np.float32(total), np.finfo(np.float32).tiny)
+    return -np.log(chances)
+
+
+def top_k(weights: Reals, count: int) -> Indices:
+    some = np.argpartition(-weights, count)[:count] if count < len(weights) else np.arange(len(weights))
+    return _in_order(-weights, np.sort(some))
+
+
+def top_p(weights: Reals, share: float) -> Indices:
+    return _first_share(_surprises(weights, weights.max()), weights, share)
+
+
+def typical(weights: Reals, share: float) -> Indices:
+    """Those whose surprise is nearest the entropy."""
+    surprises = _surprises(weights, total := float(weights.sum()))
+    return _first_share(np.abs(surprises - weights @ surprises / total), weights, share)
+
+
+def min_p(weights: Reals, ratio: float) -> Indices:
+    return np.flatnonzero(weights >= ratio * weights.max())
+
+
+def within_surprise(weights: Reals, bits: float) -> Indices:
+    """Mirostat's cut: those that surprise by `bits` at most, and the likeliest of the rest."""
+    kept = weights >= float(weights.sum()) * 2.0 ** -max(bits, -1)
+    kept[np.where(kept, -1, weights).argmax()] = True
+    return np.flatnonzero(kept)
 
 
 @dataclass(frozen=True)
@@ -71,15 +124,15 @@ class Sampler:
 
     def _cuts(self) -> Iterator[Callable[[Reals], Indices]]:
         if self.top_k:
-            yield lambda weights: truncation.top_k(weights, self.top_k)
+            yield lambda weights: top_k(weights, self.top_k)
         if self.typical_p < 1:
-            yield lambda weights: truncation.typical(weights, self.typical_p)
+            yield lambda weights: typical(weights, self.typical_p)
         if self.top_p < 1:
-            yield lambda weights: truncation.top_p(weights, self.top_p)
+            yield lambda weights: top_p(weights, self.top_p)
         if self.min_p:
-            yield lambda weights: truncation.min_p(weights, self.min_p)
+            yield lambda weights: min_p(weights, self.min_p)
         if self.mirostat:
-            yield lambda weights: truncation.within_surprise(weights, self._mu)
+            yield lambda weights: within_surprise(weights, self._mu)
 
     def _draw(self, weights: Reals) -> int:
         tokens = np.arange(len(weights))

@@ -128,19 +128,13 @@ def file_hash(path: Path) -> str | None:
     """None if it cannot be read. A large file's is remembered under its time of change, which no program can set."""
     try:
         status = path.stat()
-        if status.st_size < REHASHED_BYTES:
-            return _hash(path)
-        entry = entry_path("hash", *_stamp(status))
-        if known := read_entry(entry):
-            return str(known)
         is_settled = time.time() - status.st_ctime > SETTLED_SECONDS  # else an edit might leave the time as it is
-        digest = _hash(path)
+        if status.st_size >= REHASHED_BYTES and is_settled:
+            with suppress(UzaleatError):  # the cache cannot be written
+                return str(remembered(entry_path("hash", *_stamp(status)), lambda _: _hash(path)))
+        return _hash(path)
     except OSError:
         return None
-    if is_settled:
-        with suppress(OSError), draft_folder() as draft:
-            publish(draft / "hash", entry, digest)
-    return digest
 
 
 def _hash(path: Path) -> str:

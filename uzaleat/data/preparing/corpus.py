@@ -1,24 +1,32 @@
-"""A source, tokenized: found in the cache, or prepared into it."""
+"""Tokenizes a source in a child process, unless its tokens are in the cache already.
+
+The parsers and the BPE trainer keep much of the memory that they take, and only a process that ends gives it back.
+"""
 
 import hashlib
+import json
 import math
+import pickle
 import shutil
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from uzaleat.data.documents import Documents
-from uzaleat.data.preparing.allowance import least_bytes, share_out
-from uzaleat.data.preparing.job import Job, Measuring, Progress, run_in_child
+from uzaleat.data.preparing.allowance import Allowance, least_bytes, share_out
 from uzaleat.data.readers.rows import is_compressed
-from uzaleat.data.reading import RecordTooLargeError
-from uzaleat.data.report import FileReport, Report
+from uzaleat.data.reading import FileReport, RecordTooLargeError, Report
 from uzaleat.data.source import DataFile, Source
 from uzaleat.data.store import TokenStore, read_index
 from uzaleat.errors import UzaleatError
 from uzaleat.system import cache
+from uzaleat.system.processes import cause_of_death, start_module
 from uzaleat.tokenizer.bpe import DEFAULT_VOCAB, check_vocab
 from uzaleat.tokenizer.tokenizer import Tokenizer
+
+Progress = Callable[[str, float], None]
 
 
 @dataclass(frozen=True)
@@ -107,6 +115,55 @@ def _measured(source: Source, enough: float, memory: int | None, progress: Progr
             return run_in_child(Measuring(source, enough, memory, draft), progress)
 
     return cache.remembered(cache.entry_path("size", _content_hash(source, source.find()[0]), enough), measure)
+
+
+@dataclass(frozen=True)
+class Job:
+    source: Source
+    tokenizer: dict[str, Any] | None  # None: train one
+    vocab: int
+    draft: Path
+    allowance: Allowance
+    masked: bool  # the tokenizer gains a mask token
+    tokenizes: bool = True  # else it only trains
+
+
+@dataclass(frozen=True)
+class Measuring:
+    source: Source
+    enough: float  # bytes of text, after which it stops reading
+    memory: int | None
+    draft: Path
+
+
+def run_in_child(job: Job | Measuring, progress: Progress | None) -> dict[str, Any]:
+    """Sends the job to the worker's input, and follows the events on its output, a JSON line each, to the result."""
+    variables = {
+        "TOKENIZERS_PARALLELISM": "true",
+        "RAYON_NUM_THREADS": str(job.allowance.threads if isinstance(job, Job) else 1),
+        "ARROW_DEFAULT_MEMORY_POOL": "system",  # its own keeps 20 MB more
+        "OPENBLAS_NUM_THREADS": "1",
+    }
+    child = start_module("uzaleat.data.preparing.worker", variables, log := job.draft / "log")
+    assert child.stdin and child.stdout
+    with suppress(BrokenPipeError), child:  # a child that died early is explained below
+        try:
+            pickle.dump(job, child.stdin)
+            child.stdin.flush()  # and left open: the worker ends when it closes
+            for line in child.stdout:
+                match json.loads(line) if line.endswith(b"\n") else None:
+                    case ["progress", stage, share] if progress:
+                        progress(stage, share)
+                    case ["too large", text]:
+                        raise RecordTooLargeError(text)
+                    case ["error", text]:
+                        raise UzaleatError(text)
+                    case ["result", dict(result)]:
+                        return result
+            child.wait()
+        finally:
+            child.kill()
+    raise UzaleatError(f"Preparing the data failed: {cause_of_death(child.returncode, log)}.")
 
 
 def _in_use(trained: dict[str, Any], masked: bool) -> Any:

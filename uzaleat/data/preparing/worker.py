@@ -12,11 +12,10 @@ from dataclasses import asdict
 from typing import Any
 
 from uzaleat.data.preparing.allowance import memory_cap
-from uzaleat.data.preparing.job import Job, Measuring
+from uzaleat.data.preparing.corpus import Job, Measuring
 from uzaleat.data.preparing.tokenizing import write_store
-from uzaleat.data.reading import Reading, RecordTooLargeError
+from uzaleat.data.reading import Reading, RecordTooLargeError, Report
 from uzaleat.data.records import Record, texts_of
-from uzaleat.data.report import Report
 from uzaleat.data.source import Source
 from uzaleat.data.store import count_copies
 from uzaleat.errors import UzaleatError

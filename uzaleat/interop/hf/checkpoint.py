@@ -8,8 +8,7 @@ import numpy as np
 
 from uzaleat.errors import UzaleatError
 from uzaleat.graph.tensor import Array
-from uzaleat.interop.config import Config
-from uzaleat.interop.family import Family, find_family
+from uzaleat.interop.family import Config, Family, find_family
 from uzaleat.interop.hf.repository import Repository, local_folder
 from uzaleat.interop.hf.tokenizer_files import read_tokenizer
 from uzaleat.interop.hf.weight_files import WeightFile, weight_file_names, weight_files

@@ -17,7 +17,7 @@ from uzaleat.tokenizer.tokenizer import added_around
 from uzaleat.tokenizer.tokenizer_json import parse_backend
 
 
-def write(
+def write_folder(
     draft: Draft, model: Pretrained, installed: InstalledFamily, values: Values, shapes: Mapping[str, tuple[int, ...]]
 ) -> None:
     folder, family, tokenizer = draft.path, installed.family, model.tokenizer

@@ -7,10 +7,8 @@ import pytest
 from tests.data.batches import evaluation_batches
 from uzaleat.data import Source, prepare
 from uzaleat.errors import UzaleatError
-from uzaleat.legacy import tokenizer_bin as merge_lines
 from uzaleat.legacy.tokenizer_bin import BYTES, read_tokens
 from uzaleat.tokenizer import Message, Tokenizer
-from uzaleat.tokenizer import tokenizer as tokenizer_module
 
 
 def written(merges):
@@ -67,7 +65,7 @@ def test_the_joined_string_decides_not_the_pair():
 
 @pytest.mark.parametrize("seed", range(60))
 def test_encoding_follows_the_rule_whole_or_cut(monkeypatch, seed):
-    monkeypatch.setattr(tokenizer_module, "PIECE_CHARS", [3, 1000][seed % 2])
+    monkeypatch.setattr("uzaleat.tokenizer.tokenizer.PIECE_CHARS", [3, 1000][seed % 2])
     rng = random.Random(seed)
     letters = rng.choice(["a", "ab", "ab", "abc", "a\r\t", "aя日"])
     merges = random_merges(rng, letters, rng.randint(0, 40))
@@ -108,7 +106,7 @@ def test_later_lines_settle_earlier_ones():
 
 
 def test_the_search_is_bounded(monkeypatch):
-    monkeypatch.setattr(merge_lines, "MAX_RETRIES", 0)
+    monkeypatch.setattr("uzaleat.legacy.tokenizer_bin.MAX_RETRIES", 0)
     with pytest.raises(UzaleatError, match=r"line 6: .* too many ways"):
         read_tokens(b"5\na  \na  b\nb  \nb  c\na b c\n", "t")
 
@@ -162,7 +160,7 @@ def test_prepared_text_has_the_ids_of_the_whole(write, tmp_path, bare):
 
 
 def test_a_stretch_with_no_seam_is_cut_only_for_preparing(monkeypatch):
-    monkeypatch.setattr(tokenizer_module, "MAX_SEAMLESS_CHARS", 5001)
+    monkeypatch.setattr("uzaleat.tokenizer.tokenizer.MAX_SEAMLESS_CHARS", 5001)
     tokenizer = Tokenizer.from_bytes(b"1\na a\n", "t")
     assert list(map(len, tokenizer.cut("a" * 12_000))) == [5001, 5001, 1998]
     assert tokenizer.encode("a" * 12_000) == [256] * 6000

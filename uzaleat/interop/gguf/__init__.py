@@ -1,1 +1,0 @@
-"""GGUF, the format of llama.cpp."""
