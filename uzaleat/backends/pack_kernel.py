@@ -17,7 +17,7 @@ from uzaleat.system.files import LIBRARY_FLAGS
 
 @functools.cache
 def _library(path: Path, function: str) -> tuple[Any, Any]:
-    """It is never unloaded, since plans point into it."""
+    """Loads a pack's library. It is never unloaded, since plans point into it."""
     ffi = cffi.FFI()
     ffi.cdef(f"void {function}(int64_t, const float *const *, const int64_t *, const double *, float *);")
     return ffi, ffi.dlopen(str(path), LIBRARY_FLAGS)

@@ -26,7 +26,7 @@ _ODD = np.uint64(0x9E3779B97F4A7C15)
 
 
 class Marks(NamedTuple):
-    """Stretches of documents, each with the key of its content."""
+    """Spans of documents, each with a hash of its content."""
 
     keys: NDArray[np.uint64]
     spans: Ints  # [marks, 2]: the place of the first input in the token store, and the place after the last
@@ -41,7 +41,7 @@ class Split(NamedTuple):
 
 
 def separate(train: Documents, held_out: Documents, max_lost: int, *cache_key: Any) -> Split:
-    """Takes the copies of held-out documents from the training data, as far as `max_lost` tokens allow.
+    """Removes copies of held-out documents from the training data, up to `max_lost` tokens.
 
     Whatever is still in both then leaves the held-out data. A side that loses nothing is returned as it came.
     """
@@ -59,7 +59,7 @@ def separate(train: Documents, held_out: Documents, max_lost: int, *cache_key: A
 
 
 def digest_of(documents: Documents) -> str:
-    """Of where they lie in their store."""
+    """A hash of where the documents lie in their store."""
     digest = hashlib.sha256()
     for _, entries in documents.index.chunks():
         digest.update(entries.tobytes())
@@ -81,7 +81,7 @@ class _Repeats:
         return _merged([self._records.spans[self._record_counts > 0], self._runs.spans[self._run_counts > 0]])
 
     def of_affordable_copies(self, max_lost: int) -> Ints:
-        """The spans of the training data that repeat a held-out document. Those that cost the least come first."""
+        """The spans of training data that repeat a held-out document, the cheapest to remove first."""
         lengths = self._held["length"].astype(np.int64)
         repeated = _merged([self._runs.spans[self._run_counts > 0]])
         is_mostly_repeated = self._sums(repeated, repeated[:, 1] - repeated[:, 0]) > COPIED_SHARE * lengths
@@ -107,7 +107,7 @@ class _Repeats:
         return np.searchsorted(self._held["start"], spans[:, 0], side="right") - 1
 
     def _sums(self, spans: Ints, values: Ints) -> Ints:
-        """By held-out document."""
+        """The totals for each held-out document."""
         return np.bincount(self._owners(spans), values, len(self._held)).astype(np.int64)
 
 
@@ -121,7 +121,7 @@ def _records(documents: Documents) -> Iterator[Marks]:
 
 
 def _runs(documents: Documents, stride: int, slack: int) -> Iterator[Marks]:
-    """Every `stride`th run of tokens within a text. Its span takes in `slack` more tokens on both sides."""
+    """Every `stride`th n-gram within a text. Its span takes in `slack` more tokens on both sides."""
     for _, entries in documents.index.chunks():
         texts: Entries = entries[(entries["kind"] == TEXT) & (entries["length"] >= RUN_TOKENS - 1)]
         starts, ends = texts["start"].copy(), texts["start"] + texts["length"]
@@ -140,7 +140,7 @@ def _runs(documents: Documents, stride: int, slack: int) -> Iterator[Marks]:
 
 
 def _run_keys(tokens: NDArray[np.int32]) -> NDArray[np.uint64]:
-    """A polynomial hash of the run that starts at each token, built by doubling the run's length."""
+    """A polynomial hash of the n-gram that starts at each token, built by doubling its length."""
     keys, width = tokens.astype(np.uint64) * _ODD, 1
     while width < RUN_TOKENS:
         keys = keys[:-width] * np.uint64(pow(int(_ODD), width, 1 << 64)) + keys[width:]

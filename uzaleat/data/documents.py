@@ -1,4 +1,4 @@
-"""A set of tokenized documents: its figures, and its split into training and held-out data."""
+"""A set of tokenized documents: its statistics, and its split into training and held-out (validation) data."""
 
 import bisect
 import functools
@@ -115,7 +115,7 @@ class Documents:
         return self.index.between(*bounds)
 
     def without(self, spans: Ints) -> "Documents":
-        """Less those inputs and their targets. The spans, [spans, 2], are in order, apart, and each in one document."""
+        """A copy less those inputs and targets. The spans, [spans, 2], are sorted, disjoint, each in one document."""
         if not len(spans):
             return self
         cuts = set(self._cuts)
@@ -136,7 +136,7 @@ class Documents:
         return Documents(self.store, index, frozenset(cuts))
 
     def _hold_records(self, budget: int, most: int | None) -> tuple[dict[int, Entries], Entries]:
-        """What is left of each document that is drawn on, by its number; and what is held out."""
+        """Draws held-out records. Returns what is left of each document drawn on, by number, and the held-out part."""
         count = sum(np.count_nonzero(entries["length"] <= budget) for _, entries in self.index.chunks())
         stride = max(1, int(count) // budget)  # more than one for each token cannot be needed
         numbers, fitting = self._where(lambda entries: entries["length"] <= budget, stride)
@@ -167,7 +167,7 @@ class Documents:
 
 
 def _hold_passages(numbers: Ints, texts: Entries, budget: int) -> tuple[dict[int, Entries], Entries]:
-    """Short passages from all over. One long stretch could be a whole chapter, whose names then go unlearned."""
+    """Holds out short passages from all over. One long one could be a chapter, whose names would go unlearned."""
     count = min(max(budget // PASSAGE_TOKENS, len(texts)), MAX_PASSAGES)
     ends = texts["length"].cumsum(dtype=np.int64)
     owners = np.searchsorted(ends, (np.arange(count) + 0.5) / count * ends[-1])

@@ -1,4 +1,4 @@
-"""Files to records, with an account of all that is skipped."""
+"""Reads files into records, and reports what was read, what was skipped, and why."""
 
 import io
 import itertools
@@ -38,7 +38,7 @@ class FileReport:
 
     @classmethod
     def of(cls, stored: dict[str, Any], path: str) -> "FileReport":
-        """From its JSON, under the path that the file has now."""
+        """Restores a cached report, under the path that the file has now."""
         return replace(cls(**stored), path=path, reasons=[(line, why) for line, why in stored["reasons"]])
 
     def lines(self) -> list[str]:
@@ -79,7 +79,7 @@ class Report:
         return [*self.file_lines(), "The first record:", *self.first]
 
     def file_lines(self) -> list[str]:
-        """How the first files were read."""
+        """A summary of each of the first files, and the totals."""
         lines = [line for file in self.files[:MAX_SHOWN_FILES] for line in file.lines()]
         total = f"In all {len(self.files):,} files: {self.records:,} records read, {self.skipped:,} skipped"
         return [*lines, *[total] * (len(self.files) > 1)]
@@ -115,7 +115,7 @@ def read_records(source: Source, report: Report) -> Iterator[Record]:
 
 
 class Reading:
-    """One pass over a source, which knows how far it has come."""
+    """One pass over a source, with its progress."""
 
     def __init__(self, source: Source, report: Report, cap: MemoryCap | None = None) -> None:
         self._source, self._report, self._cap = source, report, cap
@@ -167,7 +167,7 @@ class Reading:
             yield from self._records(*self._survey(rows, reread, file.format), account)
 
     def _survey(self, rows: Iterator[Row], reread: Reread, kind: str) -> tuple[Survey, Iterator[Row]]:
-        """Also the rows that follow the survey's."""
+        """Detects the file's shape from its first rows. Returns the survey, and the rows that follow those."""
         keyless = Source(())
         source = keyless if kind == "text" else self._source  # the key flags are about columns, and text has none
         survey = Survey(rows, source, reread)

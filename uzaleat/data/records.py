@@ -42,7 +42,7 @@ def texts_of(record: Record) -> list[str]:
 
 
 def key_of(record: Record) -> int:
-    """A hash that a record shares with its copies, whatever their case, spacing, system text or order of options."""
+    """A hash for deduplication, which ignores case, spacing, system text and the order of options."""
     if isinstance(record, Choice):
         texts = [record.prompt, record.options[record.answer], *sorted(record.options)]
     else:

@@ -1,4 +1,4 @@
-"""Randomness by counter: any part of an epoch's order can be computed alone, and no NumPy release can change it."""
+"""Counter-based random numbers: any part of an epoch's order can be computed alone, alike in every NumPy release."""
 
 import hashlib
 

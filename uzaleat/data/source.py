@@ -85,7 +85,7 @@ class Source:
         encoding: str | None = None,
         strict: bool = False,
     ) -> "Source":
-        """With UZALEAT_INPUT_KEY and UZALEAT_OUTPUT_KEY for the keys that are not given, unless `text_key` is.
+        """A source whose missing keys come from UZALEAT_INPUT_KEY and UZALEAT_OUTPUT_KEY, unless it has a `text_key`.
 
         A file that this process prints to is no part of it.
         """
@@ -149,20 +149,20 @@ def _walk(folder: Path) -> Iterator[Path]:
 
 
 def _is_model_part(path: Path, named: bool) -> bool:
-    """A model file under any name, a tokenizer, or what goes with the weights of an export."""
+    """Whether it is a model file under any name, a tokenizer, or a file beside the weights of an export."""
     if ".uleat" in path.suffixes or path.name in _TOKENIZER_NAMES or _MODEL.match(_ends(path)[0]):
         return True
     return not named and path.name in _FOLDER_NAMES and any(path.parent.glob("*.safetensors"))
 
 
 def _is_our_output(path: Path) -> bool:
-    """What a command printed, as text or as JSON, or a report."""
+    """Whether it is a report, or what a command printed as text or JSON."""
     head, tail = _ends(path)
     return bool(re.match(b"|".join(_OUTPUTS), head) or re.search(_GENERATED, tail))
 
 
 def _ends(path: Path) -> tuple[bytes, bytes]:
-    """Nothing, for a pipe, and for a file that cannot be read: reading it will say why."""
+    """The file's first and last bytes. Empty for a pipe or an unreadable file, which is reported when it is read."""
     if not path.is_file() or not os.access(path, os.R_OK):
         return b"", b""
     with path.open("rb", buffering=0) as file:

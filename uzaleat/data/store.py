@@ -35,7 +35,7 @@ KEYS_AT_ONCE = 1 << 18
 
 
 class StoredArray:
-    """A small file is mapped. A large one is copied from, since one touch of a mapping can make 2 MB resident.
+    """A read-only array in a file. Only a small one is mapped, as one touch of a mapping can make 2 MB resident.
 
     MADV_RANDOM does not prevent that. MADV_DONTNEED after every read does, but makes a read five times as slow, and
     a run reads ten thousand places before its first step.
@@ -82,7 +82,7 @@ class StoredArray:
         return self.rewritten(self._parts(changes))
 
     def rewritten(self, parts: Iterable[bytes]) -> "StoredArray":
-        """An array of these items, which is in memory only if this one is."""
+        """A new array of these bytes. It lies in a temporary file, unless this one is small enough to be mapped."""
         if not self._file:
             return StoredArray(np.frombuffer(b"".join(parts), self._items.dtype))
         try:
@@ -138,7 +138,7 @@ def read_index(folder: Path) -> StoredArray:
 
 
 def count_copies(folder: Path) -> int:
-    """The records that repeat an earlier one. Many keys are sorted in several passes, each over a share of them."""
+    """Counts the duplicate records. Many keys are sorted in several passes, each over a share of them."""
     keys = StoredArray.open(folder / "keys", KEY)
     passes, distinct = 1 + len(keys) // KEYS_AT_ONCE, 0
     for remainder in range(passes):

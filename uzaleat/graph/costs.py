@@ -29,7 +29,7 @@ def _elements(view: View, counts: Mapping[Axis, int]) -> int:
 
 
 def _pairs(spec: AttentionSpec, length: int) -> int:
-    """Of a query and a key that it sees, in one segment."""
+    """The number of query and key pairs that attention computes in one segment."""
     reach = min(spec.window or length, length)
     behind = reach * (reach + 1) // 2 + (length - reach) * reach
     return behind if spec.causal else 2 * behind - length

@@ -54,7 +54,7 @@ def dense_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def held_dtype(values: Array) -> DType:
-    """Of an array that kernels can take as it lies."""
+    """The dtype of an array that kernels can use without a copy."""
     if values.dtype not in ("float32", "int32") or not (values.flags.c_contiguous and values.flags.aligned):
         raise ValueError(f"a buffer holds dense, aligned float32 or int32, not {values.dtype} strided {values.strides}")
     return "int32" if values.dtype == "int32" else "float32"
@@ -91,7 +91,7 @@ class View:
         return layout is Layout.MATRIX and len(self.shape) == 2 and 1 in self.strides
 
     def reshaped(self, shape: tuple[int, ...]) -> View | None:
-        """None if the strides do not allow it."""
+        """The view in another shape; None if the strides do not allow it."""
         if self._is_dense_from(0):
             return replace(self, shape=shape, strides=dense_strides(shape))
         if shape[:1] == self.shape[:1] and self._is_dense_from(1):
@@ -167,7 +167,7 @@ class Program(Protocol):
 
 @runtime_checkable
 class TimedProgram(Protocol):
-    """One that can be profiled."""
+    """A program that can be profiled."""
 
     plan: Plan
 

@@ -77,7 +77,7 @@ class Op:
         return None
 
     def interval(self, node: Node, *inputs: Interval | None) -> Interval | None:
-        """Of its first output, if that holds whole numbers, from those of the inputs."""
+        """The range of its first output, if that holds integers, given the ranges of the inputs."""
         return None
 
     def node(self, *inputs: Tensor) -> Node:
@@ -208,7 +208,7 @@ def within(x: Tensor, interval: Interval | None) -> Tensor:
 
 
 def interval_of(x: Tensor) -> Interval | None:
-    """None for real numbers."""
+    """The range of an integer tensor's values; None for real numbers."""
 
     def found(y: Tensor) -> Interval | None:
         return next(interval for output, interval in zip(y.node.outputs, y.node.intervals, strict=True) if output is y)

@@ -1,4 +1,4 @@
-"""How a kind of checkpoint maps to a model. Packs add families as the built-in ones are added: by entry point."""
+"""Model families: how a Hugging Face config and its tensors map to a model. Packs add them by entry point."""
 
 import json
 import math
@@ -100,7 +100,7 @@ class Stored(NamedTuple):
 
 @dataclass(frozen=True)
 class Family:
-    """Its entry point has the name of the checkpoints' `model_type`."""
+    """One kind of checkpoint. Its entry point has the name of the checkpoints' `model_type`."""
 
     arch: str  # the installed model that runs them
     read_config: Callable[[Config], Values]
@@ -117,7 +117,7 @@ class InstalledFamily:
 
     @contextmanager
     def blamed(self) -> Iterator[None]:
-        """What a family refuses on purpose, such as a setting of a checkpoint, is no fault of its pack."""
+        """Names the pack when its code fails. A deliberate refusal, such as of a setting, passes as it is."""
         try:
             yield
         except UzaleatError:
@@ -126,7 +126,7 @@ class InstalledFamily:
             raise PackError(f"{self._entry} failed: {explained(error)}") from error
 
     def source(self) -> PluginSource:
-        """The model of its own pack comes before another of that name."""
+        """The model that runs the family. One in the family's own pack comes before another of that name."""
         own = lookup("model", f"{self._entry.pack}:{self.family.arch}")
         return PluginSource.chosen_by(ModelOptions(arch=own.full_name if own else self.family.arch))
 
@@ -141,7 +141,7 @@ def find_family(model_type: str, title: str) -> InstalledFamily:
 
 
 def working_families() -> list[InstalledFamily]:
-    """A broken pack harms no other."""
+    """The installed families that load. A broken one is left out."""
     families = []
     for entry in installed("family"):
         with suppress(UzaleatError):

@@ -149,7 +149,7 @@ def _describe_gpt2(writer: Any, values: Values) -> list[Tensor]:
 
 
 def _describe_llama(writer: Any, values: Values) -> list[Tensor]:
-    """Returns the tensors that are no weights."""
+    """Writes Llama's metadata. Returns the extra tensors that are no weights: the RoPE frequency factors."""
     width, factor = values["head_dim"] or values["hidden"] // values["heads"], values["rope_factor"]
     writer.add_head_count_kv(values["kv_heads"])
     writer.add_key_length(width)
@@ -244,7 +244,7 @@ def _spelled_in_bytes(backend: Any, merges: list[list[str]]) -> list[int]:
 
 
 def _framing(model: Pretrained, backend: Any, spacing: str, monitor: Monitor) -> Framing:
-    """`spacing` is the prepend_scheme. A model of dialogues gets our ids for a chat, and any other for raw text."""
+    """Chooses BOS, EOS and spacing (the prepend_scheme) to match our ids: of a chat if it chats, else of raw text."""
     tokenizer, added = model.tokenizer, backend.get_added_tokens_decoder()
     template = tokenizer.chat_template
     for token in added.values():  # llama.cpp's Jinja knows no \u escape
@@ -278,7 +278,7 @@ def _chat_opening(model: Pretrained) -> list[int]:
 
 
 def _add_roles(writer: Any, model: Pretrained, backend: Any, framing: Framing, monitor: Monitor) -> None:
-    """llama.cpp adds no token but its start token and its first end token."""
+    """Writes the special tokens' ids. llama.cpp adds to a prompt only its BOS token and its first EOS token."""
     tokenizer, roles = model.tokenizer, token_roles(model, backend)
     writer.add_bos_token_id(framing.before[0] if framing.before else roles.get("bos_token", tokenizer.start_id))
     writer.add_add_bos_token(bool(framing.before))

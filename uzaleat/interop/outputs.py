@@ -1,4 +1,4 @@
-"""Writes an export or a report, in place of nothing but an unedited one that came from the same model.
+"""Writes an export or a report atomically. It replaces only an unedited output of the same model.
 
 An output carries its own proof, so it can be moved or copied. Near the start of one of its files is a stamp, with the
 output's format, a digest of all its content, and a tag for each model that it was made from.
@@ -55,7 +55,7 @@ def writing_output(out: Path, format: Format, identities: Iterable[str]) -> Iter
 
 
 def _reason_to_keep(target: Path, format: Format, tags: set[str], reads_all: bool) -> str | None:
-    """Only `reads_all` finds an edit."""
+    """Why the target must not be replaced, if it must not. An edit is found only with `reads_all`."""
     if not target.exists():
         return None
     if not (target.is_dir() if format.is_folder else target.is_file()):
@@ -87,7 +87,7 @@ def _stamp_in(path: Path) -> re.Match[bytes] | None:
 
 
 def _digest(output: Path) -> bytes:
-    """Of the content of its files, and of their names if it is a folder."""
+    """A hash of the content of its files, and of their names if it is a folder."""
     whole = hashlib.sha256()
     for path in _files(output):
         with path.open("rb") as file:

@@ -1,4 +1,4 @@
-"""A trained model on its way in or out."""
+"""A trained model as importing and exporting see it: sizes, tokenizer, and weights by name."""
 
 import os
 from collections.abc import Callable, Mapping
@@ -28,7 +28,7 @@ class Pretrained:
     identity: str = field(default_factory=lambda: os.urandom(16).hex())  # that of its model file, if it has one
 
     def metadata(self, stamp: str) -> dict[str, str]:
-        """All that an export says of where it came from. People publish exports, so no path and no run is named."""
+        """The provenance that an export records. People publish exports, so it names no path and no run."""
         return {"uzaleat.stamp": stamp, LEARNED: "dialogues" if self.knows_turns else "text"}
 
 
@@ -39,7 +39,7 @@ class Declared(NamedTuple):
 
 
 def declared_by(source: PluginSource, sizes: Sizes, settings: Mapping[str, Setting]) -> Declared:
-    """This only traces the model, and takes no memory for its weights."""
+    """The settings and weight shapes of a model, found by tracing it. This takes no memory for its weights."""
     with open_runtime(source, ReferenceBackend()) as model:
         model.start(sizes, settings, seed=0)
         check_settings(source.name, settings, model.plugin.settings)
@@ -47,7 +47,7 @@ def declared_by(source: PluginSource, sizes: Sizes, settings: Mapping[str, Setti
 
 
 def token_roles(model: Pretrained, backend: Any) -> dict[str, int]:
-    """By names such as bos_token. An imported model keeps its own, since its template may write them."""
+    """The special tokens' ids, by names such as bos_token. An imported model keeps its own, for its template."""
     tokenizer = model.tokenizer
     if tokenizer.imported:
         roles = {role: backend.token_to_id(token) for role, token in tokenizer.special_tokens.items()}
@@ -60,6 +60,6 @@ def token_roles(model: Pretrained, backend: Any) -> dict[str, int]:
 
 
 def end_ids(model: Pretrained, backend: Any) -> list[int]:
-    """All that stop the model, with eos_token first."""
+    """The ids of all the stop tokens, with eos_token first."""
     first = token_roles(model, backend).get("eos_token")
     return sorted(model.tokenizer.stop_ids, key=lambda i: i != first)

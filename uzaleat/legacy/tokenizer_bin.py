@@ -17,7 +17,7 @@ MAX_RETRIES = 500_000  # lines read again while searching
 
 
 class Merge(NamedTuple):
-    """One way to read a line."""
+    """One way to split a line into a BPE merge. A token may itself hold a space or a newline."""
 
     start: int  # in the file
     end: int
@@ -60,7 +60,7 @@ class _MergeFile:
         return tokens
 
     def _scan(self) -> Lines:
-        """Every way to read each line, if all that the earlier lines might mean were tokens."""
+        """The candidate merges of each line, taking every candidate of the earlier lines for a token."""
         data, tokens, sizes = self._data, set(BYTES), {1}
 
         def halves(start: int, closer: bytes) -> list[bytes]:
@@ -92,7 +92,7 @@ class _MergeFile:
         return lines
 
     def _narrow(self, lines: Lines) -> Lines:
-        """Drops the ways that the lines around rule out. Without this, the search would be exponential in practice."""
+        """Drops the candidates that neighbouring lines rule out. Without this, the search would be exponential."""
         lines = list(lines)
 
         def keep(number: int, merges: list[Merge]) -> None:

@@ -17,7 +17,7 @@ class Series(NamedTuple):
 
 
 class Axis:
-    """It ends at round numbers."""
+    """A linear axis that ends at round numbers, with its ticks and labels."""
 
     def __init__(self, low: float, high: float, start: int, end: int, spacing: int) -> None:
         least = max(high - low, 1e-3 * abs(high), 1e-9) / (abs(end - start) // spacing)

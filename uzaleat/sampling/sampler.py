@@ -38,7 +38,7 @@ def _in_order(keys: Reals, some: Indices) -> Indices:
 
 
 def _first_share(keys: Reals, weights: Reals, share: float) -> Indices:
-    """By rising key, up to and with the token that takes their share of the weight to `share`."""
+    """The tokens in order of rising key, up to and including the one that takes their weight to `share`."""
     wanted = share * float(weights.sum())
     for bound in _BOUNDS:
         some = np.flatnonzero(keys <= bound)
@@ -49,7 +49,7 @@ def _first_share(keys: Reals, weights: Reals, share: float) -> Indices:
 
 
 def _surprises(weights: Reals, total: float) -> Reals:
-    """In nats. An impossible token's is large, and finite."""
+    """Each token's negative log probability, in nats. An impossible token's is large, but finite."""
     chances: Reals = np.maximum(weights / np.float32(total), np.finfo(np.float32).tiny)
     return -np.log(chances)
 
@@ -64,7 +64,7 @@ def top_p(weights: Reals, share: float) -> Indices:
 
 
 def typical(weights: Reals, share: float) -> Indices:
-    """Those whose surprise is nearest the entropy."""
+    """Locally typical sampling: the tokens whose surprise is nearest the entropy."""
     surprises = _surprises(weights, total := float(weights.sum()))
     return _first_share(np.abs(surprises - weights @ surprises / total), weights, share)
 
@@ -74,7 +74,7 @@ def min_p(weights: Reals, ratio: float) -> Indices:
 
 
 def within_surprise(weights: Reals, bits: float) -> Indices:
-    """Mirostat's cut: those that surprise by `bits` at most, and the likeliest of the rest."""
+    """Mirostat's truncation: the tokens whose surprise is at most `bits`, and the likeliest of the rest."""
     kept = weights >= float(weights.sum()) * 2.0 ** -max(bits, -1)
     kept[np.where(kept, -1, weights).argmax()] = True
     return np.flatnonzero(kept)
@@ -88,7 +88,7 @@ class Mirostat:
 
 @dataclass
 class Sampler:
-    """For one text: its penalties and Mirostat remember what it has drawn."""
+    """Draws the tokens of one text. Its penalties and Mirostat remember what it has drawn."""
 
     temperature: float
     top_p: float = 1.0

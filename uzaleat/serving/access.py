@@ -1,4 +1,4 @@
-"""Who is answered, and how much of what they send is read."""
+"""Checks a request's API key, origin and body size."""
 
 import asyncio
 import ipaddress
@@ -14,7 +14,7 @@ from uzaleat.serving.limits import MAX_BODY_BYTES, MAX_BODY_SECONDS
 
 
 def _host_name(host: str) -> str:
-    """Without the port, or an IPv6 address's brackets."""
+    """The name in a Host header, without the port or an IPv6 address's brackets."""
     return host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
 
 
@@ -25,7 +25,7 @@ def _is_address(name: str) -> bool:
 
 
 class AccessMiddleware:
-    """A page from another site could reach a server on its visitor's machine.
+    """Checks the API key, host and origin, since another site's page could reach its visitor's own server.
 
     It may call it directly, which shows in `Origin`. Or it may point its own name at that machine, which shows in
     `Host`, and is no use to it where there is a key.

@@ -1,4 +1,4 @@
-"""The routes."""
+"""The HTTP routes, as a FastAPI app."""
 
 import asyncio
 import json
@@ -41,7 +41,7 @@ STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}  # or 
 
 
 def _json(content: Json, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
-    """In ASCII, which can quote even half a surrogate pair."""
+    """A JSON response in ASCII, which can quote even half a surrogate pair."""
     return Response(json.dumps(content), status, headers, "application/json")
 
 
@@ -86,7 +86,7 @@ class _Api:
             return (body := kind.parse(data)), prepare(body)
 
         async def in_turn() -> tuple[Asked, list[Work]]:
-            """A program's backlog waits at its own lock, and an address's at its own, not ahead of anyone else."""
+            """Encodes the request under its program's and its address's locks, so a backlog delays only its owner."""
             program, address = (self._locks.setdefault(one, asyncio.Lock()) for one in (visit.program, visit.address))
             async with program, address:
                 return await asyncio.wrap_future(self._encoders.submit(encode))

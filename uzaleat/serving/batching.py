@@ -1,4 +1,4 @@
-"""Replies that join and leave one running batch, in the engine's decode slots.
+"""Continuous batching: replies join and leave one running batch, in the engine's decode slots.
 
 No reply depends on another, to the bit. Each one's next token shares a pass with the others', which takes kernels that
 treat every row alike. Anything longer has passes of its own, which are cut at the same places whatever else is running.
@@ -38,7 +38,7 @@ class _Slot:
         return self.reading[self.skipped + len(self.held) :]
 
     def reusable(self, prompt: list[int], can_rewind: bool) -> int:
-        """A conversation goes on from where it stands. Another keeps whole pieces, and only if those are most of it."""
+        """Prefix caching: the prompt's tokens that this slot has read. A new chat reuses only whole pieces, if most."""
         same = itertools.takewhile(lambda pair: pair[0] == pair[1], zip(self.held, prompt[:-1], strict=False))
         common = sum(1 for _ in same)
         if self.skipped or not (can_rewind or common == len(self.held)):
@@ -72,7 +72,7 @@ class SlotBatch:
         return sum(len(reading) - self._skipped(reading) for reading in job.work.readings)
 
     def _skipped(self, reading: list[int]) -> int:
-        """Each time that a text outgrows the context, it starts again from the last half, as `generate` does."""
+        """The leading tokens to drop. Whenever a text outgrows the context, it restarts from the last half."""
         stride = self._reach + 1 - max(1, self._reach // 2)
         return max(0, math.ceil((len(reading) - self._reach) / stride)) * stride
 
@@ -115,7 +115,7 @@ class SlotBatch:
                 self._end(job, error)
 
     def _read_prompts(self, slots: Sequence[_Slot]) -> None:
-        """A piece each in turn, so a short question never waits for a long document, nor that for many questions."""
+        """Chunked prefill: reads a piece of each prompt in turn, so neither short nor long prompts starve."""
         left = READ_BETWEEN_STEPS
         while left > 0 and (prompts := [slot for slot in slots if len(slot.unread) > 1]):
             slot = min(prompts, key=lambda slot: slot.last_piece)

@@ -11,7 +11,7 @@ from uzaleat.serving import limits
 
 
 class Connection(H11Protocol):
-    """uvicorn's own waits for ever for a request's headers, and for a client to read."""
+    """An HTTP connection with timeouts. uvicorn's waits for ever for headers, and for a client to read."""
 
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
@@ -44,7 +44,7 @@ class Connection(H11Protocol):
         self._timer = self.loop.call_later(limits.MAX_STALL_SECONDS, self._check)
 
     def _check(self) -> None:
-        """A slow body is left to `read_body`, which can still answer."""
+        """Closes the connection if it has stalled. A slow body is left to `read_body`, which can still answer."""
         before, self._unsent = self._unsent, self.transport.get_write_buffer_size()
         if self._unsent == before if self._unsent else not self._is_answering:
             self._drop()
@@ -52,7 +52,7 @@ class Connection(H11Protocol):
             self._check_later()
 
     def _make_room(self) -> None:
-        """Of the address that has most, the connection that has been idle longest goes, or else the newest."""
+        """Closes one connection of the address that has most: the one idle longest, or else the newest."""
         everyone = cast(set[Connection], self.connections)
         shares = Counter(one._address for one in everyone)
 

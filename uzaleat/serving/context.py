@@ -1,4 +1,4 @@
-"""One request's jobs, from the HTTP thread's side: their news as it comes, and their end when the client goes."""
+"""The HTTP thread's side of a request: receives its jobs' output, and cancels them if the client disconnects."""
 
 import asyncio
 import threading
@@ -24,7 +24,7 @@ def _gone() -> ApiError:
 
 
 class RequestContext(Generic[Work]):
-    """Begins once the request's body has been read."""
+    """One request's jobs. It is made once the request's body has been read."""
 
     def __init__(self, request: Request, monitor: Monitor) -> None:
         self._loop, self._streams, self._monitor = asyncio.get_running_loop(), False, monitor
@@ -38,7 +38,7 @@ class RequestContext(Generic[Work]):
         self._watcher.add_done_callback(_WATCHERS.discard)
 
     async def unless_gone(self, awaited: Awaitable[Result]) -> Result:
-        """Cancels it if the client goes, so that the requests of closed connections cannot pile up."""
+        """Awaits it, but cancels it if the client disconnects, so that dead requests cannot pile up."""
         task = asyncio.ensure_future(awaited)
         await asyncio.wait([task, self._watcher], return_when=asyncio.FIRST_COMPLETED)
         if task.cancel():
@@ -51,12 +51,12 @@ class RequestContext(Generic[Work]):
         queue.join(self.jobs)
 
     def _tell(self, index: int, news: News) -> None:
-        """On the model's thread."""
+        """Passes a job's output from the model's thread to the event loop."""
         if not isinstance(news, str) or (news and self._streams):
             self._loop.call_soon_threadsafe(self._news.put_nowait, (index, news))
 
     async def _watch(self, request: Request) -> None:
-        """The server reports a disconnection when the client goes, and also when the response is complete."""
+        """Waits for the disconnection, which the server also reports when the response is complete."""
         while (await request.receive())["type"] != "http.disconnect":
             pass
         self._abandoned.set()

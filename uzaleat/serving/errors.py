@@ -21,14 +21,14 @@ class ApiError(Exception):
 
     @classmethod
     def of_request(cls, error: UzaleatError) -> "ApiError":
-        """What the library says of a flag is said of the field."""
+        """The error for a bad request, with the library's flag names replaced by the request's fields."""
         message = re.sub(r"(?<!\S)--([a-z-]+)", lambda flag: flag[1].replace("-", "_"), str(error))
         named = re.match(r"--|\w+_\w+ ", str(error))
         return cls(400, message, "invalid_value", message.partition(" ")[0] if named else None)
 
     @classmethod
     def of_failure(cls, error: Exception) -> "ApiError":
-        """For what went wrong once the request was accepted."""
+        """The error for a failure after the request was accepted."""
         if isinstance(error, ApiError):
             return error
         if isinstance(error, OptionError):

@@ -25,16 +25,16 @@ class Job(Generic[Work]):
 class Runner(Protocol[Work]):
     @property
     def jobs(self) -> Sequence[Job[Work]]:
-        """Those that it is running."""
+        """The jobs that are running."""
 
     def admit(self, job: Job[Work]) -> bool:
-        """Whether it had room. A job that was preempted goes on from where it stood."""
+        """Starts a job if there is room, and says whether it did. A preempted job goes on from where it stood."""
 
     def preempt(self, job: Job[Work]) -> int:
         """Frees the job's room. Returns the tokens that it must read again to go on."""
 
     def advance(self) -> None:
-        """A short stretch of work, after which others may join. A failure goes to the jobs that it ends."""
+        """Runs the jobs briefly, after which others may join. A failure is sent to the jobs that it ends."""
 
 
 class InTurn(Generic[Work]):

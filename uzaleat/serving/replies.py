@@ -22,12 +22,12 @@ def _event(data: Json) -> str:
 
 
 def _finish_reason(sequence: SequenceState) -> str:
-    """A plugin that writes fewer tokens than it may has stopped too."""
+    """OpenAI's finish_reason. A plugin that writes fewer tokens than it may counts as having stopped."""
     return "stop" if sequence.stopped or len(sequence.token_ids) < sequence.max_tokens else "length"
 
 
 class TextReply:
-    """Of /v1/completions. Each choice begins with its one of `openings`."""
+    """A reply of /v1/completions. Each choice begins with its entry in `openings`."""
 
     id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
 
@@ -46,7 +46,7 @@ class TextReply:
         return {"index": index, **content, "logprobs": None, "finish_reason": reason}
 
     def _usage(self) -> Json:
-        """A prompt counts once, however many choices it has."""
+        """The token counts. A prompt counts once, however many choices it has."""
         firsts = self._jobs[:: self._body.n]
         read = sum(len(job.work.readings[0]) - len(job.work.token_ids) for job in firsts)
         written = sum(len(job.work.token_ids) for job in self._jobs)

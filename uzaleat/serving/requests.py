@@ -16,7 +16,7 @@ Stop = Annotated[str, Field(max_length=limits.MAX_STOP_CHARS)]
 
 
 def _invalid(error: ValidationError) -> ApiError:
-    """Of the ways in which a value fails a union, the one that got furthest."""
+    """The error for an invalid body. Where a value fails a union, it names the branch that got furthest."""
     found = max(error.errors(include_input=False), key=lambda one: len(one["loc"]))
     steps = (step for step in found["loc"] if isinstance(step, int) or (step.isidentifier() and step != "str"))
     param = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in steps).lstrip(".")
@@ -24,7 +24,7 @@ def _invalid(error: ValidationError) -> ApiError:
 
 
 def _listed(value: Any) -> Any:
-    """One text, or one list of ids, stands for a list of that one."""
+    """Wraps a single text, or a single list of ids, in a list."""
     is_one = not isinstance(value, list) or (value and isinstance(value[0], int))
     return [value] if is_one else value
 
@@ -61,7 +61,7 @@ class ResponseFormat(BaseModel):
 
 
 class Writing(Body):
-    """The other samplers are fields too, named as in Python."""
+    """The fields of a request that generates text. The other samplers are fields too, named as in Python."""
 
     max_tokens: Count | None = None
     max_completion_tokens: Count | None = None
@@ -91,7 +91,7 @@ class Writing(Body):
             raise ApiError(400, f"{asked[0]} is not supported; leave it out", "unsupported_parameter", asked[0])
 
     def sampling(self, choice: int) -> SamplingOptions:
-        """For one of the `n`. A stop string would cut JSON short."""
+        """The sampling options for one of the `n` choices. JSON output gets no stop string, which would cut it."""
         given = {name: value for name, value in (self.model_extra or {}).items() if name in vars(SamplingOptions())}
         if given.get("top_p") == 0:
             given |= {"top_p": None, "temperature": 0}

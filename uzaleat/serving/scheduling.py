@@ -11,18 +11,18 @@ from uzaleat.serving.limits import MAX_WAITING
 
 
 class Shares(Generic[Work]):
-    """How many of some jobs each owner has."""
+    """Counts some jobs by owner."""
 
     def __init__(self, jobs: Iterable[Job[Work]]) -> None:
         self.counts: Counter[Owner] = Counter(owner for job in jobs for owner in job.owners)
 
     def of(self, job: Job[Work]) -> list[int]:
-        """Those of its address, its program and its request."""
+        """The counts for the job's address, program and request."""
         return [self.counts[owner] for owner in job.owners]
 
 
 class RequestQueue(Generic[Work]):
-    """Any thread may join it; one calls `serve`.
+    """A fair queue with preemption. Any thread may call `join`; one calls `serve`.
 
     Free room goes to whoever has least. With none free, a waiting job preempts one whose owner has two more than its
     own. If its own has nothing, it also preempts one that has had a time slice of `slice_steps`.
@@ -56,7 +56,7 @@ class RequestQueue(Generic[Work]):
             self._changed.notify()
 
     def serve(self) -> NoReturn:
-        """Until Ctrl-C or another signal unwinds it."""
+        """Runs jobs until Ctrl-C or another signal raises."""
         try:
             while True:
                 with self._changed:
@@ -116,8 +116,7 @@ class RequestQueue(Generic[Work]):
         return max(filter(gives_way, self._runner.jobs), key=lambda one: (shares.of(one), one.steps), default=None)
 
     def _preempt(self, victim: Job[Work]) -> None:
-        """The more that it must read again, and the more that wait, the longer its request rests. So reading again
-        never takes most of the model's time."""
+        """Requeues a job. It waits longer the more it must read again and the more wait, which bounds that cost."""
         crowding = 1 + len(self._waiting) // len(self._runner.jobs)
         due = self._round + crowding * self._runner.preempt(victim)
         self._waiting.append(victim)

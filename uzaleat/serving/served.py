@@ -51,7 +51,7 @@ class Embedding:
 
 
 class Served:
-    """Only `queue.serve` runs the model. All else may be called from any thread."""
+    """The served model. Only `queue.serve` runs it; all other methods may be called from any thread."""
 
     def __init__(self, model: Model, slots: int | None, monitor: Monitor) -> None:
         self._model, stored = opened(model)
@@ -75,7 +75,7 @@ class Served:
             self.queue, self.manner = RequestQueue(turns, SLICE_TOKENS), "a reply at a time"
 
     def _write(self, sequence: SequenceState) -> Iterator[str]:
-        """What `model_generate` writes in one call is one piece, since it could not go on after a pause."""
+        """Generates a reply. One call of `model_generate` is one piece, since such a plugin cannot be paused."""
         pieces = Writer(self._model, sequence)
         yield from pieces if self._model.can_stream else ["".join(pieces)]
 
@@ -98,7 +98,7 @@ class Served:
         return ApiError(400, message, "context_length_exceeded", param)
 
     def _refuse_far_too_long(self, texts: Iterable[str], param: str) -> None:
-        """Without encoding all of it, which would hold up the replies under way."""
+        """Refuses a text far beyond the context without encoding it all, which would delay other replies."""
         pieces = (piece for text in texts for piece in self._tokenizer.cut(text))
         if any(
             count > 2 * self.context for count in itertools.accumulate(map(len, map(self._tokenizer.encode, pieces)))

@@ -29,7 +29,7 @@ def _listener(host: str, port: int) -> socket.socket:
 
 
 def _address(listener: socket.socket) -> tuple[str, bool]:
-    """As a browser takes it, and whether other machines can reach it."""
+    """The server's URL for a browser, and whether other machines can reach it."""
     host, port, *_ = listener.getsockname()
     address = ipaddress.ip_address(host)
     shown = socket.gethostname() if address.is_unspecified else f"[{host}]" if address.version == 6 else host

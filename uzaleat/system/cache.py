@@ -40,7 +40,7 @@ class CacheFile:
         self._name = name
 
     def read(self) -> bytes:
-        """Nothing, if it is absent or damaged."""
+        """Its content; empty if it is absent or damaged."""
         try:
             stored = (cache_folder() / self._name).read_bytes()
         except (OSError, RuntimeError):
@@ -85,12 +85,12 @@ def _is_intact(path: Path, digest: str, stamp: list[int]) -> bool:
 
 
 def _stamp(status: os.stat_result) -> list[int]:
-    """What any writing to a file changes."""
+    """The figures of a file that any write to it changes."""
     return [status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns]
 
 
 def remembered(entry: Path, make: Callable[[Path], Any]) -> Any:
-    """The facts of an entry. If it is absent or damaged, `make` gives them, and fills an empty folder."""
+    """The facts of an entry, computed once. On a miss `make` returns them, and may fill the folder that it gets."""
     try:
         if (facts := read_entry(entry)) is None:
             with draft_folder() as draft:
@@ -125,7 +125,7 @@ def publish(draft: Path, entry: Path, facts: Any) -> None:
 
 
 def file_hash(path: Path) -> str | None:
-    """None if it cannot be read. A large file's is remembered under its time of change, which no program can set."""
+    """A file's SHA-256; None if it is unreadable. A large file's is cached by its ctime, which no program can set."""
     try:
         status = path.stat()
         is_settled = time.time() - status.st_ctime > SETTLED_SECONDS  # else an edit might leave the time as it is

@@ -9,7 +9,7 @@ SUSPENDED_SECONDS = 1.0  # a shorter pause may be only a busy machine
 
 
 class Stopwatch:
-    """A thread reads it many times a second. A long gap in which no thread used the CPU is then a suspension."""
+    """A thread reads the clock many times a second. A long gap in which no thread used the CPU is a suspension."""
 
     def __init__(self, began: float) -> None:
         """`began` is a reading of `time.monotonic`, at which this one read 0."""

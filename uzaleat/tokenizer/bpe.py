@@ -28,7 +28,7 @@ def sample_bytes(vocab: int) -> int:
 
 
 def trim_sample(sample: list[str], most_word_bytes: int) -> int:
-    """Keeps the first pieces whose distinct words fit. Returns their bytes, or more than the most if some did not."""
+    """Cuts the sample to the pieces whose distinct words fit. Returns their bytes, or more if some were dropped."""
     seen: set[str] = set()
     word_bytes = fitting = 0
     for piece in sample:

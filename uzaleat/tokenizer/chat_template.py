@@ -72,7 +72,7 @@ class Frame(NamedTuple):
 
 
 class ChatEncoder:
-    """Both ways of encoding give a list of gaps and messages in turn, with a gap at each end."""
+    """Encodes chats. `apart` and `joined` give the template's text and the messages in turn, template first."""
 
     def __init__(self, backend: Any, template: str, special_tokens: Mapping[str, str]) -> None:
         self._backend, self._template, self._special_tokens = backend, template, special_tokens
@@ -91,12 +91,12 @@ class ChatEncoder:
         return tuple(sorted({part for gap in gaps for part in gap if isinstance(part, int)}))
 
     def apart(self, messages: Sequence[Message], reply_prompt: bool) -> list[str | list[int]]:
-        """Each message stays a text of its own, so a prompt's ids never depend on its answer."""
+        """Encodes only the template's text, and no message, so a prompt's ids never depend on its answer."""
         opening, *closings = self._gap_ids(tuple(message.role for message in messages), reply_prompt)
         return [opening, *(x for m, gap in zip(messages, closings, strict=True) for x in (m.content, gap))]
 
     def joined(self, messages: Sequence[Message], reply_prompt: bool) -> list[list[int]]:
-        """As transformers does: all between two control tokens is one text. A token on a seam goes to the message."""
+        """Encodes as transformers does: all between two special tokens as one text. Messages get the seams."""
         gaps, trims = self._frame(tuple(message.role for message in messages), reply_prompt)
         parts: list[tuple[int, str | int]] = [(0, part) for part in gaps[0]]
         for number, (message, (at_start, at_end)) in enumerate(zip(messages, trims, strict=True), 1):

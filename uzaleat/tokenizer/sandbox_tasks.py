@@ -51,7 +51,7 @@ def _render_within(template: str, variables: Mapping[str, object], max_chars: in
 
 @functools.lru_cache(maxsize=4)
 def _tokenizer(rules: str) -> Any:
-    """With a vocabulary that makes a token of each character."""
+    """A tokenizer with these rules, and a vocabulary that makes a token of each character."""
     import tokenizers
 
     model = {"type": "BPE", "vocab": {"\0": 0}, "merges": [], "unk_token": "\0"}

@@ -1,4 +1,4 @@
-"""Messages and text on their way to a tokenizer."""
+"""Chat messages, and cutting and cleaning text before it is tokenized."""
 
 import re
 from collections.abc import Iterator

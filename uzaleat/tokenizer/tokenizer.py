@@ -1,4 +1,4 @@
-"""Text and dialogues to token ids, and back."""
+"""The tokenizer: encodes text and dialogues to token ids, and decodes them."""
 
 import codecs
 import functools
@@ -204,7 +204,7 @@ class Tokenizer:
         return self._copy(backend, template, dict.fromkeys([*self.stop_ids, backend.token_to_id(end)]), self.mask_id)
 
     def _gaining(self, *controls: str) -> tuple[Any, list[str]]:
-        """A new backend with these control tokens, and their names: one that is also a learned token takes another."""
+        """A new backend with these special tokens added, and their names. One that is learned too is renamed."""
         backend = parse_backend(self._backend.to_str())
         added = {token.content for token in backend.get_added_tokens_decoder().values()}
         names = [t if t in added or backend.token_to_id(t) is None else t.replace("|", "｜") for t in controls]
@@ -272,7 +272,7 @@ class Tokenizer:
 
     @functools.cached_property
     def prompt_edges(self) -> tuple[list[int], list[int]]:
-        """What goes before and after raw text. An encoder that was trained here reads it as it did in training."""
+        """The ids before and after a raw prompt, such as BOS. An encoder of our own gets those of its training."""
         if self.imported:
             return added_around(self._backend)
         return ([], []) if self.mask_id is None or self.bare else ([self.start_id], [self.end_id])
@@ -298,7 +298,7 @@ class Tokenizer:
 
     @functools.cached_property
     def _respelled(self) -> dict[int, str]:
-        """An id that is also a learned token's keeps that meaning."""
+        """The added tokens that the library would decode wrongly, respelled. An id of a learned token is left alone."""
         return {
             i: token for i, token in misread_tokens(self._backend).items() if not self._backend.model.id_to_token(i)
         }
@@ -315,7 +315,7 @@ class Tokenizer:
 
     @property
     def chat_ids(self) -> tuple[int, ...]:
-        """The control tokens that its template writes."""
+        """The ids of the special tokens that the chat template writes."""
         return self._chats.written_controls() if self.chat_template else ()
 
     def encode_chat(self, messages: Sequence[Message], reply_prompt: bool) -> tuple[list[int], list[bool]]:

@@ -1,4 +1,4 @@
-"""Loads a tokenizer.json that may be a stranger's.
+"""Loads an untrusted tokenizer.json, within limits of size, time and memory.
 
 The library sets no limits, and cannot be interrupted. So a vocabulary's sizes are checked before it sees them, and
 rules that are not known to be cheap run on each text in the sandbox first.
@@ -56,14 +56,14 @@ def check_size(what: str, size: int, limit: int) -> None:
 
 
 def parse_json(text: str) -> Any:
-    """Counts the values first, since each takes much memory. Most merges, which are slow to parse, are left out."""
+    """Parses it once its values are counted, since each takes much memory. Most merges are left out, for speed."""
     check_size("values in its JSON", sum(map(text.count, ",[{")), MAX_JSON_VALUES)
     check_size("objects in its JSON", text.count("{"), MAX_JSON_OBJECTS)
     return json.loads(_MERGES.sub('"merges":[', text), object_pairs_hook=_unrepeated)
 
 
 def _unrepeated(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """Of a repeated key we would check only the last value, and the library reads them all."""
+    """Refuses a repeated key: we would check only its last value, and the library reads them all."""
     if len(result := dict(pairs)) < len(pairs) and isinstance(result.get("model"), dict):
         raise ValueError("it repeats a key")
     return result
@@ -77,7 +77,7 @@ def _check_unigram(tokens: list[bytes]) -> None:
 
 
 def _check_model(model: dict[str, Any], text: str) -> int:
-    """Returns its highest id."""
+    """Checks the tokenizer's model against the limits, and returns its highest id."""
     if isinstance(vocab := model["vocab"], list):
         _check_unigram([token.encode() for token, _ in vocab])
         highest = len(vocab) - 1
@@ -103,7 +103,7 @@ def _steps(layout: dict[str, Any], stage: str) -> list[dict[str, Any]]:
 
 
 def _usual_steps(layout: dict[str, Any], stage: str) -> list[dict[str, Any]]:
-    """Those known to take linear time, and to lengthen a text little. Two of one type could multiply it."""
+    """The steps that need no sandbox: known to be linear, and to lengthen text little. Each type counts once."""
     usual: dict[str, dict[str, Any]] = {}
     for step in _steps(layout, stage):
         if (
@@ -195,7 +195,7 @@ class _GuardedBackend:
         self._add(self._inner.add_special_tokens, tokens)
 
     def _add(self, add: Callable[[list[Any]], int], tokens: list[Any]) -> None:
-        """Added tokens may be normalized, and decide where a text is split before the other rules see it."""
+        """Adds tokens in the sandbox too, since they may be normalized, and split a text before the other rules."""
         self._try_encoding(list(map(str, tokens)))
         if add(tokens):
             added = sorted(self._inner.get_added_tokens_decoder().items())

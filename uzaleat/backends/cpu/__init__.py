@@ -63,7 +63,7 @@ class CpuBackend:
         return CpuProgram(plan, memory, self._kernels, self._pool, self._lock, self.precision)
 
     def peak_flops(self, rounds: int = PEAK_ROUNDS) -> float:
-        """In its precision, on all its threads, with nothing to wait for."""
+        """Measures the peak FLOP/s in its precision, on all its threads, with no memory traffic."""
         half = self.precision == "half"
         return float(max(self._kernels.uz_peak_flops(self._pool, rounds, half) for _ in range(PEAK_TRIES)))
 
@@ -72,7 +72,7 @@ class CpuBackend:
 
 
 def fastest_precision() -> Precision:
-    """On some CPUs the bf16 instruction does no more in a cycle than fp32 does, so the two are timed."""
+    """Times bf16 against fp32, since on some CPUs the bf16 instruction does no more in a cycle."""
     if os.environ.get("UZALEAT_ISA") or not has_bf16():
         return "fp32"
     in_fp32, in_half = (CpuBackend(1, None, precision).peak_flops(BRIEF_ROUNDS) for precision in get_args(Precision))

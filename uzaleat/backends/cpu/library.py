@@ -28,7 +28,7 @@ def load_kernels(instruction_set: str) -> Any:
 
 
 def instruction_sets() -> list[str]:
-    """Those that this CPU can run, the fastest last."""
+    """The instruction sets that this CPU can run, the fastest last."""
     if platform.machine() in ("aarch64", "arm64"):
         return ["neon"]
     baseline = load_kernels("baseline")

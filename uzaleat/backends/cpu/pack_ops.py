@@ -10,7 +10,7 @@ from uzaleat.graph.plan import Instruction
 
 
 class PackOps:
-    """Those of one program."""
+    """The ops from packs that one program calls."""
 
     def __init__(self, memory: HostMemory) -> None:
         self._memory = memory

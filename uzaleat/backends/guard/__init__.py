@@ -1,4 +1,4 @@
-"""Says whose native code it was, when that crashes."""
+"""Names the plugin or pack whose native code crashed."""
 
 from collections.abc import Callable
 from importlib.resources import files

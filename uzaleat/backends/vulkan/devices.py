@@ -39,7 +39,7 @@ class DeviceInfo:
     rounds_sums: bool  # it has such a matrix of sums in fp16 too, which attention needs
 
     def cache_file(self, topic: str) -> CacheFile:
-        """What is remembered of this device under this driver."""
+        """The cache file on a topic, for this device and driver."""
         key = hashlib.sha256(f"{self.name}\n{self.driver}\n{self.api_version}".encode()).hexdigest()[:16]
         return CacheFile(f"vulkan/{key}.{topic}")
 

@@ -35,7 +35,7 @@ class Segments(NamedTuple):
 
 
 class Numbering:
-    """Numbers the parts of all documents, given how many each has, which may be none."""
+    """A running index over the parts of all documents. `counts` gives each document's parts, which may be none."""
 
     def __init__(self, documents: Documents, counts: Callable[[Entries], Ints]) -> None:
         self._index, self._counts = documents.index, counts
@@ -75,7 +75,7 @@ class Windows:
         self.count = self._numbering.count
 
     def _counts(self, entries: Entries) -> Ints:
-        """A long document has a spare number, for the window that a shifted grid adds."""
+        """The windows of each document. A long one has one to spare, for when its cuts are shifted."""
         lengths = self._lengths(entries)
         return -(-lengths // self._context) + (lengths > self._context)
 
@@ -121,13 +121,13 @@ def one_to_a_row(windows: Segments) -> Rows:
 
 
 def packed(windows: Segments, context: int, key: Key | None, pool: int, frame: int = 0) -> Rows:
-    """Each window takes `frame` tokens more than its length. With a key, the rows are shuffled."""
+    """Sequence packing: fits windows into rows, each with `frame` extra tokens. With a key, the rows are shuffled."""
     row_of, rows = _fit(windows.lengths + frame, context)
     return Rows(windows, permutation(rows, 0, rows, "rows", *key, pool)[row_of] if key else row_of)
 
 
 def _fit(lengths: Ints, context: int) -> tuple[Ints, int]:
-    """The row of each window, and the count of rows. Each row takes the longest windows that still fit it."""
+    """Greedy bin packing, longest first. Returns the row of each window, and the number of rows."""
     left = np.bincount(lengths).tolist()  # by length
     sizes = [size for size, count in enumerate(left) if count]
     placed: list[int] = []  # triples: a length, a row, and how many windows of that length go in it

@@ -1,4 +1,4 @@
-"""Shares out the memory that preparing data may take. The costs are measured, on text in which no word comes twice."""
+"""Divides the memory budget of preparing data. The costs are measured on text in which no word comes twice."""
 
 import math
 from dataclasses import dataclass
@@ -53,7 +53,7 @@ def least_bytes(files: list[DataFile]) -> int:
 
 
 def share_out(memory: int | None, files: list[DataFile], vocab: int, threads: int | None) -> Allowance:
-    """The least that will work, if `memory` is less than that. None stands for ENOUGH_MEMORY."""
+    """Divides `memory`, which is ENOUGH_MEMORY if None. If that is too little, it gives the least that works."""
     usable = ENOUGH_MEMORY if memory is None else memory
     for_training = min(usable, ENOUGH_MEMORY) - _fixed_bytes(files)
     word_bytes = (for_training - TRAINER_BYTES - COST_OF_SAMPLE_BYTE * sample_bytes(vocab)) // COST_OF_WORD_BYTE

@@ -185,7 +185,7 @@ def _run(job: Job, memory: int | None, progress: Progress | None) -> dict[str, A
 
 
 def _content_hash(source: Source, files: list[DataFile]) -> str:
-    """Covers all that decides the records, and not where the files lie."""
+    """The cache key of the data. It covers all that decides the records, and not where the files lie."""
     digest = hashlib.sha256(repr(replace(source, paths=())).encode())
     for file in files:
         digest.update(repr((file.format, file.path.suffix, file.named, cache.file_hash(file.path))).encode())
@@ -193,6 +193,6 @@ def _content_hash(source: Source, files: list[DataFile]) -> str:
 
 
 def _report(facts: dict[str, Any], files: list[DataFile], ignored: dict[str, str]) -> Report:
-    """The cached one, under the paths that the files have now."""
+    """The cached report, under the paths that the files have now."""
     accounts = [FileReport.of(account, str(file.path)) for account, file in zip(facts["files"], files, strict=True)]
     return Report(accounts, ignored, first=facts["first"])

@@ -193,7 +193,7 @@ def _batches(records: Iterable[Record], tokenizer: Tokenizer, most_bytes: int) -
 
 
 def _bytes(content: str | list[int]) -> int:
-    """An estimate, that needs no encoding."""
+    """Estimates the size in UTF-8 without encoding."""
     return len(content) * (3 if isinstance(content, str) and not content.isascii() else 1) + SPAN_BYTES
 
 

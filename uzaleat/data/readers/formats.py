@@ -1,4 +1,4 @@
-"""The rows of a file in each format, each with the line where it starts."""
+"""The file formats by their endings, and the rows of a file in each, with the line where each row starts."""
 
 import io
 import os

@@ -34,7 +34,7 @@ def json_rows(file: TextIO) -> Iterator[Row]:
 
 
 def parse(text: str) -> Any:
-    """The one value that the text spells, or else a BadRecordError."""
+    """The JSON value in the text. For invalid JSON it returns, and does not raise, a BadRecordError."""
     try:
         return _if_shallow(_DECODER.decode(text), text, 0, len(text))
     except (ValueError, RecursionError) as error:
@@ -85,7 +85,7 @@ def _after_gap(text: str, at: int) -> int:
 
 
 def _without_slips(text: str) -> str:
-    """Less the comments and the commas before a closing bracket, which editing by hand leaves. Lines stay in place."""
+    """Removes comments and trailing commas, which editing by hand leaves. Line numbers stay the same."""
     return _KEPT_OR_SLIP.sub(r"\1", text)
 
 
@@ -104,7 +104,7 @@ def _is_in_string(error: Exception) -> bool:
 
 
 def _wants_more(error: Exception) -> bool:
-    """Whether the parser may only have met the window's end: in a string or comment, or a literal's length from it."""
+    """Whether the error may only mean that the window ended: in a string or a comment, or within a literal."""
     return isinstance(error, json.JSONDecodeError) and (
         _is_in_string(error)
         or len(error.doc) - error.pos <= len("-Infinity")

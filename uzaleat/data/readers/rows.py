@@ -40,7 +40,7 @@ def check_expansion(unpacked: int, packed: int) -> None:
 
 
 def check_is_text(text: str) -> None:
-    """A stray NUL is text; UTF-16 has one for every space at least."""
+    """Refuses binary and UTF-16 content by its NUL bytes. A stray NUL is allowed."""
     if text.count("\0") > 1 + len(text) // 100:
         raise BadFileError(f"it holds NUL bytes, so it is binary or UTF-16. {ENCODING_ADVICE}")
 

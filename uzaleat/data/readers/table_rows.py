@@ -18,7 +18,7 @@ MIN_ROW_SHARE = 0.75  # of the lines within quotes, for those to pass for rows o
 
 
 class _Parsed(NamedTuple):
-    """One row, if every quote is taken at its word."""
+    """One row as a strict CSV parser reads it."""
 
     lines: list[tuple[int, str]]  # each with its number
     cells: list[str] | csv.Error
@@ -64,7 +64,7 @@ def table_rows(file: TextIO) -> Iterator[Row]:
 def _cells(
     numbered: Iterable[tuple[int, str]], separator: str, spaced: bool
 ) -> Iterator[tuple[int, list[str] | BadRecordError]]:
-    """A stray quote never joins rows: they are read apart, or the file is refused."""
+    """The cells of each row. A stray quote never joins rows: they are read apart, or the file is refused."""
     rows = _parse(numbered, separator, spaced)
     width, is_quoted, has_looked = 0, False, False
 
@@ -105,7 +105,7 @@ def _cells(
 
 
 def _is_like_a_row(line: str, separator: str, spaced: bool, width: int) -> bool:
-    """In prose, a space follows a comma. In indented code, nothing comes before the tab."""
+    """Whether the line could be a row itself. In prose a space follows a comma; in code a tab starts the line."""
     cells = line.split(separator)
     is_prose = separator != "\t" and not spaced and any(cell.startswith(" ") for cell in cells)
     return len(cells) == width > 1 and bool(cells[0].strip()) and not is_prose

@@ -183,7 +183,7 @@ def _json(value: Any) -> str:
 
 
 def is_options(value: Any) -> bool:
-    """A list of strings that is not quite JSON counts, so that its file is not quietly read without the options."""
+    """Whether it is a list of options. Broken JSON counts, so that the file is not quietly read without them."""
     items = _parsed_list(value)
     if isinstance(items, BadRecordError):
         return bool(_QUOTED_LIST.match(value))
@@ -202,7 +202,7 @@ def read_options(value: Any, name: str) -> tuple[str, ...]:
 
 
 def read_answer(value: Any, options: tuple[str, ...], name: str) -> int:
-    """A number is an index. Text is an index, a letter or an option, if that leaves just one meaning."""
+    """The index of the right option. Text may be an index, a letter or an option, if that is unambiguous."""
     text = as_text(value, name).strip()
     index = _INDEX.fullmatch(text)
     meant = {int(index[1])} & {*range(len(options))} if index else set()
@@ -233,7 +233,7 @@ def count_from_one(answers: list[tuple[Any, tuple[str, ...]]]) -> bool:
 
 
 def _parsed_list(value: Any) -> Any:
-    """In a CSV cell, the list is JSON text, or else as pandas writes it."""
+    """Parses a list in a CSV cell, which is JSON, or Python as pandas writes it."""
     if not isinstance(value, str) or not value.lstrip().startswith("["):
         return value
     if isinstance(items := parse(value), BadRecordError) and _PYTHON_LIST.fullmatch(value):

@@ -1,4 +1,4 @@
-"""A look at a file's first rows: its usual shape and its columns, or advice on which flags to give."""
+"""Schema detection: finds a file's usual shape and its columns from its first rows, or advises which flags to give."""
 
 import functools
 import itertools
@@ -53,7 +53,7 @@ _RIVAL = re.compile(
 
 
 class Recogniser:
-    """Gives each row of one file its shape. A column that the user names by flag is never doubted."""
+    """Gives each row of a file its shape, leaving out metadata columns. A column named by a flag is always taken."""
 
     def __init__(self, source: Source, reread: Reread) -> None:
         self._source, self._reread = source, reread
@@ -69,7 +69,7 @@ class Recogniser:
         return shape
 
     def _side_column(self, pair: Pair, fields: dict[str, Any]) -> str | None:
-        """The pair's prompt or answer, if it only describes the record."""
+        """The pair's prompt or answer column, if it is really metadata."""
         prompt, answer = pair.prompt, pair.answer
         may_mislead = not self._source.input_key and (prompt in ORIGIN_KEYS or _leaves_out_prose(pair, fields))
         if may_mislead and self._is_side(prompt, answer, "--input-key"):
@@ -102,7 +102,7 @@ class Recogniser:
 
 @functools.lru_cache(maxsize=1024)
 def _is_rival(key: str) -> bool:
-    """Beside another answer, a label, a model or a bot describes it."""
+    """Whether this column could be the answer too. A label, model or bot beside an answer is only metadata."""
     return key not in ("label", "model", "bot") and (key in ANSWER_KEYS or bool(_RIVAL.fullmatch(key)))
 
 
@@ -119,14 +119,14 @@ def _differs(rival: Any, answer: Any) -> bool:
 
 
 def _values(rows: Iterator[Row], column: str, partner: str) -> Iterator[tuple[str, str]]:
-    """Of the rows that have both."""
+    """The values of the two columns, in the rows that have both."""
     for _, row in rows:
         if isinstance(row, dict) and column in (fields := filled(row)) and (other := lookup(row, partner)) is not None:
             yield str(fields[column])[:KEPT_CHARS].strip(), str(other)
 
 
 def _why_side(column: str, values: Iterator[tuple[str, str]]) -> str | None:
-    """Labels often come sorted, so a column that begins all alike is followed until it varies."""
+    """Why a column is metadata, if it is. Labels often come sorted, so a constant one is followed until it varies."""
     sample = {(value, hash(other)) for _, (value, other) in zip(range(SAMPLE_ROWS), values, strict=False)}
     counts = Counter(value for value, _ in sample)  # in which the copies of a record count once
     if column in (*ORIGIN_KEYS, *SPEAKER_KEYS) and all(map(_SHORT_PHRASE.fullmatch, counts)):
@@ -173,7 +173,7 @@ class Survey:
         self.shape = max(votes, key=votes.__getitem__, default=None)  # the usual one
 
     def read(self, row: dict[str, Any]) -> tuple[Shape, Record]:
-        """A row by its own shape, unless it is one of the usual shape with a part missing."""
+        """Reads a row by its own shape, unless it has the file's usual shape with a part missing."""
         usual = self.shape
         assert usual
         is_plain = isinstance(usual, Pair) and usual.prompt not in DIALOGUE_KEYS and row.keys() == set(usual.needed)
@@ -188,7 +188,7 @@ class Survey:
         return own, own.read(row)
 
     def columns(self, taken: bool) -> list[str]:
-        """The columns that some shape reads; or else those with text that none does."""
+        """The columns that are read if `taken`, else the text columns that are not."""
         used = tuple(fold(key) + "." for shape in self._shapes for key in shape.keys)
         needed = {fold(key) for shape in self._shapes for key in shape.needed}
         has_text = {path.partition(".")[0] for path in self._chars}
@@ -198,7 +198,7 @@ class Survey:
         return list(filter(None, names))[:MAX_LISTED]
 
     def counts_from_one(self) -> bool:
-        """Then every choice that could be read would have the wrong answer."""
+        """Whether the answers of choices count from 1, which would make every one of them wrong."""
         answers = []
         for shape in (shape for shape in self._shapes if isinstance(shape, MultipleChoice)):
             for _, value in self.rows:
@@ -214,7 +214,7 @@ class Survey:
         return lists[0] if len(lists) == 1 else []
 
     def failure(self, has_header: bool) -> str:
-        """Why no shape was found."""
+        """The error's text when no shape was found."""
         if not self.rows:
             return "it holds no records."
         if not self._keys:
@@ -235,7 +235,7 @@ class Survey:
         return f"{cause}.{remarks}{TITLE_ADVICE * may_be_title} {self.advice()}"
 
     def _header_line(self) -> int | None:
-        """Of an early row whose cells are the names of a known shape."""
+        """The line of an early row whose cells are the column names of a known shape."""
         for line, row in self.rows[:MAX_TITLE_ROWS]:
             cells = re.split(r"[,;\t]", ",".join(row.values())) if isinstance(row, dict) else []
             if recognise(dict.fromkeys((cell.strip('" ') for cell in cells), "text"), self._source):
@@ -264,7 +264,7 @@ class Survey:
 
 
 def _is_by_column(whole: Any) -> bool:
-    """As pandas writes a table by default: each column is an object, by the rows' numbers."""
+    """Whether it is a table as pandas writes one by default: an object for each column, keyed by row number."""
     columns = whole.values() if isinstance(whole, dict) else [None]
     return all(isinstance(column, dict) and column and all(map(str.isdigit, column)) for column in columns)
 

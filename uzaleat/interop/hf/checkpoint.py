@@ -21,7 +21,7 @@ ADAPTER_FILES = "adapter_config.json", "adapter_model.safetensors", "adapter_mod
 
 
 def open_pretrained(name_or_folder: FilePath, monitor: Monitor) -> Pretrained:
-    """Every weight is then known to be there in its shape, but none has been read."""
+    """Opens a checkpoint by name or folder. Every weight's presence and shape is checked, but none is read."""
     repository = _repository(os.fspath(name_or_folder), monitor)
     title, config = repository.title, _config(repository)
     installed = find_family(config.get("model_type", ""), title)

@@ -45,7 +45,7 @@ class _BusyError(Exception):
 
 
 def _asked_seconds(headers: Mapping[str, str]) -> float:
-    """From Retry-After, as seconds or a date, or else from the hub's own RateLimit; 0 if neither says."""
+    """The wait that the hub asks for, in Retry-After (seconds or a date) or RateLimit; 0 if neither says."""
     if re.fullmatch("[0-9]+", retry_after := headers.get("Retry-After", "")):
         return float(retry_after)
     with suppress(ValueError, OverflowError):
@@ -61,7 +61,7 @@ def _raise_if_busy(response: Any) -> None:
 
 @contextmanager
 def _plain_client() -> Iterator[None]:
-    """The client prints its retries, and its Xet transfers hold much of a file in memory.
+    """Turns off the hub client's logging, its Xet transfers, which hold much of a file in memory, and its retries.
 
     It would retry only some busy answers, and wait for those without a bound, so it gets to see none.
     """
@@ -113,7 +113,7 @@ def _progress_bar(stage: str, monitor: Monitor) -> Any:
 
 
 class Hub(Repository):
-    """All its files come from one commit: the newest, or with no network the one in the cache."""
+    """A repository on the hub. All its files come from one commit: the newest, or offline the one in the cache."""
 
     def __init__(self, name: str, monitor: Monitor) -> None:
         self.title, self._monitor = name, monitor

@@ -16,10 +16,10 @@ class Repository(ABC):
 
     @abstractmethod
     def file(self, name: str) -> Path | None:
-        """Where it lies on this machine; None if there is no such file."""
+        """The file's local path, fetched if need be; None if there is no such file."""
 
     def has(self, name: str) -> bool:
-        """Without fetching it."""
+        """Whether the file exists, without fetching it."""
         return self.file(name) is not None
 
     def title_of(self, name: str) -> str:
@@ -29,7 +29,7 @@ class Repository(ABC):
         return UzaleatError(f"{self.title} has no {what}" + f"; {advice}" * bool(advice))
 
     def config(self, name: str) -> Config:
-        """Empty if there is no such file."""
+        """A JSON file's options; empty if there is no such file."""
         path, title = self.file(name), self.title_of(name)
         return Config.from_file(path, title) if path else Config({}, title)
 
@@ -43,7 +43,7 @@ class Folder(Repository):
 
 
 def local_folder(name: str) -> Folder | None:
-    """None for what can only be a name on the hub."""
+    """The local checkpoint of that name; None if it can only be a name on the hub."""
     path = Path(name).expanduser() if name.startswith("~/") else Path(name)
     if name and os.path.isdir(path):  # noqa: PTH112
         return Folder(path)

@@ -86,7 +86,7 @@ def _backend(repository: Repository, options: Config) -> Any:
 
 
 def _space_as_llama(backend: Any, options: Config) -> None:
-    """Old files put a space before every text. Like transformers, we ask the options where it belongs."""
+    """Sets Llama's leading space from the options, as transformers does. Old files put it before every text."""
     scheme = "always" if options.get("legacy", False) else "first"
     backend.normalizer = None
     backend.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(
@@ -106,7 +106,7 @@ def _named(options: Config) -> dict[str, str]:
 
 
 def _declared_ids(name: str, backend: Any, options: Config, configs: list[Config]) -> list[int]:
-    """The tokenizer's own, then those of the configs, which may be left over from another vocabulary."""
+    """A special token's ids: the tokenizer's first, as the configs' may be left over from another vocabulary."""
     given = [backend.token_to_id(token)] if (token := _named(options).get(name)) else []
     for config in configs:
         ids = config.values.get(f"{name}_id")
@@ -115,7 +115,7 @@ def _declared_ids(name: str, backend: Any, options: Config, configs: list[Config
 
 
 def _add_tokens(backend: Any, options: Config, template: str, configs: list[Config]) -> None:
-    """One that ends a text or frames a turn becomes a control token, though its file may not say so."""
+    """Adds the extra tokens. One that ends a text or frames a turn is made special, even if its file omits that."""
     listed = options.section("added_tokens_decoder").values
     check_added([token["content"] for token in listed.values()])
     for _, token in sorted(listed.items(), key=lambda item: int(item[0])):
@@ -137,7 +137,7 @@ def _add_tokens(backend: Any, options: Config, template: str, configs: list[Conf
 
 
 def _within(vocab: int, backend: Any, title: str, monitor: Monitor) -> Any:
-    """Without the added tokens that the model has no row for, such as one for padding."""
+    """The tokenizer without the added tokens that have no embedding row, such as one for padding."""
     if (learned := backend.get_vocab_size(with_added_tokens=False)) > vocab:
         raise UzaleatError(f"the tokenizer of {title} has {learned:,} tokens, and its model only {vocab:,}")
     if not (beyond := [token.content for i, token in sorted(backend.get_added_tokens_decoder().items()) if i >= vocab]):
@@ -160,7 +160,7 @@ def _tokenizer(backend: Any, options: Config, template: str, configs: list[Confi
 
 
 def _undeclared_turn_end(tokenizer: Tokenizer) -> tuple[int, ...]:
-    """The control token that closes an answer, if no end token does. Else no ending would be learned or heeded."""
+    """The special token that ends an answer, if it is not listed as EOS. Generation must stop at it."""
     spans = tokenizer.chat_spans([Message("user", "a"), Message("assistant", "b")], reply_prompt=False)
     answer = next(at for at, span in enumerate(spans) if span.role == "assistant")
     closing = [i for span in spans[answer + 1 :] for i in span.content if isinstance(i, int)]

@@ -69,7 +69,7 @@ class WeightFile:
             yield piece.reshape(-1, row)
 
     def read(self, name: str, shape: tuple[int, ...], transposed: bool) -> Array:
-        """`shape` is that of the result."""
+        """A whole tensor in fp32. `shape` is that of the result, after any transposing."""
         values = np.empty(shape, np.float32)
         rows, done = values.T if transposed else values.reshape(-1, 1), 0
         for piece in self.pieces(name, math.prod(rows.shape[1:])):
@@ -90,7 +90,7 @@ def weight_files(repository: Repository, names: list[str]) -> dict[str, WeightFi
 
 
 def weight_file_names(repository: Repository) -> list[str]:
-    """This fetches none of them."""
+    """The names of the safetensors shards, without fetching them."""
     if repository.has(WHOLE):
         return [WHOLE]
     if repository.file(INDEX):
