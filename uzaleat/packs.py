@@ -75,10 +75,12 @@ class Entry:
         return PackError(f"{self}, {where}, {what}")
 
     @contextmanager
-    def blamed(self, where: str) -> Iterator[None]:
-        """Around a call of the pack's code, so that a failure names the pack and its line."""
+    def blamed(self, where: str, passing: tuple[type[Exception], ...] = ()) -> Iterator[None]:
+        """Around a call of the pack's code, so that a failure names the pack and its line. `passing` are no faults."""
         try:
             yield
+        except passing:
+            raise
         except (Exception, SystemExit) as error:
             raise self.fault(where, f"failed: {explained(error)}") from error
 
