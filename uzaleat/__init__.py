@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from uzaleat.authoring.scaffold import scaffold
     from uzaleat.benchmarking.steps import bench
     from uzaleat.compute import devices
+    from uzaleat.data.readers.pack_rows import Reader
     from uzaleat.errors import UzaleatError
     from uzaleat.importing import import_model
     from uzaleat.model import Model, load
@@ -26,6 +27,7 @@ __all__ = [
     "Model",
     "Monitor",
     "Optimizer",
+    "Reader",
     "Records",
     "UzaleatError",
     "bench",
@@ -51,6 +53,7 @@ _HOMES = {
     "Callback": "training.callbacks",
     "Model": "model",
     "Monitor": "monitor",
+    "Reader": "data.readers.pack_rows",
     "Records": "records",
     "UzaleatError": "errors",
     "bench": "benchmarking.steps",

@@ -8,12 +8,12 @@ from contextlib import closing, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from uzaleat.data.readers.formats import read_rows
+from uzaleat.data.readers.formats import DataFile, read_rows
 from uzaleat.data.readers.rows import BadFileError, Row, is_compressed, text_chunks
 from uzaleat.data.records import BadRecordError, Record, excerpt, record_json
 from uzaleat.data.schema.shapes import as_row
 from uzaleat.data.schema.survey import Reread, Survey
-from uzaleat.data.source import DataFile, Source
+from uzaleat.data.source import Source
 from uzaleat.errors import UzaleatError
 from uzaleat.system.memory import MemoryCap
 
@@ -156,20 +156,22 @@ class Reading:
 
         @contextmanager
         def reread() -> Iterator[Iterator[Row]]:
-            with file.path.open("rb") as raw, closing(read_rows(raw, file.format, encoding)) as rows:
+            with file.path.open("rb") as raw, closing(read_rows(raw, file, encoding)) as rows:
                 yield rows
 
         # Decoded once beforehand, a folder's file with a bad last byte is skipped whole, and a bomb is refused at once.
         may_be_bomb = is_compressed(file.path) and size < SMALL_PACKED_BYTES
-        if (may_be_bomb or not file.named) and file.format in ("text", "json", "csv"):
+        if (may_be_bomb or not file.named) and file.is_parsed_text:
             deque(text_chunks(file.path, encoding), maxlen=0)
-        with file.path.open("rb") as self._raw, closing(read_rows(self._raw, file.format, encoding)) as rows:
-            yield from self._records(*self._survey(rows, reread, file.format), account)
+        with file.path.open("rb") as self._raw, closing(read_rows(self._raw, file, encoding)) as rows:
+            yield from self._records(*self._survey(rows, reread, file), account)
 
-    def _survey(self, rows: Iterator[Row], reread: Reread, kind: str) -> tuple[Survey, Iterator[Row]]:
+    def _survey(self, rows: Iterator[Row], reread: Reread, file: DataFile) -> tuple[Survey, Iterator[Row]]:
         """Detects the file's shape from its first rows. Returns the survey, and the rows that follow those."""
-        keyless = Source(())
-        source = keyless if kind == "text" else self._source  # the key flags are about columns, and text has none
+        keyless, is_text = Source(()), file.format == "text"
+        if file.reader and (first := next(rows, None)):
+            rows, is_text = itertools.chain([first], rows), isinstance(first[1], str)
+        source = keyless if is_text else self._source  # the key flags are about columns, and text has none
         survey = Survey(rows, source, reread)
         if survey.shape is None and (inner := survey.wrapped_rows()):
             rows, reread = enumerate(inner, 1), lambda: nullcontext(enumerate(inner, 1))

@@ -8,8 +8,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from uzaleat.data.readers.formats import format_of
+from uzaleat.data.readers.formats import DataFile, format_of
 from uzaleat.errors import UzaleatError
+from uzaleat.packs import Entry
 from uzaleat.system.cache import cache_folder
 from uzaleat.system.files import PRINTED_TO
 
@@ -45,13 +46,6 @@ _OUTPUTS = (
     rb"\s*<!doctype html>(?s:.{0,1000})(?:uzaleat:report:|--page: #fff; --ink: )",  # a report, stamped or not
 )
 _GENERATED = rb'"prompt_tokens_per_s": [^,]*, "tokens_per_s": [^,]*, "seed": [^,]*, "stopped": [^,]*\}\s*\Z'
-
-
-@dataclass(frozen=True)
-class DataFile:
-    path: Path
-    format: str
-    named: bool  # by the user, so a fault in it is an error; a file found in a folder or by a glob is skipped instead
 
 
 @dataclass(frozen=True)
@@ -106,7 +100,14 @@ class Source:
                     if (real := path.resolve()) in self.excluded:
                         continue
                     asked_for = named or (path.suffix and pattern.endswith(path.suffix))  # as in src/*.py
-                    kind = format_of(path) or ("text" if asked_for else None)
+                    try:
+                        kind, reader = format_of(path)
+                    except UzaleatError as error:  # two packs claim its ending
+                        if named or self.strict:
+                            raise UzaleatError(f"{path}: {error}") from error
+                        ignored[real] = str(path), str(error)
+                        continue
+                    kind = kind or ("text" if asked_for else None)
                     if real.is_relative_to(cache) or _is_model_part(path, named):
                         if named:
                             raise UzaleatError(f"{path} is a model, tokenizer or cache file, not data.")
@@ -117,10 +118,14 @@ class Source:
                     elif not named and _is_our_output(path):
                         ignored[real] = str(path), "uzaLEAT wrote it; name it directly to read it"
                     else:
-                        files.setdefault(real, DataFile(path, kind, named))
+                        files.setdefault(real, DataFile(path, kind, named, reader))
             except OSError as error:
                 raise UzaleatError(f"Cannot read {error.filename}: {error.strerror}.") from error
         return list(files.values()), dict(why for real, why in ignored.items() if real not in files)
+
+    def readers(self) -> list[Entry]:
+        """The packs' readers that its files go to, each once."""
+        return sorted({file.reader for file in self.find()[0] if file.reader})
 
 
 def _expand(pattern: str) -> Iterator[tuple[Path, bool]]:

@@ -1,9 +1,12 @@
 """Divides the memory budget of preparing data. The costs are measured on text in which no word comes twice."""
 
 import math
+from contextlib import suppress
 from dataclasses import dataclass
 
-from uzaleat.data.source import DataFile
+from uzaleat.data.readers.formats import DataFile
+from uzaleat.data.readers.pack_rows import load_reader
+from uzaleat.errors import UzaleatError
 from uzaleat.system.memory import MemoryCap
 from uzaleat.system.processes import allowed_cores
 from uzaleat.tokenizer.bpe import sample_bytes
@@ -37,6 +40,9 @@ def memory_cap(most: int, files: list[DataFile]) -> MemoryCap:
     """The cap for the process that reads these files."""
     if _uses_arrow(files):  # loading it reserves far more than it uses
         import pyarrow.parquet  # noqa: F401
+    for reader in {file.reader for file in files if file.reader}:  # as may a pack
+        with suppress(UzaleatError):  # reading the file will report it
+            load_reader(reader)
     return MemoryCap(most, MIN_READING_BYTES)
 
 

@@ -16,9 +16,11 @@ from typing import Any
 
 from uzaleat.data.documents import Documents
 from uzaleat.data.preparing.allowance import Allowance, least_bytes, share_out
+from uzaleat.data.readers.formats import DataFile
+from uzaleat.data.readers.pack_rows import code_key
 from uzaleat.data.readers.rows import is_compressed
 from uzaleat.data.reading import FileReport, RecordTooLargeError, Report
-from uzaleat.data.source import DataFile, Source
+from uzaleat.data.source import Source
 from uzaleat.data.store import TokenStore, read_index
 from uzaleat.errors import UzaleatError
 from uzaleat.system import cache
@@ -80,6 +82,10 @@ def prepare(
                 facts = _run(Job(source, stored, vocab, draft, allowance, masked), memory, progress)
                 if _content_hash(source, source.find()[0]) != content:
                     raise UzaleatError("The data changed while it was being read. Try again once it is written.")
+                if _reader_failed(facts, files):  # filed where no later run looks
+                    content += repr((facts["fingerprint"], facts["files"]))
+                    whole = trimmed = cache.entry_path("tokenizer", content, vocab)
+                    entry = cache.entry_path("tokens", content, stored)
                 if new := facts.pop("trained"):  # the tokens are filed under it, where a resumed run will look
                     trained, stored = new, _in_use(new, masked)
                     entry = cache.entry_path("tokens", content, stored)
@@ -104,7 +110,7 @@ def read_through(source: Source, memory: int | None = None, progress: Progress |
 def unpacked_size(source: Source, enough: int, memory: int | None = None) -> int:
     """About how many bytes the data has with no compression. Counting may stop at `enough`."""
     files = source.find()[0]
-    if not any(file.format == "parquet" or is_compressed(file.path) for file in files):
+    if not any(file.format == "parquet" or file.reader or is_compressed(file.path) for file in files):
         return sum(file.path.stat().st_size for file in files)
     return int(_measured(source, enough, memory, None)["bytes"])
 
@@ -114,7 +120,16 @@ def _measured(source: Source, enough: float, memory: int | None, progress: Progr
         with cache.draft_folder() as draft:
             return run_in_child(Measuring(source, enough, memory, draft), progress)
 
-    return cache.remembered(cache.entry_path("size", _content_hash(source, source.find()[0]), enough), measure)
+    files = source.find()[0]
+    facts = cache.remembered(entry := cache.entry_path("size", _content_hash(source, files), enough), measure)
+    if _reader_failed(facts, files):
+        shutil.rmtree(entry, ignore_errors=True)
+    return facts
+
+
+def _reader_failed(facts: dict[str, Any], files: list[DataFile]) -> bool:
+    """Whether a pack's reader gave up a file. The cause, such as a missing library, may go while the key stays."""
+    return any(file.reader and account["problem"] for account, file in zip(facts["files"], files, strict=False))
 
 
 @dataclass(frozen=True)
@@ -189,6 +204,8 @@ def _content_hash(source: Source, files: list[DataFile]) -> str:
     digest = hashlib.sha256(repr(replace(source, paths=())).encode())
     for file in files:
         digest.update(repr((file.format, file.path.suffix, file.named, cache.file_hash(file.path))).encode())
+    for reader in sorted({file.reader for file in files if file.reader}):
+        digest.update(repr(code_key(reader)).encode())
     return digest.hexdigest()
 
 

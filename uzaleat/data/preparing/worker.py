@@ -20,6 +20,7 @@ from uzaleat.data.source import Source
 from uzaleat.data.store import count_copies
 from uzaleat.errors import UzaleatError
 from uzaleat.system.cache import unusable
+from uzaleat.system.files import take_stdout
 from uzaleat.system.memory import trim_heap
 from uzaleat.system.processes import end_with_parent
 from uzaleat.tokenizer.bpe import sample_bytes, train_tokenizer, trim_sample
@@ -27,6 +28,8 @@ from uzaleat.tokenizer.text import cut_text
 from uzaleat.tokenizer.tokenizer import Tokenizer
 
 PROGRESS_SECONDS = 0.1
+
+_events = sys.stdout  # the pipe to the parent
 
 
 def sample_text(records: Iterable[Record], vocab: int) -> list[str]:
@@ -51,6 +54,8 @@ def sample_text(records: Iterable[Record], vocab: int) -> list[str]:
 
 
 def main() -> None:
+    global _events
+    _events = take_stdout()  # so that a reader may print
     job: Job | Measuring = pickle.load(sys.stdin.buffer)
     watcher = end_with_parent(lambda: shutil.rmtree(job.draft, ignore_errors=True))
     try:
@@ -109,7 +114,7 @@ def _read(source: Source, report: Report, memory: int | None, stage: str) -> Ite
 
 
 def _send(*event: Any) -> None:
-    print(json.dumps(event) + "\n", end="", flush=True)
+    print(json.dumps(event) + "\n", end="", file=_events, flush=True)
 
 
 if __name__ == "__main__":

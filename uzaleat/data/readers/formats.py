@@ -3,11 +3,13 @@
 import io
 import os
 import re
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, TextIO
 
 from uzaleat.data.readers.json_rows import json_rows
+from uzaleat.data.readers.pack_rows import pack_rows
 from uzaleat.data.readers.rows import (
     BadFileError,
     Row,
@@ -18,6 +20,7 @@ from uzaleat.data.readers.rows import (
     open_text,
 )
 from uzaleat.data.readers.table_rows import table_rows
+from uzaleat.packs import Entry, lookup
 
 TEXT_RECORD_CHARS = 1 << 22  # a longer text file becomes several records
 
@@ -41,24 +44,42 @@ BATCH_BYTES = 1 << 20  # of Parquet, read at a time
 MAX_BATCH_ROWS = 256
 
 
-def format_of(path: Path) -> str | None:
-    if is_compressed(path):
-        path = path.with_suffix("")
-    return _FORMATS.get(path.suffix.lower())
+@dataclass(frozen=True)
+class DataFile:
+    path: Path
+    format: str  # a built-in one, or the name of `reader`
+    named: bool  # by the user, so a fault in it is an error; a file found in a folder or by a glob is skipped instead
+    reader: Entry | None = None  # from a pack
+
+    @property
+    def is_parsed_text(self) -> bool:
+        """Whether a built-in parser reads it as decoded text."""
+        return not self.reader and self.format in _PARSERS
 
 
-def read_rows(raw: io.BufferedReader, kind: str, encoding: str | None) -> Generator[Row, None, None]:
+def format_of(path: Path) -> tuple[str | None, Entry | None]:
+    """By the file's ending: its format, and any pack's reader for it. A pack cannot take an ending that we read."""
+    suffix = (path.with_suffix("") if is_compressed(path) else path).suffix.lower()
+    built_in = _FORMATS.get(suffix)
+    if suffix and built_in in (None, *_UNREADABLE) and (reader := lookup("reader", suffix[1:])):
+        return reader.name, reader
+    return built_in, None
+
+
+def read_rows(raw: io.BufferedReader, file: DataFile, encoding: str | None) -> Generator[Row, None, None]:
+    """`raw` is the file, opened."""
     if raw.peek().startswith(b"version https://git-lfs"):
         raise BadFileError("this is a Git LFS pointer: the data was never downloaded. Run `git lfs pull`.")
-    if kind in _UNREADABLE:
-        raise BadFileError(_UNREADABLE[kind])
-    if kind == "parquet":
-        if is_compressed(Path(raw.name)):
-            raise BadFileError("Parquet cannot be read through another compression. Unpack it first.")
-        yield from _parquet_rows(raw)
-    else:
+    if file.is_parsed_text:
         with open_text(raw, encoding) as text:
-            yield from {"text": _text_rows, "json": json_rows, "csv": table_rows}[kind](text)
+            yield from _PARSERS[file.format](text)
+    elif not file.reader and file.format in _UNREADABLE:
+        raise BadFileError(_UNREADABLE[file.format])
+    elif is_compressed(file.path):
+        kind = f"a .{file.format} file" if file.reader else "Parquet"
+        raise BadFileError(f"{kind} cannot be read through another compression. Unpack it first.")
+    else:
+        yield from pack_rows(file.reader, file.path, encoding) if file.reader else _parquet_rows(raw)
 
 
 def _text_rows(file: TextIO) -> Iterator[Row]:
@@ -72,6 +93,9 @@ def _text_rows(file: TextIO) -> Iterator[Row]:
         if not text.isspace():
             yield line, _BLANK_LINES.sub("", text, count=1) if line == 1 else text
         line = next_line
+
+
+_PARSERS: dict[str, Callable[[TextIO], Iterator[Row]]] = {"text": _text_rows, "json": json_rows, "csv": table_rows}
 
 
 def _parquet_rows(raw: IO[bytes]) -> Iterator[Row]:
