@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from uzaleat.data.readers.pack_rows import Reader
     from uzaleat.errors import UzaleatError
     from uzaleat.importing import import_model
+    from uzaleat.interop.exporting import Export, Exporter
     from uzaleat.model import Model, load
     from uzaleat.monitor import Monitor
     from uzaleat.optimizers import Optimizer
@@ -24,6 +25,8 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Callback",
+    "Export",
+    "Exporter",
     "Model",
     "Monitor",
     "Optimizer",
@@ -51,6 +54,8 @@ _HOMES = {
     "Optimizer": "optimizers",
     "hookimpl": "training.callbacks",
     "Callback": "training.callbacks",
+    "Export": "interop.exporting",
+    "Exporter": "interop.exporting",
     "Model": "model",
     "Monitor": "monitor",
     "Reader": "data.readers.pack_rows",

@@ -48,7 +48,8 @@ def odd_pack(tmp_path_factory, on_path):
         (info / "METADATA").write_text(f"Name: {pack}\nVersion: 1.0\n")
         points = "".join(f"{name} = {pack}:Odd\n" for name in names.split())
         (info / "entry_points.txt").write_text(f"[uzaleat.{plural}]\n{points}")
-        Path(site, f"{pack}.py").write_text(f"from uzaleat import {plural[:-1].title()}, UzaleatError\n{code}\n")
+        used = {"readers": "Reader", "exporters": "Exporter", "models": "ops"}[plural]
+        Path(site, f"{pack}.py").write_text(f"from uzaleat import {used}, UzaleatError\n{code}\n")
         on_path(site)
         modules.append(pack)
         return site / f"{pack}.py"

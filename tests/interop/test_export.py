@@ -97,7 +97,7 @@ def test_what_the_target_cannot_run_is_refused_with_what_it_can(model, tmp_path,
     refused("rwkv4 cannot be exported to a GGUF file.*: --arch gpt2, --arch llama$", source=source(arch="rwkv4"))
     refused("gpt2 with activation = relu", source=source(arch="gpt2"), settings={"activation": "relu"})
     refused("a multiple of its heads", "hf", settings={"heads": 3, "head_dim": 8})
-    refused("fp32; leave out --quantize, or use --format gguf", "hf", "int8")
+    refused("hf cannot be quantized; leave out --quantize, or use --format gguf", "hf", "int8")
     refused("cannot split text as", tokenizer=Tokenizer.from_bytes(b"1\nt h\n", "t"))
 
     text = (files("uzaleat.models") / "llama.gutr").read_text()

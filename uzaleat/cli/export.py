@@ -13,13 +13,13 @@ from uzaleat.cli.terminal import show_fields
 @section("Model", flags.MODEL_FILE)
 @section(
     "Export",
-    flag("--format", "hf|gguf", "A folder for transformers, or a file for llama.cpp.", required=True),
+    flag("--format", "NAME", "hf for transformers, gguf for llama.cpp, or a pack's exporter.", required=True),
     flag("--out", "PATH", "Where to write it.", required=True),
-    flag("--quantize", "int8", "For gguf: Q8_0 in place of fp32."),
+    flag("--quantize", "KIND", "For gguf, int8: Q8_0 in place of fp32."),
 )
 @flags.debug
 def export(model: str, format: str, out: str, quantize: str | None) -> None:
-    """Write a model for transformers or llama.cpp.
+    """Write a model for transformers, llama.cpp or another program.
 
     Its tokenizer and chat template go along, and its LoRA is merged.
     """

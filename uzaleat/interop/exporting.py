@@ -1,76 +1,150 @@
-"""Exports a model: finds its family, and has the format written aside and then put in place."""
+"""Exporters: the interface that `hf`, `gguf` and packs implement, and the safe writing that they all share."""
 
-from collections.abc import Callable
-from dataclasses import asdict, replace
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from contextlib import nullcontext
+from dataclasses import asdict
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 
 from uzaleat.errors import OptionError, UzaleatError
+from uzaleat.graph.intervals import rounding_allowed
 from uzaleat.graph.tensor import Array
-from uzaleat.interop.family import InstalledFamily, working_families
-from uzaleat.interop.gguf import can_write, write_gguf
-from uzaleat.interop.hf.folder import write_folder
+from uzaleat.interop.family import InstalledFamily, Values
 from uzaleat.interop.outputs import Format, writing_output
 from uzaleat.interop.pretrained import Declared, Pretrained, declared_by
 from uzaleat.monitor import Monitor
-from uzaleat.options import check_quantize
+from uzaleat.options import ModelOptions, Setting
+from uzaleat.packs import HOST, Entry, installed, lookup
 
-FORMATS = {"hf": Format("hf", "a Hugging Face folder", is_folder=True), "gguf": Format("gguf", "a GGUF file")}
+
+class Export:
+    """A model as an exporter sees it. Its weights are read one at a time, in fp32, with any LoRA merged."""
+
+    def __init__(self, pretrained: Pretrained, stamp: str, quantize: str | None, monitor: Monitor) -> None:
+        self.pretrained, self.stamp, self.quantize, self.monitor = pretrained, stamp, quantize, monitor
+        self.arch = pretrained.source.name
+        self.sizes: dict[str, int] = asdict(pretrained.sizes)
+        self.chat_template, self.stop_ids = pretrained.tokenizer.chat_template, pretrained.tokenizer.stop_ids
+        self._done: set[str] = set()
+
+    @cached_property
+    def _declared(self) -> Declared:
+        model, source = self.pretrained, self.pretrained.source
+        if not source.place:  # it came from a model file
+            if source.language != "gutr" and not source.pack:
+                raise UzaleatError(f"to export a model of {self.arch}, its code must be in an installed pack")
+            source = source.found(ModelOptions(), Path("this model"))
+        with rounding_allowed():
+            return declared_by(source, model.sizes, model.settings, "export")
+
+    @property
+    def settings(self) -> dict[str, Setting]:
+        return self._declared.settings
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """The shape of each weight, by its name."""
+        return self._declared.shapes
+
+    @property
+    def tokenizer_json(self) -> str:
+        return str(self.pretrained.tokenizer.to_dict()["tokenizer"])
+
+    def read(self, name: str) -> Array:
+        """One weight, which is read anew on each call."""
+        if name not in self.shapes:
+            raise KeyError(f"the model has no weight {name!r}")
+        self.monitor.preparing("Exporting", len(self._done) / len(self.shapes))
+        self._done.add(name)
+        return np.asarray(self.pretrained.read(name), np.float32)
+
+    def weights(self) -> Iterator[tuple[str, Array]]:
+        return ((name, self.read(name)) for name in self.shapes)
+
+    def as_family(self, families: list[InstalledFamily], title: str) -> tuple[InstalledFamily, Values]:
+        """For the built-in exporters: the model's family and its values. `shapes` are from then on the family's."""
+        family, self._declared = _family_of(self.pretrained, families, title)
+        return family, self.sizes | self.settings
+
+
+class Exporter(ABC):
+    """Writes one format. Its entry point, in `uzaleat.exporters`, has the name that --format takes."""
+
+    title = ""  # of its output, for messages, such as "a GGUF file"
+    is_folder = False
+    quantizations: tuple[str, ...] = ()  # the values of --quantize that it takes
+    sample_arch = "llama"  # the model that `uzaleat check` exports
+
+    @abstractmethod
+    def write(self, model: Export, path: Path) -> None:
+        """Writes the file `path`, or fills that folder. Raise a UzaleatError to refuse the model."""
+
+    def read_weights(self, path: Path) -> Mapping[str, Array] | None:
+        """For `uzaleat check`: the weights in an output, by the model's names. None if it cannot read them back."""
+        return None
 
 
 def export(model: Pretrained, format: str, out: Path, quantize: str | None, monitor: Monitor) -> None:
-    if format not in FORMATS:
-        raise OptionError(f"--format must be hf or gguf, not {format!r}")
-    check_quantize(quantize)
-    if quantize and format == "hf":
-        raise OptionError("a Hugging Face folder is written in fp32; leave out --quantize, or use --format gguf")
-    installed, declared = _family_of(model, format)
-    values = asdict(model.sizes) | declared.settings
-    model = replace(model, read=_reporting(model.read, len(declared.shapes), monitor))
-    with writing_output(out, FORMATS[format], [model.identity]) as draft:
-        if format == "hf":
-            write_folder(draft, model, installed, values, declared.shapes)
-        else:
-            write_gguf(draft, model, installed.family.arch, values, declared.shapes, bool(quantize), monitor)
+    entry = _find(format)
+    kind = entry.load_class(Exporter)
+    with entry.blamed("as it was made"):
+        exporter: Exporter = kind()
+        takes, title = tuple(exporter.quantizations), exporter.title or f"an export in {entry.name}"
+    if quantize is not None and quantize not in takes:
+        if takes:
+            raise OptionError(f"--quantize must be {' or '.join(takes)} for --format {format}, not {quantize!r}")
+        raise OptionError(f"--format {format} cannot be quantized; leave out --quantize, or use --format gguf")
+    is_ours = entry.pack == HOST
+    stamped = entry.name if is_ours else re.sub(r"[^\w-]", "_", f"{entry.pack}-{entry.name}", flags=re.ASCII)
+    with writing_output(out, Format(stamped, title, exporter.is_folder), [model.identity]) as draft:
+        if exporter.is_folder:
+            draft.path.mkdir()
+        with nullcontext() if is_ours else entry.blamed("in write", passing=(UzaleatError, MemoryError)):
+            exporter.write(Export(model, draft.stamp, quantize, monitor), draft.path)
+        _check_written(entry, draft.path, exporter.is_folder)
     if model.tokenizer.chat_template and not model.knows_turns and model.tokenizer.mask_id is None:
-        advice = "; give llama.cpp the flag -no-cnv" * (format == "gguf")
+        advice = "; give llama.cpp the flag -no-cnv" * (stamped == "gguf")
         monitor.note(f"The model learned from plain text, so have it continue a prompt, and not chat{advice}.")
 
 
-def _family_of(model: Pretrained, format: str) -> tuple[InstalledFamily, Declared]:
+def _find(format: str) -> Entry:
+    """Our own come first, so that no pack can take their names."""
+    if entry := lookup("exporter", f"{HOST}:{format}") or lookup("exporter", format):
+        return entry
+    names = ", ".join(dict.fromkeys(entry.name for entry in installed("exporter")))
+    raise OptionError(f"--format must be one of {names}, not {format!r}; a pack can add another")
+
+
+def _check_written(entry: Entry, path: Path, is_folder: bool) -> None:
+    """Only `path` is put in place, so anything beside it would be lost."""
+    if strays := sorted(other.name for other in path.parent.iterdir() if other != path):
+        raise entry.fault("in write", f"wrote {strays[0]} beside its path; several files need is_folder = True")
+    if not (path.is_dir() and any(path.iterdir()) if is_folder else path.is_file()):
+        raise entry.fault("in write", "left its folder empty" if is_folder else "wrote no file at its path")
+
+
+def _family_of(model: Pretrained, families: list[InstalledFamily], title: str) -> tuple[InstalledFamily, Declared]:
     """A name proves nothing: the model must be the family's very text, or come from its pack and have its weights."""
-    families = [one for one in working_families() if one.family.write_config]
-    if format == "gguf":
-        families = [one for one in families if can_write(one.family)]
     ours = model.source
-    for installed in families:
+    for family in families:
         try:
-            source = installed.source()
+            source = family.source()
         except UzaleatError:
             continue
         if ours.gutr and (ours.gutr, ours.imports) == (source.gutr, source.imports):
-            return installed, declared_by(source, model.sizes, model.settings)
+            return family, declared_by(source, model.sizes, model.settings)
         if (ours.pack, ours.name) == (source.pack, source.name):
             declared = declared_by(source, model.sizes, model.settings)
             if ours.gutr and declared_by(ours, model.sizes, model.settings).shapes != declared.shapes:
                 raise UzaleatError(f"this {ours.name} has other weights than the installed one, and cannot be exported")
-            return installed, declared
+            return family, declared
     archs = sorted({one.family.arch for one in families})
     stem = Path(ours.name).stem
     what = f"this {stem}, which is not the built-in model of that name," if stem in archs else ours.name
     raise UzaleatError(
-        f"{what} cannot be exported to {FORMATS[format].title}; these can: "
-        + ", ".join(f"--arch {arch}" for arch in archs)
+        f"{what} cannot be exported to {title}; these can: " + ", ".join(f"--arch {arch}" for arch in archs)
     )
-
-
-def _reporting(read: Callable[[str], Array], count: int, monitor: Monitor) -> Callable[[str], Array]:
-    done: set[str] = set()
-
-    def reporting(name: str) -> Array:
-        monitor.preparing("Exporting", len(done) / count)
-        done.add(name)
-        return np.asarray(read(name), np.float32)
-
-    return reporting

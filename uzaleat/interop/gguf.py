@@ -3,16 +3,18 @@
 import json
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from uzaleat.errors import UzaleatError
 from uzaleat.graph.tensor import Array
-from uzaleat.interop.family import Family, Values
-from uzaleat.interop.outputs import Draft
+from uzaleat.interop.exporting import Export, Exporter
+from uzaleat.interop.family import Family, Values, working_families
 from uzaleat.interop.pretrained import Pretrained, end_ids, token_roles
 from uzaleat.monitor import Monitor
 from uzaleat.tokenizer import Message
@@ -66,26 +68,27 @@ class Tensor(NamedTuple):
     read: Callable[[], Array]
 
 
-def can_write(family: Family) -> bool:
+class GgufExporter(Exporter):
+    title, quantizations = "a GGUF file", ("int8",)
+
+    def write(self, model: Export, path: Path) -> None:
+        installed, values = model.as_family([one for one in working_families() if _can_write(one.family)], self.title)
+        _write(model, path, installed.family.arch, values)
+
+
+def _can_write(family: Family) -> bool:
     return family.arch in NAMES and family.read_config.__module__ == f"uzaleat.interop.families.{family.arch}"
 
 
-def write_gguf(
-    draft: Draft,
-    model: Pretrained,
-    arch: str,
-    values: Values,
-    shapes: Mapping[str, tuple[int, ...]],
-    quantize: bool,
-    monitor: Monitor,
-) -> None:
+def _write(export: Export, path: Path, arch: str, values: Values) -> None:
+    model, quantize, monitor = replace(export.pretrained, read=export.read), bool(export.quantize), export.monitor
     try:
         import gguf
     except ImportError as error:
         raise UzaleatError("--format gguf needs the package gguf; install it with `pip install gguf`") from error
 
-    writer = gguf.GGUFWriter(draft.path, arch)
-    for key, text in model.metadata(draft.stamp).items():
+    writer = gguf.GGUFWriter(path, arch)
+    for key, text in model.metadata(export.stamp).items():
         writer.add_string(key, text)
     writer.add_file_type(gguf.LlamaFileType.MOSTLY_Q8_0 if quantize else gguf.LlamaFileType.ALL_F32)
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
@@ -95,7 +98,7 @@ def write_gguf(
     writer.add_feed_forward_length(values["intermediate"])
     writer.add_head_count(values["heads"])
     tensors = _describe_llama(writer, values) if arch == "llama" else _describe_gpt2(writer, values)
-    tensors += [_tensor(model, arch, values, name, shape) for name, shape in shapes.items()]
+    tensors += [_tensor(model, arch, values, name, shape) for name, shape in export.shapes.items()]
     add_vocabulary(writer, model, monitor)
 
     matrices = [t for t in tensors if quantize and len(t.shape) == 2 and t.name != "position_embd.weight"]

@@ -1,7 +1,8 @@
 """Writes an export or a report atomically. It replaces only an unedited output of the same model.
 
 An output carries its own proof, so it can be moved or copied. Near the start of one of its files is a stamp, with the
-output's format, a digest of all its content, and a tag for each model that it was made from.
+output's format, a digest of all its content, and a tag for each model that it was made from. An output that has no
+stamp is never replaced.
 """
 
 import hashlib
@@ -15,7 +16,7 @@ from typing import NamedTuple
 from uzaleat.errors import UzaleatError
 from uzaleat.system.files import new_parents, replacing, sync
 
-STAMP = re.compile(rb"uzaleat:(?P<format>[a-z]+):(?P<digest>[0-9a-f]{64}):(?P<tags>[0-9a-f,]+)")
+STAMP = re.compile(rb"uzaleat:(?P<format>[\w-]+):(?P<digest>[0-9a-f]{64}):(?P<tags>[0-9a-f]{16}(,[0-9a-f]{16})*)")
 HEAD_BYTES = 1024  # the stamp lies within these
 BLANK = "0" * 64  # stands in the digest's place while that is computed
 
@@ -60,23 +61,24 @@ def _reason_to_keep(target: Path, format: Format, tags: set[str], reads_all: boo
         return None
     if not (target.is_dir() if format.is_folder else target.is_file()):
         return f"exists, and is not a {'folder' if format.is_folder else 'plain file'}"
-    files = _files(target)
-    if not all(os.access(path, os.W_OK) for path in (target, *files) if path.exists()):
+    files = sorted(target.iterdir()) if format.is_folder else [target]
+    stamp = next(filter(None, map(_stamp_in, (path for path in files if os.access(path, os.R_OK)))), None)
+    if not all(os.access(path, os.W_OK) for path in (target, *(_files(target) if stamp else files)) if path.exists()):
         return "is read-only"
     if not (files if format.is_folder else target.stat().st_size):
         return None
-    stamp = next(filter(None, map(_stamp_in, files)), None)
     if not stamp or stamp["format"].decode() != format.name:
         return f"exists, and is not stamped as {format.title} of ours"
     if not tags >= set(stamp["tags"].decode().split(",")):
         return "was made from another model"
-    if reads_all and not (all(map(Path.is_file, files)) and _digest(target) == stamp["digest"]):
+    if reads_all and _digest(target) != stamp["digest"]:
         return "has been changed since it was written"
     return None
 
 
 def _files(output: Path) -> list[Path]:
-    return sorted(output.iterdir()) if output.is_dir() else [output]
+    """With its subfolders, and all that is in them."""
+    return sorted(output.rglob("*")) if output.is_dir() else [output]
 
 
 def _stamp_in(path: Path) -> re.Match[bytes] | None:
@@ -90,10 +92,12 @@ def _digest(output: Path) -> bytes:
     """A hash of the content of its files, and of their names if it is a folder."""
     whole = hashlib.sha256()
     for path in _files(output):
-        with path.open("rb") as file:
-            head = STAMP.sub(rf"uzaleat:\g<format>:{BLANK}:\g<tags>".encode(), file.read(HEAD_BYTES), count=1)
-            rest = hashlib.file_digest(file, "sha256").digest()
-        whole.update(repr((path.relative_to(output).name, head, rest)).encode())
+        head = rest = b""
+        if path.is_file():
+            with path.open("rb") as file:
+                head = STAMP.sub(rf"uzaleat:\g<format>:{BLANK}:\g<tags>".encode(), file.read(HEAD_BYTES), count=1)
+                rest = hashlib.file_digest(file, "sha256").digest()
+        whole.update(repr(("/".join(path.relative_to(output).parts), head, rest)).encode())
     return whole.hexdigest().encode()
 
 
@@ -105,4 +109,5 @@ def _seal(draft: Path) -> None:
             with path.open("r+b") as file:
                 file.seek(stamp.start("digest"))
                 file.write(digest)
-        sync(path)
+        if path.is_file():
+            sync(path)

@@ -38,10 +38,15 @@ class Declared(NamedTuple):
     is_encoder: bool
 
 
-def declared_by(source: PluginSource, sizes: Sizes, settings: Mapping[str, Setting]) -> Declared:
-    """The settings and weight shapes of a model, found by tracing it. This takes no memory for its weights."""
+def declared_by(source: PluginSource, sizes: Sizes, settings: Mapping[str, Setting], purpose: str = "") -> Declared:
+    """The settings and weight shapes of a model, found by tracing it. This takes no memory for its weights.
+
+    With a `purpose`, for the error, it must be only a forward pass.
+    """
     with open_runtime(source, ReferenceBackend()) as model:
         model.start(sizes, settings, seed=0)
+        if purpose:
+            model.require_engine(purpose)
         check_settings(source.name, settings, model.plugin.settings)
         return Declared(model.plugin.settings, model.weight_shapes(), bool(model.plugin.masked))
 

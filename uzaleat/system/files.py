@@ -81,7 +81,8 @@ def install(draft: Path, target: Path, earlier: Path | None = None) -> None:
 def replacing(target: Path) -> Iterator[Path]:
     """An atomic write: yields a path to write a file or folder at, and installs that if the block succeeds."""
     with tempfile.TemporaryDirectory(prefix=".uzaleat-", dir=target.parent) as aside:
-        yield (draft := Path(aside, "draft"))
+        (folder := Path(aside, "draft")).mkdir()
+        yield (draft := folder / target.name)  # alone in its folder, and with the ending that a library may expect
         install(draft, target, Path(aside, "earlier"))
 
 

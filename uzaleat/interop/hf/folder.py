@@ -8,36 +8,41 @@ from typing import Any
 import tokenizers
 
 from uzaleat.graph.tensor import Array
-from uzaleat.interop.family import InstalledFamily, Values
+from uzaleat.interop.exporting import Export, Exporter
+from uzaleat.interop.family import InstalledFamily, Values, working_families
 from uzaleat.interop.hf.weight_files import WHOLE
-from uzaleat.interop.outputs import Draft
-from uzaleat.interop.pretrained import Pretrained, end_ids, token_roles
+from uzaleat.interop.pretrained import end_ids, token_roles
 from uzaleat.modelfile.container import PIECE_BYTES, Content, header_of, write_container
 from uzaleat.tokenizer.tokenizer import added_around
 from uzaleat.tokenizer.tokenizer_json import parse_backend
 
 
-def write_folder(
-    draft: Draft, model: Pretrained, installed: InstalledFamily, values: Values, shapes: Mapping[str, tuple[int, ...]]
-) -> None:
-    folder, family, tokenizer = draft.path, installed.family, model.tokenizer
+class HuggingFaceExporter(Exporter):
+    title, is_folder = "a Hugging Face folder", True
+
+    def write(self, model: Export, path: Path) -> None:
+        families = [one for one in working_families() if one.family.write_config]
+        _write(model, path, *model.as_family(families, self.title))
+
+
+def _write(export: Export, folder: Path, installed: InstalledFamily, values: Values) -> None:
+    model, shapes, family, tokenizer = export.pretrained, export.shapes, installed.family, export.pretrained.tokenizer
     assert family.write_config
     with installed.blamed():
         config = dict(family.write_config(values))
         stored = {name: family.stored(name) for name in shapes}
 
     def pieces(name: str) -> Iterator[Array]:
-        weight = model.read(name).T if stored[name].transposed else model.read(name)
+        weight = export.read(name).T if stored[name].transposed else export.read(name)
         rows = max(PIECE_BYTES * len(weight) // weight.nbytes, 1)
         yield from (weight[first : first + rows] for first in range(0, len(weight), rows))
 
-    folder.mkdir()
     tensors = {one.name: Content("float32", one.shape(shapes[name]), pieces(name)) for name, one in stored.items()}
-    metadata = {"format": "pt"} | model.metadata(draft.stamp)
+    metadata = {"format": "pt"} | model.metadata(export.stamp)
     with (folder / WHOLE).open("wb") as file:
         write_container(file, header_of(metadata, tensors), tensors)
 
-    backend = parse_backend(tokenizer.to_dict()["tokenizer"])
+    backend = parse_backend(export.tokenizer_json)
     if added_around(backend) != tokenizer.prompt_edges:
         backend.post_processor = _adding(backend, *tokenizer.prompt_edges)
     (folder / "tokenizer.json").write_text(backend.to_str(), "utf-8")
