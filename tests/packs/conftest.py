@@ -88,6 +88,26 @@ def packs(environment):
     return environment
 
 
+@pytest.fixture
+def plant(tmp_path, monkeypatch):
+    """Installs a pack for one test and its child processes, by writing what pip would."""
+    (site := tmp_path / "site").mkdir()
+    monkeypatch.setenv("PYTHONPATH", str(site))
+
+    def plant(pack, entries, files=None, host="uzaleat"):
+        groups = [[f"[uzaleat.{plural}]", *map(" = ".join, names.items())] for plural, names in entries.items()]
+        metadata = {
+            f"{pack}-1.0.dist-info/METADATA": f"Name: {pack}\nVersion: 1.0\nRequires-Dist: {host}; extra == 'host'\n",
+            f"{pack}-1.0.dist-info/entry_points.txt": "\n".join(map("\n".join, groups)),
+        }
+        for name, text in (metadata | (files or {})).items():
+            (site / name).parent.mkdir(exist_ok=True)
+            (site / name).write_text(text)
+        monkeypatch.syspath_prepend(site)
+
+    return plant
+
+
 @pytest.fixture(params=SCAFFOLDS)
 def scaffold(request):
     return request.param

@@ -1,1 +1,1 @@
-"""Tools for the authors of models."""
+"""Tools for the authors of packs."""

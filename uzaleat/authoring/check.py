@@ -18,6 +18,7 @@ class Finding:
     name: str
     ok: bool | None  # None: it could not be tried
     detail: str
+    subject: str  # what was tried
 
 
 @dataclass
@@ -51,18 +52,19 @@ def _run_trials(target: str, options: ComputeOptions, log: Path) -> str:
 
 
 def check(target: FilePath, **options: Any) -> Verdict:
-    """`target` names an installed model, op or pack of ops, or a plugin's file. The options are the compute flags."""
-    verdict, running = Verdict(), "loading"
+    """`target` names an installed pack or what one offers, or is a plugin's file. The options are the compute flags."""
+    verdict, running, subject = Verdict(), "loading", str(target)
     with tempfile.TemporaryDirectory() as folder:
         log = Path(folder, "log.jsonl")
         log.touch()
         ending = _run_trials(str(target), ComputeOptions.of(options), log)
         for entry in map(json.loads, log.read_text().splitlines()):
-            running = entry.pop("running", running)
+            running, subject = entry.pop("running", running), entry.pop("subject", subject)
             if "finding" in entry:
-                verdict.findings.append(Finding(*entry.pop("finding")))
+                name, ok, detail = entry.pop("finding")
+                verdict.findings.append(Finding(name, ok, detail, subject))
             vars(verdict).update(entry)
     if running:
-        verdict.findings.append(Finding(running, False, ending))
+        verdict.findings.append(Finding(running, False, ending, subject))
     verdict.ok = all(finding.ok is not False for finding in verdict.findings)
     return verdict

@@ -1,38 +1,78 @@
 """The child process of `uzaleat check`. It logs each finding at once, since it may not survive."""
 
+import difflib
 import json
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from packaging.utils import canonicalize_name
+
+from uzaleat.authoring.command_trials import CommandTrials
+from uzaleat.authoring.family_trials import FamilyTrials
 from uzaleat.authoring.model_trials import Trials, open_gpu
 from uzaleat.authoring.op_trials import OpTrials
-from uzaleat.authoring.trials import Log, run_trials
+from uzaleat.authoring.trials import Bench, Log, TrialSet, run_trials
 from uzaleat.options import ComputeOptions, LoadOptions
-from uzaleat.packs import installed_models, installed_ops
+from uzaleat.packs import Entry, installed
 from uzaleat.plugins.source import language_of
 
 
-def _try_installed(name: str, compute: dict[str, Any], log: Log) -> None:
-    """`name` is that of a model, an op or a pack of ops. A model brings its pack's ops."""
-    options = ComputeOptions.of(compute)
-    packs = [model.pack for model in installed_models() if name in (model.name, f"{model.pack}:{model.name}")]
-    ops = [op for op in installed_ops() if name in (op.name, op.pack) or op.pack in packs]
-    for op in ops:
-        run_trials(OpTrials(op, options.threads, lambda: open_gpu(options)), log, "op ")
-    if packs or not ops:
-        run_trials(Trials(LoadOptions.of({**compute, "arch": name}), log), log)
+def _model_trials(bench: Bench, **chosen: str) -> TrialSet:
+    return Trials(LoadOptions.of(vars(bench.options) | chosen), bench.log)
+
+
+# In the order in which they are tried: a fault in an op explains one in a model, and that one in a family.
+TRIALS: dict[str, Callable[[Entry, Bench], TrialSet]] = {
+    "op": lambda entry, bench: OpTrials(entry, bench.options.threads, lambda: open_gpu(bench.options)),
+    "model": lambda entry, bench: _model_trials(bench, arch=entry.full_name),
+    "family": FamilyTrials,
+    "command": CommandTrials,
+}
+
+
+def _named(name: str) -> list[Entry]:
+    """The entries of that name, and those of the pack of that name. A model brings its pack's ops."""
+    entries = [entry for kind in TRIALS for entry in installed(kind)]
+    named = [
+        x for x in entries if name in (x.name, x.full_name) or canonicalize_name(name) == canonicalize_name(x.pack)
+    ]
+    packs = {entry.pack for entry in named if entry.kind == "model"}
+    return [entry for entry in entries if entry in named or (entry.kind == "op" and entry.pack in packs)]
+
+
+def _not_installed(name: str) -> str:
+    near = difflib.get_close_matches(name, [known for x in installed() for known in (x.name, x.pack)], 1)
+    advice = f"did you mean {near[0]}?" if near else "install its pack with pip; `uzaleat plugins` lists what there is"
+    return f"nothing called {name!r} is installed; {advice}"
+
+
+def _try_installed(name: str, options: ComputeOptions, folder: Path, log: Log) -> None:
+    entries = _named(name)
+    if not entries:
+        log(finding=["loading", False, _not_installed(name)])
+    # A verdict has room for the hooks and weights of one model.
+    details: Log = log if sum(entry.kind == "model" for entry in entries) == 1 else lambda **_: None
+    for index, entry in enumerate(entries):
+        (scratch := folder / str(index)).mkdir()
+        log(subject=str(entry))
+        prefix = "" if entry.kind == "model" else f"{entry.kind} "
+        run_trials(TRIALS[entry.kind](entry, Bench(options, scratch, details)), log, prefix)
 
 
 def main(target: str, compute: dict[str, Any], log_file: Path) -> None:
+    """The log's folder is removed by the parent, whatever happens here."""
+
     def log(**entry: object) -> None:
         with log_file.open("a") as file:
             print(json.dumps(entry), file=file)
 
+    options = ComputeOptions.of(compute)
     if language_of(target) or Path(target).is_file():
-        run_trials(Trials(LoadOptions.of({**compute, "plugin": target}), log), log)
+        run_trials(_model_trials(Bench(options, log_file.parent, log), plugin=target), log)
     else:
-        _try_installed(target, compute, log)
+        _try_installed(target, options, log_file.parent, log)
     log(running=None)
 
 

@@ -1,11 +1,21 @@
 """How `uzaleat check` runs a set of trials, and reports on each."""
 
 from collections.abc import Callable
-from typing import ClassVar, Protocol
+from pathlib import Path
+from typing import ClassVar, NamedTuple, Protocol
 
 from uzaleat.errors import UzaleatError
+from uzaleat.options import ComputeOptions
 
 Log = Callable[..., None]
+
+
+class Bench(NamedTuple):
+    """What a set of trials is given, beside the entry that it tries."""
+
+    options: ComputeOptions
+    folder: Path  # empty, and removed afterwards
+    log: Log  # for the verdict's fields other than its findings
 
 
 class UntriedError(Exception):

@@ -59,6 +59,14 @@ class _Group(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(self.commands)
 
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        """A built-in command comes first, and so never waits for the list of packs."""
+        return self.commands.get(cmd_name) or plugins.pack_command(cmd_name)
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        super().format_commands(ctx, formatter)
+        plugins.format_pack_commands(formatter, self.commands)
+
 
 @click.group(cls=_Group, commands=_COMMANDS, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="uzaleat", message="uzaLEAT %(version)s")
@@ -74,9 +82,15 @@ def program() -> None:
     """
 
 
+def _is_for_a_pack(arguments: list[str]) -> bool:
+    """Its flags are its own, even --train, --chat and --json."""
+    name = next((argument for argument in arguments if argument != "--debug"), "-")
+    return name not in program.commands and plugins.pack_command(name) is not None
+
+
 def _with_command_first(arguments: list[str]) -> list[str]:
     flags = [argument for argument in arguments if argument in _COMMAND_FLAGS]
-    if not flags or arguments[0] in program.commands:
+    if not flags or arguments[0] in program.commands or _is_for_a_pack(arguments):
         return arguments
     if len(set(flags)) > 1:
         raise OptionError("--train and --chat exclude each other; give one")
@@ -96,7 +110,7 @@ def main() -> NoReturn:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     gc.set_threshold(COLLECTED_AFTER)
     signals.raise_on_termination()
-    if "--json" in sys.argv:
+    if "--json" in sys.argv and not _is_for_a_pack(sys.argv[1:]):
         reserve_stdout()
     for stream in (sys.stdin, sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):

@@ -1,6 +1,7 @@
 """uzaleat check"""
 
 import math
+from itertools import groupby
 from typing import Any
 
 import click
@@ -18,9 +19,10 @@ _MARKS = {True: "ok", False: "FAILED", None: "-"}
 @flags.compute
 @flags.output
 def check(target: str, as_json: bool, **options: Any) -> None:
-    """Test a plugin before its users do.
+    """Test a pack or a plugin before its users do.
 
-    It takes the name of an installed model, op or pack of ops, or a library, a .py or a .gutr file, and needs no data.
+    NAME is that of an installed pack, or of anything that one offers; all that have it are tried. FILE is a model in a
+    library, a .py or a .gutr file. It needs no data.
     """
     verdict = uzaleat.check(target, **options)
     if as_json:
@@ -31,10 +33,15 @@ def check(target: str, as_json: bool, **options: Any) -> None:
         if verdict.weights:
             show_fields({name: f"{shape!s:16}{math.prod(shape):>12,}" for name, shape in verdict.weights.items()})
             show()
-        for finding in verdict.findings:
-            show(f"{_MARKS[finding.ok]:8}{finding.name:12}{finding.detail}".replace("\n", "\n" + " " * 20))
+        width = max(12, *(len(finding.name) + 1 for finding in verdict.findings))
+        groups = [(subject, list(group)) for subject, group in groupby(verdict.findings, lambda one: one.subject)]
+        for index, (subject, findings) in enumerate(groups):
+            if len(groups) > 1:
+                show("\n" * bool(index) + f"Trying {subject}")
+            for one in findings:
+                show(f"{_MARKS[one.ok]:8}{one.name:{width}}{one.detail}".replace("\n", "\n" + " " * (8 + width)))
         if verdict.hooks:
-            show(f"\nIt has {', '.join(verdict.hooks)}.")
+            show(f"\n{'The model' if len(groups) > 1 else 'It'} has {', '.join(verdict.hooks)}.")
         for hook, cost in verdict.missing.items():
             show(f"Without {hook}, {cost}.")
     if not verdict.ok:
