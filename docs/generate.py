@@ -72,7 +72,7 @@ Results go to standard output; progress and warnings go to standard error.
 | `data` | `records`, `skipped`, `files` |
 | `info` | `arch`, `pack`, `parameters`, `has_weights`, `step`, `sizes`, `settings`, `dialogue`, `runs` |
 | `devices` | `cpu`, `gpus`, `vulkan_problem` |
-| `plugins` | `models` and `ops`, each with `name`, `pack` and `version` |
+| `plugins` | `models`, `ops` and a list for each other kind, whose entries have `name`, `pack` and `version` |
 | `check` | `ok`, `findings`, `hooks`, `missing`, `weights` |
 | `bench` | `tokens_per_s`, `parameters`, `peak_mb`, `steps`, `device`; with `--profile`, `profile` |
 

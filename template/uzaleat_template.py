@@ -1,16 +1,68 @@
-"""The functions that the template calls. They need no uzaLEAT, so cookiecutter alone can use the template."""
+"""The kinds of pack that the template makes. This needs no uzaLEAT, so cookiecutter alone can use the template.
+
+A kind is a row of KINDS and a folder in templates/, with `source.py`, `test.py` and its section of `README.md`.
+"""
 
 import keyword
 import re
 import sys
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from cookiecutter.exceptions import FailedHookException
 from jinja2 import Environment
 from jinja2.ext import Extension
 
 TEMPLATE = Path(__file__).resolve().parent
-SUFFIXES = {"cpp": "cpp", "python": "py", "gutr": "gutr"}
+# The suffix of a model's source, and its entry point within the package.
+LANGUAGES = {"cpp": ("cpp", ":libmodel.so"), "python": ("py", ".model:Model"), "gutr": ("gutr", ":model.gutr")}
+
+
+class Kind(NamedTuple):
+    group: str  # of its entry point
+    attribute: str  # the object in its source.py that the entry point names; empty if it has no source.py
+    host: str  # the oldest uzaLEAT that runs it
+    description: str
+    uses: list[str]  # commands that show it at work; {name} is its entry's name, and {folder} the pack's folder
+    dependencies: tuple[str, ...] = ()
+    model: str = ""  # the language of a model that comes with it, under the same name
+    hyphen: str = "-"  # what a hyphen in the pack's name becomes in its entry's
+
+
+_TRAIN = "uzaleat train --arch {name} --data notes.txt --model {name}.uleat"
+KINDS = {
+    "model": Kind("uzaleat.models", "", "0.1", "A language model", [_TRAIN, "uzaleat chat --model {name}.uleat"]),
+    "op": Kind(
+        "uzaleat.ops",
+        "Op",
+        "0.1",
+        "A tensor function",
+        ["uzaleat train --plugin {folder}/example.gutr --data notes.txt --model {name}.uleat"],
+        dependencies=("numpy>=2.0",),
+        hyphen="_",
+    ),
+    "family": Kind(
+        "uzaleat.families",
+        "FAMILY",
+        "0.1",
+        "A family of Hugging Face checkpoints",
+        [
+            _TRAIN,
+            "uzaleat export --model {name}.uleat --format hf --out {name}-hf",
+            "uzaleat import {name}-hf --model imported.uleat",
+        ],
+        model="gutr",
+    ),
+    "command": Kind(
+        "uzaleat.commands",
+        "command",
+        "0.2",
+        "A command",
+        ["uzaleat train --data notes.txt", 'uzaleat {name} "Once upon a"'],
+        dependencies=("click>=8.2", "numpy>=2.0"),
+    ),
+}
 
 
 class Refusal(FailedHookException):
@@ -30,8 +82,36 @@ def package_name(name: str) -> str:
     return package
 
 
-def model_source(lang: str, five_functions: bool) -> str:
-    return f"models/{'five_functions' if five_functions else 'forward'}.{SUFFIXES[lang]}"
+class Pack:
+    """All that follows from the answers. An empty file name stands for a file that the pack does not have."""
+
+    def __init__(self, answers: Mapping[str, Any]) -> None:
+        name, kind, lang, five_functions = (answers[key] for key in ("name", "kind", "lang", "five_functions"))
+        if kind not in KINDS:
+            raise Refusal(f"the kind must be one of {', '.join(KINDS)}, not {kind!r}")
+        if kind != "model" and (lang != "python" or five_functions):
+            raise Refusal("only a model has a choice of language, or five functions; leave those as they are")
+        self.kind, self.package = KINDS[kind], package_name(name)
+        self.entry = name.replace("-", self.kind.hyphen)
+        self.dependencies = list(self.kind.dependencies)
+        self.entry_points: dict[str, str] = {}  # by group
+        self.source_file = self.model_file = self.model_source = ""
+        if self.kind.attribute:
+            self.source_file = f"{kind}.py"
+            self.entry_points[self.kind.group] = f"{self.package}.{kind}:{self.kind.attribute}"
+        if model := lang if kind == "model" else self.kind.model:
+            suffix, target = LANGUAGES[model]
+            self.model_file = f"model.{suffix}"
+            self.model_source = f"models/{'five_functions' if five_functions else 'forward'}.{suffix}"
+            self.entry_points[KINDS["model"].group] = self.package + target
+            self.dependencies += ["numpy>=2.0"] * (five_functions and model == "python")
+        self.is_native = model == "cpp"
+        self.source = f"src/{self.package}/{self.source_file or self.model_file}"  # the file to edit first
+
+    def commands(self, folder: str) -> list[str]:
+        """From the pack in that folder to seeing it at work."""
+        lines = ["pip install {folder}", "uzaleat check {name}", *self.kind.uses]
+        return [line.format(name=self.entry, folder=folder) for line in lines]
 
 
 def text_of(path: str) -> str:
@@ -42,4 +122,4 @@ def text_of(path: str) -> str:
 class Functions(Extension):
     def __init__(self, environment: Environment) -> None:
         super().__init__(environment)
-        environment.globals.update(package_name=package_name, model_source=model_source, text_of=text_of)
+        environment.globals.update(pack_of=Pack, text_of=text_of)

@@ -1,13 +1,13 @@
-"""Removes from the new pack what it does not need."""
+"""Removes from the new pack the files that came out empty, since its kind or language does not need them."""
 
 import shutil
 from pathlib import Path
 
-LANG = "{{ cookiecutter.lang }}"
-
-if LANG != "cpp":
-    Path("meson.build").unlink()
-    shutil.rmtree("include")
-
 for cache in list(Path().rglob("__pycache__")):  # pip compiles the files of an installed template
     shutil.rmtree(cache)
+
+for path in sorted(Path().rglob("*"), reverse=True):  # a folder comes after its files
+    if path.is_file() and not path.read_bytes().strip():
+        path.unlink()
+    elif path.is_dir() and not any(path.iterdir()):
+        path.rmdir()

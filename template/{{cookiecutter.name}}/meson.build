@@ -1,3 +1,4 @@
+{% if pack_of(cookiecutter).is_native -%}
 project(
   '{{ cookiecutter.name }}',
   'cpp',
@@ -26,3 +27,4 @@ shared_module(
   install_dir: package,
   install_tag: 'runtime',
 )
+{%- endif %}

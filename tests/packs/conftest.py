@@ -2,6 +2,7 @@
 
 import json
 import os
+import runpy
 import shlex
 import site
 import subprocess
@@ -22,6 +23,7 @@ SCAFFOLDS = {
     "five-cpp": "--lang cpp --five-functions",
     "FivePy": "--lang python --five-functions",
 }
+OTHER_KINDS = [kind for kind in runpy.run_path(str(ROOT / "template/uzaleat_template.py"))["KINDS"] if kind != "model"]
 OWN_ARITHMETIC = {"elman", "five-cpp"}  # in C++; the speed of the others' code does not matter
 
 

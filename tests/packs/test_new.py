@@ -3,13 +3,13 @@
 import re
 import subprocess
 import tomllib
-from pathlib import Path
 
 import pytest
 
 import uzaleat
+from tests.packs.conftest import OTHER_KINDS, ROOT
+from uzaleat.packs import KINDS
 
-ROOT = Path(__file__).parents[2]
 FORMS = [("cpp", False), ("python", False), ("gutr", False), ("cpp", True), ("python", True), ("gutr", True)]
 
 
@@ -17,23 +17,41 @@ def contents(folder):
     return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
-@pytest.mark.parametrize(("lang", "five_functions"), FORMS)
-def test_a_pack_is_complete_and_tidy(here, tool, lang, five_functions):
-    folder = uzaleat.scaffold("Tiny-Net2", lang, five_functions)
-    model = "src/tiny_net2/model." + lang.replace("python", "py")
-    native = ["meson.build", "include/uzaleat.h", "include/uzaleat.hpp"] * (lang == "cpp")
-    plain = [".gitignore", "README.md", "pyproject.toml", "src/tiny_net2/__init__.py", "tests/test_model.py"]
-    assert sorted(contents(folder)) == sorted([model, *native, *plain])
+def assert_complete_and_tidy(folder, kind, own_files, tool):
+    common = [".gitignore", "LICENSE", "README.md", "pyproject.toml", "src/tiny_net2/__init__.py"]
+    workflows = [".github/workflows/test.yml", ".github/workflows/publish.yml"]
+    assert sorted(contents(folder)) == sorted([*own_files, *common, *workflows, f"tests/test_{kind}.py"])
 
     pyproject = tomllib.loads((folder / "pyproject.toml").read_text())
     project = pyproject["project"]
-    assert list(project["entry-points"]["uzaleat.models"]) == ["Tiny-Net2"]
+    assert list(project["entry-points"][KINDS[kind].group]) == ["Tiny_Net2" if kind == "op" else "Tiny-Net2"]
+    oldest = "0.1" if kind in ("model", "op", "family") else "0.2"
+    assert project["optional-dependencies"].pop("host") == [f"uzaleat>={oldest}"]
     needs = [pyproject["build-system"]["requires"], project["dependencies"], project["optional-dependencies"]]
     assert "uzaleat" not in str(needs).lower()
 
     for task in (["check"], ["format", "--check"]):
         ours = ["--no-cache", "--config", ROOT / "pyproject.toml"]
         assert subprocess.call([tool("ruff"), *task, *ours, folder]) == 0
+
+
+@pytest.mark.parametrize(("lang", "five_functions"), FORMS)
+def test_a_model_pack_is_complete_and_tidy(here, tool, lang, five_functions):
+    model = "src/tiny_net2/model." + lang.replace("python", "py")
+    native = ["meson.build", "include/uzaleat.h", "include/uzaleat.hpp"] * (lang == "cpp")
+    assert_complete_and_tidy(uzaleat.scaffold("Tiny-Net2", lang, five_functions), "model", [model, *native], tool)
+
+
+@pytest.mark.parametrize("kind", OTHER_KINDS)
+def test_a_pack_of_another_kind_is_complete_and_tidy(here, tool, kind):
+    more = {"op": ["example.gutr"], "family": ["src/tiny_net2/model.gutr"]}.get(kind, [])
+    assert_complete_and_tidy(uzaleat.scaffold("Tiny-Net2", kind=kind), kind, [f"src/tiny_net2/{kind}.py", *more], tool)
+
+
+def test_every_example_names_the_oldest_host():
+    projects = [tomllib.loads(path.read_text())["project"] for path in ROOT.glob("examples/*/*/pyproject.toml")]
+    assert projects
+    assert all(re.fullmatch(r"uzaleat>=[\d.]+", *one["optional-dependencies"]["host"]) for one in projects)
 
 
 def test_the_headers_are_the_sdks(here):
@@ -66,8 +84,43 @@ def test_a_bad_name_is_refused(here, name, reason):
     assert list(here.iterdir()) == []
 
 
-def test_a_language_that_does_not_exist_is_refused(script, here):
-    assert "cpp, python, gutr" in script("new", "net", "--lang", "go", status=2).stderr
+@pytest.mark.parametrize(
+    ("name", "kind", "reason"),
+    [
+        ("rwkv", "family", "already has a family called rwkv"),
+        ("gpt", "family", "already has a model called gpt"),
+        ("rms-norm", "op", "rms_norm is built in"),
+        ("fn", "op", "fn is built in"),
+        ("train", "command", "train is built in"),
+        ("Echo", "command", "mine already has a command called echo"),
+        ("mine", "op", "would replace the installed mine"),
+    ],
+)
+def test_a_name_that_is_taken_is_refused(here, plant, name, kind, reason):
+    plant("mine", {"commands": {"echo": "mine:echo"}})
+    (here / "site/mine-1.0.dist-info/top_level.txt").write_text("mine")
+    with pytest.raises(uzaleat.UzaleatError, match=reason):
+        uzaleat.scaffold(name, kind=kind)
+    assert not (here / name).exists()
+
+
+@pytest.mark.parametrize(("name", "kind"), [("gpt", "command"), ("train", "op")])
+def test_a_name_is_free_in_another_kind(here, name, kind):
+    assert uzaleat.scaffold(name, kind=kind).is_dir()
+
+
+@pytest.mark.parametrize(
+    ("flags", "reason"),
+    [
+        ("--lang go", "cpp, python, gutr, not 'go'"),
+        ("", "a model needs --lang"),
+        ("--kind oop", "--kind must be one of model, op"),
+        ("--kind op --lang python", "--lang is only for a model"),
+        ("--kind command --five-functions", "--five-functions is only for a model"),
+    ],
+)
+def test_wrong_flags_are_refused(script, here, flags, reason):
+    assert reason in script("new", "net", *flags.split(), status=2).stderr
     assert list(here.iterdir()) == []
 
 
@@ -92,12 +145,18 @@ def cookiecutter(here, tool, monkeypatch):
 def test_cookiecutter_makes_the_same_pack(here, cookiecutter):
     assert cookiecutter("--no-input", "name=given", "lang=cpp", "five_functions=yes").returncode == 0
     assert contents(here / "out/given") == contents(uzaleat.scaffold("given", "cpp", five_functions=True))
-    assert cookiecutter(typed="asked\n3\nn\n").returncode == 0
+    assert cookiecutter(typed="asked\n\n3\nn\n").returncode == 0
     assert contents(here / "out/asked") == contents(uzaleat.scaffold("asked", "gutr"))
+    assert cookiecutter("--no-input", "name=other", "kind=family").returncode == 0
+    assert contents(here / "out/other") == contents(uzaleat.scaffold("other", kind="family"))
 
 
-def test_cookiecutter_refuses_without_a_traceback(here, cookiecutter):
-    done = cookiecutter("--no-input", "name=json")
+@pytest.mark.parametrize(
+    ("answers", "reason"),
+    [("name=json", "Python itself uses"), ("kind=oop", "the kind must be"), ("kind=op lang=cpp", "only a model has")],
+)
+def test_cookiecutter_refuses_without_a_traceback(here, cookiecutter, answers, reason):
+    done = cookiecutter("--no-input", *answers.split())
     assert done.returncode == 1
-    assert re.fullmatch(r"Python itself uses the name json.*\n", done.stdout + done.stderr)
+    assert re.fullmatch(reason + r".*\n", done.stdout + done.stderr)
     assert not (here / "out").exists()

@@ -2,7 +2,6 @@
 
 import click
 
-import uzaleat
 from uzaleat.cli import flags
 from uzaleat.cli.terminal import show
 
@@ -11,15 +10,16 @@ from uzaleat.cli.terminal import show
 @click.argument("name")
 @flags.section(
     "Pack",
-    flags.flag("--lang", "cpp|python|gutr", "The model's language.", required=True),
+    flags.flag("--kind", "KIND", "What it adds, such as an op or a command.", default="model", show_default=True),
+    flags.flag("--lang", "cpp|python|gutr", "A model's language. A model needs it."),
     flags.flag("--five-functions", bool, "A model that does its own learning, in place of a forward pass."),
 )
 @flags.debug
-def new(name: str, lang: str, five_functions: bool) -> None:
-    """Start a model pack of your own, in ./NAME."""
-    folder = uzaleat.scaffold(name, lang, five_functions)
-    show(f"Made ./{folder}. Its model is {next(folder.glob('src/*/model.*'))}. Next:\n")
-    show(f"    pip install ./{folder}")
-    show(f"    uzaleat check {name}")
-    show(f"    uzaleat train --arch {name} --data FILE --model {name}.uleat")
-    show(f"    uzaleat chat --model {name}.uleat")
+def new(name: str, kind: str, lang: str | None, five_functions: bool) -> None:
+    """Start a pack of your own, in ./NAME."""
+    from uzaleat.authoring.scaffold import planned, scaffold
+
+    folder, pack = scaffold(name, lang, five_functions, kind=kind), planned(name, kind, lang, five_functions)
+    show(f"Made ./{folder}. Its {kind} {pack.entry} is in {folder / pack.source}. Next, with a text file notes.txt:\n")
+    for command in pack.commands(f"./{folder}"):
+        show(f"    {command}")

@@ -1,1 +1,1 @@
-"""A model pack for uzaLEAT."""
+"""{{ pack_of(cookiecutter).kind.description }} for uzaLEAT."""

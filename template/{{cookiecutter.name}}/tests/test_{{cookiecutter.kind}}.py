@@ -1,0 +1,2 @@
+{% set pack = pack_of(cookiecutter) -%}
+{% include cookiecutter.kind ~ "/test.py" -%}
