@@ -38,3 +38,11 @@ def test_an_installed_copy_trains_and_generates(here, notes, tiny_flags, monkeyp
     written = json.loads(run("venv/bin/uzaLEAT", "generate", "--max-tokens=9", "--seed=1", "--json"))
     assert trained["loss"] < 5
     assert len(written["token_ids"]) == 9
+
+    # The template has hidden files, and mypy reads a package only if it has py.typed.
+    run("venv/bin/uzaleat", "new", "mine", "--kind", "command")
+    assert Path("mine/.github/workflows/test.yml").is_file()
+    use = "import uzaleat; steps: str = uzaleat.train('notes.txt').steps"
+    mypy = [sys.executable, "-m", "mypy", "--strict", "--python-executable", "venv/bin/python"]
+    assert 'has type "int"' in subprocess.run([*mypy, "-c", use], capture_output=True, text=True).stdout
+    run(*mypy, "mine/src")
