@@ -9,7 +9,7 @@ ROOT = Path(__file__).parents[2]
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("page", ["plugins.md", "abi.md", "op-packs.md"])
+@pytest.mark.parametrize("page", ["plugins.md", "abi.md", "op-packs.md", "command-packs.md"])
 def test_every_example_runs(environment, here, notes, page):
     """A block of shell is run. Any other is a file, which its first line names, and which a later block must use."""
     Path("notes.txt").write_bytes(notes.read_bytes())
