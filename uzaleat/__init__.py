@@ -14,12 +14,12 @@ if TYPE_CHECKING:
     from uzaleat.interop.exporting import Export, Exporter
     from uzaleat.model import Model, load
     from uzaleat.monitor import Monitor
-    from uzaleat.optimizers import Optimizer
     from uzaleat.packs import installed, installed_models, installed_ops
     from uzaleat.records import Records
     from uzaleat.reporting.page import report
     from uzaleat.serving.server import serve
     from uzaleat.training.callbacks import Callback, hookimpl
+    from uzaleat.training.loop import Trainer
     from uzaleat.training.plan.forecast import forecast
     from uzaleat.training.train import train
 
@@ -29,9 +29,9 @@ __all__ = [
     "Exporter",
     "Model",
     "Monitor",
-    "Optimizer",
     "Reader",
     "Records",
+    "Trainer",
     "UzaleatError",
     "bench",
     "check",
@@ -51,7 +51,7 @@ __all__ = [
 
 # Each is imported when it is first used, so that `uzaleat --help` waits for none of them.
 _HOMES = {
-    "Optimizer": "optimizers",
+    "Trainer": "training.loop",
     "hookimpl": "training.callbacks",
     "Callback": "training.callbacks",
     "Export": "interop.exporting",

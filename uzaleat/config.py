@@ -24,7 +24,7 @@ DECAYS: dict[str, Callable[[float, float], float]] = {
 }
 
 # Each is both a field and an option, in the order in which a command shows them.
-DATA = "data", "text_key", "input_key", "output_key", "encoding", "strict", "holdout", "tokenizer"
+DATA = "data", "text_key", "input_key", "output_key", "encoding", "strict", "system", "holdout", "tokenizer"
 PATHS = "holdout", "tokenizer", "continue_from", "plugin", "model_so", "from_"
 # What each command says for itself. It decides no weight, and is not stored.
 UNSTORED = "model", "threads", "sample_every", "max_tokens", "temperature", "top_p", "save_every", "log", "callbacks"
@@ -62,6 +62,8 @@ class TrainConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True)
     output_key: str | None = None
     encoding: str | None = None
     strict: bool = False
+    system: str | None = None
+    readers: tuple[Component, ...] = ()  # of packs
     holdout: str | None = None
     tokenizer: str | None = None
     shuffle_buffer: int = 10_000
@@ -180,7 +182,7 @@ class TrainConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True)
 
     def packs(self) -> list[Component]:
         """What it needs to go on, that is not built in."""
-        return [one for one in (self.optimizer, self.objective) if one and one.pack != HOST]
+        return [one for one in (self.optimizer, self.objective, *self.readers) if one and one.pack != HOST]
 
 
 def file_name(path: str) -> str:

@@ -116,5 +116,7 @@ def export_model(
         header.source, header.sizes, header.settings, header.tokenizer, header.knows_turns, read, header.identity
     )
     export(model, format, out, quantize, monitor)
+    if header.system:
+        monitor.note(f"It learned with a system message, which other programs must be given: {header.system}")
     if header.has_scorer:
         monitor.warning("the scorer that `choose` uses is left out, since other programs have no place for it")

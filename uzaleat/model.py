@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from copy import deepcopy
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
@@ -98,6 +98,10 @@ class Model:
             "sizes": asdict(header.sizes),
             "settings": dict(header.settings),
             "dialogue": header.knows_turns,
+            "system": header.system,
+            "needs": [f"{one.pack} {one.version}" for one in header.unfinished.config.packs()]
+            if header.unfinished
+            else [],
             "runs": [
                 {"command": command, "best": to_builtins(run.chosen)}
                 | {name: deepcopy(getattr(run, name)) for name in kept.split()}
@@ -121,7 +125,8 @@ class Model:
         return Completion(self._runtime, tokenizer, tokens, self._sampling(sampling))
 
     def chat(self, system: str | None = None, **sampling: Any) -> Chat:
-        """A new conversation. It takes the options of `generate`."""
+        """A new conversation, by default with the system text of its training. It takes the options of `generate`."""
+        system = self._header.system if system is None else system
         header, options = self._header, self._sampling(sampling)
         return Chat(self._decoder, header.tokenizer, header.knows_turns, system, options, self._monitor.warning)
 
@@ -148,7 +153,7 @@ class Model:
         if model.plugin.masked:
             chances = by_scorer(model, tokenizer, questions, warn)
         else:
-            chances = by_likelihood(model, tokenizer, self._header.knows_turns, questions, warn)
+            chances = by_likelihood(model, tokenizer, self._header.knows_turns, self._header.system, questions, warn)
         return [np.exp(logarithms).tolist() for logarithms in chances]
 
     def encode(self, text: str) -> list[int]:
@@ -168,14 +173,18 @@ class Model:
         return states_of(self._runtime, self._header.tokenizer, [text], "logits")[0]
 
     def export(self, out: FilePath, *, format: str, quantize: str | None = None) -> None:
-        """Writes a folder for transformers (`hf`) or a file for llama.cpp (`gguf`), with any LoRA merged."""
+        """For transformers (`hf`), llama.cpp (`gguf`) or a pack's exporter, with any LoRA merged."""
         if not self._file:
             raise UzaleatError(f"{self.path} is in its plugin's own format, and cannot be exported")
+        if self._options.plugin or self._options.model_so:
+            self._header.source = self._header.source.found(self._options, self.path)
         export_model(self._header, self._file, Path(out), format, quantize, self._monitor)
 
     def evaluate(self, data: Paths, **options: Any) -> Evaluation:
         """Scores every target in the data once. The options say how it is read, as in `train`."""
         source, tokenizer = source_of(data, DataOptions.of(options)), self._header.tokenizer
+        if source.system is None:
+            source = replace(source, system=self._header.system)
         if runs := self._header.runs:
             source = with_trained_keys(source, runs[-1].config, self._monitor)
         documents = tokenize(

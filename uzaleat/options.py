@@ -20,6 +20,7 @@ Paths = FilePath | Sequence[FilePath]
 Setting = bool | int | float | str
 
 DEFAULT_MODEL, DEFAULT_REPORT = "model.uleat", "report.html"
+MAX_SYSTEM_CHARS = 2**16  # it is repeated in every dialogue
 SCHEDULES = "constant", "linear", "cosine", "wsd"
 _LARGEST = 2**31 - 1
 _UNITS = {"h": 3600, "m": 60, "s": 1}
@@ -144,6 +145,14 @@ class DataOptions(Options):
     output_key: str | None = None
     encoding: str | None = None
     strict: bool = False
+    system: str | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not isinstance(self.system, str | None) or len(self.system or "") > MAX_SYSTEM_CHARS:
+            raise OptionError(
+                f"--system must be text of up to {MAX_SYSTEM_CHARS:,} characters, not {self.system!r:.60}"
+            )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,7 +10,7 @@ from uzaleat.errors import UzaleatError
 _HOST = Path(__file__).parent
 _LIBRARIES = [
     Path(sysconfig.get_path("stdlib")),
-    *(Path(sysconfig.get_path("purelib"), n) for n in ("numpy", "pluggy")),
+    *(Path(sysconfig.get_path("purelib"), n) for n in ("click", "msgspec", "numpy", "pluggy")),
 ]
 
 

@@ -167,4 +167,6 @@ def test_a_model_in_python(odd_pack, train, refused):
     uzaleat.load().export("out.npz", format="npz")
     np.testing.assert_equal(read_back("npz", "out.npz"), stored_weights("model.uleat"))
     train(plugin=module, model="loose.uleat")
-    refused("its code must be in an installed pack", "npz", model="loose.uleat")
+    refused("if you trust that, add --plugin", "npz", model="loose.uleat")
+    uzaleat.load("loose.uleat", plugin=module).export("loose.npz", format="npz")
+    np.testing.assert_equal(read_back("npz", "loose.npz"), stored_weights("loose.uleat"))

@@ -42,7 +42,9 @@ def _piped_lines() -> Iterator[str]:
 
 @click.command(cls=flags.Command)
 @flags.trained_model
-@flags.section("Conversation", flags.flag("--system", "TEXT", "Standing instructions, which open the conversation."))
+@flags.section(
+    "Conversation", flags.flag("--system", "TEXT", "Standing instructions.  [default: the --system of its training]")
+)
 @flags.sampling
 @flags.compute
 @flags.debug

@@ -105,6 +105,7 @@ READING = (
     flag("--input-key", "KEY", "The field that holds the prompt."),
     flag("--output-key", "KEY", "The field that holds the answer."),
     flag("--encoding", "NAME", "The files' encoding, if it is not UTF-8."),
+    flag("--system", "TEXT", "A system message for each dialogue that has none."),
     flag("--strict", bool, "Fail at a bad record, where it would be skipped."),
 )
 BATCH = flag("--batch", int, "Rows of --context tokens in each step.")

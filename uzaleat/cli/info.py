@@ -15,7 +15,11 @@ def _show_run(number: int, run: dict[str, Any]) -> None:
     show()
     show_fields(
         {
-            f"Run {number}": "finished" if run["finished"] else "unfinished",
+            f"Run {number}": f"stopped early: {run['stopped']}"
+            if run["stopped"]
+            else "finished"
+            if run["finished"]
+            else "unfinished",
             "Command": run["command"],
             "Length": f"{run['step']:,} steps, {run['tokens']:,} tokens, {run['epochs']:.1f} epochs",
             "Time": f"{clock(run['seconds'])} on {run['device']}",
@@ -51,6 +55,8 @@ def info(model: str, as_json: bool) -> None:
             "Sizes": ", ".join(f"{name} {facts['sizes'][name]}" for name in ("hidden", "layers", "context", "vocab")),
             "Settings": ", ".join(f"{name} {value}" for name, value in facts["settings"].items()) or None,
             "Learned from": "choices" if facts["has_scorer"] else "dialogue" if facts["dialogue"] else "plain text",
+            "System": facts["system"],
+            "To resume": ", ".join(facts["needs"]) or None,
             "Steps": f"{facts['step']:,}",
         }
     )

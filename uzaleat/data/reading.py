@@ -16,6 +16,7 @@ from uzaleat.data.schema.survey import Reread, Survey
 from uzaleat.data.source import Source
 from uzaleat.errors import UzaleatError
 from uzaleat.system.memory import MemoryCap
+from uzaleat.tokenizer.text import with_system
 
 SMALL_PACKED_BYTES = 1 << 24
 MAX_NOTES = 10  # of each kind: records, unreadable files, other files
@@ -197,6 +198,8 @@ class Reading:
                 account.skip(self._line, str(error))
             else:
                 account.records += 1
+                if self._source.system and isinstance(record, tuple):
+                    record = with_system(record, self._source.system)
                 if shape is not survey.shape:
                     account.other_shapes[str(shape)] = account.other_shapes.get(str(shape), 0) + 1
                 self._report.first = self._report.first or excerpt(record_json(record))

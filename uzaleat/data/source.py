@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from uzaleat.data.readers.formats import DataFile, format_of
 from uzaleat.errors import UzaleatError
@@ -36,7 +37,7 @@ _LOG_LINES = (
 )
 _JSON_OPENINGS = (
     *("steps tokens loss", "parameters peak_mb gpu_mb", "loss perplexity bits_per_byte", "records skipped files"),
-    *("arch pack parameters", "arch parameters bytes", "tokens_per_s parameters peak_mb"),
+    *("arch pack parameters", "arch parameters bytes", "tokens_per_s parameters peak_mb", "run step loss"),
 )
 _OUTPUTS = (
     _CHATTER + rb"(?:[^\n]*\n){0,5}?(?:" + b"|".join(_LOG_LINES) + b")",
@@ -56,6 +57,7 @@ class Source:
     output_key: str | None = None
     encoding: str | None = None
     strict: bool = False
+    system: str | None = None  # for each dialogue that has none
     keys_are_hints: bool = False  # a file that they do not fit is read as if none were given
     excluded: frozenset[Path] = field(default=frozenset(), repr=False, compare=False)  # resolved; in no cache key
 
@@ -70,24 +72,14 @@ class Source:
             ) from None
 
     @classmethod
-    def from_environment(
-        cls,
-        paths: tuple[str, ...],
-        text_key: str | None = None,
-        input_key: str | None = None,
-        output_key: str | None = None,
-        encoding: str | None = None,
-        strict: bool = False,
-    ) -> "Source":
+    def from_environment(cls, paths: tuple[str, ...], **options: Any) -> "Source":
         """A source whose missing keys come from UZALEAT_INPUT_KEY and UZALEAT_OUTPUT_KEY, unless it has a `text_key`.
 
         A file that this process prints to is no part of it.
         """
-        if not text_key:
-            input_key = input_key or os.environ.get("UZALEAT_INPUT_KEY") or None
-            output_key = output_key or os.environ.get("UZALEAT_OUTPUT_KEY") or None
-        printed_to = frozenset(map(Path.resolve, PRINTED_TO))
-        return cls(paths, text_key, input_key, output_key, encoding, strict, excluded=printed_to)
+        for name in () if options.get("text_key") else ("input_key", "output_key"):
+            options[name] = options.get(name) or os.environ.get(f"UZALEAT_{name.upper()}") or None
+        return cls(paths, **options, excluded=frozenset(map(Path.resolve, PRINTED_TO)))
 
     def find(self) -> tuple[list[DataFile], dict[str, str]]:
         """The files to read, each once and in a stable order; and the paths of those that are not data, with why."""

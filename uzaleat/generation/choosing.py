@@ -13,6 +13,7 @@ from uzaleat.plugins.hookspecs import Reals
 from uzaleat.plugins.runtime import Runtime
 from uzaleat.sampling import log_softmax
 from uzaleat.tokenizer import Message, Tokenizer
+from uzaleat.tokenizer.text import with_system
 
 Question = tuple[str, Sequence[str]]  # a prompt and its options
 
@@ -43,10 +44,14 @@ def by_scorer(
     return at_markers(runtime, Batch.of([ids for ids, _, _ in encoded], targets))
 
 
-def _continued(tokenizer: Tokenizer, knows_turns: bool, prompt: str, option: str) -> tuple[list[int], list[int]]:
+def _continued(
+    tokenizer: Tokenizer, knows_turns: bool, system: str | None, prompt: str, option: str
+) -> tuple[list[int], list[int]]:
     """The ids before an option, and its own: a whole reply, or else the next words."""
     if knows_turns and not tokenizer.bare:
-        ids, scored = tokenizer.encode_chat([Message("user", prompt), Message("assistant", option)], False)
+        ids, scored = tokenizer.encode_chat(
+            with_system([Message("user", prompt), Message("assistant", option)], system), False
+        )
         first = scored.index(True)
         return ids[:first], ids[first : first + sum(scored)]
     opening = prompt.rstrip(" ")  # a word's token begins with its space
@@ -58,13 +63,14 @@ def by_likelihood(
     runtime: Runtime,
     tokenizer: Tokenizer,
     knows_turns: bool,
+    system: str | None,
     questions: Sequence[Question],
     warn: Callable[[str], None],
 ) -> list[Reals]:
     """A decoder's option is as likely as all its tokens together."""
     texts, was_cut = [], False
     for prompt, options in questions:
-        pairs = [_continued(tokenizer, knows_turns, prompt, option) for option in options]
+        pairs = [_continued(tokenizer, knows_turns, system, prompt, option) for option in options]
         if (room := runtime.context + 1 - max(len(own) for _, own in pairs)) < 1:
             raise UzaleatError(f"an option is longer than the context of {runtime.context:,} tokens")
         was_cut |= len(pairs[0][0]) > room

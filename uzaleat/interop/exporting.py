@@ -35,8 +35,6 @@ class Export:
     def _declared(self) -> Declared:
         model, source = self.pretrained, self.pretrained.source
         if not source.place:  # it came from a model file
-            if source.language != "gutr" and not source.pack:
-                raise UzaleatError(f"to export a model of {self.arch}, its code must be in an installed pack")
             source = source.found(ModelOptions(), Path("this model"))
         with rounding_allowed():
             return declared_by(source, model.sizes, model.settings, "export")
@@ -130,7 +128,7 @@ def _check_written(entry: Entry, path: Path, is_folder: bool) -> None:
 def _family_of(model: Pretrained, families: list[InstalledFamily], title: str) -> tuple[InstalledFamily, Declared]:
     """A name proves nothing: the model must be the family's very text, or come from its pack and have its weights."""
     ours = model.source
-    for family in families:
+    for family in sorted(families, key=lambda one: one.family.arch != ours.name):  # two may have the same text
         try:
             source = family.source()
         except UzaleatError:

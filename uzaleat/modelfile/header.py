@@ -27,7 +27,7 @@ from uzaleat.modelfile.migration import migrated
 from uzaleat.modelfile.run import Count, Run
 from uzaleat.modelfile.weights import FileWeights, content_of
 from uzaleat.monitor import Monitor
-from uzaleat.options import LoadOptions, ModelOptions, Setting, TrainOptions
+from uzaleat.options import LoadOptions, Setting, TrainOptions
 from uzaleat.plugins.engine_runtime import EngineRuntime, open_runtime
 from uzaleat.plugins.plugin import check_settings
 from uzaleat.plugins.runtime import Runtime
@@ -60,6 +60,7 @@ class Header(Struct, forbid_unknown_fields=True):
     quantized: dict[str, Quantized] = field(default_factory=dict, name="packed")  # the weights that are not in fp32
     adapter: Adapter | None = None
     has_scorer: bool = False
+    system: str | None = None  # that its dialogues were given in training, and so its chats are
     identity: str = field(default_factory=new_identity)  # it stays through all the runs in one file
 
     @classmethod
@@ -75,7 +76,7 @@ class Header(Struct, forbid_unknown_fields=True):
     def _check(self) -> None:
         """What the annotations cannot say."""
         self.source.check_stored()
-        ModelOptions.of(vars(self.sizes))
+        TrainOptions.of(vars(self.sizes) | {"system": self.system})
         if self.tokenizer.vocab_size > self.sizes.vocab:
             raise ValueError("its tokenizer has more tokens than its model")
         for name in (names := self.plugin_files or []):

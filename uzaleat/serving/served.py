@@ -26,6 +26,7 @@ from uzaleat.serving.jobs import InTurn
 from uzaleat.serving.requests import ChatBody, CompletionBody, EmbeddingBody, Prompt, Writing
 from uzaleat.serving.scheduling import RequestQueue
 from uzaleat.system.memory import machine_memory
+from uzaleat.tokenizer.text import Message, with_system
 
 USUAL_SLOTS = 8
 STATE_SHARE = 0.5  # of the memory that the weights leave, for the slots
@@ -54,8 +55,8 @@ class Served:
     """The served model. Only `queue.serve` runs it; all other methods may be called from any thread."""
 
     def __init__(self, model: Model, slots: int | None, monitor: Monitor) -> None:
-        self._model, stored = opened(model)
-        self._tokenizer, self._knows_turns = stored.tokenizer, stored.knows_turns
+        self._model, header = opened(model)
+        self._tokenizer, self._knows_turns, self._system = header.tokenizer, header.knows_turns, header.system
         self._schemas, self._is_encoder = Schemas(self._tokenizer), bool(self._model.plugin.masked)
         self.name, self.created = model.path.name.removesuffix(".uleat"), int(model.path.stat().st_mtime)
         self.context = self._model.context if self._is_encoder else min(self._model.reach, limits.MAX_PROMPT_TOKENS)
@@ -125,7 +126,7 @@ class Served:
         )
         return processors if (schema := body.json_schema()) is None else [*processors, self._schemas.start(schema)]
 
-    def _drafts(self, body: Writing, prompts: Sequence[list[int]], usual_tokens: int) -> list[SequenceState]:
+    def _sequences(self, body: Writing, prompts: Sequence[list[int]], usual_tokens: int) -> list[SequenceState]:
         body.check_supported()
         if len(prompts) * body.n > limits.MAX_CHOICES:
             raise ApiError(400, f"n times the prompts is over the limit of {limits.MAX_CHOICES}", "invalid_value", "n")
@@ -140,16 +141,16 @@ class Served:
 
     def chat(self, body: ChatBody) -> list[SequenceState]:
         self._require_kind(encoder=False)
-        messages = [turn.message for turn in body.messages]
+        messages: Sequence[Message] = with_system([turn.message for turn in body.messages], self._system)
         if self._tokenizer.bare:  # a model of the C++ uzaLEAT never saw a second turn
             messages = [*(one for one in messages[:-1] if one.role == "system"), messages[-1]]
         if not self._knows_turns:  # its first reply may fill the context, so only the last message must fit
             self._ids(messages[-1].content, "messages")
             ids = self._tokenizer.encode_prompt(growing_text(messages)[-CHARS_PER_TOKEN * self.context :])
-            return self._drafts(body, [ids[-self.context :]], CONTINUATION_TOKENS)
+            return self._sequences(body, [ids[-self.context :]], CONTINUATION_TOKENS)
         self._refuse_far_too_long((message.content for message in messages), "messages")
         prompt = self._fitting(self._tokenizer.encode_chat(messages, reply_prompt=True)[0], "messages")
-        return self._drafts(body, [prompt], max(REPLY_TOKENS, min(self.context - len(prompt), LONG_REPLY_TOKENS)))
+        return self._sequences(body, [prompt], max(REPLY_TOKENS, min(self.context - len(prompt), LONG_REPLY_TOKENS)))
 
     def completion(self, body: CompletionBody) -> list[SequenceState]:
         self._require_kind(encoder=False)
@@ -157,7 +158,7 @@ class Served:
         echoed = [i for prompt in body.prompt if body.echo and isinstance(prompt, list) for i in prompt]
         if echoed and self._tokenizer.byte_lengths[echoed].sum() > limits.MAX_BODY_BYTES:
             raise ApiError(400, f"echo is over the limit of {limits.MAX_BODY_BYTES:,} bytes", "invalid_value", "echo")
-        return self._drafts(body, prompts, COMPLETION_TOKENS)
+        return self._sequences(body, prompts, COMPLETION_TOKENS)
 
     def text_of(self, prompt: Prompt) -> str:
         return prompt if isinstance(prompt, str) else self._tokenizer.decode(prompt)

@@ -1,7 +1,7 @@
 """Chat messages, and cutting and cleaning text before it is tokenized."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 # GPT-2's pre-tokenizer always ends a word at either. The first also holds for most others, so it is tried first.
@@ -30,6 +30,12 @@ class Message:
     @property
     def is_learned(self) -> bool:
         return self.role == "assistant" and bool(self.weight)
+
+
+def with_system(messages: Sequence[Message], system: str | None) -> tuple[Message, ...]:
+    """A dialogue that has a system message of its own keeps that one."""
+    is_lacking = system and not any(message.role == "system" for message in messages)
+    return (Message("system", well_formed(system or "")), *messages) if is_lacking else tuple(messages)
 
 
 def well_formed(text: str) -> str:

@@ -124,7 +124,7 @@ class Trainer:
         return self._clock - before
 
     def diverged(self) -> UzaleatError:
-        blamed = " or ".join(["the model", *(one.name for one in self.config.packs())])
+        blamed = " or ".join(["the model", *(one.name for one in self.config.packs() if one.kind != "reader")])
         advice = f"use a lower --lr than {self.config.lr:g}" if self.step else f"look for log(0) or 0 / 0 in {blamed}"
         return UzaleatError(
             f"the loss of {self.runtime.source.name}, or its gradient, is not a finite number at step "

@@ -49,7 +49,7 @@ def announce(plan: Plan, options: TrainOptions, monitor: Monitor) -> None:
     if 0 < data.train.choices < len(data.train):
         monitor.warning(f"{len(data.train) - data.train.choices:,} records have no options, and are not learned from")
     if data.train.tokens < sizing.LANGUAGE_TOKENS and not (header.step or header.origin or header.tokenizer.bare):
-        tuning = {name: value for name, value in choices.items() if name in ("data", "encoding", *KEYS)}
+        tuning = {name: value for name, value in choices.items() if name in ("data", "encoding", "system", *KEYS)}
         tuning |= {"from_": SMALL_CHAT_MODEL if task == "next" else SMALL_ENCODER, "lora": 8, "model": "tuned.uleat"}
         monitor.warning(
             "this is too little data to learn a language from: the model will copy its look, and may recite it. "

@@ -6,8 +6,9 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from uzaleat.components import Component
 from uzaleat.compute import is_gpu, measure_speed
-from uzaleat.config import Length
+from uzaleat.config import Length, file_name
 from uzaleat.data.batches.epochs import Epochs
 from uzaleat.engine import Additions, Engine, Loss, MemoryConfig, OptimizerSettings
 from uzaleat.errors import OptionError, UzaleatError
@@ -118,7 +119,8 @@ class Planner:
             if self._file and self._resumed_bits:
                 load_optimizer_state(self._file, runtime.engine, self._resumed_bits)
             _ = runtime.engine.updater
-        plan.header.knows_turns |= plan.data.train.dialogue_share > 0
+        if plan.data.train.dialogue_share:
+            plan.header.knows_turns, plan.header.system = True, plan.run.config.system
 
     def _place(self, run: Run, runtime: Runtime) -> None:
         """Puts the run on its backend, which need not be the one that it began on."""
@@ -253,6 +255,9 @@ class Planner:
     def _from_file(self, path: Path) -> Started:
         options, header = self._options, Header.read(file := Checkpoint(path))
         self._check_agrees(header, path)
+        if header.unfinished and header.unfinished.config.private().data == tuple(map(file_name, options.data)):
+            for reader in header.unfinished.config.readers:  # without it, this would be taken for other data
+                reader.entry(path)
         if path != options.model_path:
             header = header.forked()
         runtime = self._start(header, file)
@@ -309,5 +314,7 @@ class Planner:
         self, header: Header, runtime: Runtime, data: TrainingData, budget: sizing.Budget, vocab: int | None = None
     ) -> Started:
         config = defaults.decide(runtime, header, self._source, self._options, budget, self._components, vocab)
+        entries = {entry for source in (self._source, data.holdout) if source for entry in source.readers()}
+        config = config.changed(readers=tuple(Component(x.kind, x.name, x.pack, x.version) for x in sorted(entries)))
         header.runs.append(Run(config, data.fingerprint, data.holdout_fingerprint))
         return header, runtime, data

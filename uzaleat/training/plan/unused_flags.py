@@ -40,9 +40,7 @@ def check_flags(
     monitor: Monitor,
 ) -> None:
     """Of a run that is ready. `loaded_tokenizer` says that the --tokenizer file was there before it."""
-    reasons = dict(
-        [*_of_data(source, options), *_of_learning(runtime, options), *_of_validation(runtime, data, options)]
-    )
+    reasons = dict([*_of_data(source, options), *_of_learning(runtime, options), *_of_records(runtime, data, options)])
     excused = _excused(runtime, options, bool(header.origin))
     if (run := header.runs[-1]).step:  # the command that began a run resumes it
         excused |= {name for name in reasons if run.config.origins.get(name) == "user" and name not in CHANGEABLE}
@@ -79,7 +77,7 @@ def _excused(runtime: Runtime, options: ModelOptions, is_pretrained: bool = Fals
     """The flags of commands that are written alike for every model. They are accepted, with a note."""
     given = set(options.given())
     if given >= {"context", "batch", "lr", "seed"} and (is_pretrained or given >= SHAPE):  # as `Repeat` prints it
-        return given - {"optimizer", "objective"}
+        return given - {"optimizer", "objective", "system"}
     if runtime.plugin.declares_nothing and runtime.source.language == "native":  # a command of the C++ uzaLEAT
         return {*vars(Sizes()), *KEYS, "holdout"}
     return {"hidden", "layers"} if given >= SHAPE else set()
@@ -119,7 +117,9 @@ def _of_learning(runtime: Runtime, options: TrainOptions) -> Reasons:
         yield "precision", f"{name} does its own arithmetic"
 
 
-def _of_validation(runtime: Runtime, data: TrainingData, options: TrainOptions) -> Reasons:
+def _of_records(runtime: Runtime, data: TrainingData, options: TrainOptions) -> Reasons:
+    if options.system and not data.train.dialogue_share:
+        yield "system", "an encoder has no turns" if runtime.plugin.masked else "the data has no dialogues"
     if not (runtime.can_score and data.held_out):
         reason = (
             "no data is held out (--holdout names some)"
