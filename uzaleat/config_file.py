@@ -1,6 +1,7 @@
 """`--config` and `--write-config`: the options of `train` as a TOML file, whose keys are the flags' names."""
 
 import dataclasses
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -34,7 +35,7 @@ def train_options(given: Mapping[str, Any]) -> TrainOptions:
     replaced = {
         name.rpartition(":")[2]
         for kind in typed.keys() & {"optimizer", "objective", "callback"}
-        for name in as_tuple(stored.get(kind, ()))
+        for name in as_tuple(stored.get(kind, "adamw" if kind == "optimizer" else ()))
         if name not in as_tuple(typed[kind])
     }
     own = typed.get("settings", {})
@@ -89,8 +90,10 @@ def _checked(key: str, value: Any, field: dataclasses.Field[Any]) -> Any:
         raise ValueError(f"{key} must be true or false, not {value!r:.60}")
     if field.type is not bool and "range" not in field.metadata and field.name not in ("time", "save_every"):
         texts = as_tuple(value) if field.default == () else [value]
-        if not all(isinstance(text, str) and not set(text) & set("\0\a\b\f\r") for text in texts):
-            raise ValueError(f"{key} must be text in quotes, with no stray escape, not {value!r:.60}")
+        if not all(isinstance(text, str) for text in texts):
+            raise ValueError(f"{key} must be text in quotes, not {value!r:.60}")
+        if field.name != "system" and any(re.search("[\0-\x1f]", text) for text in texts):
+            raise ValueError(f"{key} is {value!r:.60}, with a control character from an escape")
     return value
 
 
@@ -103,8 +106,7 @@ def _flattened(table: dict[str, Any], prefix: str) -> list[tuple[str, Setting]]:
         elif isinstance(value, Setting):
             settings.append((prefix + key, value))
         else:
-            stray = "; the other keys go above [set]" * (key.replace("_", "-") in _FIELDS)
-            raise ValueError(f"the setting {prefix}{key} must be a number, truth or text, not {value!r:.60}{stray}")
+            raise ValueError(f"the setting {prefix}{key} must be a number, truth or text, not {value!r:.60}")
     return settings
 
 

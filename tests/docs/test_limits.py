@@ -12,6 +12,8 @@ from uzaleat.options import SamplingOptions, TrainOptions
 PAGE = (Path(__file__).parents[2] / "docs/limits.md").read_text("utf-8")
 ROWS = {what: int(most.replace(",", "")) for what, most in re.findall(r"^\|[^|]*\| ([^|]+) \| (\d[\d,]*)", PAGE, re.M)}
 CONSTANTS = {
+    "`--config`": "config_file:MAX_BYTES",
+    "`--system` message": "options:MAX_SYSTEM_CHARS",
     "Its header": "modelfile.container:MAX_HEADER_BYTES",
     "Tensors": "modelfile.container:MAX_TENSORS",
     "Its tokenizer": "modelfile.container:MAX_TOKENIZER_BYTES",

@@ -36,3 +36,11 @@ def test_python_examples_run(tmp_path, monkeypatch, capsys):
         exec(example, {})
         assert capsys.readouterr().out
     assert {path.name for path in tmp_path.glob("*.uleat")} >= {"followed.uleat", "notes.uleat"}
+
+
+def test_the_architecture_places_every_flag_in_a_file_that_exists():
+    page = (ROOT / "docs/architecture.md").read_text("utf-8")
+    flags = set(re.findall(r"(?m)^  (--[a-z-]+)", (ROOT / "docs/commands.md").read_text("utf-8"))) - {"--version"}
+    assert len(flags) > 70 and [flag for flag in flags if f"`{flag}`" not in page] == []
+    paths = set(re.findall(r"`([\w/]+(?:\.py|/))`", page)) - {"uzaleat/"}
+    assert len(paths) > 50 and [path for path in paths if not (ROOT / "uzaleat" / path).exists()] == []

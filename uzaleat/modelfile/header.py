@@ -14,7 +14,7 @@ import numpy as np
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from uzaleat.config import file_name, private_origin
+from uzaleat.config import UNSTORED, file_name, private_origin
 from uzaleat.engine import Adapter, Additions
 from uzaleat.engine.lora import MAX_TOKENS
 from uzaleat.engine.quantization import FORMS, Quantized
@@ -110,6 +110,8 @@ class Header(Struct, forbid_unknown_fields=True):
         private = replace(self, source=source, origin=origin, runs=[run.private() for run in self.runs], tokenizer=None)
         facts: dict[str, Any] = msgspec.to_builtins(private)
         del facts["tokenizer"], facts["plugin"]["place"]
+        for run in facts["runs"]:
+            run["recipe"] = {name: value for name, value in run["recipe"].items() if name not in UNSTORED}
         return facts
 
     @property

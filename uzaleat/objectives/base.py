@@ -83,6 +83,8 @@ class Objective(Configurable):
             return batch
         with self._blamed("transform"):
             made = self.transform(batch, np.random.default_rng([seed, step]))
+            if not isinstance(made, Batch):
+                raise TypeError(f"expected a Batch, not {made!r:.60}")
             return made.checked(runtime.sizes.vocab, runtime.context)
 
 

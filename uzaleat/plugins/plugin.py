@@ -17,7 +17,7 @@ from uzaleat.graph import ForwardResult, Tensor
 from uzaleat.graph.tensor import Array
 from uzaleat.gutr import GutrError
 from uzaleat.gutr.defaults import RULES
-from uzaleat.options import Setting, flag
+from uzaleat.options import Setting, TrainOptions, flag
 from uzaleat.plugins import hookspecs
 from uzaleat.plugins.sizes import Sizes
 from uzaleat.tracebacks import PluginError, blame
@@ -178,4 +178,5 @@ class Plugin:
 def check_settings(model: str, given: Iterable[str], known: Iterable[str]) -> None:
     if unknown := [name for name in given if name not in known]:
         has = ", ".join(known) or "none at all; --set needs the functions model_describe and model_set"
-        raise UzaleatError(f"{model} has no setting {unknown[0]!r}; it has {has}")
+        meant = f". {flag(unknown[0])} is a flag of its own" * (unknown[0].replace("-", "_") in vars(TrainOptions()))
+        raise UzaleatError(f"{model} has no setting {unknown[0]!r}; it has {has}{meant}")

@@ -10,6 +10,7 @@ from uzaleat.batch import UNSCORED, Batch
 from uzaleat.compute import is_gpu, measure_speed
 from uzaleat.errors import UzaleatError
 from uzaleat.generation import Completion
+from uzaleat.modelfile.run import Point, Run
 from uzaleat.monitor import Progress
 from uzaleat.options import SamplingOptions
 from uzaleat.system.memory import peak_megabytes
@@ -26,21 +27,24 @@ LOG_OPENING = b'{"run": '
 
 
 class LossCurve(Callback):
+    def on_last_step(self, trainer: Trainer) -> None:
+        if trainer.run.stopped and trainer.step not in [point["step"] for point in trainer.run.losses[-1:]]:
+            self._record(trainer.run)
+
+    def _record(self, run: Run) -> None:
+        assert run.loss is not None
+        speed, peak = run.tokens_per_s, peak_megabytes()
+        run.losses.append(
+            Point(
+                step=run.step, tokens=run.tokens, seconds=run.seconds, loss=run.loss, tokens_per_s=speed, peak_mb=peak
+            )
+        )
+
     def on_step_end(self, trainer: Trainer, batch: Batch) -> None:
         run, objective = trainer.run, trainer.plan.objective
         if not (trainer.is_due(LOSS_POINTS) or trainer.done >= 1):
             return
-        assert run.loss is not None
-        run.losses.append(
-            {
-                "step": run.step,
-                "tokens": run.tokens,
-                "seconds": run.seconds,
-                "loss": run.loss,
-                "tokens_per_s": run.tokens_per_s,
-                "peak_mb": peak_megabytes(),
-            }
-        )
+        self._record(run)
         if objective.output == "logits":
             run.masked, targets = objective.task == "masked", batch.targets[batch.targets != UNSCORED]
             run.sampled_targets += len(targets)
@@ -124,7 +128,8 @@ class JsonLog(Callback):
                 raise UzaleatError(f"{path} is no log of `train`, and is left as it is; name another --log")
             path.parent.mkdir(parents=True, exist_ok=True)
             self._file = path.open("ab", buffering=0)
-            self._file.write(b"\n" * (ending != b"\n"))  # a crash may have cut a line off
+            if ending != b"\n":  # a crash has cut a line off
+                self._file.write(b"\n")
         except OSError as error:
             raise UzaleatError(f"cannot write --log {path}: {error.strerror}") from error
 

@@ -107,7 +107,12 @@ class Planner:
         else:
             header, runtime, data = self._from_foreign(path) if is_foreign(path, options) else self._from_file(path)
         check_flags(header, runtime, data, self._source, options, loads_tokenizer, self._monitor)
-        objective = objective_of(header.runs[-1].config, usual_objective(runtime, data.train))
+        config = header.runs[-1].config
+        if options.warmup and config.length.unit == "steps" and options.warmup >= config.length.amount > 1:
+            self._monitor.warning(
+                f"--warmup {options.warmup:g} is the whole run of {config.length}, so the rate only rises"
+            )
+        objective = objective_of(config, usual_objective(runtime, data.train))
         self._place(header.runs[-1], runtime)
         need, file = self._fit(header.runs[-1], runtime, objective), self._file if self._resumed_bits else None
         return Plan(header, runtime, data, objective, need, peak_megabytes(), file, self._keeps_earlier)
