@@ -1,6 +1,6 @@
 """The loss curve in the terminal."""
 
-from uzaleat.cli.curve import Curve
+from uzaleat.cli.display import Curve
 
 
 def curve_of(losses, done=1.0):

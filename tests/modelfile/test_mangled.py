@@ -12,7 +12,7 @@ from click.testing import CliRunner
 
 import uzaleat
 from tests.modelfile.mangling import ABSENT, ODD_VALUES, Parts, places, put
-from uzaleat.cli.info import info
+from uzaleat.cli.files import info
 from uzaleat.errors import OptionError
 from uzaleat.modelfile import container
 

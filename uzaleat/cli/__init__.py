@@ -8,25 +8,7 @@ from typing import NoReturn
 
 import click
 
-from uzaleat.cli import (
-    bench,
-    chat,
-    check,
-    choose,
-    data,
-    devices,
-    evaluate,
-    export,
-    generate,
-    import_,
-    info,
-    new,
-    plugins,
-    report,
-    sdk,
-    serve,
-    train,
-)
+from uzaleat.cli import check, files, inference, machine, new, plugins, train
 from uzaleat.cli.terminal import complain, reserve_stdout, tell
 from uzaleat.errors import OptionError, UzaleatError
 from uzaleat.system import signals
@@ -34,22 +16,22 @@ from uzaleat.system.files import discard, open_closed_streams
 
 _COMMANDS = [
     train.train,
-    chat.chat,
-    generate.generate,
-    serve.serve,
-    choose.choose,
-    evaluate.evaluate,
-    import_.import_,
-    export.export,
-    data.data,
-    info.info,
-    report.report,
-    bench.bench,
-    devices.devices,
+    inference.chat,
+    inference.generate,
+    inference.serve,
+    inference.choose,
+    inference.evaluate,
+    files.import_,
+    files.export,
+    files.data,
+    files.info,
+    files.report,
+    machine.bench,
+    machine.devices,
     new.new,
     plugins.plugins,
     check.check,
-    sdk.sdk,
+    plugins.sdk,
 ]
 _COMMAND_FLAGS = {"--train": "train", "--chat": "chat"}
 COLLECTED_AFTER = 50_000  # new objects; most are modules and graphs that stay, so to search them often is a waste
@@ -83,7 +65,7 @@ def program() -> None:
 
 
 def _is_for_a_pack(arguments: list[str]) -> bool:
-    """Its flags are its own, even --train, --chat and --json."""
+    """Whether they name a pack's command, whose flags are its own: even --train, --chat and --json."""
     name = next((argument for argument in arguments if argument != "--debug"), "-")
     return name not in program.commands and plugins.pack_command(name) is not None
 

@@ -1,4 +1,4 @@
-"""uzaleat plugins, and the commands that packs add."""
+"""The commands plugins and sdk, and those that packs add."""
 
 from collections import Counter
 from collections.abc import Container
@@ -48,7 +48,7 @@ class _PackCommand(click.Command):
 
 
 def pack_command(name: str) -> click.Command | None:
-    """`name` may be PACK:NAME."""
+    """The command that a pack offers as NAME or PACK:NAME, if there is one."""
     if name.startswith("-"):
         return None
     from uzaleat.packs import installed
@@ -88,3 +88,23 @@ def plugins(as_json: bool) -> None:
                 complain("warning", f"{count} packs have {with_article(name)} called {shared}; {advice}")
     if as_json:
         show_json(listing)
+
+
+@click.command(cls=flags.Command)
+@flags.section(
+    "Print only",
+    flags.flag("--include", bool, "The folder of uzaleat.h, uzaleat.hpp and uzaleat_op.glsl."),
+    flags.flag("--pkg-config-path", bool, "The folder of uzaleat.pc, for pkg-config and meson."),
+)
+@flags.debug
+def sdk(include: bool, pkg_config_path: bool) -> None:
+    """Show where the C, C++ and GLSL headers are."""
+    from uzaleat.locations import sdk_folder
+
+    folder = sdk_folder()
+    if include:
+        show(str(folder / "include"))
+    if pkg_config_path:
+        show(str(folder))
+    if not include and not pkg_config_path:
+        show_fields({"Headers": folder / "include", "PKG_CONFIG_PATH": folder})

@@ -1,0 +1,159 @@
+"""The commands that convert or describe files: import, export, data, info and report."""
+
+import json
+import sys
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import click
+
+import uzaleat
+from uzaleat.cli import flags
+from uzaleat.cli.display import Display
+from uzaleat.cli.flags import flag, section
+from uzaleat.cli.terminal import complain, held_out_text, show, show_fields, show_json
+from uzaleat.errors import OptionError
+from uzaleat.options import DEFAULT_MODEL, DEFAULT_REPORT, clock, size_text
+
+
+@click.command("import", cls=flags.Command)
+@click.argument("source", metavar="REPO|DIR|FILE")
+@section(
+    "Model",
+    flags.MODEL_FILE,
+    flag("--quantize", "int8", "Hold the matrices in 8 bits: under a third of the size, and faster."),
+    flag("--plugin", "FILE", "The Python file that FILE was trained with."),
+    flag("--model-so", "FILE", "The library that FILE was trained with."),
+)
+@flags.output
+def import_(source: str, model: str, as_json: bool, **options: Any) -> None:
+    """Make a model file from a Hugging Face model.
+
+    Give its name on the hub, or its folder. Given a model file, it merges that file's LoRA, and can quantise it.
+    """
+    with Display() as display:
+        uzaleat.import_model(source, model=model, monitor=display, **options)
+    facts, size = uzaleat.load(model).info(), Path(model).stat().st_size
+    if as_json:
+        show_json({"arch": facts["arch"], "parameters": facts["parameters"], "bytes": size})
+        return
+    show_fields(
+        {"Saved": f"{model} ({size_text(size)})", "Model": f"{facts['arch']}, {facts['parameters']:,} parameters"}
+    )
+
+
+@click.command(cls=flags.Command)
+@section(
+    "Model",
+    flags.MODEL_FILE,
+    flag("--plugin", "FILE", "The Python file that it was trained with."),
+    flag("--model-so", "FILE", "The library that it was trained with."),
+)
+@section(
+    "Export",
+    flag("--format", "NAME", "hf for transformers, gguf for llama.cpp, or a pack's exporter.", required=True),
+    flag("--out", "PATH", "Where to write it.", required=True),
+    flag("--quantize", "KIND", "For gguf, int8: Q8_0 in place of fp32."),
+)
+@flags.debug
+def export(model: str, format: str, out: str, quantize: str | None, **code: str | None) -> None:
+    """Write a model for transformers, llama.cpp or another program.
+
+    Its tokenizer and chat template go along, and its LoRA is merged.
+    """
+    with Display() as display:
+        uzaleat.load(model, monitor=display, **code).export(out, format=format, quantize=quantize)
+    show_fields({"Saved": out})
+
+
+@click.command(cls=flags.Command)
+@click.argument("paths", metavar="PATH...", nargs=-1)
+@section(
+    "Data",
+    {**flags.DATA, "required": False, "hidden": True},
+    *flags.READING,
+    flag("--dump", bool, "Print every record as a line of JSON."),
+)
+@flags.output
+def data(paths: tuple[str, ...], data: tuple[str, ...], dump: bool, as_json: bool, **options: Any) -> None:
+    """Show how files are read, with a sample."""
+    if dump and as_json:
+        raise OptionError("--dump and --json exclude each other; give one")
+    records = uzaleat.Records(paths + data, **options)
+    for record in records:
+        if dump:  # as UTF-8, whatever the terminal is; a terminal gets escapes
+            sys.stdout.buffer.write(json.dumps(record, ensure_ascii=sys.stdout.isatty()).encode() + b"\n")
+    report = records.report
+    for note in report.notes():
+        complain("warning", note)
+    if as_json:
+        show_json({"records": report.records, "skipped": report.skipped, "files": list(map(asdict, report.files))})
+    elif not dump:
+        show("\n".join(report.lines()))
+
+
+def _show_run(number: int, run: dict[str, Any]) -> None:
+    last = run["best"] or (run["validations"][-1] if run["validations"] else None)
+    show()
+    show_fields(
+        {
+            f"Run {number}": f"stopped early: {run['stopped']}"
+            if run["stopped"]
+            else "finished"
+            if run["finished"]
+            else "unfinished",
+            "Command": run["command"],
+            "Length": f"{run['step']:,} steps, {run['tokens']:,} tokens, {run['epochs']:.1f} epochs",
+            "Time": f"{clock(run['seconds'])} on {run['device']}",
+            "Loss": " > ".join(f"{point['loss']:.3f}" for point in run["losses"][::-1][::40][::-1]) or None,
+            "Weights": run["best"] and f"the best, from step {run['best']['step']:,}",
+            "Held out": last and held_out_text(last["loss"], last["bits_per_byte"], last.get("accuracy")),
+        }
+    )
+
+
+def _weights(facts: dict[str, Any]) -> str | None:
+    if not facts["has_weights"]:
+        return "none, since the plugin's model_save wrote nothing"
+    extras = [f"LoRA of rank {facts['lora']}"] * bool(facts["lora"]) + ["a scorer of options"] * facts["has_scorer"]
+    return ", with ".join([facts["weights"], *extras]) if facts["weights"] else None
+
+
+@click.command(cls=flags.Command)
+@section("Model", flags.MODEL_FILE)
+@flags.output
+def info(model: str, as_json: bool) -> None:
+    """Show a model's architecture and history."""
+    facts = uzaleat.load(model).info()
+    if as_json:
+        show_json(facts)
+        return
+    show_fields(
+        {
+            "Architecture": facts["arch"] + (f" (from {facts['pack']})" if facts["pack"] else ""),
+            "Parameters": f"{facts['parameters']:,}" if facts["parameters"] else None,
+            "Weights": _weights(facts),
+            "Started from": facts["from"],
+            "Sizes": ", ".join(f"{name} {facts['sizes'][name]}" for name in ("hidden", "layers", "context", "vocab")),
+            "Settings": ", ".join(f"{name} {value}" for name, value in facts["settings"].items()) or None,
+            "Learned from": "choices" if facts["has_scorer"] else "dialogue" if facts["dialogue"] else "plain text",
+            "System": facts["system"],
+            "To resume": ", ".join(facts["needs"]) or None,
+            "Steps": f"{facts['step']:,}",
+        }
+    )
+    for number, run in enumerate(facts["runs"], 1):
+        _show_run(number, run)
+
+
+@click.command(cls=flags.Command)
+@section(
+    "Report",
+    flag("--model models", "FILE", f"A model file. Several are compared.  [default: {DEFAULT_MODEL}]", multiple=True),
+    flag("--out", "PATH", "The page to write.", default=DEFAULT_REPORT, show_default=True),
+)
+@flags.debug
+def report(models: tuple[str, ...], out: str) -> None:
+    """Write one HTML page about how a model was trained."""
+    show(str(uzaleat.report(models or DEFAULT_MODEL, out=out)))
