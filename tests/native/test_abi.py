@@ -30,7 +30,8 @@ def test_hookspecs_have_the_headers_names_and_arguments(declared):
 
 
 def test_the_adapter_passes_every_argument(declared):
-    passed = {name: list(inspect.signature(getattr(adapter._Calls, name)).parameters)[1:] for name in abi.FUNCTIONS}
+    calls = adapter._Calls({})
+    passed = {name: list(inspect.signature(calls.hook(name)).parameters) for name in abi.FUNCTIONS}
     assert passed == declared
 
 

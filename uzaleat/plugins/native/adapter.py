@@ -1,31 +1,81 @@
-"""A shared library as a plugin: each hook calls the C function of its name."""
+"""A shared library as a plugin: each hook calls the C function of its name, under the crash guard."""
 
+import contextlib
+import functools
+import inspect
 import json
+import shutil
+import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, cast
 
 import numpy as np
-from numpy.typing import NDArray
 
-from uzaleat.batch import Ids
+from uzaleat.backends.guard import guarded
 from uzaleat.engine import Workspace
 from uzaleat.errors import UzaleatError
 from uzaleat.graph import Tensor
-from uzaleat.plugins.hookspecs import Metrics, Reals
-from uzaleat.plugins.native.abi import ffi
+from uzaleat.plugins import hookspecs
+from uzaleat.plugins.hookspecs import Metrics
+from uzaleat.plugins.native.abi import FUNCTIONS, ffi
 from uzaleat.plugins.native.host_table import HostTable
-from uzaleat.plugins.native.library import Library
+from uzaleat.system.files import LIBRARY_FLAGS
 
-_INTS, _FLOATS = ffi.typeof("int[]"), ffi.typeof("float[]")
+ffi.cdef("void omp_set_num_threads(int);")
+
+# Libraries are never unloaded, since threads that they started may still be in their code.
+_loaded: list[tuple[Path, Any]] = []
+
+_C_ARRAYS = {np.int32: ffi.typeof("int[]"), np.float32: ffi.typeof("float[]"), np.uint8: ffi.typeof("char[]")}
+
+
+def _why_not(path: Path, error: OSError) -> UzaleatError:
+    reason = str(error).partition("': ")[2].partition(".  Additionally")[0].rpartition(f"{path.name}: ")[2] or error
+    advice = ""
+    if "undefined symbol" in str(error):
+        advice = "; link the library that defines it"
+        if "vulkan" in str(reason).lower() or "uzaleat" in str(reason).lower():
+            advice = "; the C++ uzaLEAT's classes do not exist here; use the host table of uzaleat.h"
+    return UzaleatError(f"cannot load the plugin {path}: {reason}{advice}")
+
+
+class Library:
+    """A loaded library, with globals of its own. `functions` holds those of the ABI that it exports."""
+
+    def __init__(self, path: Path, name: str) -> None:
+        if not path.is_file():
+            raise UzaleatError(f"the plugin {path} does not exist; build it, or name another with --model-so")
+        self.name = name
+        try:
+            self._library = self._guarded("its start-up code", self._open)(path.resolve())
+        except OSError as error:
+            raise _why_not(path, error) from error
+        self.functions = {
+            f: self._guarded(f, getattr(self._library, f)) for f in FUNCTIONS if hasattr(self._library, f)
+        }
+
+    @staticmethod
+    def _open(path: Path) -> Any:
+        with contextlib.ExitStack() as stack:
+            place = path
+            if any(path == loaded for loaded, _ in _loaded):  # the loader shares one file's globals, but not a copy's
+                place = Path(shutil.copy(path, stack.enter_context(tempfile.TemporaryDirectory())))
+            _loaded.append((path, ffi.dlopen(str(place), LIBRARY_FLAGS)))
+        return _loaded[-1][1]
+
+    def _guarded(self, function_name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+        return guarded(function, f"the plugin {self.name}", function_name)
+
+    def use_threads(self, threads: int) -> None:
+        """Reaches the OpenMP runtime, if the library links one."""
+        if hasattr(self._library, "omp_set_num_threads"):
+            self._library.omp_set_num_threads(threads)
 
 
 def _text(pointer: Any) -> str | None:
     return cast(bytes, ffi.string(pointer)).decode(errors="replace") if pointer else None
-
-
-def _ints(array: Ids) -> Any:
-    return ffi.from_buffer(_INTS, array.data)
 
 
 def native_plugin(path: Path, name: str, threads: int | None) -> SimpleNamespace:
@@ -33,15 +83,40 @@ def native_plugin(path: Path, name: str, threads: int | None) -> SimpleNamespace
     library = Library(path, name)
     if threads:
         library.use_threads(threads)
-    calls = _Calls(library)
-    return SimpleNamespace(**{function: getattr(calls, function) for function in library.functions})
+    calls = _Calls(library.functions)
+    return SimpleNamespace(**{function: calls.hook(function) for function in library.functions})
 
 
 class _Calls:
-    def __init__(self, library: Library) -> None:
-        self._c = library.functions
+    """Most hooks only convert their arguments, as their hookspecs name them. Those that do more are methods here."""
+
+    def __init__(self, functions: dict[str, Callable[..., Any]]) -> None:
+        self._c = functions
         self._metrics: Any = ffi.new("ModelMetrics *")
         self._table: HostTable | None = None
+
+    def hook(self, name: str) -> Any:
+        if hasattr(self, name):
+            return getattr(self, name)
+        spec = getattr(hookspecs, name)
+        parameters = list(inspect.signature(spec).parameters)
+
+        @functools.wraps(spec)  # so pluggy passes all of the hookspec's arguments, in order
+        def call(*values: Any) -> Any:
+            arguments = dict(zip(parameters, values, strict=True))
+            result = self._c[name](*map(self._to_c, parameters, values))
+            if "metrics" in arguments:
+                self._copy_metrics(arguments["metrics"])
+            return result
+
+        return call
+
+    def _to_c(self, parameter: str, value: Any) -> Any:
+        if isinstance(value, np.ndarray):
+            return ffi.from_buffer(_C_ARRAYS[value.dtype.type], value.data)
+        if isinstance(value, str):
+            return bytes(Path(value)) if parameter == "path" else value.encode(errors="replace")
+        return self._metrics if parameter == "metrics" else value
 
     def _copy_metrics(self, metrics: Metrics) -> None:
         c = self._metrics
@@ -51,59 +126,10 @@ class _Calls:
         if self._table:
             self._table.raise_interrupt()
 
-    def model_init(
-        self,
-        hidden_size: int,
-        num_layers: int,
-        vocab_size: int,
-        context_size: int,
-        tt_rank: int,
-        num_experts: int,
-        window_size: int,
-        update_interval: int,
-    ) -> None:
-        self._c["model_init"](
-            hidden_size, num_layers, vocab_size, context_size, tt_rank, num_experts, window_size, update_interval
-        )
-
-    def model_train_step(self, input: Ids, target: Ids, seq_len: int, learning_rate: float, metrics: Metrics) -> float:
-        loss: float = self._c["model_train_step"](_ints(input), _ints(target), seq_len, learning_rate, self._metrics)
-        self._copy_metrics(metrics)
-        return loss
-
-    def model_generate(
-        self, prompt: Ids, prompt_len: int, output: Ids, max_tokens: int, temperature: float, top_p: float
-    ) -> int:
-        return int(self._c["model_generate"](_ints(prompt), prompt_len, _ints(output), max_tokens, temperature, top_p))
-
-    def model_save(self, path: str) -> None:
-        self._c["model_save"](bytes(Path(path)))
-
-    def model_load(self, path: str) -> None:
-        self._c["model_load"](bytes(Path(path)))
-
-    def model_cleanup(self) -> None:
-        self._c["model_cleanup"]()
-
-    def model_get_tokenizer_size(self) -> int:
-        return int(self._c["model_get_tokenizer_size"]())
-
-    def model_get_tokenizer_data(self, buffer: NDArray[np.uint8], size: int) -> None:
-        self._c["model_get_tokenizer_data"](ffi.from_buffer(buffer.data), size)
-
-    def model_load_holdout(self, path: str) -> None:
-        self._c["model_load_holdout"](bytes(Path(path)))
-
-    def model_abi_version(self) -> int:
-        return int(self._c["model_abi_version"]())
-
     def model_last_error(self) -> str | None:
         if self._table:
             self._table.raise_interrupt()
         return _text(self._c["model_last_error"]())
-
-    def model_seed(self, seed: int) -> None:
-        self._c["model_seed"](seed)
 
     def model_describe(self) -> Any:
         text = _text(self._c["model_describe"]())
@@ -111,32 +137,6 @@ class _Calls:
             return json.loads(text or "{}")
         except ValueError as error:
             raise UzaleatError(f"it gave text that is not JSON ({error})") from error
-
-    def model_set(self, name: str, value: str) -> None:
-        self._c["model_set"](name.encode(errors="replace"), value.encode(errors="replace"))
-
-    def model_train_batch(
-        self, input: Ids, target: Ids, bounds: Ids, segments: int, learning_rate: float, metrics: Metrics
-    ) -> float:
-        arrays = map(_ints, (input, target, bounds))
-        loss: float = self._c["model_train_batch"](*arrays, segments, learning_rate, self._metrics)
-        self._copy_metrics(metrics)
-        return loss
-
-    def model_score(self, input: Ids, target: Ids, bounds: Ids, segments: int, losses: Reals) -> None:
-        self._c["model_score"](*map(_ints, (input, target, bounds)), segments, ffi.from_buffer(_FLOATS, losses.data))
-
-    def model_logits(self, tokens: Ids, count: int, position: int, logits: Reals) -> None:
-        self._c["model_logits"](_ints(tokens), count, position, ffi.from_buffer(_FLOATS, logits.data))
-
-    def model_get_weight_count(self) -> int:
-        return int(self._c["model_get_weight_count"]())
-
-    def model_get_weights(self, weights: Reals, count: int) -> None:
-        self._c["model_get_weights"](ffi.from_buffer(_FLOATS, weights.data), count)
-
-    def model_set_weights(self, weights: Reals, count: int) -> None:
-        self._c["model_set_weights"](ffi.from_buffer(_FLOATS, weights.data), count)
 
     def model_attach(self, host: Workspace) -> None:
         self._table = HostTable(host)
