@@ -14,10 +14,9 @@ from uzaleat.compute import open_backend
 from uzaleat.engine.quantization import FORMS
 from uzaleat.errors import UzaleatError
 from uzaleat.generation import Chat, Completion
-from uzaleat.generation.choosing import Question, by_likelihood, by_scorer, check_question
 from uzaleat.generation.completion import check_samplers
-from uzaleat.generation.prompts import checked
-from uzaleat.generation.states import Text, states_of
+from uzaleat.generation.scoring import Question, Text, by_likelihood, by_scorer, check_question, states_of
+from uzaleat.generation.sequence import checked
 from uzaleat.importing import export_model
 from uzaleat.legacy.model_file import is_foreign, open_foreign
 from uzaleat.modelfile import Checkpoint

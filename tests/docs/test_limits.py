@@ -32,7 +32,7 @@ CONSTANTS = {
     "Unigram": "tokenizer.tokenizer_json:MAX_UNIGRAM_TOKEN_BYTES",
     "Distinct prefixes": "tokenizer.tokenizer_json:MAX_UNIGRAM_PREFIXES",
     "unusual rules": "tokenizer.sandbox_tasks:MAX_GROWTH",
-    "line of chat": "generation.prompts:MAX_PROMPT_CHARS",
+    "line of chat": "generation.sequence:MAX_PROMPT_CHARS",
     "request's headers": "serving.limits:MAX_STALL_SECONDS",
     "Axes": "graph.shapes:MAX_RANK",
     "Elements": "graph.shapes:MAX_ELEMENTS",

@@ -15,7 +15,7 @@ from tests.conftest import TINY
 from tests.serving.servers import serving
 from tests.tokenizer.test_tokenizer_json import replace, sequence
 from uzaleat.generation import Chat
-from uzaleat.generation.prompts import MAX_PROMPT_CHARS
+from uzaleat.generation.sequence import MAX_PROMPT_CHARS
 from uzaleat.options import SamplingOptions
 
 CAPS = {resource.RLIMIT_DATA: 600 << 20, resource.RLIMIT_CPU: 30}

@@ -21,7 +21,7 @@ import pytest
 from uzaleat.graph import FUNCTIONS, TOKENS, ForwardResult
 from uzaleat.graph.ops.leaves import Input
 from uzaleat.gutr import GutrError, limits, parse, read_source
-from uzaleat.plugins.gutr_imports import gather_imports, stored_finder
+from uzaleat.plugins.gutr import gather_imports, stored_finder
 
 FOLDER = Path(__file__).with_name("programs")
 PROGRAMS = sorted(FOLDER.glob("*/*.gutr"))

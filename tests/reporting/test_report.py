@@ -9,8 +9,8 @@ import pytest
 
 import uzaleat
 from tests.browser import chromium
-from uzaleat.reporting.charts import Axis
 from uzaleat.reporting.history import History
+from uzaleat.reporting.page import Axis
 
 HOSTILE = "</td></pre><script>document.title = 1</script><img src=x>\x1b"
 

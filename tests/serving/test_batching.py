@@ -11,7 +11,7 @@ from uzaleat.generation.sequence import SequenceState
 from uzaleat.model import opened
 from uzaleat.options import SamplingOptions
 from uzaleat.serving.batching import PIECE_TOKENS, SlotBatch
-from uzaleat.serving.jobs import Job
+from uzaleat.serving.scheduling import Job
 
 CONTEXT = 320
 

@@ -6,9 +6,8 @@ import threading
 import pytest
 
 from uzaleat.serving.errors import ApiError
-from uzaleat.serving.jobs import InTurn, Job
 from uzaleat.serving.limits import MAX_WAITING
-from uzaleat.serving.scheduling import RequestQueue
+from uzaleat.serving.scheduling import InTurn, Job, RequestQueue
 
 SLICE, ENDLESS = 10, 10**9
 

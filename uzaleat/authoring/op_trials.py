@@ -17,7 +17,7 @@ from uzaleat.graph.packs.loading import load_op
 from uzaleat.graph.plan import Backend
 from uzaleat.graph.tensor import Array, Tensor
 from uzaleat.packs import Entry, lookup
-from uzaleat.plugins.gutr_imports import is_callable
+from uzaleat.plugins.gutr import is_callable
 
 FEW_ROWS, MANY_ROWS = 5, 2003  # the many are shared out among threads and workgroups
 TOLERANCE, SLOPE_TOLERANCE = 1e-4, 1e-2  # as shares of the largest value

@@ -18,7 +18,7 @@ from uzaleat.errors import OptionError, UzaleatError
 from uzaleat.locations import template_folder
 from uzaleat.options import FilePath
 from uzaleat.packs import KINDS, Entry, installed, with_article
-from uzaleat.plugins.gutr_imports import is_callable
+from uzaleat.plugins.gutr import is_callable
 
 # For the kinds whose built-ins have no entry points: whether those leave a name free.
 _IS_FREE: dict[str, Callable[[Entry], bool]] = {"op": is_callable, "command": is_reachable}

@@ -19,7 +19,7 @@ def _typed_lines() -> Iterator[str]:
     from prompt_toolkit import PromptSession
     from prompt_toolkit.validation import Validator
 
-    from uzaleat.generation.prompts import MAX_PROMPT_CHARS
+    from uzaleat.generation.sequence import MAX_PROMPT_CHARS
 
     too_long = f"That is over the limit of {MAX_PROMPT_CHARS:,} characters. Ctrl-C clears it."
     validator = Validator.from_callable(lambda line: len(line) <= MAX_PROMPT_CHARS, too_long)
@@ -35,7 +35,7 @@ def _typed_lines() -> Iterator[str]:
 
 def _piped_lines() -> Iterator[str]:
     """The lines of standard input. One that is over the limit is refused before all of it is read."""
-    from uzaleat.generation.prompts import MAX_PROMPT_CHARS, checked
+    from uzaleat.generation.sequence import MAX_PROMPT_CHARS, checked
 
     while line := sys.stdin.readline(MAX_PROMPT_CHARS + len("\r\n")):
         yield checked(line.removesuffix("\n").removesuffix("\r"), "the message")

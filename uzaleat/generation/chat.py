@@ -6,8 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 
 from uzaleat.generation.completion import Completion
-from uzaleat.generation.prompts import MAX_PROMPT_CHARS, checked
-from uzaleat.generation.sequence import fresh_seed
+from uzaleat.generation.sequence import MAX_PROMPT_CHARS, checked, fresh_seed
 from uzaleat.options import SamplingOptions
 from uzaleat.plugins.runtime import Runtime
 from uzaleat.tokenizer import Message, Tokenizer

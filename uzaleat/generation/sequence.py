@@ -5,14 +5,20 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from uzaleat.errors import UzaleatError
-from uzaleat.generation.prompts import MAX_PROMPT_CHARS, checked
 from uzaleat.options import SamplingOptions
 from uzaleat.plugins.hookspecs import Reals
 from uzaleat.sampling import Mirostat, Sampler, guided
 from uzaleat.tokenizer import Tokenizer
 
+MAX_PROMPT_CHARS = 2**20  # checked before a text is encoded
 TEMPERATURE, TOP_P = 0.8, 0.9
 MAX_CHARS_PER_TOKEN = 256  # on average, in a reply that is longer than any prompt
+
+
+def checked(text: str, what: str = "the prompt") -> str:
+    if len(text) > MAX_PROMPT_CHARS:
+        raise UzaleatError(f"{what} is over the limit of {MAX_PROMPT_CHARS:,} characters; give only a part of it")
+    return text
 
 
 class StopStrings:
@@ -40,7 +46,7 @@ def fresh_seed() -> int:
 
 
 def sampler_for(options: SamplingOptions, seed: int) -> Sampler:
-    """The usual top-p gives way to a cut that is meant to take its place."""
+    """The default top-p applies only without Mirostat, min-p and typical sampling, which replace it."""
     mirostat = None
     if options.mirostat_tau or options.mirostat_rate:
         mirostat = Mirostat(options.mirostat_tau or Mirostat.tau, options.mirostat_rate or Mirostat.rate)
@@ -78,7 +84,7 @@ class SequenceState:
         self.max_tokens = usual_tokens if options.max_tokens is None else options.max_tokens
         self.seed = fresh_seed() if options.seed is None else options.seed
         self.sampler = sampler_for(options, self.seed)
-        self.stopped = False  # by the model itself, a stop string or its steering, not by the limit on tokens
+        self.stopped = False  # by the model itself, a stop string or a logits processor, not by the limit on tokens
         self.is_finished = not self.max_tokens
         self._scale = 1 if options.cfg_scale is None else options.cfg_scale
         unwanted = checked(options.negative_prompt or "", "--negative-prompt")

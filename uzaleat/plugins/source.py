@@ -12,8 +12,7 @@ from uzaleat.errors import UzaleatError
 from uzaleat.gutr import parse, read_source
 from uzaleat.options import ModelOptions, flag
 from uzaleat.packs import HOST, Entry, find, installed, require
-from uzaleat.plugins.gutr_adapter import gutr_plugin
-from uzaleat.plugins.gutr_imports import gather_imports, ops_called_by, stored_finder
+from uzaleat.plugins.gutr import gather_imports, gutr_plugin, ops_called_by, stored_finder
 from uzaleat.plugins.plugin import Plugin
 from uzaleat.plugins.python_loader import plugin_from_entry, plugin_from_file
 from uzaleat.tracebacks import blame

@@ -1,11 +1,13 @@
-"""The HTTP routes, as a FastAPI app."""
+"""The HTTP routes, as a FastAPI app, and each request's wait for its jobs on the model's thread."""
 
 import asyncio
 import json
-from collections.abc import Callable, Mapping
+import threading
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from importlib.resources import files
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 from weakref import WeakValueDictionary
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
@@ -16,14 +18,16 @@ from uzaleat.errors import UzaleatError
 from uzaleat.generation.sequence import SequenceState
 from uzaleat.monitor import Monitor
 from uzaleat.serving.access import AccessMiddleware, read_body
-from uzaleat.serving.context import RequestContext
 from uzaleat.serving.errors import ApiError
-from uzaleat.serving.jobs import Owner, Work
-from uzaleat.serving.replies import ChatReply, Json, TextReply, embedding_reply
+from uzaleat.serving.replies import ChatReply, Json, Pieces, TextReply, embedding_reply
 from uzaleat.serving.requests import Body, ChatBody, CompletionBody, EmbeddingBody, Writing
+from uzaleat.serving.scheduling import Job, News, Owner, RequestQueue, Work
 from uzaleat.serving.served import Served
 
+Result = TypeVar("Result")
 Asked = TypeVar("Asked", bound=Body)
+
+_WATCHERS: set[asyncio.Task[None]] = set()  # the loop holds its tasks only weakly
 
 ENCODING_THREADS = 2  # more would take the model's cores, and each keeps the memory of its largest request
 ROUTES = "/v1/chat/completions, /v1/completions, /v1/embeddings and /v1/models"
@@ -38,6 +42,69 @@ PAGE_HEADERS = {
     "Cache-Control": "no-cache",
 }
 STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}  # or a proxy may hold the events back
+
+
+def _gone() -> ApiError:
+    return ApiError(400, "the client has gone")
+
+
+class RequestContext(Generic[Work]):
+    """Receives the output of one request's jobs, and cancels them if the client disconnects.
+
+    It is made once the request's body has been read.
+    """
+
+    def __init__(self, request: Request, monitor: Monitor) -> None:
+        self._loop, self._streams, self._monitor = asyncio.get_running_loop(), False, monitor
+        self._news: asyncio.Queue[tuple[int, News]] = asyncio.Queue()
+        self._abandoned = threading.Event()
+        self.address: Owner = (request.client and request.client.host,)
+        self.program: Owner = (*self.address, request.headers.get("user-agent"))
+        self.jobs: list[Job[Work]] = []
+        self._watcher = asyncio.create_task(self._watch(request))
+        _WATCHERS.add(self._watcher)
+        self._watcher.add_done_callback(_WATCHERS.discard)
+
+    async def unless_gone(self, awaited: Awaitable[Result]) -> Result:
+        """Awaits it, but cancels it if the client disconnects, so that dead requests cannot pile up."""
+        task = asyncio.ensure_future(awaited)
+        await asyncio.wait([task, self._watcher], return_when=asyncio.FIRST_COMPLETED)
+        if task.cancel():
+            raise _gone()
+        return task.result()
+
+    def join(self, queue: RequestQueue[Work], works: Sequence[Work], streams: bool) -> None:
+        self._streams, owners = streams, (self.address, self.program, (object(),))
+        self.jobs = [Job(work, partial(self._tell, at), self._abandoned, owners) for at, work in enumerate(works)]
+        queue.join(self.jobs)
+
+    def _tell(self, index: int, news: News) -> None:
+        """Passes a job's output from the model's thread to the event loop."""
+        if not isinstance(news, str) or (news and self._streams):
+            self._loop.call_soon_threadsafe(self._news.put_nowait, (index, news))
+
+    async def _watch(self, request: Request) -> None:
+        """Waits for the disconnection, which the server also reports when the response is complete."""
+        while (await request.receive())["type"] != "http.disconnect":
+            pass
+        self._abandoned.set()
+        self._news.put_nowait((0, _gone()))
+
+    async def pieces(self) -> Pieces:
+        running = len(self.jobs)
+        while running:
+            index, news = await self._news.get()
+            if isinstance(news, Exception):
+                if (refusal := ApiError.of_failure(news)).status == 500:
+                    self._monitor.warning(f"a request failed: {refusal}")
+                raise refusal
+            running -= news is None
+            yield index, news
+            await asyncio.sleep(0)  # a backlog must neither hold up other clients, nor hide that this one has gone
+
+    async def finish(self) -> None:
+        async for _ in self.pieces():
+            pass
 
 
 def _json(content: Json, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
@@ -80,54 +147,56 @@ class _Api:
     async def _accept(
         self, request: Request, kind: type[Asked], prepare: Callable[[Asked], list[Work]]
     ) -> tuple[Asked, RequestContext[Work]]:
-        data, visit = await read_body(request), RequestContext[Work](request, self._monitor)
+        data, context = await read_body(request), RequestContext[Work](request, self._monitor)
 
         def encode() -> tuple[Asked, list[Work]]:
             return (body := kind.parse(data)), prepare(body)
 
         async def in_turn() -> tuple[Asked, list[Work]]:
             """Encodes the request under its program's and its address's locks, so a backlog delays only its owner."""
-            program, address = (self._locks.setdefault(one, asyncio.Lock()) for one in (visit.program, visit.address))
+            program, address = (
+                self._locks.setdefault(one, asyncio.Lock()) for one in (context.program, context.address)
+            )
             async with program, address:
                 return await asyncio.wrap_future(self._encoders.submit(encode))
 
         try:
-            body, works = await visit.unless_gone(in_turn())
+            body, works = await context.unless_gone(in_turn())
         except UzaleatError as error:
             raise ApiError.of_request(error) from error
-        visit.join(self._served.queue, works, isinstance(body, Writing) and body.stream)
-        return body, visit
+        context.join(self._served.queue, works, isinstance(body, Writing) and body.stream)
+        return body, context
 
     async def _answer(
-        self, kind: type[TextReply], body: Writing, visit: RequestContext[SequenceState], openings: list[str]
+        self, kind: type[TextReply], body: Writing, context: RequestContext[SequenceState], openings: list[str]
     ) -> Response:
-        reply = kind(self._served.name, body, visit.jobs, openings)
+        reply = kind(self._served.name, body, context.jobs, openings)
         if body.stream:
-            return StreamingResponse(reply.events(visit.pieces()), 200, STREAM_HEADERS, "text/event-stream")
-        await visit.finish()
+            return StreamingResponse(reply.events(context.pieces()), 200, STREAM_HEADERS, "text/event-stream")
+        await context.finish()
         return _json(reply.whole())
 
     async def chat(self, request: Request) -> Response:
-        body, visit = await self._accept(request, ChatBody, self._served.chat)
-        return await self._answer(ChatReply, body, visit, [""] * body.n)
+        body, context = await self._accept(request, ChatBody, self._served.chat)
+        return await self._answer(ChatReply, body, context, [""] * body.n)
 
     async def completions(self, request: Request) -> Response:
-        body, visit = await self._accept(request, CompletionBody, self._served.completion)
+        body, context = await self._accept(request, CompletionBody, self._served.completion)
         openings = [self._served.text_of(prompt) if body.echo else "" for prompt in body.prompt for _ in range(body.n)]
-        return await self._answer(TextReply, body, visit, openings)
+        return await self._answer(TextReply, body, context, openings)
 
     async def embeddings(self, request: Request) -> Response:
-        body, visit = await self._accept(request, EmbeddingBody, self._served.embedding)
-        await visit.finish()
-        return _json(embedding_reply(self._served.name, visit.jobs[0].work, body.encoding_format == "base64"))
+        body, context = await self._accept(request, EmbeddingBody, self._served.embedding)
+        await context.finish()
+        return _json(embedding_reply(self._served.name, context.jobs[0].work, body.encoding_format == "base64"))
 
 
-def make_app(served: Served, door: AccessMiddleware, monitor: Monitor) -> FastAPI:
+def make_app(served: Served, access: AccessMiddleware, monitor: Monitor) -> FastAPI:
     async def check_site(request: Request) -> None:
-        door.check_site(request.headers)
+        access.check_site(request.headers)
 
     async def check_key(request: Request) -> None:
-        door.check_key(request.headers)
+        access.check_key(request.headers)
 
     async def failed(request: Request, error: Exception) -> Response:
         monitor.warning(f"a request failed: {ApiError.of_failure(error)}")

@@ -16,7 +16,7 @@ from uzaleat.engine import Continuation
 from uzaleat.engine.decoder import Decoder
 from uzaleat.generation.sequence import SequenceState
 from uzaleat.plugins.hookspecs import Reals
-from uzaleat.serving.jobs import Job, News
+from uzaleat.serving.scheduling import Job, News
 
 PIECE_TOKENS = 128  # of a prompt, in one pass
 READ_BETWEEN_STEPS = 256  # tokens of prompts, after which the replies under way get their next token

@@ -9,8 +9,8 @@ from typing import Any
 
 from uzaleat.generation.sequence import SequenceState
 from uzaleat.serving.errors import ApiError
-from uzaleat.serving.jobs import Job
 from uzaleat.serving.requests import Writing
+from uzaleat.serving.scheduling import Job
 from uzaleat.serving.served import Embedding
 
 Json = dict[str, Any]

@@ -12,8 +12,8 @@ from uzaleat.engine.memory import slot_bytes
 from uzaleat.generation.chat import CONTINUATION_TOKENS, REPLY_TOKENS, growing_text
 from uzaleat.generation.completion import Writer, check_samplers
 from uzaleat.generation.logits_processors import Bias, Schemas
+from uzaleat.generation.scoring import states_of
 from uzaleat.generation.sequence import LogitsProcessor, SequenceState
-from uzaleat.generation.states import states_of
 from uzaleat.model import Model, opened
 from uzaleat.monitor import Monitor
 from uzaleat.options import size_text
@@ -22,9 +22,8 @@ from uzaleat.plugins.hookspecs import Reals
 from uzaleat.serving import limits
 from uzaleat.serving.batching import SlotBatch
 from uzaleat.serving.errors import ApiError
-from uzaleat.serving.jobs import InTurn
 from uzaleat.serving.requests import ChatBody, CompletionBody, EmbeddingBody, Prompt, Writing
-from uzaleat.serving.scheduling import RequestQueue
+from uzaleat.serving.scheduling import InTurn, RequestQueue
 from uzaleat.system.memory import machine_memory
 from uzaleat.tokenizer.text import Message, with_system
 

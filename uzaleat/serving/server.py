@@ -43,9 +43,8 @@ def serve(path: FilePath | None = None, *, monitor: Monitor | None = None, **opt
         raise UzaleatError(f"serve needs the extra [serve]; install it with `pip install {' '.join(missing)}`")
     import uvicorn
 
-    from uzaleat.serving.access import AccessMiddleware
+    from uzaleat.serving.access import AccessMiddleware, Connection
     from uzaleat.serving.app import make_app
-    from uzaleat.serving.connections import Connection
     from uzaleat.serving.served import Served
 
     monitor = monitor or Monitor()
