@@ -3,7 +3,7 @@ import pytest
 import torch
 import transformers
 
-import uzaleat.sampling.sampler
+import uzaleat.sampling
 from uzaleat import UzaleatError
 from uzaleat.sampling import Mirostat, Sampler, guided
 
@@ -70,7 +70,7 @@ def test_a_wide_nucleus_holds_exactly_the_likeliest_tokens():
 def test_each_cut_keeps_the_tokens_that_transformers_keeps(rule, oracle, amount, spread):
     logits = np.random.default_rng(1).normal(0, spread, 5000).astype(np.float32)
     warped = getattr(transformers, oracle)(amount)(None, torch.tensor(logits).double()[None])[0]
-    kept = getattr(uzaleat.sampling.sampler, rule)(np.exp(logits - logits.max()), amount)
+    kept = getattr(uzaleat.sampling, rule)(np.exp(logits - logits.max()), amount)
     assert sorted(kept) == np.flatnonzero(warped.isfinite()).tolist()
 
 

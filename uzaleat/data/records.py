@@ -7,7 +7,7 @@ from typing import Any
 from uzaleat.tokenizer.text import Message
 from uzaleat.untrusted import visible
 
-MAX_SHOWN_MESSAGES = 6
+MAX_SHOWN_MESSAGES, MAX_SHOWN_CHARS = 6, 400
 SHOWN_LINE_CHARS = 32  # a line of an excerpt counts for at least so many
 KEYED_CHARS = 1 << 16  # of a text at a time
 
@@ -55,7 +55,7 @@ def key_of(record: Record) -> int:
     return int.from_bytes(digest.digest()[:8])
 
 
-def excerpt(record: dict[str, Any], most_chars: int = 400) -> list[str]:
+def excerpt(record: dict[str, Any]) -> list[str]:
     """The lines that show a record's JSON, with each of its texts cut short."""
     parts = [("", record.get("text", record.get("prompt", "")))]
     for number, option in enumerate(record.get("options", [])):
@@ -63,7 +63,7 @@ def excerpt(record: dict[str, Any], most_chars: int = 400) -> list[str]:
     parts += [(message["role"], message["content"]) for message in record.get("messages", [])[:MAX_SHOWN_MESSAGES]]
     lines = []
     for title, text in parts:
-        kept = "\n".join(text[:most_chars].split("\n")[: most_chars // SHOWN_LINE_CHARS]).rstrip()
-        shown = kept + " ..." * (len(kept) < len(text[: 2 * most_chars].rstrip()))
+        kept = "\n".join(text[:MAX_SHOWN_CHARS].split("\n")[: MAX_SHOWN_CHARS // SHOWN_LINE_CHARS]).rstrip()
+        shown = kept + " ..." * (len(kept) < len(text[: 2 * MAX_SHOWN_CHARS].rstrip()))
         lines += [f"  {title}:"] * bool(title) + [f"  | {visible(line)}" for line in shown.split("\n") if shown]
     return lines

@@ -1,6 +1,4 @@
 """Continuing text, and holding a conversation."""
 
-from uzaleat.generation.chat import Chat
-from uzaleat.generation.completion import Completion
-
-__all__ = ["Chat", "Completion"]
+from uzaleat.generation.chat import Chat as Chat
+from uzaleat.generation.completion import Completion as Completion

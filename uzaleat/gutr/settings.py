@@ -10,8 +10,7 @@ from uzaleat.errors import UzaleatError
 from uzaleat.gutr import limits
 from uzaleat.gutr.diagnostics import quoted
 from uzaleat.gutr.values import Value, describe
-
-Setting = bool | int | float | str
+from uzaleat.options import Setting as Setting
 
 _TRUTHS = dict.fromkeys(["true", "yes", "on", "1"], True) | dict.fromkeys(["false", "no", "off", "0"], False)
 

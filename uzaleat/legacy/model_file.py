@@ -11,13 +11,14 @@ from uzaleat.graph.plan import Backend
 from uzaleat.modelfile import CheckpointWriter, is_ours
 from uzaleat.modelfile.container import MAX_TOKENIZER_BYTES
 from uzaleat.modelfile.header import Header
-from uzaleat.modelfile.siblings import keep, original_path
+from uzaleat.modelfile.siblings import original_path
 from uzaleat.monitor import Monitor
 from uzaleat.options import LoadOptions
 from uzaleat.plugins.engine_runtime import open_runtime
 from uzaleat.plugins.runtime import Runtime
 from uzaleat.plugins.sizes import Sizes, fixed_sizes
 from uzaleat.plugins.source import PluginSource
+from uzaleat.system.files import keep
 from uzaleat.tokenizer import Tokenizer
 
 USUAL_TOKENIZER = Path("tokenizer.bin")

@@ -1,4 +1,4 @@
-"""The names of the files that lie beside a model's, and how an earlier one is kept."""
+"""The names of the files that lie beside a model's."""
 
 import os
 from collections.abc import Iterator
@@ -6,7 +6,6 @@ from itertools import chain, count
 from pathlib import Path
 
 from uzaleat.modelfile import drafts_of
-from uzaleat.system.files import keep as keep
 
 
 def named_after(path: Path, part: str | int, joint: str = ".") -> Path:

@@ -14,9 +14,10 @@ from uzaleat.legacy.model_file import ForeignHeader
 from uzaleat.modelfile import CheckpointWriter
 from uzaleat.modelfile.header import BEST
 from uzaleat.modelfile.run import Position
-from uzaleat.modelfile.siblings import earlier_path, keep, last_path, original_path
+from uzaleat.modelfile.siblings import earlier_path, last_path, original_path
 from uzaleat.options import seconds_of
 from uzaleat.plugins.engine_runtime import EngineRuntime
+from uzaleat.system.files import keep
 from uzaleat.training.callbacks import Callback
 from uzaleat.training.callbacks.validation import BestWeights
 from uzaleat.training.loop import Trainer

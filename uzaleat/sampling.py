@@ -1,4 +1,4 @@
-"""Guidance, penalties, temperature, truncation (top-k, top-p and the like), and the draw.
+"""From logits to a token: guidance, penalties, temperature, truncation (top-k, top-p and the like), and the draw.
 
 A truncation rule takes weights, which need not sum to 1, and gives the indices that it keeps, seldom sorting them all.
 """
