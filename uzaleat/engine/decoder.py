@@ -8,8 +8,8 @@ import numpy as np
 
 from uzaleat.batch import Ids
 from uzaleat.engine.device import Device
+from uzaleat.engine.feeding import Track
 from uzaleat.engine.head import PICKED
-from uzaleat.engine.lanes import Track
 from uzaleat.engine.trace import Trace
 from uzaleat.errors import UzaleatError
 from uzaleat.graph import TOKENS, Tensor

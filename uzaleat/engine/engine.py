@@ -9,9 +9,8 @@ from functools import cached_property
 from uzaleat.batch import Batch
 from uzaleat.engine.decoder import UNBOUNDED, Decoder
 from uzaleat.engine.device import Device
-from uzaleat.engine.feeding import suitable_tokens
+from uzaleat.engine.feeding import Readout, suitable_tokens
 from uzaleat.engine.quantization import FORMS
-from uzaleat.engine.readout import Readout
 from uzaleat.engine.scoring import Accumulator, Loss, Scorer, Whole
 from uzaleat.engine.trace import Additions, Forward, Result, Trace
 from uzaleat.engine.updating import OptimizerSettings, Updater, states_of

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -9,11 +10,11 @@ import numpy as np
 from uzaleat.batch import UNSCORED, Batch
 from uzaleat.engine.device import Device
 from uzaleat.engine.head import PICKED
-from uzaleat.engine.lanes import Track
-from uzaleat.engine.trace import Trace
+from uzaleat.engine.trace import Result, Trace
 from uzaleat.errors import UzaleatError
 from uzaleat.graph import TOKENS, Axis, Tensor
-from uzaleat.graph.loops.lanes import whole_stretches
+from uzaleat.graph.loops.lanes import Lanes, whole_stretches
+from uzaleat.graph.ops.leaves import Input
 from uzaleat.graph.ops.sequence import SEGMENTS
 from uzaleat.graph.ops.views import is_view
 from uzaleat.graph.plan import ITEM_BYTES, Limits, Program
@@ -30,6 +31,50 @@ LANES = 8  # a recurrence reads its weights in every turn, so it wants several r
 STACKED = 16  # activations that a fused loop may hold in one tensor
 COPIES_OF_WEIGHTS = 4  # with their gradients and two moments
 SHARE_OF_MEMORY = 0.7  # the rest is for the loss's chunk, scoring, decoding and the desktop
+
+
+@dataclass(frozen=True)
+class Track:
+    """Lays a batch's segments in `count` lanes of `turns` steps each, for a model that has a `scan`."""
+
+    count: int
+    turns: int
+
+    @property
+    def inputs(self) -> Lanes:
+        cells = (self.turns * self.count,)
+        tokens, places = Input("lane_tokens", cells, "int32")(), Input("lane_places", (TOKENS,), "int32")()
+        return Lanes(self.count, self.turns, tokens, Input("lane_starts", cells)(), Input("lane_live", cells)(), places)
+
+    def feeds(self, segments: Array, lanes: Sequence[int], turns: Sequence[int], holding: bool) -> dict[str, Array]:
+        """For segments that begin in these lanes and turns. An idle lane is `holding` its state, or else drops it."""
+        starts, lengths, first_positions, _ = segments.T
+        tokens = np.arange(lengths.sum())
+        places = (tokens + (turns - starts).repeat(lengths)) * self.count + np.repeat(lanes, lengths)
+        cells = np.zeros((3, self.turns * self.count), np.int32)
+        cells[0, places], cells[2, places] = tokens, 1
+        cells[1] = 0 if holding else 1 - cells[2]  # an idle lane that ran on could overflow, and spoil the gradients
+        cells[1, places[starts]] = first_positions == 0
+        return {"lane_tokens": cells[0], "lane_starts": cells[1], "lane_live": cells[2], "lane_places": places}
+
+    def fill(self, batch: Batch) -> Iterator[tuple[Batch, list[int], list[int]]]:
+        """Parts of the batch, with each segment's lane and first turn. Kept in order, they fit as they were packed."""
+        lanes: list[int] = []
+        turns: list[int] = []
+        first = lane = used = 0
+        for index, length in enumerate(np.diff(batch.bounds).tolist()):
+            if length > self.turns:
+                raise UzaleatError(f"a segment of {length:,} tokens does not fit a context of {self.turns:,}")
+            if used + length > self.turns:
+                lane, used = lane + 1, 0
+            if lane == self.count:
+                yield batch.segments(first, index), lanes, turns
+                first, lanes, turns, lane = index, [], [], 0
+            lanes.append(lane)
+            turns.append(used)
+            used += length
+        if lanes:
+            yield batch.segments(first, first + len(lanes)), lanes, turns
 
 
 class Run(NamedTuple):
@@ -81,3 +126,18 @@ def suitable_tokens(trace: Trace, context: int, limits: Limits) -> int:
     fitting = max(MICRO_BATCH_TOKENS, int(SHARE_OF_MEMORY * limits.memory_bytes - weights) // sum(sizes))
     wanted = max(MICRO_BATCH_TOKENS * limits.breadth, LANES * context * trace.has_scan)
     return min(wanted, fitting, limits.binding_bytes // (max(sizes) * (STACKED if trace.has_scan else 1)))
+
+
+class Readout:
+    """Computes a result of the forward pass itself, such as its hidden states, for whole texts."""
+
+    def __init__(self, device: Device, trace: Trace, result: Result, capacity: int, context: int) -> None:
+        self._parts = MicroBatches(trace, capacity, context)
+        self.capacity = capacity
+        output = trace.for_inference(self._parts.lanes, result)
+        self._nothing = np.zeros([dim if isinstance(dim, int) else 0 for dim in output.shape], np.float32)
+        self._program = self._parts.load(device, output)
+
+    def of(self, batch: Batch) -> Array:
+        """A row for each token; of the logits, for each that has a target."""
+        return np.concatenate([self._nothing, *(self._program.run(*run)[0].copy() for run in self._parts.of(batch))])

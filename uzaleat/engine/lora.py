@@ -7,8 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from uzaleat.engine.uses import Use, find_uses, use_in
-from uzaleat.engine.weights import Weight
+from uzaleat.engine.weights import Use, Weight, find_uses, use_in
 from uzaleat.errors import UzaleatError
 from uzaleat.graph import Tensor
 from uzaleat.graph.ops.creation import param

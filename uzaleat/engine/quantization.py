@@ -4,8 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from uzaleat.engine.uses import Use, use_in
-from uzaleat.engine.weights import Holder, Weight
+from uzaleat.engine.weights import Holder, Use, Weight, use_in
 from uzaleat.graph import Tensor
 from uzaleat.graph.ops.leaves import Variable
 from uzaleat.graph.ops.quantized import quantized_embedding, quantized_matmul

@@ -11,8 +11,7 @@ from uzaleat.engine.head import for_picked_tokens, last_matmuls
 from uzaleat.engine.legality import check_causal, check_result
 from uzaleat.engine.lora import Adapter, adapted
 from uzaleat.engine.quantization import Quantized, quantization_rule, quantized_as
-from uzaleat.engine.uses import Use, find_uses, use_in
-from uzaleat.engine.weights import Holder, Weight, find_weights
+from uzaleat.engine.weights import Holder, Use, Weight, find_uses, find_weights, use_in
 from uzaleat.errors import UzaleatError
 from uzaleat.graph import TOKENS, ForwardResult, Tensor
 from uzaleat.graph.intervals import Interval

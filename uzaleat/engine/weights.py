@@ -1,17 +1,22 @@
-"""A model's weights, and how they start."""
+"""A model's weights: how they start, and how the graph uses each, which decides its quantization and its LoRA."""
 
 import zlib
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import NamedTuple
 
 import numpy as np
 
 from uzaleat.errors import UzaleatError
-from uzaleat.graph import Evaluator, GraphError
+from uzaleat.graph import Evaluator, GraphError, Tensor
+from uzaleat.graph.ops.indexing import Gather
 from uzaleat.graph.ops.leaves import Initial, Parameter
+from uzaleat.graph.ops.matmul import Matmul
+from uzaleat.graph.ops.views import Transpose
 from uzaleat.graph.shapes import DType, show
-from uzaleat.graph.tensor import Array, Node
+from uzaleat.graph.tensor import Array, Node, nodes_behind
 
 DEFAULT_STD = 0.02
 
@@ -67,3 +72,41 @@ def find_weights(nodes: Sequence[Node]) -> list[Weight]:
         for name, op in declared.items()
         for shape in [tuple(dim for dim in op.shape if isinstance(dim, int))]
     ]
+
+
+class Use(Enum):
+    PRODUCT = auto()  # matmul(x, w)
+    TRANSPOSED = auto()  # matmul(x, transpose(w))
+    TABLE = auto()  # embedding(w, ids)
+    OTHER = auto()
+
+
+def _matrix_behind(x: Tensor) -> tuple[str, bool] | None:
+    """The name of the weight that `x` is, and whether it is transposed."""
+    op = x.node.op
+    if isinstance(op, Transpose) and len(x.shape) == 2 and (inner := _matrix_behind(x.node.inputs[0])):
+        return inner[0], inner[1] != (op.first != op.second)
+    return (op.name, False) if isinstance(op, Parameter) else None
+
+
+def use_in(node: Node) -> tuple[str, Use] | None:
+    """The weight's name and its use, if the node is a matmul with a weight or a look-up in one."""
+    if isinstance(node.op, Matmul) and (found := _matrix_behind(node.inputs[1])):
+        return found[0], Use.TRANSPOSED if found[1] else Use.PRODUCT
+    if isinstance(node.op, Gather) and isinstance(op := node.inputs[0].node.op, Parameter) and len(op.shape) == 2:
+        return op.name, Use.TABLE
+    return None
+
+
+def find_uses(results: Sequence[Tensor]) -> dict[str, set[Use]]:
+    uses: dict[str, set[Use]] = defaultdict(set)
+    others = list(results)
+    for node in nodes_behind(x.node for x in results):
+        if found := use_in(node):
+            uses[found[0]].add(found[1])
+            others.append(node.inputs[found[1] is Use.TABLE])
+        elif not (node.inputs and _matrix_behind(node.outputs[0])):  # a transposed weight counts where it is used
+            others += node.inputs
+    for name, _ in filter(None, map(_matrix_behind, others)):
+        uses[name].add(Use.OTHER)
+    return uses

@@ -18,7 +18,7 @@ from uzaleat.engine import Adapter
 from uzaleat.engine.head import last_matmuls
 from uzaleat.engine.lora import MAX_TOKENS
 from uzaleat.engine.trace import TOKEN_IDS, Trace
-from uzaleat.engine.uses import Use, use_in
+from uzaleat.engine.weights import Use, use_in
 from uzaleat.errors import UzaleatError
 from uzaleat.graph.tensor import Array, nodes_behind
 from uzaleat.modelfile.header import Header
