@@ -6,7 +6,7 @@ A kind is a row of KINDS and a folder in templates/, with `source.py`, `test.py`
 import keyword
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -27,7 +27,8 @@ class Kind(NamedTuple):
     uses: list[str]  # commands that show it at work; {name} is its entry's name, and {folder} the pack's folder
     dependencies: tuple[str, ...] = ()
     model: str = ""  # the language of a model that comes with it, under the same name
-    hyphen: str = "-"  # what a hyphen in the pack's name becomes in its entry's
+    spelling: Callable[[str], str] = str  # of its entry's name, from the pack's
+    example: str = ""  # the name in the pack of its folder's example.gutr or example.txt
 
 
 _TRAIN = "uzaleat train --arch {name} --data notes.txt --model {name}.uleat"
@@ -40,7 +41,8 @@ KINDS = {
         "A tensor function",
         ["uzaleat train --plugin {folder}/example.gutr --data notes.txt --model {name}.uleat"],
         dependencies=("numpy>=2.0",),
-        hyphen="_",
+        spelling=lambda name: name.replace("-", "_"),
+        example="example.gutr",
     ),
     "family": Kind(
         "uzaleat.families",
@@ -53,6 +55,48 @@ KINDS = {
             "uzaleat import {name}-hf --model imported.uleat",
         ],
         model="gutr",
+    ),
+    "optimizer": Kind(
+        "uzaleat.optimizers",
+        "Lion",
+        "0.2",
+        "An optimiser",
+        ["uzaleat train --data notes.txt --optimizer {name} --set beta2=0.9 --model {name}.uleat"],
+    ),
+    "objective": Kind(
+        "uzaleat.objectives",
+        "Focal",
+        "0.2",
+        "A loss function",
+        ["uzaleat train --data notes.txt --objective {name} --set gamma=2 --model {name}.uleat"],
+    ),
+    "callback": Kind(
+        "uzaleat.callbacks",
+        "LargestWeight",
+        "0.2",
+        "A training callback",
+        ["uzaleat train --data notes.txt --callback {name} --set every=20 --model {name}.uleat"],
+        dependencies=("numpy>=2.0",),
+    ),
+    "reader": Kind(
+        "uzaleat.readers",
+        "Fortunes",
+        "0.2",
+        "A reader of training data",
+        ["uzaleat data {folder}/example.{name}", "uzaleat train --data {folder}/example.{name} --model {name}.uleat"],
+        spelling=str.lower,
+        example="example.{name}",
+    ),
+    "exporter": Kind(
+        "uzaleat.exporters",
+        "Safetensors",
+        "0.2",
+        "An export format",
+        [
+            "uzaleat train --data notes.txt --model {name}.uleat",
+            "uzaleat export --model {name}.uleat --format {name} --out {name}.safetensors",
+        ],
+        dependencies=("numpy>=2.0", "safetensors>=0.4"),
     ),
     "command": Kind(
         "uzaleat.commands",
@@ -92,7 +136,9 @@ class Pack:
         if kind != "model" and (lang != "python" or five_functions):
             raise Refusal("only a model has a choice of language, or five functions; leave those as they are")
         self.kind, self.package = KINDS[kind], package_name(name)
-        self.entry = name.replace("-", self.kind.hyphen)
+        self.entry = self.kind.spelling(name)
+        self.example_file = self.kind.example.format(name=self.entry)
+        self.needs_notes = any("notes.txt" in line for line in self.kind.uses)
         self.dependencies = list(self.kind.dependencies)
         self.entry_points: dict[str, str] = {}  # by group
         self.source_file = self.model_file = self.model_source = ""

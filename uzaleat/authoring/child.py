@@ -10,9 +10,12 @@ from typing import Any
 from packaging.utils import canonicalize_name
 
 from uzaleat.authoring.command_trials import CommandTrials
+from uzaleat.authoring.exporter_trials import ExporterTrials
 from uzaleat.authoring.family_trials import FamilyTrials
 from uzaleat.authoring.model_trials import Trials, open_gpu
 from uzaleat.authoring.op_trials import OpTrials
+from uzaleat.authoring.reader_trials import ReaderTrials
+from uzaleat.authoring.training_trials import CallbackTrials, TrainingTrials
 from uzaleat.authoring.trials import Bench, Log, TrialSet, run_trials
 from uzaleat.options import ComputeOptions, LoadOptions
 from uzaleat.packs import Entry, installed
@@ -28,6 +31,11 @@ TRIALS: dict[str, Callable[[Entry, Bench], TrialSet]] = {
     "op": lambda entry, bench: OpTrials(entry, bench.options.threads, lambda: open_gpu(bench.options)),
     "model": lambda entry, bench: _model_trials(bench, arch=entry.full_name),
     "family": FamilyTrials,
+    "optimizer": TrainingTrials,
+    "objective": TrainingTrials,
+    "callback": CallbackTrials,
+    "reader": ReaderTrials,
+    "exporter": ExporterTrials,
     "command": CommandTrials,
 }
 

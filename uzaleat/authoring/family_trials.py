@@ -28,6 +28,18 @@ def _another(value: Setting) -> Setting:
     return not value if isinstance(value, bool) else value if isinstance(value, str) else 2 * value
 
 
+def small_model(bench: Bench, label: str, arch: str, settings: dict[str, Setting]) -> Path:
+    data, path = bench.folder / "squares.txt", bench.folder / f"{label}.uleat"
+    data.write_text(TEXT)
+    options: dict[str, Any] = {"steps": STEPS, "batch": 2, "threads": bench.options.threads, **SIZES}
+    options |= {"arch": arch, "settings": settings, "sample_every": 0}
+    try:
+        train(data, model=path, **options)
+    except OptionError:  # a model with no layers refuses that size; any other refusal comes again
+        train(data, model=path, **options | {"layers": None})
+    return path
+
+
 class FamilyTrials:
     """Each gives what it saw, or raises UzaleatError."""
 
@@ -67,15 +79,7 @@ class FamilyTrials:
         return f"its defaults suit {self._source.name}, and each of the {len(weights):,} weights has a name of its own"
 
     def _trained(self, label: str, settings: dict[str, Setting]) -> Path:
-        data, path = self._bench.folder / "squares.txt", self._bench.folder / f"{label}.uleat"
-        data.write_text(TEXT)
-        options: dict[str, Any] = {"steps": STEPS, "batch": 2, "threads": self._bench.options.threads, **SIZES}
-        options |= {"arch": f"{self._source.pack}:{self._source.name}", "settings": settings, "sample_every": 0}
-        try:
-            train(data, model=path, **options)
-        except OptionError:  # a model with no layers refuses that size; any other refusal comes again
-            train(data, model=path, **options | {"layers": None})
-        return path
+        return small_model(self._bench, label, f"{self._source.pack}:{self._source.name}", settings)
 
     def _change_in_round_trip(self, path: Path) -> str | None:
         folder, copy, threads = path.with_suffix(".hf"), path.with_suffix(".copy"), self._bench.options.threads

@@ -14,6 +14,7 @@ from cookiecutter.main import cookiecutter
 from packaging.utils import canonicalize_name
 
 from uzaleat.authoring.command_trials import is_reachable
+from uzaleat.authoring.reader_trials import is_free_ending
 from uzaleat.errors import OptionError, UzaleatError
 from uzaleat.locations import template_folder
 from uzaleat.options import FilePath
@@ -21,7 +22,7 @@ from uzaleat.packs import KINDS, Entry, installed, with_article
 from uzaleat.plugins.gutr import is_callable
 
 # For the kinds whose built-ins have no entry points: whether those leave a name free.
-_IS_FREE: dict[str, Callable[[Entry], bool]] = {"op": is_callable, "command": is_reachable}
+_IS_FREE: dict[str, Callable[[Entry], bool]] = {"op": is_callable, "reader": is_free_ending, "command": is_reachable}
 
 
 def _answers(name: str, kind: str, lang: str | None, five_functions: bool) -> dict[str, Any]:

@@ -20,6 +20,7 @@ def new(name: str, kind: str, lang: str | None, five_functions: bool) -> None:
     from uzaleat.authoring.scaffold import planned, scaffold
 
     folder, pack = scaffold(name, lang, five_functions, kind=kind), planned(name, kind, lang, five_functions)
-    show(f"Made ./{folder}. Its {kind} {pack.entry} is in {folder / pack.source}. Next, with a text file notes.txt:\n")
+    notes = ", with a text file notes.txt" * pack.needs_notes
+    show(f"Made ./{folder}. Its {kind} {pack.entry} is in {folder / pack.source}. Next{notes}:\n")
     for command in pack.commands(f"./{folder}"):
         show(f"    {command}")
