@@ -84,7 +84,6 @@ KINDS = {
         "0.2",
         "A reader of training data",
         ["uzaleat data {folder}/example.{name}", "uzaleat train --data {folder}/example.{name} --model {name}.uleat"],
-        spelling=str.lower,
         example="example.{name}",
     ),
     "exporter": Kind(

@@ -5,7 +5,7 @@ Listing reads metadata only. A pack is imported when it is named, so a broken on
 
 import difflib
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -25,6 +25,7 @@ HOST = "uzaleat"
 class Kind(NamedTuple):
     plural: str
     flag: str | None = None  # that chooses one by name
+    fold: Callable[[str], str] = str  # names that it makes equal are one
 
     @property
     def group(self) -> str:
@@ -37,7 +38,7 @@ KINDS = {
     "family": Kind("families"),
     "optimizer": Kind("optimizers", "--optimizer"),
     "objective": Kind("objectives", "--objective"),
-    "reader": Kind("readers"),
+    "reader": Kind("readers", fold=str.lower),
     "exporter": Kind("exporters", "--format"),
     "callback": Kind("callbacks", "--callback"),
     "command": Kind("commands"),
@@ -167,7 +168,8 @@ def installed_ops() -> list[Entry]:
 
 def lookup(kind: str, name: str) -> Entry | None:
     """`name` may be PACK:NAME. It is an error if two packs claim it."""
-    found = [entry for entry in installed(kind) if name in (entry.name, entry.full_name)]
+    fold = KINDS[kind].fold
+    found = [entry for entry in installed(kind) if fold(name) in (fold(entry.name), fold(entry.full_name))]
     if len(found) < 2:
         return found[0] if found else None
     if flag := KINDS[kind].flag:

@@ -35,7 +35,7 @@ def beside_torch(backend, optimizer, make_step):
     engine.optimizer_settings = OptimizerSettings(optimizer, DECAY, CLIP)
     first = {name: engine.weights()[f"weights.{name}"].read().copy() for name in SHAPES}
     w = {name: torch.tensor(values, dtype=torch.float64, requires_grad=True) for name, values in first.items()}
-    step = make_step(w)
+    step, fallbacks = make_step(w), backend.cpu_fallbacks  # other tests share the backend
     for seed in range(4):
         batch = random_batch([30, 17], seed)
         engine.train_step(batch, RATE)
@@ -50,7 +50,7 @@ def beside_torch(backend, optimizer, make_step):
     for name in SHAPES:
         ours, theirs = engine.weights()[f"weights.{name}"].read() - first[name], w[name].detach().numpy() - first[name]
         np.testing.assert_allclose(ours, theirs, atol=1e-3 * np.abs(theirs).max(), err_msg=name)
-    assert not backend.cpu_fallbacks
+    assert backend.cpu_fallbacks == fallbacks
 
 
 def test_sgd_is_torchs(backend):
@@ -160,6 +160,14 @@ def test_a_setting_can_change_on_resuming(train, stop, heard):
     stop(2, optimizer="sgd")
     assert "sgd.momentum=0.5" in train(settings={"momentum": 0.5}, monitor=heard).command
     assert "sgd.momentum changes from 0.9 to 0.5" in heard.notes and Path("model.1.uleat").exists()
+
+
+def test_a_setting_that_the_user_must_give(train, odd):
+    needs = "size: float = -1\n def __post_init__(self): assert self.size > 0, 'give --set size'"
+    odd("optimizers", f"class Odd(Optimizer):\n {needs}\n def update(self, weight, state): return weight.value, state")
+    with pytest.raises(UzaleatError, match="give --set size"):
+        train(optimizer="odd")
+    assert train(optimizer="odd", settings={"size": 2}).steps == 5
 
 
 def test_another_version_is_announced_and_another_state_is_refused(train, stop, odd, heard):

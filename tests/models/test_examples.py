@@ -14,7 +14,8 @@ SIZES = Sizes(64, 2, VOCAB, CONTEXT)
 
 
 def test_only_examples_with_the_five_functions_are_outside_the_contract():
-    examples = {f"{path.parent.name}/{path.name}" for path in EXAMPLES.glob("*/*") if path.suffix != ".md"}
+    paths = (path for kind in ("gutr", "ops", "plugins") for path in (EXAMPLES / kind).iterdir())
+    examples = {f"{path.parent.name}/{path.name}" for path in paths if path.suffix != ".md"}
     assert examples - CHOICES.keys() == {"plugins/adagrad", "plugins/elman", "plugins/ngram"}
 
 

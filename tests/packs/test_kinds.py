@@ -22,7 +22,7 @@ def packs(environment):
 def test_each_is_listed_under_its_name(packs):
     listing = packs.json("plugins")
     for kind in OTHER_KINDS:
-        name = {"op": "My_op", "reader": "my-reader"}.get(kind, f"My-{kind}")
+        name = {"op": "My_op"}.get(kind, f"My-{kind}")
         assert {"name": name, "pack": f"My-{kind}", "version": "0.1.0"} in listing[KINDS[kind].plural]
 
 

@@ -24,7 +24,7 @@ def assert_complete_and_tidy(folder, kind, own_files, tool):
 
     pyproject = tomllib.loads((folder / "pyproject.toml").read_text())
     project = pyproject["project"]
-    name = {"op": "Tiny_Net2", "reader": "tiny-net2"}.get(kind, "Tiny-Net2")
+    name = {"op": "Tiny_Net2"}.get(kind, "Tiny-Net2")
     assert list(project["entry-points"][KINDS[kind].group]) == [name]
     oldest = "0.1" if kind in ("model", "op", "family") else "0.2"
     assert project["optional-dependencies"].pop("host") == [f"uzaleat>={oldest}"]
@@ -45,7 +45,7 @@ def test_a_model_pack_is_complete_and_tidy(here, tool, lang, five_functions):
 
 @pytest.mark.parametrize("kind", OTHER_KINDS)
 def test_a_pack_of_another_kind_is_complete_and_tidy(here, tool, kind):
-    more = {"op": ["example.gutr"], "family": ["src/tiny_net2/model.gutr"], "reader": ["example.tiny-net2"]}.get(
+    more = {"op": ["example.gutr"], "family": ["src/tiny_net2/model.gutr"], "reader": ["example.Tiny-Net2"]}.get(
         kind, []
     )
     assert_complete_and_tidy(uzaleat.scaffold("Tiny-Net2", kind=kind), kind, [f"src/tiny_net2/{kind}.py", *more], tool)
@@ -96,7 +96,7 @@ def test_a_bad_name_is_refused(here, name, reason):
         ("fn", "op", "fn is built in"),
         ("train", "command", "train is built in"),
         ("AdamW", "optimizer", "already has an optimizer called adamw"),
-        *((name, "reader", f"{name.lower()} is built in") for name in ["JSONL", "txt", "gz", "parquet", "uleat"]),
+        *((name, "reader", f"{name} is built in") for name in ["JSONL", "txt", "gz", "parquet", "uleat"]),
         ("Echo", "command", "mine already has a command called echo"),
         ("mine", "op", "would replace the installed mine"),
     ],

@@ -99,7 +99,7 @@ def test_a_fault_fails_its_own_trial(edited, kind, good, bad, trial, what):
     assert what in failed[trial]
 
 
-@pytest.mark.parametrize("name", ["csv", "gz", "Mine", "tar.mine"])
+@pytest.mark.parametrize("name", ["csv", "gz", "CSV", "tar.mine"])
 def test_a_reader_that_no_file_would_reach_fails(edited, name):
     assert "no file would reach" in failures(edited("reader", "", "", name))["loading"]
 

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 from uzaleat.authoring.trials import Bench, UntriedError
 from uzaleat.data.readers.formats import DataFile, format_of
-from uzaleat.data.readers.pack_rows import _PlainCopy, load_reader, pack_rows
+from uzaleat.data.readers.pack_rows import PlainCopy, load_reader, pack_rows
 from uzaleat.data.readers.rows import BadFileError, is_compressed
 from uzaleat.data.records import BadRecordError
 from uzaleat.errors import UzaleatError
@@ -17,7 +17,7 @@ from uzaleat.records import Records
 def is_free_ending(entry: Entry) -> bool:
     """Whether a file that ends in its name would get as far as the packs."""
     path = Path(f"sample.{entry.name}")
-    if is_compressed(path) or entry.name == "uleat" or path.suffix.lower() != f".{entry.name}":
+    if is_compressed(path) or entry.name.lower() == "uleat" or path.suffix != f".{entry.name}":
         return False
     format, reader = format_of(path)
     return format != "parquet" and not DataFile(path, format or "", True, reader).is_parsed_text
@@ -35,8 +35,7 @@ class ReaderTrials:
     def loading(self) -> str:
         if not is_free_ending(self._entry):
             raise UzaleatError(
-                f"no file would reach {self._entry}: its name must be an ending that is not built in, "
-                "in lower case and with no dot"
+                f"no file would reach {self._entry}: its name must be an ending that is not built in, with no dot"
             )
         self._reader = load_reader(self._entry)
         return f"{self._entry} reads files that end in .{self._entry.name}"
@@ -46,7 +45,7 @@ class ReaderTrials:
         """Writes it, and gives its rows in the form in which the host hands them on."""
         with self._entry.blamed("in write_sample"):
             rows = self._reader.write_sample(self._path)
-            plain = [_PlainCopy(row).value for row in rows or ()]
+            plain = [PlainCopy(row).value for row in rows or ()]
         if rows is None:
             raise UntriedError("it has no write_sample, so there is no file to read")
         if not (plain and self._path.is_file()):

@@ -21,6 +21,33 @@ from uzaleat.graph.tensor import Layout, Node, Tensor, nodes_behind
 _VIEW_OPS = Reshape | Broadcast | Transpose | Slice
 
 
+def _assigned_in_place(nodes: Sequence[Node]) -> list[Node]:
+    """The assignments whose value can be written straight to its variable.
+
+    The value is elementwise, and is made after every other use of the variable, or reads it element by element.
+    """
+    if not (assignments := [node for node in nodes if isinstance(node.op, Assign)]):
+        return []
+    viewed: dict[Tensor, str] = {}  # the variable that a tensor is, or is a view of
+    last_use: dict[str, int] = {}
+    for node in nodes:
+        if isinstance(node.op, Variable):
+            viewed[node.outputs[0]] = node.op.name
+        elif isinstance(node.op, _VIEW_OPS) and node.inputs[0] in viewed:
+            viewed[node.outputs[0]] = viewed[node.inputs[0]]
+        for x in node.inputs[isinstance(node.op, Assign) :]:
+            if x in viewed:  # a view may have its elements in other places, so it counts as used a little later
+                moment = 2 * node.serial + (not isinstance(x.node.op, Variable))
+                last_use[viewed[x]] = max(moment, last_use.get(viewed[x], 0))
+    counts = Counter(viewed[node.inputs[0]] for node in assignments)
+    return [
+        node
+        for node in assignments
+        for name, value in [(viewed[node.inputs[0]], node.inputs[1].node)]
+        if isinstance(value.op, Map) and counts[name] == 1 and last_use.get(name, 0) <= 2 * value.serial
+    ]
+
+
 class _Lowering:
     def __init__(self, capacities: Mapping[Axis, int], chunked: Axis | None) -> None:
         self.capacities, self.chunked = capacities, chunked
@@ -37,6 +64,8 @@ class _Lowering:
         places = [self.fresh(tensor, pinned) for tensor in outputs]
         for tensor, place in zip(outputs, places, strict=True):
             self.offer(tensor, place)
+        for node in _assigned_in_place(nodes):
+            self.offer(node.inputs[1], self.variable(node.inputs[0]))
         for node in reversed(nodes):
             self.offer_places(node)
         for node in nodes:

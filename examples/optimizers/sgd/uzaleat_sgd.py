@@ -9,7 +9,7 @@ from uzaleat.optimizers import Optimizer, Parameter, Update
 class Sgd(Optimizer):
     momentum: float = 0.9
 
-    default_lr_factor = 20
+    default_lr_factor = 60
 
     def state(self, weight: Parameter) -> Mapping[str, Sequence[int]]:
         return {"velocity": weight.shape}

@@ -62,7 +62,7 @@ def format_of(path: Path) -> tuple[str | None, Entry | None]:
     suffix = (path.with_suffix("") if is_compressed(path) else path).suffix.lower()
     built_in = _FORMATS.get(suffix)
     if suffix and built_in in (None, *_UNREADABLE) and (reader := lookup("reader", suffix[1:])):
-        return reader.name, reader
+        return suffix[1:], reader
     return built_in, None
 
 

@@ -53,14 +53,14 @@ def pack_rows(entry: Entry, path: Path, encoding: str | None) -> Iterator[Row]:
             for number, row in enumerate(rows, 1):
                 if not isinstance(row, Mapping | str | UzaleatError):
                     raise entry.fault("in rows", f"yielded a {type(row).__name__}; a row must be a dict or a str")
-                copy = _PlainCopy(row)
+                copy = PlainCopy(row)
                 check_expansion(unpacked := unpacked + copy.size, packed)
                 yield number, copy.value
     except UzaleatError as error:
         raise BadFileError(str(error) or f"{entry} refuses it.") from error
 
 
-class _PlainCopy:
+class PlainCopy:
     """A row in JSON's types and bytes, within the limits. It is a copy, since a reader may fill one dict many times."""
 
     def __init__(self, row: object) -> None:

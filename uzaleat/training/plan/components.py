@@ -55,7 +55,7 @@ class ComponentChoice:
     ) -> TrainConfig:
         """For a new run. `defaults` are the model's, which may include AdamW's betas."""
         optimizer = self._optimizer if runtime.has_optimizer else None
-        if optimizer and isinstance(optimizer.build(Optimizer), AdamW):
+        if optimizer and issubclass(optimizer.entry().load_class(Optimizer), AdamW):
             betas = {name: defaults[name] for name in ("beta1", "beta2") if name in defaults}
             optimizer = optimizer.with_settings(Optimizer, betas)
             config = config.marked("model", *(f"{optimizer.name}.{name}" for name in betas))
