@@ -1,6 +1,7 @@
 """Optimisers from packs, beside PyTorch's."""
 
 import importlib
+import itertools
 import json
 import math
 import subprocess
@@ -17,6 +18,7 @@ from tests.cluster.test_cluster import MPIEXEC
 from tests.engine.samples import VOCAB, engine_of, random_batch
 from uzaleat import UzaleatError, ops
 from uzaleat.engine import OptimizerSettings
+from uzaleat.optimizers import Optimizer
 
 backend = backend_fixture(slow=["vulkan at the floor"])
 pytestmark = pytest.mark.usefixtures("examples")
@@ -82,6 +84,32 @@ def test_muon_is_its_polynomial_on_the_singular_values_and_adamw_for_the_rest(ba
         return step
 
     beside_torch(backend, importlib.import_module("uzaleat_muon").Muon(), make_step)
+
+
+class Mixed(Optimizer):
+    """Its weight reads the old state, and its states read the old weight and each other."""
+
+    def state(self, weight):
+        return {"a": weight.shape, "b": weight.shape}
+
+    def update(self, weight, state):
+        a, b = state["b"] + weight.grad, 0.5 * state["a"] + 0.01 * weight.value / weight.step
+        return weight.value - weight.lr * (state["a"] + 2 * a), {"a": a, "b": b}
+
+
+def test_each_new_value_is_of_the_old_ones_whatever_it_reads(backend):
+    def make_step(w):
+        state, steps = dict.fromkeys(w, (0, 0)), itertools.count(1)
+
+        def step():
+            number = next(steps)
+            for name, (a, b) in state.items():
+                state[name] = b + w[name].grad, 0.5 * a + 0.01 * w[name] / number
+                w[name].sub_(RATE * (a + 2 * state[name][0]))
+
+        return step
+
+    beside_torch(backend, Mixed(), make_step)
 
 
 def test_a_gradient_that_is_not_finite_moves_nothing_and_is_cleared(backend):

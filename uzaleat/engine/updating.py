@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -16,7 +16,8 @@ from uzaleat.graph.ops.elementwise import less, maximum, minimum, sqrt, square, 
 from uzaleat.graph.ops.leaves import Input, Variable
 from uzaleat.graph.ops.leaves import Parameter as WeightOp
 from uzaleat.graph.ops.reductions import sum_
-from uzaleat.graph.ops.updates import assign
+from uzaleat.graph.ops.updates import Assign, assign
+from uzaleat.graph.rewrite import Rewrite
 from uzaleat.graph.shapes import DType, check_shape, show
 from uzaleat.graph.tensor import Node, nodes_behind
 from uzaleat.optimizers import AdamW, Optimizer, Parameter
@@ -78,12 +79,17 @@ class Updater:
             norm = norm / scale
             limit, divisor = 1.0, scale * maximum(norm * (1 / limit), 1)
         clipping = Clipping(limit, divisor, minimum(limit / (divisor + 1e-6), 1))
-        is_finite, effects = less(norm, math.inf), []
+        is_finite, effects, stores = less(norm, math.inf), [], []
         for weight, holders in states_of(trace, weights, settings, bits, clipping):
             state = {key: Variable(*holder)() for key, holder in holders.items()}
             with optimizer._blamed("update"):
                 update = optimizer.update(weight, dict(state))
-                effects += [update] if isinstance(update, Node) else _stores(weight, state, update, is_finite)
+                if isinstance(update, Node):
+                    effects.append(update)
+                else:
+                    stores.append(_stores(weight, state, _checked(weight, state, update), is_finite))
+        # Each stage of all weights before the next, since a GPU runs side by side the kernels that share nothing.
+        effects += [effect for stage in zip(*stores, strict=True) for part in stage for effect in part]
         self.program = device.load([norm], effects, {})
 
     def update(self, rate: float, step: int, loss_scale: float = 1.0) -> float:
@@ -93,8 +99,8 @@ class Updater:
         return float(self.program.run(feeds | self._settings.optimizer._feeds(*numbers), {})[0])
 
 
-def _stores(weight: Parameter, state: dict[str, Tensor], update: object, is_finite: Tensor) -> list[Node]:
-    """They also clear the gradient. Nothing else moves in a step whose gradients are not finite."""
+def _checked(weight: Parameter, state: dict[str, Tensor], update: object) -> list[Tensor]:
+    """The next weight, and then each next state."""
     match update:
         case (Tensor() as value, dict() as new_state) if new_state.keys() == state.keys():
             news = {"the weight": (weight.value, value)} | {f"`{key}`": (state[key], new_state[key]) for key in state}
@@ -106,5 +112,26 @@ def _stores(weight: Parameter, state: dict[str, Tensor], update: object, is_fini
         ops = (node.op for node in nodes_behind([new.node]))
         if any(isinstance(op, WeightOp) and op != weight.value.node.op for op in ops):
             raise GraphError(f"the update of {weight.name} reads another weight; keep such tensors in its `state`")
-    olds, values = zip(*((old, where(is_finite, new, old)) for old, new in news.values()), strict=True)
-    return assign([*olds, weight.raw_grad], [*values, zeros(weight.shape)])
+    return [new for _, new in news.values()]
+
+
+def _stores(weight: Parameter, state: dict[str, Tensor], news: list[Tensor], is_finite: Tensor) -> Iterator[list[Node]]:
+    """The effects of an update, in three stages. Nothing but the gradient changes if that is not finite.
+
+    Nodes run in the order in which they are made. So the values are made again, in an order that lets each take its
+    variable's place at once: the state and then the weight from that, or the weight first if it reads the old state.
+    """
+    own, *states = pairs = list(zip([weight.value, *state.values()], news, strict=True))
+
+    def remade(new: Tensor, known: Mapping[Tensor, Tensor]) -> Tensor:
+        by_node = {old.node: [other] for old, other in known.items() if old.node.inputs and len(old.node.outputs) == 1}
+        return Rewrite([new.node], lambda node, inputs: by_node.get(node))[new]
+
+    reads = nodes_behind([remade(own[1], {new: zeros(new.shape) for _, new in states}).node])
+    reads_old_state = any(node.op == old.node.op for old, _ in states for node in reads)
+    stored: dict[Tensor, Tensor] = {}  # by variable
+    for stage in ([own], states) if reads_old_state else (states, [own]):
+        known = {new: stored[old] for old, new in pairs if old in stored}
+        stored |= {old: where(is_finite, remade(new, known), old) for old, new in stage}
+        yield [Assign().node(*pair) for pair in stored.items()] if stage and len(stored) == len(pairs) else []
+    yield assign([weight.raw_grad], [zeros(weight.shape)])
