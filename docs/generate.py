@@ -20,7 +20,8 @@ Operands broadcast as in NumPy. The first axis of an activation is its tokens, a
 Sequences look along it. All arithmetic is fp32; comparisons give 1 or 0. An elementwise function that is given plain
 numbers returns a plain number. A tensor can have 6 axes and 2,147,483,647 elements.
 
-In Python, `==` and `!=` give tensors too, and a tensor in an `if`, or on either side of `in`, is an error.
+In Python they are in `uzaleat.ops`, and `nil`, `true` and `false` are `None`, `True` and `False`.
+There, `==` and `!=` give tensors too, and a tensor in an `if`, or on either side of `in`, is an error.
 
 fp32 holds whole numbers up to 16,777,216. Yet a hash of ids such as `(ids * 31337 + shift(ids)) % n` is exact at any
 size, and can index an `embedding`. Where arithmetic on ids or positions can pass that limit with no `%` after it,

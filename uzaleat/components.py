@@ -1,6 +1,7 @@
 """Optimisers, objectives and callbacks: classes from packs, whose fields are their settings."""
 
 import dataclasses
+import inspect
 import math
 from contextlib import AbstractContextManager, nullcontext
 from typing import Annotated, Any, TypeVar, dataclass_transform, get_type_hints
@@ -19,6 +20,9 @@ class Configurable:
     _entry: Entry | None = None
 
     def __init_subclass__(cls) -> None:
+        changed = [field.name for field in _fields(cls) if field.name in vars(cls)]  # defaults, perhaps unannotated
+        types = {name: get_type_hints(cls, include_extras=True)[name] for name in changed}
+        cls.__annotations__ = types | inspect.get_annotations(cls)
         dataclasses.dataclass(kw_only=True, eq=False)(cls)
 
     def _blamed(self, method: str) -> AbstractContextManager[None]:
@@ -71,7 +75,9 @@ class Component(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
                 if isinstance(number := settings[name], float) and not math.isfinite(number):
                     raise ValueError("Expected a finite number")
             except (ValueError, TypeError, msgspec.ValidationError) as error:
-                raise OptionError(f"--set {self.name}.{name} cannot be {value!r:.40}: {error}") from error
+                raise OptionError(
+                    f"--set {self.name}.{name} cannot be {value!r:.40}: {str(error).partition(', got')[0]}"
+                ) from error
         return msgspec.structs.replace(self, settings=settings)
 
     def build(self, base: type[Base]) -> Base:

@@ -127,6 +127,11 @@ class TrainConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True)
         return self.gpu or self.device is not None
 
     @property
+    def has_own_loss(self) -> bool:
+        """Whether its training loss is a pack's."""
+        return bool(self.objective and self.objective.pack != HOST)
+
+    @property
     def components(self) -> list[Component]:
         return [one for one in (self.optimizer, self.objective, *self.callbacks) if one]
 

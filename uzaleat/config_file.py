@@ -1,6 +1,7 @@
 """`--config` and `--write-config`: the options of `train` as a TOML file, whose keys are the flags' names."""
 
 import dataclasses
+import difflib
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -22,6 +23,12 @@ RIVALS = [
 ]
 _FIELDS = {flag(field.name)[2:]: field for field in dataclasses.fields(TrainOptions) if field.name != "write_config"}
 _FIELDS["set"] = _FIELDS.pop("settings")
+_KNOWN_ELSEWHERE = {"learning-rate": "lr", "batch-size": "batch", "max-length": "context", "max-grad-norm": "clip"}
+SYNTAX = (
+    "A config is TOML: NAME = VALUE on each line, with true and false in lower case, text in quotes, "
+    "and a path that has backslashes in single quotes"
+)
+HEADING = "# Each value here counts as your own. Delete one, and it is chosen again to suit the others."
 _REMARKS = {"model": "the model's default", "memory": "to fit the memory", "default": "a default"}
 
 
@@ -49,7 +56,6 @@ def train_options(given: Mapping[str, Any]) -> TrainOptions:
 
 
 def _read(path: Path) -> dict[str, Any]:
-    import difflib
     import tomllib
 
     try:
@@ -60,10 +66,7 @@ def _read(path: Path) -> dict[str, Any]:
         options = {}
         for key, value in tomllib.loads(text.decode("utf-8-sig")).items():
             if not (field := _FIELDS.get(key.replace("_", "-"))):
-                advice = "".join(f"did you mean {near}?" for near in difflib.get_close_matches(key, _FIELDS, 1))
-                raise ValueError(
-                    f"there is no option {key!r:.60}; {advice or 'keys are the flags of train, without --'}"
-                )
+                raise ValueError(f"there is no option {key!r:.60}; {_advice_for(key, value)}")
             if field.name in options:
                 raise ValueError(f"it gives {flag(field.name)[2:]} twice")
             options[field.name] = _checked(key, value, field)
@@ -73,11 +76,18 @@ def _read(path: Path) -> dict[str, Any]:
     except UnicodeDecodeError as error:
         raise OptionError(f"{path} is not UTF-8 text; save it as that") from error
     except (ValueError, RecursionError, OptionError) as error:
-        advice = "; write a path that has backslashes in single quotes" * any(
-            w in str(error) for w in ("escape", "hex")
-        )
+        advice = f". {SYNTAX}" * (isinstance(error, tomllib.TOMLDecodeError) or "escape" in str(error))
         raise OptionError(f"{path}: {error}{advice}") from error
     return options
+
+
+def _advice_for(key: str, value: Any) -> str:
+    if isinstance(value, dict):
+        return "keys stand at the top of the file, and the only table is [set]"
+    names = {name: name for name in _FIELDS} | _KNOWN_ELSEWHERE
+    if near := difflib.get_close_matches(key.replace("_", "-"), names, 1):
+        return f"did you mean {names[near[0]]}?"
+    return "keys are the flags of train without their --, but for --dry-run, --json and those of config files"
 
 
 def _checked(key: str, value: Any, field: dataclasses.Field[Any]) -> Any:
@@ -119,7 +129,7 @@ def write_config(config: TrainConfig, path: Path) -> None:
         return tomli_w.dumps({key: value}).rstrip() + (f"  # {remark}" if remark else "")
 
     settings = (options := config.options(every=True)).pop("settings", {})
-    lines = [line(flag(name)[2:], name, value) for name, value in options.items()]
+    lines = [HEADING, *(line(flag(name)[2:], name, value) for name, value in options.items())]
     lines += ["", "[set]", *(line(name, name, value) for name, value in settings.items())]
     try:
         text = "\n".join([*lines, ""]).encode()

@@ -98,7 +98,7 @@ class Model:
             "settings": dict(header.settings),
             "dialogue": header.knows_turns,
             "system": header.system,
-            "needs": [f"{one.pack} {one.version}" for one in header.unfinished.config.packs()]
+            "needs": sorted({f"{one.pack} {one.version}" for one in header.unfinished.config.packs()})
             if header.unfinished
             else [],
             "runs": [

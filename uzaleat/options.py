@@ -231,6 +231,9 @@ class TrainOptions(LoadOptions, PlannedOptions, DataOptions):
         self._at_most_one("epochs", "steps", "time")
         object.__setattr__(self, "data", tuple(map(os.fspath, as_tuple(self.data))))
         object.__setattr__(self, "callback", as_tuple(self.callback))
+        outputs = [Path(path).resolve() for path in (self.model_path, self.log) if path is not None]
+        if self.write_config is not None and Path(self.write_config).resolve() in outputs:
+            raise OptionError("--write-config needs a file of its own, and names that of --model or --log")
         if self.schedule not in (None, *SCHEDULES):
             raise OptionError(f"--schedule must be one of {', '.join(SCHEDULES)}, not {self.schedule!r}")
         if self.warmup and self.warmup > 1 and not self.warmup.is_integer():

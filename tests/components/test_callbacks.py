@@ -101,6 +101,7 @@ def test_wrappers_and_ordering_are_pluggys(train, logged):
     "hook",
     [
         "def on_step_end(self, step): 1 / (3 - step)",
+        "def on_step_end(self, trainer, step=None, other=0): 1 / (3 - step)",
         "def on_log(self, record): 1 / (3 - record['step'])",
         "@hookimpl(wrapper=True)\n def on_step_end(self, step): 1 / (3 - step); yield",
     ],
@@ -122,6 +123,8 @@ def test_a_failure_costs_no_step(train, odd, weight_bits, hook):
     [
         ("def on_step_ends(self): pass", "on_step_ends, which is no hook; did you mean on_step_end"),
         ("def on_log(self, numbers): pass", "gives on_log the argument numbers; it can take only: trainer, record"),
+        ("def on_log(self, **numbers): pass", "gives on_log the argument numbers"),
+        ("def on_train_begin(self, trainer): trainer.log(loss=0)", "logs `loss` itself"),
         ("def step_end(self): pass", "has no hook"),
         ("def on_log(self): yield", "both a `yield` and"),
         ("def on_train_begin(self): raise OSError('no server')", "no server"),

@@ -58,6 +58,21 @@ def test_a_transform_changes_the_batches_and_resumes_to_the_bit(train, stop, odd
     assert "Resuming" in heard.notes and weight_bits() == weight_bits("whole.uleat") != weight_bits("plain.uleat")
 
 
+def test_a_blow_up_is_judged_on_plain_cross_entropy(train, stop, odd, heard):
+    odd("objectives", "class Odd(NextToken):\n k: float = 1\n def loss(s, x, y): return s.k * super().loss(x, y)")
+    stop(5, objective="odd", steps=60)
+    assert stop(40, steps=60, settings={"k": 5}).saved
+    assert "blew up" not in train(steps=60, monitor=heard).verdict and "blind guessing" not in heard.warnings
+    assert "blew up" in train(objective="odd", lr=3, steps=40, model="ruined.uleat").verdict
+    with pytest.raises(UzaleatError, match="do not recover"):
+        train(model="ruined.uleat")
+
+
+def test_check_finds_a_misnamed_method(odd):
+    odd("objectives", "class Odd(NextToken):\n def compute_loss(self, logits, targets): pass")
+    assert "has `compute_loss`, but uzaLEAT calls only loss and transform" in uzaleat.check("odd").findings[0].detail
+
+
 def test_naming_one_on_resuming_starts_a_new_run_unless_it_is_the_same(train, stop, heard):
     stop(2)
     stop(3, objective="next")

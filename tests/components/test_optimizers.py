@@ -190,6 +190,17 @@ def test_a_setting_can_change_on_resuming(train, stop, heard):
     assert "sgd.momentum changes from 0.9 to 0.5" in heard.notes and Path("model.1.uleat").exists()
 
 
+def test_a_subclass_changes_a_default_with_or_without_an_annotation(train, odd):
+    odd("optimizers", "class Odd(AdamW):\n momentum: float = 0\nclass Odd(Odd):\n momentum = 0.5")
+    train(optimizer="odd", write_config="run.toml")
+    assert '"odd.momentum" = 0.5' in Path("run.toml").read_text()
+
+
+def test_a_rate_far_from_its_own_is_pointed_out(train, heard):
+    train(optimizer="sgd", lr=0.006, monitor=heard)
+    assert "--lr is 0.006, and the default of sgd here is 0.36" in heard.warnings
+
+
 def test_a_setting_that_the_user_must_give(train, odd):
     needs = "size: float = -1\n def __post_init__(self): assert self.size > 0, 'give --set size'"
     odd("optimizers", f"class Odd(Optimizer):\n {needs}\n def update(self, weight, state): return weight.value, state")

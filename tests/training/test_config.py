@@ -47,6 +47,13 @@ def test_a_config_is_never_written_over_other_text(notes):
     assert tomllib.loads(FILE.read_text())["steps"] == 2
 
 
+def test_the_command_that_wrote_one_resumes_and_it_takes_no_other_files_place(train, stop):
+    stop(2, write_config=FILE)
+    assert train(write_config=FILE).steps == 5
+    with pytest.raises(UzaleatError, match="a file of its own"):
+        train(model="new.uleat", write_config="new.uleat")
+
+
 def test_flags_overrule_it(script, notes, other_notes):
     sizes = "".join(f"{name} = {size}\n" for name, size in TINY.items())
     FILE.write_text(
@@ -104,7 +111,10 @@ def test_each_way_to_type_it_gives_the_same(text):
         ("steps = 1\nepochs = 1", "exclude each other"),
         ("weight_decay = 1\nweight-decay = 2", "gives weight-decay twice"),
         ("set = 'heads=2'", "set must be a table"),
-        ("steps: 3", "line 1"),
+        ("steps: 3", "line 1.*is TOML"),
+        ("gpu = True", "in lower case"),
+        ("[train]\nsteps = 3", "the only table is"),
+        ("learning_rate = 1", "did you mean lr"),
         (r'data = "C:\Users\me"', "single quotes"),
         (r'data = "C:\temp\notes.txt"', "single quotes"),
         ("steps = 1".encode("utf-16"), "not UTF-8"),

@@ -31,8 +31,8 @@ def test_the_rates_are_those_of_transformers_but_no_step_is_wasted_at_zero(train
 
 
 def test_a_warm_up_as_long_as_the_run_is_pointed_out(train, heard):
-    train(warmup=5, schedule="linear", monitor=heard)
-    assert "--warmup 5 is the whole run" in heard.warnings
+    train(warmup=500, epochs=0.2, schedule="linear", monitor=heard)
+    assert "--warmup 500 lasted the whole run" in heard.warnings
 
 
 def test_a_warm_up_in_steps_holds_under_epochs(train, logged):
@@ -142,3 +142,20 @@ def test_a_system_message_is_trained_on_and_then_used(train, jsonl, weight_bits)
         ]
     assert [reply.choices[0].message.content for reply in replies] == ["Arr.", "Arr.", "Yes."]
     assert replies[0].usage.prompt_tokens == replies[1].usage.prompt_tokens
+
+
+def test_later_training_keeps_the_system_message_unless_it_is_told_not_to(
+    train, stop, jsonl, notes, heard, weight_bits
+):
+    data = jsonl("talk.jsonl", [{"prompt": f"{n}?", "response": "Arr."} for n in range(20)])
+    train(data, system="Be a pirate.", model="whole.uleat")
+    stop(2, data=data, system="Be a pirate.")
+    train(data, monitor=heard)
+    assert "Resuming" in heard.notes and weight_bits() == weight_bits("whole.uleat")
+    assert (
+        "--system 'Be a pirate.'" in train(data, from_="whole.uleat", lora=2, vocab=None, model="tuned.uleat").command
+    )
+    assert "--system" not in train(notes, model="model.uleat").command
+    assert uzaleat.load().info()["system"] == "Be a pirate."
+    train(data, system="", model="model.uleat")
+    assert uzaleat.load().chat().messages == []

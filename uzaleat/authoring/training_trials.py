@@ -12,7 +12,7 @@ from uzaleat.authoring.model_trials import open_gpu
 from uzaleat.authoring.trials import Bench, UntriedError
 from uzaleat.components import Component
 from uzaleat.errors import UzaleatError
-from uzaleat.packs import Entry, PackError
+from uzaleat.packs import HOST, Entry, PackError
 from uzaleat.training.callbacks import Callback
 from uzaleat.training.loop import Trainer
 from uzaleat.training.plan.components import BASES
@@ -21,6 +21,7 @@ from uzaleat.training.train import TrainResult, train
 SIZES = {"hidden": 64, "layers": 1, "vocab": 300, "context": 32, "batch": 8}
 LEARNING_STEPS, STEPS, PAUSE = 100, 6, 3
 PAUSED = "the trial pauses here"
+OVERRIDDEN = {"optimizer": ("state", "update"), "objective": ("loss", "transform")}
 MIN_FALL = 0.1  # of the untrained model's loss
 TOLERANCE = 0.01  # an update that takes a sign or a root magnifies the rounding of gradients near zero
 
@@ -71,6 +72,10 @@ class TrainingTrials:
     def loading(self) -> str:
         entry, base = self._entry, BASES[self._entry.kind]
         self._component = Component.of(entry, base)
+        own = [kind for kind in entry.load_class(base).__mro__ if kind.__module__.partition(".")[0] != HOST]
+        methods = {name for kind in own for name, member in vars(kind).items() if callable(member) and name[0] != "_"}
+        if methods and (hooks := OVERRIDDEN.get(entry.kind)) and not methods & set(hooks):
+            raise entry.fault("as it loaded", f"has `{min(methods)}`, but uzaLEAT calls only {' and '.join(hooks)}")
         task = entry.load_class(base).task if entry.kind == "objective" else "next"
         if task not in TASKS:
             raise entry.fault("as it loaded", "must be a subclass of NextToken, MaskedToken or Choice")

@@ -59,6 +59,8 @@ def states_of(
             for key, shape in settings.optimizer.state(parameter).items():
                 if not re.fullmatch(r"\w+", key):
                     raise GraphError(f"a state's name must be one word, not {key!r}")
+                if isinstance(shape, Tensor):
+                    raise GraphError(f"expected the shape of `{key}`, and not a tensor; it starts as zeros")
                 check_shape(tuple(shape))
                 dtype: DType = "int32" if isinstance(shape, WholeNumbers) else "float32"
                 holders[key] = Holder(f"optimizer.{key}.{name}", tuple(shape), dtype)

@@ -122,7 +122,10 @@ class Run(Struct, forbid_unknown_fields=True):
 
         A loss that was once far worse than at first, and than blind guessing, must come back well below guessing.
         """
-        guessing, loss = math.log(vocab), self.loss if loss is None else loss
+        guessing = math.log(vocab)
+        if self.config.has_own_loss:  # which has no known scale; but validation, like a given `loss`, is cross-entropy
+            return bool((self.validation.get("loss", 0) if loss is None else loss) > DIVERGED * guessing)
+        loss = self.loss if loss is None else loss
         if loss is None or not self.config.micro_batch or loss < 0.9 * guessing:
             return False
         worst = max([loss, *(point["loss"] for point in self.losses)])

@@ -46,7 +46,7 @@ def misspelt_hook(implementations: Mapping[str, Any], specs: Mapping[str, Any]) 
             return f"has {name}, which is no hook{advice}"
         known = list(inspect.signature(specs[name]).parameters)
         for argument, parameter in inspect.signature(function).parameters.items():
-            if argument not in known and parameter.default is parameter.empty and "VAR" not in parameter.kind.name:
+            if argument not in known and parameter.default is parameter.empty:
                 return f"gives {name} the argument {argument}; it can take only: {', '.join(known) or 'nothing'}"
     return None
 

@@ -18,6 +18,7 @@ from uzaleat.training.plan.setup import Plan
 
 LOSS_MEMORY = 20  # steps over which the shown loss is smoothed
 SCORING_SPEEDUP = 3  # scoring a token beside training on it
+RECORDED = "run", "step", "loss", "lr", "grad_norm", "tokens", "epoch", "seconds", "tokens_per_s", "val_loss"
 STOPPING = "Saving at the end of this step. Ctrl-C again leaves at once."
 
 
@@ -67,7 +68,7 @@ class Trainer:
         rate, began = config.rate_at(run.step, self.done if self.done < 1 else 0), self._stopwatch.seconds()
         loss = self.group.step(batch, rate)
         seconds = self._stopwatch.seconds() - began
-        self.log(step=run.step + 1, loss=loss, lr=rate, grad_norm=self.runtime.grad_norm)
+        self.record(step=run.step + 1, loss=loss, lr=rate, grad_norm=self.runtime.grad_norm)
         if not math.isfinite(loss):
             raise self.diverged()
         run.first_loss = run.first_loss if run.step else loss
@@ -76,7 +77,7 @@ class Trainer:
         run.step_seconds += seconds
         self.tick()
         self.was_done, self.done = self.done, self._share_done()
-        self.log(tokens=run.tokens, epoch=run.epochs, seconds=run.seconds, tokens_per_s=run.tokens_per_s)
+        self.record(tokens=run.tokens, epoch=run.epochs, seconds=run.seconds, tokens_per_s=run.tokens_per_s)
         self._hooks.on_step_end(trainer=self, step=run.step, loss=loss, batch=batch, seconds=seconds)
 
     @property
@@ -92,7 +93,13 @@ class Trainer:
         return self.writer.shown
 
     def log(self, **numbers: float | None) -> None:
-        """Adds to this step's record. What is not finite becomes None."""
+        """Adds a callback's own numbers to this step's record."""
+        if taken := [name for name in numbers if name in RECORDED]:
+            raise ValueError(f"the host logs `{taken[0]}` itself; choose another name")
+        self.record(**numbers)
+
+    def record(self, **numbers: float | None) -> None:
+        """What is not finite becomes None."""
         self._record |= {name: _plain(number) for name, number in numbers.items()}
 
     def stop(self, reason: str) -> None:

@@ -107,6 +107,8 @@ def _run(
         others += [one for one in asked.callback if isinstance(one, Callback)]
         trainer.train([*built_in, Checkpoints(trainer, best)], others)
     warn_if_over(asked, plan.peak_mb, monitor)
+    if run.config.warmup >= max(run.step, 2) and not run.stopped:
+        monitor.warning(f"--warmup {run.config.warmup:g} lasted the whole run, so the learning rate only rose")
     if run.has_diverged(header.sizes.vocab):
         monitor.warning(
             f"the loss has ended far above that of blind guessing; "

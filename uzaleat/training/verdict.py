@@ -51,10 +51,11 @@ def _course(run: Run, vocab: int) -> Verdict:
     rate = f"--lr than {run.config.lr:g}"
 
     # A model may start far above guessing, but under a high rate the first points have blown up already.
-    if max(training) > BLOWN_UP * (guessing if _rate_is_high(run) else max(guessing, *opening)):
-        peak = f"{max(training) / guessing:,.1f} times that of blind guessing"
+    highest = max(held, default=0) if run.config.has_own_loss else max(training)
+    if highest > BLOWN_UP * (guessing if _rate_is_high(run) or run.config.has_own_loss else max(guessing, *opening)):
+        peak = f"{highest / guessing:,.1f} times that of blind guessing"
         return Verdict("diverged", f"The loss blew up, to {peak}. Train a new model with a lower {rate}.")
-    if last > max(opening) + (WORSE_FACTOR - 1) * abs(max(opening)) + WORSE_NATS:
+    if last > max(opening) + (WORSE_FACTOR - 1) * abs(max(opening)) + WORSE_NATS and not run.config.has_own_loss:
         return Verdict("worse", f"The loss is far higher than when the run began. Start over with a lower {rate}.")
     if held and _is_lower(min(held), held[-1]):
         when = min(held_out, key=held_out.__getitem__) / run.step
@@ -67,8 +68,7 @@ def _course(run: Run, vocab: int) -> Verdict:
         return Verdict("unfinished", "The run is unfinished. The command that began it resumes it.")
 
     # A plugin with its own learning rule has its own loss, and so has a pack's objective.
-    objective = run.config.objective
-    is_in_nats = bool(held or (run.config.micro_batch and (not objective or objective.pack == HOST)))
+    is_in_nats = bool(held or (run.config.micro_batch and not run.config.has_own_loss))
     if is_in_nats and (share := (held or training)[-1] / guessing) > NEAR_GUESSING:
         amount = "nothing" if share > 1 - 2 * NOISE else "little"
         text = f"The model learned {amount}: its loss is {share:.0%} of that of blind guessing."

@@ -89,13 +89,13 @@ def _guarded(callback: Callback, fail: Callable[[PackError], None]) -> SimpleNam
                 fail(failure := PackError(f"{title}, in `{name}`, failed: {explained(error)}"))
                 failure.__cause__ = error
 
-        def plain(*arguments: object) -> None:
+        def plain(*arguments: object, **named: object) -> None:
             with catching():
-                method(*arguments)
+                method(*arguments, **named)
 
-        def wrapper(*arguments: object) -> Generator[None, Any, Any]:
+        def wrapper(*arguments: object, **named: object) -> Generator[None, Any, Any]:
             with catching():
-                next(steps := method(*arguments))
+                next(steps := method(*arguments, **named))
             results = yield
             with catching(), suppress(StopIteration):
                 steps.send(results)

@@ -73,7 +73,7 @@ class Validator(Callback):
         run, judged = trainer.run, trainer.plan.data.judged_tokens
         result = comparable = self._evaluate(trainer, max_tokens)
         figures = {name: value for name, value in vars(result).items() if name not in ("perplexity", "tokens")}
-        trainer.log(**{f"val_{name}": value for name, value in figures.items() if value is not None})
+        trainer.record(**{f"val_{name}": value for name, value in figures.items() if value is not None})
         if min(max_tokens, result.tokens) > judged:  # only the same tokens compare
             comparable = self._evaluate(trainer, judged)
             figures["judged_loss"] = comparable.loss

@@ -31,7 +31,7 @@ def announce(plan: Plan, options: TrainOptions, monitor: Monitor) -> None:
     size = f", {header.parameters:,} parameters{learning}, on {runtime.backend.name}" if header.parameters else ""
     monitor.note(f"Model: {header.source.name}{size}.")
     monitor.note(f"Choices: {shlex.join(flags_of(choices))}")
-    if options.write_config is not None:
+    if options.write_config is not None and not (plan.resumed_from and Path(options.write_config).exists()):
         write_config(plan.run.config, Path(options.write_config))
         monitor.note(f"Wrote them all to {options.write_config}, for --config.")
     for hook, cost in missing_extensions(runtime, in_training=True).items():

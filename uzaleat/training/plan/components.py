@@ -103,9 +103,11 @@ def objective_of(config: TrainConfig, usual: Objective) -> Objective:
     if not config.objective:
         return usual
     objective = config.objective.build(Objective)
+    if not objective.task:
+        raise config.objective.entry().fault("as it loaded", "must be a subclass of NextToken, MaskedToken or Choice")
     if objective.task != usual.task:
         raise UzaleatError(
-            f"--objective {config.objective.name} is a kind of `{objective.task or 'nothing built in'}`, "
+            f"--objective {config.objective.name} is a kind of `{objective.task}`, "
             f"and this model and data call for `{usual.task}`; leave it out"
         )
     return objective

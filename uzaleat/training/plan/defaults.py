@@ -8,6 +8,7 @@ from uzaleat.config import DATA, UNSTORED, Length, Origin, TrainConfig
 from uzaleat.data import Source
 from uzaleat.engine import OptimizerSettings
 from uzaleat.modelfile.header import Header
+from uzaleat.monitor import Monitor
 from uzaleat.optimizers import AdamW, Optimizer
 from uzaleat.options import TrainOptions
 from uzaleat.plugins.runtime import Runtime
@@ -19,6 +20,7 @@ RATE_AT_64 = 0.003  # for a forward pass that declares none; wider ones get less
 LORA_RATE_AT_8 = 0.001  # a higher rank gets less, as its square root
 TUNING_SLOWDOWN = 5  # of all the weights, beside learning from nothing
 TUNING_WARMUP = 0.05
+ODD_RATE = 3  # times an optimiser's own default, or that share of it
 SHAPE = "hidden", "layers", "vocab", "context"
 
 # The host cannot know what a five-function plugin costs, so it gets the C++ uzaLEAT's defaults, which Sizes has too.
@@ -71,6 +73,7 @@ def decide(
     budget: sizing.Budget,
     components: ComponentChoice,
     vocab: int | None,
+    monitor: Monitor,
 ) -> TrainConfig:
     """The memory plan and the device come afterwards. `vocab` is what a new tokenizer was asked for."""
     declared, sizes, rate = (
@@ -96,11 +99,13 @@ def decide(
     config = TrainConfig(**values, schedule="wsd" if falls else "constant", origins=origins)
     config = components.apply(config, runtime, header.settings, declared)
 
-    if not config.optimizer:
+    if not (optimizer := config.optimizer):
         config = config.changed(weight_decay=0.0)
-    elif (factor := config.optimizer.build(Optimizer).default_lr_factor) != 1:  # the weights decay as fast as before
+    elif (factor := optimizer.build(Optimizer).default_lr_factor) != 1:  # the weights decay as fast as before
         lr, weight_decay = (float(f"{x:.3g}") for x in (config.lr * factor, config.weight_decay / factor))
         config = config.changed("default", lr=lr, weight_decay=weight_decay)
+        if options.lr and not 1 / ODD_RATE < options.lr / lr < ODD_RATE:  # as from a config that was written for AdamW
+            monitor.warning(f"--lr is {options.lr:g}, and the default of {optimizer.name} here is {lr:g}")
     given = options.given()
     config = config.changed("user", **{n: given[n] for n in AS_GIVEN if n in given}, **of_command(source, options))
     return config.marked("user", *given.keys() - {"settings"}, *["length"] * bool(Length.asked_by(options)))

@@ -107,12 +107,7 @@ class Planner:
         else:
             header, runtime, data = self._from_foreign(path) if is_foreign(path, options) else self._from_file(path)
         check_flags(header, runtime, data, self._source, options, loads_tokenizer, self._monitor)
-        config = header.runs[-1].config
-        if options.warmup and config.length.unit == "steps" and options.warmup >= config.length.amount > 1:
-            self._monitor.warning(
-                f"--warmup {options.warmup:g} is the whole run of {config.length}, so the rate only rises"
-            )
-        objective = objective_of(config, usual_objective(runtime, data.train))
+        objective = objective_of(header.runs[-1].config, usual_objective(runtime, data.train))
         self._place(header.runs[-1], runtime)
         need, file = self._fit(header.runs[-1], runtime, objective), self._file if self._resumed_bits else None
         return Plan(header, runtime, data, objective, need, peak_megabytes(), file, self._keeps_earlier)
@@ -184,10 +179,11 @@ class Planner:
         self._group.check(runtime)
         plugin, run = runtime.plugin, header and header.unfinished
         began_with_usual = run and run.holdout_fingerprint and not run.config.holdout
+        system = header.system if header and self._options.system is None else self._options.system
         began = time.monotonic()
         data = load_training_data(
-            self._source,
-            self._options,
+            replace(self._source, system=system),
+            replace(self._options, system=system),
             header.tokenizer if header else None,
             vocab,
             runtime.can_score or "model_load_holdout" in plugin,
@@ -200,6 +196,9 @@ class Planner:
             is_shown=self._has_shown_data,
         )
         self.data_seconds += time.monotonic() - began
+        if system != self._source.system and data.train.dialogue_share:
+            self._source = replace(self._source, system=system)
+            self._monitor.note("It keeps the system message that it learned with; --system '' leaves that out.")
         return data
 
     def _check_agrees(self, header: Header, path: Path) -> None:
@@ -318,7 +317,9 @@ class Planner:
     def _add_run(
         self, header: Header, runtime: Runtime, data: TrainingData, budget: sizing.Budget, vocab: int | None = None
     ) -> Started:
-        config = defaults.decide(runtime, header, self._source, self._options, budget, self._components, vocab)
+        config = defaults.decide(
+            runtime, header, self._source, self._options, budget, self._components, vocab, self._monitor
+        )
         entries = {entry for source in (self._source, data.holdout) if source for entry in source.readers()}
         config = config.changed(readers=tuple(Component(x.kind, x.name, x.pack, x.version) for x in sorted(entries)))
         header.runs.append(Run(config, data.fingerprint, data.holdout_fingerprint))
