@@ -196,6 +196,13 @@ def test_a_subclass_changes_a_default_with_or_without_an_annotation(train, odd):
     assert '"odd.momentum" = 0.5' in Path("run.toml").read_text()
 
 
+@pytest.mark.parametrize(("own", "beta1"), [("pass", 0.8), ("beta1 = 0.5", 0.5)])
+def test_a_models_betas_replace_only_adamws(train, odd, own, beta1):
+    odd("optimizers", f"class Odd(AdamW):\n {own}")
+    train(optimizer="odd", plugin=Path(__file__).parents[2] / "examples/gutr/experts.gutr", write_config="run.toml")
+    assert f'"odd.beta1" = {beta1}' in Path("run.toml").read_text()
+
+
 def test_a_rate_far_from_its_own_is_pointed_out(train, heard):
     train(optimizer="sgd", lr=0.006, monitor=heard)
     assert "--lr is 0.006, and the default of sgd here is 0.36" in heard.warnings

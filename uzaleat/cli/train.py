@@ -1,6 +1,5 @@
 """uzaleat train"""
 
-import os
 import shlex
 import shutil
 import sys
@@ -14,12 +13,11 @@ import uzaleat
 from uzaleat.cli import flags
 from uzaleat.cli.display import Display
 from uzaleat.cli.flags import flag, section
-from uzaleat.cli.terminal import complain, held_out_text, show_fields, show_json, tell
+from uzaleat.cli.terminal import held_out_text, show_fields, show_json, tell
 from uzaleat.errors import Dismissed, Interrupted
 from uzaleat.options import DEFAULT_MODEL, clock, size_text
 
 BEGAN = time.monotonic()  # --time covers the whole command
-RANK_VARIABLES = "PMI_RANK", "OMPI_COMM_WORLD_RANK"  # MPICH's and Open MPI's
 SWITCHES = "gpu", "strict", "cluster", "keep-samples"
 
 
@@ -101,8 +99,6 @@ def train(data: tuple[str, ...], as_json: bool, dry_run: bool, **options: Any) -
     if dry_run:
         _show_forecast(data, as_json, options)
         return
-    if not options.keys() & {"cluster", "config"} and "1" in map(os.environ.get, RANK_VARIABLES):
-        complain("warning", "mpiexec has started several ranks, and each trains alone; add --cluster to join them")
     try:
         with Display() as display:
             result = uzaleat.train(data, monitor=display, began=BEGAN, **options)

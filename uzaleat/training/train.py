@@ -1,5 +1,6 @@
 """From data to a model file."""
 
+import os
 import time
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -28,6 +29,8 @@ from uzaleat.training.plan.memory import warn_if_over
 from uzaleat.training.plan.resuming import unfinished_precision
 from uzaleat.training.plan.setup import Planner
 from uzaleat.training.verdict import verdict_of
+
+RANK_VARIABLES = "PMI_RANK", "OMPI_COMM_WORLD_RANK"  # MPICH's and Open MPI's
 
 
 @dataclass(frozen=True)
@@ -69,6 +72,8 @@ def train(
     asked, monitor = train_options({"data": data, **options}), monitor or Monitor()
     if asked.cluster:
         return _in_cluster(asked, monitor, began)
+    if "1" in map(os.environ.get, RANK_VARIABLES):
+        monitor.warning("mpiexec has started several ranks, and each trains alone; add --cluster to join them")
     return _run(asked, None, ProcessGroup(), monitor, began)
 
 

@@ -53,10 +53,11 @@ class ComponentChoice:
     def apply(
         self, config: TrainConfig, runtime: Runtime, model_settings: Collection[str], defaults: Mapping[str, Any]
     ) -> TrainConfig:
-        """For a new run. `defaults` are the model's, which may include AdamW's betas."""
+        """For a new run. `defaults` are the model's, whose betas replace AdamW's but not a subclass's own."""
         optimizer = self._optimizer if runtime.has_optimizer else None
         if optimizer and issubclass(optimizer.entry().load_class(Optimizer), AdamW):
-            betas = {name: defaults[name] for name in ("beta1", "beta2") if name in defaults}
+            inherited = (name for name in ("beta1", "beta2") if optimizer.settings[name] == getattr(AdamW, name))
+            betas = {name: defaults[name] for name in inherited if name in defaults}
             optimizer = optimizer.with_settings(Optimizer, betas)
             config = config.marked("model", *(f"{optimizer.name}.{name}" for name in betas))
         return self._with_settings(

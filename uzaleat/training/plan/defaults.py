@@ -76,18 +76,13 @@ def decide(
     monitor: Monitor,
 ) -> TrainConfig:
     """The memory plan and the device come afterwards. `vocab` is what a new tokenizer was asked for."""
-    declared, sizes, rate = (
-        runtime.plugin.defaults,
-        replace(runtime.sizes, context=runtime.context),
-        default_rate(runtime),
-    )
+    declared, rate = runtime.plugin.defaults, default_rate(runtime)
+    sizes = replace(runtime.sizes, context=runtime.context)
     falls = runtime.plugin.is_forward_pass or "lr" in declared
     values: dict[str, Any]
     if header.origin:  # a model's own defaults are for learning from nothing
-        budget, declared = (
-            replace(budget, habits=sizing.FINE_TUNING),
-            {n: declared[n] for n in declared.keys() & {"clip"}},
-        )
+        declared = {name: value for name, value in declared.items() if name == "clip"}
+        budget = replace(budget, habits=sizing.FINE_TUNING)
         lora = header.adapter and max(LORA_RATE_AT_8, rate) * (8 / header.adapter.rank) ** 0.5
         values = {"lr": float(f"{lora or rate / TUNING_SLOWDOWN:.2g}"), "warmup": TUNING_WARMUP, "even_rates": True}
         values |= _of_pretrained(header, options, runtime.context)

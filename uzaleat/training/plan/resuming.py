@@ -25,7 +25,7 @@ def unfinished_config(options: TrainOptions) -> TrainConfig | None:
     """That of the run which may resume. A fault of the file is told later."""
     with suppress(UzaleatError, IndexError):
         run = read_runs(Checkpoint(options.start_path or options.model_path))[-1]
-        return None if run.finished else run.config
+        return None if run.finished else run.config.without_unstored()
     return None
 
 
