@@ -64,7 +64,7 @@ def test_the_pack_of_the_manual_imports_and_exports(install, checkpoint, tmp_pat
 def test_a_broken_pack_is_named_and_harms_no_other(install, checkpoint, llama, tmp_path, heard):
     entries = "[uzaleat.families]\nbigram = broken_pack:FAMILY\n[uzaleat.models]\nllama = broken_pack:absent.gutr"
     install("broken_pack", entries, {"__init__.py": "1 / 0"})
-    with pytest.raises(UzaleatError, match="the family bigram of the pack broken_pack failed: ZeroDivisionError"):
+    with pytest.raises(UzaleatError, match="bigram of the pack broken_pack, as it was imported, failed: ZeroDivision"):
         open_pretrained(checkpoint, heard)
     export(open_pretrained(llama, heard), "hf", tmp_path / "out", None, heard)
     assert open_pretrained(tmp_path / "out", heard).source.pack == "uzaleat"

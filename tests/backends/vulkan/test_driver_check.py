@@ -23,7 +23,7 @@ SHADERS = {
     "share": "scan of 7 with a matmul",
     "matmul": "matmul of heads",
     "quantize": "rounded matmul 5x130x33",
-    "quantized_matmul": "bf16 matmul 5x130x33",
+    "packed_matmul": "bf16 matmul 5x130x33",
     "packed_gather": "int8 embedding 37x67",
     "top_k": "top 2 of 6",
     "order_by_expert": "expert_matmul by 19x37",
