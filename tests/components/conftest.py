@@ -1,8 +1,6 @@
 """The example optimisers, objective and callback, installed by pip, and packs that a test spells out."""
 
 import json
-import os
-import subprocess
 import sys
 from pathlib import Path
 
@@ -10,6 +8,7 @@ import pytest
 
 from tests.gpu.conftest import device as device
 from tests.packs.conftest import ROOT
+from tests.sites import pip_install, put_on_path, write_metadata
 from tests.training.conftest import stop as stop
 from tests.training.conftest import stopper as stopper
 
@@ -24,15 +23,7 @@ from uzaleat.optimizers import *
 
 @pytest.fixture(scope="session")
 def site(tmp_path_factory):
-    site = tmp_path_factory.mktemp("site")
-    pip = [sys.executable, "-m", "pip", "install", "--no-build-isolation", "--no-index", "--no-deps", "--target"]
-    subprocess.run([*pip, site, *(ROOT / "examples" / name for name in EXAMPLES)], check=True)
-    return site
-
-
-def put_on_path(monkeypatch, site):
-    monkeypatch.syspath_prepend(site)
-    monkeypatch.setenv("PYTHONPATH", str(site), prepend=os.pathsep if "PYTHONPATH" in os.environ else None)
+    return pip_install(tmp_path_factory.mktemp("site"), *(ROOT / "examples" / name for name in EXAMPLES))
 
 
 @pytest.fixture
@@ -49,9 +40,7 @@ def odd(tmp_path_factory, monkeypatch):
 
     def odd(plural, code, version="1.0", metadata=""):
         site = tmp_path_factory.mktemp("odd")
-        (info := site / f"odd-{version}.dist-info").mkdir()
-        (info / "METADATA").write_text(f"Name: odd\nVersion: {version}\n{metadata}")
-        (info / "entry_points.txt").write_text(f"[uzaleat.{plural}]\nodd = odd:Odd\n")
+        info = write_metadata(site, "odd", f"[uzaleat.{plural}]\nodd = odd:Odd\n", version, metadata)
         (site / "odd.py").write_text(OPENING + code + "\n")
         sys.modules.pop("odd", None)
         put_on_path(monkeypatch, site)

@@ -1,56 +1,41 @@
 """Packs that pip installs into a folder, which only the test that asks for it has on its path."""
 
-import os
 import re
-import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
 from tests.packs.conftest import ROOT
+from tests.sites import pip_install, put_on_path, write_metadata
 
 
-@pytest.fixture(scope="session")
-def pip_install(tmp_path_factory):
-    """Installs an example, and the pack that a page of the docs spells out."""
-
-    def pip_install(example, page):
-        source, site = tmp_path_factory.mktemp("source"), tmp_path_factory.mktemp("site")
-        for name, text in re.findall(r"```\w+\n# (\S+)\n(.*?)```", (ROOT / "docs" / page).read_text("utf-8"), re.S):
-            (source / name).write_text(text, "utf-8")
-        pip = [sys.executable, "-m", "pip", "install", "--no-build-isolation", "--no-index", "--no-deps", "--target"]
-        subprocess.run([*pip, site, ROOT / "examples" / example, source], check=True)
-        return site
-
-    return pip_install
+@pytest.fixture(scope="module")
+def site(request, tmp_path_factory):
+    """With the module's `EXAMPLE`, and the pack that its `PAGE` of the docs spells out."""
+    source, page = tmp_path_factory.mktemp("source"), (ROOT / "docs" / request.module.PAGE).read_text("utf-8")
+    for name, text in re.findall(r"```\w+\n# (\S+)\n(.*?)```", page, re.S):
+        (source / name).write_text(text, "utf-8")
+    return pip_install(tmp_path_factory.mktemp("site"), ROOT / "examples" / request.module.EXAMPLE, source)
 
 
-@pytest.fixture
-def on_path(monkeypatch):
-    """For this process and the commands that it runs."""
-
-    def on_path(site):
-        monkeypatch.syspath_prepend(site)
-        monkeypatch.setenv("PYTHONPATH", str(site), prepend=os.pathsep if "PYTHONPATH" in os.environ else None)
-
-    return on_path
+@pytest.fixture(autouse=True)
+def installed(site, monkeypatch, here):
+    put_on_path(monkeypatch, site)
 
 
 @pytest.fixture
-def odd_pack(tmp_path_factory, on_path):
+def odd_pack(tmp_path_factory, monkeypatch):
     """Writes a pack of one module as pip would, whose class `Odd` has all these names. Returns the module's file."""
     modules = []
 
     def odd_pack(plural, names, code, pack="odd"):
         site = tmp_path_factory.mktemp("site")
-        (info := site / f"{pack}-1.0.dist-info").mkdir()
-        (info / "METADATA").write_text(f"Name: {pack}\nVersion: 1.0\n")
         points = "".join(f"{name} = {pack}:Odd\n" for name in names.split())
-        (info / "entry_points.txt").write_text(f"[uzaleat.{plural}]\n{points}")
+        write_metadata(site, pack, f"[uzaleat.{plural}]\n{points}")
         used = {"readers": "Reader", "exporters": "Exporter", "models": "ops"}[plural]
         Path(site, f"{pack}.py").write_text(f"from uzaleat import {used}, UzaleatError\n{code}\n")
-        on_path(site)
+        put_on_path(monkeypatch, site)
         modules.append(pack)
         return site / f"{pack}.py"
 

@@ -17,16 +17,7 @@ from uzaleat import UzaleatError
 from uzaleat.packs import find
 
 OLD = ROOT / "tests/fixtures/format-1"
-
-
-@pytest.fixture(scope="session")
-def site(pip_install):
-    return pip_install("exporters/npz", "exporter-packs.md")
-
-
-@pytest.fixture(autouse=True)
-def installed(site, on_path, here):
-    on_path(site)
+EXAMPLE, PAGE = "exporters/npz", "exporter-packs.md"
 
 
 @pytest.fixture

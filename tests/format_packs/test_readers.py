@@ -20,16 +20,7 @@ from uzaleat.tokenizer.bpe import train_tokenizer
 SUMS = [{"ask": f"{n} и один?", "say": f"That makes {n + 1}.", "n": n} for n in range(60)]
 KEYS = {"input_key": "ask", "output_key": "say"}
 BYTES = train_tokenizer([], 259)
-
-
-@pytest.fixture(scope="session")
-def site(pip_install):
-    return pip_install("readers/sqlite", "reader-packs.md")
-
-
-@pytest.fixture(autouse=True)
-def installed(site, on_path, here):
-    on_path(site)
+EXAMPLE, PAGE = "readers/sqlite", "reader-packs.md"
 
 
 def database(name, rows=SUMS, then=""):

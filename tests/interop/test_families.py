@@ -9,6 +9,7 @@ from safetensors.numpy import load_file, save_file
 
 import uzaleat
 from tests.interop.checkpoints import VOCAB, edit, save_tokenizer
+from tests.sites import write_metadata
 from uzaleat import UzaleatError
 from uzaleat.interop import export, open_pretrained
 
@@ -22,9 +23,7 @@ def install(tmp_path, monkeypatch):
 
     def install(pack, entries, files=None):
         site = tmp_path / pack
-        (record := site / f"{pack}-1.0.dist-info").mkdir(parents=True)
-        (record / "METADATA").write_text(f"Name: {pack}\nVersion: 1.0\n")
-        (record / "entry_points.txt").write_text(entries.replace("project.entry-points.", "").replace('"', ""))
+        write_metadata(site, pack, entries.replace("project.entry-points.", "").replace('"', ""))
         (site / pack).mkdir()
         for name, text in (files or {}).items():
             (site / pack / name).write_text(text)

@@ -11,6 +11,7 @@ from functools import cache
 from pathlib import Path
 
 from tests.packs.glslang import GLSLANG, require_glslang
+from tests.sites import write_metadata
 from uzaleat.locations import sdk_folder
 
 EXAMPLE = Path(__file__).parents[2] / "examples/ops/sparsemax"
@@ -19,11 +20,7 @@ _SCRATCH = tempfile.TemporaryDirectory()
 
 
 def register(site, pack, ops):
-    """Writes the metadata of a pack, as pip would."""
-    info = site / f"{pack}-1.0.dist-info"
-    info.mkdir()
-    (info / "METADATA").write_text(f"Name: {pack}\nVersion: 1.0\n")
-    (info / "entry_points.txt").write_text("[uzaleat.ops]\n" + "".join(f"{name} = {ops[name]}\n" for name in ops))
+    write_metadata(site, pack, "[uzaleat.ops]\n" + "".join(f"{name} = {ops[name]}\n" for name in ops))
 
 
 def install_example(site, folder):

@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 
 from tests.packs.glslang import GLSLANG, require_glslang
+from tests.sites import write_metadata
 
 ROOT = Path(__file__).parents[2]
 EXAMPLES = sorted(path.parent for path in ROOT.glob("examples/plugins/*/pyproject.toml"))
@@ -98,11 +99,9 @@ def plant(tmp_path, monkeypatch):
 
     def plant(pack, entries, files=None, host="uzaleat"):
         groups = [[f"[uzaleat.{plural}]", *map(" = ".join, names.items())] for plural, names in entries.items()]
-        metadata = {
-            f"{pack}-1.0.dist-info/METADATA": f"Name: {pack}\nVersion: 1.0\nRequires-Dist: {host}; extra == 'host'\n",
-            f"{pack}-1.0.dist-info/entry_points.txt": "\n".join(map("\n".join, groups)),
-        }
-        for name, text in (metadata | (files or {})).items():
+        points = "\n".join(map("\n".join, groups))
+        write_metadata(site, pack, points, more=f"Requires-Dist: {host}; extra == 'host'\n")
+        for name, text in (files or {}).items():
             (site / name).parent.mkdir(exist_ok=True)
             (site / name).write_text(text)
         monkeypatch.syspath_prepend(site)
