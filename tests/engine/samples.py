@@ -6,9 +6,9 @@ import numpy as np
 
 from uzaleat.batch import UNSCORED, Batch
 from uzaleat.engine import Continuation, Engine
-from uzaleat.engine.updating import gradient_name
 from uzaleat.graph import ForwardResult
 from uzaleat.gutr import parse
+from uzaleat.optimizers.base import gradient_name
 
 VOCAB, CONTEXT, HIDDEN, LAYERS, HEADS = 53, 41, 24, 2, 3
 
@@ -55,7 +55,7 @@ def values_of(buffers):
 def loss_and_gradients(engine, batch):
     """On an engine that has gathered no gradients yet."""
     loss = engine.accumulator.accumulate(batch, engine.seed, engine.step)
-    grads = {w.name: engine.device.variable(gradient_name(w), w.shape) for w in engine.accumulator.weights}
+    grads = {w.name: engine.device.variable(gradient_name(w.name), w.shape) for w in engine.accumulator.weights}
     return {"loss": np.array(loss), **values_of(grads)}
 
 

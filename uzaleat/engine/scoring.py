@@ -11,7 +11,7 @@ from uzaleat.engine.device import Device
 from uzaleat.engine.feeding import MicroBatches
 from uzaleat.engine.head import PICKED
 from uzaleat.engine.trace import Result, Trace
-from uzaleat.engine.updating import gradient_name, gradient_of
+from uzaleat.engine.updating import gradient_of
 from uzaleat.graph import TOKENS, Tensor
 from uzaleat.graph.autodiff import gradients
 from uzaleat.graph.ops.leaves import Input
@@ -19,6 +19,7 @@ from uzaleat.graph.ops.loss import cross_entropy
 from uzaleat.graph.ops.updates import add_to
 from uzaleat.graph.ops.views import broadcast_to
 from uzaleat.graph.tensor import Array
+from uzaleat.optimizers.base import gradient_name
 
 _TARGETS = Input("targets", (PICKED,), "int32")()
 _SHARES = Input("shares", (2,))()  # of the step's loss: one target's, and this micro-batch's extra loss's
@@ -73,7 +74,7 @@ class Accumulator:
         effects = [effect for weight, grad in reached for effect in add_to(gradient_of(weight), grad)]
         self.weights = [weight for weight, _ in reached]
         self.program = self._parts.load(device, losses, effects, recomputes)
-        self.gradients = [device.variable(gradient_name(weight), weight.shape) for weight in self.weights]
+        self.gradients = [device.variable(gradient_name(weight.name), weight.shape) for weight in self.weights]
 
     def accumulate(
         self, batch: Batch, seed: int, step: int, loss_scale: float = 1.0, whole: Whole | None = None

@@ -21,7 +21,7 @@ from uzaleat.graph.rewrite import Rewrite
 from uzaleat.graph.shapes import DType, check_shape, show
 from uzaleat.graph.tensor import Node, nodes_behind
 from uzaleat.optimizers import AdamW, Optimizer, Parameter
-from uzaleat.optimizers.base import STEP, Clipping, WholeNumbers
+from uzaleat.optimizers.base import STEP, Clipping, WholeNumbers, gradient_name
 
 _NO_CLIPPING = Clipping(math.inf, zeros([]), zeros([]))
 
@@ -34,12 +34,8 @@ class OptimizerSettings:
     even_rates: bool = False  # a model's factors on the rate suit its first values, and not trained weights
 
 
-def gradient_name(weight: Weight) -> str:
-    return f"gradient.{weight.name}"
-
-
 def gradient_of(weight: Weight) -> Tensor:
-    return Variable(gradient_name(weight), weight.shape)()
+    return Variable(gradient_name(weight.name), weight.shape)()
 
 
 def states_of(

@@ -15,6 +15,10 @@ Update = tuple[Tensor, Mapping[str, Tensor]] | Node  # the next weight and state
 STEP = Input("step", (3,))  # the learning rate, the weight decay, and the step's number
 
 
+def gradient_name(weight: str) -> str:
+    return f"gradient.{weight}"
+
+
 class WholeNumbers(tuple[int, ...]):
     """The shape of a state in int32."""
 
@@ -42,7 +46,7 @@ class Parameter:
 
     @property
     def raw_grad(self) -> Tensor:
-        return Variable(f"gradient.{self.name}", self.shape)()
+        return Variable(gradient_name(self.name), self.shape)()
 
     @property
     def grad(self) -> Tensor:

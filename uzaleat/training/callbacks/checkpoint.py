@@ -30,10 +30,8 @@ class Checkpoints(Callback):
     def __init__(self, trainer: Trainer, best: BestWeights) -> None:
         self._header, self._runtime, self._run = trainer.plan.header, trainer.runtime, trainer.run
         self._best, self._writer, self._monitor = best, trainer.writer, trainer.monitor
-        self._keeps_earlier, self._every = (
-            trainer.plan.keeps_earlier,
-            seconds_of(trainer.config.save_every, "save_every"),
-        )
+        self._keeps_earlier = trainer.plan.keeps_earlier
+        self._every = seconds_of(trainer.config.save_every, "save_every")
         self._saves_itself = "model_save" in trainer.runtime.plugin
         self._size = 0  # of a checkpoint, once it is known
         self._batch: Batch | None = None  # of the last step

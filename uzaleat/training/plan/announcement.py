@@ -16,13 +16,8 @@ SMALL_CHAT_MODEL, SMALL_ENCODER = "HuggingFaceTB/SmolLM2-135M-Instruct", "answer
 
 
 def announce(plan: Plan, options: TrainOptions, monitor: Monitor) -> None:
-    header, data, runtime, task, choices = (
-        plan.header,
-        plan.data,
-        plan.runtime,
-        plan.objective.task,
-        plan.run.config.options(),
-    )
+    header, data, runtime = plan.header, plan.data, plan.runtime
+    task, choices = plan.objective.task, plan.run.config.options()
     held = f"{data.held_out.tokens:,} held out" if data.held_out else "none held out, so validation is off"
     monitor.note(f"Data: {data.train.tokens:,} tokens, {held}.")
     for line in data.duplicate_notes():

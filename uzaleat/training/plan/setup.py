@@ -131,11 +131,8 @@ class Planner:
         if is_elsewhere and isinstance(runtime, EngineRuntime):
             config = config.changed(micro_batch=min(runtime.engine.micro_batch, config.batch * runtime.context))
         compute = {"gpu": is_gpu(backend) and device is None, "device": device, "precision": backend.precision}
-        run.config, run.device, run.ranks = (
-            config.changed(**compute, **self._group.options),
-            backend.name,
-            self._group.ranks,
-        )
+        run.config = config.changed(**compute, **self._group.options)
+        run.device, run.ranks = backend.name, self._group.ranks
 
     def _fit(self, run: Run, runtime: Runtime, objective: Objective) -> Need | None:
         config, path = run.config, self._options.model_path
@@ -284,10 +281,8 @@ class Planner:
                 runtime = self._start(header, best)
             return self._new_run(header, runtime, data, header.weights_in(best).read)
         run = header.runs[-1]
-        config, self._resumed_bits = (
-            self._components.resumed(run.config, runtime, header.settings),
-            run.config.optimizer_bits,
-        )
+        config = self._components.resumed(run.config, runtime, header.settings)
+        self._resumed_bits = run.config.optimizer_bits
         self._monitor.note(f"Resuming {path} after step {run.step:,}.")
         self._keeps_earlier = (
             apply_changes(run, config, self._source, data, options, self._monitor) or not file.is_current
