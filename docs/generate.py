@@ -1,6 +1,8 @@
-"""Writes the pages that follow from the code, and the chart. `make docs` runs it, and a test holds them to it."""
+"""Writes what follows from the code: pages, the chart and the C++ wrappers. `make docs` runs it, and a test too."""
 
 import inspect
+import re
+import textwrap
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -11,6 +13,7 @@ from docs.chart import speed_chart
 from uzaleat.cli import program
 from uzaleat.graph import FUNCTIONS
 
+HEADER, HEADER_MARKER = "../sdk/include/uzaleat.hpp", "// `make docs` writes this list.\n"
 OPS_INTRODUCTION = """\
 # Tensor functions
 
@@ -107,7 +110,16 @@ def commands_page() -> str:
     return COMMANDS_INTRODUCTION + "".join(sections)
 
 
-PAGES = {"ops.md": ops_page, "commands.md": commands_page, "speed.svg": speed_chart}
+def header() -> str:
+    """uzaleat.hpp, with a wrapper for each function that it does not define by hand."""
+    before, marker, rest = (Path(__file__).parent / HEADER).read_text("utf-8").partition(HEADER_MARKER)
+    after = rest[rest.index("#undef") :]
+    by_hand = re.findall(r"^(?:inline|template) [^(]*\b(\w+)\(", after, re.MULTILINE)
+    wrappers = " ".join(f"UZALEAT_OP({name})" for name in sorted(FUNCTIONS.keys() - by_hand))
+    return f"{before}{marker}{textwrap.fill(wrappers, 120)}\n{after}"
+
+
+PAGES = {"ops.md": ops_page, "commands.md": commands_page, "speed.svg": speed_chart, HEADER: header}
 
 if __name__ == "__main__":
     for filename, page in PAGES.items():

@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from tests.graph.cases import CASES, f, packed
+from tests.graph.cases import CASES, f
+from tests.graph.cases.general import packed
 from tests.graph.jobs import new_job
 from uzaleat.graph import TOKENS, GraphError
 from uzaleat.graph.ops.experts import ExpertContract, OrderByExpert

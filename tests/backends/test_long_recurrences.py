@@ -2,7 +2,8 @@
 
 import pytest
 
-from tests.graph.cases import GOING_ON, Case, f, variable, with_kept_state, wkv7_operands
+from tests.graph.cases import Case, f, variable
+from tests.graph.cases.sequences import GOING_ON, with_kept_state, wkv7_operands
 from tests.graph.jobs import largest_error
 from uzaleat.backends.vulkan import tuning
 from uzaleat.graph import TOKENS as T

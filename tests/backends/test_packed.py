@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from tests.graph.cases import CASES, PACKED_PRODUCTS, f, packed
+from tests.graph.cases import CASES, f
+from tests.graph.cases.general import PACKED_PRODUCTS, packed
 from tests.graph.jobs import largest_error, new_job
 from uzaleat.backends.cpu import CpuBackend
 from uzaleat.backends.reference import ReferenceBackend

@@ -5,7 +5,8 @@ import pytest
 import torch
 from torch.nn import functional
 
-from tests.graph.cases import CASES, Case, f, ids, positive, real, wkv7_operands
+from tests.graph.cases import CASES, Case, f, ids, positive, real
+from tests.graph.cases.sequences import wkv7_operands
 from tests.graph.jobs import largest_error, new_job
 from uzaleat.graph import TOKENS as T
 from uzaleat.graph.ops.leaves import Variable

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 import torch
 
-from tests.graph.cases import PACKED_PRODUCTS, f, packed
+from tests.graph.cases import f
+from tests.graph.cases.general import PACKED_PRODUCTS, packed
 from tests.graph.jobs import new_job
 from uzaleat.graph import TOKENS, GraphError
 from uzaleat.graph.ops.leaves import Constant

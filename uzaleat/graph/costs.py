@@ -5,13 +5,11 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from uzaleat.graph.loops.kernels import Put, Repeat, Take
-from uzaleat.graph.ops.attention import Attention, AttentionGrad, AttentionSpec
 from uzaleat.graph.ops.experts import ExpertContract, ExpertMatmul
 from uzaleat.graph.ops.indexing import Gather, ScatterAdd
 from uzaleat.graph.ops.matmul import Contract, Matmul
 from uzaleat.graph.ops.quantized import QuantizedMatmul
 from uzaleat.graph.ops.updates import AdamW
-from uzaleat.graph.ops.wkv7 import Wkv7, Wkv7Grad
 from uzaleat.graph.plan import Instruction, View
 from uzaleat.graph.shapes import Axis
 
@@ -28,24 +26,11 @@ def _elements(view: View, counts: Mapping[Axis, int]) -> int:
     )
 
 
-def _pairs(spec: AttentionSpec, length: int) -> int:
-    """The number of query and key pairs that attention computes in one segment."""
-    reach = min(spec.window or length, length)
-    behind = reach * (reach + 1) // 2 + (length - reach) * reach
-    return behind if spec.causal else 2 * behind - length
-
-
 def _operations(instruction: Instruction, counts: Mapping[Axis, int], lengths: list[int]) -> float:
     shapes = [view.live_shape(counts) for view in instruction.views]
-    match op := instruction.op:
-        case Matmul() | ExpertMatmul() | Contract() | ExpertContract() | QuantizedMatmul():
-            return 2 * math.prod(shapes[0]) * shapes[-1][-1]
-        case Attention() | AttentionGrad():
-            products = 2 if isinstance(op, Attention) else 5
-            return 2 * products * math.prod(shapes[0][1:]) * sum(_pairs(op.spec, length) for length in lengths)
-        case Wkv7() | Wkv7Grad():  # for each number of a head's state
-            return (9 if isinstance(op, Wkv7) else 27) * shapes[0][0] * shapes[0][-2] * shapes[0][-1] ** 2
-    return 0
+    if isinstance(instruction.op, Matmul | ExpertMatmul | Contract | ExpertContract | QuantizedMatmul):
+        return 2 * math.prod(shapes[0]) * shapes[-1][-1]
+    return instruction.op.operations(shapes, lengths)
 
 
 def cost_of(instruction: Instruction, counts: Mapping[Axis, int], lengths: list[int]) -> Cost:

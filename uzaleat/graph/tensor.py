@@ -54,7 +54,9 @@ class Op:
     overwrites: ClassVar[tuple[int, ...]] = ()  # inputs whose memory the first output may take
     external: ClassVar[bool] = False  # its values come at run time, from the host or from a variable
     on_last_axis: ClassVar[bool] = False  # it treats all that comes before its one input's last axis alike
-    sequence: ClassVar[bool] = False  # it looks across the tokens of a segment
+    sequence: ClassVar[bool] = False  # it looks across the tokens of a segment; its one int32 input is their table
+    keeps: ClassVar[bool] = False  # its last input is decode state, with a row for each slot, which it changes
+    kernel: ClassVar[str] = ""  # the CPU kernel, if that takes the operands as they lie, with `numbers_for_kernel`
 
     infer: ClassVar[Callable[..., Sequence[Spec]]]  # the outputs' shapes, from the input tensors
     reference: ClassVar[Callable[..., Any]]  # the output arrays, from input arrays, in their precision
@@ -79,6 +81,17 @@ class Op:
     def interval(self, node: Node, *inputs: Interval | None) -> Interval | None:
         """The range of its first output, if that holds integers, given the ranges of the inputs."""
         return None
+
+    def numbers_for_kernel(self) -> tuple[Sequence[int], Sequence[float]]:
+        """The fixed arguments of `kernel`: the whole ones, and the real ones."""
+        return (), ()
+
+    def operations(self, shapes: Sequence[tuple[int, ...]], lengths: Sequence[int]) -> float:
+        """The multiplications and additions in its products, given its inputs', outputs' and segments' sizes."""
+        return 0
+
+    def make_valid(self, *inputs: Array) -> None:
+        """Changes random inputs, in place, to ones that a model could give it. A GPU's driver is tested on them."""
 
     def node(self, *inputs: Tensor) -> Node:
         node = Node(self, inputs, current_origin.get())

@@ -88,7 +88,7 @@ def backend(machine, shared, monkeypatch):
     monkeypatch.setattr(program, "ffi", SimpleNamespace(new=new, cast=ffi.cast, NULL=ffi.NULL))
     backend = CpuBackend(1)
     constants = {name: getattr(backend._kernels, name) for name in dir(backend._kernels) if name.startswith("UZ_")}
-    backend._kernels = SimpleNamespace(uz_run=run, **constants)
+    backend._kernels = SimpleNamespace(uz_run=run, uz_kernel_number=backend._kernels.uz_kernel_number, **constants)
     return backend
 
 

@@ -6,7 +6,8 @@ from dataclasses import replace
 import pytest
 
 from tests.backends.vulkan.devices import chosen_device, new_vulkan
-from tests.graph.cases import CASES, Case, f, ids, packed, quantized_matmul, real
+from tests.graph.cases import CASES, Case, f, ids, real
+from tests.graph.cases.general import packed
 from uzaleat.backends.vulkan import driver_check
 from uzaleat.backends.vulkan.api import vk
 from uzaleat.backends.vulkan.precision import has_half
@@ -14,6 +15,7 @@ from uzaleat.backends.vulkan.program import VulkanProgram
 from uzaleat.backends.vulkan.trial import Trial
 from uzaleat.errors import UzaleatError
 from uzaleat.graph import TOKENS as T
+from uzaleat.graph.ops.quantized import quantized_matmul
 
 # A case that needs each shader.
 SHADERS = {

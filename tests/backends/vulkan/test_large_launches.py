@@ -5,7 +5,8 @@ from dataclasses import replace
 import pytest
 
 from tests.backends.vulkan.devices import open_vulkan
-from tests.graph.cases import CASES, Case, f, ids, packed, real, untied, whole
+from tests.graph.cases import CASES, Case, f, ids, real, whole
+from tests.graph.cases.general import packed, untied
 from tests.graph.jobs import largest_error
 from uzaleat.backends.vulkan import tuning
 from uzaleat.graph import TOKENS, GraphError

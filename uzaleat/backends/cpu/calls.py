@@ -6,21 +6,17 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from uzaleat.graph.fusion import FusedProgram, Map, MapReduce, MapSum
-from uzaleat.graph.loops.kernels import MapLoop, Put, Repeat, Take
-from uzaleat.graph.ops.attention import Attention, AttentionGrad, CachedAttention
+from uzaleat.graph.loops.kernels import MapLoop, Repeat
 from uzaleat.graph.ops.dropout import Dropout
 from uzaleat.graph.ops.experts import ExpertContract, ExpertMatmul, OrderByExpert
 from uzaleat.graph.ops.indexing import Gather, ScatterAdd
-from uzaleat.graph.ops.loss import CrossEntropy, CrossEntropyGrad
 from uzaleat.graph.ops.matmul import Contract, Matmul
 from uzaleat.graph.ops.norms import Normalize, NormalizeGrad
 from uzaleat.graph.ops.quantized import Quantize, QuantizedGather, QuantizedLayout, QuantizedMatmul
 from uzaleat.graph.ops.quantized_adamw import QuantizedAdamW
 from uzaleat.graph.ops.selection import TopK
-from uzaleat.graph.ops.sequence import Positions, Rotate
 from uzaleat.graph.ops.shift import KeptShift, Shift
 from uzaleat.graph.ops.updates import AdamW
-from uzaleat.graph.ops.wkv7 import KeptWkv7, Wkv7, Wkv7Grad
 from uzaleat.graph.packs.call import PackCall
 from uzaleat.graph.plan import Instruction, Precision, View
 from uzaleat.graph.tensor import Op
@@ -167,15 +163,6 @@ def _normalize_grad(op: NormalizeGrad, grad: View, y: View, factor: View, out: V
     return Call("normalize_grad", [_groups(grad, 1), _groups(y, 1), _groups(factor, 0), _groups(out, 1)], [op.center])
 
 
-def _rotate(op: Rotate, *views: View) -> Call:
-    return Call("rotate", [_as_is(view) for view in views], reals=[op.direction])
-
-
-def _attention(op: Attention | AttentionGrad | CachedAttention, *views: View) -> Call:
-    kernel = {Attention: "attention", AttentionGrad: "attention_grad", CachedAttention: "cached_attention"}[type(op)]
-    return Call(kernel, [_as_is(view) for view in views], [op.spec.causal, op.spec.window], [op.spec.scale])
-
-
 def _shift(op: Shift | KeptShift, *views: View) -> Call:
     operands = [_rows(view) for view in views]
     return Call("shift", operands, [op.step]) if isinstance(op, Shift) else Call("kept_shift", operands, [1])
@@ -195,18 +182,17 @@ def _pack_op(op: PackCall, *views: View) -> Call:
     return Call("pack_op", [_table(view, 0 if shared else len(view.shape) - 1) for view, shared in pairs])
 
 
-def _plain(kernel: str) -> Callable[..., Call]:
-    return lambda op, *views: Call(kernel, [_as_is(view) for view in views])
+def _plain(op: Op, *views: View) -> Call:
+    return Call(op.kernel, [_as_is(view) for view in views], *op.numbers_for_kernel())
 
 
+# For the ops that name no `kernel` themselves, since theirs wants the axes regrouped.
 _CALLS: dict[type[Op], Callable[..., Call]] = {
     Map: _map,
     MapReduce: _reduce,
     MapSum: _reduce,
     MapLoop: _map_loop,
     Repeat: _repeat,
-    Take: _plain("take"),
-    Put: _plain("put"),
     Matmul: _matmul,
     Contract: _matmul,
     Quantize: _quantize,
@@ -220,20 +206,10 @@ _CALLS: dict[type[Op], Callable[..., Call]] = {
     ScatterAdd: _scatter_add,
     Normalize: _normalize,
     NormalizeGrad: _normalize_grad,
-    Positions: _plain("positions"),
-    Rotate: _rotate,
-    Attention: _attention,
-    AttentionGrad: _attention,
-    CachedAttention: _attention,
     Shift: _shift,
     KeptShift: _shift,
-    Wkv7: _plain("wkv7"),
-    Wkv7Grad: _plain("wkv7_grad"),
-    KeptWkv7: _plain("kept_wkv7"),
     Dropout: _dropout,
     PackCall: _pack_op,
-    CrossEntropy: _plain("cross_entropy"),
-    CrossEntropyGrad: _plain("cross_entropy_grad"),
     AdamW: _adamw,
     QuantizedAdamW: _adamw,
 }
@@ -241,5 +217,5 @@ _CALLS: dict[type[Op], Callable[..., Call]] = {
 
 def call_for(instruction: Instruction, precision: Precision) -> Call:
     op: Any = instruction.op
-    call = _CALLS[type(op)](op, *instruction.views)
+    call = _CALLS.get(type(op), _plain)(op, *instruction.views)
     return replace(call, ints=[*call.ints, precision == "half"]) if call.kernel == "matmul" else call

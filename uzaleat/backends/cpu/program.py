@@ -68,8 +68,10 @@ class CpuProgram:
 
     def _instruction(self, instruction: Instruction) -> dict[str, object]:
         call = call_for(instruction, self._precision)
+        kernel = self._kernels.uz_kernel_number(call.kernel.encode())
+        assert kernel >= 0, f"kernel.h does not list {call.kernel}"
         return {
-            "kernel": self._constant(call.kernel),
+            "kernel": kernel,
             "accumulate": instruction.accumulate,
             "tensor_count": len(call.operands),
             "tensors": self._kept("uz_tensor[]", [self._tensor(operand) for operand in call.operands]),

@@ -16,7 +16,7 @@ from uzaleat.graph import TOKENS
 from uzaleat.graph.fusion import FusedProgram, Map, MapReduce
 from uzaleat.graph.intervals import MAX_EXACT
 from uzaleat.graph.loops.kernels import MapLoop, Put, Take
-from uzaleat.graph.ops.attention import Attention, AttentionGrad, CachedAttention
+from uzaleat.graph.ops.attention import CachedAttention
 from uzaleat.graph.ops.elementwise import compute
 from uzaleat.graph.ops.experts import ExpertContract, ExpertMatmul, OrderByExpert
 from uzaleat.graph.ops.indexing import Gather, ScatterAdd
@@ -25,10 +25,8 @@ from uzaleat.graph.ops.matmul import Contract, Matmul
 from uzaleat.graph.ops.norms import Normalize, NormalizeGrad
 from uzaleat.graph.ops.quantized import Quantize, QuantizedGather, QuantizedMatmul
 from uzaleat.graph.ops.quantized_adamw import QuantizedAdamW
-from uzaleat.graph.ops.sequence import SEGMENTS, Positions
-from uzaleat.graph.ops.shift import KeptShift, Shift
+from uzaleat.graph.ops.sequence import SEGMENTS
 from uzaleat.graph.ops.updates import AdamW
-from uzaleat.graph.ops.wkv7 import KeptWkv7, Wkv7, Wkv7Grad
 from uzaleat.graph.origin import GraphError
 from uzaleat.graph.plan import ITEM_BYTES, Buffer, Instruction, Plan, Program, View
 from uzaleat.graph.tensor import Array, Op, ShapedOp
@@ -47,13 +45,6 @@ _ANY_LENGTHS = (
     *(*_FUSED, Matmul, Contract, Gather, ScatterAdd),
     *(Normalize, NormalizeGrad, CrossEntropy, CrossEntropyGrad),
 )
-_KEEPERS = (CachedAttention, KeptShift, KeptWkv7)  # their last operand has a row for each slot
-# Where each sequence op takes its table of segments.
-_SEGMENTS_AT: dict[type[Op], int] = {
-    Positions: 0,
-    **dict.fromkeys([Shift, KeptShift, Wkv7, Wkv7Grad, KeptWkv7], 1),
-    **dict.fromkeys([Attention, AttentionGrad, CachedAttention], 3),
-}
 _EXACT_ON_WHOLES = frozenset({"add", "subtract", "multiply", "square"})
 _EXACT = frozenset(
     {"abs", "copy", "stop_gradient", "maximum", "minimum", "where", "less", "less_equal", "equal"}
@@ -153,17 +144,17 @@ def _segments(tokens: int, count: int) -> Array:
     return np.stack([ends - lengths, lengths, np.zeros_like(ends), np.arange(count)], axis=1)
 
 
-def _make_valid(op: Op, x: Sequence[Array], random: np.random.Generator) -> None:
+def _make_valid(op: Op, x: Sequence[Array], inputs: int, random: np.random.Generator) -> None:
     """Replaces those of the random operands and results `x` that the op could never meet."""
 
     def below(limit: int, ids: Array) -> None:
         ids[...] = random.integers(limit, size=ids.shape)
 
-    if (place := _SEGMENTS_AT.get(type(op))) is not None:
-        x[place][...] = _segments(len(x[-1]), len(x[place]))
-        x[place][:, 2] = isinstance(op, _KEEPERS)
-    if isinstance(op, Attention | AttentionGrad | CachedAttention):  # sharp scores would magnify rounding
-        x[0][...] /= max(1, abs(op.spec.scale) * x[0].shape[-1] ** 0.5)
+    if op.sequence:
+        table = next(one for one in x if one.dtype.kind == "i")
+        table[...] = _segments(len(x[-1]), len(table))
+        table[:, 2] = op.keeps
+    op.make_valid(*x[:inputs])
     match op:
         case Gather():
             below(len(x[0]), x[1])
@@ -178,13 +169,6 @@ def _make_valid(op: Op, x: Sequence[Array], random: np.random.Generator) -> None
             x[3][...] = OrderByExpert(experts).reference(x[2])
         case CachedAttention():  # each segment goes on from a filled cache
             x[3][:, 2] = np.minimum(x[4].shape[1] - x[3][:, 1], MANY_ROWS)
-        case AttentionGrad():
-            x[4][...], x[5][...] = Attention(op.spec).reference(*map(_widened, x[:4]))
-        case Wkv7() | Wkv7Grad() | KeptWkv7():  # a state that decays
-            x[0][:, 1] = -abs(x[0][:, 1])
-            x[0][:, 4:] /= x[0].shape[-1]
-            if isinstance(op, Wkv7Grad):
-                x[2][...] = Wkv7().reference(*x[:2])[1]
         case AdamW():
             for positive in x[3:]:
                 positive[...] = abs(positive) + 0.1
@@ -255,7 +239,7 @@ class Trial:
             draw = random.random(x.shape, np.float32)
             x[...] = np.floor(4 * draw + 1) if x.dtype.kind == "i" or (few and has_recipe) else 2 * draw - 1
         with np.errstate(all="ignore"):
-            _make_valid(op, operands, random)
+            _make_valid(op, operands, len(instruction.inputs), random)
             for buffer, memory in zip(buffers.values(), memories, strict=True):
                 buffer.write(memory)
             try:
@@ -282,7 +266,7 @@ class Trial:
             most = min(most, views[4].shape[1])
         counts = {axis: min(most, *(x.shape[0] for x in views if x.axis == axis)) for axis in self.plan.axes}
         if SEGMENTS in counts:
-            slots = self._instruction.inputs[-1].shape[0] if isinstance(op, _KEEPERS) else FEW_ROWS
+            slots = self._instruction.inputs[-1].shape[0] if op.keeps else FEW_ROWS
             counts[SEGMENTS] = min(counts[SEGMENTS], ceil_div(counts[TOKENS], 2), slots, FEW_ROWS)
         return counts
 

@@ -24,10 +24,14 @@ class Repeat(Op):
 class Take(Op):
     """Copies this turn's share of a dense sequence, for the innermost `Repeat`."""
 
+    kernel = "take"
+
 
 @dataclass(frozen=True)
 class Put(Op):
     """Copies a dense result to this turn's share of a sequence."""
+
+    kernel = "put"
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 
@@ -23,6 +24,12 @@ class AttentionSpec:
     causal: bool
     window: int  # keys this far away or further are hidden; 0 hides none
     scale: float
+
+    def pairs(self, length: int) -> int:
+        """The number of query and key pairs in one segment."""
+        reach = min(self.window or length, length)
+        behind = reach * (reach + 1) // 2 + (length - reach) * reach
+        return behind if self.causal else 2 * behind - length
 
     def scores(self, q: Array, k: Array, first: int = 0) -> Array:
         """[heads, queries, keys], for queries that start at position `first` and keys that start at 0."""
@@ -47,12 +54,28 @@ def _spans(segments: Array) -> Iterator[slice]:
 
 
 @dataclass(frozen=True)
-class Attention(Op):
-    """Gives the result, and the log of each query's summed weights, from which the gradient makes the scores again."""
-
+class _Attending(Op):
     spec: AttentionSpec
 
     sequence = True
+    products: ClassVar[int] = 2  # for each query and key
+
+    def numbers_for_kernel(self) -> tuple[list[int], list[float]]:
+        return [self.spec.causal, self.spec.window], [self.spec.scale]
+
+    def operations(self, shapes: Sequence[tuple[int, ...]], lengths: Sequence[int]) -> float:
+        return 2 * self.products * math.prod(shapes[0][1:]) * sum(map(self.spec.pairs, lengths))
+
+    def make_valid(self, *inputs: Array) -> None:
+        """Sharp scores would magnify rounding."""
+        inputs[0][...] /= max(1, abs(self.spec.scale) * inputs[0].shape[-1] ** 0.5)
+
+
+@dataclass(frozen=True)
+class Attention(_Attending):
+    """Gives the result, and the log of each query's summed weights, from which the gradient makes the scores again."""
+
+    kernel = "attention"
 
     def infer(self, q: Tensor, k: Tensor, v: Tensor, segments: Tensor) -> list[Spec]:
         return [Spec(q.shape), Spec(q.shape[:2])]
@@ -74,10 +97,15 @@ class Attention(Op):
 
 
 @dataclass(frozen=True)
-class AttentionGrad(Op):
-    spec: AttentionSpec
-
+class AttentionGrad(_Attending):
     writes = Layout.ROWS
+    kernel = "attention_grad"
+    products = 5
+
+    def make_valid(self, *inputs: Array) -> None:
+        super().make_valid(*inputs)
+        q, k, v = (x.astype(np.float32) for x in inputs[:3])
+        inputs[4][...], inputs[5][...] = Attention(self.spec).reference(q, k, v, inputs[3])
 
     def infer(self, q: Tensor, k: Tensor, v: Tensor, *rest: Tensor) -> list[Spec]:
         return [Spec(q.shape), Spec(k.shape), Spec(v.shape)]
@@ -100,12 +128,11 @@ class AttentionGrad(Op):
 
 
 @dataclass(frozen=True)
-class CachedAttention(Op):
+class CachedAttention(_Attending):
     """Writes k and v to caches of shape [slots, positions, heads, D], then attends to all that a slot holds."""
 
-    spec: AttentionSpec
-
-    sequence = True
+    keeps = True
+    kernel = "cached_attention"
 
     def infer(self, q: Tensor, *rest: Tensor) -> list[Spec]:
         return [Spec(q.shape)]

@@ -16,6 +16,7 @@ class CrossEntropy(Op):
     """From logits [rows, V] and targets [rows], each row's loss and the log of its summed exponentials."""
 
     reads = Layout.DENSE
+    kernel = "cross_entropy"
 
     def infer(self, logits: Tensor, targets: Tensor) -> list[Spec]:
         return [Spec(targets.shape), Spec(targets.shape)]
@@ -34,6 +35,7 @@ class CrossEntropy(Op):
 class CrossEntropyGrad(Op):
     reads = Layout.DENSE
     overwrites = (0,)
+    kernel = "cross_entropy_grad"
 
     def infer(self, logits: Tensor, targets: Tensor, log_sum: Tensor, grad: Tensor) -> list[Spec]:
         return [Spec(logits.shape)]

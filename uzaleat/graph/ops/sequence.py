@@ -36,6 +36,7 @@ def segments_of(x: Tensor) -> Tensor:
 @dataclass(frozen=True)
 class Positions(ShapedOp):
     sequence = True
+    kernel = "positions"
 
     def infer(self, segments: Tensor) -> list[Spec]:
         return [Spec(self.shape, "int32")]
@@ -52,6 +53,10 @@ class Rotate(Op):
 
     writes = Layout.ROWS
     overwrites = (0,)
+    kernel = "rotate"
+
+    def numbers_for_kernel(self) -> tuple[list[int], list[float]]:
+        return [], [self.direction]
 
     def infer(self, x: Tensor, cos: Tensor, sin: Tensor) -> list[Spec]:
         return [Spec(x.shape)]

@@ -47,6 +47,7 @@ class KeptShift(Op):
     """A segment that goes on from an earlier run starts with its slot of `kept`, and leaves its last row there."""
 
     sequence = True
+    keeps = True
 
     def infer(self, x: Tensor, segments: Tensor, kept: Tensor) -> list[Spec]:
         return [Spec(x.shape)]

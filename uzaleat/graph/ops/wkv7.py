@@ -49,6 +49,11 @@ def _y_and_z(x: Array, states: Array) -> tuple[Array, Array]:
     return _times(states[1:], x[:, 0]), _times(states[:-1], x[:, 4])
 
 
+def _make_decaying(x: Array) -> None:
+    x[:, 1] = -abs(x[:, 1])
+    x[:, 4:] /= x.shape[-1]
+
+
 def _two_of_a_vector(x: Tensor) -> list[Spec]:
     return [Spec((x.shape[0], *x.shape[2:]))] * 2
 
@@ -58,6 +63,13 @@ class Wkv7(Op):
     """Gives y, and z for the gradient."""
 
     sequence = True
+    kernel = "wkv7"
+
+    def operations(self, shapes: Sequence[tuple[int, ...]], lengths: Sequence[int]) -> float:
+        return 9 * shapes[0][0] * shapes[0][-2] * shapes[0][-1] ** 2
+
+    def make_valid(self, *inputs: Array) -> None:
+        _make_decaying(inputs[0])
 
     def infer(self, x: Tensor, segments: Tensor) -> list[Spec]:
         return _two_of_a_vector(x)
@@ -80,6 +92,16 @@ class Wkv7(Op):
 @dataclass(frozen=True)
 class Wkv7Grad(Op):
     """Gives the gradient of x, and that of z, which the kernels need on the way. The reference is the chain rule."""
+
+    sequence = True
+    kernel = "wkv7_grad"
+
+    def operations(self, shapes: Sequence[tuple[int, ...]], lengths: Sequence[int]) -> float:
+        return 27 * shapes[0][0] * shapes[0][-2] * shapes[0][-1] ** 2
+
+    def make_valid(self, *inputs: Array) -> None:
+        _make_decaying(inputs[0])
+        inputs[2][...] = Wkv7().reference(*inputs[:2])[1]
 
     def infer(self, x: Tensor, segments: Tensor, z: Tensor, grad: Tensor) -> list[Spec]:
         return [Spec(x.shape), Spec(z.shape)]
@@ -111,6 +133,11 @@ class KeptWkv7(Op):
     """`kept` [slots, heads, D, D] has the transpose of each slot's state, for a segment that goes on from it."""
 
     sequence = True
+    keeps = True
+    kernel = "kept_wkv7"
+
+    def make_valid(self, *inputs: Array) -> None:
+        _make_decaying(inputs[0])
 
     def infer(self, x: Tensor, segments: Tensor, kept: Tensor) -> list[Spec]:
         return _two_of_a_vector(x)

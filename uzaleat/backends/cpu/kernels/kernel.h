@@ -76,10 +76,15 @@ static inline void for_each(call *c, int64_t count, int64_t elements, range_body
 int64_t run_all(uz_pool *pool, const uz_instruction *instructions, int64_t count, int64_t turn, double *seconds,
                 const int *cancelled);
 
+/* Python asks for a kernel by its name. */
+#define EACH_KERNEL(X)                                                                                                 \
+    X(map) X(reduce) X(map_loop) X(repeat) X(take) X(put) X(pack_op)                                                   \
+    X(matmul) X(quantize) X(rounded_matmul) X(packed_matmul) X(packed_gather) X(gather) X(scatter_add)                 \
+    X(top_k) X(order_by_expert) X(expert_matmul) X(expert_contract)                                                    \
+    X(positions) X(rotate) X(attention) X(attention_grad) X(cached_attention)                                          \
+    X(shift) X(kept_shift) X(wkv7) X(wkv7_grad) X(kept_wkv7)                                                           \
+    X(normalize) X(normalize_grad) X(dropout) X(cross_entropy) X(cross_entropy_grad) X(adamw) X(packed_adamw)
+
 typedef void kernel(call *);
-kernel pack_op;
-kernel quantize, rounded_matmul, packed_matmul, packed_gather;
-kernel map_loop, repeat, take, put;
-kernel map, reduce, matmul, gather, scatter_add, normalize, normalize_grad, positions, rotate, attention,
-    attention_grad, cached_attention, shift, kept_shift, wkv7, wkv7_grad, kept_wkv7, top_k, order_by_expert,
-    expert_matmul, expert_contract, dropout, cross_entropy, cross_entropy_grad, adamw, packed_adamw;
+#define DECLARED(name) kernel name;
+EACH_KERNEL(DECLARED)

@@ -3,44 +3,6 @@
 enum { UZ_MAX_RANK = 6, UZ_MAX_OPERANDS = 8, UZ_MAX_VALUES = 32, UZ_MAX_LOOP_VALUES = 96 };
 
 typedef enum {
-    UZ_MAP,
-    UZ_REDUCE,
-    UZ_MAP_LOOP,
-    UZ_REPEAT,
-    UZ_TAKE,
-    UZ_PUT,
-    UZ_MATMUL,
-    UZ_QUANTIZE,
-    UZ_ROUNDED_MATMUL,
-    UZ_PACKED_MATMUL,
-    UZ_PACKED_GATHER,
-    UZ_GATHER,
-    UZ_SCATTER_ADD,
-    UZ_NORMALIZE,
-    UZ_NORMALIZE_GRAD,
-    UZ_POSITIONS,
-    UZ_ROTATE,
-    UZ_ATTENTION,
-    UZ_ATTENTION_GRAD,
-    UZ_CACHED_ATTENTION,
-    UZ_SHIFT,
-    UZ_KEPT_SHIFT,
-    UZ_WKV7,
-    UZ_WKV7_GRAD,
-    UZ_KEPT_WKV7,
-    UZ_TOP_K,
-    UZ_ORDER_BY_EXPERT,
-    UZ_EXPERT_MATMUL,
-    UZ_EXPERT_CONTRACT,
-    UZ_DROPOUT,
-    UZ_PACK_OP,
-    UZ_CROSS_ENTROPY,
-    UZ_CROSS_ENTROPY_GRAD,
-    UZ_ADAMW,
-    UZ_PACKED_ADAMW
-} uz_kernel;
-
-typedef enum {
     UZ_COPY,
     UZ_ADD,
     UZ_SUBTRACT,
@@ -101,16 +63,19 @@ typedef struct {
 } uz_pack_op;
 
 typedef struct uz_instruction {
-    uz_kernel kernel;
+    int32_t kernel; /* from uz_kernel_number */
     int32_t accumulate, tensor_count;
     uz_tensor *tensors; /* the inputs, then the outputs */
     const uz_recipe *recipe;
     const uz_pack_op *pack_op;
-    int64_t ints[4]; /* fixed arguments, which each kernel names */
+    int64_t ints[8]; /* fixed arguments, which each kernel names */
     double reals[6];
-    const struct uz_instruction *body; /* what UZ_REPEAT repeats; it has no symbolic axis */
+    const struct uz_instruction *body; /* what `repeat` repeats; it has no symbolic axis */
     int64_t body_count;
 } uz_instruction;
+
+/* The number of the kernel of that name, or -1. */
+int32_t uz_kernel_number(const char *name);
 
 typedef struct uz_pool uz_pool;
 

@@ -3,43 +3,17 @@
 
 #include "kernel.h"
 
-static kernel *const KERNELS[] = {
-    [UZ_MAP] = map,
-    [UZ_REDUCE] = reduce,
-    [UZ_MAP_LOOP] = map_loop,
-    [UZ_REPEAT] = repeat,
-    [UZ_TAKE] = take,
-    [UZ_PUT] = put,
-    [UZ_MATMUL] = matmul,
-    [UZ_QUANTIZE] = quantize,
-    [UZ_ROUNDED_MATMUL] = rounded_matmul,
-    [UZ_PACKED_MATMUL] = packed_matmul,
-    [UZ_PACKED_GATHER] = packed_gather,
-    [UZ_GATHER] = gather,
-    [UZ_SCATTER_ADD] = scatter_add,
-    [UZ_NORMALIZE] = normalize,
-    [UZ_NORMALIZE_GRAD] = normalize_grad,
-    [UZ_POSITIONS] = positions,
-    [UZ_ROTATE] = rotate,
-    [UZ_ATTENTION] = attention,
-    [UZ_ATTENTION_GRAD] = attention_grad,
-    [UZ_CACHED_ATTENTION] = cached_attention,
-    [UZ_SHIFT] = shift,
-    [UZ_KEPT_SHIFT] = kept_shift,
-    [UZ_WKV7] = wkv7,
-    [UZ_WKV7_GRAD] = wkv7_grad,
-    [UZ_KEPT_WKV7] = kept_wkv7,
-    [UZ_TOP_K] = top_k,
-    [UZ_ORDER_BY_EXPERT] = order_by_expert,
-    [UZ_EXPERT_MATMUL] = expert_matmul,
-    [UZ_EXPERT_CONTRACT] = expert_contract,
-    [UZ_DROPOUT] = dropout,
-    [UZ_PACK_OP] = pack_op,
-    [UZ_CROSS_ENTROPY] = cross_entropy,
-    [UZ_CROSS_ENTROPY_GRAD] = cross_entropy_grad,
-    [UZ_ADAMW] = adamw,
-    [UZ_PACKED_ADAMW] = packed_adamw,
-};
+#define NAMED(name) {#name, name},
+static const struct {
+    const char *name;
+    kernel *run;
+} KERNELS[] = {EACH_KERNEL(NAMED)};
+
+int32_t uz_kernel_number(const char *name) {
+    for (size_t i = 0; i < sizeof KERNELS / sizeof *KERNELS; i++)
+        if (!strcmp(KERNELS[i].name, name)) return i;
+    return -1;
+}
 
 int64_t run_all(uz_pool *pool, const uz_instruction *instructions, int64_t count, int64_t turn, double *seconds,
                 const int *cancelled) {
@@ -47,7 +21,7 @@ int64_t run_all(uz_pool *pool, const uz_instruction *instructions, int64_t count
         if (__atomic_load_n(cancelled, __ATOMIC_RELAXED)) return i;
         call c = {.op = &instructions[i], .t = instructions[i].tensors, .pool = pool, .turn = turn, .cancelled = cancelled};
         double began = seconds ? monotonic_seconds() : 0;
-        KERNELS[c.op->kernel](&c);
+        KERNELS[c.op->kernel].run(&c);
         if (seconds) seconds[i] += monotonic_seconds() - began;
         if (c.out_of_range) return i;
     }

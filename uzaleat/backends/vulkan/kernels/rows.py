@@ -18,7 +18,6 @@ from uzaleat.backends.vulkan.windows import Window, windows
 from uzaleat.graph.ops.dropout import Dropout
 from uzaleat.graph.ops.loss import CrossEntropy, CrossEntropyGrad
 from uzaleat.graph.ops.norms import Normalize, NormalizeGrad
-from uzaleat.graph.ops.sequence import Rotate
 from uzaleat.graph.plan import Instruction, View
 
 
@@ -52,13 +51,6 @@ def normalize_grad(op: NormalizeGrad, instruction: Instruction, setting: Setting
         reads = [grad, y, factors, gain, addend]
         constants = [run_of(grad, y, *folded, result), has_gain, has_addend]
         yield Launch("normalize_grad", reads, [result], arguments, groups_for(rows.most * lanes), constants)
-
-
-def rotate(op: Rotate, instruction: Instruction, setting: Setting) -> Iterator[Launch]:
-    for views, _ in _by_rows(instruction, setting):
-        tokens, heads, width = views[0].shape
-        arguments: Arguments = [length_of(views[0]), *map(_stride, views), heads, width // 2, float(op.direction)]
-        yield Launch("rotate", views[:3], views[3:], arguments, groups_for(tokens * heads * width // 2))
 
 
 def cross_entropy(op: CrossEntropy, instruction: Instruction, setting: Setting) -> Iterator[Launch]:

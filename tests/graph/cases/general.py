@@ -1,120 +1,19 @@
-"""The table of op cases. Every backend runs each case, forward and backward; so do the finite differences."""
+"""The ops that treat each token alone, loops and updates."""
 
-import re
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from importlib.resources import files
+from dataclasses import replace
 from itertools import cycle
-from types import SimpleNamespace
 
 import numpy as np
 
-from tests.graph.jobs import new_job
+from tests.graph.cases.table import WIDTHS, Operand, around, case, f, given, ids, positive, real, tuned, variable, whole
 from uzaleat.engine.head import PICKED
-from uzaleat.graph import FUNCTIONS, Tensor
 from uzaleat.graph import TOKENS as T
 from uzaleat.graph.ops.elementwise import elementwise
-from uzaleat.graph.ops.leaves import Constant, Input, Variable
+from uzaleat.graph.ops.leaves import Constant, Variable
 from uzaleat.graph.ops.quantized import QuantizedLayout, quantized_embedding, quantized_matmul
 from uzaleat.graph.ops.quantized_adamw import QuantizedAdamW
 from uzaleat.graph.ops.updates import AdamW, add_to, assign
 from uzaleat.graph.quantization import BLOCK, padded
-from uzaleat.graph.tensor import Node
-
-
-class _Functions:
-    def __getattr__(self, name):
-        return lambda *args, **kwargs: FUNCTIONS[name](*args, **kwargs)
-
-
-f = _Functions()  # the public functions, as a model calls them
-
-
-@dataclass(frozen=True)
-class Operand:
-    shape: tuple
-    draw: Callable
-    kind: type = Input
-
-
-def real(*shape, scale=1.0, kind=Input):
-    return Operand(shape, lambda rng, size: scale * rng.standard_normal(size), kind)
-
-
-def positive(*shape, kind=Input):
-    return Operand(shape, lambda rng, size: rng.uniform(0.3, 3, size), kind)
-
-
-def whole(*shape):
-    """Real numbers with many ties and zeros."""
-    return Operand(shape, lambda rng, size: rng.integers(-2, 3, size) * 1.0)
-
-
-def ids(*shape, below):
-    return Operand(shape, lambda rng, size: rng.integers(below, size=size))
-
-
-def given(values):
-    return Operand(np.shape(values), lambda rng, size: np.array(values, float))
-
-
-def variable(*shape):
-    return real(*shape, kind=Variable)
-
-
-@dataclass(frozen=True)
-class Case:
-    function: Callable  # from the operands to a tensor, or to a list of tensors and effects
-    operands: tuple
-    segments: tuple = (5, 1, 7)
-    firsts: tuple = ()  # the position at which each segment starts
-    picked: int = 5
-    backward: bool = True  # it has a gradient
-    smooth: bool = True  # that gradient is the true slope, and no operand lies on a kink
-
-    def forward(self):
-        """A job of the results, and the real operands."""
-        job = new_job(self.segments, counts={PICKED: self.picked}, firsts=self.firsts)
-        leaves = [job.leaf(x.shape, np.asarray(x.draw(job.rng, job.live(x.shape))), x.kind) for x in self.operands]
-        results = self.function(*leaves)
-        results = results if isinstance(results, list) else [results]
-        job.outputs = [result for result in results if isinstance(result, Tensor)]
-        job.effects = [result for result in results if isinstance(result, Node)]
-        return job, [x for x in leaves if x.dtype == "float32"]
-
-    def job(self):
-        """A job of the results and their gradients."""
-        job, operands = self.forward()
-        if self.backward:
-            job.outputs += [grad for grad in job.differentiate(operands)[1] if grad is not None]
-        return job
-
-
-CASES = {}
-
-
-def case(name, function, *operands, **options):
-    assert name not in CASES
-    CASES[name] = Case(function, operands, **options)
-
-
-_TUNING = (files("uzaleat.backends.cpu") / "kernels" / "tuning.h").read_text()
-
-
-def tuned(name):
-    """The values that a size of the CPU kernels takes, over all instruction sets."""
-    values = {
-        int(number) << int(shift or 0) for number, shift in re.findall(rf"\b{name} =? ?(\d+)(?: << (\d+))?", _TUNING)
-    }
-    assert values, f"tuning.h has no {name}"
-    return values
-
-
-def around(*sizes):
-    return sorted({size + step for values in sizes for size in values for step in (-1, 0, 1)})
-
-
-WIDTHS = [1, 2, *around(tuned("LANES")), 37]
 
 # Elementwise
 
@@ -367,113 +266,8 @@ case("rms_norm of some heads", lambda x: [f.rms_norm(x[:, 1:3]), f.rms_norm(x[:,
 case("rms_norm of a broadcast", lambda x: f.rms_norm(f.broadcast_to(x, [T, 19])), real(19))
 case("group_norm", lambda x, w, b: f.group_norm(x, 3, w, b), real(T, 21), real(21), real(21))
 
-# Sequence ops
+# The loss and the updates
 
-case("positions", lambda x: [f.positions(x), f.positions(x) * x], real(T), firsts=(0, 9, 2))
-case("positions of a fixed length", f.positions, real(7, 3), backward=False)
-for half in WIDTHS:
-    case(f"rope of width {2 * half}", f.rope, real(T, 3, 2 * half), firsts=(0, 9, 2))
-case("rope of some heads", lambda x: [f.rope(part, 100.0) for part in f.split(x, 2, axis=1)], real(T, 4, 10))
-case("rope by frequencies", lambda x: f.rope(x, frequencies=f.tensor([1, 0.3, 0])), real(T, 2, 6), firsts=(0, 9, 2))
-case("rope of many", f.rope, real(T, 5, 34), segments=(17,) * 11)
-case("rope of a fixed length", f.rope, real(7, 3, 6))
-
-
-def attention_case(name, segments, heads=2, key_heads=2, width=5, **options):
-    operands = real(T, heads, width), real(T, key_heads, width), real(T, key_heads, width)
-    case(f"attention {name}", lambda q, k, v: f.attention(q, k, v, **options), *operands, segments=segments)
-
-
-for length in [1, 2, *around(tuned("LANES"), tuned("QUERY_BLOCK"), tuned("KEY_BLOCK")), 211]:
-    attention_case(f"over {length}", (3, length, 1))
-for width in [*WIDTHS, 65, 1024]:
-    attention_case(f"of width {width}", (35, 2), width=width)
-for window in [1, 2, 7, *around(tuned("QUERY_BLOCK"), tuned("KEY_BLOCK")), 1000]:
-    attention_case(f"in a window of {window}", (149, 5), heads=1, key_heads=1, window=window)
-for window in [0, 1, 7, 33, 97]:
-    attention_case(f"both ways in a window of {window}", (149, 5), heads=1, key_heads=1, causal=False, window=window)
-attention_case("both ways, long and short", (1, 401, 1, 1, 65), heads=1, key_heads=1, causal=False, window=65)
-attention_case("in groups", (37, 1, 9), heads=6, key_heads=2)
-attention_case("with one key head", (37, 1, 9), heads=3, key_heads=1)
-attention_case("with sharp scores", (101,), scale=4.0)
-case("attention of one projection", lambda x: f.attention(*f.split(x, [4, 2, 2], axis=1)), real(T, 8, 7))
-case("attention of a tensor to itself", lambda x: f.attention(x, x, x), real(T, 2, 7))
-case("attention of a fixed length", f.attention, *[real(9, 2, 7)] * 3)
-
-
-def cached_attention(window):
-    def attend(q, k, v, *caches):
-        node, unused = f.attention(q, k, v, window=window).node, iter(caches)
-        return node.op.for_inference(node.inputs, SimpleNamespace(cache=lambda shape: next(unused)))
-
-    return attend
-
-
-for window in [0, 1, 40]:
-    case(
-        f"cached attention in a window of {window}",
-        cached_attention(window),
-        *(real(T, 4, 19), real(T, 2, 19), real(T, 2, 19), variable(4, 131, 2, 19), variable(4, 131, 2, 19)),
-        segments=(1, 35, 1, 7),
-        firsts=(130, 70, 0, 95),
-        backward=False,
-    )
-    case(
-        f"cached attention of whole vectors in a window of {window}",
-        cached_attention(window),
-        *(real(T, 4, 80), real(T, 2, 80), real(T, 2, 80), variable(4, 131, 2, 80), variable(4, 131, 2, 80)),
-        segments=(1, 1, 1, 2),
-        firsts=(130, 15, 0, 95),
-        backward=False,
-    )
-
-for width in [*WIDTHS, 2003]:
-    case(f"shift of width {width}", f.shift, real(T, width))
-case("shift of single numbers", f.shift, real(T))
-case("shift of some heads, twice", lambda x: f.shift(f.shift(x[:, 1:3])), real(T, 5, 7))
-case("shift of a broadcast", lambda x: f.shift(f.broadcast_to(x, [T, 19])), real(19))
-case("shift of a fixed length", f.shift, real(7, 3))
-
-
-def with_kept_state(function):
-    """`function` as it decodes. The last operand is its state."""
-
-    def decode(*operands):
-        node = function(*operands[:-1]).node
-        return node.op.for_inference(node.inputs, SimpleNamespace(kept=lambda shape: operands[-1]))
-
-    return decode
-
-
-GOING_ON = {"segments": (1, 35, 1, 7), "firsts": (130, 70, 0, 0), "backward": False}
-case("kept shift", with_kept_state(f.shift), real(T, 3, 19), variable(5, 3, 19), **GOING_ON)
-
-
-def wkv7_operands(*shape, decay=0.3):
-    """In the ranges where the recurrence is stable: no kappa is longer than 1, and `a` is a share."""
-
-    def between(low, high):
-        return Operand(shape, lambda rng, size: rng.uniform(low, high, size))
-
-    reach = shape[-1] ** -0.5
-    return real(*shape), between(-decay, 0), real(*shape), real(*shape), between(-reach, reach), between(0, 1)
-
-
-for width in [*WIDTHS, 64, 113, 128]:
-    case(f"wkv7 of width {width}", f.wkv7, *wkv7_operands(T, 2, width), segments=(11, 1, 2))
-case("wkv7 that hardly forgets", f.wkv7, *wkv7_operands(T, 3, 17, decay=0.001), segments=(3, 211, 1))
-case("wkv7 that forgets at once", f.wkv7, *wkv7_operands(T, 3, 17, decay=200), segments=(37,))
-case("wkv7 of a fixed length", f.wkv7, *wkv7_operands(9, 2, 5))
-case("wkv7 within a concat", lambda *xs: f.concat([xs[0], f.wkv7(*xs)], axis=1), *wkv7_operands(T, 2, 5))
-for width in [19, 64]:
-    operands = *wkv7_operands(T, 2, width), variable(5, 2, width, width)
-    case(f"kept wkv7 of width {width}", with_kept_state(f.wkv7), *operands, **GOING_ON)
-
-# Dropout, the loss and the updates
-
-for width in [1, 19, 2003]:
-    case(f"dropout of width {width}", lambda x: f.dropout(x, 0.3), real(T, width))
-case("dropout of a weight", lambda x: f.dropout(f.transpose(x), 0.9), real(19, 7))
 for classes in [*WIDTHS, *around({2 * lanes for lanes in tuned("LANES")})[-3:], 5003]:
     case(f"cross-entropy of {classes}", f.cross_entropy, real(T, classes, scale=3), ids(T, below=classes))
 case("cross-entropy of no rows", f.cross_entropy, real(PICKED, 7), ids(PICKED, below=7), picked=0)

@@ -1,4 +1,4 @@
-"""The token before. It looks across tokens, so each tensor must fit one binding."""
+"""Rotary positions, and the tokens before. What looks across tokens must fit one binding."""
 
 import math
 from collections.abc import Iterator
@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from uzaleat.backends.vulkan.launch import FAULT, Arguments, Launch, Setting, ceil_div, groups_for, length_of
 from uzaleat.backends.vulkan.tuning import ROW_ELEMENTS
 from uzaleat.backends.vulkan.windows import windows
+from uzaleat.graph.ops.sequence import Rotate
 from uzaleat.graph.ops.shift import KeptShift, Shift
 from uzaleat.graph.plan import Instruction
 
@@ -18,3 +19,16 @@ def shift(op: Shift | KeptShift, instruction: Instruction, setting: Setting) -> 
         writes = [y, *kept, FAULT] if kept else [y, y, y]
         groups = groups_for(x.shape[0] * lanes)
         yield Launch("shift", [x, segments], writes, [*arguments, setting.number], groups, [bool(kept)])
+
+
+def rotate(op: Rotate, instruction: Instruction, setting: Setting) -> Iterator[Launch]:
+    for views, _ in windows(setting, instruction.views, "r" * len(instruction.views)):
+        tokens, heads, width = views[0].shape
+        arguments: Arguments = [
+            length_of(views[0]),
+            [view.strides[0] for view in views],
+            heads,
+            width // 2,
+            float(op.direction),
+        ]
+        yield Launch("rotate", views[:3], views[3:], arguments, groups_for(tokens * heads * width // 2))
