@@ -12,7 +12,6 @@ from tests.engine.samples import built_in, random_batch
 from uzaleat.backends.cpu import CpuBackend
 from uzaleat.benchmarking import profiling
 from uzaleat.benchmarking.profiling import Ceilings
-from uzaleat.graph import costs
 from uzaleat.graph.ops.attention import AttentionSpec
 
 MODEL = """fn linear(name, x, width) {
@@ -47,7 +46,7 @@ def test_rows_name_their_lines_and_count_torchs_operations(here, monkeypatch):
 @pytest.mark.parametrize("window", [0, 1, 4, 20])
 def test_attention_counts_the_pairs_that_it_sees(causal, window):
     spec, x = AttentionSpec(causal, window, 1), torch.zeros(9, 1, 1).numpy()
-    assert costs._pairs(spec, 9) == (spec.scores(x, x) == 0).sum()
+    assert spec.pairs(9) == (spec.scores(x, x) == 0).sum()
 
 
 @pytest.mark.parametrize("kind", [CpuBackend, pytest.param(open_vulkan, marks=pytest.mark.full)])
