@@ -120,3 +120,14 @@ def test_vulkan_trains_and_decodes_with_frozen_weights_as_the_cpu_does(bits):
     found, expected = (next_logits(engine, BATCH.inputs[:9]) for engine in (there, here))
     assert np.abs(found - expected).max() < (1e-4 if bits == 16 else 0.02) * np.abs(expected).max()
     assert vulkan.cpu_fallbacks == fallbacks
+
+
+def test_frozen_weights_stay_and_have_no_optimizer_state():
+    forward = started("gpt2", Sizes(64, 2, VOCAB, CONTEXT)).plugin.forward
+    frozen = tuple(weight.name for weight in engine_of("gpt2").trace.weights[::2])
+    engine = Engine(forward, VOCAB, CONTEXT, CpuBackend(1), additions=Additions(frozen=frozen))
+    randomise(engine, engine.trace.weights)
+    before = values_of(engine.weights())
+    engine.train_step(BATCH, 0.01)
+    assert {name for name, now in values_of(engine.weights()).items() if (now == before[name]).all()} == set(frozen)
+    assert not any(key.endswith(frozen) for key in engine.optimizer_state())

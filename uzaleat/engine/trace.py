@@ -3,7 +3,7 @@
 import copy
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -44,6 +44,7 @@ class Additions:
 
     adapter: Adapter | None = None
     scorer: bool = False  # from each token's hidden state to a number: at an option's marker, that option's logit
+    frozen: tuple[str, ...] = ()  # the names of weights that do not learn
 
 
 def _traced(forward: Forward, vocab: int, context: float) -> ForwardResult:
@@ -91,6 +92,7 @@ class Trace:
         if additions.scorer:
             self._add_scorer(SCORER_RATE_BESIDE_LORA if additions.adapter else 1)
         self.weights = self.weights + [w for w in _weights_behind([*self._results.values()]) if w.name not in own]
+        self._freeze(additions.frozen)
         self.learning_weights = [weight for weight in self.weights if weight.initial.lr]
         self.tensors = {weight.name: Parameter(weight.variable, weight.shape)() for weight in self.weights}
         self.quantized: dict[str, Quantized] = {}
@@ -106,7 +108,10 @@ class Trace:
         heads = {name for name, role in self.roles.items() if role == "head"}
         results = adapted([*self._results.values()], self.weights, heads, adapter, self.vocab)
         self._results = dict(zip(self._results, results, strict=True))
-        self.weights = [replace(weight, initial=replace(weight.initial, lr=0)) for weight in self.weights]
+        self._freeze({weight.name for weight in self.weights})
+
+    def _freeze(self, names: Collection[str]) -> None:
+        self.weights = [replace(w, initial=replace(w.initial, lr=0)) if w.name in names else w for w in self.weights]
 
     def _add_scorer(self, rate: float) -> None:
         width = fixed_size((hidden := self._result("hidden")).shape)
