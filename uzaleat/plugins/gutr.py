@@ -5,7 +5,6 @@ import weakref
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from pathlib import Path, PurePath
-from types import SimpleNamespace
 from typing import Any
 
 from uzaleat.batch import Ids
@@ -20,7 +19,7 @@ from uzaleat.gutr.source import Source, normalise
 from uzaleat.packs import Entry, installed_ops
 from uzaleat.packs import find as find_pack
 from uzaleat.plugins.hookspecs import Metrics
-from uzaleat.plugins.plugin import Plugin
+from uzaleat.plugins.plugin import Adapted, Plugin
 from uzaleat.plugins.sizes import GUTR_NAMES, Sizes
 
 _ALWAYS = ["model_attach", "model_set", "model_describe", "model_init"]
@@ -33,13 +32,14 @@ _BROUGHT_BY = {
 }
 
 
-def gutr_plugin(program: Program, output: Callable[[str], None]) -> SimpleNamespace:
+def gutr_plugin(program: Program, output: Callable[[str], None]) -> Adapted:
     """An object with the hooks that follow from the functions which the program defines."""
     program.check_complete()
     hooks = _ALWAYS + ["model_forward"] * program.is_forward_pass
     hooks += [hook for function in program.own_functions for hook in _BROUGHT_BY.get(function, [])]
     calls = _Calls(program, output)
-    return SimpleNamespace(**{hook: getattr(calls, hook) for hook in hooks})
+    supplied = set(hooks) - {f"model_{function}" for function in program.own_functions}
+    return Adapted(supplied=supplied, **{hook: getattr(calls, hook) for hook in hooks})
 
 
 class _Calls:

@@ -4,7 +4,7 @@ import difflib
 import inspect
 import math
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
@@ -32,6 +32,12 @@ _DECLARING = {"model_forward", "model_init", "model_attach", "model_describe", "
 _DECLARING |= {"model_abi_version", "model_last_error", "model_cleanup"}
 
 
+class Adapted(SimpleNamespace):
+    """The hooks of a model in another language."""
+
+    supplied: Collection[str] = ()  # those that the host adds, and the author did not write
+
+
 class _Manager(pluggy.PluginManager):
     def parse_hookimpl_opts(self, plugin: object, name: str) -> Any:
         """A hook needs no decorator."""
@@ -57,7 +63,9 @@ class Plugin:
         members = {hook: member for hook, member in members.items() if inspect.isroutine(member)}
         self.name, self.hooks = name, frozenset(members)
         self.is_forward_pass = "model_forward" in self
-        self.working_hooks = sorted(self.hooks - _DECLARING)  # with which it learns, scores, decodes or saves itself
+        # Those with which it learns, scores, decodes or saves itself, as its author wrote them.
+        written = self.hooks - _DECLARING - set(implementation.supplied if isinstance(implementation, Adapted) else ())
+        self.working_hooks = [hook for hook in HOOKS if hook in written]
         # It may then be a plugin of the C++ uzaLEAT, and gets that program's defaults.
         self.declares_nothing = not self.is_forward_pass and "model_describe" not in self
         self._manager = _Manager(hookspecs.PROJECT)
@@ -129,6 +137,11 @@ class Plugin:
     def masked(self) -> float | None:
         """For an encoder, the share of tokens that training hides from it."""
         return self.defaults.get("masked") if self.is_forward_pass else None
+
+    @property
+    def writes(self) -> bool:
+        """Whether it generates text, which an encoder does only with a function of its own."""
+        return not self.masked or bool(self.hooks & {"model_generate", "model_logits"})
 
     def _described(self) -> dict[str, dict[str, Any]]:
         def mistake(what: str) -> PluginError:

@@ -133,8 +133,8 @@ def shape(x: Tensor) -> list[Dim]:
 def reshape(x: Tensor, shape: Sequence[Dim]) -> Tensor:
     """The same values in another shape. In an activation, a first length of -1 is the tokens; one other may be -1."""
     dims = list(shape)
-    if x.axis and dims and dims[0] == -1:
-        dims[0] = x.axis
+    if x.shape and dims[:1] == [-1] and (x.axis or -1 in dims[1:]):  # in `train_step`, the tokens are a plain length
+        dims[0] = x.shape[0]
     if dims.count(-1) == 1 and (rest := -fixed_size(tuple(dims))) > 0 and fixed_size(x.shape) % rest == 0:
         dims[dims.index(-1)] = fixed_size(x.shape) // rest
     return x if tuple(dims) == x.shape else Reshape(tuple(dims))(x)
