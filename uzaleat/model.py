@@ -75,7 +75,7 @@ class Model:
 
     @property
     def _decoder(self) -> Runtime:
-        if self._runtime.plugin.masked:
+        if not self._runtime.plugin.writes:
             raise UzaleatError(f"{self.path} is an encoder, which reads text and writes none; it can learn to `choose`")
         return self._runtime
 

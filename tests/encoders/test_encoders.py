@@ -152,3 +152,24 @@ def test_the_loss_of_choosing_beside_torch(backend):
     expected = {name: x.grad.numpy() for name, x in weights.items() if x.grad is not None}
     found = loss_and_gradients(engine, Batch.of(inputs, targets))
     assert_same_to_rounding(found, expected | {"loss": loss.detach().numpy()})
+
+
+FILLING = """
+fn generate(prompt, max_tokens, temperature, top_p) {
+    ids = values(prompt);
+    print("prompt", ids, "mask", V - 1);
+    for i = 0, max_tokens { append(ids, sample_token(forward(token_ids(ids + [V - 1]))[-1], 0)); }
+    return ids[-max_tokens:];
+}
+"""
+
+
+def test_an_encoder_with_a_generate_of_its_own_writes(here, encoder, heard):
+    (here / "filling.gutr").write_text(ENCODER + FILLING)
+    options = SMALL | {"vocab": 260, "plugin": "filling.gutr"}
+    uzaleat.train(encoder.path.with_name("pairs.txt"), steps=300, **options)
+    model = uzaleat.load(monitor=heard, threads=1)
+    assert model.generate("axbyc", max_tokens=1).text == "z"
+    assert f"prompt {model.encode('axbyc')[:-1]} mask {model.info()['mask_id']}" in heard.notes
+    assert str(model.chat(max_tokens=1).reply("czaxd")) == "w"
+    assert {one.name: one.ok for one in uzaleat.check("filling.gutr").findings}["generating"]

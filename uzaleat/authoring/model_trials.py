@@ -43,7 +43,7 @@ def _batch(runtime: Runtime, step: int) -> Batch:
 
 
 def _write(runtime: Runtime, prompt: int, max_tokens: int, temperature: float = 0, seed: int = 0) -> list[int]:
-    if runtime.plugin.masked:
+    if not runtime.plugin.writes:
         return []
     runtime.reader.forget()
     tokens: list[int] = np.resize(PATTERN, prompt).tolist()
@@ -140,7 +140,7 @@ class Trials:
         return f"the loss fell {course}"
 
     def generating(self) -> str:
-        if self._runtime.plugin.masked:
+        if not self._runtime.plugin.writes:
             raise UntriedError("it is an encoder")
         context = SIZES.context
         cases = [(1, 1, 0.0), (3, 7, 0.8), (context, 5, 1.0), (5, 3 * context, 0.8)]

@@ -63,6 +63,12 @@ def sampler_for(options: SamplingOptions, seed: int) -> Sampler:
     )
 
 
+def _left_open(prompt: Sequence[int], tokenizer: Tokenizer) -> list[int]:
+    """An encoder's tokenizer closes each text, as with [SEP], and a text that is to be continued must stay open."""
+    ids, closing = list(prompt), [] if tokenizer.mask_id is None else tokenizer.prompt_edges[1]
+    return ids[: -len(closing)] if closing and ids[-len(closing) :] == closing else ids
+
+
 class LogitsProcessor(Protocol):
     def adjusted(self, logits: Reals) -> Reals: ...
 
@@ -90,7 +96,7 @@ class SequenceState:
         unwanted = checked(options.negative_prompt or "", "--negative-prompt")
         negative = [tokenizer.encode_prompt(unwanted)] if self._scale != 1 else []
         # What the model must read: the text so far and, under guidance, the same after the negative prompt.
-        self.readings = [list(opening) or [tokenizer.start_id] for opening in (prompt, *negative)]
+        self.readings = [_left_open(opening, tokenizer) or [tokenizer.start_id] for opening in (prompt, *negative)]
         self._tokenizer, self._processors = tokenizer, processors
         self._stream, self._stops = tokenizer.stream(), StopStrings(options.stop)
 
