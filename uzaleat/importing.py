@@ -17,6 +17,8 @@ from uzaleat.modelfile.header import Header, new_identity
 from uzaleat.modelfile.weights import Read, fill
 from uzaleat.monitor import Monitor
 from uzaleat.options import DEFAULT_MODEL, FilePath, LoadOptions, check_quantize
+from uzaleat.packs import lookup
+from uzaleat.plugins.source import shipped_model_file
 from uzaleat.system.cache import file_hash
 
 DEFINING_FILES = "config.json", "tokenizer.json", "*.safetensors"
@@ -36,6 +38,18 @@ def _model_file(path: Path) -> Checkpoint:
     return Checkpoint(path)
 
 
+def base_path(name: FilePath) -> Path:
+    """What lies here under that name, else the weights that come with the installed model of that name."""
+    if os.path.lexists(name) or not (model := lookup("model", os.fspath(name))):
+        return Path(name)
+    if shipped := shipped_model_file(model.full_name):
+        return shipped
+    raise UzaleatError(
+        f"the installed model {name} comes with no trained weights; `train --arch {name}` starts it from nothing. "
+        "For a model on the hub, give its owner too, as in openai-community/gpt2"
+    )
+
+
 def _digest(path: Path) -> str | None:
     """Of a model file, or of what defines the model in a Hugging Face folder. None for a name on the hub."""
     path = Path(os.path.expanduser(path))  # noqa: PTH111, for it never raises
@@ -47,13 +61,13 @@ def is_origin(name: FilePath, header: Header, path: Path) -> bool:
     """Whether `name` is what the model in the file `path` began as: by content, wherever both contents are known."""
     if Path(name).resolve() == path.resolve():
         return True
-    if header.origin_digest and (digest := _digest(Path(name))):
+    if header.origin_digest and (digest := _digest(base_path(name))):
         return digest == header.origin_digest
     return bool(header.origin) and private_origin(os.fspath(name)) == private_origin(header.origin or "")
 
 
 def open_base(name: FilePath, monitor: Monitor) -> Base:
-    if (path := Path(name)).is_file() or (path.suffix == ".uleat" and not path.exists()):
+    if (path := base_path(name)).is_file() or (path.suffix == ".uleat" and not path.exists()):
         header, file = Header.read(file := _model_file(path)).chosen(file, monitor)
         weights = header.weights_in(file)
         plain = replace(header, parameters=None, runs=[], adapter=None, identity=new_identity())
@@ -85,9 +99,9 @@ def import_model(
     monitor: Monitor | None = None,
     **options: Any,
 ) -> None:
-    """Writes the file `model`, from a Hugging Face name or folder, or from another model file, whose LoRA is merged.
+    """Writes the file `model`, from a Hugging Face name or folder, an installed model or another model file.
 
-    The options are `model_so` or `plugin`, for a model file whose code is not installed.
+    A LoRA is merged. The options are `model_so` or `plugin`, for a model file whose code is not installed.
     """
     check_quantize(quantize)
     path, monitor = Path(model), monitor or Monitor()

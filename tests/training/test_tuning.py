@@ -4,6 +4,7 @@ import json
 import os
 import shlex
 import shutil
+import sys
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from safetensors.numpy import load_file
 
 import uzaleat
 from tests.models.roster import EXAMPLES
+from tests.sites import put_on_path, write_metadata
 from uzaleat import UzaleatError
 
 PROBE = list(range(40, 60))
@@ -167,6 +169,35 @@ def test_a_model_with_its_own_learning_rule_is_refused(tune, train):
     train(plugin=EXAMPLES / "gutr" / "reservoir.gutr", model="own.uleat", steps=1)
     with pytest.raises(UzaleatError, match="--from needs a model that is only a forward pass"):
         tune(from_="own.uleat")
+
+
+@pytest.fixture
+def parrot(base, tmp_path_factory, monkeypatch):
+    """An installed model that comes with the base's weights."""
+    site = tmp_path_factory.mktemp("site")
+    write_metadata(site, "parrots", "[uzaleat.models]\nparrot = parrots:model.gutr\n")
+    (site / "parrots").mkdir()
+    (site / "parrots/__init__.py").touch()
+    shutil.copy(base, site / "parrots/parrot.uleat")
+    put_on_path(monkeypatch, site)
+    yield
+    sys.modules.pop("parrots", None)
+
+
+@pytest.mark.parametrize("name", ["parrot", "parrots:parrot"])
+def test_an_installed_models_name_stands_for_the_weights_that_it_ships(tune, parrot, weight_bits, stopper, name):
+    tune(model="by-file.uleat")
+    with pytest.raises(KeyboardInterrupt):
+        tune(from_=name, monitor=stopper(3))
+    assert f"--from {name} " in tune(from_=name).command
+    assert weight_bits() == weight_bits("by-file.uleat")
+
+
+def test_an_installed_model_with_no_weights_is_refused_and_a_file_of_its_name_comes_first(tune, base):
+    with pytest.raises(UzaleatError, match="lstm comes with no trained weights; `train --arch lstm`"):
+        tune(from_="lstm")
+    shutil.copy(base, "lstm")
+    assert tune(from_="lstm").parameters == uzaleat.load(base).info()["parameters"]
 
 
 def test_a_dry_run_tells_of_the_adapter_and_writes_nothing(here, base, other_notes, script):

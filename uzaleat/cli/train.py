@@ -38,7 +38,11 @@ SWITCHES = "gpu", "strict", "cluster", "keep-samples"
 )
 @section(
     "Fine-tuning (by default, 3 epochs, and 10 minutes at most)",
-    flag("--from from_", "FILE|REPO", "Start from trained weights: a model file, or a Hugging Face name or folder."),
+    flag(
+        "--from from_",
+        "FILE|NAME",
+        "Start from trained weights: a model file, an installed model, or a Hugging Face name or folder.",
+    ),
     flag("--lora", int, "Freeze those weights, and learn a change of this rank, such as 8. It needs far less memory."),
 )
 @flags.architecture
