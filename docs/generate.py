@@ -46,6 +46,7 @@ OPS_SECTIONS = {
     "wkv7": "Sequences",
     "views": "Shapes",
     "reductions": "Reductions",
+    "cumsum": "Reductions",
     "selection": "Reductions",
     "activations": "Activations",
     "elementwise": "Elementwise",
@@ -114,7 +115,7 @@ def header() -> str:
     """uzaleat.hpp, with a wrapper for each function that it does not define by hand."""
     before, marker, rest = (Path(__file__).parent / HEADER).read_text("utf-8").partition(HEADER_MARKER)
     after = rest[rest.index("#undef") :]
-    by_hand = re.findall(r"^(?:inline|template) [^(]*\b(\w+)\(", after, re.MULTILINE)
+    by_hand = [*re.findall(r"^(?:inline|template) [^(]*\b(\w+)\(", after, re.MULTILINE), "xor"]  # an operator there
     wrappers = " ".join(f"UZALEAT_OP({name})" for name in sorted(FUNCTIONS.keys() - by_hand))
     return f"{before}{marker}{textwrap.fill(wrappers, 120)}\n{after}"
 

@@ -66,11 +66,15 @@ vec4 product_remainder(vec4 a, vec4 b, vec4 n) {
     return if_exact(mix(vec4(rest), vec4((divisor - rest) % divisor), bvec4(is_negative(a) ^ is_negative(b))), a, b, n);
 }
 
-// In the order of OPCODES in kernels/recipes.py. The first four name an operand or a number, and take no step's value.
+vec4 exclusive_or(vec4 a, vec4 b) {
+    return mix(vec4(NAN), vec4(ivec4(a) ^ ivec4(b)), lessThan(max(magnitude(a), magnitude(b)), uvec4(MAX_EXACT)));
+}
+
+// In the order of OPCODES in kernels/fused_programs.py. The first four name an operand or a number, and take no step's value.
 const int LOAD = 0, LOAD_QUAD = 1, LOAD_WHOLE = 2, NUMBER = 3, COPY = 4, ADD = 5, SUBTRACT = 6, MULTIPLY = 7, DIVIDE = 8,
     MAXIMUM = 9, MINIMUM = 10, LESS = 11, LESS_EQUAL = 12, EQUAL = 13, WHERE = 14, SQUARE = 15, SQRT = 16, EXP = 17,
     LOG = 18, SIN = 19, COS = 20, TANH = 21, SIGMOID = 22, GELU = 23, GELU_SLOPE = 24, NORMAL_CDF = 25, ABS = 26,
-    FLOOR = 27, TRUNC = 28, STOP_GRADIENT = 29, FLOOR_DIVIDE = 30, PRODUCT_REMAINDER = 31;
+    FLOOR = 27, TRUNC = 28, STOP_GRADIENT = 29, FLOOR_DIVIDE = 30, PRODUCT_REMAINDER = 31, ROUND = 32, XOR = 33;
 
 vec4 formula(int opcode, vec4 a, vec4 b, vec4 c) {
     vec4 y = a;
@@ -100,6 +104,8 @@ vec4 formula(int opcode, vec4 a, vec4 b, vec4 c) {
     case TRUNC: y = trunc(a); break;
     case FLOOR_DIVIDE: y = floor_divide(a, b); break;
     case PRODUCT_REMAINDER: y = product_remainder(a, b, c); break;
+    case ROUND: y = roundEven(a); break;
+    case XOR: y = exclusive_or(a, b); break;
     }
     return y;
 }

@@ -1,30 +1,16 @@
 """The tensor functions of docs/ops.md and the ops of installed packs, for a model that is written in Python."""
 
 import functools
-import linecache
 import sys
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
-from uzaleat.graph import FUNCTIONS, TOKENS, Tensor, traced_at
+from uzaleat.graph import FUNCTIONS, TOKENS, Tensor
+from uzaleat.graph.origin import traced_at_caller
 from uzaleat.graph.packs.definition import PackOp
 from uzaleat.graph.packs.functions import find_function
 
 __all__ = ["TOKENS", "PackOp", "Tensor", *FUNCTIONS]
-
-
-class _Line(NamedTuple):
-    filename: str
-    number: int
-
-    def __str__(self) -> str:
-        return f"{self.filename}:{self.number}"
-
-    def lines(self) -> str:
-        return str(self)
-
-    def explain(self, message: str) -> str:
-        return f"{self}: {message}\n    {linecache.getline(*self).strip()}".rstrip()
 
 
 @functools.cache
@@ -36,8 +22,7 @@ def __getattr__(name: str) -> Callable[..., Any]:
 
     @functools.wraps(function)
     def placed(*args: Any, **kwargs: Any) -> Any:
-        caller = sys._getframe(1)
-        with traced_at(_Line(caller.f_code.co_filename, caller.f_lineno)):
+        with traced_at_caller():
             return function(*args, **kwargs)
 
     return placed

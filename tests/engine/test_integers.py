@@ -68,6 +68,8 @@ HASHES = {
     "a factor of 64 bits": lambda x, shift: (x * 0x9E3779B97F4A7C15 - shift(x) * 3**50) % 2**24,
     "shifted late": lambda x, shift: (shift(x * 2654435761) - x**3) % (2**24 - 3),
     "twice": lambda x, shift: (x * 999_983 % 16_777_213 * -x + 5) % 8191,
+    "xor of small numbers": lambda x, shift: (x ^ shift(x) - 9) ^ 5,
+    "xor of products": lambda x, shift: (x * 36313 ^ shift(x) * 27191) % 4093,
     "digits": lambda x, shift: (x - 70_000) // 49 % 10,
 }
 
@@ -76,6 +78,34 @@ HASHES = {
 def test_hashes_are_exact(backend, name):
     got = Evaluator(backend).read(HASHES[name](ids_of(IDS), ops.shift))
     assert got.dtype == np.int32 and got.tolist() == HASHES[name](exact(IDS), shifted).tolist()
+
+
+def test_xor_under_a_remainder_is_exact_for_random_expressions():
+    chance, exact_ones = random.Random(0), 0
+
+    def grow(depth):
+        if not depth:
+            return ids_of(IDS), exact(IDS)
+        (x, values), kind = grow(depth - 1), chance.choice("+-**^^^sw")
+        if kind == "s":
+            return ops.shift(x), shifted(values)
+        number = chance.choice([1, -1]) * chance.randint(1, 2 ** chance.randint(1, 63))
+        y, others = grow(depth - 1) if kind == "w" or chance.random() < 0.5 else (number, number)
+        if kind == "w":
+            return ops.where(ids_of(IDS) > 999, x, y), np.where(np.array(IDS) > 999, values, others)
+        apply = {"+": operator.add, "-": operator.sub, "*": operator.mul, "^": operator.xor}[kind]
+        return apply(x, y), apply(values, others)
+
+    for _ in range(60):
+        (x, xs), (y, ys), n = grow(chance.randint(1, 3)), grow(chance.randint(0, 2)), chance.randint(1, 2**24)
+        try:
+            hashed = (x ^ y) % n
+        except GraphError as error:
+            assert "can have 128 bits" in str(error)
+            continue
+        exact_ones += 1
+        assert Evaluator(ReferenceBackend()).read(hashed).tolist() == ((xs ^ ys) % n).tolist()
+    assert exact_ones > 50
 
 
 def test_a_divisor_for_each_head(backend):
@@ -141,6 +171,7 @@ ROUNDED = {
     "by a reciprocal": lambda x: ops.floor(x * 31337 * (1 / 1009)),
     "a key": lambda x: x * 300 + ops.shift(x) == 77,
     "a difference": lambda x: ops.to_int((x * 31337 + 1) - x * 31337),
+    "an xor": lambda x: ops.to_int(x * 31337 ^ x),
     "a quotient": lambda x: x * 31337 // 7,
     "positions": lambda x: ops.to_int(ops.positions(x) * 31337),
     "within a scan": lambda x: ops.scan(lambda state, y: [state, ops.to_int(y * 31337)], 0, x),
@@ -206,13 +237,13 @@ def model_init(vocab_size):
     V = vocab_size
 
 def model_forward(tokens):
-    hashed = (tokens * 6364136223846793005 + ops.shift(tokens) * 31337) % V
+    hashed = (tokens * 6364136223846793005 ^ ops.shift(tokens) * 31337) % V
     bias = ops.param("bias", [V], fill=0, lr=1e-30)
     return (ops.reshape(hashed, [-1, 1]) == ops.arange(V)) + ops.reshape(tokens == 7, [-1, 1]) + bias
 """
 GUTR = """
 fn forward(tokens) {
-    hashed = (tokens * 6364136223846793005 + shift(tokens) * 31337) % V;
+    hashed = xor(tokens * 6364136223846793005, shift(tokens) * 31337) % V;
     bias = param("bias", [V], fill = 0, lr = 1e-30);
     return (reshape(hashed, [-1, 1]) == arange(V)) + reshape(tokens == 7, [-1, 1]) + bias;
 }
@@ -228,7 +259,7 @@ def test_each_language_gives_the_same_hash(train, language):
     ids = [299, 7, 0, 123]
     with uzaleat.load(**{} if language == "gutr" else source) as model:
         logits = model.logits(ids)
-    hashes = (exact(ids) * 6364136223846793005 + shifted(ids) * 31337) % logits.shape[1]
+    hashes = (exact(ids) * 6364136223846793005 ^ shifted(ids) * 31337) % logits.shape[1]
     expected = np.eye(logits.shape[1])[hashes.astype(int)] + np.equal(ids, 7)[:, None]
     np.testing.assert_allclose(logits, expected, atol=1e-6)
 

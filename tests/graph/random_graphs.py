@@ -139,6 +139,13 @@ class WideGrower(Grower):
         shape = self.random.choice([(TOKENS,), (TOKENS, 2), self.lengths(1), ()])
         return f.embedding(x, self.computed_ids(shape, fixed_size(x.shape[:1])))
 
+    def multiply_within(self, x):
+        width = self.width(x)
+        return f.tanh(x) @ self.awkward((*x.shape[:-2], width, *self.lengths(1))) / width**0.5
+
+    def accumulate(self, x):
+        return f.cumsum(f.tanh(x), self.axis(x))
+
     def route(self, x):
         (experts, columns), width = self.lengths(2), self.width(x)
         ids = self.computed_ids((*x.shape[:-1], *self.random.choice([(), (2,)])), experts)
@@ -181,6 +188,7 @@ class WideGrower(Grower):
         *(Grower.unary, Grower.binary, Grower.where, Grower.reduce, Grower.normalize, Grower.concat),
         *(Grower.transpose, Grower.reshape, Grower.reshape, Grower.slice, Grower.broadcast, swap_parts),
         *(matmul, matmul, look_up, route, rank, attend, attend, rotate, sequence, remember, score, recur, recur),
+        *(multiply_within, accumulate),
     )
 
 

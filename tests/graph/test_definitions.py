@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch.nn import functional
 
-from tests.graph.cases import CASES, Case, f, ids, positive, real
+from tests.graph.cases import CASES, Case, f, ids, positive, real, whole
 from tests.graph.cases.sequences import wkv7_operands
 from tests.graph.jobs import largest_error, new_job
 from uzaleat.graph import TOKENS as T
@@ -56,6 +56,15 @@ DEFINITIONS = {
     "indices": (lambda x: x[:, -2, 1:-1], lambda x: x[:, -2, 1:-1], real(T, 3, 7)),
     "split": (lambda x: f.split(x, [2, 4, 1])[1], lambda x: x.split([2, 4, 1], -1)[1], real(T, 7)),
     "matmul": (f.matmul, torch.matmul, real(T, 3, 7), real(7, 5)),
+    "softmax along an axis": (lambda x: f.softmax(x, 1), lambda x: x.softmax(1), real(T, 7, 3)),
+    "logsumexp": (lambda x: f.logsumexp(x, 1), lambda x: x.logsumexp(1), real(T, 7, 3, scale=500)),
+    "cumsum": (lambda x: f.cumsum(x, 1), lambda x: x.cumsum(1), real(T, 7, 3)),
+    "round, sign": (
+        lambda x: f.round(x / 2) * x + f.sign(x),
+        lambda x: (x / 2).round() * x + x.sign(),
+        whole(T, 37),
+    ),
+    "argmax": (lambda x: f.argmax(x, 1)[:, None] * x, lambda x: x.argmax(1, True) * x, whole(T, 7, 3)),
     "top_k": (lambda x: f.top_k(x, 3)[0], lambda x: x.topk(3).values, real(T, 2, 7)),
     "expert_matmul": (
         f.expert_matmul,
@@ -85,6 +94,47 @@ def test_definition(name):
     assert_defined_by(definition, Case(ours, operands, SEGMENTS))
 
 
+@pytest.mark.parametrize(
+    ("a", "b"),
+    [
+        *(((T, 3, 4), (T, 4, 5)), ((T, 4), (T, 4, 5)), ((T, 3, 4), (T, 4)), ((T, 4), (T, 4))),
+        *(((T, 2, 3, 4), (T, 4, 5)), ((T, 1, 3, 4), (T, 2, 4, 5)), ((T, 4), (T, 2, 4, 5)), ((T, 3, 4), (4,))),
+        *(((T, 2, 3, 4), (2, 4, 5)), ((T, 4), (2, 4, 5)), ((T, 6, 2, 3, 4), (6, 1, 4, 5))),
+        *(((3, 4), (T, 4, 5)), ((4,), (T, 4, 5)), ((2, 3, 4), (T, 2, 4, 5)), ((3, 4), (T, 4))),
+        *(((2, 3, 4), (2, 4, 5)), ((3, 4), (2, 4, 5)), ((4,), (4,))),
+    ],
+    ids=str,
+)
+def test_matmul_is_pytorchs_within_each_token(a, b):
+    axes = tuple(0 if shape[0] == T else None for shape in (a, b))
+    definition = torch.vmap(torch.matmul, axes) if 0 in axes else torch.matmul
+    assert_defined_by(definition, Case(f.matmul, (real(*a), real(*b)), SEGMENTS))
+
+
+@pytest.mark.parametrize(
+    "expression",
+    [
+        *("x.reshape(-1, 4, 6)", "x.reshape([-1, 24])", "x.view(x.shape[0], 2, -1)", "x.flatten(1)"),
+        *("x.sum()", "x.mean()", "x.max()", "x.sum(-1)", "x.mean(dim=1, keepdim=True)", "x.sum(axis=1, keepdims=True)"),
+        *("x[..., :4]", "x[..., None]", "x[:, None, ..., -1]", "x[..., 1::2]", "x[:, ::2, 1:7:3]", "x[..., 2, :]"),
+        *("x.mT", "x.transpose(1, 2)", "x.unsqueeze(-2)", "x[:, :1].squeeze(1)", "x[:, :1].broadcast_to(x.shape)"),
+        *("abs(x).sqrt().log()", "x.square().rsqrt().pow(3)", "x.sin().cos().exp().tanh().sigmoid()", "x * x.ndim"),
+        *("x.clamp(-1, 0.5).relu()", "x.softmax(-1)", "x.log_softmax(dim=1)", "x.cumsum(1).logsumexp(-1)"),
+        *("x + (x.round() - x.floor() * x.sign()).detach()", "x.argmax(-1, keepdim=True) * x"),
+    ],
+)
+def test_a_method_means_what_pytorchs_does(expression):
+    function = eval(f"lambda x: {expression}")
+    assert_defined_by(function, Case(function, [real(T, 3, 8)], SEGMENTS))
+
+
+def test_logsumexp_of_infinities():
+    job = new_job([1])
+    rows = [[-np.inf, -np.inf], [-np.inf, 2], [np.inf, 1]]
+    job.outputs = [f.logsumexp(f.tensor(rows))]
+    assert job.interpret()[0].tolist() == torch.tensor(rows).logsumexp(-1).tolist()
+
+
 def test_rope_is_a_complex_rotation():
     def rotated(x):
         angles = POSITION[:, None, None] * 500.0 ** -(torch.arange(5).double() / 5)
@@ -94,6 +144,9 @@ def test_rope_is_a_complex_rotation():
     assert_defined_by(rotated, Case(lambda x: f.rope(x, 500.0), [real(T, 3, 10)], SEGMENTS))
     frequencies = 500.0 ** (f.arange(5) / -5)
     assert_defined_by(rotated, Case(lambda x: f.rope(x, frequencies=frequencies), [real(T, 3, 10)], SEGMENTS))
+    for part in ({"base": 500.0, "width": 10}, {"frequencies": frequencies}):
+        case = Case(lambda x, part=part: f.rope(x, **part), [real(T, 3, 17)], SEGMENTS)
+        assert_defined_by(lambda x: torch.cat([rotated(x[..., :10]), x[..., 10:]], -1), case)
 
 
 @pytest.mark.parametrize("causal", [True, False])

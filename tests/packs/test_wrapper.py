@@ -15,7 +15,8 @@ STRICT = ["-std=c++17", "-Wall", "-Wextra", "-Werror", f"-I{ROOT}/sdk/include"]
 
 
 def test_it_has_every_function_of_the_op_table(here):
-    Path("all.cpp").write_text("#include <uzaleat.hpp>\n" + "".join(f"using uz::{name};\n" for name in FUNCTIONS))
+    names = ("operator xor" if name == "xor" else name for name in FUNCTIONS)
+    Path("all.cpp").write_text("#include <uzaleat.hpp>\n" + "".join(f"using uz::{name};\n" for name in names))
     assert subprocess.call(["c++", *STRICT, "-fsyntax-only", "all.cpp"]) == 0
 
 

@@ -68,3 +68,10 @@ def floor_divide(a: Interval, n: Interval) -> Interval:
     """For a divisor of 1 or more."""
     quotients = [x // y if math.isfinite(x) else x for x in (a.low, a.high) for y in (n.low, n.high)]
     return Interval(min(quotients), max(quotients))
+
+
+def xor(a: Interval, b: Interval) -> Interval:
+    if math.isinf(reach := max(a.high, b.high, -1 - a.low, -1 - b.low)):
+        return Interval()
+    top = 2.0 ** int(reach).bit_length()
+    return Interval(-top if min(a.low, b.low) < 0 else 0.0, top - 1).computed()

@@ -1,7 +1,9 @@
 """Where in a model's source a tensor was made, and the errors that point there."""
 
+import linecache
+import sys
 from contextvars import ContextVar
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from uzaleat.errors import UzaleatError
 
@@ -38,3 +40,24 @@ class traced_at:  # a class costs a third of what a generator does, and each nod
 
     def __exit__(self, *exception: object) -> None:
         current_origin.reset(self._token)
+
+
+class PythonLine(NamedTuple):
+    filename: str
+    number: int
+
+    def __str__(self) -> str:
+        return f"{self.filename}:{self.number}"
+
+    def lines(self) -> str:
+        return str(self)
+
+    def explain(self, message: str) -> str:
+        return f"{self}: {message}\n    {linecache.getline(*self).strip()}".rstrip()
+
+
+def traced_at_caller() -> traced_at:
+    """At the line that called the calling function, if that is a user's. Ours keep the origin that there is."""
+    caller = sys._getframe(2)
+    is_ours = caller.f_globals.get("__name__", "").startswith("uzaleat.")
+    return traced_at(current_origin.get() if is_ours else PythonLine(caller.f_code.co_filename, caller.f_lineno))

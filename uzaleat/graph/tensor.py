@@ -7,15 +7,17 @@ import itertools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from types import EllipsisType
 from typing import Any, ClassVar, Protocol, Self
 
 from numpy.typing import NDArray
 
 from uzaleat.graph.intervals import Interval
-from uzaleat.graph.origin import GraphError, Origin, current_origin, traced_at
-from uzaleat.graph.shapes import Axis, DType, Shape, Spec, check_shape, show, symbolic_axis
+from uzaleat.graph.origin import GraphError, Origin, current_origin, traced_at, traced_at_caller
+from uzaleat.graph.shapes import Axis, DType, Shape, Spec, axis_index, check_shape, fixed_size, show, symbolic_axis
 
 Array = NDArray[Any]
+Key = int | slice | EllipsisType | None
 Gradients = Sequence["Tensor | None"]
 
 OPS: dict[str, type[Op]] = {}
@@ -145,8 +147,25 @@ class Node:
 
 def _operator(name: str, reflected: bool = False) -> Callable[[Tensor, Tensor | float], Tensor]:
     def apply(self: Tensor, other: Tensor | float) -> Tensor:
-        result: Tensor = FUNCTIONS[name](other, self) if reflected else FUNCTIONS[name](self, other)
+        with traced_at_caller():
+            result: Tensor = FUNCTIONS[name](other, self) if reflected else FUNCTIONS[name](self, other)
         return result
+
+    return apply
+
+
+_FROM_PYTORCH = {"dim": "axis", "keepdim": "keepdims"}
+
+
+def _method(name: str, takes_shape: bool = False, **defaults: object) -> Callable[..., Any]:
+    """The tensor function of that name. `defaults` are for a call with no argument by position."""
+
+    def apply(self: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if takes_shape and args and not isinstance(args[0], Sequence):
+            args = (args,)
+        named = ({} if args else defaults) | {_FROM_PYTORCH.get(key, key): value for key, value in kwargs.items()}
+        with traced_at_caller():
+            return FUNCTIONS[name](self, *args, **named)
 
     return apply
 
@@ -172,8 +191,23 @@ class Tensor:
     __le__, __ge__ = _operator("less_equal"), _operator("less_equal", reflected=True)
     __mod__, __rmod__ = _operator("remainder"), _operator("remainder", reflected=True)
     __floordiv__, __rfloordiv__ = _operator("floor_divide"), _operator("floor_divide", reflected=True)
+    __xor__, __rxor__ = _operator("xor"), _operator("xor", reflected=True)
     __matmul__ = _operator("matmul")
     __pow__, __rpow__ = _operator("pow"), _operator("pow", reflected=True)
+
+    abs = __abs__ = _method("abs")
+    sign, round, floor, clamp = _method("sign"), _method("round"), _method("floor"), _method("clamp")
+    square, sqrt, rsqrt, pow = _method("square"), _method("sqrt"), _method("rsqrt"), _method("pow")
+    exp, log, sin, cos, tanh = _method("exp"), _method("log"), _method("sin"), _method("cos"), _method("tanh")
+    sigmoid, relu = _method("sigmoid"), _method("relu")
+    softmax, log_softmax = _method("softmax"), _method("log_softmax")
+    sum, mean = _method("sum", axis=None), _method("mean", axis=None)  # of everything, as in NumPy
+    max, min = _method("max", axis=None), _method("min", axis=None)
+    argmax, cumsum, logsumexp = _method("argmax"), _method("cumsum"), _method("logsumexp")
+    reshape = view = _method("reshape", takes_shape=True)
+    broadcast_to = _method("broadcast_to", takes_shape=True)
+    transpose, split, detach = _method("transpose"), _method("split"), _method("stop_gradient")
+    T = mT = property(transpose)
 
     __hash__ = object.__hash__
 
@@ -189,10 +223,30 @@ class Tensor:
     def __neg__(self) -> Tensor:
         return self * -1
 
-    def __getitem__(self, key: int | slice | tuple[int | slice, ...]) -> Tensor:
+    def __getitem__(self, key: Key | tuple[Key, ...]) -> Tensor:
         from uzaleat.graph.ops.views import index
 
-        return index(self, key if isinstance(key, tuple) else (key,))
+        with traced_at_caller():
+            return index(self, key if isinstance(key, tuple) else (key,))
+
+    def unsqueeze(self, axis: int) -> Tensor:
+        axis = axis_index((*self.shape, 1), axis)
+        return self[(*[slice(None)] * axis, None)]
+
+    def squeeze(self, axis: int) -> Tensor:
+        if self.shape[axis := axis_index(self.shape, axis)] != 1:
+            raise GraphError(f"cannot squeeze axis {axis} of {show(self.shape)}, whose length is not 1")
+        return self[(*[slice(None)] * axis, 0)]
+
+    def flatten(self, first: int = 0) -> Tensor:
+        """Joins the axes from `first` on."""
+        first = axis_index(self.shape, first)
+        result: Tensor = self.reshape(*self.shape[:first], fixed_size(self.shape[first:]))
+        return result
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
 
     def __bool__(self) -> bool:
         raise GraphError(

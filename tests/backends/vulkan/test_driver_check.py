@@ -24,6 +24,8 @@ SHADERS = {
     "map_loop": "elementwise scan of 7",
     "share": "scan of 7 with a matmul",
     "matmul": "matmul of heads",
+    "batched_matmul": "products within tokens, 7x19x5",
+    "cumsum": "cumsum of (5, 3) along 0",
     "quantize": "rounded matmul 5x130x33",
     "packed_matmul": "bf16 matmul 5x130x33",
     "packed_gather": "int8 embedding 37x67",

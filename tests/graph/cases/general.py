@@ -19,7 +19,7 @@ from uzaleat.graph.quantization import BLOCK, padded
 
 for name in ["square", "exp", "sin", "cos", "tanh", "sigmoid", "gelu", "abs", "floor", "relu", "silu", "softplus"]:
     case(name, getattr(f, name), real(T, 37, scale=3))
-for name in ["normal_cdf", "gelu_exact"]:
+for name in ["normal_cdf", "gelu_exact", "round", "sign"]:
     case(name, getattr(f, name), real(T, 37, scale=3))
 for name in ["sqrt", "rsqrt", "log"]:
     case(name, getattr(f, name), positive(T, 37))
@@ -38,6 +38,8 @@ case("clamp", f.clamp, real(T, 19, scale=2), real(19), positive(T, 1))
 case("copy", lambda x: elementwise("copy", x), real(T, 3))
 case("to_int", lambda x: [f.to_int(x), f.to_int(x) * x], real(T, 19, scale=9))
 case("a hash of ids", lambda i: (i * 2654435761 + f.shift(i)) % 1000003, ids(T, 3, below=50257), backward=False)
+case("round at ties", lambda x: [f.round(x / 2), f.round(x * 2.0**22 + 0.5), f.sign(x)], whole(T, 37), smooth=False)
+case("xor", lambda i, j: f.xor(i - 2**22, j), ids(T, 19, below=2**23), ids(19, below=2**23), backward=False)
 case("whole division", lambda i: [(i - 40) // 7, (i - 40) % 7], ids(T, 19, below=99), backward=False)
 case("stop_gradient", lambda x: x * f.stop_gradient(x), real(T, 19), smooth=False)
 case("whole numbers in arithmetic", lambda i, x: i * x + i / 2, ids(T, 1, below=9), real(T, 19))
@@ -72,6 +74,13 @@ case("max with ties", f.max, whole(T, 19), smooth=False)
 case("softmax", f.softmax, real(T, 3, 37, scale=5))
 case("log_softmax", f.log_softmax, real(T, 37, scale=50))
 
+for axis in [0, 1, -1, None]:
+    case(f"logsumexp along {axis}", lambda x, axis=axis: f.logsumexp(x, axis), real(T, 7, 19, scale=50))
+case("argmax", lambda x: [f.argmax(x), f.argmax(x, 1, True)], whole(T, 7, 19), backward=False)
+for shape, axis in [((T, 1), 1), ((T, 3, 37), 2), ((T, 37, 19), 1), ((2111,), 0), ((5, 3), 0)]:
+    case(f"cumsum of {shape} along {axis}", lambda x, axis=axis: f.cumsum(x, axis), real(*shape))
+case("cumsum of no rows", f.cumsum, real(PICKED, 7), picked=0)
+
 # Views and constants
 
 case("reshape", lambda x: [f.reshape(x, [-1, 3, -1]), f.reshape(x, [f.shape(x)[0], 5, 3])], real(T, 15))
@@ -81,6 +90,7 @@ case("broadcast_to", lambda x: [f.broadcast_to(x, [T, 3, 5]), f.broadcast_to(x, 
 case("transpose", lambda x: f.transpose(x, 0, 2), real(3, 5, 7))
 case("split", lambda x: [*f.split(x, 3), *f.split(x, [2, 3], axis=1)], real(T, 5, 9))
 case("overlapping slices", lambda x: [x[:, 1:5], x[:, 3:], x[:, -1], x[:, 1:5, 2], x[:, :, :-1]], real(T, 7, 3))
+case("slices with steps", lambda x: [x[..., ::2], x[:, 1::3, None, 1:6:4], x[..., 5::9]], real(T, 8, 7))
 case("concat", lambda a, b: [f.concat([a, b, a]), f.concat([f.exp(a), f.sin(b)])], real(T, 3, 5), real(T, 3, 1))
 case("concat of concats", lambda a, b: f.concat([f.concat([a * 2, b], 0), f.concat([b, a], 0)]), real(3, 5), real(2, 5))
 case("concat of whole and real", lambda i, x: [f.concat([i, x]), f.concat([i, i])], ids(T, 2, below=9), real(T, 3))
@@ -121,6 +131,13 @@ case("matmul of a vector", f.matmul, real(19), real(19, 7))
 case("matmul of heads", lambda x, w: [x @ w, x[:, 1:] @ w], real(T, 3, 19), real(19, 7))
 case("matmul of columns", lambda x, w: x[:, 1:2] @ f.transpose(w[:, 2:3]), real(T, 3), real(19, 5))
 case("matmul of no rows", f.matmul, real(PICKED, 19), real(19, 7), picked=0)
+
+for m, k, n in [(1, 1, 1), (4, 4, 48), (7, 19, 5), (2, max(tuned("DEPTH_BLOCK")) + 1, max(tuned("COLUMN_BLOCK")) + 3)]:
+    case(f"products within tokens, {m}x{k}x{n}", f.matmul, real(T, 2, m, k), real(T, 2, k, n))
+case("products within tokens, transposed", lambda a, b: [a.mT @ b, b @ a.mT, a.mT @ b.mT], real(T, 5, 5), real(T, 5, 5))
+case("products within tokens, of slices", lambda x: x[:, :2] @ x[:, 2:].mT, real(T, 5, 8))
+case("products within no tokens", f.matmul, real(PICKED, 3, 5), real(PICKED, 5, 2), picked=0)
+case("products by each head's matrix", f.matmul, real(T, 3, 2, 19), real(3, 19, 7))
 
 # Quantized matrices. Their parts are constants, since no gradient reaches them.
 
@@ -312,6 +329,15 @@ def remembering(k, v, w):
     return f.scan(step, f.zeros([k.shape[1], v.shape[1]]), [k, v])
 
 
+def mixing(x):
+    def step(state, xt):
+        state = f.tanh(f.cumsum(state @ xt, 1))
+        return [state, state]
+
+    return f.scan(step, f.ones(x.shape[1:]), x)
+
+
+case("scan with products and sums within its state", mixing, real(7, 2, 3, 3, scale=0.3))
 for length in [1, 7]:
     case(f"scan of {length} with a matmul", gated, real(length, 38), real(19, 38, scale=0.3), real(19))
     case(f"elementwise scan of {length}", decaying, real(length, 3, 47), real(length, 3, 47), real(47, scale=0.4))

@@ -18,6 +18,8 @@ for half in WIDTHS:
     case(f"rope of width {2 * half}", f.rope, real(T, 3, 2 * half), firsts=(0, 9, 2))
 case("rope of some heads", lambda x: [f.rope(part, 100.0) for part in f.split(x, 2, axis=1)], real(T, 4, 10))
 case("rope by frequencies", lambda x: f.rope(x, frequencies=f.tensor([1, 0.3, 0])), real(T, 2, 6), firsts=(0, 9, 2))
+for width in [2, 16, 34]:
+    case(f"rope of {width} channels in 37", lambda x, width=width: f.rope(x * 2, width=width), real(T, 3, 37))
 case("rope of many", f.rope, real(T, 5, 34), segments=(17,) * 11)
 case("rope of a fixed length", f.rope, real(7, 3, 6))
 

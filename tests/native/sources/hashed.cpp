@@ -4,7 +4,7 @@
 using namespace uz;
 
 Tensor forward(Tensor tokens) {
-    Tensor hash = (tokens * 6364136223846793005 + shift(tokens) * 31337) % V;
+    Tensor hash = (tokens * 6364136223846793005 xor shift(tokens) * 31337) % V;
     Tensor flags = reshape((tokens == 7) - (7 != tokens) * 0, {-1, 1});
     return (reshape(hash, {-1, 1}) == arange(V)) + flags + param("bias", {V}, Fill(0), Lr(1e-30));
 }

@@ -4,9 +4,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from uzaleat.graph.loops.body import ROWS
+from uzaleat.graph.ops.cumsum import Cumsum
 from uzaleat.graph.ops.elementwise import Elementwise
 from uzaleat.graph.ops.indexing import Gather
-from uzaleat.graph.ops.matmul import Matmul
+from uzaleat.graph.ops.matmul import BatchedMatmul, Matmul
 from uzaleat.graph.ops.quantized import QuantizedGather, QuantizedMatmul
 from uzaleat.graph.ops.reductions import Reduce, sum_
 from uzaleat.graph.ops.views import Broadcast, Concat, Reshape, Slice, Transpose, broadcast_to, reshape
@@ -34,6 +35,8 @@ def lift(node: Node, lifted: Mapping[Tensor, Tensor]) -> Sequence[Tensor]:
         case Matmul() if inputs[1].axis:  # each row has its own matrix
             x, w = reshape(inputs[0], (*inputs[0].shape, 1)), inputs[1]
             return [sum_(x * _aligned(w, len(shape) + 1), -2)]
+        case BatchedMatmul():
+            return [op(*(on_rows(x, lifted) for x in node.inputs))]
         case Reshape() | Broadcast():
             return [
                 op.with_shape((ROWS, *shape))(inputs[0] if isinstance(op, Reshape) else _aligned(inputs[0], len(shape)))
@@ -42,7 +45,7 @@ def lift(node: Node, lifted: Mapping[Tensor, Tensor]) -> Sequence[Tensor]:
             return [replace(op, first=op.first + 1, last=op.last + 1)(*inputs)]
         case Transpose():
             return [Transpose(op.first + 1, op.second + 1)(*inputs)]
-        case Slice() | Concat():
+        case Slice() | Concat() | Cumsum():
             return [replace(op, axis=op.axis + 1)(*(on_rows(x, lifted) for x in node.inputs))]
         case Matmul() | Gather() if not inputs[isinstance(op, Matmul)].axis:
             return [op(*inputs)]

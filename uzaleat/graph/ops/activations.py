@@ -56,19 +56,19 @@ def clamp(x: Operand, low: Operand, high: Operand) -> Tensor:
     return minimum(maximum(x, low), high)
 
 
-def _below_peak(x: Tensor) -> Tensor:
-    return x - stop_gradient(max_(x, keepdims=True))
+def _below_peak(x: Tensor, axis: int) -> Tensor:
+    return x - stop_gradient(max_(x, axis, keepdims=True))
 
 
 @public
-def softmax(x: Tensor) -> Tensor:
-    """Probabilities along the last axis."""
-    weights = exp(_below_peak(x))
-    return weights / sum_(weights, keepdims=True)
+def softmax(x: Tensor, axis: int = -1) -> Tensor:
+    """Probabilities along an axis."""
+    weights = exp(_below_peak(x, axis))
+    return weights / sum_(weights, axis, keepdims=True)
 
 
 @public
-def log_softmax(x: Tensor) -> Tensor:
-    """Log-probabilities along the last axis."""
-    shifted = _below_peak(x)
-    return shifted - log(sum_(exp(shifted), keepdims=True))
+def log_softmax(x: Tensor, axis: int = -1) -> Tensor:
+    """Log-probabilities along an axis."""
+    shifted = _below_peak(x, axis)
+    return shifted - log(sum_(exp(shifted), axis, keepdims=True))

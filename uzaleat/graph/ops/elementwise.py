@@ -44,6 +44,12 @@ def _divided(a: Array, b: Array, n: Array) -> tuple[Array, Array]:
     return np.divmod(np.where(is_exact, a * b, np.nan), n)
 
 
+def _xor(a: Array, b: Array) -> Array:
+    """In two's complement. NaN where fp32 may have rounded an operand."""
+    is_exact = (abs(a) < MAX_EXACT) & (abs(b) < MAX_EXACT)
+    return np.where(is_exact, a.astype(np.int32) ^ b.astype(np.int32), np.nan)
+
+
 class Formula(NamedTuple):
     compute: Callable[..., Any]
     # From the upstream gradient g, the result y and the operands. None: no gradient flows through.
@@ -79,11 +85,13 @@ FORMULAS = {
     "stop_gradient": Formula(lambda a: a, None),
     "floor_divide": Formula(lambda a, n: _divided(a, np.ones(()), n)[0], None),
     "product_remainder": Formula(lambda a, b, n: _divided(a, b, n)[1], None),
+    "round": Formula(np.rint, None),
+    "xor": Formula(_xor, None),
 }
 _COMPARISONS = ("less", "less_equal", "equal")
 # The formulas that give whole numbers when their operands are whole, with the interval of the result.
 _INTERVALS: dict[str, Callable[..., Interval | None]] = {
-    **dict.fromkeys(("copy", "floor", "trunc", "stop_gradient"), lambda a: a),
+    **dict.fromkeys(("copy", "floor", "round", "trunc", "stop_gradient"), lambda a: a),
     "add": intervals.add,
     "subtract": intervals.subtract,
     "multiply": intervals.multiply,
@@ -92,6 +100,7 @@ _INTERVALS: dict[str, Callable[..., Interval | None]] = {
     "minimum": lambda a, b: Interval(min(a.low, b.low), min(a.high, b.high)),
     "abs": lambda a: Interval(0.0, max(-a.low, a.high)),
     "floor_divide": intervals.floor_divide,
+    "xor": intervals.xor,
 }
 
 
@@ -130,7 +139,7 @@ class Elementwise(Op):
         if self.formula in _INTERVALS and all(x and x.whole for x in inputs):
             result = _spelled_remainder(node) or _INTERVALS[self.formula](*inputs)
             return result and result._replace(overflow=max(result.overflow, overflow))
-        if self.formula == "floor":
+        if self.formula in ("floor", "round"):
             return Interval()
         is_scaled = self.formula in ("multiply", "divide") and all(
             interval or x.is_known for x, interval in zip(node.inputs, inputs, strict=True)
@@ -183,7 +192,7 @@ def _fold(formula: str, numbers: list[float]) -> float:
     if not math.isfinite(result) and all(map(math.isfinite, numbers)):
         raise GraphError(f"{formula}({', '.join(map(str, numbers))}) is not a finite number")
     stays_whole = formula in ("maximum", "minimum", "abs", "square", "multiply", "add", "subtract")
-    whole = formula in ("floor", "trunc", "floor_divide", "product_remainder") or (
+    whole = formula in ("floor", "round", "trunc", "floor_divide", "product_remainder") or (
         stays_whole and all(isinstance(number, int) for number in numbers)
     )
     return int(result) if whole and abs(result) < 2**53 else result
@@ -255,6 +264,19 @@ def floor(x: Operand) -> Tensor:
     """Rounds down."""
     _refuse_rounded("floor", interval_of(x := as_tensor(x)))
     return elementwise("floor", x) if (quotient := _exact_quotient(x)) is None else quotient
+
+
+@public
+def round_(x: Operand) -> Tensor:
+    """Rounds to the nearest whole number, and at a tie to the even. No gradient flows back through it."""
+    _refuse_rounded("round", interval_of(x := as_tensor(x)))
+    return elementwise("round", x)
+
+
+@public
+def sign(x: Operand) -> Tensor:
+    """1 above zero, -1 below it, and else 0."""
+    return elementwise("less", 0, x) - elementwise("less", x, 0)
 
 
 @public

@@ -6,13 +6,15 @@ from typing import Literal
 
 from uzaleat.graph.intervals import Interval, multiply
 from uzaleat.graph.ops.creation import ones
-from uzaleat.graph.ops.elementwise import compute, equal
+from uzaleat.graph.ops.elementwise import compute, elementwise, equal, exp, log, stop_gradient
 from uzaleat.graph.ops.views import broadcast_to, reshape
 from uzaleat.graph.public import public
 from uzaleat.graph.shapes import Axis, Shape, Spec, axis_index, fixed_size, symbolic_axis
 from uzaleat.graph.tensor import Array, Gradients, Node, Op, Tensor
 
 Kind = Literal["sum", "max"]
+
+_LARGEST = 3.4e38
 
 
 @dataclass(frozen=True)
@@ -99,3 +101,12 @@ def max_(x: Tensor, axis: int | None = -1, keepdims: bool = False) -> Tensor:
 def min_(x: Tensor, axis: int | None = -1, keepdims: bool = False) -> Tensor:
     """The smallest value, along the axes that `sum` takes."""
     return -max_(-x, axis, keepdims)
+
+
+@public
+def logsumexp(x: Tensor, axis: int | None = -1, keepdims: bool = False) -> Tensor:
+    """`log(sum(exp(x)))` without overflow, along the axes that `sum` takes."""
+    peak = stop_gradient(max_(x, axis, keepdims=True))
+    peak = elementwise("maximum", elementwise("minimum", peak, _LARGEST), -_LARGEST)  # infinities do not subtract
+    total = sum_(exp(x - peak), axis, keepdims)
+    return log(total) + reshape(peak, total.shape)

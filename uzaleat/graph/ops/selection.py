@@ -9,10 +9,10 @@ from uzaleat.graph.ops.creation import arange
 from uzaleat.graph.ops.elementwise import equal, where
 from uzaleat.graph.ops.leaves import require_float
 from uzaleat.graph.ops.reductions import sum_
-from uzaleat.graph.ops.views import reshape
+from uzaleat.graph.ops.views import reshape, transpose
 from uzaleat.graph.origin import GraphError
 from uzaleat.graph.public import public
-from uzaleat.graph.shapes import Spec, fixed_length, show
+from uzaleat.graph.shapes import Spec, axis_index, fixed_length, show
 from uzaleat.graph.tensor import Array, Gradients, Layout, Node, Op, Tensor
 
 MAX_WIDTH = 2**21
@@ -52,3 +52,11 @@ def top_k(x: Tensor, k: int) -> list[Tensor]:
     node = TopK(k).node(x)
     node.intervals = (None, Interval(0.0, width - 1.0))
     return list(node.outputs)
+
+
+@public
+def argmax(x: Tensor, axis: int = -1, keepdims: bool = False) -> Tensor:
+    """The index of the largest value along `axis`, as a whole number. Ties go to the lower index."""
+    fixed_length(x.shape, axis := axis_index(x.shape, axis), "take argmax")
+    kept = transpose(top_k(transpose(x if x.dtype == "float32" else x * 1.0, axis, -1), 1)[1], axis, -1)
+    return kept if keepdims else reshape(kept, x.shape[:axis] + x.shape[axis + 1 :])

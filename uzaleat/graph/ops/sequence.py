@@ -17,7 +17,7 @@ from uzaleat.graph.ops.leaves import Constant, Input, require_float
 from uzaleat.graph.ops.views import reshape
 from uzaleat.graph.origin import GraphError
 from uzaleat.graph.public import public
-from uzaleat.graph.shapes import Axis, Spec, fixed_length, show
+from uzaleat.graph.shapes import Axis, Spec, fixed_length, fixed_size, show
 from uzaleat.graph.tensor import Array, Gradients, Layout, Node, Op, ShapedOp, Tensor, within
 
 SEGMENTS = Axis("segments")
@@ -47,7 +47,7 @@ class Positions(ShapedOp):
 
 @dataclass(frozen=True)
 class Rotate(Op):
-    """Turns channel i with channel i + D/2, in every head of x [tokens, heads, D]. cos and sin are [tokens, D/2]."""
+    """Turns channel i with channel i + P, in every head of x [tokens, heads, D]. cos and sin are [tokens, P]."""
 
     direction: float
 
@@ -65,9 +65,9 @@ class Rotate(Op):
         return [Rotate(-self.direction)(grad, *node.inputs[1:]), None, None]
 
     def reference(self, x: Array, cos: Array, sin: Array) -> Array:
-        low, high = np.split(x, 2, axis=-1)
+        low, high, rest = np.split(x, [cos.shape[1], 2 * cos.shape[1]], axis=-1)
         cos, sin = cos[:, None], self.direction * sin[:, None]
-        return np.concatenate([low * cos - high * sin, high * cos + low * sin], axis=-1)
+        return np.concatenate([low * cos - high * sin, high * cos + low * sin, rest], axis=-1)
 
 
 @public
@@ -79,14 +79,20 @@ def positions(x: Tensor) -> Tensor:
 
 
 @public
-def rope(x: Tensor, base: float = 10000.0, frequencies: Tensor | None = None) -> Tensor:
-    """Rotary positions for `x` of shape [tokens, heads, D]. As in Llama, channel i pairs with channel i + D/2.
+def rope(x: Tensor, base: float = 10000.0, frequencies: Tensor | None = None, width: int | None = None) -> Tensor:
+    """Rotary positions for `x` of shape [tokens, heads, D]. The first `width` channels of a head turn, by default all.
 
-    Pair i turns by `base` to the power of `-2 * i / D` radians at each position, or by the constant `frequencies[i]`.
+    As in Llama, channel i pairs with channel `i + width / 2`. Pair i turns by `base` to the power of `-2 * i / width`
+    radians at each position, or by the constant `frequencies[i]`; fewer than D/2 of those also turn part of a head.
     """
     require_float("rope", x)
-    if len(x.shape) != 3 or (width := fixed_length(x.shape, 2, "rotate")) % 2:
-        raise GraphError(f"rope takes [tokens, heads, D] with an even D, and got {show(x.shape)}")
+    if len(x.shape) != 3:
+        raise GraphError(f"rope takes [tokens, heads, D], and got {show(x.shape)}")
+    whole = fixed_length(x.shape, 2, "rotate")
+    if width is None:
+        width = whole if frequencies is None else min(whole, 2 * fixed_size(frequencies.shape))
+    if width % 2 or not 0 < width <= whole:
+        raise GraphError(f"rope turns an even number of a head's channels, and not {width} of {show(x.shape)}")
     if not 0 < base < np.inf:
         raise GraphError(f"rope: base must be above zero, not {base}")
     if frequencies is None:

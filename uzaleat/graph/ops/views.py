@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import cast
+from numbers import Integral
+from typing import TypeGuard, cast
 
 import numpy as np
 
@@ -175,24 +176,45 @@ def concat(parts: Sequence[Tensor], axis: int = -1) -> Tensor:
     return Concat(axis_index(parts[0].shape, axis))(*parts)
 
 
+def _every(x: Tensor, axis: int, span: range) -> Tensor:
+    """The places of `span` along an axis. With a step, they are the first column of a table that is a step wide."""
+    if len(span) < 2 or span.step == 1:
+        return Slice(axis, span.start, span.start + len(span))(x)
+    rows = Slice(axis, span.start, span[-1])(x)
+    table = reshape(rows, (*x.shape[:axis], len(span) - 1, span.step, *x.shape[axis + 1 :]))
+    firsts = index(table, [*[slice(None)] * (axis + 1), 0])
+    return Concat(axis)(firsts, Slice(axis, span[-1], span[-1] + 1)(x))
+
+
+def _is_span(key: object) -> TypeGuard[slice]:
+    if not isinstance(key, slice) or not all(isinstance(n, Integral | None) for n in (key.start, key.stop, key.step)):
+        return False
+    return key.step is None or bool(key.step > 0)
+
+
 def index(x: Tensor, keys: Sequence[object]) -> Tensor:
-    """`x[keys]`, with NumPy's meaning for whole numbers and for slices with no step."""
-    if len(keys) > len(x.shape):
-        raise GraphError(f"{len(keys)} indices are too many for shape {show(x.shape)}")
-    result = x
-    for axis, key in reversed(list(enumerate(keys))):
-        if isinstance(key, slice) and key == slice(None):
-            continue
-        length = fixed_length(x.shape, axis, "index")
-        if isinstance(key, int):
-            if not -length <= key < length:
+    """`x[keys]`, with NumPy's meaning for whole numbers, slices that run forwards, `...` and None."""
+    given = sum(key is not None and key is not ... for key in keys)
+    if given > len(x.shape):
+        raise GraphError(f"{given} indices are too many for shape {show(x.shape)}")
+    gap = next((place for place, key in enumerate(keys) if key is ...), len(keys))
+    result, axis = x, len(x.shape)
+    for key in reversed([*keys[:gap], *[slice(None)] * (len(x.shape) - given), *keys[gap + 1 :]]):
+        axis -= key is not None
+        if key is None:
+            result = reshape(result, (*result.shape[:axis], 1, *result.shape[axis:]))
+        elif isinstance(key, Integral):
+            if not -(length := fixed_length(x.shape, axis, "index")) <= int(key) < length:
                 raise GraphError(f"index {key} is outside axis {axis} of shape {show(x.shape)}")
-            result = Slice(axis, key % length, key % length + 1)(result)
+            result = _every(result, axis, range(length)[int(key) :][:1])
             result = reshape(result, result.shape[:axis] + result.shape[axis + 1 :])
-        elif isinstance(key, slice) and not key.step and all(isinstance(n, int | None) for n in (key.start, key.stop)):
-            result = Slice(axis, *key.indices(length)[:2])(result)
-        else:
-            raise GraphError("a tensor takes whole numbers and slices with no step as indices; for ids, use embedding")
+        elif not _is_span(key):
+            raise GraphError(
+                "a tensor's indices are whole numbers, slices that run forwards, None and one `...`; "
+                "for ids, use embedding"
+            )
+        elif key != slice(None):
+            result = _every(result, axis, range(fixed_length(x.shape, axis, "index"))[key])
     return result
 
 

@@ -80,7 +80,7 @@ int64_t run_all(uz_pool *pool, const uz_instruction *instructions, int64_t count
 #define EACH_KERNEL(X)                                                                                                 \
     X(map) X(reduce) X(map_loop) X(repeat) X(take) X(put) X(pack_op)                                                   \
     X(matmul) X(quantize) X(rounded_matmul) X(packed_matmul) X(packed_gather) X(gather) X(scatter_add)                 \
-    X(top_k) X(order_by_expert) X(expert_matmul) X(expert_contract)                                                    \
+    X(top_k) X(order_by_expert) X(expert_matmul) X(expert_contract) X(batched_matmul) X(cumsum)                        \
     X(positions) X(rotate) X(attention) X(attention_grad) X(cached_attention)                                          \
     X(shift) X(kept_shift) X(wkv7) X(wkv7_grad) X(kept_wkv7)                                                           \
     X(normalize) X(normalize_grad) X(dropout) X(cross_entropy) X(cross_entropy_grad) X(adamw) X(packed_adamw)

@@ -2,6 +2,8 @@
 sources = files(
   'adamw.c',
   'attention.c',
+  'batched_matmul.c',
+  'cumsum.c',
   'dropout.c',
   'experts.c',
   'few_rows.c',

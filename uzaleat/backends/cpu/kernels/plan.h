@@ -30,7 +30,9 @@ typedef enum {
     UZ_TRUNC,
     UZ_STOP_GRADIENT,
     UZ_FLOOR_DIVIDE,
-    UZ_PRODUCT_REMAINDER
+    UZ_PRODUCT_REMAINDER,
+    UZ_ROUND,
+    UZ_XOR
 } uz_formula;
 
 typedef struct {

@@ -55,6 +55,19 @@ static value fetch(const uz_tensor *t, int64_t first, int64_t count, float *bloc
 
 INLINE vec truth(ivec mask) { return (vec)(mask & (ivec)splat(1)); }
 
+/* From 2^23 on floats have no fraction, so a sum that lands there is rounded, and at a tie to the even. */
+INLINE vec nearest(vec x) {
+    vec large = pick(x < 0, splat(-0x1p23f), splat(0x1p23f));
+    return pick(vabs(x) < 0x1p23f, x + large - large, x);
+}
+
+/* NaN where fp32 may have rounded an operand. */
+INLINE vec exclusive_or(vec a, vec b) {
+    ivec exact = (vabs(a) < 0x1p24f) & (vabs(b) < 0x1p24f);
+    ivec bits = __builtin_convertvector(pick(exact, a, splat(0)), ivec);
+    return pick(exact, to_real(bits ^ __builtin_convertvector(pick(exact, b, splat(0)), ivec)), splat(NAN));
+}
+
 /* The remainder of a * b by n, or the quotient rounded down, on whole numbers. Doubles hold the product exactly.
    NaN where fp32 may have rounded an operand, or n is below 1. */
 static void divide_wholes(bool remainder, value x, value y, value z, float *out, int64_t count) {
@@ -105,6 +118,8 @@ void apply(uz_formula formula, value x, value y, value z, float *out, int64_t co
         FORMULA(UZ_ABS, vabs(a))
         FORMULA(UZ_FLOOR, vfloor(a))
         FORMULA(UZ_TRUNC, vtrunc(a))
+        FORMULA(UZ_ROUND, nearest(a))
+        FORMULA(UZ_XOR, exclusive_or(a, b))
     case UZ_FLOOR_DIVIDE:
     case UZ_PRODUCT_REMAINDER: divide_wholes(formula == UZ_PRODUCT_REMAINDER, x, y, z, out, count);
     }

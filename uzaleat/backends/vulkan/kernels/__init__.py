@@ -6,6 +6,7 @@ from typing import Any
 from uzaleat.backends.vulkan.folding import FoldedNormalizeGrad
 from uzaleat.backends.vulkan.kernels import (
     attention,
+    batched,
     experts,
     fused_programs,
     indexing,
@@ -22,11 +23,12 @@ from uzaleat.backends.vulkan.launch import Launch, Setting
 from uzaleat.graph.fusion import Map, MapReduce, MapSum
 from uzaleat.graph.loops.kernels import MapLoop, Put, Take
 from uzaleat.graph.ops.attention import Attention, AttentionGrad, CachedAttention
+from uzaleat.graph.ops.cumsum import Cumsum
 from uzaleat.graph.ops.dropout import Dropout
 from uzaleat.graph.ops.experts import ExpertContract, ExpertMatmul, OrderByExpert
 from uzaleat.graph.ops.indexing import Gather, ScatterAdd
 from uzaleat.graph.ops.loss import CrossEntropy, CrossEntropyGrad
-from uzaleat.graph.ops.matmul import Contract, Matmul
+from uzaleat.graph.ops.matmul import BatchedMatmul, Contract, Matmul
 from uzaleat.graph.ops.norms import Normalize, NormalizeGrad
 from uzaleat.graph.ops.quantized import Quantize, QuantizedGather, QuantizedMatmul
 from uzaleat.graph.ops.quantized_adamw import QuantizedAdamW
@@ -48,6 +50,8 @@ KERNELS: dict[type[Op], Callable[[Any, Instruction, Setting], Iterator[Launch]]]
     Put: loops.share,
     Matmul: matmul.matmul,
     Contract: matmul.contract,
+    BatchedMatmul: batched.batched_matmul,
+    Cumsum: batched.cumsum,
     Quantize: packed.quantize,
     QuantizedMatmul: packed.packed_matmul,
     QuantizedGather: packed.packed_gather,

@@ -19,29 +19,14 @@ from uzaleat.backends.vulkan.launch import (
 )
 from uzaleat.backends.vulkan.windows import windows
 from uzaleat.graph.fusion import COPY, FusedProgram, Map, MapReduce
+from uzaleat.graph.ops.elementwise import FORMULAS
 from uzaleat.graph.ops.reductions import Reduce
 from uzaleat.graph.plan import Instruction, View
 
 # As recipe.glsl and steps.glsl have them.
 OPERANDS = 8
 VALUES = 32
-OPCODES = (
-    *(
-        "load",
-        "load_quad",
-        "load_whole",
-        "number",
-        "copy",
-        "add",
-        "subtract",
-        "multiply",
-        "divide",
-        "maximum",
-        "minimum",
-    ),
-    *("less", "less_equal", "equal", "where", "square", "sqrt", "exp", "log", "sin", "cos", "tanh", "sigmoid", "gelu"),
-    *("gelu_slope", "normal_cdf", "abs", "floor", "trunc", "stop_gradient", "floor_divide", "product_remainder"),
-)
+OPCODES = ("load", "load_quad", "load_whole", "number", *FORMULAS)
 _AXES = "abcdef"
 
 

@@ -23,12 +23,6 @@ def shift(op: Shift | KeptShift, instruction: Instruction, setting: Setting) -> 
 
 def rotate(op: Rotate, instruction: Instruction, setting: Setting) -> Iterator[Launch]:
     for views, _ in windows(setting, instruction.views, "r" * len(instruction.views)):
-        tokens, heads, width = views[0].shape
-        arguments: Arguments = [
-            length_of(views[0]),
-            [view.strides[0] for view in views],
-            heads,
-            width // 2,
-            float(op.direction),
-        ]
-        yield Launch("rotate", views[:3], views[3:], arguments, groups_for(tokens * heads * width // 2))
+        (tokens, heads, width), pairs, strides = views[0].shape, views[1].shape[1], [x.strides[0] for x in views]
+        arguments: Arguments = [length_of(views[0]), strides, heads, width, pairs, float(op.direction)]
+        yield Launch("rotate", views[:3], views[3:], arguments, groups_for(tokens * heads * (width - pairs)))
