@@ -2,6 +2,8 @@
 
 from uzaleat.engine.decoder import Continuation as Continuation
 from uzaleat.engine.device import Device as Device
+from uzaleat.engine.diagnosis import Diagnosis as Diagnosis
+from uzaleat.engine.diagnosis import NotFiniteError as NotFiniteError
 from uzaleat.engine.engine import Engine as Engine
 from uzaleat.engine.engine import MemoryConfig as MemoryConfig
 from uzaleat.engine.lora import Adapter as Adapter

@@ -2,9 +2,11 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
 
 from uzaleat.errors import UzaleatError
-from uzaleat.graph import Axis, Tensor
+from uzaleat.graph import Axis, GraphError, Tensor
 from uzaleat.graph.plan import ITEM_BYTES, Backend, Buffer, Program
 from uzaleat.graph.planner import make_plan
 from uzaleat.graph.shapes import DType
@@ -49,8 +51,11 @@ class Device:
         self._variables[name] = self.backend.hold(values)
         self.bytes += values.nbytes
 
-    def _scratch_arena(self, index: int, size: int) -> Buffer:
+    def _scratch_arena(self, index: int, size: int, temporary: bool) -> Buffer:
         if index not in self._scratch or self._scratch[index].shape[0] * ITEM_BYTES < size:
+            if temporary:
+                self._require_room(size)
+                return self.backend.allocate((size // ITEM_BYTES,), "float32")
             self._scratch[index] = self._allocate((size // ITEM_BYTES,), "float32")
         return self._scratch[index]
 
@@ -68,9 +73,16 @@ class Device:
         capacities: Mapping[Axis, int],
         chunks: tuple[Axis, int] | None = None,
         recomputes: bool = False,
+        temporary: bool = False,
     ) -> Program:
-        plan = make_plan(outputs, effects, capacities, self.backend.limits, chunks, recomputes)
+        """A `temporary` plan works in the scratch that there is, and what more it takes is freed with it."""
+        limits, plan = self.backend.limits, None
+        if temporary and self._scratch:
+            with suppress(GraphError):  # one tensor is larger than that
+                within = replace(limits, arena_bytes=self._scratch[0].shape[0] * ITEM_BYTES)
+                plan = make_plan(outputs, effects, capacities, within, chunks, recomputes)
+        plan = plan or make_plan(outputs, effects, capacities, limits, chunks, recomputes)
         variables = {name: self.variable(name, view.shape, view.dtype) for name, view in plan.variables.items()}
-        scratch = [self._scratch_arena(*arena) for arena in enumerate(plan.arenas[plan.own_arenas :])]
+        scratch = [self._scratch_arena(*arena, temporary) for arena in enumerate(plan.arenas[plan.own_arenas :])]
         self._require_room(sum(plan.arenas[: plan.own_arenas]))
         return self.backend.load(plan, variables, scratch)

@@ -9,9 +9,10 @@ from functools import cached_property
 from uzaleat.batch import Batch
 from uzaleat.engine.decoder import UNBOUNDED, Decoder
 from uzaleat.engine.device import Device
+from uzaleat.engine.diagnosis import Diagnosis, diagnose
 from uzaleat.engine.feeding import Readout, suitable_tokens
 from uzaleat.engine.quantization import FORMS
-from uzaleat.engine.scoring import Accumulator, Loss, Scorer, Whole
+from uzaleat.engine.scoring import Accumulator, Loss, Scorer, TrainingPass, Whole, clear_gradients
 from uzaleat.engine.trace import Additions, Forward, Result, Trace
 from uzaleat.engine.updating import OptimizerSettings, Updater, states_of
 from uzaleat.engine.weights import Weight
@@ -137,7 +138,8 @@ class Engine:
 
     @cached_property
     def accumulator(self) -> Accumulator:
-        return Accumulator(self.device, self.trace, self.micro_batch, self.context, self.recomputes, self.loss)
+        training = TrainingPass(self.trace, self.micro_batch, self.context, self.loss)
+        return Accumulator(self.device, training, self.recomputes)
 
     @cached_property
     def updater(self) -> Updater:
@@ -171,8 +173,12 @@ class Engine:
             self._readouts[result] = Readout(self.device, self.trace, result, capacity, min(self.context, capacity))
         return self._readouts[result]
 
+    def diagnose(self, batch: Batch) -> Diagnosis | None:
+        """The first op that keeps this batch's loss or gradients from being finite; None if they are. Nothing moves."""
+        return diagnose(self.device, self.accumulator.training, batch, self.seed, self.step)
+
     def train_step(self, batch: Batch, rate: float, whole: Whole | None = None, add_up: AddUp | None = None) -> float:
-        """The batch's mean loss before the update. NaN if the gradients are not finite, and then nothing moves.
+        """The batch's mean loss before the update. NaN if it or a gradient is not finite, and then nothing moves.
 
         Under half, a step that only overflowed is skipped: it lowers the loss scale, and still returns its loss.
         If the batch is a part of a `whole`, `add_up` sums the loss and the gradients over all the parts.
@@ -182,9 +188,13 @@ class Engine:
         loss = self.accumulator.accumulate(batch, self.seed, self.step, scale, whole)
         if add_up:
             loss = add_up(loss, self.accumulator.gradients)
+        if not math.isfinite(loss):
+            clear_gradients(self.device, self.accumulator.weights)
+            self.grad_norm = math.nan
+            return math.nan
         self.grad_norm = self.updater.update(rate, self.step + 1, scale)
         if not math.isfinite(self.grad_norm):
-            if scale <= 1 or not math.isfinite(loss):
+            if scale <= 1:
                 return math.nan
             self.loss_scale /= 2
             return loss

@@ -89,12 +89,19 @@ class MicroBatches:
         self.capacity = self._track.count * self._track.turns if self._track else tokens
         self.lanes = self._track.inputs if self._track else None
 
-    def load(self, device: Device, output: Tensor, effects: Sequence[Node] = (), recomputes: bool = False) -> Program:
+    def load(
+        self,
+        device: Device,
+        outputs: Sequence[Tensor],
+        effects: Sequence[Node] = (),
+        recomputes: bool = False,
+        temporary: bool = False,
+    ) -> Program:
         limits = device.backend.limits
         logits = max(CHUNK_LOGITS * limits.breadth, limits.chunk_bytes // ITEM_BYTES)
         rows = max(CHUNK_ROWS, logits // self._vocab // CHUNK_TILE * CHUNK_TILE)
         capacities = dict.fromkeys([TOKENS, PICKED, SEGMENTS], self.capacity)
-        return device.load([output], effects, capacities, (PICKED, rows), recomputes)
+        return device.load(outputs, effects, capacities, (PICKED, rows), recomputes, temporary)
 
     def of(self, batch: Batch) -> Iterator[Run]:
         if not self._track:
@@ -136,7 +143,7 @@ class Readout:
         self.capacity = capacity
         output = trace.for_inference(self._parts.lanes, result)
         self._nothing = np.zeros([dim if isinstance(dim, int) else 0 for dim in output.shape], np.float32)
-        self._program = self._parts.load(device, output)
+        self._program = self._parts.load(device, [output])
 
     def of(self, batch: Batch) -> Array:
         """A row for each token; of the logits, for each that has a target."""

@@ -1,6 +1,6 @@
 """The loss of a batch, with or without its gradients. The logits exist only a chunk of rows at a time."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -8,17 +8,18 @@ import numpy as np
 from uzaleat.batch import Batch
 from uzaleat.engine.choices import by_question, option_logits
 from uzaleat.engine.device import Device
-from uzaleat.engine.feeding import MicroBatches
+from uzaleat.engine.feeding import MicroBatches, Run
 from uzaleat.engine.head import PICKED
 from uzaleat.engine.trace import Result, Trace
 from uzaleat.engine.updating import gradient_of
+from uzaleat.engine.weights import Weight
 from uzaleat.graph import TOKENS, Tensor
 from uzaleat.graph.autodiff import gradients
 from uzaleat.graph.ops.leaves import Input
 from uzaleat.graph.ops.loss import cross_entropy
 from uzaleat.graph.ops.updates import add_to
 from uzaleat.graph.ops.views import broadcast_to
-from uzaleat.graph.tensor import Array
+from uzaleat.graph.tensor import Array, Node
 from uzaleat.optimizers.base import gradient_name
 
 _TARGETS = Input("targets", (PICKED,), "int32")()
@@ -50,7 +51,7 @@ class Scorer:
 
     def __init__(self, device: Device, trace: Trace, capacity: int, context: int) -> None:
         self._parts = MicroBatches(trace, capacity, context)
-        self._program = self._parts.load(device, cross_entropy(trace.for_inference(self._parts.lanes), _TARGETS))
+        self._program = self._parts.load(device, [cross_entropy(trace.for_inference(self._parts.lanes), _TARGETS)])
 
     def losses(self, batch: Batch) -> Array:
         """One for each scored target, in order."""
@@ -58,41 +59,61 @@ class Scorer:
         return np.concatenate(parts) if parts else np.zeros(0, np.float32)
 
 
+class TrainingPass:
+    """The graph of a micro-batch's loss, and what it is fed."""
+
+    def __init__(self, trace: Trace, capacity: int, context: int, loss: Loss) -> None:
+        self.parts, self._trace = MicroBatches(trace, capacity, context), trace
+        self._choosing = loss.output == "scores"
+        result, extra = trace.for_training(self.parts.lanes, loss.output)
+        losses = loss.function(option_logits(result) if self._choosing else result, _TARGETS)
+        self.results = [losses] if extra is None else [losses, extra]
+
+    def gradients(self, results: Sequence[Tensor]) -> dict[Weight, list[Node]]:
+        """For each weight that `results` reach, the effects that add to its gradient."""
+        seeds = {y: broadcast_to(_SHARES[index], y.shape) for index, y in enumerate(results)}
+        learning = self._trace.learning_weights
+        grads = gradients(seeds, [self._trace.tensors[weight.name] for weight in learning])
+        return {w: add_to(gradient_of(w), grad) for w, grad in zip(learning, grads, strict=True) if grad is not None}
+
+    def scored(self, whole: Whole) -> int:
+        return whole.segments if self._choosing else max(whole.targets, 1)
+
+    def runs(self, batch: Batch, seed: int, step: int, loss_scale: float, whole: Whole) -> Iterator[Run]:
+        first = whole.first
+        for run in self.parts.of(batch):
+            feeds, counts = run = by_question(run) if self._choosing else run
+            feeds["shares"] = loss_scale * np.array([1 / self.scored(whole), counts[TOKENS] / whole.tokens])
+            feeds["random"] = np.array([seed % 2**31, step % 2**31, first % 2**31])
+            yield run
+            first += counts[TOKENS]
+
+
+def clear_gradients(device: Device, weights: Iterable[Weight]) -> None:
+    for weight in weights:
+        device.variable(gradient_name(weight.name), weight.shape).write(np.zeros((), np.float32))
+
+
 class Accumulator:
     """Adds the gradients of a batch's mean loss to the gradient variables, a micro-batch at a time."""
 
-    def __init__(self, device: Device, trace: Trace, capacity: int, context: int, recomputes: bool, loss: Loss) -> None:
-        self._parts, self._choosing = MicroBatches(trace, capacity, context), loss.output == "scores"
-        result, extra = trace.for_training(self._parts.lanes, loss.output)
-        losses = loss.function(option_logits(result) if self._choosing else result, _TARGETS)
-        seeds = {losses: broadcast_to(_SHARES[0], losses.shape)}
-        if extra is not None:
-            seeds[extra] = broadcast_to(_SHARES[1], extra.shape)
-        learning = trace.learning_weights
-        grads = gradients(seeds, [trace.tensors[weight.name] for weight in learning])
-        reached = [(weight, grad) for weight, grad in zip(learning, grads, strict=True) if grad is not None]
-        effects = [effect for weight, grad in reached for effect in add_to(gradient_of(weight), grad)]
-        self.weights = [weight for weight, _ in reached]
-        self.program = self._parts.load(device, losses, effects, recomputes)
+    def __init__(self, device: Device, training: TrainingPass, recomputes: bool) -> None:
+        self._device, self.training = device, training
+        added = training.gradients(training.results)
+        effects = [effect for of_weight in added.values() for effect in of_weight]
+        self.weights = list(added)
+        self.program = training.parts.load(device, training.results[:1], effects, recomputes)
         self.gradients = [device.variable(gradient_name(weight.name), weight.shape) for weight in self.weights]
 
     def accumulate(
         self, batch: Batch, seed: int, step: int, loss_scale: float = 1.0, whole: Whole | None = None
     ) -> float:
         """Returns the mean loss. It is divided once, by the whole batch's targets, so any split gives one update."""
+        whole, total = whole or Whole.of(batch), 0.0
         try:
-            return self._accumulate(batch, seed, step, loss_scale, whole or Whole.of(batch))
+            for run in self.training.runs(batch, seed, step, loss_scale, whole):
+                total += float(self.program.run(*run)[0].sum(dtype=np.float64))
         except BaseException:  # a bad id, or Ctrl-C: half a batch must not leak into the next step
-            for gradient in self.gradients:
-                gradient.write(np.zeros((), np.float32))
+            clear_gradients(self._device, self.weights)
             raise
-
-    def _accumulate(self, batch: Batch, seed: int, step: int, loss_scale: float, whole: Whole) -> float:
-        scored, total, first = whole.segments if self._choosing else max(whole.targets, 1), 0.0, whole.first
-        for run in self._parts.of(batch):
-            feeds, counts = by_question(run) if self._choosing else run
-            feeds["shares"] = loss_scale * np.array([1 / scored, counts[TOKENS] / whole.tokens])
-            feeds["random"] = np.array([seed % 2**31, step % 2**31, first % 2**31])
-            total += float(self.program.run(feeds, counts)[0].sum(dtype=np.float64))
-            first += counts[TOKENS]
-        return total / scored
+        return total / self.training.scored(whole)

@@ -2,14 +2,18 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
+from uzaleat.batch import Batch
 from uzaleat.config import TrainConfig
+from uzaleat.engine import NotFiniteError
 from uzaleat.errors import Interrupted, UzaleatError
 from uzaleat.graph.tensor import Array
 from uzaleat.modelfile import CheckpointWriter
 from uzaleat.monitor import Monitor
 from uzaleat.packs import PackError
+from uzaleat.plugins.engine_runtime import EngineRuntime
 from uzaleat.system.signals import DeferredSignals
 from uzaleat.system.stopwatch import Stopwatch
 from uzaleat.training.callbacks import Callback, hooks_of
@@ -35,6 +39,7 @@ class Trainer:
         self._stopwatch, self._clock = stopwatch, 0.0
         self._record: dict[str, float | None] = {}
         self._failures: list[PackError] = []
+        self._batch: Batch | None = None  # of the last step
 
     def train(self, built_in: Sequence[Callback], others: Sequence[Callback]) -> None:
         run, self._hooks = self.run, hooks_of(built_in, others, self._failures.append)
@@ -64,7 +69,7 @@ class Trainer:
 
     def _step(self) -> None:
         run, config = self.run, self.config
-        batch = self.plan.objective.transformed(next(self.batches), config.seed, run.step, self.runtime)
+        batch = self._batch = self.plan.objective.transformed(next(self.batches), config.seed, run.step, self.runtime)
         rate, began = config.rate_at(run.step, self.done if self.done < 1 else 0), self._stopwatch.seconds()
         loss = self.group.step(batch, rate)
         seconds = self._stopwatch.seconds() - began
@@ -130,12 +135,21 @@ class Trainer:
         self.run.seconds += self._clock - before
         return self._clock - before
 
-    def diverged(self) -> UzaleatError:
+    def diverged(self) -> NotFiniteError:
+        runtime, diagnosis = self.runtime, None
+        if isinstance(runtime, EngineRuntime) and runtime.has_optimizer and self._batch:
+            with suppress(UzaleatError):  # such as a lack of memory, which must not hide this error
+                diagnosis = runtime.engine.diagnose(self._batch)
         blamed = " or ".join(["the model", *(one.name for one in self.config.packs() if one.kind != "reader")])
         advice = f"use a lower --lr than {self.config.lr:g}" if self.step else f"look for log(0) or 0 / 0 in {blamed}"
-        return UzaleatError(
-            f"the loss of {self.runtime.source.name}, or its gradient, is not a finite number at step "
-            f"{self.step + 1:,}, so training stopped and nothing more was saved; {advice}"
+        if diagnosis and not self.step:
+            advice = "this is where it began:"
+        elif diagnosis:
+            advice += ", or mend the place where it began:"
+        return NotFiniteError(
+            f"the loss of {runtime.source.name}, or its gradient, is not a finite number at step "
+            f"{self.step + 1:,}, so training stopped and nothing more was saved; {advice}",
+            diagnosis,
         )
 
     def _flush(self) -> None:
