@@ -1,7 +1,7 @@
 """Every choice of a training run, decided. `training.plan` makes it, and all that follows only reads it."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path, PurePath
 from typing import Annotated, Any, Literal
 
@@ -13,6 +13,8 @@ from uzaleat.options import Setting, TrainOptions, duration_text, flag, seconds_
 from uzaleat.packs import HOST
 
 Origin = Literal["user", "model", "default", "memory"]
+
+FREEZE = "freeze "  # before each pattern, as a key of `origins`: format 3 has no other place for one
 
 STEADY_SHARE = 0.4  # of a run under `wsd`, at the full rate
 # The rate after the warm-up, as a share of its highest, from the shares of the run that are done and that warmed up.
@@ -74,7 +76,7 @@ class TrainConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True)
     plugin: str | None = None
     model_so: str | None = None
     lora: int | None = None
-    sizes: dict[str, int] = {}  # none for a pretrained model, whose sizes come with its weights
+    sizes: dict[str, int] = {}  # of a pretrained model, only those that differ from its base's
     context: int | None = None  # of a pretrained model's rows
     settings: dict[str, Setting] = {}  # the model's
 
@@ -122,6 +124,13 @@ class TrainConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True)
     def marked(self, origin: Origin, *names: str) -> "TrainConfig":
         return replace(self, origins=self.origins | dict.fromkeys(names, origin))
 
+    def freezing(self, patterns: Iterable[str]) -> "TrainConfig":
+        return self.marked("user", *(FREEZE + pattern for pattern in patterns))
+
+    @property
+    def freeze(self) -> tuple[str, ...]:
+        return tuple(key.removeprefix(FREEZE) for key in self.origins if key.startswith(FREEZE))
+
     @property
     def on_gpu(self) -> bool:
         return self.gpu or self.device is not None
@@ -156,7 +165,7 @@ class TrainConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True)
             return {name: getattr(self, name) for name in names if is_shown(name)}
 
         options = taken(*DATA, "shuffle_buffer", "continue_from", "keep_samples", "from_", "arch", "plugin", "model_so")
-        options |= taken("lora", "context") if self.context else self.sizes
+        options |= self.sizes | (taken("lora", "context") if self.context else {}) | taken("freeze")
         options["settings"] = self.settings | {
             f"{one.name}.{name}": value
             for one in self.components

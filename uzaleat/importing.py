@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,12 +10,13 @@ from msgspec.structs import replace
 
 from uzaleat.backends.cpu import CpuBackend
 from uzaleat.config import private_origin
+from uzaleat.engine.lora import adapted_name
 from uzaleat.engine.trace import SCORER
 from uzaleat.errors import UzaleatError
 from uzaleat.graph.tensor import Array
 from uzaleat.modelfile import Checkpoint, CheckpointWriter, is_ours
 from uzaleat.modelfile.header import Header, new_identity
-from uzaleat.modelfile.weights import Read, fill
+from uzaleat.modelfile.weights import FileWeights, Read, fill
 from uzaleat.monitor import Monitor
 from uzaleat.options import DEFAULT_MODEL, FilePath, LoadOptions, check_quantize
 from uzaleat.packs import lookup
@@ -24,9 +26,13 @@ from uzaleat.system.cache import file_hash
 DEFINING_FILES = "config.json", "tokenizer.json", "*.safetensors"
 
 
+Shapes = dict[str, tuple[int, ...]]
+
+
 class Base(NamedTuple):
     header: Header  # with no history, and no adapter
     read: Read  # with any adapter merged
+    shapes: Callable[[], Shapes]  # of the weights that `read` gives
 
 
 def _model_file(path: Path) -> Checkpoint:
@@ -72,9 +78,12 @@ def open_base(name: FilePath, monitor: Monitor) -> Base:
         weights = header.weights_in(file)
         plain = replace(header, parameters=None, runs=[], adapter=None, identity=new_identity())
         plain.origin, plain.origin_digest = path.name, _digest(path)
-        return Base(plain, lambda weight: weights.merged(weight) if _has(plain, weight) else None)
+        return Base(
+            plain, lambda weight: weights.merged(weight) if _has(plain, weight) else None, lambda: _shapes_in(weights)
+        )
 
     from uzaleat.interop import open_pretrained
+    from uzaleat.interop.pretrained import declared_by
 
     found = open_pretrained(name, monitor)
     plain = Header(found.source, found.sizes, found.settings, None, found.tokenizer, found.knows_turns)
@@ -84,11 +93,21 @@ def open_base(name: FilePath, monitor: Monitor) -> Base:
     def read(weight: str) -> Array | None:
         return found.read(weight) if _has(plain, weight) else None
 
-    return Base(plain, read)
+    return Base(plain, read, lambda: declared_by(found.source, found.sizes, found.settings).shapes)
+
+
+def _shapes_in(weights: FileWeights) -> Shapes:
+    """From the file alone, since the code that made it may be gone."""
+    stored = {name: content.shape for name, content in weights.file.contents().items() if name.startswith("weights.")}
+    for name, one in weights.quantized.items():
+        for holder in one.holders(name).values():
+            stored.pop(holder.name, None)
+        stored[f"weights.{name}"] = (one.columns, one.rows) if one.transposed else (one.rows, one.columns)
+    return {name.removeprefix("weights."): shape for name, shape in stored.items() if adapted_name(name) == name}
 
 
 def _has(base: Header, weight: str) -> bool:
-    return base.has_scorer if weight == SCORER else not weight.endswith((":left", ":right"))
+    return base.has_scorer if weight == SCORER else adapted_name(weight) == weight
 
 
 def import_model(

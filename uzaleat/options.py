@@ -177,6 +177,11 @@ class ModelOptions(Options):
         super().__post_init__()
         self._at_most_one("arch", "plugin", "model_so")
 
+    @property
+    def names_code(self) -> bool:
+        """Whether it says which model to run."""
+        return (self.arch, self.plugin, self.model_so) != (None, None, None)
+
 
 @dataclass(frozen=True, kw_only=True)
 class LoadOptions(ModelOptions, ComputeOptions):
@@ -200,6 +205,7 @@ class TrainOptions(LoadOptions, PlannedOptions, DataOptions):
     continue_from: FilePath | None = None
     from_: FilePath | None = None
     lora: int | None = _whole(most=1024)
+    freeze: str | Sequence[str] = ()
     holdout: FilePath | None = None
     shuffle_buffer: int | None = _whole()
     epochs: float | None = _real(above=True)
@@ -231,6 +237,11 @@ class TrainOptions(LoadOptions, PlannedOptions, DataOptions):
         self._at_most_one("epochs", "steps", "time")
         object.__setattr__(self, "data", tuple(map(os.fspath, as_tuple(self.data))))
         object.__setattr__(self, "callback", as_tuple(self.callback))
+        if not all(isinstance(pattern, str) and pattern for pattern in as_tuple(self.freeze)):
+            raise OptionError(
+                f"--freeze must be a pattern such as 'embed*', or a list of such, not {self.freeze!r:.80}"
+            )
+        object.__setattr__(self, "freeze", tuple(dict.fromkeys(as_tuple(self.freeze))))
         outputs = [Path(path).resolve() for path in (self.model_path, self.log) if path is not None]
         if self.write_config is not None and Path(self.write_config).resolve() in outputs:
             raise OptionError("--write-config needs a file of its own, and names that of --model or --log")

@@ -44,6 +44,12 @@ SWITCHES = "gpu", "strict", "cluster", "keep-samples"
         "Start from trained weights: a model file, an installed model, or a Hugging Face name or folder.",
     ),
     flag("--lora", int, "Freeze those weights, and learn a change of this rank, such as 8. It needs far less memory."),
+    flag(
+        "--freeze",
+        "PATTERN",
+        "Hold still the weights whose names match, as in 'layers.0.*'. Repeatable.",
+        multiple=True,
+    ),
 )
 @flags.architecture
 @section(

@@ -38,6 +38,11 @@ class Adapter:
             matrix[start : start + _MERGED_TOGETHER] += left[start : start + _MERGED_TOGETHER] @ right
 
 
+def adapted_name(name: str) -> str:
+    """That of the weight which a LoRA's factor changes. Any other name is its own."""
+    return name.removesuffix(":left").removesuffix(":right")
+
+
 class _Change(NamedTuple):
     """Of a weight, seen as a matrix whose columns are its last axis: left times right."""
 

@@ -135,6 +135,13 @@ class Trace:
         trace.quantized = {name: quantized for name, quantized in forms.items() if quantized}
         return trace
 
+    def with_frozen(self, names: Collection[str]) -> "Trace":
+        """With the weights of those names held still."""
+        trace = copy.copy(self)
+        trace._freeze(names)
+        trace.learning_weights = [weight for weight in trace.weights if weight.initial.lr]
+        return trace
+
     def holders(self, weight: Weight) -> list[Holder]:
         """The variables that hold a weight."""
         quantized = self.quantized.get(weight.name)

@@ -41,9 +41,10 @@ def _is_underway(header: Header, start: FilePath) -> bool:
 def check_agrees(header: Header, options: LoadOptions, path: Path) -> None:
     training = isinstance(options, TrainOptions) and path == options.start_path
 
-    def refuse(asked: str, held: str) -> UzaleatError:
+    def refuse(asked: str, held: str, is_edit: bool = False) -> UzaleatError:
         advice = "to train another model, name a new --model" if training else "leave that out, or name another --model"
         advice = "leave that out" if isinstance(options, TrainOptions) and not training else advice
+        advice += f", and give --from {path} to keep the weights that still fit" * (training and is_edit)
         return UzaleatError(f"{asked}, but {path} {held}; {advice}")
 
     if isinstance(options, TrainOptions) and training:
@@ -62,18 +63,18 @@ def check_agrees(header: Header, options: LoadOptions, path: Path) -> None:
         # Under the same version, other text is its author's edit. After an upgrade, the stored text goes on.
         installed = PluginSource.chosen_by(options)
         if installed.version == source.version and (installed.gutr, installed.imports) != (source.gutr, source.imports):
-            raise refuse(f"--arch is {options.arch}", f"was made from another text of {source.filename}")
+            raise refuse(f"--arch is {options.arch}", f"was made from another text of {source.filename}", is_edit=True)
     if options.plugin is not None or options.model_so is not None:
         given = PluginSource.chosen_by(options)
         named = " is ".join(flags_of(dict([given.option])))
         if given.language != source.language:
             raise refuse(named, f"holds a {source.name}, which is a {source.language} plugin")
         if (given.gutr or "").splitlines() != (source.gutr or "").splitlines():
-            raise refuse(named, f"was made from another text ({source.filename})")
+            raise refuse(named, f"was made from another text ({source.filename})", is_edit=True)
         for key, text in source.imports.items():
             # An installed model's stored text is what runs, as with --arch, so an upgrade contradicts nothing.
             if ":" not in key and given.imports.get(key, "").splitlines() != text.splitlines():
-                raise refuse(named, f"was made from another text of its import {key}")
+                raise refuse(named, f"was made from another text of its import {key}", is_edit=True)
     for name, size in vars(header.sizes).items():
         asked = getattr(options, name)
         is_shorter = name == "context" and header.origin and asked and asked < size

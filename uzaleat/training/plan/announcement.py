@@ -7,10 +7,12 @@ from uzaleat.config import flags_of
 from uzaleat.config_file import write_config
 from uzaleat.monitor import Monitor
 from uzaleat.options import TrainOptions
+from uzaleat.plugins.engine_runtime import EngineRuntime
 from uzaleat.plugins.runtime import missing_extensions
 from uzaleat.training.plan import sizing
 from uzaleat.training.plan.datasets import KEYS
 from uzaleat.training.plan.setup import Plan
+from uzaleat.training.plan.weight_names import listed, matched
 
 SMALL_CHAT_MODEL, SMALL_ENCODER = "HuggingFaceTB/SmolLM2-135M-Instruct", "answerdotai/ModernBERT-base"
 
@@ -22,9 +24,13 @@ def announce(plan: Plan, options: TrainOptions, monitor: Monitor) -> None:
     monitor.note(f"Data: {data.train.tokens:,} tokens, {held}.")
     for line in data.duplicate_notes():
         monitor.note(line)
-    learning = f", of which {runtime.require_engine('LoRA').learning_parameters:,} learn" if header.adapter else ""
+    engine = runtime.engine if isinstance(runtime, EngineRuntime) else None
+    is_partial = header.adapter or plan.run.config.freeze
+    learning = f", of which {engine.learning_parameters:,} learn" if engine and is_partial else ""
     size = f", {header.parameters:,} parameters{learning}, on {runtime.backend.name}" if header.parameters else ""
     monitor.note(f"Model: {header.source.name}{size}.")
+    if engine and (patterns := plan.run.config.freeze):
+        monitor.note(f"Frozen: {listed(matched(engine.trace, patterns))}.")
     monitor.note(f"Choices: {shlex.join(flags_of(choices))}")
     if options.write_config is not None and not (plan.resumed_from and Path(options.write_config).exists()):
         write_config(plan.run.config, Path(options.write_config))

@@ -12,7 +12,7 @@ from uzaleat.monitor import Monitor
 from uzaleat.optimizers import AdamW, Optimizer
 from uzaleat.options import TrainOptions
 from uzaleat.plugins.runtime import Runtime
-from uzaleat.plugins.sizes import Sizes
+from uzaleat.plugins.sizes import Sizes, fixed_sizes
 from uzaleat.training.plan import sizing
 from uzaleat.training.plan.components import ComponentChoice
 
@@ -92,7 +92,7 @@ def decide(
     values |= {"length": budget.length_for(sizes), "batch": budget.batch_for(sizes), "clip": declared.get("clip", 1.0)}
     origins: dict[str, Origin] = dict.fromkeys([*declared, *header.settings], "model")
     config = TrainConfig(**values, schedule="wsd" if falls else "constant", origins=origins)
-    config = components.apply(config, runtime, header.settings, declared)
+    config = components.apply(config.freezing(options.freeze), runtime, header.settings, declared)
 
     if not (optimizer := config.optimizer):
         config = config.changed(weight_decay=0.0)
@@ -116,9 +116,12 @@ def _of_new_model(header: Header, vocab: int | None) -> dict[str, Any]:
 
 
 def _of_pretrained(header: Header, options: TrainOptions, context: int) -> dict[str, Any]:
-    needs_code = header.source.language != "gutr" and not header.source.pack
+    is_first = options.from_ is not None and options.start_path is None
+    is_edited = is_first and options.names_code
+    needs_code = is_edited or (header.source.language != "gutr" and not header.source.pack)
     return dict([header.source.option] * needs_code) | {
-        "from_": str(options.from_) if options.from_ is not None and options.start_path is None else None,
+        "from_": str(options.from_) if is_first else None,
+        "sizes": fixed_sizes(replace(options, context=None, vocab=None), {}) if is_edited else {},
         "lora": header.adapter and header.adapter.rank,
         "frozen_bits": header.frozen_bits if header.adapter else 32,
         "context": context,

@@ -1,6 +1,7 @@
 """Whether a stored run goes on, and what a new command may change in it."""
 
 import math
+import shlex
 from contextlib import suppress
 from pathlib import Path
 
@@ -42,6 +43,10 @@ def why_not_resume(header: Header, data: TrainingData, options: TrainOptions) ->
         return "was being trained on other data"
     if options.lora and not header.adapter:
         return "was being trained without --lora"
+    if options.freeze and set(options.freeze) != set(frozen := run.config.freeze):
+        return (
+            f"was being trained {'with ' + shlex.join(flags_of({'freeze': frozen})) if frozen else 'without --freeze'}"
+        )
     for name in ("batch", "seed", "shuffle_buffer", *["context"] * bool(run.config.context)):  # the data's order
         if getattr(options, name) not in (None, before := getattr(run.config, name)):
             return f"was being trained with {flag(name)} {before}"

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from uzaleat.components import Component
@@ -13,7 +14,7 @@ from uzaleat.data.batches.epochs import Epochs
 from uzaleat.engine import Additions, Engine, Loss, MemoryConfig, OptimizerSettings
 from uzaleat.errors import OptionError, UzaleatError
 from uzaleat.graph.plan import Backend
-from uzaleat.importing import open_base
+from uzaleat.importing import Base, open_base
 from uzaleat.legacy.model_file import is_foreign, open_foreign
 from uzaleat.modelfile import Checkpoint
 from uzaleat.modelfile.header import Header
@@ -36,7 +37,9 @@ from uzaleat.training.plan.components import ComponentChoice, objective_of
 from uzaleat.training.plan.datasets import TrainingData, load_training_data, show_data, source_of
 from uzaleat.training.plan.memory import MemoryBudget, Need
 from uzaleat.training.plan.resuming import apply_changes, check_goes_on, unfinished_config, why_not_resume
-from uzaleat.training.plan.unused_flags import check_flags
+from uzaleat.training.plan.transfer import Transfer, start_edited
+from uzaleat.training.plan.unused_flags import check_flags, check_sizes
+from uzaleat.training.plan.weight_names import frozen
 
 
 @dataclass(frozen=True)
@@ -65,6 +68,8 @@ Started = tuple[Header, Runtime, TrainingData]
 
 def configure_engine(engine: Engine, run: Run, objective: Objective) -> None:
     config = run.config
+    if config.freeze:
+        engine.trace = frozen(engine.trace, config.freeze)
     optimizer = config.optimizer.build(Optimizer) if config.optimizer else AdamW()
     engine.optimizer_settings = OptimizerSettings(optimizer, config.weight_decay, config.clip, config.even_rates)
     engine.loss = Loss(objective.checked_loss, objective.output)
@@ -201,13 +206,16 @@ class Planner:
     def _check_agrees(self, header: Header, path: Path) -> None:
         check_agrees(header, replace(self._options, settings=self._components.model_settings(header.settings)), path)
 
+    def _open_chosen(self) -> Runtime:
+        source, threads = PluginSource.chosen_by(self._options), self._options.threads
+        return self._stack.enter_context(open_runtime(source, self._backend, self._monitor.note, threads))
+
     def _afresh(self) -> Started:
         options = self._options
         if options.lora:
             raise OptionError("--lora adapts trained weights; name them with --from")
-        source = PluginSource.chosen_by(options)
-        runtime = self._stack.enter_context(open_runtime(source, self._backend, self._monitor.note, options.threads))
-        plugin, settings = runtime.plugin, self._components.model_settings(())
+        runtime = self._open_chosen()
+        source, plugin, settings = runtime.source, runtime.plugin, self._components.model_settings(())
         plugin.configure(fixed_sizes(options, {}), settings)
         if settings != options.settings:  # a name that a pack has too
             plugin.configure({}, settings := self._components.model_settings(plugin.settings))
@@ -228,14 +236,33 @@ class Planner:
         began, self._has_shown_data = time.monotonic(), True
         show_data(self._source, self._options, self._memory.spare, self._monitor)
         self.data_seconds += time.monotonic() - began
-        options, (header, read) = self._options, open_base(self._options.from_ or name, self._monitor)
+        options, base = self._options, open_base(self._options.from_ or name, self._monitor)
+        if options.names_code:
+            return self._from_edited(base, name)
+        header = base.header
         if "dropout" in options.settings.keys() & header.settings:  # the one that leaves the weights their meaning
             header.settings = header.settings | {"dropout": options.settings["dropout"]}
         self._check_agrees(header, name)
         runtime = self._stack.enter_context(header.begin(options, self._backend, self._monitor, name))
         runtime.require_engine("--from")
-        self._load_weights = lambda engine: fill(engine, read)
-        return self._new_run(header, runtime, self._load_data(runtime, header), read)
+        self._load_weights = partial(fill, read=base.read)
+        return self._new_run(header, runtime, self._load_data(runtime, header), base.read)
+
+    def _from_edited(self, base: Base, name: Path) -> Started:
+        """The options name the code, which need not be that of the base."""
+        options, runtime = self._options, self._open_chosen()
+        if not isinstance(runtime, EngineRuntime):
+            raise UzaleatError(f"--from gives weights to a forward pass, and {runtime.source.name} has none")
+        settings = self._components.model_settings({*base.header.settings, *runtime.plugin.settings})
+        header = start_edited(runtime, base.header, options, settings, self._monitor)
+        self._check_agrees(header, name)
+        check_sizes(runtime, replace(options, settings=header.settings), self._monitor)
+        transfer = Transfer(base, name, runtime)
+        transfer.check(options)
+        transfer.announce(self._monitor)
+        started = self._new_run(header, runtime, self._load_data(runtime, header), transfer.read)
+        self._load_weights = transfer.load
+        return started
 
     def _new_run(self, before: Header, runtime: Runtime, data: TrainingData, read: Read) -> Started:
         """From trained weights, which `read` gives. `runtime` runs them as they were."""
@@ -244,13 +271,15 @@ class Planner:
             runtime.require_engine("--lora" if options.lora else "this data")
             runtime.close()
             runtime = self._stack.enter_context(header.begin(options, self._backend, self._monitor, options.model_path))
-            self._load_weights = lambda engine: fill(engine, read)
+            self._load_weights = partial(fill, read=read)
         header.parameters, header.settings = runtime.parameters, runtime.plugin.settings
         runtime.seed(options.seed or 0)
         if header.origin:
-            runtime.use_context(options.context or tuning.context_for(data.train, header.sizes.context))
+            longest = header.sizes.context  # which a plugin's own functions have been told of
+            usual = longest if runtime.plugin.working_hooks else tuning.context_for(data.train, longest)
+            runtime.use_context(options.context or usual)
         if header.quantized and not header.adapter:
-            self._monitor.note("All its weights learn, so they go back to fp32; --lora would leave them as they are.")
+            self._monitor.note("Its weights go back to fp32 to learn; --lora would leave them as they are.")
         return self._add_run(header, runtime, data, self._budget(runtime, data))
 
     def _from_file(self, path: Path) -> Started:

@@ -77,7 +77,7 @@ def _excused(runtime: Runtime, options: ModelOptions, is_pretrained: bool = Fals
     """The flags of commands that are written alike for every model. They are accepted, with a note."""
     given = set(options.given())
     if given >= {"context", "batch", "lr", "seed"} and (is_pretrained or given >= SHAPE):  # as `Repeat` prints it
-        return given - {"optimizer", "objective", "system"}
+        return given - {"optimizer", "objective", "system", "freeze"}
     if runtime.plugin.declares_nothing and runtime.source.language == "native":  # a command of the C++ uzaLEAT
         return {*vars(Sizes()), *KEYS, "holdout"}
     return {"hidden", "layers"} if given >= SHAPE else set()
@@ -107,7 +107,7 @@ def _of_learning(runtime: Runtime, options: TrainOptions) -> Reasons:
         rule = "model_train_batch" if runtime.takes_batches else "model_train_step"
         own = f"it is for the host's optimiser, and {name} has its own"
         yield from dict.fromkeys(
-            ["optimizer", "objective", "clip", *["weight_decay"] * bool(options.weight_decay)], own
+            ["optimizer", "objective", "freeze", "clip", *["weight_decay"] * bool(options.weight_decay)], own
         ).items()
         if "learning_rate" not in plugin.arguments(rule):
             yield from dict.fromkeys(["lr", "schedule", "warmup"], f"{rule} of {name} takes no learning_rate").items()
