@@ -26,6 +26,8 @@ layout(constant_id = 2) const int WIDTH = 64; // of a head, in whole matrices
 layout(constant_id = 3) const int SUBGROUPS = 8;
 layout(constant_id = 4) const int OTHERS = 64;
 layout(constant_id = 5) const int STEP = 32; // others whose scores exist at once
+// Lavapipe takes a subgroup's barrier for the workgroup's, so there all subgroups must take the same steps.
+layout(constant_id = 9) const bool IN_LOCKSTEP = false;
 
 ARGUMENTS {
     ivec4 token_length, segment_length;
@@ -280,7 +282,7 @@ void main() {
         barrier();
     }
     // A step that no own token sees is skipped, and one that all of them see needs no mask.
-    ivec2 seen_by_any = ivec2(bound(FIRST_SEEN, OWN_ROW), bound(END_SEEN, OWN_ROW + M - 1));
+    ivec2 seen_by_any = IN_LOCKSTEP ? reach : ivec2(bound(FIRST_SEEN, OWN_ROW), bound(END_SEEN, OWN_ROW + M - 1));
     ivec2 seen_by_all = ivec2(bound(FIRST_SEEN, OWN_ROW + M - 1), bound(END_SEEN, OWN_ROW));
 
     [[unroll]] for (int j = 0; j < 2 * WIDTH / N; j++) sums[j] = Sums(0);

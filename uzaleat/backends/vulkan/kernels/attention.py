@@ -87,7 +87,7 @@ def _tiled(
         return launch(
             "attention_half",
             groups=ceil_div(tokens, tile.subgroups * device.cooperative_matrix[0]) * heads,
-            constants=[role, _half_width(width), *tile, *device.cooperative_matrix],
+            constants=[role, _half_width(width), *tile, *device.cooperative_matrix, device.kind == "software"],
             threads=tile.subgroups * device.subgroup_size,
             on_matrices=True,
         )
