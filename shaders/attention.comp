@@ -1,40 +1,29 @@
-// q, k and v of attention.glsl; segments [count, 4].
-// result [tokens, heads, width]; log_sums [tokens, heads]: the log of each query's summed weights.
+// q, k, v, sinks and slopes of attention.glsl; segments [count, 4].
+// result [tokens, heads, value_width]; log_sums [tokens, heads]: the log of each query's summed weights.
 #version 450
 #extension GL_GOOGLE_include_directive : require
 #include "kernel.glsl"
 #include "attention.glsl"
 #include "functions.glsl"
 
-READS(4, int, segments)
-WRITES_QUADS(5, result)
-WRITES(6, float, log_sums)
+READS(5, int, segments)
+WRITES_QUADS(6, result)
+WRITES(7, float, log_sums)
 #include "segments.glsl"
 
-// The sum or the maximum over the threads that have the same own tokens.
-vec4 over_others(vec4 value, bool maximum) {
-    barrier();
-    slice[THREAD] = value;
-    barrier();
-    value = slice[OWN_QUAD];
-    [[unroll]] for (int i = 1; i < OTHER_QUADS; i++) {
-        vec4 other = slice[i * OWN_QUADS + OWN_QUAD];
-        value = maximum ? max(value, other) : value + other;
-    }
-    return value;
-}
-
 void main() {
-    if (!find_share(heads)) return;
+    if (!find_share(heads, value_width)) return;
     Segment segment = segment_of(token_of_thread(), tokens);
     find_ranges(segment.start, segment.end, true, causal == 0);
     int key_head = own_head / (heads / key_heads);
 
     // The softmax goes along with the keys: when a higher peak turns up, what has been summed shrinks to match.
-    vec4 peak = vec4(FAR_BELOW), total = vec4(0);
-    mat4 sums = mat4(0);
+    // The sink is its first score.
+    vec4 peak = vec4(max(sinks(own_head), FAR_BELOW)), total = vec4(OTHER_QUAD == 0);
+    mat4 sums = mat4(0), unused;
+    float slope = slopes(own_head);
     for (int first = reach.x; first < reach.y; first += OTHERS) {
-        mat4 scores = scale * dot_products(Q, K, first, key_head);
+        mat4 scores = scores_of(Q, K, first, key_head, slope, unused);
         int key = first + 4 * OTHER_QUAD;
         vec4 highest = peak;
         [[unroll]] for (int i = 0; i < 4; i++) highest = max(highest, where_seen(key + i, scores[i], FAR_BELOW));
@@ -52,9 +41,7 @@ void main() {
 
     total = over_others(total, false);
     [[unroll]] for (int i = 0; i < 4; i++) sums[i] /= total;
-    PUT(result, result_strides.x, sums)
-    if (OTHER_QUAD > 0 || first_channel > 0) return;
+    PUT(result, result_strides.x, value_width, sums)
     vec4 log_sum = peak + logarithm(total);
-    int token = first_own + 4 * OWN_QUAD;
-    for (int i = 0; i < min(4, tokens - token); i++) set_log_sums((token + i) * heads + own_head, log_sum[i]);
+    PUT_BY_QUERY(log_sums, log_sum)
 }

@@ -4,25 +4,34 @@
 // see OTHERS at a time. A thread holds a 4 x 4 block of each tile, as a matrix whose columns run over its own tokens.
 // Tiles ignore the segments' bounds: each token has its own range of others.
 //
-// q and grad [tokens, heads, width], k and v [tokens, key_heads, width], all with any stride between tokens.
+// q [tokens, heads, key_width], k [tokens, key_heads, key_width], v [tokens, key_heads, value_width] and
+// grad [tokens, heads, value_width], all with any stride between tokens; slopes [heads].
+// Going forward there is no grad, and sinks [heads] take its binding.
 READS_QUADS(0, q)
 READS_QUADS(1, k)
 READS_QUADS(2, v)
 READS_QUADS(3, grad)
+READS(4, float, slopes)
+#define sinks grad
 const int Q = 0, K = 1, V = 2, GRAD = 3;
 
 layout(constant_id = 1) const bool IN_QUADS = false;
 layout(constant_id = 2) const int OWN = 32;
 layout(constant_id = 3) const int OTHERS = 64;
 layout(constant_id = 4) const int SLICE = 16; // of the axis that a product sums over
+layout(constant_id = 5) const bool CAPPED = false;
+layout(constant_id = 6) const bool ALIBI = false;
 
 ARGUMENTS {
     ivec4 token_length, segment_length;
     ivec4 strides;        // of q, k, v and grad
     ivec4 result_strides; // of the including shader's results
-    int heads, key_heads, width, causal, window;
-    float scale;
+    int heads, key_heads, key_width, value_width, causal, window;
+    float scale, cap;
 };
+#include "attention_scores.glsl"
+
+int width_of(int source) { return source == Q || source == K ? key_width : value_width; }
 
 const int OWN_QUADS = OWN / 4, OTHER_QUADS = OTHERS / 4, LINE_QUADS = OWN_QUADS + OTHER_QUADS, SLICE_QUADS = SLICE / 4;
 #define OWN_QUAD (THREAD % OWN_QUADS)
@@ -36,8 +45,8 @@ int tokens, first_own, own_head, first_channel; // this workgroup's share
 ivec2 reach;                                    // the others that any of its tokens sees
 ivec4 first_seen, end_seen;                     // and those that each of this thread's sees
 
-// Whether it has any.
-bool find_share(int own_heads) {
+// Whether it has any, of results with so many heads and channels.
+bool find_share(int own_heads, int width) {
     int slices = ceil_div(width, OTHERS);
     tokens = live(token_length);
     first_channel = GROUP % slices * OTHERS;
@@ -67,9 +76,26 @@ vec4 where_seen(int other, vec4 values, float hidden) {
     return mix(vec4(hidden), values, lessThan(uvec4(other - first_seen), uvec4(end_seen - first_seen)));
 }
 
+// How far each own token is from the token `other`.
+vec4 distances_to(int other) { return abs(vec4(first_own + 4 * OWN_QUAD - other + ivec4(0, 1, 2, 3))); }
+
+// The sum or the maximum over the threads that have the same own tokens.
+vec4 over_others(vec4 value, bool maximum) {
+    barrier();
+    slice[THREAD] = value;
+    barrier();
+    value = slice[OWN_QUAD];
+    [[unroll]] for (int i = 1; i < OTHER_QUADS; i++) {
+        vec4 other = slice[i * OWN_QUADS + OWN_QUAD];
+        value = maximum ? max(value, other) : value + other;
+    }
+    return value;
+}
+
 // Four channels, with zeros past the last token and the last channel.
 vec4 fetch(int source, int token, int head, int channel) {
     vec4 values = vec4(0);
+    int width = width_of(source);
     if (token < tokens && channel < width) {
         int at = token * strides[source] + head * width + channel, last = width - channel - 1;
         if (IN_QUADS) {
@@ -97,7 +123,7 @@ mat4 fetch_block(int source, int token, int head, int channel) {
 // The dot product of each own token of one tensor with each other token of a second.
 mat4 dot_products(int own_source, int other_source, int first_other, int other_head) {
     mat4 sums = mat4(0);
-    for (int first = 0; first < width; first += SLICE) {
+    for (int first = 0; first < width_of(own_source); first += SLICE) {
         barrier();
         if (THREAD < LINE_QUADS * SLICE_QUADS) {
             int quad = THREAD / SLICE_QUADS, channel = THREAD % SLICE_QUADS * 4;
@@ -115,6 +141,20 @@ mat4 dot_products(int own_source, int other_source, int first_other, int other_h
     return sums;
 }
 
+// The scores of the own tokens with this thread's four others, and their derivatives by the scaled dot products.
+mat4 scores_of(int own_source, int other_source, int first_other, int other_head, float slope, out mat4 cap_grads) {
+    mat4 scores = scale * dot_products(own_source, other_source, first_other, other_head);
+    [[unroll]] for (int i = 0; i < 4; i++) {
+        vec4 distances = distances_to(first_other + 4 * OTHER_QUAD + i);
+        [[unroll]] for (int j = 0; j < 4; j++) {
+            vec2 both = score_of(scores[i][j], slope, distances[j]);
+            scores[i][j] = both.x;
+            cap_grads[i][j] = both.y;
+        }
+    }
+    return scores;
+}
+
 // Adds the other tokens of `source`, by these weights, to this thread's four channels of its own tokens.
 void add_weighted(inout mat4 sums, mat4 weights, int source, int first_other, int other_head) {
     barrier();
@@ -126,7 +166,7 @@ void add_weighted(inout mat4 sums, mat4 weights, int source, int first_other, in
             slice[i] = fetch(source, first_other + first + i / OTHER_QUADS, other_head, first_channel + i % OTHER_QUADS * 4);
         }
         barrier();
-        if (first_channel + 4 * OTHER_QUAD < width) {
+        if (first_channel + 4 * OTHER_QUAD < width_of(source)) {
             [[unroll]] for (int other = 0; other < SLICE; other++) {
                 vec4 own = tile[(first + other) * OWN_QUADS + OWN_QUAD], channels = slice[other * OTHER_QUADS + OTHER_QUAD];
                 [[unroll]] for (int i = 0; i < 4; i++) sums[i] = fma(own, vec4(channels[i]), sums[i]);
@@ -136,7 +176,7 @@ void add_weighted(inout mat4 sums, mat4 weights, int source, int first_other, in
 }
 
 // Writes a thread's block to the buffer `name`.
-#define PUT(name, stride, block) { \
+#define PUT(name, stride, width, block) { \
     mat4 by_token = transpose(block); \
     int channel = first_channel + 4 * OTHER_QUAD; \
     [[unroll]] for (int i = 0; i < 4; i++) { \
@@ -146,3 +186,9 @@ void add_weighted(inout mat4 sums, mat4 weights, int source, int first_other, in
         else [[unroll]] for (int j = 0; j < 4; j++) if (channel + j < width) set_##name(at + j, by_token[i][j]); \
     } \
 }
+
+// Writes a number for each own token, which all their threads hold, to the buffer `name` [tokens, heads].
+#define PUT_BY_QUERY(name, values) \
+    if (OTHER_QUAD == 0 && first_channel == 0) \
+        for (int token = first_own + 4 * OWN_QUAD, i = 0; i < min(4, tokens - token); i++) \
+            set_##name((token + i) * heads + own_head, values[i]);

@@ -1,17 +1,18 @@
-// q, k, v and grad of attention.glsl; notes from attention_notes.comp.
+// q, k, v, grad and slopes of attention.glsl; notes from attention_notes.comp.
 //
-// It runs twice, so that no two workgroups add to one sum. Owning queries, it writes q's gradient to `first_result`.
-// Owning keys, it writes k's there, and v's to `second_result`. Both have any stride between tokens.
+// It runs twice, so that no two workgroups add to one sum. Owning queries, it writes q's gradient to `first_result`,
+// and to `second_result` [tokens, heads] their shares in that of the slopes. Owning keys, it writes k's and v's.
+// The gradients of q, k and v have any stride between tokens.
 #version 450
 #extension GL_GOOGLE_include_directive : require
 #include "kernel.glsl"
 #include "attention.glsl"
 
-READS(4, int, notes)
-WRITES_QUADS(5, first_result)
-WRITES_QUADS(6, second_result)
+READS(5, int, notes)
+WRITES_QUADS(6, first_result)
+WRITES_QUADS(7, second_result)
 
-layout(constant_id = 5) const bool OWNS_KEYS = false;
+layout(constant_id = 7) const bool OWNS_KEYS = false;
 
 int note(int token, int head, int field) { return notes((min(token, tokens - 1) * heads + head) * 4 + field); }
 
@@ -23,29 +24,40 @@ vec4 real_notes(int token, int head, int field) {
 }
 
 void main() {
-    if (!find_share(OWNS_KEYS ? key_heads : heads)) return;
+    if (!find_share(OWNS_KEYS ? key_heads : heads, OWNS_KEYS ? max(key_width, value_width) : key_width)) return;
     bool both_ways = causal == 0;
     find_ranges(note(token_of_thread(), 0, 2), note(token_of_thread(), 0, 3), both_ways || !OWNS_KEYS, both_ways || OWNS_KEYS);
     int group = heads / key_heads, first_head = OWNS_KEYS ? own_head * group : own_head / group;
 
-    mat4 first_sums = mat4(0), second_sums = mat4(0);
+    mat4 first_sums = mat4(0), second_sums = mat4(0), cap_grads;
+    vec4 slope_grads = vec4(0);
     for (int head = first_head; head < first_head + (OWNS_KEYS ? group : 1); head++) {
         for (int first = reach.x; first < reach.y; first += OTHERS) {
             int other = first + 4 * OTHER_QUAD;
             int query = OWNS_KEYS ? other : first_own + 4 * OWN_QUAD, query_head = OWNS_KEYS ? head : own_head;
             vec4 log_sum = real_notes(query, query_head, 0), expected = real_notes(query, query_head, 1);
 
-            mat4 weights = scale * dot_products(OWNS_KEYS ? K : Q, OWNS_KEYS ? Q : K, first, head);
+            mat4 weights = scores_of(OWNS_KEYS ? K : Q, OWNS_KEYS ? Q : K, first, head, slopes(query_head), cap_grads);
             [[unroll]] for (int i = 0; i < 4; i++)
                 weights[i] = where_seen(other + i, exp(weights[i] - (OWNS_KEYS ? vec4(log_sum[i]) : log_sum)), 0);
-            if (OWNS_KEYS) add_weighted(second_sums, weights, GRAD, first, head);
+            if (OWNS_KEYS && first_channel < value_width) add_weighted(second_sums, weights, GRAD, first, head);
+            if (first_channel >= key_width) continue;
 
-            mat4 slopes = dot_products(OWNS_KEYS ? V : GRAD, OWNS_KEYS ? GRAD : V, first, head);
-            [[unroll]] for (int i = 0; i < 4; i++)
-                slopes[i] = scale * weights[i] * (slopes[i] - (OWNS_KEYS ? vec4(expected[i]) : expected));
-            add_weighted(first_sums, slopes, OWNS_KEYS ? Q : K, first, head);
+            mat4 grads = dot_products(OWNS_KEYS ? V : GRAD, OWNS_KEYS ? GRAD : V, first, head);
+            [[unroll]] for (int i = 0; i < 4; i++) {
+                vec4 surprise = grads[i] - (OWNS_KEYS ? vec4(expected[i]) : expected);
+                if (ALIBI) slope_grads -= weights[i] * surprise * distances_to(other + i);
+                grads[i] = scale * weights[i] * surprise;
+                if (CAPPED) grads[i] *= cap_grads[i];
+            }
+            add_weighted(first_sums, grads, OWNS_KEYS ? Q : K, first, head);
         }
     }
-    PUT(first_result, result_strides.x, first_sums)
-    if (OWNS_KEYS) PUT(second_result, result_strides.y, second_sums)
+    PUT(first_result, result_strides.x, key_width, first_sums)
+    if (OWNS_KEYS) {
+        PUT(second_result, result_strides.y, value_width, second_sums)
+    } else {
+        if (ALIBI) slope_grads = over_others(slope_grads, false);
+        PUT_BY_QUERY(second_result, slope_grads)
+    }
 }

@@ -1,4 +1,5 @@
-// k and v [tokens, width], with any stride between tokens; segments [count, 4]. keys and values [slots, positions, width].
+// k [tokens, key_width] and v [tokens, value_width], with any stride between tokens; segments [count, 4].
+// keys [slots, places, key_width] and values [slots, places, value_width].
 #version 450
 #extension GL_GOOGLE_include_directive : require
 #include "kernel.glsl"
@@ -12,19 +13,19 @@ REPORTS(5)
 
 ARGUMENTS {
     ivec4 token_length, segment_length;
-    int slots, positions, width, k_stride, v_stride, instruction;
+    int slots, places, window, key_width, value_width, k_stride, v_stride, instruction;
 };
 #include "cache.glsl"
 
 void main() {
-    int token = ELEMENT / width, channel = ELEMENT % width, tokens = live(token_length);
+    int width = max(key_width, value_width), token = ELEMENT / width, channel = ELEMENT % width, tokens = live(token_length);
     if (token >= tokens) return;
     ivec2 place = place_of(token, tokens);
     if (place.x < 0) {
         report(instruction);
         return;
     }
-    int at = (place.x * positions + place.y) * width + channel;
-    set_keys(at, k(token * k_stride + channel));
-    set_values(at, v(token * v_stride + channel));
+    int at = place.x * places + place.y % places;
+    if (channel < key_width) set_keys(at * key_width + channel, k(token * k_stride + channel));
+    if (channel < value_width) set_values(at * value_width + channel, v(token * v_stride + channel));
 }

@@ -9,6 +9,7 @@ from tests.graph.cases import f
 from uzaleat.backends.cpu import CpuBackend
 from uzaleat.engine import Continuation, decoder
 from uzaleat.engine.head import PICKED
+from uzaleat.engine.memory import slot_bytes
 from uzaleat.errors import UzaleatError
 from uzaleat.graph import TOKENS
 from uzaleat.graph.ops.sequence import SEGMENTS
@@ -24,9 +25,21 @@ def windowed(tokens):
     return f.reshape(f.dropout(mixed, 0.5), [-1, 16]) @ f.param("head", [16, VOCAB])
 
 
-@pytest.fixture(params=["gpt", "gpt2", "windowed"])
+def every_option(tokens):
+    """Its caches have three sizes."""
+    x = f.reshape(f.embedding(f.param("embed", [VOCAB, 96]), tokens), [-1, 4, 24]) * 5
+    options = {"softcap": 2, "slopes": f.exp(-f.arange(4)), "sinks": f.param("sinks", [4])}
+    mixed = [f.attention(x, x[:, :2], x[:, 2:, :16], window=window, **options) for window in (11, 3, 0)]
+    return f.reshape(f.concat(mixed), [-1, 192]) @ f.param("head", [192, VOCAB])
+
+
+FORWARD_PASSES = {"windowed": windowed, "every option": every_option}
+
+
+@pytest.fixture(params=["gpt", "gpt2", *FORWARD_PASSES])
 def engine(request, backend):
-    return engine_of(windowed, backend) if request.param == "windowed" else built_in(request.param, backend)
+    forward = FORWARD_PASSES.get(request.param)
+    return engine_of(forward, backend) if forward else built_in(request.param, backend)
 
 
 def full_pass(engine, tokens):
@@ -64,6 +77,34 @@ def test_several_slots_at_once(engine):
     assert_same_to_rounding(slots.logits(prompts), [text[29], other[24], text[0]])
     sequels = [Continuation(0, 25, OTHER[25:26]), Continuation(2, 30, TEXT[30:])]
     assert_same_to_rounding(slots.logits(sequels), [other[25], text[-1]])
+
+
+@pytest.mark.parametrize("engine", FORWARD_PASSES, indirect=True)
+def test_a_ring_rewinds_a_piece_and_never_to_what_it_lost(engine, monkeypatch):
+    monkeypatch.setattr(decoder, "PROMPT_TOKENS", 6)
+    slots, rng = decoder_of(engine, 2), np.random.default_rng(0)
+    texts, refused = [TEXT[:0], TEXT[:0]], 0
+    for turn in range(40):
+        for slot, text in enumerate(texts):
+            open_to = [position for position in range(CONTEXT) if slots.can_rewind(slot, position)]
+            refused += len(open_to) < min(len(text) + 1, CONTEXT)
+            position = rng.choice([open_to[0], *open_to[1:2] * 3, open_to[-1]])  # mostly as far back as it can
+            new = random_tokens(min(rng.choice([1, 2, 15]), CONTEXT - position), seed=2 * turn + slot)
+            texts[slot] = np.r_[text[:position], new]
+            found = slots.logits([Continuation(slot, position, new)])[0]
+            assert_same_to_rounding(found, full_pass(engine, texts[slot])[-1])
+    assert refused
+
+    slots.logits([Continuation(0, 0, TEXT[:30]), Continuation(1, 0, TEXT[:8])])
+    assert [position for position in range(CONTEXT) if slots.can_rewind(0, position)] == [0, *range(24, 31)]
+    assert [position for position in range(CONTEXT) if slots.can_rewind(1, position)] == [*range(9)]
+    with pytest.raises(UzaleatError, match="slot 0 has read 30 tokens, and cannot go on from 23"):
+        slots.logits([Continuation(0, 23, TEXT[:1])])
+
+
+def test_a_windows_cache_does_not_grow_with_the_context():
+    short, long = (slot_bytes(engine_of(windowed, CpuBackend(1), context=context)) for context in (1024, 2**20))
+    assert short == long
 
 
 def test_two_decoders_keep_their_own_state(backend):

@@ -7,13 +7,19 @@ import pytest
 
 import uzaleat
 from tests.conftest import TINY
+from uzaleat.engine import decoder
 from uzaleat.generation.sequence import SequenceState
 from uzaleat.model import opened
 from uzaleat.options import SamplingOptions
+from uzaleat.serving import batching
 from uzaleat.serving.batching import PIECE_TOKENS, SlotBatch
 from uzaleat.serving.scheduling import Job
 
 CONTEXT = 320
+WINDOWED = """fn forward(tokens) {
+    x = reshape(embedding(param("embed", [V, 16], std = 1), tokens), [-1, 2, 8]);
+    return matmul(reshape(attention(x, x, x, window = 20), [-1, 16]), param("head", [16, V], std = 1));
+}"""
 
 
 class Witness:
@@ -121,6 +127,30 @@ def test_a_shared_opening_is_read_once_where_the_state_can_rewind(bench):
     job = bench.finish(bench.start(other := prompt(150) + prompt(9, 2)))
     assert job.reused_tokens == PIECE_TOKENS * (bench.model.info()["arch"] == "gpt2")
     np.testing.assert_allclose(job.logits[0], bench.model.logits(other)[-1], atol=1e-4)
+
+
+def test_a_window_shares_an_opening_only_while_its_ring_holds_it(tmp_path, notes, monkeypatch):
+    monkeypatch.setattr(decoder, "PROMPT_TOKENS", 64)
+    (plugin := tmp_path / "windowed.gutr").write_text(WINDOWED)
+    path = tmp_path / "model.uleat"
+    uzaleat.train(notes, model=path, plugin=plugin, steps=2, sample_every=0, **TINY | {"context": CONTEXT})
+    for rest, reused in [(9, PIECE_TOKENS), (60, 0)]:
+        bench = Bench(path)
+        bench.finish(bench.start(prompt(150) + prompt(rest, 1)))
+        job = bench.finish(bench.start(other := prompt(150) + prompt(9, 2)))
+        assert job.reused_tokens == reused
+        np.testing.assert_allclose(job.logits[0], bench.model.logits(other)[-1], atol=1e-4)
+
+
+def test_a_prompt_that_was_left_half_read_can_be_sent_again(bench, monkeypatch):
+    monkeypatch.setattr(batching, "READ_BETWEEN_STEPS", 1)
+    longer = bench.finish(bench.start(prompt(20))).work.readings[0] + prompt(250)
+    left = bench.start(longer)
+    bench.batch.advance()
+    left.abandoned.set()
+    bench.finish()
+    job = bench.finish(bench.start(longer))
+    np.testing.assert_allclose(job.logits[0], bench.model.logits(longer)[-1], atol=1e-4)
 
 
 def test_an_abandoned_reply_ends_at_once_and_a_failure_spares_the_next(bench, monkeypatch):

@@ -46,16 +46,19 @@ class _Plan(NamedTuple):
 class _State:
     """Names its variables in order, so that two plans of one decoder share them."""
 
-    def __init__(self, decoder: int, slots: int, context: int) -> None:
+    def __init__(self, decoder: int, slots: int, context: int, longest: int) -> None:
         self._names = (f"state.{decoder}.{number}" for number in itertools.count())
-        self._slots, self._context = slots, context
-        self.can_rewind = True
+        self._slots, self._context, self._longest = slots, context, longest
+        self.is_recurrent = False
+        self.fewest_places = UNBOUNDED  # of any cache
 
-    def cache(self, shape: Shape) -> Tensor:
-        return Variable(next(self._names), (self._slots, self._context, *shape))()
+    def cache(self, shape: Shape, window: int = 0) -> Tensor:
+        places = min(self._context, (window or self._context) - 1 + self._longest)
+        self.fewest_places = min(self.fewest_places, places)
+        return Variable(next(self._names), (self._slots, places, *shape))()
 
     def kept(self, shape: Shape) -> Tensor:
-        self.can_rewind = False
+        self.is_recurrent = True
         return Variable(next(self._names), (self._slots, *shape))()
 
 
@@ -64,16 +67,27 @@ class Decoder:
         self._vocab, self._slots = trace.vocab, slots
         self._context = context if trace.is_bounded else UNBOUNDED
         self._read = [0] * slots
+        self._furthest = [0] * slots  # that each has read since it last started from 0
         self._capacity = PROMPT_TURNS * slots if trace.has_scan else max(min(context, PROMPT_TOKENS), slots)
         self._longest = PROMPT_TURNS if trace.has_scan else self._capacity
         self._plans: list[_Plan] = []  # the smallest first
         number, has_step = next(_DECODERS), trace.has_scan or device.backend.limits.pays_for_capacity
         for capacity, turns in [(slots, 1)] * has_step + [(self._capacity, PROMPT_TURNS)]:
-            state, track = _State(number, slots, context), Track(slots, turns) if trace.has_scan else None
+            state = _State(number, slots, context, self._longest)
+            track = Track(slots, turns) if trace.has_scan else None
             logits, effects = trace.for_decoding(state, track.inputs if track else None)
             program = device.load([logits], effects, {TOKENS: capacity, PICKED: slots, SEGMENTS: slots})
             self._plans.append(_Plan(program, capacity, track))
-        self.can_rewind = state.can_rewind
+        self._is_recurrent, self._fewest_places = state.is_recurrent, state.fewest_places
+
+    def can_rewind(self, slot: int, position: int) -> bool:
+        """Whether the slot still holds what it needs to go on from there.
+
+        A window's cache is a ring with one piece to spare. Once it has gone round, that is how far back it reaches.
+        """
+        read, furthest = self._read[slot], self._furthest[slot]
+        earliest = read if self._is_recurrent else 0 if furthest <= self._fewest_places else furthest - self._longest
+        return position == 0 or earliest <= position <= read
 
     def _check(self, continuations: Sequence[Continuation]) -> None:
         free = set(range(self._slots))
@@ -87,7 +101,7 @@ class Decoder:
                 raise UzaleatError(
                     f"{len(tokens):,} tokens from position {position:,} do not fit a context of {self._context:,}"
                 )
-            if position > self._read[slot] or not (self.can_rewind or position in (0, self._read[slot])):
+            if not self.can_rewind(slot, position):
                 raise UzaleatError(
                     f"slot {slot} has read {self._read[slot]:,} tokens, and cannot go on from {position:,}"
                 )
@@ -106,6 +120,7 @@ class Decoder:
                 segments.append((used, len(piece), position, slot))
                 used += len(piece)
                 self._read[slot] = position + len(piece)
+                self._furthest[slot] = max(self._read[slot], self._furthest[slot] if position else 0)
                 if len(piece) < len(tokens):
                     later.append((index, Continuation(slot, self._read[slot], tokens[len(piece) :])))
                 else:

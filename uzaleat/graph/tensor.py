@@ -27,8 +27,11 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {}
 class DecodeState(Protocol):
     """Makes the variables in which a sequence op keeps its state between decode runs."""
 
-    def cache(self, shape: Shape) -> Tensor:
-        """[slots, context, *shape]: something for each position, so decoding ends at the context."""
+    def cache(self, shape: Shape, window: int = 0) -> Tensor:
+        """[slots, places, *shape]: something for each position p, at p % places.
+
+        It has room for the context; or with a `window`, for a run's tokens and the `window - 1` before them.
+        """
 
     def kept(self, shape: Shape) -> Tensor:
         """[slots, *shape]: the same size however long the text is."""

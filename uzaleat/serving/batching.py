@@ -37,15 +37,13 @@ class _Slot:
         assert self.reading is not None
         return self.reading[self.skipped + len(self.held) :]
 
-    def reusable(self, prompt: list[int], can_rewind: bool) -> int:
+    def reusable(self, prompt: list[int], decoder: Decoder) -> int:
         """Prefix caching: the prompt's tokens that this slot has read. A new chat reuses only whole pieces, if most."""
         same = itertools.takewhile(lambda pair: pair[0] == pair[1], zip(self.held, prompt[:-1], strict=False))
         common = sum(1 for _ in same)
-        if self.skipped or not (can_rewind or common == len(self.held)):
-            return 0
-        if common >= self.prompt_tokens:
-            return common
-        return common - common % PIECE_TOKENS if 2 * common >= self.prompt_tokens else 0
+        if common < self.prompt_tokens:
+            common = common - common % PIECE_TOKENS if 2 * common >= self.prompt_tokens else 0
+        return common if not self.skipped and decoder.can_rewind(self.number, common) else 0
 
 
 class SlotBatch:
@@ -78,7 +76,7 @@ class SlotBatch:
 
     def _take(self, prompt: list[int]) -> _Slot:
         skipped = self._skipped(prompt)
-        reusable = {slot: 0 if skipped else slot.reusable(prompt, self._decoder.can_rewind) for slot in self._free}
+        reusable = {slot: 0 if skipped else slot.reusable(prompt, self._decoder) for slot in self._free}
         slot = max(self._free, key=reusable.__getitem__)
         self._free.remove(slot)
         del slot.held[reusable[slot] :]

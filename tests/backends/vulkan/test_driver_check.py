@@ -109,6 +109,14 @@ def test_a_pass_is_remembered_for_that_driver_and_those_pipelines(tried):
     assert trials("sigmoid") and trials("tanh", driver="a newer one")
 
 
+@pytest.mark.parametrize(
+    "name", ["attention with every option in a window of 7", "cached attention of widths 24 and 16 in a ring"]
+)
+def test_attentions_options_are_tried_on_valid_operands(monkeypatch, name):
+    monkeypatch.setattr(driver_check, "ATTEMPTS", 1)
+    load(new_vulkan(trusted=False), CASES[name])
+
+
 @pytest.mark.parametrize("name", ILL_CONDITIONED)
 def test_what_rounding_decides_is_not_held_against_the_driver(monkeypatch, name):
     monkeypatch.setattr(driver_check, "ATTEMPTS", 1)

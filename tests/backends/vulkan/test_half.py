@@ -11,6 +11,7 @@ from tests.backends.vulkan.devices import chosen_device
 from tests.engine.agreement import assert_same_to_rounding
 from tests.engine.samples import built_in, loss_and_gradients, random_batch, values_of
 from tests.graph.cases import CASES, Case, f, real, variable
+from tests.graph.cases.attention import EVERY_OPTION, attention_of
 from tests.graph.jobs import largest_error
 from uzaleat.backends.cpu import CpuBackend
 from uzaleat.backends.vulkan import VulkanBackend, tuning
@@ -61,11 +62,7 @@ def test_each_tile_of_the_matmul(half, monkeypatch, tile, copies):
     assert largest_error(job.run(half), job.interpret()) < 1e-5
 
 
-def attention_case(segments, heads=2, key_heads=2, width=16, **options):
-    operands = real(TOKENS, heads, width), real(TOKENS, key_heads, width), real(TOKENS, key_heads, width)
-    return Case(partial(f.attention, **options), operands, segments)
-
-
+attention_case = partial(attention_of, width=16)
 ATTENTION = {
     "long and short": attention_case((3, 301, 1, 64)),
     "in a window": attention_case((149, 5), window=40),
@@ -74,6 +71,12 @@ ATTENTION = {
     "in groups": attention_case((137, 1, 9), heads=6),
     "with sharp scores": attention_case((101,), scale=2.0),
     **{f"of width {width}": attention_case((135, 2), width=width) for width in (4, 40, 64, 128)},
+    **{f"of widths {k} and {v}": attention_case((135, 2), width=k, value_width=v) for k, v in [(192, 128), (8, 40)]},
+    "under a cap": attention_case((101, 3), scale=2.0, softcap=5),
+    "with sinks": attention_case((3, 131, 1), heads=4, learned=["sinks"]),
+    "with slopes": attention_case((3, 131, 1), heads=4, learned=["slopes"]),
+    "with every option": attention_case((3, 131, 1), heads=4, value_width=8, window=40, **EVERY_OPTION),
+    "both ways with every option": attention_case((3, 131, 1), heads=4, value_width=8, causal=False, **EVERY_OPTION),
 }
 
 

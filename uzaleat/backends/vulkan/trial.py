@@ -86,8 +86,8 @@ def _halved(instruction: Instruction) -> Iterator[Instruction]:
         return
     yield with_shapes([(_half_of(x.shape[0]), *x.shape[1:]) if x.axis else x.shape for x in views])
     if isinstance(op, CachedAttention):
-        slots, positions, *head = shapes[4]
-        yield with_shapes([*shapes[:4], *[(min(slots, FEW_ROWS), _half_of(positions), *head)] * 2, shapes[-1]])
+        caches = [(min(slots, FEW_ROWS), _half_of(places), *head) for slots, places, *head in shapes[-3:-1]]
+        yield with_shapes([*shapes[:-3], *caches, shapes[-1]])
     if isinstance(op, QuantizedMatmul | QuantizedGather):
         layout = replace(op.layout, rows=_half_of(op.layout.rows))
         for place in range(count - len(layout.panel_parts), count):
@@ -167,8 +167,10 @@ def _make_valid(op: Op, x: Sequence[Array], inputs: int, random: np.random.Gener
         case ExpertMatmul() | ExpertContract():
             below(experts := len(x[1 if isinstance(op, ExpertMatmul) else -1]), x[2])
             x[3][...] = OrderByExpert(experts).reference(x[2])
-        case CachedAttention():  # each segment goes on from a filled cache
-            x[3][:, 2] = np.minimum(x[4].shape[1] - x[3][:, 1], MANY_ROWS)
+        case CachedAttention():  # each segment goes on from a filled cache, and goes round it if a window lets it
+            room = (places := x[inputs - 1].shape[1]) - x[3][:, 1]
+            goes_round = (room >= op.spec.window - 1) & (op.spec.window > 0)
+            x[3][:, 2] = np.where(goes_round, places - 1, np.minimum(room, MANY_ROWS))
         case AdamW():
             for positive in x[3:]:
                 positive[...] = abs(positive) + 0.1
@@ -263,7 +265,7 @@ class Trial:
     def _counts(self, most: int) -> dict[Any, int]:
         op, views = self._instruction.op, self._instruction.views
         if isinstance(op, CachedAttention):
-            most = min(most, views[4].shape[1])
+            most = min(most, self._instruction.inputs[-1].shape[1])
         counts = {axis: min(most, *(x.shape[0] for x in views if x.axis == axis)) for axis in self.plan.axes}
         if SEGMENTS in counts:
             slots = self._instruction.inputs[-1].shape[0] if op.keeps else FEW_ROWS

@@ -78,7 +78,7 @@ class AttentionTile(NamedTuple):
         rows, columns, _ = device.cooperative_matrix
         own, threads = self.subgroups * rows, self.subgroups * device.subgroup_size
         staged, spaces = 4 * self.others * (width + 8), 2 * own * results * (self.step + 8)
-        facts = 16 * max(own, self.others) + 4 * columns
+        facts = 16 * max(own, self.others) + 4 * max(rows, columns)
         has_threads = max(own, self.others) <= threads <= device.workgroup_threads  # each token's facts need one
         return has_threads and staged + spaces + facts <= device.shared_bytes
 
@@ -90,7 +90,7 @@ HALF_ATTENTION_TILES = (
     (_LESSER_ATTENTION,),
     (AttentionTile(8, 64, 32), _LESSER_ATTENTION),
 )
-HALF_ATTENTION_WIDTH = 128  # a wider head would not fit a subgroup's registers
+HALF_KEY_WIDTH, HALF_VALUE_WIDTH = 192, 128  # a wider head would not fit a subgroup's registers
 
 FEW_ROWS, FEW_COLUMNS, FEW_AHEAD = 8, 8, 2  # so few rows stream an fp32 matrix, so many columns to a workgroup
 DECODING_THREADS = 512  # with few rows there are few workgroups, so each must have many loads under way

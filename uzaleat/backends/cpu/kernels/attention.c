@@ -1,20 +1,31 @@
-/* Attention within segments. q, out and their gradients are [tokens, heads, width]; k and v are [tokens, key heads,
-   width]; log_sum is [tokens, heads]. ints: causal, window. reals: scale.
+/* Attention within segments. q is [tokens, heads, width] and k [tokens, key heads, width]; out and v are likewise, with
+   a width of their own. slopes and sinks are [heads], and log_sum [tokens, heads].
+   ints: causal, window, whether the slopes count. reals: scale, the soft cap or 0.
 
    Scores exist a block at a time, as [keys, queries]. With the queries along the vector lanes, the softmax needs no
    sums across lanes, and keys and values are read where they lie, in the activations or in the cache. */
 #include "functions.h"
 #include "tile.h"
 
-enum { Q, K, V, SEGMENTS };
+enum { Q, K, V, SEGMENTS, SLOPES, SINKS };
+enum { OUT = SINKS + 1, LOG_SUM, GRAD, GRAD_Q, GRAD_K, GRAD_V, GRAD_SLOPES, GRAD_SINKS };
+enum { KEY_CACHE = SINKS + 1, VALUE_CACHE, CACHED_OUT };
 enum { MAX_WIDTH = 1024, QUERY_VECTORS = QUERY_BLOCK / LANES, SCORES = KEY_BLOCK * QUERY_BLOCK };
-_Static_assert(2 * SCORES + 5 * MAX_WIDTH * QUERY_BLOCK <= SCRATCH_FLOATS, "the blocks of the widest head fit");
+_Static_assert(3 * SCORES + 5 * MAX_WIDTH * QUERY_BLOCK <= SCRATCH_FLOATS, "the blocks of the widest head fit");
 
 /* One head's rows. */
 typedef struct {
     float *data;
-    int64_t stride;
+    int64_t stride, width;
 } rows;
+
+/* One head's keys and values, and how it scores them. Position p lies in row p % places. */
+typedef struct {
+    rows k, v;
+    int64_t places;
+    float scale, cap, slope, sink;
+    bool alibi;
+} memory;
 
 /* A block of queries, the keys that any of them sees, and the rule by which each does. */
 typedef struct {
@@ -24,11 +35,25 @@ typedef struct {
 } sight;
 
 static rows head_rows(const uz_tensor *t, int64_t token, int64_t head) {
-    return (rows){row(t, token) + head * t->shape[2], t->strides[0]};
+    return (rows){row(t, token) + head * t->shape[2], t->strides[0], t->shape[2]};
 }
 static float *at(rows r, int64_t index) { return r.data + index * r.stride; }
 static left_matrix plain(rows r, int64_t first) { return (left_matrix){at(r, first), r.stride, 1}; }
 static left_matrix transposed(rows r, int64_t first) { return (left_matrix){at(r, first), 1, r.stride}; }
+
+static const segment *segment_at(const call *c, int64_t index) { return (const segment *)row(&c->t[SEGMENTS], index); }
+static int64_t key_head_of(const call *c, int64_t head) { return head / (c->t[Q].shape[1] / c->t[K].shape[1]); }
+
+static memory memory_of(const call *c, int64_t head, rows k, rows v, int64_t places) {
+    float sink = *row(&c->t[SINKS], head);
+    return (memory){k, v, places, c->op->reals[0], c->op->reals[1], *row(&c->t[SLOPES], head),
+                    sink < -3e38f ? -3e38f : sink, c->op->ints[2]};
+}
+
+static memory segment_memory(const call *c, const segment *s, int64_t head) {
+    int64_t shared = key_head_of(c, head);
+    return memory_of(c, head, head_rows(&c->t[K], s->start, shared), head_rows(&c->t[V], s->start, shared), s->length);
+}
 
 static sight sight_of(const call *c, int64_t position, int64_t count, int64_t keys) {
     int64_t behind = c->op->ints[1] ? min64(c->op->ints[1] - 1, keys) : keys, ahead = c->op->ints[0] ? 0 : behind;
@@ -37,16 +62,36 @@ static sight sight_of(const call *c, int64_t position, int64_t count, int64_t ke
                    min64(keys, position + count + ahead), ahead, behind};
 }
 
-/* scores[keys, QUERY_BLOCK] for the keys from `first` on; minus infinity where a query may not look. */
-static void score(sight s, rows k, int64_t first, int64_t keys, int64_t width, const float *queries, float *scores) {
-    multiply(keys, s.lanes, width, plain(k, first), queries, QUERY_BLOCK, scores, QUERY_BLOCK, false);
+/* Of the keys from `first` on, those that lie one after another. */
+static int64_t run_of_keys(sight s, const memory *m, int64_t first) {
+    return min64(s.last_key - first, m->places - first % m->places);
+}
+
+/* How far the queries from `lane` on stand after a key. */
+INLINE ivec distance_of(sight s, int64_t lane, int64_t key) {
+    return lane_index() + (int32_t)(s.position + lane - key);
+}
+
+/* scores[keys, QUERY_BLOCK] for the keys from `first` on; minus infinity where a query may not look.
+   Under a cap, `cap_grads` is NULL or gets its derivatives. */
+static void score(sight s, const memory *m, int64_t first, int64_t keys, const float *queries, float *scores,
+                  float *cap_grads) {
+    float cap = m->cap, slope = m->slope;
+    multiply(keys, s.lanes, m->k.width, plain(m->k, first % m->places), queries, QUERY_BLOCK, scores, QUERY_BLOCK, false);
+    for (int64_t i = 0; cap && i < s.lanes; i += LANES)
+        for (int64_t j = i; j < keys * QUERY_BLOCK; j += QUERY_BLOCK) {
+            vec share = vtanh(load(scores + j) * (1 / cap));
+            store(scores + j, cap * share);
+            if (cap_grads) store(cap_grads + j, 1 - share * share);
+        }
     for (int64_t j = 0; j < keys; j++) {
         int64_t own = first + j - s.position; /* the lane of the query at this key's position */
-        if (own - s.ahead <= 0 && own + s.behind >= s.count - 1) continue;
+        if (!m->alibi && own - s.ahead <= 0 && own + s.behind >= s.count - 1) continue;
         for (int64_t i = 0; i < s.lanes; i += LANES) {
-            ivec distance = lane_index() + (int32_t)(i - own);
+            ivec distance = distance_of(s, i, first + j);
             float *p = scores + j * QUERY_BLOCK + i;
-            store(p, pick((distance >= (int32_t)-s.ahead) & (distance <= (int32_t)s.behind), load(p), splat(-INFINITY)));
+            vec seen = m->alibi ? load(p) - slope * vabs(to_real(distance)) : load(p);
+            store(p, pick((distance >= (int32_t)-s.ahead) & (distance <= (int32_t)s.behind), seen, splat(-INFINITY)));
         }
     }
 }
@@ -56,22 +101,22 @@ static void scale_lanes(float *block, int64_t height, int64_t lane, vec factor) 
 }
 
 /* queries[width, QUERY_BLOCK], times the scale. */
-static void take_queries(const call *c, sight s, rows q, int64_t width, float *queries) {
-    transpose(s.count, width, q.data, q.stride, queries, QUERY_BLOCK, true);
-    for (int64_t i = 0; i < s.lanes; i += LANES) scale_lanes(queries, width, i, splat(c->op->reals[0]));
+static void take_queries(sight s, rows q, float scale, float *queries) {
+    transpose(s.count, q.width, q.data, q.stride, queries, QUERY_BLOCK, true);
+    for (int64_t i = 0; i < s.lanes; i += LANES) scale_lanes(queries, q.width, i, splat(scale));
 }
 
-/* One block of queries. The softmax is kept relative to the largest score so far, and rescaled when that rises. */
-static void attend(const call *c, sight s, rows q, rows k, rows v, rows out, rows log_sum, float *scratch) {
-    int64_t width = c->t[Q].shape[2];
-    float *scores = scratch, *queries = scores + SCORES, *mixed = queries + width * QUERY_BLOCK;
+/* One block of queries. The softmax is kept relative to the largest score so far, and rescaled when that rises.
+   The sink is its first score. */
+static void attend(sight s, const memory *m, rows q, rows out, rows log_sum, float *scratch) {
+    float *scores = scratch, *queries = scores + SCORES, *mixed = queries + q.width * QUERY_BLOCK;
     vec peak[QUERY_VECTORS], total[QUERY_VECTORS];
-    for (int i = 0; i < QUERY_VECTORS; i++) peak[i] = splat(-3e38f), total[i] = splat(0);
-    take_queries(c, s, q, width, queries);
+    for (int i = 0; i < QUERY_VECTORS; i++) peak[i] = splat(m->sink), total[i] = splat(1);
+    take_queries(s, q, m->scale, queries);
 
-    for (int64_t first = s.first_key; first < s.last_key; first += KEY_BLOCK) {
-        int64_t keys = min64(KEY_BLOCK, s.last_key - first);
-        score(s, k, first, keys, width, queries, scores);
+    for (int64_t first = s.first_key, keys; first < s.last_key; first += keys) {
+        keys = min64(KEY_BLOCK, run_of_keys(s, m, first));
+        score(s, m, first, keys, queries, scores, NULL);
         for (int64_t i = 0; i < s.lanes / LANES; i++) {
             float *column = scores + i * LANES;
             vec highest = peak[i], sum = splat(0);
@@ -82,86 +127,95 @@ static void attend(const call *c, sight s, rows q, rows k, rows v, rows out, row
                 sum += weight;
             }
             vec fade = vexp(peak[i] - highest);
-            if (first > s.first_key) scale_lanes(mixed, width, i * LANES, fade);
+            if (first > s.first_key) scale_lanes(mixed, out.width, i * LANES, fade);
             peak[i] = highest, total[i] = total[i] * fade + sum;
         }
-        multiply(width, s.lanes, keys, transposed(v, first), scores, QUERY_BLOCK, mixed, QUERY_BLOCK,
+        multiply(out.width, s.lanes, keys, transposed(m->v, first % m->places), scores, QUERY_BLOCK, mixed, QUERY_BLOCK,
                  first > s.first_key);
     }
 
     for (int64_t i = 0; i < s.lanes / LANES; i++) {
-        scale_lanes(mixed, width, i * LANES, 1 / total[i]);
+        scale_lanes(mixed, out.width, i * LANES, 1 / total[i]);
         store(scores + i * LANES, peak[i] + vlog(total[i]));
     }
-    transpose(width, s.count, mixed, QUERY_BLOCK, out.data, out.stride, false);
+    transpose(out.width, s.count, mixed, QUERY_BLOCK, out.data, out.stride, false);
     for (int64_t i = 0; log_sum.data && i < s.count; i++) *at(log_sum, i) = scores[i];
 }
-
-static const segment *segment_at(const call *c, int64_t index) { return (const segment *)row(&c->t[SEGMENTS], index); }
 
 /* An item is one head of one segment. */
 static void attend_heads(void *context, int64_t begin, int64_t end, float *scratch) {
     const call *c = context;
-    const uz_tensor *out = &c->t[4], *log_sum = &c->t[5];
-    int64_t heads = c->t[Q].shape[1], group = heads / c->t[K].shape[1];
-    for (int64_t item = begin; item < end; item++) {
+    const uz_tensor *t = c->t;
+    for (int64_t item = begin, heads = t[Q].shape[1]; item < end; item++) {
         const segment *s = segment_at(c, item / heads);
         int64_t head = item % heads;
-        rows k = head_rows(&c->t[K], s->start, head / group), v = head_rows(&c->t[V], s->start, head / group);
+        memory m = segment_memory(c, s, head);
         for (int64_t i = 0, token = s->start; i < s->length; i += QUERY_BLOCK, token += QUERY_BLOCK)
-            attend(c, sight_of(c, i, s->length - i, s->length), head_rows(&c->t[Q], token, head), k, v,
-                   head_rows(out, token, head), (rows){row(log_sum, token) + head, log_sum->strides[0]}, scratch);
+            attend(sight_of(c, i, s->length - i, s->length), &m, head_rows(&t[Q], token, head),
+                   head_rows(&t[OUT], token, head), (rows){row(&t[LOG_SUM], token) + head, t[LOG_SUM].strides[0], 1},
+                   scratch);
     }
 }
 
-/* q, k, v, segments; out, log_sum. */
+/* q, k, v, segments, slopes, sinks; out, log_sum. */
 void attention(call *c) {
     if (segments_fit(c, &c->t[SEGMENTS], c->t[Q].shape[0]))
         parallel_for(c->pool, c->t[SEGMENTS].shape[0] * c->t[Q].shape[1], 1, attend_heads, c);
 }
 
-/* One block of queries: writes their gradient, and adds to those of the keys and values. */
-static void attend_back(const call *c, sight s, int64_t start, int64_t head, float *scratch) {
-    enum { OUT = 4, LOG_SUM, GRAD, GRAD_Q, GRAD_K, GRAD_V };
+/* One block of queries: writes their gradients, and adds to those of the keys and values. */
+static void attend_back(const call *c, sight s, const memory *m, int64_t start, int64_t head, float *scratch) {
     const uz_tensor *t = c->t;
-    int64_t width = t[Q].shape[2], padded = round_up(width, LANES), block = padded * QUERY_BLOCK;
-    int64_t token = start + s.position, shared = head / (t[Q].shape[1] / t[K].shape[1]);
+    int64_t token = start + s.position, shared = key_head_of(c, head);
     rows q = head_rows(&t[Q], token, head), out = head_rows(&t[OUT], token, head);
     rows grad = head_rows(&t[GRAD], token, head), grad_q = head_rows(&t[GRAD_Q], token, head);
-    rows k = head_rows(&t[K], start, shared), grad_k = head_rows(&t[GRAD_K], start, shared);
-    rows v = head_rows(&t[V], start, shared), grad_v = head_rows(&t[GRAD_V], start, shared);
+    rows grad_k = head_rows(&t[GRAD_K], start, shared), grad_v = head_rows(&t[GRAD_V], start, shared);
+    int64_t padded = round_up(max64(q.width, out.width), LANES), block = padded * QUERY_BLOCK;
 
-    float *weights = scratch, *slopes = weights + SCORES;
-    float *queries = slopes + SCORES, *grads = queries + block, *query_grads = grads + block; /* [width, queries] */
-    float *query_rows = query_grads + block, *grad_rows = query_rows + block;                 /* [queries, width] */
-    float log_sum[QUERY_BLOCK] = {0}, expected[QUERY_BLOCK] = {0}, scale = c->op->reals[0];
+    float *weights = scratch, *product_grads = weights + SCORES, *cap_grads = product_grads + SCORES;
+    float *queries = cap_grads + SCORES, *grads = queries + block, *query_grads = grads + block; /* [width, queries] */
+    float *query_rows = query_grads + block, *grad_rows = query_rows + block;                    /* [queries, width] */
+    float log_sum[QUERY_BLOCK] = {0}, expected[QUERY_BLOCK] = {0}, grad_slope[QUERY_BLOCK] = {0};
+    float grad_sink[QUERY_BLOCK], scale = m->scale;
+    bool alibi = m->alibi, capped = m->cap;
     for (int64_t i = 0; i < s.count; i++) {
         log_sum[i] = row(&t[LOG_SUM], token + i)[head];
-        expected[i] = dot(at(grad, i), at(out, i), width);
+        expected[i] = dot(at(grad, i), at(out, i), out.width);
     }
-    take_queries(c, s, q, width, queries);
-    transpose(s.count, width, grad.data, grad.stride, grads, QUERY_BLOCK, true);
-    copy_padded(s.count, width, q.data, q.stride, query_rows, padded);
-    copy_padded(s.count, width, grad.data, grad.stride, grad_rows, padded);
+    take_queries(s, q, scale, queries);
+    transpose(s.count, grad.width, grad.data, grad.stride, grads, QUERY_BLOCK, true);
+    copy_padded(s.count, q.width, q.data, q.stride, query_rows, padded);
+    copy_padded(s.count, grad.width, grad.data, grad.stride, grad_rows, padded);
 
     for (int64_t first = s.first_key; first < s.last_key; first += KEY_BLOCK) {
         int64_t keys = min64(KEY_BLOCK, s.last_key - first);
-        score(s, k, first, keys, width, queries, weights);
-        multiply(keys, s.lanes, width, plain(v, first), grads, QUERY_BLOCK, slopes, QUERY_BLOCK, false);
-        for (int64_t i = 0; i < s.lanes; i += LANES)
-            for (int64_t j = i; j < keys * QUERY_BLOCK; j += QUERY_BLOCK) {
+        score(s, m, first, keys, queries, weights, cap_grads);
+        multiply(keys, s.lanes, grad.width, plain(m->v, first), grads, QUERY_BLOCK, product_grads, QUERY_BLOCK, false);
+        for (int64_t i = 0; i < s.lanes; i += LANES) {
+            vec by_distance = splat(0);
+            for (int64_t key = first, j = i; key < first + keys; key++, j += QUERY_BLOCK) {
                 vec weight = vexp(load(weights + j) - load(log_sum + i));
+                vec surprise = load(product_grads + j) - load(expected + i), product_grad = weight * scale * surprise;
+                if (alibi) by_distance += weight * surprise * vabs(to_real(distance_of(s, i, key)));
                 store(weights + j, weight);
-                store(slopes + j, weight * scale * (load(slopes + j) - load(expected + i)));
+                store(product_grads + j, capped ? product_grad * load(cap_grads + j) : product_grad);
             }
-        multiply(keys, width, s.count, (left_matrix){weights, QUERY_BLOCK, 1}, grad_rows, padded, at(grad_v, first),
+            store(grad_slope + i, load(grad_slope + i) - by_distance);
+        }
+        multiply(keys, grad.width, s.count, (left_matrix){weights, QUERY_BLOCK, 1}, grad_rows, padded, at(grad_v, first),
                  grad_v.stride, true);
-        multiply(keys, width, s.count, (left_matrix){slopes, QUERY_BLOCK, 1}, query_rows, padded, at(grad_k, first),
-                 grad_k.stride, true);
-        multiply(width, s.lanes, keys, transposed(k, first), slopes, QUERY_BLOCK, query_grads, QUERY_BLOCK,
+        multiply(keys, q.width, s.count, (left_matrix){product_grads, QUERY_BLOCK, 1}, query_rows, padded,
+                 at(grad_k, first), grad_k.stride, true);
+        multiply(q.width, s.lanes, keys, transposed(m->k, first), product_grads, QUERY_BLOCK, query_grads, QUERY_BLOCK,
                  first > s.first_key);
     }
-    transpose(width, s.count, query_grads, QUERY_BLOCK, grad_q.data, grad_q.stride, false);
+    transpose(q.width, s.count, query_grads, QUERY_BLOCK, grad_q.data, grad_q.stride, false);
+    for (int64_t i = 0; i < s.lanes; i += LANES)
+        store(grad_sink + i, -vexp(m->sink - load(log_sum + i)) * load(expected + i));
+    for (int64_t i = 0; i < s.count; i++) {
+        row(&t[GRAD_SLOPES], token + i)[head] = grad_slope[i];
+        row(&t[GRAD_SINKS], token + i)[head] = grad_sink[i];
+    }
 }
 
 /* An item is one key head of one segment, so no two items add to the same gradient. */
@@ -171,83 +225,97 @@ static void attend_heads_back(void *context, int64_t begin, int64_t end, float *
     for (int64_t item = begin; item < end; item++) {
         const segment *s = segment_at(c, item / key_heads);
         int64_t shared = item % key_heads;
-        for (const uz_tensor *grad = &c->t[8]; grad <= &c->t[9]; grad++)
+        for (const uz_tensor *grad = &c->t[GRAD_K]; grad <= &c->t[GRAD_V]; grad++)
             for (int64_t i = 0; i < s->length; i++)
                 fill_floats(head_rows(grad, s->start + i, shared).data, 0, grad->shape[2]);
-        for (int64_t head = shared * group; head < (shared + 1) * group; head++)
+        for (int64_t head = shared * group; head < (shared + 1) * group; head++) {
+            memory m = segment_memory(c, s, head);
             for (int64_t i = 0; i < s->length; i += QUERY_BLOCK)
-                attend_back(c, sight_of(c, i, s->length - i, s->length), s->start, head, scratch);
+                attend_back(c, sight_of(c, i, s->length - i, s->length), &m, s->start, head, scratch);
+        }
     }
 }
 
-/* q, k, v, segments, out, log_sum, the gradient of out; the gradients of q, k and v. */
+/* q, k, v, segments, slopes, sinks, out, log_sum, the gradient of out; the gradients of q, k and v, and each query's
+   share [tokens, heads] in those of the slopes and the sinks. */
 void attention_grad(call *c) {
     if (segments_fit(c, &c->t[SEGMENTS], c->t[Q].shape[0]))
         parallel_for(c->pool, c->t[SEGMENTS].shape[0] * c->t[K].shape[1], 1, attend_heads_back, c);
 }
 
 static rows cache_rows(const uz_tensor *cache, int64_t slot, int64_t head) {
-    return (rows){row(cache, slot) + head * cache->strides[2], cache->strides[1]};
+    return (rows){row(cache, slot) + head * cache->strides[2], cache->strides[1], cache->shape[3]};
 }
 
 /* A lone query would leave all lanes but one idle, so here they run along the width, and then along the keys. */
-static void attend_alone(const call *c, sight s, const float *query, rows k, rows v, float *out, float *scores) {
-    int64_t width = c->t[Q].shape[2], keys = s.last_key - s.first_key;
-    vec peak = splat(-3e38f), total = splat(0);
-    for (int64_t j = 0; j < keys; j++) {
-        const float *key = at(k, s.first_key + j);
-        for (int64_t i = 0; i < width; i += 16) { /* the weights have pushed the cache out to memory */
-            fetch_ahead(key + i, KEYS_AHEAD * k.stride * 4);
-            fetch_ahead(at(v, s.first_key + j) + i, 0);
-        }
-        scores[j] = dot(query, key, width) * (float)c->op->reals[0];
+static void attend_alone(sight s, const memory *m, const float *query, float *out, float *scores) {
+    rows k = m->k, v = m->v;
+    int64_t keys = s.last_key - s.first_key;
+    for (int64_t j = 0, place = s.first_key % m->places; j < keys; j++, place = place + 1 < m->places ? place + 1 : 0) {
+        /* The weights have pushed the cache out to memory. */
+        for (int64_t i = 0; i < k.width; i += 16) fetch_ahead(at(k, place) + i, KEYS_AHEAD * k.stride * 4);
+        for (int64_t i = 0; i < v.width; i += 16) fetch_ahead(at(v, place) + i, 0);
+        scores[j] = dot(query, at(k, place), k.width) * m->scale;
+    }
+    for (int64_t j = 0; (m->cap || m->alibi) && j < keys; j += LANES) {
+        vec some = load_upto(scores + j, keys - j);
+        if (m->cap) some = m->cap * vtanh(some * (1 / m->cap));
+        store(scores + j, m->alibi ? some - m->slope * to_real((int32_t)(keys - 1 - j) - lane_index()) : some);
     }
     store(scores + keys, splat(-INFINITY));
+    vec peak = splat(m->sink), total = splat(0);
     for (int64_t j = 0; j < keys; j += LANES) peak = vmax(load(scores + j), peak);
     float highest = lane_max(peak);
     for (int64_t j = 0; j < keys; j += LANES) {
         store(scores + j, vexp(load(scores + j) - highest));
         total += load(scores + j);
     }
-    multiply(1, width, keys, (left_matrix){scores, 0, 1}, at(v, s.first_key), v.stride, out, width, false);
-    float share = 1 / lane_sum(total);
-    for (int64_t i = 0; i < width; i += LANES) store(out + i, load(out + i) * share);
+    for (int64_t j = 0, run; j < keys; j += run) {
+        run = run_of_keys(s, m, s.first_key + j);
+        multiply(1, v.width, run, (left_matrix){scores + j, 0, 1}, at(v, (s.first_key + j) % m->places), v.stride, out,
+                 v.width, j > 0);
+    }
+    float share = 1 / (lane_sum(total) + vexp(splat(m->sink - highest))[0]);
+    for (int64_t i = 0; i < v.width; i += LANES) store(out + i, load(out + i) * share);
 }
 
 static void attend_cached_heads(void *context, int64_t begin, int64_t end, float *scratch) {
     const call *c = context;
-    int64_t heads = c->t[Q].shape[1], group = heads / c->t[K].shape[1];
-    for (int64_t item = begin; item < end; item++) {
+    const uz_tensor *t = c->t;
+    for (int64_t item = begin, heads = t[Q].shape[1]; item < end; item++) {
         const segment *s = segment_at(c, item / heads);
-        int64_t head = item % heads;
-        rows k = cache_rows(&c->t[4], s->slot, head / group), v = cache_rows(&c->t[5], s->slot, head / group);
-        if (s->length == 1 && c->t[Q].shape[2] % LANES == 0 && s->first_position < SCRATCH_FLOATS - LANES) {
-            rows q = head_rows(&c->t[Q], s->start, head), out = head_rows(&c->t[6], s->start, head);
-            attend_alone(c, sight_of(c, s->first_position, 1, s->first_position + 1), q.data, k, v, out.data, scratch);
-            continue;
+        int64_t head = item % heads, shared = key_head_of(c, head), first = s->first_position;
+        memory m = memory_of(c, head, cache_rows(&t[KEY_CACHE], s->slot, shared),
+                             cache_rows(&t[VALUE_CACHE], s->slot, shared), t[KEY_CACHE].shape[1]);
+        for (int64_t i = 0; i < s->length; i += QUERY_BLOCK) {
+            sight block = sight_of(c, first + i, s->length - i, first + s->length);
+            rows q = head_rows(&t[Q], s->start + i, head), out = head_rows(&t[CACHED_OUT], s->start + i, head);
+            if (s->length == 1 && out.width % LANES == 0 && first - block.first_key < SCRATCH_FLOATS - LANES)
+                attend_alone(block, &m, q.data, out.data, scratch);
+            else
+                attend(block, &m, q, out, (rows){0}, scratch);
         }
-        for (int64_t i = 0; i < s->length; i += QUERY_BLOCK)
-            attend(c, sight_of(c, s->first_position + i, s->length - i, s->first_position + s->length),
-                   head_rows(&c->t[Q], s->start + i, head), k, v, head_rows(&c->t[6], s->start + i, head), (rows){0},
-                   scratch);
     }
 }
 
-/* q, k, v, segments, the caches of keys and of values [slots, positions, key heads, width]; out. */
+/* q, k, v, segments, slopes, sinks, the caches of keys and of values [slots, places, key heads, width]; out.
+   A cache is a ring, which must have room for a segment and for all that this sees. */
 void cached_attention(call *c) {
-    if (!segments_fit(c, &c->t[SEGMENTS], c->t[Q].shape[0])) return;
-    for (int64_t index = 0; index < c->t[SEGMENTS].shape[0]; index++) {
+    const uz_tensor *t = c->t;
+    if (!segments_fit(c, &t[SEGMENTS], t[Q].shape[0]) || !slots_fit(c, &t[SEGMENTS], t[KEY_CACHE].shape[0])) return;
+    for (int64_t index = 0, places = t[KEY_CACHE].shape[1]; index < t[SEGMENTS].shape[0]; index++) {
         const segment *s = segment_at(c, index);
-        if (s->slot < 0 || s->slot >= c->t[4].shape[0] || (int64_t)s->first_position + s->length > c->t[4].shape[1]) {
+        int64_t first = s->first_position, end = first + s->length;
+        if (end - sight_of(c, first, s->length, end).first_key > places) {
             c->out_of_range = true;
             return;
         }
         for (int which = 0; which < 2; which++) {
-            const uz_tensor *fresh = &c->t[K + which];
-            rows cache = cache_rows(&c->t[4 + which], s->slot, 0);
+            const uz_tensor *fresh = &t[K + which];
+            rows cache = cache_rows(&t[KEY_CACHE + which], s->slot, 0);
             for (int64_t i = 0; i < s->length; i++)
-                copy_floats(at(cache, s->first_position + i), row(fresh, s->start + i), fresh->shape[1] * fresh->shape[2]);
+                copy_floats(at(cache, (first + i) % places), row(fresh, s->start + i), fresh->shape[1] * fresh->shape[2]);
         }
     }
-    parallel_for(c->pool, c->t[SEGMENTS].shape[0] * c->t[Q].shape[1], 1, attend_cached_heads, c);
+    parallel_for(c->pool, t[SEGMENTS].shape[0] * t[Q].shape[1], 1, attend_cached_heads, c);
 }

@@ -1,5 +1,6 @@
 """Attention, its gradient, and its cache. These look across tokens, so each tensor must fit one binding."""
 
+import math
 from collections.abc import Iterator, Sequence
 from functools import partial
 
@@ -33,26 +34,38 @@ def _whole(views: Sequence[View], setting: Setting) -> Sequence[View]:
     return next(windows(setting, views, [""] * len(views))).views
 
 
-def _sight(spec: AttentionSpec) -> Arguments:
-    return [spec.causal, min(spec.window or _NO_WINDOW, _NO_WINDOW), spec.scale]
+def _window(spec: AttentionSpec) -> int:
+    return min(spec.window or _NO_WINDOW, _NO_WINDOW)
 
 
-def _operations(q: View) -> int:
+def _scoring(spec: AttentionSpec, q: View, v: View) -> Arguments:
+    """The arguments with which every shader of attention ends."""
+    return [q.shape[1], v.shape[1], q.shape[2], v.shape[2], spec.causal, _window(spec), spec.scale, spec.softcap]
+
+
+def _score_constants(spec: AttentionSpec) -> list[int]:
+    """What attention_scores.glsl needs."""
+    return [bool(spec.softcap), spec.alibi]
+
+
+def _operations(q: View, v: View) -> int:
     tokens, heads, width = q.shape
-    return 8 * tokens * heads * width * min(tokens, _USUAL_KEYS)
+    return 4 * tokens * heads * (width + v.shape[2]) * min(tokens, _USUAL_KEYS)
 
 
-def _half_width(width: int) -> int:
-    return ceil_div(width, _LARGEST_MATRIX) * _LARGEST_MATRIX
+def _half_widths(views: Sequence[View]) -> list[int]:
+    """Of the keys and of the values, in whole matrices."""
+    return [ceil_div(view.shape[2], _LARGEST_MATRIX) * _LARGEST_MATRIX for view in views[1:3]]
 
 
 def half_tiles(views: Sequence[View], device: DeviceInfo) -> list[tuning.AttentionTile]:
     """One for each role of attention_half.comp; or none, if attention on these views must be in fp32."""
-    width = _half_width(views[0].shape[2])
-    if not (device.cooperative_matrix and device.rounds_sums) or width > tuning.HALF_ATTENTION_WIDTH:
+    key_width, value_width = _half_widths(views)
+    is_too_wide = key_width > tuning.HALF_KEY_WIDTH or value_width > tuning.HALF_VALUE_WIDTH
+    if not (device.cooperative_matrix and device.rounds_sums) or is_too_wide:
         return []
     fitting = [
-        [tile for tile in tiles if tile.fits(device, width, results=2 if role == _FOR_KEYS else 1)]
+        [tile for tile in tiles if tile.fits(device, max(key_width, value_width), 2 if role == _FOR_KEYS else 1)]
         for role, tiles in enumerate(tuning.HALF_ATTENTION_TILES)
     ]
     aligned = all(in_quads(view) for view in views if len(view.shape) == 3)
@@ -60,56 +73,45 @@ def half_tiles(views: Sequence[View], device: DeviceInfo) -> list[tuning.Attenti
 
 
 def _tiled(
-    role: int,
-    spec: AttentionSpec,
-    sources: Sequence[View],
-    segments: View,
-    table: View,
-    results: Sequence[View],
-    setting: Setting,
+    role: int, spec: AttentionSpec, reads: Sequence[View], segments: View, results: Sequence[View], setting: Setting
 ) -> Launch:
     """Its workgroups own the tokens and heads of the first result."""
-    (tokens, heads, width), (q, k, *_), device = results[0].shape, sources, setting.device
-    strides = [view.strides[0] for view in (*sources, *results)]
-    arguments: Arguments = [
-        length_of(q),
-        length_of(segments),
-        [*strides, 0, 0],
-        q.shape[1],
-        k.shape[1],
-        width,
-        *_sight(spec),
-    ]
-    launch = partial(Launch, reads=[*sources, table], writes=results, arguments=arguments, operations=_operations(q))
-    if setting.half and (tiles := half_tiles([*sources, *results], device)):
+    (tokens, heads, _), (q, _, v, *_), device = results[0].shape, reads, setting.device
+    strides = [view.strides[0] for view in (*reads[:4], *results)]
+    arguments: Arguments = [length_of(q), length_of(segments), [*strides, 0, 0], *_scoring(spec, q, v)]
+    launch = partial(Launch, reads=reads, writes=results, arguments=arguments, operations=_operations(q, v))
+    if setting.half and (tiles := half_tiles([*reads, *results], device)):
         assert device.cooperative_matrix
-        tile = tiles[role]
+        tile, (key_width, value_width) = tiles[role], _half_widths(reads)
+        of_device = *device.cooperative_matrix, device.kind == "software"
         return launch(
             "attention_half",
             groups=ceil_div(tokens, tile.subgroups * device.cooperative_matrix[0]) * heads,
-            constants=[role, _half_width(width), *tile, *device.cooperative_matrix, device.kind == "software"],
+            constants=[role, key_width, *tile, *of_device, value_width, *_score_constants(spec)],
             threads=tile.subgroups * device.subgroup_size,
             on_matrices=True,
         )
     own, others, depth = tuning.ATTENTION_TILE
-    aligned = all(in_quads(view) for view in (*sources, *results) if len(view.shape) == 3)
+    aligned = all(in_quads(view) for view in (*reads, *results) if len(view.shape) == 3)
+    width = max(view.shape[2] for view in results if len(view.shape) == 3)
     return launch(
         "attention" if role == _FORWARD else "attention_grad",
         groups=ceil_div(tokens, own) * heads * ceil_div(width, others),
-        constants=[aligned, own, others, depth, role == _FOR_KEYS],
+        constants=[aligned, own, others, depth, *_score_constants(spec), role == _FOR_KEYS],
         threads=own * others // 16,
     )
 
 
 def attention(op: Attention, instruction: Instruction, setting: Setting) -> Iterator[Launch]:
-    q, k, v, segments, *results = _whole(instruction.views, setting)
-    yield _tiled(_FORWARD, op.spec, [q, k, v, v], segments, segments, results, setting)
+    q, k, v, segments, slopes, sinks, *results = _whole(instruction.views, setting)
+    yield _tiled(_FORWARD, op.spec, [q, k, v, sinks, slopes, segments], segments, results, setting)
 
 
 def attention_grad(op: AttentionGrad, instruction: Instruction, setting: Setting) -> Iterator[Launch]:
-    tokens, heads, width = instruction.inputs[0].shape
+    tokens, heads, width = instruction.inputs[-1].shape
     views = _whole([*instruction.views, scratch(tokens, heads, 4)], setting)
-    q, k, v, segments, result, log_sums, grad, grad_q, grad_k, grad_v, notes = views
+    q, k, v, segments, slopes, sinks, result, log_sums, grad = views[: len(instruction.inputs)]
+    grad_q, grad_k, grad_v, grad_slopes, grad_sinks, notes = views[len(instruction.inputs) :]
     lanes, known = lanes_for(width), [result, grad, log_sums]
     arguments: Arguments = [
         length_of(q),
@@ -121,28 +123,34 @@ def attention_grad(op: AttentionGrad, instruction: Instruction, setting: Setting
     ]
     yield Launch(
         "attention_notes",
-        [*known, segments],
-        [notes],
+        [*known, segments, sinks],
+        [notes, grad_sinks],
         arguments,
         groups_for(tokens * heads * lanes),
         [run_of(result, grad)],
     )
-    yield _tiled(_FOR_QUERIES, op.spec, [q, k, v, grad], segments, notes, [grad_q, grad_q], setting)
-    yield _tiled(_FOR_KEYS, op.spec, [q, k, v, grad], segments, notes, [grad_k, grad_v], setting)
+    reads = [q, k, v, grad, slopes, notes]
+    yield _tiled(_FOR_QUERIES, op.spec, reads, segments, [grad_q, grad_slopes], setting)
+    yield _tiled(_FOR_KEYS, op.spec, reads, segments, [grad_k, grad_v], setting)
 
 
 def cached_attention(op: CachedAttention, instruction: Instruction, setting: Setting) -> Iterator[Launch]:
-    q, k, v, segments, keys, values, result = _whole(instruction.views, setting)
-    (tokens, heads, width), (slots, positions, key_heads, _) = q.shape, keys.shape
-    places: Arguments = [length_of(q), length_of(segments), slots, positions]
-    arguments = [*places, key_heads * width, k.strides[0], v.strides[0], setting.number]
+    q, k, v, segments, slopes, sinks, keys, values, result = _whole(instruction.views, setting)
+    (tokens, heads, width), row_widths = result.shape, [math.prod(view.shape[1:]) for view in (k, v)]
+    ring: Arguments = [length_of(q), length_of(segments), *keys.shape[:2]]
+    arguments = [*ring, _window(op.spec), *row_widths, k.strides[0], v.strides[0], setting.number]
     yield Launch(
-        "cache_write", [k, v, segments], [keys, values, FAULT], arguments, groups_for(tokens * key_heads * width)
+        "cache_write", [k, v, segments], [keys, values, FAULT], arguments, groups_for(tokens * max(row_widths))
     )
-    arguments = [*places, heads, key_heads, width, q.strides[0], *_sight(op.spec)]
-    run = run_of(q, keys, result)
+    run = run_of(q, keys, values, result)
     columns = min(power_of_two(width // run), tuning.CACHED_COLUMNS)
-    groups = tokens * heads * ceil_div(width, run * columns)
-    threads = tuning.decoding_threads(setting.device) if tokens <= tuning.FEW_ROWS else tuning.THREADS
-    reads = [q, segments, keys, values]
-    yield Launch("cached_attention", reads, [result], arguments, groups, [run, columns], threads, _operations(q))
+    yield Launch(
+        "cached_attention",
+        [q, segments, keys, values, slopes, sinks],
+        [result],
+        [*ring, q.strides[0], *_scoring(op.spec, q, v)],
+        groups=tokens * heads * ceil_div(width, run * columns),
+        constants=[run, columns, *_score_constants(op.spec)],
+        threads=tuning.decoding_threads(setting.device) if tokens <= tuning.FEW_ROWS else tuning.THREADS,
+        operations=_operations(q, v),
+    )
