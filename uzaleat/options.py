@@ -7,6 +7,7 @@ import dataclasses
 import math
 import os
 import re
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Integral, Real
@@ -22,6 +23,8 @@ Setting = bool | int | float | str
 DEFAULT_MODEL, DEFAULT_REPORT = "model.uleat", "report.html"
 MAX_SYSTEM_CHARS = 2**16  # it is repeated in every dialogue
 SCHEDULES = "constant", "linear", "cosine", "wsd"
+PLUGIN_MODULE = "uzaleat_plugin_"  # and a number: the name under which a plugin's file is run
+NO_FILE = "FILE.py"  # stands for the file of a class that has none
 _LARGEST = 2**31 - 1
 _UNITS = {"h": 3600, "m": 60, "s": 1}
 _SIZE_UNITS = {"m": 2**20, "g": 2**30, "t": 2**40}
@@ -101,6 +104,35 @@ def size_text(size: int) -> str:
     return f"{size / 2**20:,.{int(size < 10 * 2**20)}f} MiB"
 
 
+@dataclass(frozen=True)
+class PluginClass:
+    """A class that is given as `plugin`. As a path it is `FILE.py:CLASS`, by which a command names it."""
+
+    cls: type
+
+    def __post_init__(self) -> None:
+        if self.cls.__module__.startswith(PLUGIN_MODULE):
+            raise OptionError(
+                f"this file is run for its class {self.cls.__name__}, and would use that class itself; "
+                'put that part under `if __name__ == "__main__":`'
+            )
+
+    def __str__(self) -> str:
+        file = getattr(sys.modules.get(self.cls.__module__), "__file__", None) or ""
+        is_in_file = file.endswith(".py") and self.cls.__qualname__ == self.cls.__name__
+        return f"{file if is_in_file else NO_FILE}:{self.cls.__name__}"
+
+    __fspath__ = __str__
+
+
+def plugin_path(given: FilePath | type) -> FilePath:
+    if not isinstance(given, str | os.PathLike | type):
+        raise OptionError(
+            f"a plugin is a file or a class, of which the host makes its own instances; not {given!r:.80}"
+        )
+    return PluginClass(given) if isinstance(given, type) else given
+
+
 @dataclass(frozen=True, kw_only=True)
 class Options:
     def __post_init__(self) -> None:
@@ -156,10 +188,7 @@ class DataOptions(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ModelOptions(Options):
-    arch: str | None = None
-    plugin: FilePath | None = None
-    model_so: FilePath | None = None
+class SizeOptions(Options):
     hidden: int | None = _whole(most=2**20)
     layers: int | None = _whole(most=2**12)
     context: int | None = _whole(most=2**20)
@@ -170,12 +199,26 @@ class ModelOptions(Options):
     window_size: int | None = _whole()
     update_interval: int | None = _whole()
     settings: Mapping[str, Setting] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckOptions(SizeOptions, ComputeOptions):
+    pass
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelOptions(SizeOptions):
+    arch: str | None = None
+    plugin: FilePath | None = None  # a class becomes a PluginClass
+    model_so: FilePath | None = None
     batch: int | None = _whole(most=2**20)
     seed: int | None = _whole(least=0)
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self._at_most_one("arch", "plugin", "model_so")
+        if self.plugin is not None:
+            object.__setattr__(self, "plugin", plugin_path(self.plugin))
 
     @property
     def names_code(self) -> bool:

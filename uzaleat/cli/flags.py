@@ -78,7 +78,7 @@ def _pairs(ctx: click.Context, parameter: click.Parameter, given: tuple[str, ...
 MODEL_FILE = flag("--model", "FILE", "The model file.", default=DEFAULT_MODEL, show_default=True)
 _PLUGIN = (
     flag("--arch", "NAME", "An installed architecture.  [default: gpt]"),
-    flag("--plugin", "FILE", "A model of your own, in a .gutr or .py file."),
+    flag("--plugin", "FILE", "A model of your own, in a .gutr or .py file. FILE.py:CLASS picks one class."),
     flag("--model-so", "FILE", "A model of your own, as a shared library."),
 )
 _SIZES = (
@@ -114,6 +114,9 @@ SEED = flag("--seed", int, "The same seed gives the same run.  [default: 0]")
 _DEBUG = flag("--debug", bool, "Show the traceback of a failure.", expose_value=False)
 
 architecture = section("Model (what is left out is chosen for you)", *_PLUGIN, *_SIZES)
+trial_sizes = section(
+    "Model (what is left out is small)", *_SIZES[:-1], {**_SIZES[-1], "help": "A setting. Repeatable."}
+)
 # Sizes are stored in a model's file. The flags that made it are accepted, and must agree with it.
 trained_model = section(
     "Model",

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from uzaleat.options import ModelOptions
+from uzaleat.options import SizeOptions
 
 GUTR_NAMES = {"hidden": "H", "layers": "L", "vocab": "V", "context": "ctx_len"}  # the others keep their names
 INIT_NAMES = {"hidden": "hidden_size", "layers": "num_layers", "vocab": "vocab_size", "context": "context_size"}
@@ -27,7 +27,7 @@ class Sizes:
         return {INIT_NAMES.get(name, name): size for name, size in vars(self).items() if name != "proj_rank"}
 
 
-def fixed_sizes(options: ModelOptions, defaults: Mapping[str, Any]) -> dict[str, int]:
+def fixed_sizes(options: SizeOptions, defaults: Mapping[str, Any]) -> dict[str, int]:
     """The sizes that the user gave, or else the model."""
     chosen = {name: getattr(options, name) or defaults.get(name) for name in vars(Sizes())}
     return {name: size for name, size in chosen.items() if size}

@@ -10,11 +10,11 @@ from typing import Any, Literal
 
 from uzaleat.errors import UzaleatError
 from uzaleat.gutr import parse, read_source
-from uzaleat.options import ModelOptions, flag
+from uzaleat.options import NO_FILE, ModelOptions, PluginClass, flag
 from uzaleat.packs import HOST, Entry, find, installed, require
 from uzaleat.plugins.gutr import gather_imports, gutr_plugin, ops_called_by, stored_finder
 from uzaleat.plugins.plugin import Plugin
-from uzaleat.plugins.python_loader import plugin_from_entry, plugin_from_file
+from uzaleat.plugins.python_loader import class_text, file_and_class, file_of, plugin_from_entry, plugin_from_file
 from uzaleat.tracebacks import blame
 
 DEFAULT_ARCH = f"{HOST}:gpt"
@@ -23,6 +23,7 @@ Language = Literal["gutr", "python", "native"]
 
 
 def language_of(filename: str) -> Language | None:
+    filename, _ = file_and_class(filename)
     if filename.endswith((".so", ".dylib")) or ".so." in filename:
         return "native"
     return "python" if filename.endswith(".py") else "gutr" if filename.endswith(".gutr") else None
@@ -32,6 +33,11 @@ def _digest(path: Path | None) -> str | None:
     with contextlib.suppress(OSError):  # loading it will say what is wrong
         return hashlib.sha256(path.read_bytes()).hexdigest()[:16] if path else None
     return None
+
+
+def _class_digest(file: str, name: str) -> str | None:
+    """Of the class alone, since the script around it changes with each run."""
+    return (text := class_text(file, name)) and hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
 def _check_kind(path: Path, flag: str) -> None:
@@ -85,11 +91,11 @@ class PluginSource:
     filename: str
     gutr: str | None = None
     language: Language = "gutr"
-    place: Any = None  # a Path or an Entry
+    place: Any = None  # a Path, an Entry or a class
     imports: dict[str, str] = field(default_factory=dict)  # the text of each GUTR file that it imports, by its key
     imported_models: dict[str, str] = field(default_factory=dict)  # PACK:NAME of those in Python or C++
     ops: dict[str, tuple[str, str]] = field(default_factory=dict)  # the pack and version of each op that its GUTR calls
-    digest: str | None = None  # of the library or Python file, to notice that it has changed
+    digest: str | None = None  # of the library, Python file or class, to notice that it has changed
 
     def check_stored(self) -> None:
         """Raises a ValueError for what no model file of ours holds."""
@@ -102,9 +108,17 @@ class PluginSource:
     def chosen_by(cls, options: ModelOptions) -> "PluginSource":
         if options.model_so is not None:
             return cls._of_file(Path(options.model_so), "native")
-        if options.plugin is not None:
-            return cls._of_file(Path(options.plugin), language_of(str(options.plugin)) or "gutr")
-        return cls._of_pack(find_model(options.arch or DEFAULT_ARCH))
+        if options.plugin is None:
+            return cls._of_pack(find_model(options.arch or DEFAULT_ARCH))
+        file, name = file_and_class(filename := str(options.plugin))
+        if isinstance(options.plugin, PluginClass):
+            given = options.plugin.cls
+            digest = _class_digest(file_of(given), given.__name__)
+            return cls(given.__name__, None, None, filename, None, "python", given, digest=digest)
+        if name and file == NO_FILE and not Path(file).exists():
+            raise UzaleatError(f"{name} is in no file; save the class in one, and write that in place of {NO_FILE}")
+        source = cls._of_file(Path(file), language_of(file) or "gutr")
+        return replace(source, name=name, filename=filename, digest=_class_digest(file, name)) if name else source
 
     @classmethod
     def _of_file(cls, path: Path, language: Language) -> "PluginSource":
@@ -136,13 +150,18 @@ class PluginSource:
     def found(self, options: ModelOptions, model_file: Path) -> "PluginSource":
         """The code that runs a stored model: its own GUTR, else the file that the user names, else its pack."""
         if self.language == "gutr":
-            for name, (pack, version) in self.ops.items():
-                require("op", name, pack, version, model_file)
+            for op, (pack, version) in self.ops.items():
+                require("op", op, pack, version, model_file)
             return self
+        file, name = file_and_class(self.filename)
+        if name and str(options.plugin).endswith(".py"):
+            options = replace(options, plugin=f"{options.plugin}:{name}")
         if options.model_so is not None or options.plugin is not None:
             return self.chosen_by(options)
         if self.pack is None:
-            add = f"add {flag(self.option[0])} {self.filename}, or wherever it is now"
+            add = f"add {flag(self.option[0])} {file}, "
+            add += "with a file that you have saved the class in" if file == NO_FILE else "or wherever it is now"
+            add = f"give plugin={name} in Python, or {add}" if name else add
             raise UzaleatError(f"{model_file} needs its plugin's code; if you trust that, {add}")
         return self._of_pack(require("model", self.name, self.pack, self.version, model_file))
 
@@ -170,7 +189,11 @@ class PluginSource:
             return native_plugin(self.place, self.name, threads)
         try:
             if isinstance(self.place, Path):
-                return plugin_from_file(self.place)
+                return plugin_from_file(self.place, file_and_class(self.filename)[1])
+            if isinstance(self.place, type):
+                return self.place()
             return plugin_from_entry(self.place.module, self.place.attribute)
         except (Exception, SystemExit) as error:
-            raise blame(self.name, "as it was imported", error) from error
+            raise blame(
+                self.name, f"as it was {'made' if isinstance(self.place, type) else 'imported'}", error
+            ) from error
