@@ -4,6 +4,7 @@ import difflib
 import json
 import sys
 from collections.abc import Callable
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +18,10 @@ from uzaleat.authoring.op_trials import OpTrials
 from uzaleat.authoring.reader_trials import ReaderTrials
 from uzaleat.authoring.training_trials import CallbackTrials, TrainingTrials
 from uzaleat.authoring.trials import Bench, Log, TrialSet, run_trials
-from uzaleat.options import ComputeOptions, LoadOptions
+from uzaleat.options import CheckOptions, LoadOptions, SizeOptions, flag
 from uzaleat.packs import Entry, installed
 from uzaleat.plugins.source import language_of
+from uzaleat.system.stdout import silenced
 
 
 def _model_trials(bench: Bench, **chosen: str) -> TrialSet:
@@ -56,27 +58,32 @@ def _not_installed(name: str) -> str:
     return f"nothing called {name!r} is installed; {advice}"
 
 
-def _try_installed(name: str, options: ComputeOptions, folder: Path, log: Log) -> None:
+def _try_installed(name: str, options: CheckOptions, folder: Path, log: Log) -> None:
     entries = _named(name)
     if not entries:
         log(finding=["loading", False, _not_installed(name)])
-    # A verdict has room for the hooks and weights of one model.
-    details: Log = log if sum(entry.kind == "model" for entry in entries) == 1 else lambda **_: None
+    models = [entry for entry in entries if entry.kind == "model"]
+    if entries and not models and (sizes := [one for one in options.given() if one in vars(SizeOptions())]):
+        given = flag(sizes[0].replace("settings", "set"))
+        log(finding=["loading", False, f"{given} is for a model, and {name} has none; leave it out"])
+        return
+    details: Log = log if len(models) == 1 else lambda **_: None  # a verdict has room for those of one model
     for index, entry in enumerate(entries):
         (scratch := folder / str(index)).mkdir()
         log(subject=str(entry))
         prefix = "" if entry.kind == "model" else f"{entry.kind} "
-        run_trials(TRIALS[entry.kind](entry, Bench(options, scratch, details)), log, prefix)
+        with nullcontext() if [entry] == models else silenced():
+            run_trials(TRIALS[entry.kind](entry, Bench(options, scratch, details)), log, prefix)
 
 
-def main(target: str, compute: dict[str, Any], log_file: Path) -> None:
+def main(target: str, given: dict[str, Any], log_file: Path) -> None:
     """The log's folder is removed by the parent, whatever happens here."""
 
     def log(**entry: object) -> None:
         with log_file.open("a") as file:
             print(json.dumps(entry), file=file)
 
-    options = ComputeOptions.of(compute)
+    options = CheckOptions.of(given)
     if language_of(target) or Path(target).is_file():
         run_trials(_model_trials(Bench(options, log_file.parent, log), plugin=target), log)
     else:

@@ -1,6 +1,7 @@
 """The trials of `uzaleat check` for a model."""
 
 import math
+import sys
 import time
 from dataclasses import replace
 from typing import ClassVar
@@ -10,35 +11,44 @@ import numpy as np
 from uzaleat.authoring.trials import Log, UntriedError
 from uzaleat.batch import UNSCORED, Batch
 from uzaleat.compute import best_gpu, open_backend
+from uzaleat.engine import NotFiniteError
 from uzaleat.errors import UzaleatError
 from uzaleat.graph.plan import TOLERANCE, Backend
 from uzaleat.graph.tensor import Array
 from uzaleat.monitor import Monitor
 from uzaleat.options import ComputeOptions, LoadOptions
 from uzaleat.plugins.engine_runtime import EngineRuntime, open_runtime
+from uzaleat.plugins.plugin import check_settings
 from uzaleat.plugins.runtime import Runtime, missing_extensions
-from uzaleat.plugins.sizes import Sizes
+from uzaleat.plugins.sizes import Sizes, fixed_sizes
 from uzaleat.plugins.source import PluginSource
 from uzaleat.sampling import Sampler
+from uzaleat.system.stdout import silenced
 from uzaleat.training.plan.defaults import default_rate, optimizer_settings
+from uzaleat.training.plan.unused_flags import check_sizes
 
 SIZES = Sizes(hidden=64, layers=2, vocab=320, context=32)
 OWN_SIZES = vars(SIZES).keys() - {"vocab", "context"}  # those that a model's defaults may change
 PATTERN = np.array([104, 300, 101, 7, 108, 111, 32, 119, 275, 114, 100], np.int32)
-ROWS, MASK = 4, 0
+ROWS = 4
 COMPARED_STEPS = 5
 SAFE_LOSS_SCALE = 2.0**8  # under half, an overflow would skip a step that the CPU takes
 MAX_STEPS, MAX_LEARNING_SECONDS = 300, 30
-MAX_PRINTED = 50  # lines
 CLEAR_FALL, MIN_FALL = 0.5, 0.02  # as shares of the first loss
 
 
+def _pattern(runtime: Runtime, length: int, start: int = 0) -> list[int]:
+    ids: list[int] = np.resize(np.roll(PATTERN % runtime.sizes.vocab, -start), length).tolist()
+    return ids
+
+
 def _batch(runtime: Runtime, step: int) -> Batch:
-    rows = np.array([np.resize(np.roll(PATTERN, -step - 3 * row), SIZES.context + 1) for row in range(ROWS)])
+    context, mask = runtime.sizes.context, runtime.sizes.vocab - 1
+    rows = np.array([_pattern(runtime, context + 1, step + 3 * row) for row in range(ROWS)])
     inputs, targets = rows[:, :-1], rows[:, 1:]
     if runtime.plugin.masked:
-        hidden = (np.arange(SIZES.context) + step) % 4 == 0
-        inputs, targets = np.where(hidden, MASK, inputs), np.where(hidden, inputs, UNSCORED)
+        hidden = (np.arange(context) + step) % min(4, context) == 0
+        inputs, targets = np.where(hidden, mask, inputs), np.where(hidden, inputs, UNSCORED)
     return Batch.of(inputs.tolist(), targets.tolist())
 
 
@@ -46,13 +56,13 @@ def _write(runtime: Runtime, prompt: int, max_tokens: int, temperature: float = 
     if not runtime.plugin.writes:
         return []
     runtime.reader.forget()
-    tokens: list[int] = np.resize(PATTERN, prompt).tolist()
+    tokens = _pattern(runtime, min(prompt, runtime.sizes.context))
     if "model_generate" in runtime.plugin:
         return runtime.generate(tokens, max_tokens, temperature, 0.9, seed)
     sampler = Sampler(temperature, 0.9, seed=seed)
     for _ in range(max_tokens):
         tokens.append(sampler.draw(runtime.reader.logits_after(tokens)))
-    return tokens[prompt:]
+    return tokens[-max_tokens:]
 
 
 def _difference(results: dict[str, Array], expected: dict[str, Array], tolerance: float) -> str | None:
@@ -63,6 +73,10 @@ def _difference(results: dict[str, Array], expected: dict[str, Array], tolerance
         if not abs(got - wanted) <= max(tolerance * np.abs(values).max(), 1e-4):
             return f"in {name}: {got:.4f} against {wanted:.4f}"
     return None
+
+
+def _print(line: str) -> None:
+    sys.stdout.write(line + "\n")
 
 
 def open_gpu(options: ComputeOptions) -> Backend:
@@ -76,7 +90,7 @@ def open_gpu(options: ComputeOptions) -> Backend:
 
 
 class Trials:
-    """Each gives what it saw, or raises UzaleatError."""
+    """Each gives what it saw, or raises UzaleatError. Only the first instance of the model is heard when it prints."""
 
     NEEDED: ClassVar[tuple[str, ...]] = ("loading", "starting")
     OTHERS: ClassVar[tuple[str, ...]] = (
@@ -86,36 +100,31 @@ class Trials:
 
     def __init__(self, options: LoadOptions, log: Log) -> None:
         self._options, self._log = options, log
-        self._printed: list[str] = []
-
-    def _print(self, line: str) -> None:
-        if len(self._printed) < MAX_PRINTED:
-            self._printed.append(line)
-            self._log(printed=self._printed)
 
     def _opened(self, backend: Backend | None = None) -> Runtime:
-        return open_runtime(self._source, backend or self._backend, threads=self._options.threads)
+        return open_runtime(self._source, backend or self._backend, _print, self._options.threads)
 
     def _started(self, seed: int, runtime: Runtime | None = None) -> Runtime:
-        runtime = runtime or self._opened()
+        runtime, options = runtime or self._opened(), self._options
+        runtime.plugin.configure(fixed_sizes(options, {}), options.settings)
         declared = {name: size for name, size in runtime.plugin.defaults.items() if name in OWN_SIZES}
-        runtime.start(replace(SIZES, **declared), {}, seed)
+        runtime.start(replace(SIZES, **fixed_sizes(options, declared)), options.settings, seed)
         if isinstance(runtime, EngineRuntime):
             runtime.engine.initialize()
             runtime.engine.optimizer_settings = optimizer_settings(runtime)
         return runtime
 
     def _step(self, runtime: Runtime, step: int) -> float:
-        if not math.isfinite(loss := runtime.step(_batch(runtime, step), default_rate(runtime))):
-            raise UzaleatError(
-                f"the plugin {runtime.source.name} gave a loss that is not finite ({loss}) at step {step + 1}"
-            )
-        return loss
+        if math.isfinite(loss := runtime.step(batch := _batch(runtime, step), default_rate(runtime))):
+            return loss
+        message = f"the loss of {runtime.source.name}, or its gradient, is not finite at step {step + 1}"
+        engine = runtime.engine if isinstance(runtime, EngineRuntime) and runtime.has_optimizer else None
+        raise NotFiniteError(message, engine.diagnose(batch) if engine else None)
 
     def loading(self) -> str:
         self._source = PluginSource.chosen_by(self._options)
         self._backend = open_backend(ComputeOptions(threads=self._options.threads), Monitor())
-        self._runtime = open_runtime(self._source, self._backend, self._print, self._options.threads)
+        self._runtime = self._opened()
         self._log(hooks=sorted(self._runtime.plugin.hooks))
         form = "a forward pass" if self._runtime.plugin.is_forward_pass else "the five required functions"
         version = self._runtime.plugin.call("model_abi_version")
@@ -123,6 +132,9 @@ class Trials:
 
     def starting(self) -> str:
         runtime = self._started(0, self._runtime)
+        check_settings(runtime.source.name, self._options.settings, runtime.plugin.settings)
+        with silenced():
+            check_sizes(runtime, self._options, Monitor())
         self._log(missing=missing_extensions(runtime), weights=runtime.weight_shapes())
         sizes = ", ".join(f"{name} {getattr(runtime.sizes, name)}" for name in ("hidden", "layers", "context", "vocab"))
         return sizes + (f": {runtime.parameters:,} parameters" if runtime.parameters else "")
@@ -142,18 +154,21 @@ class Trials:
     def generating(self) -> str:
         if not self._runtime.plugin.writes:
             raise UntriedError("it is an encoder")
-        context = SIZES.context
+        context = self._runtime.sizes.context
         cases = [(1, 1, 0.0), (3, 7, 0.8), (context, 5, 1.0), (5, 3 * context, 0.8)]
         if not sum(len(_write(self._runtime, *case)) for case in cases):
             raise UzaleatError("model_generate never wrote a token")
         return "it keeps to max_tokens and to the vocabulary, also past the context"
 
+    @silenced()
     def _outputs(self, runtime: Runtime) -> tuple[list[int], list[float]]:
         return _write(runtime, 4, 16), runtime.losses(_batch(runtime, 0)).tolist() if runtime.can_score else []
 
     def saving(self) -> str:
         plugin, saved = self._runtime.plugin, self._runtime.buffers(False)
-        with self._started(1) as other, plugin.saved_files(None) as files:
+        with silenced():
+            other = self._started(1)
+        with other, plugin.saved_files(None) as files:
             if not files and "model_save" in plugin:
                 raise UzaleatError("model_save wrote nothing, so all that the model learns is lost")
             for name, buffer in other.buffers(False).items():  # as a model file does
@@ -165,6 +180,7 @@ class Trials:
             size = sum(path.stat().st_size for path in files.values()) or sum(x.read().nbytes for x in saved.values())
             return f"a new model that loads its {size:,} bytes gives the same output"
 
+    @silenced()
     def seeding(self) -> str:
         if not self._runtime.takes_seed:
             raise UntriedError("it takes no seed")
@@ -191,7 +207,7 @@ class Trials:
     def decoding(self) -> str:
         if not self._runtime.can_stream:
             raise UntriedError("it has no model_logits")
-        reader, tokens = self._runtime.reader, np.resize(PATTERN, SIZES.context).tolist()
+        reader, tokens = self._runtime.reader, _pattern(self._runtime, self._runtime.sizes.context)
         reader.forget()
         stepwise = [reader.logits_after(tokens[: count + 1]) for count in range(len(tokens))][-1]
         reader.forget()
@@ -203,12 +219,15 @@ class Trials:
         with self._started(7, self._opened(backend)) as runtime:
             results = {}
             if runtime.can_stream:
-                results["the first logits"] = np.nan_to_num(runtime.reader.logits_after(PATTERN.tolist()), neginf=0)
+                results["the first logits"] = np.nan_to_num(
+                    runtime.reader.logits_after(_pattern(runtime, len(PATTERN))), neginf=0
+                )
             if isinstance(runtime, EngineRuntime):
                 runtime.engine.loss_scale = SAFE_LOSS_SCALE
             steps = range(COMPARED_STEPS)
             return results | {f"the loss of step {step + 1}": np.array(self._step(runtime, step)) for step in steps}
 
+    @silenced()
     def comparing(self) -> str:
         if not self._runtime.plugin.is_forward_pass and "model_attach" not in self._runtime.plugin:
             raise UntriedError("it does not use the host's tensors, so the host cannot put it on a GPU")

@@ -4,8 +4,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import ClassVar, NamedTuple, Protocol
 
+from uzaleat.engine import NotFiniteError
 from uzaleat.errors import UzaleatError
-from uzaleat.options import ComputeOptions
+from uzaleat.options import CheckOptions
 
 Log = Callable[..., None]
 
@@ -13,7 +14,7 @@ Log = Callable[..., None]
 class Bench(NamedTuple):
     """What a set of trials is given, beside the entry that it tries."""
 
-    options: ComputeOptions
+    options: CheckOptions
     folder: Path  # empty, and removed afterwards
     log: Log  # for the verdict's fields other than its findings
 
@@ -40,5 +41,5 @@ def run_trials(trials: TrialSet, log: Log, prefix: str = "") -> None:
         except UzaleatError as error:
             first = faults.setdefault(str(error), name)
             log(finding=[prefix + name, False, str(error) if first == name else f"as in {prefix}{first}"])
-            if name in trials.NEEDED:
+            if name in trials.NEEDED or isinstance(error, NotFiniteError):  # all the others would fail for it
                 return

@@ -16,13 +16,14 @@ _MARKS = {True: "ok", False: "FAILED", None: "-"}
 
 @click.command(cls=flags.Command)
 @click.argument("target", metavar="NAME|FILE")
+@flags.trial_sizes
 @flags.compute
 @flags.output
 def check(target: str, as_json: bool, **options: Any) -> None:
     """Test a pack or a plugin before its users do.
 
     NAME is that of an installed pack, or of anything that one offers; all that have it are tried. FILE is a model in a
-    library, a .py or a .gutr file. It needs no data.
+    library, a .py or a .gutr file. It needs no data, and shows the first lines that the model prints.
     """
     verdict = uzaleat.check(target, **options)
     if as_json:
