@@ -98,7 +98,7 @@ def plugins(as_json: bool) -> None:
 )
 @flags.debug
 def sdk(include: bool, pkg_config_path: bool) -> None:
-    """Show where the C, C++ and GLSL headers are."""
+    """Show where the C, C++ and GLSL headers are, and the TextMate grammar of GUTR."""
     from uzaleat.locations import sdk_folder
 
     folder = sdk_folder()
@@ -107,4 +107,4 @@ def sdk(include: bool, pkg_config_path: bool) -> None:
     if pkg_config_path:
         show(str(folder))
     if not include and not pkg_config_path:
-        show_fields({"Headers": folder / "include", "PKG_CONFIG_PATH": folder})
+        show_fields({"Headers": folder / "include", "PKG_CONFIG_PATH": folder, "TextMate": folder / "textmate"})
