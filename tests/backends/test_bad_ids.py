@@ -1,5 +1,7 @@
 """An id outside its table is an error with a place, and never a stray read or write."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -32,6 +34,12 @@ USERS_OF_IDS = {
 def test_id_outside_its_table(backend, user, bad):
     job = new_job([3])
     job.outputs = [USERS_OF_IDS[user](job.noise, job.leaf((TOKENS,), np.array([0, bad, 6])))]
+    with pytest.raises(GraphError, match="outside its table"):
+        job.run(backend)
+
+
+def test_a_segment_that_would_overwrite_what_it_sees_in_a_ring(backend):
+    job = replace(CASES["cached attention of widths 24 and 16 in a ring"], segments=(1, 36, 1, 7)).job()
     with pytest.raises(GraphError, match="outside its table"):
         job.run(backend)
 
