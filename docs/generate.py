@@ -44,6 +44,7 @@ OPS_SECTIONS = {
     "scan": "Sequences",
     "shift": "Sequences",
     "wkv7": "Sequences",
+    "training": "Training",
     "views": "Shapes",
     "reductions": "Reductions",
     "cumsum": "Reductions",

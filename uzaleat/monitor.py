@@ -1,6 +1,16 @@
 """How the library tells its caller what is going on. It never prints."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+MAX_METRICS, MAX_METRIC_NAME = 64, 64  # of those that a model logs
+_RECORDED = "run", "step", "loss", "lr", "grad_norm", "tokens", "epoch", "seconds", "tokens_per_s"
+_VALIDATED = "val_loss", "val_bits_per_byte", "val_accuracy"
+
+
+def is_recorded_by_host(name: str) -> bool:
+    """Whether a step's record has a figure of the host's own under this name."""
+    return name in (*_RECORDED, *_VALIDATED)
 
 
 @dataclass(frozen=True)
@@ -12,6 +22,7 @@ class Progress:
     tokens_per_s: float
     seconds_left: float
     info: str  # what the plugin reports
+    metrics: Mapping[str, float] = field(default_factory=dict)  # of this step, from the model's `log_metric`
 
 
 class Monitor:

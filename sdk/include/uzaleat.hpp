@@ -260,11 +260,11 @@ UZALEAT_OP(equal) UZALEAT_OP(exp) UZALEAT_OP(expert_matmul) UZALEAT_OP(floor) UZ
 UZALEAT_OP(gelu_exact) UZALEAT_OP(group_norm) UZALEAT_OP(layer_norm) UZALEAT_OP(less) UZALEAT_OP(less_equal)
 UZALEAT_OP(log) UZALEAT_OP(log_softmax) UZALEAT_OP(logsumexp) UZALEAT_OP(matmul) UZALEAT_OP(max) UZALEAT_OP(maximum)
 UZALEAT_OP(mean) UZALEAT_OP(min) UZALEAT_OP(minimum) UZALEAT_OP(multiply) UZALEAT_OP(normal_cdf) UZALEAT_OP(not_equal)
-UZALEAT_OP(positions) UZALEAT_OP(pow) UZALEAT_OP(relu) UZALEAT_OP(remainder) UZALEAT_OP(rms_norm) UZALEAT_OP(rope)
-UZALEAT_OP(round) UZALEAT_OP(rsqrt) UZALEAT_OP(shift) UZALEAT_OP(sigmoid) UZALEAT_OP(sign) UZALEAT_OP(silu)
-UZALEAT_OP(sin) UZALEAT_OP(softmax) UZALEAT_OP(softplus) UZALEAT_OP(sqrt) UZALEAT_OP(square) UZALEAT_OP(stop_gradient)
-UZALEAT_OP(subtract) UZALEAT_OP(sum) UZALEAT_OP(tanh) UZALEAT_OP(to_int) UZALEAT_OP(transpose) UZALEAT_OP(where)
-UZALEAT_OP(wkv7)
+UZALEAT_OP(positions) UZALEAT_OP(pow) UZALEAT_OP(rand_like) UZALEAT_OP(randn_like) UZALEAT_OP(relu)
+UZALEAT_OP(remainder) UZALEAT_OP(rms_norm) UZALEAT_OP(rope) UZALEAT_OP(round) UZALEAT_OP(rsqrt) UZALEAT_OP(shift)
+UZALEAT_OP(sigmoid) UZALEAT_OP(sign) UZALEAT_OP(silu) UZALEAT_OP(sin) UZALEAT_OP(softmax) UZALEAT_OP(softplus)
+UZALEAT_OP(sqrt) UZALEAT_OP(square) UZALEAT_OP(stop_gradient) UZALEAT_OP(subtract) UZALEAT_OP(sum) UZALEAT_OP(tanh)
+UZALEAT_OP(to_int) UZALEAT_OP(transpose) UZALEAT_OP(where) UZALEAT_OP(wkv7)
 #undef UZALEAT_OP
 
 template <class... Rest> Tensor param(const std::string &name, const Shape &shape, const Rest &...rest) {
@@ -297,6 +297,10 @@ inline Tensor full(const Shape &shape, double value) { return op("full", shape, 
 inline Tensor zeros(const Shape &shape) { return op("zeros", shape); }
 inline Tensor ones(const Shape &shape) { return op("ones", shape); }
 inline Tensor arange(int count) { return op("arange", count); }
+inline Tensor training_step() { return op("training_step"); }
+inline Tensor is_training() { return op("is_training"); }
+inline Tensor training_targets(int ahead = 0) { return op("training_targets", ahead); }
+inline Tensor log_metric(const std::string &name, const Value &x) { return op("log_metric", name, x); }
 
 // A whole number stays one, since a double would round the large factors of a hash.
 template <class T> using IfWhole = std::enable_if_t<std::is_integral_v<T> && sizeof(T) == sizeof(int64_t), Tensor>;

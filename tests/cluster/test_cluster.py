@@ -211,3 +211,21 @@ def test_flags_that_need_or_exclude_a_cluster(train, notes):
 def test_ranks_without_the_flag_are_told_of_it_once(command):
     words = [word for word in command(2, "--steps=1") if word != "--cluster"]
     assert subprocess.run(words, capture_output=True, text=True, timeout=PATIENCE).stderr.count("add --cluster") == 1
+
+
+NOISY = """fn forward(tokens) {
+    x = embedding(param("embed", [V, H], std = 1), tokens);
+    for l = 0, L { x += log_metric("noise", randn_like(x)) * log_metric("n", training_step()); }
+    log_metric("ids", training_targets(1));
+    return matmul(x, param("head", [H, V]));
+}"""
+
+
+def test_ranks_draw_the_noise_and_log_the_means_of_one_process(cluster, train):
+    Path("noisy.gutr").write_text(NOISY)
+    cluster(3, "--plugin=noisy.gutr", "--steps=3", "--batch=5", "--log=ranks.jsonl")
+    train(plugin="noisy.gutr", steps=3, batch=5, log="alone.jsonl", model="alone.uleat")
+    ranks, alone = (map(json.loads, Path(f"{name}.jsonl").read_text().splitlines()) for name in ("ranks", "alone"))
+    for theirs, own in zip(ranks, alone, strict=True):
+        for name in ("noise", "n", "ids", "loss"):
+            assert theirs[name] == pytest.approx(own[name], rel=1e-5, abs=1e-6)

@@ -107,13 +107,14 @@ class Display(Monitor):
 
     def progress(self, progress: Progress) -> None:
         self._curve.add(progress.done, progress.loss, progress.val_loss)
-        if self._is_due() or (progress.info and progress.done == 1):  # a short run still shows what its plugin says
+        said = [progress.info, *(f"{name} {value:.4g}" for name, value in progress.metrics.items())]
+        if self._is_due() or (any(said) and progress.done == 1):  # a short run still shows what its model says
             parts = [
                 f"step {progress.step:,}",
                 f"loss {progress.loss:.3f}" + (f" (val {progress.val_loss:.3f})" if progress.val_loss else ""),
                 f"{progress.tokens_per_s:,.0f} tokens/s",
                 f"{clock(progress.seconds_left)} left",
-                progress.info,
+                *said,
             ]
             self._show(progress.done, "  ".join(filter(None, parts)))
 

@@ -13,7 +13,7 @@ from uzaleat.engine.diagnosis import Diagnosis, diagnose
 from uzaleat.engine.feeding import Readout, suitable_tokens
 from uzaleat.engine.quantization import FORMS
 from uzaleat.engine.scoring import Accumulator, Loss, Scorer, TrainingPass, Whole, clear_gradients
-from uzaleat.engine.trace import Additions, Forward, Result, Trace
+from uzaleat.engine.trace import STEPS, Additions, Forward, Result, Trace
 from uzaleat.engine.updating import OptimizerSettings, Updater, states_of
 from uzaleat.engine.weights import Weight
 from uzaleat.graph import Evaluator
@@ -26,7 +26,7 @@ MAX_LOSS_SCALE = 2.0**24
 LOSS_SCALE_STEPS = 500  # between tries of a higher scale
 MIN_READOUT = 256  # tokens
 
-AddUp = Callable[[float, Sequence[Buffer]], float]
+AddUp = Callable[[Sequence[float], Sequence[Buffer]], list[float]]
 
 
 @dataclass(frozen=True)
@@ -62,6 +62,7 @@ class Engine:
         self.optimizer_bits = self._frozen_bits = 32
         self.loss = Loss()
         self.grad_norm = 0.0  # of the last step, before clipping
+        self.metrics: dict[str, float] = {}  # that the model logged in the last step
         self._readouts: dict[Result, Readout] = {}
         self.use_context(context)
 
@@ -173,6 +174,12 @@ class Engine:
             self._readouts[result] = Readout(self.device, self.trace, result, capacity, min(self.context, capacity))
         return self._readouts[result]
 
+    def count_step(self) -> None:
+        """For the model's `training_step`."""
+        if STEPS in self.trace.weights:
+            steps = self.device.variable(STEPS.variable, STEPS.shape)
+            steps.write(steps.read() + 1)
+
     def diagnose(self, batch: Batch) -> Diagnosis | None:
         """The first op that keeps this batch's loss or gradients from being finite; None if they are. Nothing moves."""
         return diagnose(self.device, self.accumulator.training, batch, self.seed, self.step)
@@ -181,13 +188,15 @@ class Engine:
         """The batch's mean loss before the update. NaN if it or a gradient is not finite, and then nothing moves.
 
         Under half, a step that only overflowed is skipped: it lowers the loss scale, and still returns its loss.
-        If the batch is a part of a `whole`, `add_up` sums the loss and the gradients over all the parts.
+        If the batch is a part of a `whole`, `add_up` sums the loss, the metrics and the gradients over all the parts.
         """
         scaled = self.device.backend.precision == "half"
         scale = self.loss_scale if scaled else 1.0
         loss = self.accumulator.accumulate(batch, self.seed, self.step, scale, whole)
+        metrics = self.accumulator.metrics.tolist()
         if add_up:
-            loss = add_up(loss, self.accumulator.gradients)
+            loss, *metrics = add_up([loss, *metrics], self.accumulator.gradients)
+        self.metrics = dict(zip(self.trace.metric_names, metrics, strict=True))
         if not math.isfinite(loss):
             clear_gradients(self.device, self.accumulator.weights)
             self.grad_norm = math.nan
@@ -197,8 +206,10 @@ class Engine:
             if scale <= 1:
                 return math.nan
             self.loss_scale /= 2
+            self.count_step()
             return loss
         self.step += 1
+        self.count_step()
         if scaled and self.step % LOSS_SCALE_STEPS == 0:
             self.loss_scale = min(2 * scale, MAX_LOSS_SCALE)
         return loss

@@ -82,9 +82,15 @@ class Run(NamedTuple):
     counts: dict[Axis, int]
 
 
+def _targets_ahead(batch: Batch, ahead: int) -> Array:
+    places = np.arange(len(batch.targets)) + ahead
+    ends = batch.bounds[1:].repeat(np.diff(batch.bounds))
+    return np.where(places < ends, batch.targets.take(places, mode="clip"), UNSCORED)
+
+
 class MicroBatches:
     def __init__(self, trace: Trace, tokens: int, context: int) -> None:
-        self._vocab = trace.vocab
+        self._vocab, self._targets = trace.vocab, trace.targets
         self._track = Track(max(1, tokens // context), whole_stretches(context)) if trace.has_scan else None
         self.capacity = self._track.count * self._track.turns if self._track else tokens
         self.lanes = self._track.inputs if self._track else None
@@ -120,12 +126,13 @@ class MicroBatches:
         segments[:, 1] = part.bounds[1:] - part.bounds[:-1]
         targets = part.targets[picks]
         feeds: dict[str, Array] = {"tokens": part.inputs, "picks": picks, "targets": targets, "segments": segments}
+        feeds |= {op.name: _targets_ahead(part, op.ahead) for op in self._targets}
         return Run(feeds, {TOKENS: length, PICKED: len(picks), SEGMENTS: len(segments)})
 
 
 def suitable_tokens(trace: Trace, context: int, limits: Limits) -> int:
     """As many as the backend wants, as far as its memory goes. Fusion keeps fewer activations than are counted here."""
-    logits, _ = trace.for_training()
+    logits, *_ = trace.for_training()
     nodes = [n for n in nodes_behind([logits.node]) if not is_view(n)]
     sizes = [fixed_size(y.shape) * ITEM_BYTES for node in nodes for y in node.outputs if y.axis == TOKENS]
     sizes = sizes or [ITEM_BYTES]  # logits that are the same for every token

@@ -1,7 +1,7 @@
 """The end of a forward pass: its last matmuls and the per-token ops after them, which only wanted tokens go through."""
 
 from uzaleat.graph import Axis, Tensor, traced_at
-from uzaleat.graph.ops.dropout import Dropout
+from uzaleat.graph.ops.dropout import RandomOp
 from uzaleat.graph.ops.indexing import Gather
 from uzaleat.graph.ops.leaves import Input
 from uzaleat.graph.ops.matmul import Matmul
@@ -12,7 +12,7 @@ PICKS = Input("picks", (PICKED,), "int32")()
 
 
 def _is_per_token(node: Node) -> bool:
-    return bool(node.outputs[0].axis and node.inputs and not (node.op.sequence or isinstance(node.op, Dropout)))
+    return bool(node.outputs[0].axis and node.inputs and not (node.op.sequence or isinstance(node.op, RandomOp)))
 
 
 def _head(logits: Tensor) -> list[Node]:

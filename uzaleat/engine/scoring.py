@@ -19,6 +19,7 @@ from uzaleat.graph.ops.leaves import Input
 from uzaleat.graph.ops.loss import cross_entropy
 from uzaleat.graph.ops.updates import add_to
 from uzaleat.graph.ops.views import broadcast_to
+from uzaleat.graph.planner import Aside
 from uzaleat.graph.tensor import Array, Node
 from uzaleat.optimizers.base import gradient_name
 
@@ -65,7 +66,8 @@ class TrainingPass:
     def __init__(self, trace: Trace, capacity: int, context: int, loss: Loss) -> None:
         self.parts, self._trace = MicroBatches(trace, capacity, context), trace
         self._choosing = loss.output == "scores"
-        result, extra = trace.for_training(self.parts.lanes, loss.output)
+        result, extra, *metrics = trace.for_training(self.parts.lanes, loss.output)
+        self.metrics = dict(zip(trace.metric_names, metrics, strict=True))
         losses = loss.function(option_logits(result) if self._choosing else result, _TARGETS)
         self.results = [losses] if extra is None else [losses, extra]
 
@@ -102,17 +104,22 @@ class Accumulator:
         added = training.gradients(training.results)
         effects = [effect for of_weight in added.values() for effect in of_weight]
         self.weights = list(added)
-        self.program = training.parts.load(device, training.results[:1], effects, recomputes)
+        outputs = [training.results[0], *map(Aside(), training.metrics.values())]
+        self.program = training.parts.load(device, outputs, effects, recomputes)
+        self.metrics = np.zeros(len(training.metrics))  # the last batch's share of their means over the whole
         self.gradients = [device.variable(gradient_name(weight.name), weight.shape) for weight in self.weights]
 
     def accumulate(
         self, batch: Batch, seed: int, step: int, loss_scale: float = 1.0, whole: Whole | None = None
     ) -> float:
         """Returns the mean loss. It is divided once, by the whole batch's targets, so any split gives one update."""
-        whole, total = whole or Whole.of(batch), 0.0
+        whole, total, self.metrics = whole or Whole.of(batch), 0.0, np.zeros_like(self.metrics)
         try:
             for run in self.training.runs(batch, seed, step, loss_scale, whole):
-                total += float(self.program.run(*run)[0].sum(dtype=np.float64))
+                losses, *metrics = self.program.run(*run)
+                total += float(losses.sum(dtype=np.float64))
+                with np.errstate(invalid="ignore"):
+                    self.metrics += np.array(metrics, np.float64) * (run.counts[TOKENS] / whole.tokens)
         except BaseException:  # a bad id, or Ctrl-C: half a batch must not leak into the next step
             clear_gradients(self._device, self.weights)
             raise

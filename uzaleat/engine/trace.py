@@ -7,8 +7,10 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
+import numpy as np
+
 from uzaleat.engine.head import for_picked_tokens, last_matmuls
-from uzaleat.engine.legality import check_causal, check_result
+from uzaleat.engine.legality import check_causal, check_metrics, check_result
 from uzaleat.engine.lora import Adapter, adapted
 from uzaleat.engine.quantization import Quantized, quantization_rule, quantized_as
 from uzaleat.engine.weights import Holder, Use, Weight, find_uses, find_weights, use_in
@@ -19,11 +21,13 @@ from uzaleat.graph.loops.body import refuse_slots
 from uzaleat.graph.loops.lanes import Lanes, Scan
 from uzaleat.graph.ops.attention import Attention
 from uzaleat.graph.ops.creation import param
-from uzaleat.graph.ops.dropout import Dropout
-from uzaleat.graph.ops.leaves import Input, Parameter
+from uzaleat.graph.ops.dropout import RandomOp
+from uzaleat.graph.ops.elementwise import Elementwise, compute
+from uzaleat.graph.ops.leaves import Initial, Input, Number, Parameter, Variable
 from uzaleat.graph.ops.sequence import Positions, traced_context
+from uzaleat.graph.ops.training import IS_TRAINING, TRAINING_STEP, Metric, Targets, collecting_metrics, traced_vocab
 from uzaleat.graph.ops.updates import assign
-from uzaleat.graph.ops.views import reshape
+from uzaleat.graph.ops.views import Transpose, broadcast_to, reshape
 from uzaleat.graph.quantization import Form
 from uzaleat.graph.rewrite import Rule, rewrite
 from uzaleat.graph.shapes import fixed_size
@@ -36,6 +40,8 @@ Result = Literal["logits", "hidden", "scores"]  # the first is of the picked tok
 TOKEN_IDS = Input("tokens", (TOKENS,), "int32")()
 SCORER = "choice:scorer"
 SCORER_RATE_BESIDE_LORA = 0.2
+# The count of steps is a weight that does not learn, so it goes wherever the others do.
+STEPS = Weight("training:step", (1,), Initial(None, 0.0, None, 0.0, False))
 
 
 @dataclass(frozen=True)
@@ -47,13 +53,35 @@ class Additions:
     frozen: tuple[str, ...] = ()  # the names of weights that do not learn
 
 
-def _traced(forward: Forward, vocab: int, context: float) -> ForwardResult:
+def _traced(forward: Forward, vocab: int, context: float) -> tuple[ForwardResult, list[Metric]]:
     """Ids and positions carry their intervals, so that arithmetic which would round them is refused."""
-    before = traced_context.set(context)
+    before = traced_context.set(context), traced_vocab.set(vocab)
     try:
-        return forward(within(TOKEN_IDS.node.op(), Interval(0.0, vocab - 1.0)))
+        with collecting_metrics() as metrics:
+            return forward(within(TOKEN_IDS.node.op(), Interval(0.0, vocab - 1.0))), metrics
     finally:
-        traced_context.reset(before)
+        traced_context.reset(before[0])
+        traced_vocab.reset(before[1])
+
+
+def _by_name(metrics: Sequence[Metric]) -> dict[str, Tensor]:
+    """Those that share a name are averaged."""
+    values: dict[str, list[Tensor]] = {}
+    for name, value, _ in metrics:
+        values.setdefault(name, []).append(value)
+    return {name: sum(parts[1:], parts[0]) / len(parts) for name, parts in values.items()}
+
+
+def _decided(node: Node, inputs: Sequence[Tensor]) -> Sequence[Tensor] | None:
+    """Once `is_training` is a number, so is what follows from it, and a `where` on that keeps only one side."""
+    if not isinstance(op := node.op, Elementwise) or not isinstance(first := inputs[0].node.op, Number):
+        return None
+    numbers = [np.float32(x.node.op.number) for x in inputs if isinstance(x.node.op, Number)]
+    if len(numbers) == len(inputs) and node.outputs[0].dtype == "float32":
+        return [Number(float(compute(op.formula, *map(np.array, numbers))))()]
+    if op.formula == "where" and (side := inputs[1 if first.number else 2]).dtype == "float32":
+        return [broadcast_to(side, node.outputs[0].shape)]
+    return None
 
 
 def _hidden_of(result: ForwardResult) -> Tensor | None:
@@ -76,12 +104,14 @@ class Trace:
         additions: Additions | None = None,
         context: float = math.inf,
     ) -> None:
-        result, additions = _traced(forward, vocab, context), additions or Additions()
+        (result, metrics), additions = _traced(forward, vocab, context), additions or Additions()
         check_result(result, vocab, masked)
         self.vocab, self.masked, self.additions = vocab, masked, additions
         self._results = {"logits": result.logits} | ({} if result.extra_loss is None else {"extra": result.extra_loss})
         self._nodes = nodes_behind(x.node for x in self._results.values())
         refuse_slots(self._nodes)
+        check_metrics(metrics, self._nodes)
+        self._metrics = _by_name(metrics)
         self.own_weights = self.weights = find_weights(self._nodes)
         own = {weight.name for weight in self.weights}
         if (hidden := _hidden_of(result)) is not None and {w.name for w in _weights_behind([hidden])} <= own:
@@ -92,10 +122,21 @@ class Trace:
         if additions.scorer:
             self._add_scorer(SCORER_RATE_BESIDE_LORA if additions.adapter else 1)
         self.weights = self.weights + [w for w in _weights_behind([*self._results.values()]) if w.name not in own]
+        ops = [node.op for node in nodes_behind(x.node for x in self._all_results)]
+        self.weights += [STEPS] * (TRAINING_STEP in ops)
+        self.targets = list(dict.fromkeys(op for op in ops if isinstance(op, Targets)))
         self._freeze(additions.frozen)
         self.learning_weights = [weight for weight in self.weights if weight.initial.lr]
         self.tensors = {weight.name: Parameter(weight.variable, weight.shape)() for weight in self.weights}
         self.quantized: dict[str, Quantized] = {}
+
+    @property
+    def _all_results(self) -> list[Tensor]:
+        return [*self._results.values(), *self._metrics.values()]
+
+    @property
+    def metric_names(self) -> list[str]:
+        return list(self._metrics)
 
     def _find_roles(self) -> dict[str, Role]:
         """The weights that are looked up by id, and those of the last matmuls. One that is both is a head."""
@@ -106,8 +147,21 @@ class Trace:
 
     def _adapt(self, adapter: Adapter) -> None:
         heads = {name for name, role in self.roles.items() if role == "head"}
-        results = adapted([*self._results.values()], self.weights, heads, adapter, self.vocab)
-        self._results = dict(zip(self._results, results, strict=True))
+        own = set(nodes_behind(x.node for x in self._results.values()))
+
+        def unseen(node: Node, inputs: Sequence[Tensor]) -> Sequence[Tensor] | None:
+            """A metric that reads a weight whole gets it as it is stored, and has no say in how it is adapted."""
+            if node in own or use_in(node) or isinstance(node.op, Transpose):
+                return None
+            stored = [
+                Variable(f"weights.{op.name}", op.shape)() if isinstance(op := x.node.op, Parameter) else x
+                for x in inputs
+            ]
+            return node.again(stored).outputs
+
+        results = adapted(rewrite(self._all_results, [], unseen)[0], self.weights, heads, adapter, self.vocab)
+        self._metrics = dict(zip(self._metrics, results[len(self._results) :], strict=True))
+        self._results = dict(zip(self._results, results, strict=False))
         self._freeze({weight.name for weight in self.weights})
 
     def _freeze(self, names: Collection[str]) -> None:
@@ -160,12 +214,21 @@ class Trace:
         """Whether it needs to know where a token stands, and so cannot read past its context."""
         return self._has(Attention, Positions)
 
-    def _variant(self, change: Rule, names: Sequence[str], decoding: bool = False) -> list[Tensor]:
-        def rule(node: Node, inputs: Sequence[Tensor]) -> Sequence[Tensor] | None:
-            return [self.tensors[node.op.name]] if isinstance(node.op, Parameter) else change(node, inputs)
+    def _variant(self, results: Sequence[Tensor], training: bool, change: Rule) -> list[Tensor]:
+        """With values for what the model asks of its training, and one node for each weight."""
 
-        first, *others = rewrite([self._result(name) for name in names], [], rule)[0]
-        return [for_picked_tokens(first, decoding) if names[0] == "logits" else first, *others]
+        def rule(node: Node, inputs: Sequence[Tensor]) -> Sequence[Tensor] | None:
+            if isinstance(node.op, Parameter):
+                return [self.tensors[node.op.name]]
+            if node.op == TRAINING_STEP:
+                return [reshape(self.tensors[STEPS.name], [])]
+            return (
+                [Number(float(training))()]
+                if node.op == IS_TRAINING
+                else _decided(node, inputs) or change(node, inputs)
+            )
+
+        return rewrite(results, [], rule)[0]
 
     def _held(self, results: list[Tensor], effects: list[Node], training: bool) -> tuple[list[Tensor], list[Node]]:
         return (
@@ -174,18 +237,25 @@ class Trace:
             else (results, effects)
         )
 
-    def for_training(self, lanes: Lanes | None = None, result: Result = "logits") -> tuple[Tensor, Tensor | None]:
-        """The result, and the model's extra loss."""
-        salts = itertools.count()
+    def for_training(
+        self, lanes: Lanes | None = None, result: Result = "logits"
+    ) -> tuple[Tensor, Tensor | None, *tuple[Tensor, ...]]:
+        """The result, the model's extra loss, and then its metrics."""
+        results = [self._result(result), *([self._results["extra"]] if "extra" in self._results else [])]
+        everything = [*results, *self._metrics.values()]
+        # The draws of metrics are numbered last, so that they change no other.
+        nodes = dict.fromkeys(node for part in (results, everything) for node in nodes_behind(x.node for x in part))
+        salts = dict(zip((node for node in nodes if isinstance(node.op, RandomOp)), itertools.count()))
 
         def change(node: Node, inputs: Sequence[Tensor]) -> Sequence[Tensor] | None:
             if isinstance(node.op, Scan) and lanes:
                 return node.op.laid(inputs, lanes)[0]
-            return [replace(node.op, salt=next(salts))(*inputs)] if isinstance(node.op, Dropout) else None
+            return [replace(node.op, salt=salts[node])(*inputs)] if isinstance(node.op, RandomOp) else None
 
-        results = self._variant(change, [result, "extra"] if "extra" in self._results else [result])
-        first, *extra = self._held(results, [], training=True)[0]
-        return first, extra[0] if extra else None
+        first, *others = self._variant(everything, True, change)
+        first = for_picked_tokens(first) if result == "logits" else first
+        first, *others = self._held([first, *others], [], training=True)[0]
+        return first, others.pop(0) if len(results) > 1 else None, *others
 
     def for_inference(self, lanes: Lanes | None = None, result: Result = "logits") -> Tensor:
         return self.for_decoding(None, lanes, result)[0]
@@ -205,5 +275,7 @@ class Trace:
             replacement = op.for_inference(inputs, state)
             return None if replacement is None else [replacement]
 
-        (output,), stores = self._held(self._variant(change, [result], state is not None), effects, training=False)
+        (output,) = self._variant([self._result(result)], False, change)
+        output = for_picked_tokens(output, state is not None) if result == "logits" else output
+        (output,), stores = self._held([output], effects, training=False)
         return output, stores

@@ -107,7 +107,10 @@ class Workspace:
     def _start_weights(self, tensors: Sequence[Tensor]) -> None:
         nodes = nodes_behind(tensor.node for tensor in tensors)
         if any(isinstance(node.op, Input) or node.outputs[0].axis for node in nodes):
-            raise GraphError("this tensor belongs to a forward pass, or uses dropout, so only the host can run it")
+            raise GraphError(
+                "this tensor belongs to a forward pass, or uses dropout, noise, training_step, is_training or "
+                "training_targets, so only the host can run it"
+            )
         refuse_slots(nodes)
         for weight in find_weights(nodes):
             self.weights[weight.name] = weight.shape

@@ -1,7 +1,7 @@
 """Turns chains of elementwise ops, and a reduction that follows one, into small programs."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections import ChainMap, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -9,6 +9,7 @@ import numpy as np
 
 from uzaleat.graph.ops.elementwise import Elementwise, compute
 from uzaleat.graph.ops.leaves import Number
+from uzaleat.graph.ops.matmul import Matmul
 from uzaleat.graph.ops.reductions import Reduce
 from uzaleat.graph.origin import traced_at
 from uzaleat.graph.plan import Limits
@@ -106,7 +107,7 @@ class _Group:
         self.sources = self.sources_with(node)
         self.members.append(node)
 
-    def fused(self, new: dict[Tensor, Tensor]) -> Node:
+    def fused(self, new: Mapping[Tensor, Tensor]) -> Node:
         operands = _operands(self.sources)
         numbers = {tensor: tensor.node.op.number for tensor in self.sources if isinstance(tensor.node.op, Number)}
         values, steps = {x: number for number, x in enumerate([*operands, *numbers])}, []
@@ -135,9 +136,8 @@ def _is_cheap(node: Node) -> bool:
     return node.op.formula in _CHEAP and len(large) <= 1
 
 
-def fuse(outputs: Sequence[Tensor], effects: Sequence[Node], limits: Limits) -> tuple[list[Tensor], list[Node]]:
-    """The same graph with every `Elementwise` and `Reduce` inside a `Map` or a `MapReduce`."""
-    nodes = nodes_behind([*(tensor.node for tensor in outputs), *effects])
+def _grouped(nodes: Sequence[Node], outputs: Sequence[Tensor], limits: Limits) -> dict[Node, _Group | None]:
+    """The nodes that remain, each with its program if it has one."""
     stored = set(outputs)  # tensors that must reach memory
     readers: defaultdict[Tensor, dict[_Group, None]] = defaultdict(dict)
     groups: dict[Node, _Group] = {}
@@ -161,11 +161,32 @@ def fuse(outputs: Sequence[Tensor], effects: Sequence[Node], limits: Limits) -> 
             continue
         for tensor in node.inputs:
             readers[tensor].update(dict.fromkeys(hosts))
+    return {node: groups.get(node) for node in nodes if node not in absorbed}
+
+
+def fuse(
+    outputs: Sequence[Tensor], effects: Sequence[Node], limits: Limits, asides: Sequence[Tensor] = ()
+) -> tuple[list[Tensor], list[Node]]:
+    """The same graph with every `Elementwise` and `Reduce` inside a `Map` or a `MapReduce`.
+
+    The `asides` follow the outputs, and change none of their kernels: they compute again what those do not store. That
+    takes in a matmul, which a GPU may join to the sum after it only while nothing else reads it.
+    """
+    main = _grouped(nodes_behind([*(tensor.node for tensor in outputs), *effects]), outputs, limits)
+    own, pending = set(), [y.node for y in asides]
+    while pending:
+        if (node := pending.pop()) not in own and (node not in main or isinstance(node.op, Matmul)):
+            own.add(node)
+            pending += [x.node for x in node.inputs]
+    aside = _grouped(sorted(own, key=lambda node: node.serial), asides, limits)
 
     new: dict[Tensor, Tensor] = {}
+    new_aside = ChainMap[Tensor, Tensor]({}, new)
     made: dict[Node, Node] = {}
-    for node in nodes:
-        if node not in absorbed:
-            made[node] = groups[node].fused(new) if node in groups else node.again([new[x] for x in node.inputs])
-            new.update(zip(node.outputs, made[node].outputs, strict=True))
-    return [new[tensor] for tensor in outputs], [made[node] for node in effects]
+    for node in sorted({*main, *aside}, key=lambda node: node.serial):
+        for groups, tensors in ((aside, new_aside), (main, new)):
+            if node in groups:
+                group = groups[node]
+                made[node] = group.fused(tensors) if group else node.again([tensors[x] for x in node.inputs])
+                tensors.update(zip(node.outputs, made[node].outputs, strict=True))
+    return [*(new[y] for y in outputs), *(new_aside[y] for y in asides)], [made[node] for node in effects]

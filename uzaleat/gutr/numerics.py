@@ -7,7 +7,7 @@ import numpy as np
 from uzaleat.engine import Workspace
 from uzaleat.errors import UzaleatError
 from uzaleat.graph import FUNCTIONS, Tensor
-from uzaleat.graph.ops.dropout import Dropout
+from uzaleat.graph.ops.dropout import normal_from
 from uzaleat.graph.shapes import fixed_size
 from uzaleat.graph.tensor import Array
 from uzaleat.gutr import limits
@@ -78,14 +78,46 @@ class Numerics:
             self._budget.refill()
         return token
 
+    # The op table's functions that ask the engine. In a call that the engine has no part in, they are answered here.
+
     def dropout(self, x: Value, rate: Value) -> Tensor:
-        """The op table's, whose mask the engine seeds. In a call that the engine has no part in, it is seeded here."""
         dropped: Tensor = FUNCTIONS["dropout"](x, rate)
-        if (call := self._tensors.call) and dropped is not x and isinstance(op := dropped.node.op, Dropout):
-            whole, seeds = dropped.node.inputs[0], self._tensors.chance().integers(2**31, size=3, dtype=np.int32)
-            dropped = op(whole, self._tensors.constant(seeds)) if call.function == "train_step" else whole
-        self._tensors.pay_for(dropped)
-        return dropped
+        return dropped if dropped is x else self._drawn(dropped)
+
+    def rand_like(self, x: Value) -> Tensor:
+        return self._drawn(FUNCTIONS["rand_like"](x))
+
+    def randn_like(self, x: Value) -> Tensor:
+        x = expect(x, Tensor, "`randn_like` needs a tensor")
+        return self._paid(normal_from(self.rand_like(x), self.rand_like(x)))
+
+    def training_step(self) -> Tensor:
+        call = self._tensors.call
+        return self._real(np.array(self._workspace.step)) if call else self._paid(FUNCTIONS["training_step"]())
+
+    def is_training(self) -> Tensor:
+        call = self._tensors.call
+        return self._real(np.array(call.function == "train_step")) if call else self._paid(FUNCTIONS["is_training"]())
+
+    def training_targets(self, ahead: Value = 0) -> Tensor:
+        if call := self._tensors.call:
+            advice = "; use its argument `target`" * (call.function == "train_step")
+            raise UzaleatError(
+                f"`training_targets` works where the host runs `forward`, not in `{call.function}`{advice}"
+            )
+        return self._paid(FUNCTIONS["training_targets"](ahead))
+
+    def _drawn(self, y: Tensor) -> Tensor:
+        op, (x, _) = y.node.op, y.node.inputs
+        if not (call := self._tensors.call):
+            return self._paid(y)
+        seeds = self._tensors.chance().integers(2**31, size=3, dtype=np.int32)
+        steady = None if call.function == "train_step" else op.for_inference([x], None)
+        return self._paid(op(x, self._tensors.constant(seeds)) if steady is None else steady)
+
+    def _paid(self, tensor: Tensor) -> Tensor:
+        self._tensors.pay_for(tensor)
+        return tensor
 
     def _real(self, array: Array) -> Tensor:
         with np.errstate(over="ignore"):

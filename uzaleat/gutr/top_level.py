@@ -79,7 +79,7 @@ class TopLevel:
 
         def forward(tokens: Value) -> Tensor | dict[str, Tensor]:
             ids = expect(tokens, Tensor, "`forward` needs a tensor of token ids")
-            parts = self._weights.adopt(ids, foreign(ids), settings.prefix)
+            parts = self._weights.adopt(ids, foreign, settings.prefix)
             return parts if len(parts) > 1 else parts["logits"]
 
         return Builtin("forward", forward, foreign=True)

@@ -13,6 +13,7 @@ from uzaleat.engine import Workspace
 from uzaleat.errors import UzaleatError
 from uzaleat.graph import ForwardResult, Tensor
 from uzaleat.graph.ops.leaves import Constant, Initial, Number, Parameter
+from uzaleat.graph.ops.training import logged_metrics
 from uzaleat.graph.rewrite import rewrite
 from uzaleat.graph.tensor import Array, Node, nodes_behind
 from uzaleat.gutr.diagnostics import quoted
@@ -28,9 +29,14 @@ def name_of(tensor: Tensor) -> str | None:
     return tensor.node.op.name if isinstance(tensor.node.op, Parameter) else None
 
 
-def _with_weights(result: ForwardResult, change: Callable[[Node], Sequence[Tensor] | None]) -> dict[str, Tensor]:
-    parts = {name: part for name, part in vars(result).items() if part is not None}
-    return dict(zip(parts, rewrite(list(parts.values()), [], lambda node, _: change(node))[0], strict=True))
+def _with_weights(
+    result: ForwardResult, change: Callable[[Node], Sequence[Tensor] | None], logged: int = 0
+) -> dict[str, Tensor]:
+    """The metrics that came with the result, which are those after the first so many `logged`, change with it."""
+    parts, metrics = {name: part for name, part in vars(result).items() if part is not None}, logged_metrics.get() or []
+    new, _ = rewrite([*parts.values(), *(one.value for one in metrics[logged:])], [], lambda node, _: change(node))
+    metrics[logged:] = [one._replace(value=y) for one, y in zip(metrics[logged:], new[len(parts) :], strict=True)]
+    return dict(zip(parts, new, strict=False))
 
 
 class Weights:
@@ -52,16 +58,16 @@ class Weights:
             self.declared[op.name] = op
         return self.declared[op.name]()
 
-    def adopt(self, tokens: Tensor, result: ForwardResult, prefix: str) -> dict[str, Tensor]:
+    def adopt(self, tokens: Tensor, forward: Callable[[Tensor], ForwardResult], prefix: str) -> dict[str, Tensor]:
         """The parts of a Python or C++ model's result, with its weights declared here."""
-        ours = set(nodes_behind([tokens.node]))
+        ours, logged = set(nodes_behind([tokens.node])), len(logged_metrics.get() or [])
 
         def renamed(node: Node) -> Sequence[Tensor] | None:
             if node in ours:
                 return node.outputs
             return [self.declare(node.outputs[0], prefix)] if isinstance(node.op, Parameter) else None
 
-        return _with_weights(result, renamed)
+        return _with_weights(forward(tokens), renamed, logged)
 
     def starting_as_assigned(self, result: ForwardResult) -> ForwardResult:
         """The engine draws its weights after `init`, and must not undo what that assigned."""

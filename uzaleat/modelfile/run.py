@@ -11,6 +11,7 @@ from msgspec.structs import asdict, replace
 
 from uzaleat.config import Length, TrainConfig
 from uzaleat.engine.engine import MAX_LOSS_SCALE
+from uzaleat.monitor import MAX_METRIC_NAME
 from uzaleat.options import TrainOptions
 
 MAX_POINTS = 512
@@ -20,6 +21,7 @@ DIVERGED = 1.5  # times a run's first loss
 Count = Annotated[int, Meta(ge=0, le=2**53)]
 Amount = Annotated[float, Meta(ge=0, le=2**53)]
 Finite = Annotated[float, Meta(ge=-1e308, le=1e308)]
+Single = Annotated[float, Meta(ge=-1e39, le=1e39)]  # from fp32
 
 
 class Position(TypedDict):
@@ -34,6 +36,7 @@ class Point(TypedDict):
     loss: Finite
     tokens_per_s: Finite
     peak_mb: Amount
+    metrics: NotRequired[dict[Annotated[str, Meta(max_length=MAX_METRIC_NAME)], Single]]
 
 
 class Validation(TypedDict):

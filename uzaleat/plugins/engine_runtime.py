@@ -85,7 +85,9 @@ class EngineRuntime(AbiRuntime):
 
     def step(self, batch: Batch, rate: float, whole: Whole | None = None, add_up: AddUp | None = None) -> float:
         if not self.has_optimizer:
-            return super().step(batch, rate)
+            loss = super().step(batch, rate)
+            self.engine.count_step()
+            return loss
         self.reader.forget()
         loss = self.engine.train_step(batch, rate, whole, add_up)
         self.grad_norm = self.engine.grad_norm

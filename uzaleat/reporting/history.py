@@ -12,6 +12,7 @@ from uzaleat.errors import UzaleatError
 from uzaleat.modelfile import Checkpoint
 from uzaleat.modelfile.header import Header
 from uzaleat.modelfile.run import Run
+from uzaleat.monitor import MAX_METRICS
 from uzaleat.training.verdict import Verdict, verdict_of
 
 
@@ -48,6 +49,7 @@ class History:
     validation: list[Reading] = field(default_factory=list)
     speed: list[Reading] = field(default_factory=list)
     memory: list[Reading] = field(default_factory=list)
+    metrics: dict[str, list[Reading]] = field(default_factory=dict)
     samples: list[dict[str, Any]] = field(default_factory=list)
 
     def __post_init__(self) -> None:
@@ -79,6 +81,10 @@ class History:
         self.validation += [reading(point, score) for point, score in scores if score is not None]
         self.speed += map(reading, run.losses, _speeds(run))
         self.memory += [reading(point, point["peak_mb"]) for point in run.losses]
+        for point in run.losses:
+            for name, value in point.get("metrics", {}).items():
+                if name in self.metrics or len(self.metrics) < MAX_METRICS:
+                    self.metrics.setdefault(name, []).append(reading(point, value))
         self.samples += [{**sample, "step": self.steps + sample["step"]} for sample in run.samples]
 
     @property

@@ -67,7 +67,7 @@ class Chart:
         (width, height), skipped = self.size, self.opening or 0
         values = [y for series in self.series for _, y in series.points[int(skipped * len(series.points)) :]] or [0]
         longest = max((x for series in self.series for x, _ in series.points), default=1)
-        low = min(values) if self.opening else min(0, *values)
+        low = min(0, *values) if self.opening is None else min(values)
         self.x = Axis(0, longest, LEFT, width - RIGHT, TICK_SPACING[0])
         self.y = Axis(low, max(values), height - BOTTOM, TOP, TICK_SPACING[1])
         self.frame = LEFT, TOP, width - RIGHT, height - BOTTOM
@@ -104,6 +104,10 @@ def _charts(histories: Sequence[History]) -> list[Chart]:
         *charts,
         Chart("Speed, in tokens a second", x_title, [series(one.name, one.speed, n) for n, one in numbered]),
         Chart("Peak memory, in MiB", x_title, [series(one.name, one.memory, n) for n, one in numbered]),
+        *(
+            Chart(name, x_title, [series(one.name, one.metrics.get(name, []), n) for n, one in numbered], opening=0)
+            for name in dict.fromkeys(name for history in histories for name in history.metrics)
+        ),
     ]
 
 

@@ -9,9 +9,11 @@ from uzaleat.batch import Batch
 from uzaleat.config import TrainConfig
 from uzaleat.engine import NotFiniteError
 from uzaleat.errors import Interrupted, UzaleatError
+from uzaleat.graph import GraphError
+from uzaleat.graph.ops.training import collecting_metrics
 from uzaleat.graph.tensor import Array
 from uzaleat.modelfile import CheckpointWriter
-from uzaleat.monitor import Monitor
+from uzaleat.monitor import Monitor, is_recorded_by_host
 from uzaleat.packs import PackError
 from uzaleat.plugins.engine_runtime import EngineRuntime
 from uzaleat.system.signals import DeferredSignals
@@ -22,7 +24,6 @@ from uzaleat.training.plan.setup import Plan
 
 LOSS_MEMORY = 20  # steps over which the shown loss is smoothed
 SCORING_SPEEDUP = 3  # scoring a token beside training on it
-RECORDED = "run", "step", "loss", "lr", "grad_norm", "tokens", "epoch", "seconds", "tokens_per_s", "val_loss"
 STOPPING = "Saving at the end of this step. Ctrl-C again leaves at once."
 
 
@@ -71,9 +72,17 @@ class Trainer:
         run, config = self.run, self.config
         batch = self._batch = self.plan.objective.transformed(next(self.batches), config.seed, run.step, self.runtime)
         rate, began = config.rate_at(run.step, self.done if self.done < 1 else 0), self._stopwatch.seconds()
-        loss = self.group.step(batch, rate)
+        with collecting_metrics() as logged:  # a forward pass was traced long before
+            loss = self.group.step(batch, rate)
+        if logged:
+            raise GraphError(
+                "log_metric needs a model that the host trains, and this has a learning rule of its own; "
+                "there, a tensor's values can be read and printed",
+                logged[0].origin,
+            )
         seconds = self._stopwatch.seconds() - began
         self.record(step=run.step + 1, loss=loss, lr=rate, grad_norm=self.runtime.grad_norm)
+        self.record(**self.metrics)
         if not math.isfinite(loss):
             raise self.diverged()
         run.first_loss = run.first_loss if run.step else loss
@@ -97,13 +106,19 @@ class Trainer:
     def model_path(self) -> Path:
         return self.writer.shown
 
-    def log(self, **numbers: float | None) -> None:
+    @property
+    def metrics(self) -> dict[str, float]:
+        """What the model's `log_metric` gave in this step."""
+        return dict(self.runtime.engine.metrics) if isinstance(self.runtime, EngineRuntime) else {}
+
+    def log(self, /, **numbers: float | None) -> None:
         """Adds a callback's own numbers to this step's record."""
-        if taken := [name for name in numbers if name in RECORDED]:
-            raise ValueError(f"the host logs `{taken[0]}` itself; choose another name")
+        if taken := [name for name in numbers if is_recorded_by_host(name) or name in self.metrics]:
+            who = "model" if taken[0] in self.metrics else "host"
+            raise ValueError(f"the {who} logs `{taken[0]}` itself; choose another name")
         self.record(**numbers)
 
-    def record(self, **numbers: float | None) -> None:
+    def record(self, /, **numbers: float | None) -> None:
         """What is not finite becomes None."""
         self._record |= {name: _plain(number) for name, number in numbers.items()}
 

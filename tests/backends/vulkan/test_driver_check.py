@@ -45,6 +45,7 @@ SHADERS = {
     "wkv7": "kept wkv7 of width 19",
     "wkv7_grad": "wkv7 of a fixed length",
     "dropout": "dropout of width 19",
+    "noise": "uniform noise of width 19",
     "cross_entropy": "cross-entropy of 37",
     "cross_entropy_grad": "cross-entropy of 37",
     "adamw": "AdamW of shape (37,)",

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from uzaleat.graph.fusion import FusedProgram, Map, MapReduce, MapSum
 from uzaleat.graph.loops.kernels import MapLoop, Repeat
-from uzaleat.graph.ops.dropout import Dropout
+from uzaleat.graph.ops.dropout import Dropout, Noise
 from uzaleat.graph.ops.experts import ExpertContract, ExpertMatmul, OrderByExpert
 from uzaleat.graph.ops.indexing import Gather, ScatterAdd
 from uzaleat.graph.ops.matmul import Contract, Matmul
@@ -169,7 +169,11 @@ def _shift(op: Shift | KeptShift, *views: View) -> Call:
 
 
 def _dropout(op: Dropout, *views: View) -> Call:
-    return Call("dropout", [_merged(v) for v in views], [op.threshold, op.per_token, op.salt], [1 / (1 - op.rate)])
+    return Call("dropout", [_merged(v) for v in views], [op.per_token, op.salt, op.threshold], [1 / (1 - op.rate)])
+
+
+def _noise(op: Noise, *views: View) -> Call:
+    return Call("noise", [_merged(view) for view in views], [op.per_token, op.salt])
 
 
 def _adamw(op: AdamW, *views: View) -> Call:
@@ -209,6 +213,7 @@ _CALLS: dict[type[Op], Callable[..., Call]] = {
     Shift: _shift,
     KeptShift: _shift,
     Dropout: _dropout,
+    Noise: _noise,
     PackCall: _pack_op,
     AdamW: _adamw,
     QuantizedAdamW: _adamw,

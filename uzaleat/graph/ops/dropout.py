@@ -1,10 +1,13 @@
-"""Dropout. Its mask is a hash of the element's place, so nothing is kept for the gradient and results repeat."""
+"""Dropout and noise. Each draw is a hash of the element's place, so no mask is kept, and results repeat."""
 
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
+from uzaleat.graph.ops.creation import full
+from uzaleat.graph.ops.elementwise import abs_, log, sin, sqrt
 from uzaleat.graph.ops.leaves import Input, require_float
 from uzaleat.graph.origin import GraphError
 from uzaleat.graph.public import public
@@ -22,10 +25,25 @@ def _scramble(x: Array) -> Array:
 
 
 @dataclass(frozen=True)
-class Dropout(Op):
-    rate: float
+class RandomOp(Op):
+    """It takes a tensor and the random state, and draws for each of the tensor's elements."""
+
     per_token: int  # elements for each token; 0 if the tensor has no token axis
-    salt: int = 0  # tells a model's dropouts apart; the engine numbers them
+    salt: int = field(default=0, kw_only=True)  # tells a model's draws apart; the engine numbers them
+
+    def infer(self, x: Tensor, random: Tensor) -> list[Spec]:
+        return [Spec(x.shape)]
+
+    def bits(self, x: Array, random: Array) -> Array:
+        seed, step, first = random.astype(np.uint32).reshape(3, 1)
+        key = _scramble(_scramble(_scramble(seed) + step) + np.uint32(self.salt))
+        place = first * np.uint32(self.per_token) + np.arange(x.size, dtype=np.uint32)
+        return _scramble(place * np.uint32(0x9E3779B1) ^ key).reshape(x.shape)
+
+
+@dataclass(frozen=True)
+class Dropout(RandomOp):
+    rate: float
 
     reads = Layout.DENSE
     overwrites = (0,)
@@ -35,9 +53,6 @@ class Dropout(Op):
         """An element whose hash is below this is dropped."""
         return int(self.rate * 2**32)
 
-    def infer(self, x: Tensor, random: Tensor) -> list[Spec]:
-        return [Spec(x.shape)]
-
     def gradient(self, node: Node, grad: Tensor) -> Gradients:
         return [self(grad, node.inputs[1]), None]
 
@@ -45,11 +60,27 @@ class Dropout(Op):
         return inputs[0]
 
     def reference(self, x: Array, random: Array) -> Array:
-        seed, step, first = random.astype(np.uint32).reshape(3, 1)
-        key = _scramble(_scramble(_scramble(seed) + step) + np.uint32(self.salt))
-        place = first * np.uint32(self.per_token) + np.arange(x.size, dtype=np.uint32)
-        kept = _scramble(place * np.uint32(0x9E3779B1) ^ key) >= self.threshold
-        return np.where(kept.reshape(x.shape), x * (1 / (1 - self.rate)), 0)
+        return np.where(self.bits(x, random) >= self.threshold, x * (1 / (1 - self.rate)), 0)
+
+
+@dataclass(frozen=True)
+class Noise(RandomOp):
+    """Uniform: the odd multiples of 2^-24 below 1, so never 0 or 1. Of the tensor, it takes only the shape."""
+
+    reads = Layout.ANY
+
+    def gradient(self, node: Node, grad: Tensor) -> Gradients:
+        return [None, None]
+
+    def for_inference(self, inputs: Sequence[Tensor], state: DecodeState | None) -> Tensor:
+        return full(inputs[0].shape, 0.5)
+
+    def reference(self, x: Array, random: Array) -> Array:
+        return np.asarray((self.bits(x, random) >> 8 | 1) * 2.0**-24, x.dtype if x.dtype.kind == "f" else np.float32)
+
+
+def _per_token(x: Tensor) -> int:
+    return fixed_size(x.shape) if x.axis else 0
 
 
 @public
@@ -58,4 +89,21 @@ def dropout(x: Tensor, rate: float) -> Tensor:
     require_float("dropout", x)
     if not 0 <= rate < 1:
         raise GraphError(f"dropout: the rate must be from 0 to below 1, not {rate}")
-    return Dropout(float(rate), fixed_size(x.shape) if x.axis else 0)(x, RANDOM_STATE) if rate else x
+    return Dropout(_per_token(x), float(rate))(x, RANDOM_STATE) if rate else x
+
+
+@public
+def rand_like(x: Tensor) -> Tensor:
+    """In training, uniform noise of the shape of `x`, above 0 and below 1, and new at each step. Otherwise, 0.5."""
+    return Noise(_per_token(x))(x, RANDOM_STATE)
+
+
+@public
+def randn_like(x: Tensor) -> Tensor:
+    """In training, standard normal noise of the shape of `x`, new at each step. Otherwise, 0."""
+    return normal_from(rand_like(x), rand_like(x))
+
+
+def normal_from(first: Tensor, second: Tensor) -> Tensor:
+    """Box and Muller's transform of two uniform numbers. A GPU's logarithm of almost 1 may be just above 0."""
+    return sqrt(2 * abs_(log(first))) * sin(math.tau * (second - 0.5))

@@ -19,10 +19,12 @@ from uzaleat.options import seconds_of
 from uzaleat.plugins.engine_runtime import EngineRuntime
 from uzaleat.system.files import keep
 from uzaleat.training.callbacks import Callback
+from uzaleat.training.callbacks.progress import LOSS_POINTS
 from uzaleat.training.callbacks.validation import BestWeights
 from uzaleat.training.loop import Trainer
 
 HISTORY_BYTES = 2**18  # that a run may add to the header
+METRIC_BYTES = 20  # that a metric adds to each point of the loss curve, besides its name
 TRIAL_SECONDS = 5  # after which a plugin that saves itself does so once, to show how much room it needs
 
 
@@ -61,8 +63,10 @@ class Checkpoints(Callback):
         writer, self._reserve_at = self._writer, math.inf
         if not self._size:
             whole, state = self._header.sizes_on_disk(writer, self._runtime)
-            best = (whole + HISTORY_BYTES - state) * self._best.are_sought
-            self._size = (whole + HISTORY_BYTES) * (1 + self._saves_itself) + best  # a plugin's files are copied in
+            names = self._runtime.engine.trace.metric_names if isinstance(self._runtime, EngineRuntime) else []
+            whole += HISTORY_BYTES + LOSS_POINTS * sum(len(ascii(name)) + METRIC_BYTES for name in names)
+            best = (whole - state) * self._best.are_sought
+            self._size = whole * (1 + self._saves_itself) + best  # a plugin's files are copied in
             writer.reserve(self._size + best * (not self._best.file))  # the best weights have a draft of their own
         writer.reserve(self._size)
 

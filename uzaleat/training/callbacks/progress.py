@@ -1,6 +1,7 @@
 """What a run shows and records as it goes: its loss curve, samples, advice on the GPU, and the file of --log."""
 
 import json
+import math
 import os
 from pathlib import Path
 from typing import BinaryIO
@@ -10,7 +11,7 @@ from uzaleat.batch import UNSCORED, Batch
 from uzaleat.compute import is_gpu, measure_speed
 from uzaleat.errors import UzaleatError
 from uzaleat.generation import Completion
-from uzaleat.modelfile.run import Point, Run
+from uzaleat.modelfile.run import Point
 from uzaleat.monitor import Progress
 from uzaleat.options import SamplingOptions
 from uzaleat.system.memory import peak_megabytes
@@ -29,9 +30,10 @@ LOG_OPENING = b'{"run": '
 class LossCurve(Callback):
     def on_last_step(self, trainer: Trainer) -> None:
         if trainer.run.stopped and trainer.step not in [point["step"] for point in trainer.run.losses[-1:]]:
-            self._record(trainer.run)
+            self._record(trainer)
 
-    def _record(self, run: Run) -> None:
+    def _record(self, trainer: Trainer) -> None:
+        run = trainer.run
         assert run.loss is not None
         speed, peak = run.tokens_per_s, peak_megabytes()
         run.losses.append(
@@ -39,12 +41,14 @@ class LossCurve(Callback):
                 step=run.step, tokens=run.tokens, seconds=run.seconds, loss=run.loss, tokens_per_s=speed, peak_mb=peak
             )
         )
+        if metrics := {name: float(f"{value:.6g}") for name, value in trainer.metrics.items() if math.isfinite(value)}:
+            run.losses[-1]["metrics"] = metrics
 
     def on_step_end(self, trainer: Trainer, batch: Batch) -> None:
         run, objective = trainer.run, trainer.plan.objective
         if not (trainer.is_due(LOSS_POINTS) or trainer.done >= 1):
             return
-        self._record(run)
+        self._record(trainer)
         if objective.output == "logits":
             run.masked, targets = objective.task == "masked", batch.targets[batch.targets != UNSCORED]
             run.sampled_targets += len(targets)
@@ -81,7 +85,8 @@ class ProgressReport(Callback):
         assert run.loss is not None
         left = (run.seconds - run.setup_seconds) * max(0, 1 - done) / done
         val_loss, info = run.validations[-1]["loss"] if run.validations else None, trainer.runtime.metrics.summary()
-        trainer.monitor.progress(Progress(step, min(done, 1), run.loss, val_loss, run.tokens_per_s, left, info))
+        speed, metrics = run.tokens_per_s, trainer.metrics
+        trainer.monitor.progress(Progress(step, min(done, 1), run.loss, val_loss, speed, left, info, metrics))
 
 
 class GpuAdvice(Callback):

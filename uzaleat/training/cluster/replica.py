@@ -93,24 +93,26 @@ class Replica:
         if self.sums_gradients and isinstance(self._runtime, EngineRuntime):
             return self._runtime.step(shard, rate, whole, self._add_up)
         loss = self._runtime.step(shard, rate) if len(shard.inputs) else 0.0
+        if not len(shard.inputs) and self._engine:
+            self._engine.count_step()
         self._is_sound &= math.isfinite(loss)
         return loss if not averages or self.average() else math.nan
 
-    def _add_up(self, number: float, buffers: Sequence[Buffer], divisor: int = 1) -> float:
-        """The number travels with the buffers."""
-        total = np.array([number], np.float32)
-        self._network.add_up([HostBuffer(total), *buffers], divisor)
-        return float(total[0])
+    def _add_up(self, numbers: Sequence[float], buffers: Sequence[Buffer], divisor: int = 1) -> list[float]:
+        """The numbers travel with the buffers."""
+        totals = np.array(numbers, np.float32)
+        self._network.add_up([HostBuffer(totals), *buffers], divisor)
+        return [float(total) for total in totals]
 
     def average(self) -> bool:
         """Returns whether every rank is sound. The optimiser's state stays each rank's own."""
-        faults, plugin = float(not self._is_sound), self._runtime.plugin
+        faults, plugin = [float(not self._is_sound)], self._runtime.plugin
         self._runtime.reader.forget()
         if engine := self._engine:
             holders = (holder for weight in engine.trace.learning_weights for holder in engine.trace.holders(weight))
-            return not self._add_up(faults, [engine.device.variable(*one) for one in holders], self._network.ranks)
+            return not any(self._add_up(faults, [engine.device.variable(*one) for one in holders], self._network.ranks))
         weights = np.zeros(self.weight_count(), np.float32)
         plugin.call("model_get_weights", weights=weights, count=len(weights))
         faults = self._add_up(faults, [HostBuffer(weights)], self._network.ranks)
         plugin.call("model_set_weights", weights=weights, count=len(weights))
-        return not faults
+        return not any(faults)

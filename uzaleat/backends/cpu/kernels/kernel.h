@@ -83,7 +83,8 @@ int64_t run_all(uz_pool *pool, const uz_instruction *instructions, int64_t count
     X(top_k) X(order_by_expert) X(expert_matmul) X(expert_contract) X(batched_matmul) X(cumsum)                        \
     X(positions) X(rotate) X(attention) X(attention_grad) X(cached_attention)                                          \
     X(shift) X(kept_shift) X(wkv7) X(wkv7_grad) X(kept_wkv7)                                                           \
-    X(normalize) X(normalize_grad) X(dropout) X(cross_entropy) X(cross_entropy_grad) X(adamw) X(packed_adamw)
+    X(dropout) X(noise)                                                                                                \
+    X(normalize) X(normalize_grad) X(cross_entropy) X(cross_entropy_grad) X(adamw) X(packed_adamw)
 
 typedef void kernel(call *);
 #define DECLARED(name) kernel name;

@@ -24,7 +24,7 @@ from uzaleat.graph.fusion import Map, MapReduce, MapSum
 from uzaleat.graph.loops.kernels import MapLoop, Put, Take
 from uzaleat.graph.ops.attention import Attention, AttentionGrad, CachedAttention
 from uzaleat.graph.ops.cumsum import Cumsum
-from uzaleat.graph.ops.dropout import Dropout
+from uzaleat.graph.ops.dropout import Dropout, Noise
 from uzaleat.graph.ops.experts import ExpertContract, ExpertMatmul, OrderByExpert
 from uzaleat.graph.ops.indexing import Gather, ScatterAdd
 from uzaleat.graph.ops.loss import CrossEntropy, CrossEntropyGrad
@@ -75,6 +75,7 @@ KERNELS: dict[type[Op], Callable[[Any, Instruction, Setting], Iterator[Launch]]]
     FoldedNormalizeGrad: rows.normalize_grad,
     Rotate: sequence.rotate,
     Dropout: rows.dropout,
+    Noise: rows.noise,
     PackCall: packs.pack_op,
     CrossEntropy: rows.cross_entropy,
     CrossEntropyGrad: rows.cross_entropy_grad,

@@ -15,7 +15,7 @@ from uzaleat.backends.vulkan.launch import (
     with_padding,
 )
 from uzaleat.backends.vulkan.windows import Window, windows
-from uzaleat.graph.ops.dropout import Dropout
+from uzaleat.graph.ops.dropout import Dropout, Noise
 from uzaleat.graph.ops.loss import CrossEntropy, CrossEntropyGrad
 from uzaleat.graph.ops.norms import Normalize, NormalizeGrad
 from uzaleat.graph.plan import Instruction, View
@@ -84,3 +84,10 @@ def dropout(op: Dropout, instruction: Instruction, setting: Setting) -> Iterator
             1 / (1 - op.rate),
         ]
         yield Launch("dropout", [x, random], [y], arguments, groups_for(count.most))
+
+
+def noise(op: Noise, instruction: Instruction, setting: Setting) -> Iterator[Launch]:
+    for (random, y), starts in windows(setting, instruction.views[1:], ["", "r"]):
+        count = length_of(y, None)
+        arguments: Arguments = [count, op.per_token, op.salt, starts["r"] * count.factor]
+        yield Launch("noise", [random], [y], arguments, groups_for(count.most))
