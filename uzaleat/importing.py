@@ -134,6 +134,8 @@ def import_model(
             if quantize and not engine.trace.quantized:
                 monitor.warning("none of this model's matrices can be held in 8 bits, so it stays in fp32")
             fill(engine, base.read)
+            if engine.trace.quantized and (left := engine.trace.left_whole):
+                monitor.note(f"Matrices left in fp32: {', '.join(left[:8])}{', ...' * (len(left) > 8)}")
             base.header.parameters, base.header.settings = runtime.parameters, runtime.plugin.settings
             base.header.draft(writer, runtime, "model")
             writer.install(writer.drafts / "model")

@@ -1,16 +1,32 @@
 """A model's variables on a backend, and the plans that share them."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
+from uzaleat.engine.precomputing import Expression, Precomputed
 from uzaleat.errors import UzaleatError
 from uzaleat.graph import Axis, GraphError, Tensor
+from uzaleat.graph.ops.leaves import Variable
+from uzaleat.graph.ops.updates import Assign
 from uzaleat.graph.plan import ITEM_BYTES, Backend, Buffer, Program
 from uzaleat.graph.planner import make_plan
+from uzaleat.graph.rewrite import rewrite
 from uzaleat.graph.shapes import DType
-from uzaleat.graph.tensor import Array, Node
+from uzaleat.graph.tensor import Array, Node, nodes_behind
+
+
+@dataclass
+class _Refreshing:
+    """A program that reads precomputed values."""
+
+    program: Program
+    refresh: Callable[[], None]
+
+    def run(self, feeds: Mapping[str, Array], counts: Mapping[Axis, int]) -> list[Array]:
+        self.refresh()
+        return self.program.run(feeds, counts)
 
 
 class Device:
@@ -19,6 +35,10 @@ class Device:
         self._variables: dict[str, Buffer] = {}
         self._scratch: dict[int, Buffer] = {}  # plans run one at a time, so they share their scratch arenas
         self.bytes = 0  # of the variables and the scratch
+        self.precomputed_bytes = 0  # of those
+        self._expressions: list[Expression] = []  # that its plans read
+        self._fillers: list[Program] = []  # which compute those in fp32
+        self._is_fresh = False  # they are of the weights as they are
 
     def _require_room(self, size: int) -> None:
         """A system may grant memory that it lacks, and end the process without a word when that is first written."""
@@ -37,13 +57,22 @@ class Device:
         return buffer
 
     def variable(self, name: str, shape: tuple[int, ...], dtype: DType = "float32") -> Buffer:
-        """Zeros, the first time that it is asked for."""
+        """Zeros, the first time that it is asked for. The caller may write it, until a plan next runs."""
+        self.changed()
+        return self._variable(name, shape, dtype)
+
+    def changed(self) -> None:
+        """The weights may have, so what was precomputed from them is computed again when it is next needed."""
+        self._is_fresh = False
+
+    def _variable(self, name: str, shape: tuple[int, ...], dtype: DType) -> Buffer:
         if name not in self._variables:
             self._variables[name] = self._allocate(shape, dtype)
         return self._variables[name]
 
     def adopt(self, name: str, values: Array) -> None:
         """Gives a variable these values. A new one on the CPU takes their very memory, such as a file's mapping."""
+        self.changed()
         if self.holds(name):
             self._variables[name].write(values)
             return
@@ -82,7 +111,45 @@ class Device:
                 within = replace(limits, arena_bytes=self._scratch[0].shape[0] * ITEM_BYTES)
                 plan = make_plan(outputs, effects, capacities, within, chunks, recomputes)
         plan = plan or make_plan(outputs, effects, capacities, limits, chunks, recomputes)
-        variables = {name: self.variable(name, view.shape, view.dtype) for name, view in plan.variables.items()}
+        variables = {name: self._variable(name, view.shape, view.dtype) for name, view in plan.variables.items()}
         scratch = [self._scratch_arena(*arena, temporary) for arena in enumerate(plan.arenas[plan.own_arenas :])]
         self._require_room(sum(plan.arenas[: plan.own_arenas]))
-        return self.backend.load(plan, variables, scratch)
+        program = self.backend.load(plan, variables, scratch)
+        ops = (node.op for node in nodes_behind([*(y.node for y in outputs), *effects]))
+        if not (read := dict.fromkeys(op.expression for op in ops if isinstance(op, Precomputed))):
+            return program
+        self._add_expressions([one for one in read if one not in self._expressions])
+        return _Refreshing(program, self._refresh)
+
+    def _add_expressions(self, expressions: Sequence[Expression]) -> None:
+        """Those in fp32 share one plan, which stores each as soon as it has it."""
+        whole = {one.value: one.holders[0] for one in expressions if not one.quantized}
+        stores: list[Node] = []
+
+        def stored(node: Node, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+            pairs = zip(node.outputs, outputs := node.again(inputs).outputs, strict=True)
+            stores.extend(Assign().node(Variable(*whole[old])(), new) for old, new in pairs if old in whole)
+            return outputs
+
+        rewrite(list(whole), [], stored)
+        self._fillers += [self.load([], stores, {})] if stores else []
+        for one in expressions:
+            self.changed()
+            self._expressions.append(one)
+            self.precomputed_bytes += ITEM_BYTES * sum(math.prod(holder.shape) for holder in one.holders)
+
+    def _refresh(self) -> None:
+        if self._is_fresh:
+            return
+        for program in self._fillers:
+            program.run({}, {})
+        for one in self._expressions:
+            if one.quantized:  # it passes through the host, as a weight does on its way in
+                parts = one.quantized.pack(self.read(one.value))
+                for holder, part in zip(one.holders, parts.values(), strict=True):
+                    self._variable(*holder).write(part)
+        self._is_fresh = True
+
+    def read(self, value: Tensor) -> Array:
+        """Of a tensor that follows from its variables."""
+        return self.load([value], [], {}, temporary=True).run({}, {})[0]

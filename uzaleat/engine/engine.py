@@ -6,6 +6,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+import numpy as np
+
 from uzaleat.batch import Batch
 from uzaleat.engine.decoder import UNBOUNDED, Decoder
 from uzaleat.engine.device import Device
@@ -15,16 +17,17 @@ from uzaleat.engine.quantization import FORMS
 from uzaleat.engine.scoring import Accumulator, Loss, Scorer, TrainingPass, Whole, clear_gradients
 from uzaleat.engine.trace import STEPS, Additions, Forward, Result, Trace
 from uzaleat.engine.updating import OptimizerSettings, Updater, states_of
-from uzaleat.engine.weights import Weight
+from uzaleat.engine.weights import Weight, find_weights
 from uzaleat.graph import Evaluator
 from uzaleat.graph.plan import Backend, Buffer
-from uzaleat.graph.tensor import Array
+from uzaleat.graph.tensor import Array, nodes_behind
 
 # fp16 loses small gradients, so under half the loss is scaled up as far as it goes without overflowing.
 FIRST_LOSS_SCALE = 2.0**16
 MAX_LOSS_SCALE = 2.0**24
 LOSS_SCALE_STEPS = 500  # between tries of a higher scale
 MIN_READOUT = 256  # tokens
+MAX_DRIFT = 0.15  # of an expression's norm. Ternary weights drift by half that, as a few cross a threshold
 
 AddUp = Callable[[Sequence[float], Sequence[Buffer]], list[float]]
 
@@ -126,6 +129,22 @@ class Engine:
         parts = quantized.pack(values).values() if quantized else [values]
         for holder, part in zip(self.trace.holders(weight), parts, strict=True):
             self.device.variable(*holder).write(part)
+
+    def unquantize_sensitive(self, values_of: Callable[[Weight], Array]) -> None:
+        """Holds again in fp32 the weights whose rounding an expression magnifies, as `1 / w` does near 0."""
+        quantized = {weight.variable: weight for weight in self.trace.weights if weight.name in self.trace.quantized}
+        sensitive: dict[str, Weight] = {}
+        for one in self.trace.expressions if quantized else []:
+            sources = [quantized[w.name] for w in find_weights(nodes_behind([one.exact.node])) if w.name in quantized]
+            if sources:
+                exact = self.device.read(one.exact_on({weight.variable: values_of(weight) for weight in sources}))
+                if not np.linalg.norm(self.device.read(one.value) - exact) <= MAX_DRIFT * np.linalg.norm(exact):
+                    sensitive |= {weight.name: weight for weight in sources}
+        for holder in (holder for weight in sensitive.values() for holder in self.trace.holders(weight)):
+            self.device.forget(holder.name)
+        self.trace = self.trace.keeping_whole(sensitive)
+        for weight in sensitive.values():
+            self.set_weight(weight, values_of(weight))
 
     def optimizer_state(self) -> dict[str, Buffer]:
         states = states_of(self.trace, self.trace.learning_weights, self.optimizer_settings, self.optimizer_bits)

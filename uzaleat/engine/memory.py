@@ -87,7 +87,7 @@ def slot_bytes(engine: Engine) -> int:
     twin.weights()
     weights = twin.device.bytes
     _ = twin.decoder
-    return twin.device.bytes - weights
+    return twin.device.bytes - weights - twin.device.precomputed_bytes
 
 
 def leanest(context: int, adapts: bool = False) -> MemoryConfig:

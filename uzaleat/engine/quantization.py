@@ -4,10 +4,13 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from uzaleat.engine.weights import Holder, Use, Weight, use_in
 from uzaleat.graph import Tensor
-from uzaleat.graph.ops.leaves import Variable
+from uzaleat.graph.ops.leaves import Constant, Variable
 from uzaleat.graph.ops.quantized import quantized_embedding, quantized_matmul
+from uzaleat.graph.ops.views import transpose
 from uzaleat.graph.quantization import Form, QuantizedLayout
 from uzaleat.graph.rewrite import Rule
 from uzaleat.graph.tensor import Array, Node
@@ -43,9 +46,14 @@ class Quantized:
         return matrix.T if self.transposed else matrix
 
 
+def is_large_matrix(shape: Sequence[int]) -> bool:
+    """Or a stack of them."""
+    return len(shape) > 1 and math.prod(shape) >= MIN_QUANTIZED and min(shape[-2:]) >= MIN_SIDE
+
+
 def quantized_as(form: Form, weight: Weight, uses: set[Use], vocab: int) -> Quantized | None:
     """None for one that stays in fp32: it is small, or a table of positions, or some other op needs it whole."""
-    if len(weight.shape) != 2 or math.prod(weight.shape) < MIN_QUANTIZED or min(weight.shape) < MIN_SIDE:
+    if len(weight.shape) != 2 or not is_large_matrix(weight.shape):
         return None
     rows, columns = weight.shape
     if uses == {Use.PRODUCT}:
@@ -56,14 +64,28 @@ def quantized_as(form: Form, weight: Weight, uses: set[Use], vocab: int) -> Quan
 
 
 def quantization_rule(quantized: Mapping[str, Quantized], training: bool) -> Rule:
-    """Outside training, the activations are rounded to 8 bits too. Leaves stay the nodes that they are."""
+    """Outside training, the activations are rounded to 8 bits too. Other leaves stay the nodes that they are.
+
+    A weight that some op needs whole, as an expression does, is unpacked for it.
+    """
+
+    def parts_of(name: str) -> list[Tensor]:
+        return [Variable(*holder)() for holder in quantized[name].holders(name).values()]
+
+    def unpacked(name: str) -> Tensor:
+        held = quantized[name]
+        rows = quantized_embedding(held.layout, parts_of(name), Constant(np.arange(held.rows, dtype=np.int32))())
+        return transpose(rows) if held.transposed else rows
 
     def rule(node: Node, inputs: Sequence[Tensor]) -> Sequence[Tensor] | None:
+        if isinstance(node.op, Variable) and (name := node.op.name.removeprefix("weights.")) in quantized:
+            return [unpacked(name)]
         if not (found := use_in(node)) or (name := found[0].removeprefix("weights.")) not in quantized:
             return None if node.inputs else node.outputs
-        held, parts = quantized[name], [Variable(*holder)() for holder in quantized[name].holders(name).values()]
+        if (held := quantized[name]).transposed != (found[1] is Use.PRODUCT):
+            return None
         if found[1] is Use.TABLE:
-            return [quantized_embedding(held.layout, parts, inputs[1])]
-        return [quantized_matmul(inputs[0], held.layout, parts, rounds=held.form == "int8" and not training)]
+            return [quantized_embedding(held.layout, parts_of(name), inputs[1])]
+        return [quantized_matmul(inputs[0], held.layout, parts_of(name), rounds=held.form == "int8" and not training)]
 
     return rule

@@ -5,6 +5,7 @@ import itertools
 import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Literal
 
 import numpy as np
@@ -12,7 +13,8 @@ import numpy as np
 from uzaleat.engine.head import for_picked_tokens, last_matmuls
 from uzaleat.engine.legality import check_causal, check_metrics, check_result
 from uzaleat.engine.lora import Adapter, adapted
-from uzaleat.engine.quantization import Quantized, quantization_rule, quantized_as
+from uzaleat.engine.precomputing import Expression, precomputed, with_expressions
+from uzaleat.engine.quantization import Quantized, is_large_matrix, quantization_rule, quantized_as
 from uzaleat.engine.weights import Holder, Use, Weight, find_uses, find_weights, use_in
 from uzaleat.errors import UzaleatError
 from uzaleat.graph import TOKENS, ForwardResult, Tensor
@@ -29,7 +31,7 @@ from uzaleat.graph.ops.training import IS_TRAINING, TRAINING_STEP, Metric, Targe
 from uzaleat.graph.ops.updates import assign
 from uzaleat.graph.ops.views import Transpose, broadcast_to, reshape
 from uzaleat.graph.quantization import Form
-from uzaleat.graph.rewrite import Rule, rewrite
+from uzaleat.graph.rewrite import Rule, merge_repeats, rewrite
 from uzaleat.graph.shapes import fixed_size
 from uzaleat.graph.tensor import DecodeState, Node, Op, nodes_behind, within
 from uzaleat.optimizers.base import Role
@@ -129,6 +131,8 @@ class Trace:
         self.learning_weights = [weight for weight in self.weights if weight.initial.lr]
         self.tensors = {weight.name: Parameter(weight.variable, weight.shape)() for weight in self.weights}
         self.quantized: dict[str, Quantized] = {}
+        self._quantized_stand_ins: dict[str, Quantized] = {}
+        self._form: Form | None = None
 
     @property
     def _all_results(self) -> list[Tensor]:
@@ -183,11 +187,40 @@ class Trace:
         return self._results[name]
 
     def quantized_as(self, form: Form | None) -> "Trace":
-        """With the model's own matrices in that form, as far as their uses allow. They cannot learn then."""
-        trace, uses = copy.copy(self), find_uses([*self._results.values()])
+        """With the model's own matrices in that form, as far as their uses allow. They cannot learn then.
+
+        A matrix that is an expression of weights takes that form too, and so do the weights that it is made from.
+        """
+        trace = self.keeping_whole(self.quantized)
+        trace._form, trace._quantized_stand_ins = form, {}
+        vars(trace).pop("_inference", None)
+        results, stand_ins = trace._inference
+        uses = find_uses([*self._results.values()])
+        inferring = {name.removeprefix("weights."): found for name, found in find_uses([*results.values()]).items()}
+        for weight, value in stand_ins.items():
+            if (
+                form
+                and value.dtype == "float32"
+                and (held := quantized_as(form, weight, inferring[weight.name], self.vocab))
+            ):
+                trace._quantized_stand_ins[weight.name] = held
+                uses |= {one.name.removeprefix("weights."): inferring[weight.name] for one in _weights_behind([value])}
+        uses |= inferring
         forms = {w.name: form and quantized_as(form, w, uses[w.name], self.vocab) for w in self.own_weights}
         trace.quantized = {name: quantized for name, quantized in forms.items() if quantized}
         return trace
+
+    def keeping_whole(self, names: Collection[str]) -> "Trace":
+        """With those weights in fp32."""
+        trace = copy.copy(self)
+        vars(trace).pop("expressions", None)
+        trace.quantized = {name: held for name, held in self.quantized.items() if name not in names}
+        return trace
+
+    @property
+    def left_whole(self) -> list[str]:
+        """The names of its own large matrices that are not quantized."""
+        return [w.name for w in self.own_weights if is_large_matrix(w.shape) and w.name not in self.quantized]
 
     def with_frozen(self, names: Collection[str]) -> "Trace":
         """With the weights of those names held still."""
@@ -231,11 +264,33 @@ class Trace:
         return rewrite(results, [], rule)[0]
 
     def _held(self, results: list[Tensor], effects: list[Node], training: bool) -> tuple[list[Tensor], list[Node]]:
-        return (
-            rewrite(results, effects, quantization_rule(self.quantized, training))
-            if self.quantized
-            else (results, effects)
-        )
+        quantized = self.quantized | self._quantized_stand_ins
+        return rewrite(results, effects, quantization_rule(quantized, training)) if quantized else (results, effects)
+
+    @cached_property
+    def _inference(self) -> tuple[dict[str, Tensor], dict[Weight, Tensor]]:
+        """The results outside training, and the expressions of weights for which they have stand-ins."""
+
+        def steady(node: Node, inputs: Sequence[Tensor]) -> Sequence[Tensor] | None:
+            found = node.op.for_inference(inputs, None) if isinstance(node.op, RandomOp) else None
+            return None if found is None else [found]
+
+        wanted = {name: result for name, result in self._results.items() if name != "extra"}
+        results, _ = rewrite(self._variant([*wanted.values()], False, steady), [], merge_repeats())
+        results, stand_ins = precomputed(results, quantizes=bool(self._form))
+        return dict(zip(wanted, results, strict=True)), stand_ins
+
+    @cached_property
+    def expressions(self) -> list[Expression]:
+        """What is computed once for each state of the weights."""
+        stand_ins, found = self._inference[1], []
+        for weight, value in zip(stand_ins, self._held([*stand_ins.values()], [], training=True)[0], strict=True):
+            held = self._quantized_stand_ins.get(weight.name)
+            holders = (
+                [*held.holders(weight.name).values()] if held else [Holder(weight.variable, weight.shape, value.dtype)]
+            )
+            found.append(Expression(value, stand_ins[weight], holders, held))
+        return found
 
     def for_training(
         self, lanes: Lanes | None = None, result: Result = "logits"
@@ -275,7 +330,8 @@ class Trace:
             replacement = op.for_inference(inputs, state)
             return None if replacement is None else [replacement]
 
-        (output,) = self._variant([self._result(result)], False, change)
+        self._result(result)  # which refuses one that the model lacks
+        (output,), _ = rewrite([self._inference[0][result]], [], change)
         output = for_picked_tokens(output, state is not None) if result == "logits" else output
-        (output,), stores = self._held([output], effects, training=False)
+        (output,), stores = with_expressions(*self._held([output], effects, training=False), self.expressions)
         return output, stores

@@ -67,7 +67,7 @@ class Updater:
     def __init__(
         self, device: Device, trace: Trace, weights: Sequence[Weight], settings: OptimizerSettings, bits: int
     ) -> None:
-        self._settings, optimizer = settings, settings.optimizer
+        self._device, self._settings, optimizer = device, settings, settings.optimizer
         squares = [sum_(square(gradient_of(weight)), None) for weight in weights]  # first, so a GPU can do all at once
         norm = sqrt(sum(squares, zeros([])))
         limit, divisor = settings.clip or math.inf, norm
@@ -92,6 +92,7 @@ class Updater:
 
     def update(self, rate: float, step: int, loss_scale: float = 1.0) -> float:
         """Takes step number `step`, from 1, and clears the gradients. Returns their norm, before clipping."""
+        self._device.changed()
         numbers = rate, self._settings.weight_decay, step
         feeds = {STEP.name: np.array(numbers), "scale": np.array(loss_scale)}
         return float(self.program.run(feeds | self._settings.optimizer._feeds(*numbers), {})[0])

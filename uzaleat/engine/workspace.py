@@ -52,7 +52,9 @@ class Workspace:
     def run(self, results: Sequence[Tensor], variables: Sequence[Tensor], values: Sequence[Tensor]) -> list[Array]:
         """`read` and `assign` in one plan, which shares their work. The results are from before the assignment."""
         self._start_weights([*results, *variables, *values])
-        if variables:  # a result may be a view of one
+        if variables:
+            self._device.changed()
+            # A result may be a view of one.
             results = [Elementwise("copy")(x) if x.dtype == "float32" else x for x in results]
         return self._evaluator.run(results, assign(variables, values), self._buffer)
 

@@ -83,6 +83,8 @@ class FileWeights:
     def load(self, engine: Engine, maps: bool = False) -> None:
         """Into an engine of the same model. With `maps`, the system reads them as they are used, and may drop them."""
         holders: list[Holder] = []
+        if self.quantized:  # then what it has in fp32 was left so on purpose
+            engine.trace = engine.trace.keeping_whole(engine.trace.quantized.keys() - self.quantized.keys())
         for weight in _largest_first(engine):
             if self.quantized.get(weight.name) == engine.trace.quantized.get(weight.name):
                 holders += engine.trace.holders(weight)
@@ -120,13 +122,17 @@ def _grown(values: Array, weight: Weight, trace: Trace, is_own: bool) -> Array:
 def fill(engine: Engine, read: Read) -> None:
     """From a model that may have fewer tokens, and lack the adapter or the scorer, which then start afresh."""
     own, evaluator = {weight.name for weight in engine.trace.own_weights}, Evaluator(engine.device.backend)
-    for weight in _largest_first(engine):
+
+    def values_of(weight: Weight) -> Array:
         if (values := read(weight.name)) is None:
             if weight.name in own:
                 raise UzaleatError(f"the weight {weight.name!r} is missing; the model's file may be damaged")
             values = weight.first_values(engine.seed, evaluator)
-        engine.set_weight(weight, _grown(values, weight, engine.trace, weight.name in own))
-        del values
+        return _grown(values, weight, engine.trace, weight.name in own)
+
+    for weight in _largest_first(engine):
+        engine.set_weight(weight, values_of(weight))
+    engine.unquantize_sensitive(values_of)
 
 
 def load_optimizer_state(file: Checkpoint, engine: Engine, stored_bits: int) -> None:

@@ -58,12 +58,12 @@ class _Pace(NamedTuple):
 class _Stage(Device):
     """Layers of one shape share their memory here, so a rehearsal takes a run's time and a part of its memory."""
 
-    def variable(self, name: str, shape: tuple[int, ...], dtype: DType = "float32") -> Buffer:
+    def _variable(self, name: str, shape: tuple[int, ...], dtype: DType) -> Buffer:
         kind, _, rest = name.partition(".")
         role = f"{kind}.{rest.partition('.')[0] if kind == 'optimizer' else ''}.{shape}.{dtype}"
         if not self.holds(role):
-            super().variable(role, shape, dtype).write(np.zeros((), dtype))  # an unwritten page reads too fast
-        return super().variable(role, shape, dtype)
+            super()._variable(role, shape, dtype).write(np.zeros((), dtype))  # an unwritten page reads too fast
+        return super()._variable(role, shape, dtype)
 
 
 def _seconds(work: Callable[[], object], budget: float) -> float:
