@@ -1,13 +1,16 @@
 """A loss or a gradient that is not finite is traced to the op and the line that were planted."""
 
 import math
+import weakref
 
 import numpy as np
 import pytest
 
-from tests.engine.samples import VOCAB, built_in, engine_of, random_batch, values_of
+from tests.engine.samples import CONTEXT, VOCAB, built_in, engine_of, random_batch, values_of
+from tests.models.roster import CHOICES, started
 from uzaleat.backends.cpu import CpuBackend
 from uzaleat.gutr import parse
+from uzaleat.plugins.sizes import Sizes
 
 BATCH = random_batch([7, 41, 1, 33], unscored=0.2)
 MODEL = """fn forward(tokens) {
@@ -106,3 +109,33 @@ def test_the_search_works_within_the_scratch_of_training(name, recomputes):
     assert engine.diagnose(BATCH) is None
     assert sum(taken) < 1.25 * of_training
     assert engine.device.bytes == held
+
+
+def test_an_overflow_that_the_loss_scale_handles_is_no_fault():
+    backend = CpuBackend(1)
+    backend.precision = "half"
+    engine = planted('extra = 1e15 * mean(param("steep", [8]));', backend)
+    engine.loss_scale = 2.0**24
+    assert math.isfinite(engine.train_step(BATCH, 0.01))
+    assert (engine.step, engine.loss_scale) == (0, 2.0**23)
+    assert engine.diagnose(BATCH) is None
+
+
+def test_the_optimizers_state_gives_way_to_the_search():
+    engine = planted("", CpuBackend(1))
+    engine.train_step(BATCH, 0.01)
+    held, state = engine.device.bytes, [weakref.ref(buffer) for buffer in engine.optimizer_state().values()]
+    engine.drop_optimizer_state()
+    assert held - engine.device.bytes == 2 * 4 * engine.parameters
+    assert not any(buffer() for buffer in state)
+
+
+@pytest.mark.parametrize("name", [name for name in CHOICES if "/" not in name or name.startswith("gutr/")])
+def test_no_model_of_the_repository_has_a_false_fault_and_a_spoilt_weight_is_found(name):
+    plugin = started(name, Sizes(64, 2, VOCAB, CONTEXT, num_experts=3)).plugin
+    engine = engine_of(plugin.forward, CpuBackend(1), masked=bool(plugin.masked))
+    for buffer in engine.weights().values():  # one model takes the logarithm of its counts
+        buffer.write(abs(buffer.read()))
+    assert engine.diagnose(BATCH) is None
+    engine.set_weight(spoilt := engine.trace.weights[2], np.full(spoilt.shape, np.nan))
+    assert str(engine.diagnose(BATCH)) == f"the weight {spoilt.name!r} holds NaN"

@@ -150,6 +150,12 @@ class Engine:
         states = states_of(self.trace, self.trace.learning_weights, self.optimizer_settings, self.optimizer_bits)
         return {holder.name: self.device.variable(*holder) for _, holders in states for holder in holders.values()}
 
+    def drop_optimizer_state(self) -> None:
+        """Frees its memory. Any further step would start it from zeros."""
+        vars(self).pop("updater", None)
+        for name in self.optimizer_state():
+            self.device.forget(name)
+
     def initialize(self) -> None:
         self.weights()  # a model that is too large is refused before any of it is drawn
         evaluator = Evaluator(self.device.backend)

@@ -57,8 +57,13 @@ def check_metrics(metrics: Sequence[Metric], nodes: Sequence[Node]) -> None:
             raise GraphError(
                 f"log_metric: a model can log {MAX_METRICS} names; those that share one are averaged", origin
             )
-        for op in (node.op for node in nodes_behind([value.node]) if node not in known):
-            if isinstance(op, Slot):
+        pending = [value.node]
+        while pending:
+            if (node := pending.pop()) in known:
+                continue
+            known.add(node)
+            pending += [x.node for x in node.inputs]
+            if isinstance(op := node.op, Slot):
                 raise GraphError(
                     "log_metric: the step of a scan cannot log; return the value, and log it outside", origin
                 )

@@ -57,13 +57,13 @@ def with_expressions(
     return rewrite(outputs, effects, rule) if held else (list(outputs), list(effects))
 
 
-def _fixed_nodes(nodes: Sequence[Node]) -> set[Node]:
-    """Those whose values follow from weights and constants."""
-    fixed: set[Node] = set()
+def _fixed_nodes(nodes: Sequence[Node]) -> dict[Node, int]:
+    """Those whose values follow from weights and constants, each with the size of the largest of these."""
+    fixed: dict[Node, int] = {}
     for node in nodes:
         is_fed = node.op.external and not isinstance(node.op, Parameter)
         if not is_fed and all(x.node in fixed for x in node.inputs) and not any(y.axis for y in node.outputs):
-            fixed.add(node)
+            fixed[node] = max((fixed[x.node] for x in node.inputs), default=fixed_size(node.outputs[0].shape))
     return fixed
 
 
@@ -78,12 +78,6 @@ def _factored(results: Sequence[Tensor]) -> list[Tensor]:
         return [inputs[0] @ a @ b] if fixed_size(a.shape) + fixed_size(b.shape) < fixed_size(w.shape) else None
 
     return rewrite(results, [], rule)[0]
-
-
-def _grows(x: Tensor) -> bool:
-    """Whether it is larger than all that it is made from."""
-    leaves = (node.outputs[0] for node in nodes_behind([x.node]) if not node.inputs)
-    return fixed_size(x.shape) > max(SMALL, sum(fixed_size(leaf.shape) for leaf in leaves))
 
 
 def _worth_holding(nodes: Sequence[Node], quantizes: bool) -> set[Tensor]:
@@ -102,7 +96,7 @@ def _worth_holding(nodes: Sequence[Node], quantizes: bool) -> set[Tensor]:
         is_fused = isinstance(reader.op, Elementwise | Reduce) or is_view(reader)
         if is_view(x.node) and not (quantizes and is_matrix and not isinstance(x.node.op, Transpose | Broadcast)):
             pending.append((x.node.inputs[0], reader))
-        elif is_fused and isinstance(x.node.op, Elementwise) and _grows(x):
+        elif is_fused and isinstance(x.node.op, Elementwise) and fixed_size(x.shape) > max(SMALL, fixed[x.node]):
             pending += [(operand, x.node) for operand in x.node.inputs]
         else:
             held.add(x)

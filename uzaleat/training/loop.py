@@ -154,6 +154,7 @@ class Trainer:
         runtime, diagnosis = self.runtime, None
         if isinstance(runtime, EngineRuntime) and runtime.has_optimizer and self._batch:
             with suppress(UzaleatError):  # such as a lack of memory, which must not hide this error
+                runtime.engine.drop_optimizer_state()  # nothing more is saved, and the search can use the room
                 diagnosis = runtime.engine.diagnose(self._batch)
         blamed = " or ".join(["the model", *(one.name for one in self.config.packs() if one.kind != "reader")])
         advice = f"use a lower --lr than {self.config.lr:g}" if self.step else f"look for log(0) or 0 / 0 in {blamed}"
