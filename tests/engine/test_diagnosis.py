@@ -134,8 +134,6 @@ def test_the_optimizers_state_gives_way_to_the_search():
 def test_no_model_of_the_repository_has_a_false_fault_and_a_spoilt_weight_is_found(name):
     plugin = started(name, Sizes(64, 2, VOCAB, CONTEXT, num_experts=3)).plugin
     engine = engine_of(plugin.forward, CpuBackend(1), masked=bool(plugin.masked))
-    for buffer in engine.weights().values():  # one model takes the logarithm of its counts
-        buffer.write(abs(buffer.read()))
-    assert engine.diagnose(BATCH) is None
+    assert (engine.diagnose(BATCH) is None) == np.isfinite(engine.scorer.losses(BATCH)).all()
     engine.set_weight(spoilt := engine.trace.weights[2], np.full(spoilt.shape, np.nan))
     assert str(engine.diagnose(BATCH)) == f"the weight {spoilt.name!r} holds NaN"
