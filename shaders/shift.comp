@@ -1,5 +1,5 @@
 // x [tokens, width], with any stride between tokens; segments [count, 4]. y [tokens, width]: each row of x, moved by
-// `step` tokens within its segment. With KEEPS, kept [slots, width] is the last row that each slot has seen.
+// `step` tokens within its segment. With KEEPS, ring [slots, step, width] has the last rows, by position.
 #version 450
 #extension GL_GOOGLE_include_directive : require
 #include "kernel.glsl"
@@ -7,7 +7,7 @@
 READS(0, float, x)
 READS(1, int, segments)
 WRITES(2, float, y)
-WRITES(3, float, kept)
+WRITES(3, float, ring)
 REPORTS(4)
 
 layout(constant_id = 1) const bool KEEPS = false;
@@ -26,14 +26,18 @@ void main() {
         report(instruction);
         return;
     }
-    int source = token - step;
+    int source = token - step, count = segment.end - segment.start;
     for (int i = ELEMENT % lanes; i < width; i += lanes) {
         float value = 0;
         if (source >= segment.start && source < segment.end) {
             value = x(source * x_stride + i);
-        } else if (KEEPS) { // the thread that reads the old row writes the new one, so nothing races
-            if (segment.first_position != 0) value = kept(segment.slot * width + i);
-            set_kept(segment.slot * width + i, x((segment.end - 1) * x_stride + i));
+        } else if (KEEPS) { // the thread that reads a place of the ring writes it, so nothing races
+            int first = segment.slot * step * width + i;
+            int at = first + int(uint(segment.first_position + token - segment.start) % step) * width;
+            if (segment.first_position + source - segment.start >= 0) value = ring(at);
+            set_ring(at, x((token + (segment.end - 1 - token) / step * step) * x_stride + i));
+            if (segment.first_position == 0 && token == segment.start)
+                for (int place = count; place < step; place++) set_ring(first + place * width, 0);
         }
         set_y(token * width + i, value);
     }

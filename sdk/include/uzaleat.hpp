@@ -254,17 +254,18 @@ template <class... Arguments> Tensor op(const char *name, const Arguments &...ar
         return op(#name, a, b, rest...);                                                                               \
     }
 // `make docs` writes this list.
-UZALEAT_OP(abs) UZALEAT_OP(add) UZALEAT_OP(argmax) UZALEAT_OP(attention) UZALEAT_OP(clamp) UZALEAT_OP(cos)
-UZALEAT_OP(cross_entropy) UZALEAT_OP(cumsum) UZALEAT_OP(divide) UZALEAT_OP(dropout) UZALEAT_OP(embedding)
-UZALEAT_OP(equal) UZALEAT_OP(exp) UZALEAT_OP(expert_matmul) UZALEAT_OP(floor) UZALEAT_OP(floor_divide) UZALEAT_OP(gelu)
-UZALEAT_OP(gelu_exact) UZALEAT_OP(group_norm) UZALEAT_OP(layer_norm) UZALEAT_OP(less) UZALEAT_OP(less_equal)
-UZALEAT_OP(log) UZALEAT_OP(log_softmax) UZALEAT_OP(logsumexp) UZALEAT_OP(matmul) UZALEAT_OP(max) UZALEAT_OP(maximum)
-UZALEAT_OP(mean) UZALEAT_OP(min) UZALEAT_OP(minimum) UZALEAT_OP(multiply) UZALEAT_OP(normal_cdf) UZALEAT_OP(not_equal)
-UZALEAT_OP(positions) UZALEAT_OP(pow) UZALEAT_OP(rand_like) UZALEAT_OP(randn_like) UZALEAT_OP(relu)
-UZALEAT_OP(remainder) UZALEAT_OP(rms_norm) UZALEAT_OP(rope) UZALEAT_OP(round) UZALEAT_OP(rsqrt) UZALEAT_OP(shift)
-UZALEAT_OP(sigmoid) UZALEAT_OP(sign) UZALEAT_OP(silu) UZALEAT_OP(sin) UZALEAT_OP(softmax) UZALEAT_OP(softplus)
-UZALEAT_OP(sqrt) UZALEAT_OP(square) UZALEAT_OP(stop_gradient) UZALEAT_OP(subtract) UZALEAT_OP(sum) UZALEAT_OP(tanh)
-UZALEAT_OP(to_int) UZALEAT_OP(transpose) UZALEAT_OP(where) UZALEAT_OP(wkv7)
+UZALEAT_OP(abs) UZALEAT_OP(add) UZALEAT_OP(argmax) UZALEAT_OP(attention) UZALEAT_OP(causal_conv) UZALEAT_OP(clamp)
+UZALEAT_OP(cos) UZALEAT_OP(cross_entropy) UZALEAT_OP(cumsum) UZALEAT_OP(divide) UZALEAT_OP(dropout)
+UZALEAT_OP(embedding) UZALEAT_OP(equal) UZALEAT_OP(exp) UZALEAT_OP(expert_matmul) UZALEAT_OP(floor)
+UZALEAT_OP(floor_divide) UZALEAT_OP(gelu) UZALEAT_OP(gelu_exact) UZALEAT_OP(group_norm) UZALEAT_OP(layer_norm)
+UZALEAT_OP(less) UZALEAT_OP(less_equal) UZALEAT_OP(linear_attention) UZALEAT_OP(log) UZALEAT_OP(log_softmax)
+UZALEAT_OP(logsumexp) UZALEAT_OP(matmul) UZALEAT_OP(max) UZALEAT_OP(maximum) UZALEAT_OP(mean) UZALEAT_OP(min)
+UZALEAT_OP(minimum) UZALEAT_OP(multiply) UZALEAT_OP(normal_cdf) UZALEAT_OP(not_equal) UZALEAT_OP(positions)
+UZALEAT_OP(pow) UZALEAT_OP(rand_like) UZALEAT_OP(randn_like) UZALEAT_OP(relu) UZALEAT_OP(remainder) UZALEAT_OP(rms_norm)
+UZALEAT_OP(rope) UZALEAT_OP(round) UZALEAT_OP(rsqrt) UZALEAT_OP(shift) UZALEAT_OP(sigmoid) UZALEAT_OP(sign)
+UZALEAT_OP(silu) UZALEAT_OP(sin) UZALEAT_OP(softmax) UZALEAT_OP(softplus) UZALEAT_OP(sqrt) UZALEAT_OP(square)
+UZALEAT_OP(stop_gradient) UZALEAT_OP(subtract) UZALEAT_OP(sum) UZALEAT_OP(tanh) UZALEAT_OP(to_int) UZALEAT_OP(transpose)
+UZALEAT_OP(where) UZALEAT_OP(wkv7)
 #undef UZALEAT_OP
 
 template <class... Rest> Tensor param(const std::string &name, const Shape &shape, const Rest &...rest) {

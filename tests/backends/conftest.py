@@ -6,10 +6,11 @@ from tests.backends.roster import backend_fixture
 
 backend = backend_fixture()
 
-# A software driver takes seconds to compile wkv7 for each width, and the matmul for each tile, alignment and few rows.
-# The cases that are left share their pipelines with other tests.
+# A software driver takes seconds to compile each recurrence for each width and kind, and the matmul for each tile,
+# alignment and few rows. The cases that are left share their pipelines with other tests.
 SLOW_ON_VULKAN = re.compile(
     r"wkv7 of width (?!5$|17$)|kept wkv7 of width 64|matmul (?!13x|1031x)\d+x|matmul of (1 |5 sliced)"
+    r"|.*linear_attention (?!over|that|of a fixed|with a decay by .* and beta)|cumsum along the tokens"
 )
 
 # Likewise the packed matmul, for each form, tile and alignment. These few cases need only three pipelines.

@@ -52,7 +52,15 @@ def test_position_or_slot_outside_the_cache(backend, column, value):
         job.run(backend)
 
 
-@pytest.mark.parametrize("name", ["kept shift", "kept wkv7 of width 19"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "kept shift",
+        "kept wkv7 of width 19",
+        "kept causal_conv of 4 taps",
+        "kept linear_attention with a decay by head and beta",
+    ],
+)
 @pytest.mark.parametrize("slot", [-1, 5])
 def test_slot_outside_the_kept_state(backend, name, slot):
     job = CASES[name].job()

@@ -164,11 +164,19 @@ class WideGrower(Grower):
         return f.rope(f.concat([x, self.like(x)]), base=1e6) if x.axis else f.softmax(x)
 
     def sequence(self, x):
-        return self.random.choice([f.shift, lambda x: f.dropout(x, 0.25)])(x)
+        return self.random.choice([f.shift, lambda x: f.dropout(x, 0.25), lambda x: x * f.rand_like(x)])(x)
 
     def remember(self, x):
         r, k, v, kappa, a = (f.tanh(self.like(x)) / self.width(x) ** 0.5 for _ in range(5))
         return f.wkv7(r, -f.sigmoid(x), k, v, kappa, a)
+
+    def convolve(self, x):
+        return f.causal_conv(x, self.awkward((self.random.randint(1, 5), self.width(x))))
+
+    def attend_linearly(self, x):
+        q, k = (f.tanh(self.like(x)) / self.width(x) ** 0.5 for _ in range(2))
+        log_decay = self.random.choice([None, -f.sigmoid(x), -f.sigmoid(f.sum(x))])
+        return f.linear_attention(q, k, f.tanh(x), log_decay, self.random.choice([None, f.sigmoid(f.max(x))]))
 
     def score(self, x):
         return f.cross_entropy(x, self.computed_ids(x.shape[:1], self.width(x)))
@@ -188,7 +196,7 @@ class WideGrower(Grower):
         *(Grower.unary, Grower.binary, Grower.where, Grower.reduce, Grower.normalize, Grower.concat),
         *(Grower.transpose, Grower.reshape, Grower.reshape, Grower.slice, Grower.broadcast, swap_parts),
         *(matmul, matmul, look_up, route, rank, attend, attend, rotate, sequence, remember, score, recur, recur),
-        *(multiply_within, accumulate),
+        *(multiply_within, accumulate, convolve, attend_linearly),
     )
 
 

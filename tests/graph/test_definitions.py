@@ -6,7 +6,7 @@ import torch
 from torch.nn import functional
 
 from tests.graph.cases import CASES, Case, f, ids, positive, real, whole
-from tests.graph.cases.sequences import wkv7_operands
+from tests.graph.cases.sequences import LINEAR_KINDS, linear_case, wkv7_operands
 from tests.graph.jobs import largest_error, new_job
 from uzaleat.graph import TOKENS as T
 from uzaleat.graph.ops.leaves import Variable
@@ -80,6 +80,20 @@ DEFINITIONS = {
         *(real(T, 21), real(21), real(21)),
     ),
     "shift": (f.shift, lambda x: x.roll(1, 0) * (POSITION > 0)[:, None], real(T, 7)),
+    "shift by 3": (lambda x: f.shift(x, 3), lambda x: x.roll(3, 0) * (POSITION > 2)[:, None], real(T, 7)),
+    "shift back": (lambda x: f.shift(x, -2), lambda x: (x * (POSITION > 1)[:, None]).roll(-2, 0), real(T, 7)),
+    "causal_conv": (
+        f.causal_conv,
+        lambda x, w: torch.cat(
+            [functional.conv1d(s.T, w.T[:, None], padding=3, groups=7).T[:-3] for s in x.split(SEGMENTS)]
+        ),
+        *(real(T, 7), real(4, 7)),
+    ),
+    "cumsum along the tokens": (
+        lambda x: f.cumsum(x, 0),
+        lambda x: torch.cat([segment.cumsum(0) for segment in x.split(SEGMENTS)]),
+        real(T, 7),
+    ),
     "cross-entropy": (
         CrossEntropy(),
         lambda logits, targets: functional.cross_entropy(logits, targets, reduction="none"),
@@ -162,6 +176,25 @@ def test_attention(causal, window, key_heads, scale):
 
     operands = real(T, 6, 5), real(T, key_heads, 5), real(T, key_heads, 5)
     assert_defined_by(attended, Case(lambda *qkv: f.attention(*qkv, causal, window, scale), operands, SEGMENTS))
+
+
+@pytest.mark.parametrize(("decay", "delta"), LINEAR_KINDS)
+@pytest.mark.parametrize("heads", [(6,) * 5, (1, 2, 6, 3, 2), (6, 2, 3, 1, 6)])
+@pytest.mark.parametrize("strength", [0.3, 200])
+def test_linear_attention(decay, delta, heads, strength):
+    def recurrence(*operands):
+        results, ungrouped = [], [x.repeat_interleave(6 // x.shape[1], 1) for x in operands]
+        for position, *vectors in zip(POSITION, *ungrouped, strict=True):
+            q, k, v, *gates = (x.reshape(6, -1, 1) for x in vectors)
+            if position == 0:
+                state = torch.zeros(6, 5, 7).double()
+            if decay:
+                state = state * gates[0].exp()
+            state = state + (gates[-1] * k @ (v - state.mT @ k).mT if delta else k @ v.mT)
+            results.append((state.mT @ q)[:, :, 0])
+        return torch.stack(results)
+
+    assert_defined_by(recurrence, linear_case(decay, delta, heads, strength=strength, segments=SEGMENTS))
 
 
 def test_wkv7():

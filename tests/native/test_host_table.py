@@ -96,7 +96,7 @@ def test_a_result_outlives_the_handles_that_made_it(host):
         (lambda host, x: host.op("frobnicate", x), "no op called 'frobnicate'"),
         (lambda host, x: host.op("add", x), "add: missing a required argument"),
         (lambda host, x: host.op("add", x, 99), "tensor 99 does not exist"),
-        (lambda host, x: host.op("matmul", x, x), r"got \[2\] and \[2\]"),
+        (lambda host, x: host.op("causal_conv", x, x), r"got \[2\] and \[2\]"),
         (lambda host, x: host.read(x, 3), "takes 8 bytes, and the plugin gave 12"),
         (lambda host, x: host.gradient(x, x), "one number"),
         (lambda host, x: host.call("assign", [host.op("exp", x)], [x], 1), "only a variable"),

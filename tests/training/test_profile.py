@@ -32,7 +32,7 @@ def test_rows_name_their_lines_and_count_torchs_operations(here, monkeypatch):
     ops = uzaleat.bench(plugin="mine.gutr", profile=True, **SIZES).profile.ops
     calls = {(op.op, op.source): op.calls for op in ops}
     assert calls["matmul [24, 24]", "mine.gutr:2 < 6"] == 6
-    assert calls["matmul gradient [24, 50]", "mine.gutr:2 < 7"] == calls["scatter add", "mine.gutr:5"] == 1
+    assert calls["matmul gradient [24, 50]", "mine.gutr:2 < 7"] == calls["scatter_add", "mine.gutr:5"] == 1
     assert calls["adamw", ""] == 5
     with FlopCounterMode(display=False) as counter:
         x = torch.zeros(32, 24, requires_grad=True)

@@ -1,6 +1,5 @@
 """Where a training step's time goes, op by op, and how near each comes to what the machine can do."""
 
-import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -17,7 +16,6 @@ from uzaleat.graph.loops.kernels import MapLoop, Repeat
 from uzaleat.graph.ops.leaves import Variable
 from uzaleat.graph.ops.matmul import Contract, Matmul
 from uzaleat.graph.ops.reductions import sum_
-from uzaleat.graph.packs.call import PackCall
 from uzaleat.graph.plan import ITEM_BYTES, Backend, Instruction, Program, TimedProgram
 from uzaleat.graph.shapes import Axis
 from uzaleat.graph.tensor import Array
@@ -88,10 +86,7 @@ def _name(instruction: Instruction) -> str:
         formulas = list(dict.fromkeys(step.formula for step in op.fused.steps))
         shown = formulas[:MAX_FORMULAS] + ["..."] * (len(formulas) > MAX_FORMULAS)
         return ", ".join(shown + ([op.reduce.kind] if isinstance(op, MapReduce) else [])) or "copy"
-    if isinstance(op, Repeat | MapLoop):
-        return "scan"
-    words = op.entry.name if isinstance(op, PackCall) else re.sub("(?<=[a-z0-9])(?=[A-Z][a-z])", " ", type(op).__name__)
-    return re.sub(" grad$", " gradient", words.lower())
+    return "scan" if isinstance(op, Repeat | MapLoop) else op.label
 
 
 class _Stopwatch:

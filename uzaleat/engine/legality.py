@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from uzaleat.graph import TOKENS, ForwardResult, GraphError, Tensor
 from uzaleat.graph.loops.body import Slot
 from uzaleat.graph.loops.lanes import Scan
-from uzaleat.graph.ops.attention import Attention
 from uzaleat.graph.ops.dropout import RandomOp
 from uzaleat.graph.ops.indexing import Gather
 from uzaleat.graph.ops.leaves import Parameter
@@ -28,9 +27,9 @@ def check_result(result: ForwardResult, vocab: int, masked: bool) -> None:
 
 def check_causal(result: Tensor, masked: bool) -> None:
     for node in nodes_behind([result.node]):
-        if isinstance(node.op, Attention) and node.outputs[0].axis and not (node.op.spec.causal or masked):
+        if node.op.looks_ahead and node.outputs[0].axis and not masked:
             raise GraphError(
-                "this attention looks ahead, at the very token that is to be predicted; "
+                f"this {node.op.label} looks ahead, at the very token that is to be predicted; "
                 "an encoder, which learns from masked tokens, says so with the default `masked`",
                 node.origin,
             )

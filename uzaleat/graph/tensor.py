@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
+import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -60,15 +61,33 @@ class Op:
     external: ClassVar[bool] = False  # its values come at run time, from the host or from a variable
     on_last_axis: ClassVar[bool] = False  # it treats all that comes before its one input's last axis alike
     sequence: ClassVar[bool] = False  # it looks across the tokens of a segment; its one int32 input is their table
-    keeps: ClassVar[bool] = False  # its last input is decode state, with a row for each slot, which it changes
-    kernel: ClassVar[str] = ""  # the CPU kernel, if that takes the operands as they lie, with `numbers_for_kernel`
 
     infer: ClassVar[Callable[..., Sequence[Spec]]]  # the outputs' shapes, from the input tensors
     reference: ClassVar[Callable[..., Any]]  # the output arrays, from input arrays, in their precision
 
     def __init_subclass__(cls) -> None:
-        if "reference" in vars(cls):
+        if ("reference" in vars(cls)) != ("advance" in vars(cls)):  # a recurrence is defined by the second
             OPS[cls.__name__] = cls
+
+    @property
+    def label(self) -> str:
+        """Its name in messages and profiles."""
+        return re.sub("_grad$", " gradient", re.sub(r"(?<=[a-z0-9])(?=[A-Z][a-z])", "_", type(self).__name__).lower())
+
+    @property
+    def kernel(self) -> str:
+        """The CPU kernel, if that takes the operands as they lie, with `numbers_for_kernel`."""
+        return ""
+
+    @property
+    def keeps(self) -> bool:
+        """Whether its last input is decode state, with a row for each slot, which it changes."""
+        return False
+
+    @property
+    def looks_ahead(self) -> bool:
+        """Whether it is a sequence op whose result depends on later tokens."""
+        return False
 
     def gradient(self, node: Node, grad: Tensor) -> Gradients:
         """The gradient of each input, given that of the first output. Other outputs only serve this method."""

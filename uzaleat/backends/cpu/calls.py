@@ -15,7 +15,6 @@ from uzaleat.graph.ops.norms import Normalize, NormalizeGrad
 from uzaleat.graph.ops.quantized import Quantize, QuantizedGather, QuantizedLayout, QuantizedMatmul
 from uzaleat.graph.ops.quantized_adamw import QuantizedAdamW
 from uzaleat.graph.ops.selection import TopK
-from uzaleat.graph.ops.shift import KeptShift, Shift
 from uzaleat.graph.ops.updates import AdamW
 from uzaleat.graph.packs.call import PackCall
 from uzaleat.graph.plan import Instruction, Precision, View
@@ -60,11 +59,6 @@ def _table(view: View, row_axes: int) -> Operand:
     """A dense view as [rows, width]."""
     width = math.prod(view.shape[row_axes:])
     return Operand(view, (math.prod(view.shape[:row_axes]), width), (width, 1))
-
-
-def _rows(view: View) -> Operand:
-    """A view with dense rows as [rows, width]."""
-    return Operand(view, (view.shape[0], math.prod(view.shape[1:])), (view.strides[0], 1))
 
 
 def _matrix(view: View) -> Operand:
@@ -163,11 +157,6 @@ def _normalize_grad(op: NormalizeGrad, grad: View, y: View, factor: View, out: V
     return Call("normalize_grad", [_groups(grad, 1), _groups(y, 1), _groups(factor, 0), _groups(out, 1)], [op.center])
 
 
-def _shift(op: Shift | KeptShift, *views: View) -> Call:
-    operands = [_rows(view) for view in views]
-    return Call("shift", operands, [op.step]) if isinstance(op, Shift) else Call("kept_shift", operands, [1])
-
-
 def _dropout(op: Dropout, *views: View) -> Call:
     return Call("dropout", [_merged(v) for v in views], [op.per_token, op.salt, op.threshold], [1 / (1 - op.rate)])
 
@@ -210,8 +199,6 @@ _CALLS: dict[type[Op], Callable[..., Call]] = {
     ScatterAdd: _scatter_add,
     Normalize: _normalize,
     NormalizeGrad: _normalize_grad,
-    Shift: _shift,
-    KeptShift: _shift,
     Dropout: _dropout,
     Noise: _noise,
     PackCall: _pack_op,

@@ -34,6 +34,7 @@ from uzaleat.graph.tensor import Array, Op, ShapedOp
 MANY_ROWS, FEW_ROWS = 137, 3  # live ones: more than a tile holds, and so few that kernels stream them
 SMALL_ELEMENTS = 2**16  # in each tensor of an instruction that is not worth shrinking
 SHORTEST = 2 * MANY_ROWS  # an axis that is no longer stays whole
+FAR_ON = 10_007  # the position from which a kept state goes on
 NOISE = 1e-5  # a hundred times what rounding to fp32 does
 MIN_SCALE = 0.25  # operands are of about this size, and a result in which they cancel still has their rounding
 FLIPPED_CODES = 0.01  # the share of quantized numbers that may round the other way
@@ -152,8 +153,8 @@ def _make_valid(op: Op, x: Sequence[Array], inputs: int, random: np.random.Gener
 
     if op.sequence:
         table = next(one for one in x if one.dtype.kind == "i")
-        table[...] = _segments(len(x[-1]), len(table))
-        table[:, 2] = op.keeps
+        table[...] = _segments(next(len(one) for one in x if one is not table), len(table))
+        table[:, 2] = op.keeps * FAR_ON
     op.make_valid(*x[:inputs])
     match op:
         case Gather():

@@ -103,6 +103,9 @@ PART_SHARE = 1 / 128  # of the device's memory, for the parts of one matmul
 ATTENTION_TILE = (32, 64, 16)  # own tokens, other tokens, slice
 CACHED_COLUMNS = 64  # threads side by side on the channels of a cached value
 EXPERT_TILE = (32, 64, 16)  # rows, columns, slice
+CONV_PART = 16  # tokens, for each tap, that a thread sums into the gradient of a convolution's weights
+LINEAR_CHUNK = 16  # tokens that linear attention takes at a time
+LINEAR_SHARE = 1 / 64  # of the device's memory, for each scratch of linear attention
 WKV_CHUNK = 8  # tokens that wkv7 stages at once, if they fit
 WKV_SHARED_FLOATS = 4096
 ROW_ELEMENTS = 16  # for each thread that shares a row
@@ -114,7 +117,7 @@ CHUNK_SHARE = 1 / 128  # of a discrete device's memory, for a chunk of logits
 # Some drivers end a thread's loops in silence after 65,535 rounds in all, so a launch sums no more than these.
 LONGEST_DEPTH = 2**15
 MAX_ROUTED_ROWS = 2**19  # all may go to one expert, whose gradient takes a round for each slice of them
-WKV_LAP = 2**12  # tokens of a segment
+WKV_LAP = LINEAR_LAP = 2**12  # tokens of a segment
 LONGEST_SCATTER = 2**14
 LONGEST_LOOP = 2**9  # turns
 LONGEST_REDUCE = 2**12  # steps of a thread
@@ -132,6 +135,11 @@ def busy_groups(device: DeviceInfo) -> int:
 def busy_tiles(device: DeviceInfo, rows: int) -> int:
     """Likewise for a matmul. A small tile leaves registers for a second beside it."""
     return busy_groups(device) * (1 if rows >= LARGE_TILE_ROWS else 2)
+
+
+def sweep_lanes(device: DeviceInfo, key_blocks: int) -> int:
+    """The quads of a state's columns that a workgroup of linear attention has, as far as its shared memory goes."""
+    return 4 if 16 * LINEAR_CHUNK * (8 * (key_blocks + 1) + LINEAR_CHUNK + 2) <= device.shared_bytes else 2
 
 
 def decoding_threads(device: DeviceInfo) -> int:

@@ -77,3 +77,8 @@ def windows(
             yield from halved(Window(parts, window.starts + Counter({letter: start})))
 
     return halved(Window(views, Counter()))
+
+
+def require_whole(setting: Setting, views: Sequence[View]) -> None:
+    """For an op that looks across tokens, and so needs each tensor in one binding."""
+    next(windows(setting, views, [""] * len(views)))

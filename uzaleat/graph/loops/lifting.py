@@ -58,5 +58,5 @@ def lift(node: Node, lifted: Mapping[Tensor, Tensor]) -> Sequence[Tensor]:
             return [op(*(x if shared else on_rows(x, lifted) for x, shared in given))]
         case _ if op.on_last_axis:
             return op.node(*inputs).outputs
-    what = "look up rows of a value that changes" if isinstance(op, Gather) else f"use {type(op).__name__.lower()}"
+    what = "look up rows of a value that changes" if isinstance(op, Gather) else f"use {op.label}"
     raise GraphError(f"the step of a scan sees one token, and cannot {what}; do that outside it", node.origin)

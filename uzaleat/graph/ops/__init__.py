@@ -1,53 +1,7 @@
 """The op table. Importing this package fills `OPS` and `FUNCTIONS`."""
 
-from uzaleat.graph.ops import (
-    activations,
-    attention,
-    creation,
-    cumsum,
-    dropout,
-    elementwise,
-    experts,
-    indexing,
-    integers,
-    leaves,
-    loss,
-    matmul,
-    norms,
-    quantized,
-    quantized_adamw,
-    reductions,
-    selection,
-    sequence,
-    shift,
-    training,
-    updates,
-    views,
-    wkv7,
-)
+import importlib
+import pkgutil
 
-__all__ = [
-    "activations",
-    "attention",
-    "creation",
-    "cumsum",
-    "dropout",
-    "elementwise",
-    "experts",
-    "indexing",
-    "integers",
-    "leaves",
-    "loss",
-    "matmul",
-    "norms",
-    "quantized",
-    "quantized_adamw",
-    "reductions",
-    "selection",
-    "sequence",
-    "shift",
-    "training",
-    "updates",
-    "views",
-    "wkv7",
-]
+for _module in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_module.name}")

@@ -83,6 +83,10 @@ class _Attending(Op):
     sequence = True
     products: ClassVar[tuple[int, int]] = 1, 1  # for each query and key: of the keys' width, and of the values'
 
+    @property
+    def looks_ahead(self) -> bool:
+        return not self.spec.causal
+
     def numbers_for_kernel(self) -> tuple[list[int], list[float]]:
         return [self.spec.causal, self.spec.window, self.spec.alibi], [self.spec.scale, self.spec.softcap]
 

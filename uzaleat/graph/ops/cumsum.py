@@ -5,9 +5,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from uzaleat.graph.intervals import Interval, multiply, union
+from uzaleat.graph.ops.creation import ones
+from uzaleat.graph.ops.linear_attention import MAX_VALUE_WIDTH, linear_attention
+from uzaleat.graph.ops.views import reshape
 from uzaleat.graph.origin import GraphError
 from uzaleat.graph.public import public
-from uzaleat.graph.shapes import Spec, axis_index, fixed_length, show
+from uzaleat.graph.shapes import Spec, axis_index, fixed_length, fixed_size, show
 from uzaleat.graph.tensor import Array, Gradients, Layout, Node, Op, Tensor
 
 MAX_LENGTH = 2**19
@@ -41,10 +44,19 @@ class Cumsum(Op):
         return np.flip(np.flip(x, self.axis).cumsum(self.axis), self.axis) if self.reverse else x.cumsum(self.axis)
 
 
+def _along_tokens(x: Tensor) -> Tensor:
+    """It is linear attention whose queries and keys are 1."""
+    width, unit = fixed_size(x.shape), ones((x.shape[0], 1, 1))
+    part = next(part for part in range(MAX_VALUE_WIDTH, 0, -1) if width % part == 0)
+    return reshape(linear_attention(unit, unit, reshape(x, (x.shape[0], -1, part))), x.shape)
+
+
 @public
 def cumsum(x: Tensor, axis: int = -1) -> Tensor:
     """Each value plus all before it along `axis`. Along the tokens, axis 0, it starts again in each segment."""
     x, axis = x if x.dtype == "float32" else x * 1.0, axis_index(x.shape, axis)
+    if x.axis and not axis:
+        return _along_tokens(x)
     if fixed_length(x.shape, axis, "sum") > MAX_LENGTH:
         raise GraphError(f"cumsum: the axis can be {MAX_LENGTH:,} long, and got {show(x.shape)}")
     return Cumsum(axis)(x)

@@ -9,10 +9,10 @@ import functools
 from collections.abc import Callable, Sequence
 
 from uzaleat.graph.intervals import MAX_EXACT
+from uzaleat.graph.ops.convolution import Shift
 from uzaleat.graph.ops.elementwise import Elementwise, elementwise, is_divisor, require_exact, to_int, where
 from uzaleat.graph.ops.leaves import Number, Operand, as_tensor
 from uzaleat.graph.ops.reductions import Reduce
-from uzaleat.graph.ops.shift import Shift
 from uzaleat.graph.ops.views import Concat, is_view
 from uzaleat.graph.origin import GraphError
 from uzaleat.graph.public import public

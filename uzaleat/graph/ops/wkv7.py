@@ -2,7 +2,7 @@
 
     z = S kappa;   S <- S diag(exp(log_w)) + z b^T + v k^T;   y = S r
 
-The ops take the six vectors of a token as one tensor, x [tokens, 6, heads, D], in the order r, log_w, k, v, kappa, b.
+The op takes the six vectors of a token as one tensor, x [tokens, 6, heads, D], in the order r, log_w, k, v, kappa, b.
 
 The kernels' backward pass stores no state and never divides by the decay. The gradient G of the state follows a
 recurrence of its own, from the last token to the first, in which S has no part; so one sweep makes G, and another makes
@@ -17,14 +17,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from uzaleat.graph.ops.indexing import check_ids
 from uzaleat.graph.ops.leaves import require_float
-from uzaleat.graph.ops.sequence import segments_of
+from uzaleat.graph.ops.recurrence import Recurrence
 from uzaleat.graph.ops.views import concat, reshape
 from uzaleat.graph.origin import GraphError
 from uzaleat.graph.public import public
-from uzaleat.graph.shapes import Spec, fixed_length, show
-from uzaleat.graph.tensor import Array, DecodeState, Gradients, Node, Op, Tensor
+from uzaleat.graph.shapes import Shape, fixed_length, show
+from uzaleat.graph.tensor import Array, Tensor
 
 MAX_HEAD_WIDTH = 128
 
@@ -45,112 +44,58 @@ def _states(x: Array, start: Array | None = None) -> Array:
     return np.array(states)
 
 
-def _y_and_z(x: Array, states: Array) -> tuple[Array, Array]:
-    return _times(states[1:], x[:, 0]), _times(states[:-1], x[:, 4])
-
-
-def _make_decaying(x: Array) -> None:
-    x[:, 1] = -abs(x[:, 1])
-    x[:, 4:] /= x.shape[-1]
-
-
-def _two_of_a_vector(x: Tensor) -> list[Spec]:
-    return [Spec((x.shape[0], *x.shape[2:]))] * 2
-
-
 @dataclass(frozen=True)
-class Wkv7(Op):
-    """Gives y, and z for the gradient."""
+class Wkv7(Recurrence):
+    """It notes z. Its state is the transpose of S."""
 
-    sequence = True
-    kernel = "wkv7"
+    name = "wkv7"
+
+    def state_shape(self, *tensors: Shape) -> Shape:
+        return (*tensors[0][2:], tensors[0][3])
+
+    def result_shapes(self, *tensors: Shape) -> list[Shape]:
+        return [tensors[0][2:]] * 2
+
+    def gradient_shapes(self, *tensors: Shape) -> list[Shape]:
+        """The kernels need the gradient of z on the way."""
+        return [tensors[0], (tensors[0][0], *tensors[0][2:])]
 
     def operations(self, shapes: Sequence[tuple[int, ...]], lengths: Sequence[int]) -> float:
-        return 9 * shapes[0][0] * shapes[0][-2] * shapes[0][-1] ** 2
+        tokens, _, heads, width = shapes[0]
+        return (27 if self.role == "gradient" else 9) * tokens * heads * width**2
 
     def make_valid(self, *inputs: Array) -> None:
-        _make_decaying(inputs[0])
+        x = inputs[0]
+        x[:, 1], x[:, 4:] = -abs(x[:, 1]), x[:, 4:] / x.shape[-1]
+        if self.role == "gradient":
+            inputs[2][...] = Wkv7().reference(*inputs[:2])[1]
 
-    def infer(self, x: Tensor, segments: Tensor) -> list[Spec]:
-        return _two_of_a_vector(x)
+    def advance(self, state: Array, position: int, *tensors: Array) -> list[Array]:
+        (x,) = tensors
+        states = _states(x, state.mT)
+        state[...] = states[-1].mT
+        return [_times(states[1:], x[:, 0]), _times(states[:-1], x[:, 4])]
 
-    def gradient(self, node: Node, grad: Tensor) -> Gradients:
-        return [Wkv7Grad()(*node.inputs, node.outputs[1], grad), None]
-
-    def for_inference(self, inputs: Sequence[Tensor], state: DecodeState | None) -> Tensor | None:
-        x, _ = inputs
-        return KeptWkv7()(*inputs, state.kept((*x.shape[2:], x.shape[3]))) if state and x.axis else None
-
-    def reference(self, x: Array, segments: Array) -> tuple[Array, Array]:
-        y, z = np.zeros_like(x[:, 0]), np.zeros_like(x[:, 0])
-        for start, length, _, _ in segments:
-            span = slice(start, start + length)
-            y[span], z[span] = _y_and_z(x[span], _states(x[span]))
-        return y, z
-
-
-@dataclass(frozen=True)
-class Wkv7Grad(Op):
-    """Gives the gradient of x, and that of z, which the kernels need on the way. The reference is the chain rule."""
-
-    sequence = True
-    kernel = "wkv7_grad"
-
-    def operations(self, shapes: Sequence[tuple[int, ...]], lengths: Sequence[int]) -> float:
-        return 27 * shapes[0][0] * shapes[0][-2] * shapes[0][-1] ** 2
-
-    def make_valid(self, *inputs: Array) -> None:
-        _make_decaying(inputs[0])
-        inputs[2][...] = Wkv7().reference(*inputs[:2])[1]
-
-    def infer(self, x: Tensor, segments: Tensor, z: Tensor, grad: Tensor) -> list[Spec]:
-        return [Spec(x.shape), Spec(z.shape)]
-
-    def reference(self, x: Array, segments: Array, z: Array, grad: Array) -> tuple[Array, Array]:
-        grad_x, grad_z = np.zeros_like(x), np.zeros_like(z)
-        for start, length, _, _ in segments:
-            states = _states(x[start : start + length])
-            grad_state = np.zeros_like(states[0])
-            for t in reversed(range(start, start + length)):
-                (r, log_w, k, v, kappa, b), before, after = x[t], states[t - start], states[t - start + 1]
-                grad_state += _outer(grad[t], r)
-                decayed = grad_state * np.exp(log_w)[:, None]
-                grad_z[t] = _times(grad_state, b)
-                grad_x[t] = (
-                    _times(after.mT, grad[t]),
-                    (decayed * before).sum(1),
-                    _times(grad_state.mT, v),
-                    _times(grad_state, k),
-                    _times(before.mT, grad_z[t]),
-                    _times(grad_state.mT, z[t]),
-                )
-                grad_state = decayed + _outer(grad_z[t], kappa)
-        return grad_x, grad_z
-
-
-@dataclass(frozen=True)
-class KeptWkv7(Op):
-    """`kept` [slots, heads, D, D] has the transpose of each slot's state, for a segment that goes on from it."""
-
-    sequence = True
-    keeps = True
-    kernel = "kept_wkv7"
-
-    def make_valid(self, *inputs: Array) -> None:
-        _make_decaying(inputs[0])
-
-    def infer(self, x: Tensor, segments: Tensor, kept: Tensor) -> list[Spec]:
-        return _two_of_a_vector(x)
-
-    def reference(self, x: Array, segments: Array, kept: Array) -> tuple[Array, Array]:
-        check_ids(segments[:, 3], len(kept))
-        y, z = np.zeros_like(x[:, 0]), np.zeros_like(x[:, 0])
-        for start, length, first, slot in segments:
-            span = slice(start, start + length)
-            states = _states(x[span], kept[slot].mT if first else None)
-            y[span], z[span] = _y_and_z(x[span], states)
-            kept[slot] = states[-1].mT
-        return y, z
+    def backward(self, *operands: Array) -> list[Array]:
+        """By the chain rule."""
+        x, z, grad = operands
+        grad_x, grad_z, states = np.zeros_like(x), np.zeros_like(z), _states(x)
+        grad_state = np.zeros_like(states[0])
+        for t in reversed(range(len(x))):
+            (r, log_w, k, v, kappa, b), before, after = x[t], states[t], states[t + 1]
+            grad_state += _outer(grad[t], r)
+            decayed = grad_state * np.exp(log_w)[:, None]
+            grad_z[t] = _times(grad_state, b)
+            grad_x[t] = (
+                _times(after.mT, grad[t]),
+                (decayed * before).sum(1),
+                _times(grad_state.mT, v),
+                _times(grad_state, k),
+                _times(before.mT, grad_z[t]),
+                _times(grad_state.mT, z[t]),
+            )
+            grad_state = decayed + _outer(grad_z[t], kappa)
+        return [grad_x, grad_z]
 
 
 @public
@@ -168,4 +113,4 @@ def wkv7(r: Tensor, log_w: Tensor, k: Tensor, v: Tensor, kappa: Tensor, a: Tenso
     if fixed_length(r.shape, 2, "run wkv7") > MAX_HEAD_WIDTH:
         raise GraphError(f"wkv7: a head can be {MAX_HEAD_WIDTH} wide, and got {show(r.shape)}; use more heads")
     x = concat([r, log_w, k, v, kappa, -kappa * a], axis=1)
-    return Wkv7()(reshape(x, (r.shape[0], len(operands), *r.shape[1:])), segments_of(r))
+    return Wkv7().of(reshape(x, (r.shape[0], len(operands), *r.shape[1:])))

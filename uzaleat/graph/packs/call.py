@@ -25,6 +25,10 @@ class PackCall(Op):
     reads = Layout.DENSE
 
     @property
+    def label(self) -> str:
+        return self.entry.name
+
+    @property
     def numbers(self) -> list[float]:
         return [float(number) for number in astuple(self.definition)]
 

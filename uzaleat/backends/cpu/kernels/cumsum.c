@@ -1,10 +1,6 @@
 /* x; y, which may be x. Both are dense. ints: the axis, and whether the sums run from its end. */
 #include "kernel.h"
 
-static int64_t size_from(const uz_tensor *t, int64_t axis) {
-    return axis < t->rank ? t->shape[axis] * size_from(t, axis + 1) : 1;
-}
-
 /* An item has the axis and all after it. */
 static void sum_blocks(void *context, int64_t begin, int64_t end, float *scratch) {
     const call *c = context;

@@ -37,11 +37,14 @@ static inline int64_t cut(int64_t length, int64_t unit, int64_t part, int64_t pa
     return min64(length, ceil_div(length, unit) * part / parts * unit);
 }
 
-static inline int64_t element_count(const uz_tensor *t) {
+/* The elements of the axes from `first` on. */
+static inline int64_t size_from(const uz_tensor *t, int64_t first) {
     int64_t count = 1;
-    for (int axis = 0; axis < t->rank; axis++) count *= t->shape[axis];
+    for (int64_t axis = first; axis < t->rank; axis++) count *= t->shape[axis];
     return count;
 }
+static inline int64_t element_count(const uz_tensor *t) { return size_from(t, 0); }
+static inline int64_t row_size(const uz_tensor *t) { return size_from(t, 1); }
 
 static inline float *row(const uz_tensor *t, int64_t index) { return (float *)t->data + index * t->strides[0]; }
 
@@ -64,12 +67,35 @@ static inline bool slots_fit(call *c, const uz_tensor *table, int64_t slots) {
     return !c->out_of_range;
 }
 
+/* Both, for a recurrence whose table is that operand. The state that it may keep comes next. */
+static inline bool recurrence_fits(call *c, int table) {
+    const uz_tensor *segments = &c->t[table];
+    return segments_fit(c, segments, c->t->shape[0]) && (!c->op->ints[0] || slots_fit(c, segments, segments[1].shape[0]));
+}
+
+/* The last segment that does not start after the token. */
+static inline const segment *segment_of(const uz_tensor *table, int64_t token) {
+    int64_t low = 0;
+    for (int64_t high = table->shape[0] - 1; low < high;) {
+        int64_t middle = (low + high + 1) / 2;
+        if (((const segment *)row(table, middle))->start <= token) low = middle;
+        else high = middle - 1;
+    }
+    return (const segment *)row(table, low);
+}
+
 /* Likewise, whether every id is one of `count`. */
 bool ids_fit(call *c, const uz_tensor *ids, int64_t count);
 
 /* Runs `body` over `count` items of about `elements` elements each, on as many threads as that is worth. */
 static inline void for_each(call *c, int64_t count, int64_t elements, range_body *body) {
     parallel_for(c->pool, count, ceil_div(TASK_ELEMENTS, max64(elements, 1)), body, c);
+}
+
+/* For a recurrence of one tensor, whose items are the heads of each segment, with so large a state. */
+static inline void for_each_head(call *c, int64_t heads, int64_t state, range_body *body) {
+    int64_t segments = c->t[1].shape[0];
+    if (recurrence_fits(c, 1)) for_each(c, segments * heads, c->t[0].shape[0] / max64(segments, 1) * state, body);
 }
 
 /* As uz_run, on tensors whose live lengths are set. */
@@ -82,7 +108,7 @@ int64_t run_all(uz_pool *pool, const uz_instruction *instructions, int64_t count
     X(matmul) X(quantize) X(rounded_matmul) X(packed_matmul) X(packed_gather) X(gather) X(scatter_add)                 \
     X(top_k) X(order_by_expert) X(expert_matmul) X(expert_contract) X(batched_matmul) X(cumsum)                        \
     X(positions) X(rotate) X(attention) X(attention_grad) X(cached_attention)                                          \
-    X(shift) X(kept_shift) X(wkv7) X(wkv7_grad) X(kept_wkv7)                                                           \
+    X(shift) X(causal_conv) X(causal_conv_grad) X(linear_attention) X(linear_attention_grad) X(wkv7) X(wkv7_grad)      \
     X(dropout) X(noise)                                                                                                \
     X(normalize) X(normalize_grad) X(cross_entropy) X(cross_entropy_grad) X(adamw) X(packed_adamw)
 

@@ -70,7 +70,7 @@ typedef struct uz_instruction {
     uz_tensor *tensors; /* the inputs, then the outputs */
     const uz_recipe *recipe;
     const uz_pack_op *pack_op;
-    int64_t ints[8]; /* fixed arguments, which each kernel names */
+    int64_t ints[12]; /* fixed arguments, which each kernel names */
     double reals[6];
     const struct uz_instruction *body; /* what `repeat` repeats; it has no symbolic axis */
     int64_t body_count;

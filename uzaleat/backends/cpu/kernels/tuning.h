@@ -47,6 +47,8 @@ enum {
     KEY_BLOCK = 96,
     KEYS_AHEAD = 8,                /* between the cached key that a lone query reads and the one that it prefetches */
 
+    LINEAR_CHUNK = 16,             /* tokens that linear attention takes at a time */
+    CONV_STRIP = 64,               /* the fewest channels of a convolution's weights for a thread */
     WKV_AHEAD = 2,                 /* tokens between the step of wkv7 and what it prefetches */
 
     PROGRAM_BLOCK = 256,           /* floats that a fused program takes through all its steps at once */

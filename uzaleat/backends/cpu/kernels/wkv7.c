@@ -104,24 +104,16 @@ static void sweep_forward(const head *h, const uz_tensor *x, const uz_tensor *y,
                           {{IN(x, R, t), OUT(y, 0, t)}, {IN(x, KAPPA, t + 1), OUT(z, 0, t + 1)}}});
 }
 
-static void fresh_heads(void *context, int64_t begin, int64_t end, float *scratch) {
+static void heads_forward(void *context, int64_t begin, int64_t end, float *scratch) {
     const call *c = context;
+    const uz_tensor *y = &c->t[c->op->tensor_count - 2];
     for (int64_t task = begin; task < end; task++) {
         head h = head_of(c, task, scratch);
-        clear(&h);
-        sweep_forward(&h, &c->t[0], &c->t[2], &c->t[3]);
-    }
-}
-
-static void kept_heads(void *context, int64_t begin, int64_t end, float *scratch) {
-    const call *c = context;
-    for (int64_t task = begin; task < end; task++) {
-        head h = head_of(c, task, scratch);
-        float *kept = row(&c->t[2], h.segment->slot) + h.index * h.width * h.width;
-        if (h.segment->first_position) copy_padded(h.width, h.width, kept, h.width, h.matrix, h.stride);
+        float *kept = c->op->ints[0] ? row(&c->t[2], h.segment->slot) + h.index * h.width * h.width : NULL;
+        if (kept && h.segment->first_position) copy_padded(h.width, h.width, kept, h.width, h.matrix, h.stride);
         else clear(&h);
-        sweep_forward(&h, &c->t[0], &c->t[3], &c->t[4]);
-        for (int64_t i = 0; i < h.width; i++) copy_floats(kept + i * h.width, h.matrix + i * h.stride, h.width);
+        sweep_forward(&h, &c->t[0], y, y + 1);
+        for (int64_t i = 0; kept && i < h.width; i++) copy_floats(kept + i * h.width, h.matrix + i * h.stride, h.width);
     }
 }
 
@@ -179,20 +171,8 @@ static void heads_back(void *context, int64_t begin, int64_t end, float *scratch
     }
 }
 
-static void for_each_head(call *c, range_body *body) {
-    const uz_tensor *x = &c->t[0], *segments = &c->t[1];
-    int64_t length = x->shape[0] / max64(segments->shape[0], 1);
-    if (segments_fit(c, segments, x->shape[0]))
-        for_each(c, segments->shape[0] * x->shape[2], length * x->shape[3] * x->shape[3], body);
-}
-
-/* x, segments; y, z. */
-void wkv7(call *c) { for_each_head(c, fresh_heads); }
-
-/* x, segments, kept [slots, heads, width, width]; y, z. */
-void kept_wkv7(call *c) {
-    if (slots_fit(c, &c->t[1], c->t[2].shape[0])) for_each_head(c, kept_heads);
-}
+/* x, segments, and in decoding kept [slots, heads, width, width]; y, z. ints: keeps. */
+void wkv7(call *c) { for_each_head(c, c->t->shape[2], c->t->shape[3] * c->t->shape[3], heads_forward); }
 
 /* x, segments, z, the gradient of y; the gradients of x and z. */
-void wkv7_grad(call *c) { for_each_head(c, heads_back); }
+void wkv7_grad(call *c) { for_each_head(c, c->t->shape[2], c->t->shape[3] * c->t->shape[3], heads_back); }

@@ -10,6 +10,7 @@ from uzaleat.backends.vulkan.kernels import (
     experts,
     fused_programs,
     indexing,
+    linear_attention,
     loops,
     matmul,
     packed,
@@ -23,10 +24,12 @@ from uzaleat.backends.vulkan.launch import Launch, Setting
 from uzaleat.graph.fusion import Map, MapReduce, MapSum
 from uzaleat.graph.loops.kernels import MapLoop, Put, Take
 from uzaleat.graph.ops.attention import Attention, AttentionGrad, CachedAttention
+from uzaleat.graph.ops.convolution import CausalConv, Shift
 from uzaleat.graph.ops.cumsum import Cumsum
 from uzaleat.graph.ops.dropout import Dropout, Noise
 from uzaleat.graph.ops.experts import ExpertContract, ExpertMatmul, OrderByExpert
 from uzaleat.graph.ops.indexing import Gather, ScatterAdd
+from uzaleat.graph.ops.linear_attention import LinearAttention
 from uzaleat.graph.ops.loss import CrossEntropy, CrossEntropyGrad
 from uzaleat.graph.ops.matmul import BatchedMatmul, Contract, Matmul
 from uzaleat.graph.ops.norms import Normalize, NormalizeGrad
@@ -34,9 +37,8 @@ from uzaleat.graph.ops.quantized import Quantize, QuantizedGather, QuantizedMatm
 from uzaleat.graph.ops.quantized_adamw import QuantizedAdamW
 from uzaleat.graph.ops.selection import TopK
 from uzaleat.graph.ops.sequence import Positions, Rotate
-from uzaleat.graph.ops.shift import KeptShift, Shift
 from uzaleat.graph.ops.updates import AdamW
-from uzaleat.graph.ops.wkv7 import KeptWkv7, Wkv7, Wkv7Grad
+from uzaleat.graph.ops.wkv7 import Wkv7
 from uzaleat.graph.packs.call import PackCall
 from uzaleat.graph.plan import Instruction
 from uzaleat.graph.tensor import Op
@@ -66,10 +68,9 @@ KERNELS: dict[type[Op], Callable[[Any, Instruction, Setting], Iterator[Launch]]]
     AttentionGrad: attention.attention_grad,
     CachedAttention: attention.cached_attention,
     Shift: sequence.shift,
-    KeptShift: sequence.shift,
+    CausalConv: sequence.causal_conv,
+    LinearAttention: linear_attention.linear_attention,
     Wkv7: wkv7.wkv7,
-    Wkv7Grad: wkv7.wkv7_grad,
-    KeptWkv7: wkv7.wkv7,
     Normalize: rows.normalize,
     NormalizeGrad: rows.normalize_grad,
     FoldedNormalizeGrad: rows.normalize_grad,

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 
 from uzaleat.backends.vulkan import tuning
 from uzaleat.backends.vulkan.launch import FAULT, Arguments, Launch, Setting, ceil_div, length_of, scratch
-from uzaleat.backends.vulkan.windows import windows
-from uzaleat.graph.ops.wkv7 import KeptWkv7, Wkv7, Wkv7Grad
+from uzaleat.backends.vulkan.windows import require_whole
+from uzaleat.graph.ops.wkv7 import Wkv7
 from uzaleat.graph.plan import Instruction, View
 
 _VECTORS_OF_SWEEPS_BACK = (7, 9, 9)  # that each stages for a token
@@ -21,7 +21,7 @@ def _sweep(
     shader: str, reads: Sequence[View], writes: Sequence[View], vectors: int, variant: int, setting: Setting
 ) -> Iterator[Launch]:
     """A kernel of wkv7.glsl. It reads x and the segments first, and `held` is the third that it writes."""
-    next(windows(setting, [*reads, *writes], [""] * (len(reads) + len(writes))))
+    require_whole(setting, [*reads, *writes])
     (x, segments, *_), held = reads, writes[2]
     tokens, _, heads, width = x.shape
     threads, laps = 4 * ceil_div(width, 4), ceil_div(tokens, tuning.WKV_LAP)
@@ -37,13 +37,11 @@ def _sweep(
         yield Launch(shader, reads, writes, arguments, groups, [chunk, vectors, variant], threads, operations)
 
 
-def wkv7(op: Wkv7 | KeptWkv7, instruction: Instruction, setting: Setting) -> Iterator[Launch]:
+def wkv7(op: Wkv7, instruction: Instruction, setting: Setting) -> Iterator[Launch]:
     x, segments, *kept = instruction.inputs
-    writes = [*instruction.outputs, kept[0] if kept else _between_laps(x), FAULT]
-    yield from _sweep("wkv7", [x, segments], writes, x.shape[1], bool(kept), setting)
-
-
-def wkv7_grad(op: Wkv7Grad, instruction: Instruction, setting: Setting) -> Iterator[Launch]:
-    writes = [*instruction.outputs, _between_laps(instruction.inputs[0])]
-    for sweep, vectors in enumerate(_VECTORS_OF_SWEEPS_BACK):
-        yield from _sweep("wkv7_grad", instruction.inputs, writes, vectors, sweep, setting)
+    writes = [*instruction.outputs, kept[0] if op.keeps else _between_laps(x)]
+    if op.role == "gradient":
+        for sweep, vectors in enumerate(_VECTORS_OF_SWEEPS_BACK):
+            yield from _sweep("wkv7_grad", instruction.inputs, writes, vectors, sweep, setting)
+    else:
+        yield from _sweep("wkv7", [x, segments], [*writes, FAULT], x.shape[1], op.keeps, setting)
