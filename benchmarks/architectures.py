@@ -48,6 +48,7 @@ TRAINING: list[tuple[str, int, Model, Model]] = [
 ]
 DECODING: list[tuple[str, Model, Model]] = [
     ("Gated delta net; with attention", (DELTA,), WITH_ATTENTION),
+    ("Ternary weights; plain ones", (TERNARY,), (TERNARY, '"ternary", true', '"ternary", false')),
 ]
 
 

@@ -26,10 +26,20 @@ numbers returns a plain number. A tensor can have 6 axes and 2,147,483,647 eleme
 In Python they are in `uzaleat.ops`, and `nil`, `true` and `false` are `None`, `True` and `False`.
 There, `==` and `!=` give tensors too, and a tensor in an `if`, or on either side of `in`, is an error.
 
+| In Python, a tensor has | Such as |
+|---|---|
+| NumPy's indices, but for steps backwards | `x[..., :4]`, `x[:, None]`, `x[..., ::2]` |
+| Shapes | `x.reshape(-1, 4, 8)` or `view`, `transpose`, `T` or `mT` for the last two axes, `unsqueeze`, `squeeze`, \
+`flatten`, `broadcast_to`, `ndim`, and `split`, which counts parts as NumPy's does |
+| Reductions, which take `dim` and `keepdim` too | `sum`, `mean`, `max` and `min`, which with no axis take \
+everything, as in NumPy; `argmax`, `cumsum` and `logsumexp`, which take the last |
+| Elementwise methods | `abs`, `sign`, `round`, `floor`, `clamp`, `square`, `sqrt`, `rsqrt`, `pow`, `exp`, `log`, \
+`sin`, `cos`, `tanh`, `sigmoid`, `relu`, `softmax`, `log_softmax`, and `detach` for `stop_gradient` |
+
 fp32 holds whole numbers up to 16,777,216. Yet a hash of ids such as `(ids * 31337 + shift(ids)) % n` is exact at any
-size, and can index an `embedding`. Where arithmetic on ids or positions can pass that limit with no `%` after it,
-`to_int`, `floor` and the comparisons refuse the result when a new model is traced. A `scan`'s state holds real
-numbers, so a rolling hash is `(to_int(state) * 31337 + id) % n`.
+size, also with `xor` in place of `+`, and can index an `embedding`. Where arithmetic on ids or positions can pass that
+limit with no `%` after it, `to_int`, `floor` and the comparisons refuse the result when a new model is traced. A
+`scan`'s state holds real numbers, so a rolling hash is `(to_int(state) * 31337 + id) % n`.
 """
 OPS_SECTIONS = {
     "creation": "Weights and constants",

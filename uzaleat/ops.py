@@ -7,10 +7,10 @@ from typing import Any
 
 from uzaleat.graph import FUNCTIONS, TOKENS, Tensor
 from uzaleat.graph.origin import traced_at_caller
-from uzaleat.graph.packs.definition import PackOp
+from uzaleat.graph.packs.definition import PackOp, SequenceOp
 from uzaleat.graph.packs.functions import find_function
 
-__all__ = ["TOKENS", "PackOp", "Tensor", *FUNCTIONS]
+__all__ = ["TOKENS", "PackOp", "SequenceOp", "Tensor", *FUNCTIONS]
 
 
 @functools.cache

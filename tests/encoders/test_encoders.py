@@ -10,6 +10,7 @@ import torch
 import uzaleat
 from tests.engine.agreement import assert_same_to_rounding
 from tests.engine.samples import loss_and_gradients, values_of
+from tests.serving.servers import serving
 from uzaleat import UzaleatError
 from uzaleat.batch import UNSCORED, Batch
 from uzaleat.engine import Additions, Engine, Loss
@@ -173,3 +174,6 @@ def test_an_encoder_with_a_generate_of_its_own_writes(here, encoder, heard):
     assert f"prompt {model.encode('axbyc')[:-1]} mask {model.info()['mask_id']}" in heard.notes
     assert str(model.chat(max_tokens=1).reply("czaxd")) == "w"
     assert {one.name: one.ok for one in uzaleat.check("filling.gutr").findings}["generating"]
+    with serving("model.uleat") as server:
+        assert server.ask("/v1/completions", {"prompt": "axbyc", "max_tokens": 1})[1]["choices"][0]["text"] == "z"
+        assert len(server.client.embeddings.create(model="any", input="axbyc").data) == 1

@@ -125,7 +125,8 @@ def test_vulkan_trains_and_decodes_with_frozen_weights_as_the_cpu_does(bits):
 def test_frozen_weights_stay_and_have_no_optimizer_state():
     forward = started("gpt2", Sizes(64, 2, VOCAB, CONTEXT)).plugin.forward
     frozen = tuple(weight.name for weight in engine_of("gpt2").trace.weights[::2])
-    engine = Engine(forward, VOCAB, CONTEXT, CpuBackend(1), additions=Additions(frozen=frozen))
+    engine = Engine(forward, VOCAB, CONTEXT, CpuBackend(1))
+    engine.trace = engine.trace.with_frozen(frozen)
     randomise(engine, engine.trace.weights)
     before = values_of(engine.weights())
     engine.train_step(BATCH, 0.01)

@@ -3,7 +3,7 @@
 from tests.graph.cases import CASES
 from uzaleat.graph import FUNCTIONS
 from uzaleat.graph.ops.elementwise import FORMULAS, Elementwise
-from uzaleat.graph.packs.call import PackCall
+from uzaleat.graph.packs.call import PackCall, PackRecurrence
 from uzaleat.graph.plan import Limits
 from uzaleat.graph.tensor import OPS
 
@@ -11,7 +11,7 @@ from uzaleat.graph.tensor import OPS
 def test_every_op_has_a_case():
     jobs = [case.job() for case in CASES.values()]
     used = {type(one.op) for job in jobs for one in [*job.nodes(), *job.plan(Limits()).instructions]}
-    assert set(OPS.values()) - used == {PackCall}  # whose cases need packs, and are in tests/op_packs
+    assert set(OPS.values()) - used == {PackCall, PackRecurrence}  # whose cases need packs, and are in tests/op_packs
 
 
 def test_every_formula_has_a_case():

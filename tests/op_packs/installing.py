@@ -37,7 +37,10 @@ def install_samples(site):
     subprocess.run(
         ["cc", headers, "-fPIC", "-shared", "kernels.c", "-lm", "-o", "libkernels.so"], cwd=folder, check=True
     )
-    subprocess.run([GLSLANG, "--target-env", "vulkan1.1", headers, "-o", "mix.spv", "mix.comp"], cwd=folder, check=True)
+    for shader in folder.glob("*.comp"):
+        subprocess.run(
+            [GLSLANG, "--target-env", "vulkan1.1", headers, "-o", shader.with_suffix(".spv"), shader], check=True
+        )
     ops = {
         re.sub(r"(?<=.)(?=[A-Z])", "_", name).lower(): f"samples.{file.stem}:{name}"
         for file in folder.glob("*.py")

@@ -9,6 +9,7 @@ import pytest
 import uzaleat
 from tests.backends.vulkan.devices import chosen_device
 from tests.native.conftest import build as build
+from uzaleat.graph import FUNCTIONS
 
 GUTR = """
 fn forward(tokens) {
@@ -103,6 +104,15 @@ def test_a_model_that_only_shares_an_ops_name_needs_no_pack(train, op_site, add_
     uninstall(monkeypatch, Path.cwd())
     assert uzaleat.installed_ops() == []
     assert uzaleat.load("model.uleat").generate("The", max_tokens=3, seed=1).token_ids
+
+
+def test_a_stored_model_keeps_a_packs_op_when_its_name_becomes_built_in(train, monkeypatch):
+    train(
+        plugin=written("picky.gutr", 'fn forward(t) { return sparsemax(embedding(param("e", [V, V], std = 1), t)); }')
+    )
+    before = uzaleat.load().logits([1, 2])
+    monkeypatch.setitem(FUNCTIONS, "sparsemax", FUNCTIONS["softmax"])
+    assert (uzaleat.load().logits([1, 2]) == before).all()
 
 
 def test_a_misspelt_op_gets_advice(train):

@@ -1,5 +1,6 @@
 """`train --freeze`."""
 
+import json
 import shlex
 import subprocess
 
@@ -78,10 +79,14 @@ def test_under_lora_a_matrix_that_matches_does_not_change(tune, unmoved, here):
     assert "layers.0.mlp.down" not in unmoved()
 
 
-def test_the_memory_plan_counts_no_gradient_or_state_for_them(here, notes):
-    sizes = {"hidden": 512, "layers": 2, "context": 8, "batch": 1, "vocab": 300, "steps": 1, "threads": 1}
-    whole, part = (uzaleat.forecast(notes, freeze=freeze, **sizes) for freeze in (None, "layers.*"))
-    assert whole.peak_mb - part.peak_mb > 8 * whole.parameters / 2**20
+def test_the_memory_plan_counts_no_gradient_or_state_for_them(script, notes):
+    """Each in a process of its own, since a forecast includes what its process holds."""
+    flags = ["--hidden=512", "--layers=2", "--context=8", "--batch=1", "--vocab=300", "--steps=1", "--threads=1"]
+    runs = (
+        script("train", f"--data={notes}", "--dry-run", "--json", *flags, *more) for more in ([], ["--freeze=layers.*"])
+    )
+    whole, part = (json.loads(run.stdout) for run in runs)
+    assert whole["peak_mb"] - part["peak_mb"] > 8 * whole["parameters"] / 2**20
 
 
 @pytest.mark.parametrize(

@@ -1,17 +1,20 @@
 """The trials of `uzaleat check` for an op from a pack. Its NumPy version is the standard for all else."""
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import numpy as np
 
 from uzaleat.authoring.trials import UntriedError
 from uzaleat.backends.cpu import CpuBackend
+from uzaleat.backends.reference import ReferenceBackend
 from uzaleat.errors import UzaleatError
 from uzaleat.graph.autodiff import gradients
 from uzaleat.graph.evaluator import Evaluator
-from uzaleat.graph.ops.leaves import Constant
-from uzaleat.graph.packs.call import PackCall
+from uzaleat.graph.ops.leaves import Constant, Variable
+from uzaleat.graph.packs.call import PackCall, PackRecurrence
 from uzaleat.graph.packs.functions import function_of
 from uzaleat.graph.packs.loading import load_op
 from uzaleat.graph.plan import Backend
@@ -46,12 +49,32 @@ class _Example:
             self.result = function(**arguments | self.tensors)
         assert isinstance(self.result.node.op, PackCall)
         self.op = self.result.node.op
-        if [*map(id, self.result.node.inputs)] != [*map(id, self.tensors.values())] or self.result.shape[:-1] != (
-            rows,
-        ):
+        is_as_given = all(x is y for x, y in zip(self.result.node.inputs, self.tensors.values(), strict=False))
+        if not is_as_given or self.result.shape[:-1] != (rows,):
             raise entry.fault("in `example`", "must give each tensor that is not shared the shape [rows, width]")
         self.arrays = [array.astype(np.float64) for array in arrays.values()]
-        self.expected = self.op.reference(*self.arrays)
+        self.expected = self.computed(self.arrays)
+
+    def computed(self, arrays: Sequence[Array]) -> Array:
+        """For a sequence op, the rows are one segment."""
+        rows = len(arrays[self.op.shared.index(False)])
+        return self.op.result(*arrays, *[np.array([[0, rows, 0, 0]])] * self.op.sequence)
+
+    def part(self, rows: slice) -> list[Array]:
+        return [x if shared else x[rows] for x, shared in zip(self.arrays, self.op.shared, strict=True)]
+
+    def decoded(self, backend: Backend) -> Array | None:
+        """The rows in three pieces, with the state kept between them. None for an op that decoding has no state for."""
+        if not isinstance(self.op, PackRecurrence) or self.op.looks_ahead:
+            return None
+        kept, evaluator = Variable("kept", (2, *self.op.state))(), Evaluator(backend)
+        (buffer := backend.allocate((2, *self.op.state), "float32")).write(np.ones((), np.float32))
+        results = []
+        for start, stop in itertools.pairwise(sorted({0, 1, len(self.expected) // 2 + 1, len(self.expected)})):
+            tensors = (Constant(x.astype(np.float32))() for x in self.part(slice(start, stop)))
+            table = Constant(np.array([[0, stop - start, start, 1]], np.int32))()
+            results += evaluator.run([replace(self.op, role="decoding")(*tensors, table, kept)], [], lambda _: buffer)
+        return np.concatenate(results)
 
 
 class OpTrials:
@@ -75,8 +98,16 @@ class OpTrials:
         example = _Example(self._entry, FEW_ROWS)
         if not np.isfinite(example.expected).all():
             raise self._entry.fault("in `numpy`", "gave values that are not finite; give it an `example` that suits it")
-        given = list(zip(example.arrays, example.op.shared, strict=True))
-        alone = [example.op.reference(*(x if shared else x[[row]] for x, shared in given)) for row in range(FEW_ROWS)]
+        if example.op.looks_ahead:
+            return f"{self._entry.name} gives finite results, and is not causal"
+        if (decoded := example.decoded(ReferenceBackend())) is not None:
+            if mismatch := _mismatch(decoded, example.expected):
+                advice = "it must update `state` in place, and look at no later token unless `causal` is false"
+                raise self._entry.fault(
+                    "in `numpy`", f"gives another result in pieces than whole, {mismatch}; {advice}"
+                )
+            return f"{self._entry.name} gives the same in pieces, with its state kept, as whole"
+        alone = [example.computed(example.part(slice(row, row + 1))) for row in range(FEW_ROWS)]
         if mismatch := _mismatch(np.concatenate(alone), example.expected):
             raise self._entry.fault("in `numpy`", f"gives a row another result alone than among others, {mismatch}")
         return f"{self._entry.name} gives each row a result of its own"
@@ -86,6 +117,10 @@ class OpTrials:
             example = _Example(self._entry, rows)
             if mismatch := _mismatch(Evaluator(backend).read(example.result), example.expected):
                 raise self._entry.fault(f"in its {what}", f"differs from `numpy` on {rows} rows, {mismatch}")
+            if (decoded := example.decoded(backend)) is not None and (mismatch := _mismatch(decoded, example.expected)):
+                raise self._entry.fault(
+                    f"in its {what}", f"differs from `numpy` when it goes on from a state, {mismatch}"
+                )
         return f"{self._entry.name} gives NumPy's results on {backend.name}"
 
     def kernel(self) -> str:
@@ -107,7 +142,7 @@ class OpTrials:
 
         def slope(index: int, direction: Array, nudge: float) -> float:
             before, x, after = example.arrays[:index], example.arrays[index], example.arrays[index + 1 :]
-            above, below = (example.op.reference(*before, x + h * direction, *after) for h in (nudge, -nudge))
+            above, below = (example.computed([*before, x + h * direction, *after]) for h in (nudge, -nudge))
             return float(((above - below) * upstream).sum() / (2 * nudge))
 
         def verify(index: int, name: str, grad: Tensor) -> None:

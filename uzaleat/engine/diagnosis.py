@@ -6,7 +6,6 @@ through tensors that are not finite, so an infinity that does no harm, such as a
 
 import itertools
 import math
-import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -79,7 +78,7 @@ class _Site(NamedTuple):
 def _name_of(op: Op) -> str:
     if isinstance(op, Elementwise | Reduce):
         return op.formula if isinstance(op, Elementwise) else op.kind
-    return "scan" if isinstance(op, Loop) else re.sub(r"\B([A-Z])", r"_\1", type(op).__name__).lower()
+    return "scan" if isinstance(op, Loop) else op.label
 
 
 def _with_sites(results: Sequence[Tensor]) -> list[Tensor]:

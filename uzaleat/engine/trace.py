@@ -52,7 +52,6 @@ class Additions:
 
     adapter: Adapter | None = None
     scorer: bool = False  # from each token's hidden state to a number: at an option's marker, that option's logit
-    frozen: tuple[str, ...] = ()  # the names of weights that do not learn
 
 
 def _traced(forward: Forward, vocab: int, context: float) -> tuple[ForwardResult, list[Metric]]:
@@ -127,7 +126,6 @@ class Trace:
         ops = [node.op for node in nodes_behind(x.node for x in self._all_results)]
         self.weights += [STEPS] * (TRAINING_STEP in ops)
         self.targets = list(dict.fromkeys(op for op in ops if isinstance(op, Targets)))
-        self._freeze(additions.frozen)
         self.learning_weights = [weight for weight in self.weights if weight.initial.lr]
         self.tensors = {weight.name: Parameter(weight.variable, weight.shape)() for weight in self.weights}
         self.quantized: dict[str, Quantized] = {}

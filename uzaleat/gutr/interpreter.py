@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from uzaleat.errors import UzaleatError
 from uzaleat.graph import Axis, GraphError, Tensor, traced_at
-from uzaleat.graph.packs.functions import find_function
+from uzaleat.graph.packs.functions import pack_function
 from uzaleat.gutr import limits, operators, syntax
 from uzaleat.gutr.diagnostics import Frame, GutrError, Origin, counted, error_at, quoted, suggestion
 from uzaleat.gutr.foreign import ForeignCalls
@@ -79,7 +79,7 @@ class Interpreter:
         for each in scope.outwards():
             if name in each.names:
                 return each.names[name]
-        if function := find_function(name):
+        if function := pack_function(name):
             return Builtin(name, function, foreign=True)
         known = ["true", "false", "nil", *(known for each in scope.outwards() for known in each.names)]
         known += [op.name for op in installed_ops()]

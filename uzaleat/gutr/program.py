@@ -1,6 +1,6 @@
 """A program as the host sees it: parsed once, run for some sizes, and then traced or called."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import NoReturn
 
 from uzaleat.backends.reference import ReferenceBackend
@@ -27,14 +27,17 @@ def _nothing_to_import(key: str) -> NoReturn:
     raise UzaleatError("this program is not from a file, so it has no neighbours")
 
 
-def parse(source: str, filename: str, find: Finder = _nothing_to_import) -> "Program":
-    """Check the syntax of a program and of its imports. `filename` is only for errors: no file is opened."""
-    return Program(Linker(find).link(Source(filename, normalise(source))))
+def parse(source: str, filename: str, find: Finder = _nothing_to_import, pack_ops: Collection[str] = ()) -> "Program":
+    """Check the syntax of a program and of its imports. `filename` is only for errors: no file is opened.
+
+    `pack_ops` are the names that it takes from packs, even if a function of that name is built in.
+    """
+    return Program(Linker(find).link(Source(filename, normalise(source))), pack_ops)
 
 
 class Program:
-    def __init__(self, main: File) -> None:
-        self.main = main
+    def __init__(self, main: File, pack_ops: Collection[str]) -> None:
+        self.main, self.pack_ops = main, pack_ops
         self.own_functions = {name: place for name in SIGNATURES if (place := main.defines(name))}  # of the five
 
     @property
@@ -77,6 +80,8 @@ class Module:
         self._weights = Weights(workspace)
         self._interpreter = Interpreter(self._weights)
         self._interpreter.builtins.names.update(builtins(self._interpreter, self._weights, output))
+        for name in program.pack_ops:
+            self._interpreter.builtins.names.pop(name, None)
         top = TopLevel(self._interpreter, self._weights, sizes, settings)
         top.run(program.main)
         self.globals = top.scope

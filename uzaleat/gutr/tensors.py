@@ -55,7 +55,9 @@ class Tensors:
     def chance(self) -> np.random.Generator:
         """It follows from the seed and the place in the run, so there is nothing of it to save."""
         if self._tracing:
-            raise UzaleatError("`forward` is traced once, so it can draw nothing at random. Use `param` or `dropout`")
+            raise UzaleatError(
+                "`forward` is traced once, so it would draw only once. Use `param`, `dropout` or `randn_like`"
+            )
         if self._chance is None:
             call = self.call or Call("", [self._weights.workspace.seed])
             words = [zlib.crc32(call.function.encode()), call.sequence, *call.seed]

@@ -180,7 +180,7 @@ class PluginSource:
 
         if self.gutr is not None:
             find = stored_finder(self.filename, self.imports, self.imported_models, open_model)
-            return gutr_plugin(parse(self.gutr, self.filename, find), output)
+            return gutr_plugin(parse(self.gutr, self.filename, find, self.ops), output)
         assert self.place is not None
         if self.language == "native":
             from uzaleat.plugins.native.adapter import native_plugin

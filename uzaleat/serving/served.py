@@ -56,14 +56,16 @@ class Served:
     def __init__(self, model: Model, slots: int | None, monitor: Monitor) -> None:
         self._model, header = opened(model)
         self._tokenizer, self._knows_turns, self._system = header.tokenizer, header.knows_turns, header.system
-        self._schemas, self._is_encoder = Schemas(self._tokenizer), bool(self._model.plugin.masked)
+        self._schemas, plugin = Schemas(self._tokenizer), self._model.plugin
+        self._is_encoder, self._writes = bool(plugin.masked), plugin.writes
         self.name, self.created = model.path.name.removesuffix(".uleat"), int(model.path.stat().st_mtime)
         self.context = self._model.context if self._is_encoder else min(self._model.reach, limits.MAX_PROMPT_TOKENS)
-        self.kind = "encoder" if self._is_encoder else "dialogue" if self._knows_turns else "text"
+        self.kind = "encoder" if not self._writes else "dialogue" if self._knows_turns else "text"
         self._slots = 2  # that guidance needs; a plugin starts a second instance of itself
         self.queue: RequestQueue[Any]
         if self._is_encoder:
-            self.queue, self.manner = RequestQueue(InTurn(self._embed, lambda embedding: 0), 1), "embeddings"
+            self.queue = RequestQueue(InTurn(self._embed_or_write, lambda request: 0), 1)
+            self.manner = "embeddings" + ", and a reply at a time" * self._writes
         elif isinstance(self._model, EngineRuntime) and self._model.decodes:
             engine = self._model.engine
             self._slots = slots or _fitting_slots(engine, monitor)
@@ -87,8 +89,11 @@ class Served:
             embedding.vectors += [mean / (np.linalg.norm(mean) or np.float32(1)) for mean in means]
             yield ""
 
+    def _embed_or_write(self, request: Embedding | SequenceState) -> Iterator[str]:
+        return self._embed(request) if isinstance(request, Embedding) else self._write(request)
+
     def _require_kind(self, encoder: bool) -> None:
-        if encoder != self._is_encoder:
+        if not (self._is_encoder if encoder else self._writes):
             what = "writes text; embeddings need an encoder" if encoder else "is an encoder; it gives only embeddings"
             raise ApiError(400, f"{self.name} {what}", "model_not_supported", "model")
 

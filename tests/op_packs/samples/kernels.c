@@ -21,3 +21,18 @@ void twice_but_the_last(int64_t rows, const float *const *inputs, const int64_t 
 void crash(int64_t rows, const float *const *inputs, const int64_t *widths, const double *numbers, float *result) {
     *(volatile float *)0 = 1;
 }
+
+UzSequenceKernel fade, fade_and_forget;
+
+void fade(int64_t tokens, const float *const *inputs, const int64_t *widths, const double *numbers, float *result,
+          float *state) {
+    for (int64_t done = 0; done < tokens; done++)
+        for (int64_t j = 0, at = (numbers[0] ? tokens - 1 - done : done) * widths[0]; j < widths[0]; j++, at++)
+            result[at] = state[j] = inputs[2][at] * state[j] + inputs[0][j] * inputs[1][at];
+}
+
+void fade_and_forget(int64_t tokens, const float *const *inputs, const int64_t *widths, const double *numbers,
+                     float *result, float *state) {
+    fade(tokens, inputs, widths, numbers, result, state);
+    state[0] = 0;
+}

@@ -16,7 +16,7 @@ from uzaleat.graph.ops.quantized import Quantize, QuantizedGather, QuantizedLayo
 from uzaleat.graph.ops.quantized_adamw import QuantizedAdamW
 from uzaleat.graph.ops.selection import TopK
 from uzaleat.graph.ops.updates import AdamW
-from uzaleat.graph.packs.call import PackCall
+from uzaleat.graph.packs.call import PackCall, PackRecurrence
 from uzaleat.graph.plan import Instruction, Precision, View
 from uzaleat.graph.tensor import Op
 
@@ -175,6 +175,11 @@ def _pack_op(op: PackCall, *views: View) -> Call:
     return Call("pack_op", [_table(view, 0 if shared else len(view.shape) - 1) for view, shared in pairs])
 
 
+def _pack_recurrence(op: PackRecurrence, *views: View) -> Call:
+    operands = [_table(view, not shared) for view, shared in zip(views, (*op.shared, *[False] * 3), strict=False)]
+    return Call("pack_recurrence", operands, [op.keeps, math.prod(op.state)])
+
+
 def _plain(op: Op, *views: View) -> Call:
     return Call(op.kernel, [_as_is(view) for view in views], *op.numbers_for_kernel())
 
@@ -202,6 +207,7 @@ _CALLS: dict[type[Op], Callable[..., Call]] = {
     Dropout: _dropout,
     Noise: _noise,
     PackCall: _pack_op,
+    PackRecurrence: _pack_recurrence,
     AdamW: _adamw,
     QuantizedAdamW: _adamw,
 }

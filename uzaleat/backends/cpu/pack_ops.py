@@ -5,6 +5,7 @@ from typing import Any
 
 from uzaleat.backends.cpu.library import ffi
 from uzaleat.backends.host_memory import HostMemory
+from uzaleat.graph.ops.sequence import SEGMENTS
 from uzaleat.graph.packs.call import PackCall
 from uzaleat.graph.plan import Instruction
 
@@ -37,20 +38,25 @@ class PackOps:
         from uzaleat.backends.pack_kernel import PackKernel  # which takes over the signals of a crash
 
         kernel = PackKernel(op)
-        return {"kernel": kernel.function, "running": kernel.running, "blame": kernel.blame}
+        return {
+            "sequence_kernel" if op.sequence else "kernel": kernel.function,
+            "running": kernel.running,
+            "blame": kernel.blame,
+        }
 
     def _in_python(self, op: PackCall, instruction: Instruction) -> dict[str, object]:
-        *inputs, result = map(self._memory.array, instruction.views)
-        axis, errors = instruction.outputs[0].axis, self._errors
+        arrays, errors = [*map(self._memory.array, instruction.views)], self._errors
 
-        def run(rows: int) -> bool:
-            live = slice(rows // math.prod(result.shape[1:-1]) if axis else None)
-            result[live] = op.reference(
-                *(x if shared else x[live] for x, shared in zip(inputs, op.shared, strict=True))
+        def run(rows: int, segments: int) -> bool:
+            tokens = rows // math.prod(arrays[-1].shape[1:-1])
+            *inputs, result = (
+                x[: segments if view.axis == SEGMENTS else tokens] if view.axis else x
+                for x, view in zip(arrays, instruction.views, strict=True)
             )
+            result[...] = op.result(*inputs)
             return True
 
         def keep(kind: object, error: BaseException, traceback: object) -> None:
             errors.append(error)
 
-        return {"in_python": ffi.callback("int(int64_t)", run, error=False, onerror=keep)}
+        return {"in_python": ffi.callback("int(int64_t, int64_t)", run, error=False, onerror=keep)}

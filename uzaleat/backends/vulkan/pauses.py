@@ -1,9 +1,8 @@
 """Between two submissions, the CPU computes an op from a pack that has no shader."""
 
 import math
-from collections.abc import Callable, Mapping
-
-import numpy as np
+from collections.abc import Mapping
+from dataclasses import replace
 
 from uzaleat.backends.vulkan.launch import Launch
 from uzaleat.backends.vulkan.memory import Memory
@@ -17,22 +16,24 @@ class Pause:
     def __init__(self, launch: Launch, memory: Memory, placement: Placement) -> None:
         assert launch.on_host
         self._launch, self._memory, self._placement = launch, memory, placement
-        self._compute: Callable[..., Array] = launch.on_host.reference
-        if launch.on_host.definition.kernel:
+        self._op = launch.on_host
+        if self._op.definition.kernel:
             from uzaleat.backends.pack_kernel import PackKernel  # which takes over the signals of a crash
 
-            self._compute = PackKernel(launch.on_host)
+            self._op = replace(self._op, native=PackKernel(self._op))
 
     def run(self, counts: Mapping[Axis, int]) -> bool:
         """Whether it had any live rows."""
-        (result,) = self._launch.writes
+        result, *kept = self._launch.writes
         if not result.live_shape(counts)[0]:
             return False
-        values = self._compute(*(self._read(view, counts) for view in self._launch.reads))
-        self._memory.write(self._placement.region(result), values)
+        inputs = [self._read(view, counts) for view in self._launch.reads]
+        self._memory.write(self._placement.region(result), self._op.result(*inputs))
+        for view in kept:
+            self._memory.write(self._placement.region(view), inputs[-1])
         return True
 
     def _read(self, view: View, counts: Mapping[Axis, int]) -> Array:
         shape = view.live_shape(counts)
         live = self._placement.region(view).part(0, math.prod(shape) * ITEM_BYTES)
-        return self._memory.read(live).view(np.float32).reshape(shape)
+        return self._memory.read(live).view(view.dtype).reshape(shape).copy()

@@ -51,7 +51,7 @@ def lift(node: Node, lifted: Mapping[Tensor, Tensor]) -> Sequence[Tensor]:
             return [op(*inputs)]
         case QuantizedMatmul() | QuantizedGather() if not any(x.axis for x in inputs[-len(op.layout.panel_parts) :]):
             return [op(*inputs)]
-        case PackCall():
+        case PackCall() if not op.sequence:
             given = list(zip(node.inputs, op.shared, strict=True))
             if any(shared and x in lifted for x, shared in given):
                 raise GraphError(f"{op.entry.name}: a shared tensor cannot change from token to token", node.origin)

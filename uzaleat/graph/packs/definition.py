@@ -10,10 +10,11 @@ import numpy as np
 from uzaleat.graph.tensor import Array, Tensor
 
 MAX_TENSORS, MAX_NUMBERS = 7, 8  # with the result, the eight buffers that every GPU can bind
+MAX_SEQUENCE_TENSORS, MAX_STATE = 5, 2**18  # it binds segments and a state too, which must fit a thread's scratch
 EXAMPLE_WIDTH = 13
 
 
-@dataclass_transform()
+@dataclass_transform(frozen_default=True)
 @dataclass(frozen=True)
 class PackOp:
     """A function from a row of each tensor to a row of the result. A row is a vector along the last axis.
@@ -43,3 +44,22 @@ class PackOp:
             name: random.normal(size=EXAMPLE_WIDTH if name in cls.shared else (rows, EXAMPLE_WIDTH))
             for name in cls.tensors()
         }
+
+
+class SequenceOp(PackOp):
+    """A function from the tokens of a segment to a row for each. Its tensors are [tokens, width], or shared.
+
+    `numpy` takes a state before its tensors, and updates it in place. The state is zeros at the start of a segment,
+    and decoding keeps it from one call to the next.
+    """
+
+    state: ClassVar[Callable[..., Sequence[int]]]  # (*tensors): its shape
+
+    @property
+    def causal(self) -> bool:
+        """False if a token's result depends on later ones, as in a gradient. Such an op always gets whole segments."""
+        return True
+
+    @classmethod
+    def tensors(cls) -> list[str]:
+        return super().tensors()[1:]

@@ -1,15 +1,16 @@
 """An op from a pack, as the function that a model calls."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Callable, Mapping, Sequence
 from inspect import Parameter, Signature
 from numbers import Integral
 from typing import Any
 
 from uzaleat.graph.ops.views import broadcast_to
 from uzaleat.graph.origin import GraphError
-from uzaleat.graph.packs.call import PackCall
-from uzaleat.graph.packs.definition import PackOp
+from uzaleat.graph.packs.call import PackCall, PackRecurrence
+from uzaleat.graph.packs.definition import MAX_STATE, PackOp, SequenceOp
 from uzaleat.graph.packs.loading import NUMBER_KINDS, load_op
 from uzaleat.graph.public import checked
 from uzaleat.graph.shapes import broadcast_shapes, show
@@ -35,6 +36,18 @@ def _with_the_same_rows(name: str, tensors: Mapping[str, Tensor], definition: Pa
     return [x if x.dtype == "float32" else x * 1.0 for x in given]
 
 
+def _along_tokens(call: PackCall, definition: SequenceOp, tensors: Sequence[Tensor]) -> Tensor:
+    entry, rows = call.entry, tensors[call.shared.index(False)]
+    if len(rows.shape) != 2:
+        raise GraphError(f"{entry.name} takes tensors of shape [tokens, width], and got {show(rows.shape)}")
+    with entry.blamed("in `state`"):
+        shape, causal = definition.state(*tensors), bool(definition.causal)
+    is_shape = isinstance(shape, list | tuple) and all(isinstance(n, Integral) and int(n) > 0 for n in shape)
+    if not is_shape or math.prod(shape) > MAX_STATE:
+        raise entry.fault("in `state`", f"gave {shape!r:.60}, and must give a shape of {MAX_STATE:,} elements at most")
+    return PackRecurrence(entry, definition, call.shared, call.width, tuple(map(int, shape)), causal).of(*tensors)
+
+
 def function_of(entry: Entry, kind: type[PackOp]) -> Callable[..., Tensor]:
     """It takes the tensors and then the numbers, by position or by name."""
     names = kind.tensors()
@@ -48,7 +61,10 @@ def function_of(entry: Entry, kind: type[PackOp]) -> Callable[..., Tensor]:
             width: object = definition.width(*tensors)
         if not isinstance(width, Integral) or int(width) < 1:
             raise entry.fault("in `width`", f"gave {width!r:.60}, and must give a whole number of 1 or more")
-        return PackCall(entry, definition, tuple(name in kind.shared for name in names), int(width))(*tensors)
+        shared = tuple(name in kind.shared for name in names)
+        if isinstance(definition, SequenceOp):
+            return _along_tokens(PackCall(entry, definition, shared, int(width)), definition, tensors)
+        return PackCall(entry, definition, shared, int(width))(*tensors)
 
     parameters = [Parameter(name, Parameter.POSITIONAL_OR_KEYWORD, annotation=Tensor) for name in names]
     for field in dataclasses.fields(kind):
@@ -60,10 +76,12 @@ def function_of(entry: Entry, kind: type[PackOp]) -> Callable[..., Tensor]:
     return checked(call, entry.name)
 
 
-def find_function(name: str) -> Callable[..., Any] | None:
-    """The tensor function of that name, or else the op of an installed pack."""
-    if name in FUNCTIONS:
-        return FUNCTIONS[name]
+def pack_function(name: str) -> Callable[..., Any] | None:
     if name not in _loaded and (entry := lookup("op", name)):
         _loaded[name] = function_of(entry, load_op(entry))
     return _loaded.get(name)
+
+
+def find_function(name: str) -> Callable[..., Any] | None:
+    """The tensor function of that name, or else the op of an installed pack."""
+    return FUNCTIONS.get(name) or pack_function(name)

@@ -8,7 +8,7 @@ from importlib.resources import files
 from pathlib import Path
 
 from uzaleat.errors import UzaleatError
-from uzaleat.graph.packs.definition import MAX_NUMBERS, MAX_TENSORS, PackOp
+from uzaleat.graph.packs.definition import MAX_NUMBERS, MAX_SEQUENCE_TENSORS, MAX_TENSORS, PackOp, SequenceOp
 from uzaleat.packs import Entry
 
 NUMBER_KINDS = {key: kind for kind in (float, int, bool) for key in (kind, kind.__name__)}  # by annotation
@@ -22,13 +22,17 @@ def load_op(op: Entry) -> type[PackOp]:
 
 
 def _mistakes(definition: type[PackOp]) -> Iterator[str]:
-    yield from (f"lacks the method `{name}`" for name in ("width", "numpy") if not hasattr(definition, name))
+    is_sequence = issubclass(definition, SequenceOp)
+    methods, most = ["width", "numpy", *["state"] * is_sequence], MAX_SEQUENCE_TENSORS if is_sequence else MAX_TENSORS
+    yield from (f"lacks the method `{name}`" for name in methods if not hasattr(definition, name))
     parameters = inspect.signature(definition.numpy).parameters.values()
     if any(one.kind is not one.POSITIONAL_OR_KEYWORD or one.default is not one.empty for one in parameters):
         yield "must give `numpy` one plain parameter for each tensor; a fixed number is a field of the class"
+    if is_sequence and [one.name for one in parameters][1:2] != ["state"]:
+        yield "must give `numpy` the parameter `state` before its tensors"
     tensors, numbers = definition.tensors(), dataclasses.fields(definition)
-    if len(tensors) > MAX_TENSORS or len(numbers) > MAX_NUMBERS:
-        yield f"takes more than {MAX_TENSORS} tensors or {MAX_NUMBERS} numbers"
+    if len(tensors) > most or len(numbers) > MAX_NUMBERS:
+        yield f"takes more than {most} tensors or {MAX_NUMBERS} numbers"
     if isinstance(definition.shared, str) or not set(definition.shared) < set(tensors):
         yield f"has shared = {definition.shared!r}, which must list some, and not all, of its tensors {tensors}"
     for number in numbers:

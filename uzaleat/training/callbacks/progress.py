@@ -65,7 +65,7 @@ class Samples(Callback):
         if every is None and trainer.runtime.plugin.declares_nothing:
             every = PLAIN_SAMPLE_EVERY
         self._is_owed |= trainer.is_due(SAMPLES) if every is None else bool(every) and step % every == 0
-        if not (self._is_owed and trainer.group.is_settled and trainer.plan.objective.task == "next"):
+        if not (self._is_owed and trainer.group.is_settled and trainer.runtime.plugin.writes):
             return
         self._is_owed, prompt = False, (data.held_out or data.train).sample_prompt()
         length = SAMPLE_TOKENS if config.max_tokens is None else config.max_tokens

@@ -67,10 +67,11 @@ static inline bool slots_fit(call *c, const uz_tensor *table, int64_t slots) {
     return !c->out_of_range;
 }
 
-/* Both, for a recurrence whose table is that operand. The state that it may keep comes next. */
+/* Both, for a recurrence whose table is that operand. Next come the state that it may keep, and a tensor of tokens. */
 static inline bool recurrence_fits(call *c, int table) {
     const uz_tensor *segments = &c->t[table];
-    return segments_fit(c, segments, c->t->shape[0]) && (!c->op->ints[0] || slots_fit(c, segments, segments[1].shape[0]));
+    int64_t tokens = segments[1 + c->op->ints[0]].shape[0];
+    return segments_fit(c, segments, tokens) && (!c->op->ints[0] || slots_fit(c, segments, segments[1].shape[0]));
 }
 
 /* The last segment that does not start after the token. */
@@ -104,7 +105,7 @@ int64_t run_all(uz_pool *pool, const uz_instruction *instructions, int64_t count
 
 /* Python asks for a kernel by its name. */
 #define EACH_KERNEL(X)                                                                                                 \
-    X(map) X(reduce) X(map_loop) X(repeat) X(take) X(put) X(pack_op)                                                   \
+    X(map) X(reduce) X(map_loop) X(repeat) X(take) X(put) X(pack_op) X(pack_recurrence)                                \
     X(matmul) X(quantize) X(rounded_matmul) X(packed_matmul) X(packed_gather) X(gather) X(scatter_add)                 \
     X(top_k) X(order_by_expert) X(expert_matmul) X(expert_contract) X(batched_matmul) X(cumsum)                        \
     X(positions) X(rotate) X(attention) X(attention_grad) X(cached_attention)                                          \

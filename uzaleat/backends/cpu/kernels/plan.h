@@ -54,10 +54,12 @@ typedef struct {
     int64_t axis, start, capacity, factor;
 } uz_tensor;
 
-/* An op from a pack. It has a `kernel`, or else the plan pauses for `in_python`, which returns 0 if it failed. */
+/* An op from a pack. It has a kernel, or else the plan pauses for `in_python`, which returns 0 if it failed. */
 typedef struct {
     void (*kernel)(int64_t rows, const float *const *inputs, const int64_t *widths, const double *numbers, float *result);
-    int (*in_python)(int64_t rows);
+    void (*sequence_kernel)(int64_t tokens, const float *const *inputs, const int64_t *widths, const double *numbers,
+                            float *result, float *state);
+    int (*in_python)(int64_t rows, int64_t segments);
     const char **running, *blame; /* `*running` is `blame` while the kernel runs, so that a crash is laid there */
     int32_t shared[UZ_MAX_OPERANDS];
     int64_t widths[UZ_MAX_OPERANDS];

@@ -39,7 +39,7 @@ from uzaleat.graph.ops.selection import TopK
 from uzaleat.graph.ops.sequence import Positions, Rotate
 from uzaleat.graph.ops.updates import AdamW
 from uzaleat.graph.ops.wkv7 import Wkv7
-from uzaleat.graph.packs.call import PackCall
+from uzaleat.graph.packs.call import PackCall, PackRecurrence
 from uzaleat.graph.plan import Instruction
 from uzaleat.graph.tensor import Op
 
@@ -78,6 +78,7 @@ KERNELS: dict[type[Op], Callable[[Any, Instruction, Setting], Iterator[Launch]]]
     Dropout: rows.dropout,
     Noise: rows.noise,
     PackCall: packs.pack_op,
+    PackRecurrence: packs.pack_op,
     CrossEntropy: rows.cross_entropy,
     CrossEntropyGrad: rows.cross_entropy_grad,
     AdamW: updates.adamw,
