@@ -33,8 +33,8 @@ int first, count; // the chunk's tokens
 // The thread's token. Past the chunk's end it is the last, so that there is something to read.
 #define TOKEN (first + min(ROW, count - 1))
 
-// Four elements of a row from `start + place` on. Past the row's width, FETCH repeats others. There, and past the chunk's
-// end, QUAD gives zeros and SET_QUAD does nothing.
+// Four elements of a row from `start + place` on. Past the row's width, FETCH repeats others. There, and past the
+// chunk's end, QUAD gives zeros and SET_QUAD does nothing.
 #define FETCH(name, start, place, width) (IN_QUADS ? name##_quad(start + min(place, width - 4)) : \
     vec4(name(start + min(place, width - 1)), name(start + min(place + 1, width - 1)), \
          name(start + min(place + 2, width - 1)), name(start + min(place + 3, width - 1))))
@@ -67,8 +67,8 @@ mat3x4 channels_at(int place) {
     return mat3x4(part_quad(Q, place), part_quad(K, place), log_decay);
 }
 
-// `prepared` is [heads, tokens, blocks, BLOCK, 4]. A token's first block has its rows of two matrices of pairs. Then, for
-// each BLOCK quads of a key, come three kinds of vector. P[last] ends the record of a chunk's first token.
+// `prepared` is [heads, tokens, blocks, BLOCK, 4]. A token's first block has its rows of two matrices of pairs. Then,
+// for each BLOCK quads of a key, come three kinds of vector. P[last] ends the record of a chunk's first token.
 const int BLOCK = CHUNK / 2, PAIRS = 0, OF_Q = 0, INVERSE = CHUNK / 4, Q_TIMES_P = 0, E_TIMES_P = 1, K_TIMES_E = 2;
 #define KEY_BLOCKS ceil_div(KEY_WIDTH, 4 * BLOCK)
 #define FADES (1 + 3 * KEY_BLOCKS)

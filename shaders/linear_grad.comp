@@ -122,8 +122,10 @@ vec2 finish_block(int place, mat3x4 channels, float own_beta, mat3x4 sums) {
     dq *= decay;
     de *= decay;
     share(q, -own_beta * k, decay);
-    for (int i = count - 1; i > ROW; i--)
-        dk = (dk + of_q[i * STRIDE + ROW] * tile(0, i, LANE) + of_e[i * STRIDE + ROW] * tile(1, i, LANE)) * tile(2, i, LANE);
+    for (int i = count - 1; i > ROW; i--) {
+        dk += of_q[i * STRIDE + ROW] * tile(0, i, LANE) + of_e[i * STRIDE + ROW] * tile(1, i, LANE);
+        dk *= tile(2, i, LANE);
+    }
     int to_q = in_dx(Q), to_k = in_dx(K), to_decay = in_dx(LOG_DECAY);
     SET_QUAD(dx, to_q, place, KEY_WIDTH, dq + own * k)
     SET_QUAD(dx, to_k, place, KEY_WIDTH, dk + own * q - own_beta * de)
@@ -151,7 +153,8 @@ void take() {
     int to_v = in_dx(V);
     for (int from = 4 * LANE; DELTA && from < VALUE_WIDTH; from += 16 * BLOCKS) {
         mat2x4 both[BLOCKS];
-        [[unroll]] for (int n = 0; n < BLOCKS; n++) both[n] = mat2x4(du_quad(from + 16 * n), part_quad(V, from + 16 * n));
+        [[unroll]] for (int n = 0; n < BLOCKS; n++)
+            both[n] = mat2x4(du_quad(from + 16 * n), part_quad(V, from + 16 * n));
         [[unroll]] for (int n = 0; n < BLOCKS; n++) {
             terms.x += dot(both[n][0], both[n][1]);
             SET_QUAD(dx, to_v, from + 16 * n, VALUE_WIDTH, own_beta * both[n][0])

@@ -1,5 +1,6 @@
-// All that a chunk of linear attention can do without its state: the decayed readers and keys, the pairs of q and k, and
-// the inverse that turns the delta rule's steps into one product. With BACKWARDS, the last two are stored transposed.
+// All that a chunk of linear attention can do without its state: the decayed readers and keys, the pairs of q and k,
+// and the inverse that turns the delta rule's steps into one product. With BACKWARDS, the last two are stored
+// transposed.
 #version 450
 #extension GL_GOOGLE_include_directive : require
 #include "kernel.glsl"
@@ -80,8 +81,8 @@ void take() {
     for (int quad = LANE; quad < CHUNK / 4 && ROW < count; quad += LANES) {
         ivec4 others = 4 * quad + ivec4(0, 1, 2, 3), at = BACKWARDS ? others * STRIDE + ROW : ROW * STRIDE + others;
         set_prepared_quad(in_prepared(TOKEN, PAIRS, OF_Q + quad), vec4(of_q[at.x], of_q[at.y], of_q[at.z], of_q[at.w]));
-        if (DELTA)
-            set_prepared_quad(in_prepared(TOKEN, PAIRS, INVERSE + quad), vec4(of_e[at.x], of_e[at.y], of_e[at.z], of_e[at.w]));
+        vec4 inverse = vec4(of_e[at.x], of_e[at.y], of_e[at.z], of_e[at.w]);
+        if (DELTA) set_prepared_quad(in_prepared(TOKEN, PAIRS, INVERSE + quad), inverse);
     }
 }
 

@@ -57,8 +57,10 @@ void fetch() {
 void stage(int block, bool both) {
     barrier();
     [[unroll]] for (int i = 0; i < 2 * SHARE; i++)
-        if (both || i < SHARE)
-            staged[(i / SHARE * CHUNK + ROW) * STRIDE + i % SHARE * LANES + LANE] = ROW < count ? held[block * SHARE + i] : vec4(0);
+        if (both || i < SHARE) {
+            int at = (i / SHARE * CHUNK + ROW) * STRIDE + i % SHARE * LANES + LANE;
+            staged[at] = ROW < count ? held[block * SHARE + i] : vec4(0);
+        }
 }
 
 void share(int tile, vec4 quad) {
@@ -68,12 +70,14 @@ void share(int tile, vec4 quad) {
 
 int in_state(int quad, int i) { return (i * BLOCK * BLOCKS + quad) * LANES + LANE; }
 
-// The threads of the first BLOCK rows each have a quad of the state's rows in every block. A negative place gives zeros.
+// The threads of the first BLOCK rows each have a quad of the state's rows in every block. A negative place gives
+// zeros.
 void move_block(int n, int place, bool loads) {
     [[unroll]] for (int i = 0; i < 4; i++) {
         int quad = n * BLOCK + ROW, start = in_states(place) + (4 * quad + i) * VALUE_WIDTH;
         bool exists = place >= 0 && ROW < BLOCK && 4 * quad + i < KEY_WIDTH;
-        if (loads && ROW < BLOCK) state[in_state(quad, i)] = exists ? FETCH(states, start, column, VALUE_WIDTH) : vec4(0);
+        if (loads && ROW < BLOCK)
+            state[in_state(quad, i)] = exists ? FETCH(states, start, column, VALUE_WIDTH) : vec4(0);
         if (!loads && exists) STORE(states, start, column, VALUE_WIDTH, state[in_state(quad, i)])
     }
 }
@@ -162,7 +166,8 @@ void move_state(bool exists, bool loads) {
 }
 
 void take() {
-    int chunks = ceil_div(count, CHUNK), begin = lap * lap_length / CHUNK, end = min(chunks, begin + lap_length / CHUNK);
+    int chunks = ceil_div(count, CHUNK), begin = lap * lap_length / CHUNK;
+    int end = min(chunks, begin + lap_length / CHUNK);
     if (KEEPS && uint(segment.slot) >= slots) report(instruction);
     if (begin >= end || (KEEPS && uint(segment.slot) >= slots)) return;
     go_to(begin, chunks);
@@ -174,10 +179,10 @@ void take() {
 
 // The first workgroups have the first segments, so those with work are spread evenly over the device.
 void main() {
-    int slices = ceil_div(VALUE_WIDTH, 4 * LANES);
+    int slices = ceil_div(VALUE_WIDTH, 4 * LANES), step = ceil_div(token_length.z, span);
     column = 4 * (GROUP % slices * LANES + LANE);
     head = GROUP / slices % head_count;
-    for (int index = GROUP / slices / head_count; index < live(segment_length); index += ceil_div(token_length.z, span)) {
+    for (int index = GROUP / slices / head_count; index < live(segment_length); index += step) {
         int start = clamp(segments(4 * index), 0, live(token_length));
         count = min(segments(4 * index + 1), live(token_length) - start);
         segment = Segment(start, start + count, segments(4 * index + 2), segments(4 * index + 3));

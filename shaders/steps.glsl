@@ -70,7 +70,8 @@ vec4 exclusive_or(vec4 a, vec4 b) {
     return mix(vec4(NAN), vec4(ivec4(a) ^ ivec4(b)), lessThan(max(magnitude(a), magnitude(b)), uvec4(MAX_EXACT)));
 }
 
-// In the order of OPCODES in kernels/fused_programs.py. The first four name an operand or a number, and take no step's value.
+// In the order of OPCODES in kernels/fused_programs.py. The first four name an operand or a number, and take no step's
+// value.
 const int LOAD = 0, LOAD_QUAD = 1, LOAD_WHOLE = 2, NUMBER = 3, COPY = 4, ADD = 5, SUBTRACT = 6, MULTIPLY = 7, DIVIDE = 8,
     MAXIMUM = 9, MINIMUM = 10, LESS = 11, LESS_EQUAL = 12, EQUAL = 13, WHERE = 14, SQUARE = 15, SQRT = 16, EXP = 17,
     LOG = 18, SIN = 19, COS = 20, TANH = 21, SIGMOID = 22, GELU = 23, GELU_SLOPE = 24, NORMAL_CDF = 25, ABS = 26,

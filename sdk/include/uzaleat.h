@@ -184,8 +184,8 @@ UzTensor model_forward(UzTensor tokens, UzTensor *extra_loss);
 typedef void UzOpKernel(int64_t rows, const float *const *inputs, const int64_t *widths, const double *numbers,
                         float *result);
 
-/* Likewise for a sequence op. A call has the next `tokens` tokens of one segment, and updates `state`, which is zeros at
-   the segment's start. Several threads call it at once, each on a segment of its own. */
+/* Likewise for a sequence op. A call has the next `tokens` tokens of one segment, and updates `state`, which is zeros
+   at the segment's start. Several threads call it at once, each on a segment of its own. */
 typedef void UzSequenceKernel(int64_t tokens, const float *const *inputs, const int64_t *widths, const double *numbers,
                               float *result, float *state);
 

@@ -46,8 +46,8 @@ float number(int index) { return uz_numbers[index >> 2][index & 3]; }
     void set_##name(int i, float value) { name##_data[uz_offsets[slot] + i] = value; }
 
 // A sequence op binds its tensors, then SEGMENTS, RESULT and STATE. A launch has a thread for each column of the result
-// in each segment that there is room for. `name_count()` segments are live, and segment s has `name_length(s)` rows from
-// `name_start(s)` on.
+// in each segment that there is room for. `name_count()` segments are live, and segment s has `name_length(s)` rows
+// from `name_start(s)` on.
 #define SEGMENTS(slot, name) \
     layout(binding = slot) readonly buffer name##_block { int name##_data[]; }; \
     int uz_segment(int s, int column) { return name##_data[uz_offsets[slot] + 4 * s + column]; } \

@@ -105,6 +105,7 @@ CACHED_COLUMNS = 64  # threads side by side on the channels of a cached value
 EXPERT_TILE = (32, 64, 16)  # rows, columns, slice
 CONV_PART = 16  # tokens, for each tap, that a thread sums into the gradient of a convolution's weights
 LINEAR_CHUNK = 16  # tokens that linear attention takes at a time
+SWEEP_SPAN = 256  # tokens of a batch for each workgroup of its sweeps; idle ones would slow those that have work
 LINEAR_SHARE = 1 / 64  # of the device's memory, for each scratch of linear attention
 WKV_CHUNK = 8  # tokens that wkv7 stages at once, if they fit
 WKV_SHARED_FLOATS = 4096

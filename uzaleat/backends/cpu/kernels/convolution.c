@@ -1,5 +1,6 @@
 /* The tokens just before. x, y and their gradients are [tokens, width], and w is [taps, width]. In decoding, a ring
-   [slots, rows, width] comes before y. It has the last rows that each slot has seen, each at its position modulo `rows`. */
+   [slots, rows, width] comes before y. It has the last rows that each slot has seen, each at its position modulo
+   `rows`. */
 #include "kernel.h"
 
 typedef struct {
@@ -56,8 +57,10 @@ static void convolve(const operands *o, const uz_tensor *w, int64_t token, int d
     const float *sources[MAX_TAPS], *weights[MAX_TAPS];
     const segment *s = segment_of(o->segments, token);
     int count = 0;
-    for (int64_t tap = 0; tap < w->shape[0]; tap++)
-        if ((sources[count] = row_before(o, s, token, direction * (w->shape[0] - 1 - tap)))) weights[count++] = row(w, tap);
+    for (int64_t tap = 0; tap < w->shape[0]; tap++) {
+        sources[count] = row_before(o, s, token, direction * (w->shape[0] - 1 - tap));
+        if (sources[count]) weights[count++] = row(w, tap);
+    }
     float *y = row(o->y, token);
     for (int64_t j = 0, left = o->width; left > 0; j += LANES, left -= LANES) {
         vec sum = splat(0);
@@ -98,8 +101,10 @@ static void sum_taps(void *context, int64_t begin, int64_t end, float *scratch) 
         for (int64_t distance = 0; distance <= reach; distance++) {
             const float *x = row(&t[X], token - distance) + first;
             float *sums = row(&t[GRAD_W], taps - 1 - distance) + first;
-            for (int64_t j = 0, left = width; left > 0; j += LANES, left -= LANES)
-                store_upto(sums + j, left, load_upto(sums + j, left) + load_upto(grad + j, left) * load_upto(x + j, left));
+            for (int64_t j = 0, left = width; left > 0; j += LANES, left -= LANES) {
+                vec sum = load_upto(sums + j, left) + load_upto(grad + j, left) * load_upto(x + j, left);
+                store_upto(sums + j, left, sum);
+            }
         }
     }
 }

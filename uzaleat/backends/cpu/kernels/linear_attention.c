@@ -9,8 +9,8 @@
 enum { Q, K, V, LOG_DECAY, BETA, PARTS };
 enum { C = LINEAR_CHUNK, MAX_K = 256, MAX_D = 512, MAX_STATE = 1 << 16 };
 _Static_assert(C % LANES == 0 && C % 4 == 0, "a row of pairs is whole vectors");
-_Static_assert(2 * (MAX_STATE + LANES * (MAX_K + MAX_D + LANES)) + C * (12 * MAX_K + 6 * MAX_D + 4 * C) <= SCRATCH_FLOATS,
-               "the widest head fits");
+enum { PADDED_STATE = MAX_STATE + LANES * (MAX_K + MAX_D + LANES) };
+_Static_assert(2 * PADDED_STATE + C * (12 * MAX_K + 6 * MAX_D + 4 * C) <= SCRATCH_FLOATS, "the widest head fits");
 
 /* Matrices have rows of `kw` floats if they are as wide as a key, `dw` if as a value, and else C. Where one has two
    halves, the first is of the queries and the second, from row `n` on, is of e. */
@@ -201,8 +201,8 @@ static void sweep_back(head *h, const uz_tensor *u, const uz_tensor *dy) {
         multiply(n, dw, h->width[K], by_rows(h->writes, kw), h->state, dw, du, dw, false);
         multiply(n, dw, n, by_columns(h->pairs, C), h->values, dw, du, dw, true);
         for (int64_t i = n - 1; h->width[BETA] && i > 0; i--)
-            multiply(1, dw, n - i, by_columns(h->pairs + (n + i) * C + i - 1, C), du + i * dw, dw, du + (i - 1) * dw, dw,
-                     true);
+            multiply(1, dw, n - i, by_columns(h->pairs + (n + i) * C + i - 1, C), du + i * dw, dw,
+                     du + (i - 1) * dw, dw, true);
 
         find_slopes(h, h->u, n);
         for (int64_t i = n - 1; i > 0; i--) { /* Horner's rule brings in the decays */

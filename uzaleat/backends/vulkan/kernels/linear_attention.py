@@ -24,33 +24,35 @@ class _Heads:
         reals = [x for x in instruction.views if x.dtype == "float32"]
         places = [*op.widths[:LOG_DECAY], *(x.offset for x in reals), *(x.strides[0] for x in reals)]
         self._constants = [CHUNK, op.widths[BETA], all(n % 4 == 0 for n in places)]
-        self._span = 1 if op.keeps and self._tokens == self._segments.shape[0] else CHUNK
-        self._groups = ceil_div(self._tokens, self._span) * len(heads)
+        self._is_one_each = op.keeps and self._tokens == self._segments.shape[0]  # a decoder's step
         self._products = 2 * self._tokens * len(heads) * (op.widths[K] + CHUNK) * op.widths[V]
 
     def _states(self, spacing: int) -> View:
         return scratch(ceil_div(self._tokens, spacing), len(self._heads), self._op.widths[K], self._op.widths[V])
 
-    def _arguments(self, states: View, spacing: int = 1, lap: int = 0) -> Arguments:
+    def _groups(self, span: int) -> int:
+        return ceil_div(self._tokens, span) * len(self._heads)
+
+    def _arguments(self, states: View, span: int, spacing: int = 1, lap: int = 0) -> Arguments:
         op, views = self._op, self._instruction.views
         groups = [op.all_heads // count for count in op.heads]
         return [
             length_of(self._x),
             length_of(self._segments),
             *zip(op.starts(), groups, op.widths, op.starts(ungrouped=True), strict=True),
-            [op.all_heads, self._heads.start, len(self._heads), self._span],
+            [op.all_heads, self._heads.start, len(self._heads), span],
             [self._x.strides[0], views[-1].strides[0], views[-2].strides[0]],
             [lap, tuning.LINEAR_LAP, spacing, states.strides[0], states.shape[0], self._setting.number],
         ]
 
     def _on_chunks(self, shader: str, reads: Sequence[View], result: View, states: View, products: int) -> Launch:
-        constants = [*self._constants, self._op.role == "gradient"]
+        constants, span = [*self._constants, self._op.role == "gradient"], 1 if self._is_one_each else CHUNK
         return Launch(
             shader,
             [self._x, self._segments, *reads],
             [result],
-            self._arguments(states),
-            self._groups,
+            self._arguments(states, span),
+            self._groups(span),
             constants,
             4 * CHUNK,
             products * self._products,
@@ -58,14 +60,17 @@ class _Heads:
 
     def _sweep(self, sweep: int, given: View, states: View, spacing: int, results: Sequence[View]) -> Iterator[Launch]:
         op, laps = self._op, ceil_div(self._tokens, tuning.LINEAR_LAP)
-        lanes = tuning.sweep_lanes(self._setting.device, self._blocks)
+        lanes, span = (
+            tuning.sweep_lanes(self._setting.device, self._blocks),
+            1 if self._is_one_each else tuning.SWEEP_SPAN,
+        )
         for lap in range(laps):
             yield Launch(
                 "linear_sweep",
                 [self._x, self._segments, self._prepared, given],
                 [*[states, *results, states, states][:3], FAULT if op.keeps else states],
-                self._arguments(states, spacing, lap),
-                self._groups * ceil_div(op.widths[V], 4 * lanes),
+                self._arguments(states, span, spacing, lap),
+                self._groups(span) * ceil_div(op.widths[V], 4 * lanes),
                 [*self._constants, sweep, op.keeps, self._blocks],
                 lanes * CHUNK,
                 3 * self._products / laps,
