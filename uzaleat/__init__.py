@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from uzaleat.benchmarking.steps import bench as bench
     from uzaleat.compute import devices as devices
     from uzaleat.data.readers.pack_rows import Reader as Reader
+    from uzaleat.engine import NotFiniteError as NotFiniteError
     from uzaleat.errors import UzaleatError as UzaleatError
     from uzaleat.importing import import_model as import_model
     from uzaleat.interop.exporting import Export as Export
@@ -35,6 +36,7 @@ _HOMES = {
     "Exporter": "interop.exporting",
     "Model": "model",
     "Monitor": "monitor",
+    "NotFiniteError": "engine",
     "Reader": "data.readers.pack_rows",
     "Records": "records",
     "Trainer": "training.loop",

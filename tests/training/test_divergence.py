@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 import uzaleat
+from uzaleat.backends.cpu.library import has_bf16
 
 
 @pytest.mark.parametrize("save_every", ["5m", "0.000001s"])
@@ -70,3 +71,30 @@ def test_a_model_that_ended_in_ruins_is_not_trained_further(train, notes, typed,
     assert models() == before
     typed(str(error.value).splitlines()[-1].strip())
     assert uzaleat.load("model-2.uleat").evaluate(notes).loss < math.log(300) < ruined.loss
+
+
+def planted(here, line):
+    text = f"""fn forward(tokens) {{
+        x = embedding(param("embed", [V, H], std = 1), tokens);
+        {line}
+        return matmul(x, param("head", [H, V]));
+    }}"""
+    (here / "planted.gutr").write_text(text)
+    return "planted.gutr"
+
+
+@pytest.mark.parametrize("line", ["x = x / is_training();", 'x *= param("gain", [H], fill = 1) / is_training();'])
+def test_a_loss_that_is_bad_only_outside_training_names_its_op(here, train, line):
+    with pytest.raises(uzaleat.NotFiniteError, match=r"(?s)validation failed after step 2,.*planted.gutr:3") as caught:
+        train(plugin=planted(here, line), steps=4, eval_every=2)
+    assert caught.value.diagnosis.op == "divide"
+    (failed,) = [one for one in uzaleat.check("planted.gutr").findings if one.ok is False]
+    assert "planted.gutr:3" in failed.detail
+
+
+@pytest.mark.skipif(not has_bf16(), reason="this CPU has no half precision")
+def test_a_short_run_in_half_does_not_hide_a_bad_gradient(here, train):
+    with pytest.raises(uzaleat.NotFiniteError, match="the gradient of `sqrt`") as caught:
+        train(plugin=planted(here, 'x *= sqrt(abs(param("gain", [H], fill = 0)));'), steps=3, precision="half")
+    assert "--lr" not in str(caught.value)
+    assert not (here / "model.uleat").exists()

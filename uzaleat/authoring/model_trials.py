@@ -16,6 +16,7 @@ from uzaleat.errors import UzaleatError
 from uzaleat.graph.plan import TOLERANCE, Backend
 from uzaleat.graph.tensor import Array
 from uzaleat.monitor import Monitor
+from uzaleat.objectives.base import require_finite
 from uzaleat.options import ComputeOptions, LoadOptions
 from uzaleat.plugins.engine_runtime import EngineRuntime, open_runtime
 from uzaleat.plugins.plugin import check_settings
@@ -118,8 +119,7 @@ class Trials:
         if math.isfinite(loss := runtime.step(batch := _batch(runtime, step), default_rate(runtime))):
             return loss
         message = f"the loss of {runtime.source.name}, or its gradient, is not finite at step {step + 1}"
-        engine = runtime.engine if isinstance(runtime, EngineRuntime) and runtime.has_optimizer else None
-        raise NotFiniteError(message, engine.diagnose(batch) if engine else None)
+        raise NotFiniteError(message, runtime.diagnose(batch, training=True))
 
     def loading(self) -> str:
         self._source = PluginSource.chosen_by(self._options)
@@ -144,6 +144,8 @@ class Trials:
         while len(losses) < MAX_STEPS and time.monotonic() < until and losses[-1] >= (1 - CLEAR_FALL) * losses[0]:
             losses.append(self._step(self._runtime, len(losses)))
         self._log(weights=self._runtime.weight_shapes())
+        if isinstance(self._runtime, EngineRuntime):
+            require_finite(self._runtime.losses(batch := _batch(self._runtime, 0)), self._runtime, batch)
         course = (
             f"from {losses[0]:.3f} to {losses[-1]:.3f} in {len(losses)} steps at rate {default_rate(self._runtime):g}"
         )

@@ -14,8 +14,9 @@ import numpy as np
 
 from uzaleat.batch import Batch
 from uzaleat.engine.device import Device
-from uzaleat.engine.feeding import Run
-from uzaleat.engine.scoring import TrainingPass, Whole, clear_gradients
+from uzaleat.engine.feeding import MicroBatches, Run
+from uzaleat.engine.precomputing import Precomputed
+from uzaleat.engine.scoring import Scorer, TrainingPass, Whole, clear_gradients
 from uzaleat.engine.updating import gradient_of
 from uzaleat.engine.weights import Weight
 from uzaleat.errors import UzaleatError
@@ -52,7 +53,7 @@ class Diagnosis:
 
 
 class NotFiniteError(UzaleatError):
-    """Training has stopped at a loss or a gradient that is not finite."""
+    """A loss or a gradient is not finite."""
 
     def __init__(self, message: str, diagnosis: Diagnosis | None = None) -> None:
         super().__init__(message + f"\n{diagnosis}" * bool(diagnosis))
@@ -259,13 +260,11 @@ def _explained(faults: Sequence[_Fault]) -> Diagnosis:
 class _Rerun:
     """One plan of the search. The readings are an effect, so that recomputation keeps the backward pass small."""
 
-    def __init__(
-        self, device: Device, training: TrainingPass, probed: _Probed, loss: Tensor, effects: list[Node]
-    ) -> None:
+    def __init__(self, device: Device, parts: MicroBatches, probed: _Probed, loss: Tensor, effects: list[Node]) -> None:
         self._device, self._probed, self._backward = device, probed, bool(effects)
         store = Assign().node(Variable(_READINGS, probed.readings.shape)(), probed.readings)
         effects = [*map(probed.copy.effect, effects), store]
-        self._program = training.parts.load(device, [probed.copy[loss]], effects, self._backward, temporary=True)
+        self._program = parts.load(device, [probed.copy[loss]], effects, self._backward, temporary=True)
         self._readings = device.variable(_READINGS, (fixed_size(probed.readings.shape),))
         device.forget(_READINGS)
 
@@ -279,7 +278,7 @@ def diagnose(device: Device, training: TrainingPass, batch: Batch, seed: int, st
     """None if the batch's loss and gradients are finite. The loss is not scaled, and no weight changes."""
     losses, *extra = results = _with_sites(training.results)
     runs = list(training.runs(batch, seed, step, 1.0, Whole.of(batch)))
-    forward = _Rerun(device, training, _Probed([y.node for y in results]), losses, [])
+    forward = _Rerun(device, training.parts, _Probed([y.node for y in results]), losses, [])
     of_runs: list[Faults] = []
     for run in runs:
         of_runs.append(faults := forward.add_faults(run, {}))
@@ -295,7 +294,7 @@ def diagnose(device: Device, training: TrainingPass, batch: Batch, seed: int, st
     direct = {effect.inputs[1].node for effect in effects if effect.inputs[1].node.op.accumulates}
     unprobed = {*nodes_behind(y.node for y in results), *direct, *(effect.inputs[0].node for effect in effects)}
     seeded = _Probed([losses.node, *effects], lambda node: node not in unprobed)
-    backward = _Rerun(device, training, seeded, losses, effects)
+    backward = _Rerun(device, training.parts, seeded, losses, effects)
     totals = _Totals(device, added)
     try:
         for run, faults in zip(runs, of_runs, strict=True):
@@ -305,6 +304,19 @@ def diagnose(device: Device, training: TrainingPass, batch: Batch, seed: int, st
         return totals.overflow()
     finally:
         clear_gradients(device, added)
+
+
+def diagnose_scoring(device: Device, scorer: Scorer, batch: Batch) -> Diagnosis | None:
+    """As `diagnose`, outside training. What is computed once from the weights is probed too."""
+
+    def unfolded(node: Node, inputs: Sequence[Tensor]) -> Sequence[Tensor] | None:
+        op = node.op
+        return [op.expression.value] if isinstance(op, Precomputed) and not op.expression.quantized else None
+
+    (losses,) = _with_sites(rewrite([scorer.graph], [], unfolded)[0])
+    forward = _Rerun(device, scorer.parts, _Probed([losses.node]), losses, [])
+    faults = (forward.add_faults(run, {}).get(losses) for run in scorer.parts.of(batch))
+    return next((_explained([fault]) for fault in faults if fault), None)
 
 
 class _Totals:

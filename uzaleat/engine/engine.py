@@ -11,7 +11,7 @@ import numpy as np
 from uzaleat.batch import Batch
 from uzaleat.engine.decoder import UNBOUNDED, Decoder
 from uzaleat.engine.device import Device
-from uzaleat.engine.diagnosis import Diagnosis, diagnose
+from uzaleat.engine.diagnosis import Diagnosis, diagnose, diagnose_scoring
 from uzaleat.engine.feeding import Readout, suitable_tokens
 from uzaleat.engine.quantization import FORMS
 from uzaleat.engine.scoring import Accumulator, Loss, Scorer, TrainingPass, Whole, clear_gradients
@@ -205,8 +205,10 @@ class Engine:
             steps = self.device.variable(STEPS.variable, STEPS.shape)
             steps.write(steps.read() + 1)
 
-    def diagnose(self, batch: Batch) -> Diagnosis | None:
+    def diagnose(self, batch: Batch, training: bool = True) -> Diagnosis | None:
         """The first op that keeps this batch's loss or gradients from being finite; None if they are. Nothing moves."""
+        if not training:
+            return diagnose_scoring(self.device, self.scorer, batch)
         return diagnose(self.device, self.accumulator.training, batch, self.seed, self.step)
 
     def train_step(self, batch: Batch, rate: float, whole: Whole | None = None, add_up: AddUp | None = None) -> float:

@@ -51,12 +51,13 @@ class Scorer:
     """Losses alone, with no dropout."""
 
     def __init__(self, device: Device, trace: Trace, capacity: int, context: int) -> None:
-        self._parts = MicroBatches(trace, capacity, context)
-        self._program = self._parts.load(device, [cross_entropy(trace.for_inference(self._parts.lanes), _TARGETS)])
+        self.parts = MicroBatches(trace, capacity, context)
+        self.graph = cross_entropy(trace.for_inference(self.parts.lanes), _TARGETS)
+        self._program = self.parts.load(device, [self.graph])
 
     def losses(self, batch: Batch) -> Array:
         """One for each scored target, in order."""
-        parts = [self._program.run(*run)[0].copy() for run in self._parts.of(batch)]
+        parts = [self._program.run(*run)[0].copy() for run in self.parts.of(batch)]
         return np.concatenate(parts) if parts else np.zeros(0, np.float32)
 
 

@@ -125,7 +125,8 @@ class Instruction:
 
     def index_error(self) -> GraphError:
         shapes = " and ".join(str(list(view.shape)) for view in self.inputs if view.dtype == "float32")
-        return GraphError(f"an id or position lies outside its table, of shape {shapes}", self.origin)
+        advice = "; where a target is -1, put 0 in its place and mask its loss" * self.op.label.startswith("cross_")
+        return GraphError(f"an id or position lies outside its table, of shape {shapes}{advice}", self.origin)
 
 
 @dataclass

@@ -11,11 +11,12 @@ from uzaleat.batch import UNSCORED, Batch
 from uzaleat.components import Configurable
 from uzaleat.data import Documents
 from uzaleat.data.batches.epochs import Batching, one_pass
+from uzaleat.engine import NotFiniteError
 from uzaleat.engine.legality import check_loss
 from uzaleat.engine.trace import Result
-from uzaleat.errors import UzaleatError
 from uzaleat.graph import Tensor
 from uzaleat.graph.ops.loss import cross_entropy
+from uzaleat.graph.tensor import Array
 from uzaleat.plugins.hookspecs import Reals
 from uzaleat.plugins.runtime import Runtime
 from uzaleat.tokenizer import Tokenizer
@@ -62,6 +63,7 @@ class Objective(Configurable):
         tokens = text_bytes = 0
         for batch in self._evaluation_batches(runtime, tokenizer, documents):
             losses = self.score(runtime, batch).astype(np.float64)
+            require_finite(losses, runtime, batch)
             lengths = tokenizer.byte_lengths[batch.targets[batch.targets != UNSCORED]]
             nats += float(losses.sum())
             text_nats += float(losses[lengths > 0].sum())
@@ -88,7 +90,13 @@ class Objective(Configurable):
             return made.checked(runtime.sizes.vocab, runtime.context)
 
 
+def require_finite(losses: Array, runtime: Runtime, batch: Batch) -> None:
+    """For the losses of a batch outside training."""
+    if not np.isfinite(losses).all() and (diagnosis := runtime.diagnose(batch, training=False)):
+        raise NotFiniteError("outside training, the model's loss is not a finite number; it began here:", diagnosis)
+
+
 def loss_and_perplexity(loss: float) -> tuple[float, float]:
     if not math.isfinite(loss):
-        raise UzaleatError("the model's loss on this data is not a finite number; train it with a lower --lr")
+        raise NotFiniteError("the model's loss on this data is not a finite number; train it with a lower --lr")
     return loss, math.exp(min(loss, 700))

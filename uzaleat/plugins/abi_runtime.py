@@ -13,7 +13,7 @@ from typing import Self
 import numpy as np
 
 from uzaleat.batch import Batch, Ids
-from uzaleat.engine import Additions, Device, Engine, Workspace
+from uzaleat.engine import Additions, Device, Diagnosis, Engine, Workspace
 from uzaleat.engine.quantization import Quantized
 from uzaleat.engine.trace import Result
 from uzaleat.errors import UzaleatError
@@ -123,6 +123,9 @@ class AbiRuntime:
         losses = np.zeros(len(batch.inputs), np.float32)
         self.plugin.call("model_score", **_arguments(batch), losses=losses)
         return losses
+
+    def diagnose(self, batch: Batch, training: bool) -> Diagnosis | None:
+        return None
 
     def outputs(self, name: Result, batch: Batch) -> Reals:
         raise UzaleatError(f"the plugin {self.source.name} has no forward pass, so its states cannot be read")

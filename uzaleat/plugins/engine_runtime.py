@@ -1,11 +1,12 @@
 """The runtime of a forward pass. The engine trains, scores and decodes it, but for what the plugin does itself."""
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 
 import numpy as np
 
 from uzaleat.batch import UNSCORED, Batch, Ids
-from uzaleat.engine import Additions, Continuation, Engine, Whole
+from uzaleat.engine import Additions, Continuation, Diagnosis, Engine, Whole
 from uzaleat.engine.engine import AddUp
 from uzaleat.engine.quantization import Quantized
 from uzaleat.engine.trace import Result
@@ -101,6 +102,12 @@ class EngineRuntime(AbiRuntime):
         losses = np.zeros(len(batch.inputs), np.float32)
         losses[batch.targets != UNSCORED] = self.engine.scorer.losses(batch)
         return losses
+
+    def diagnose(self, batch: Batch, training: bool) -> Diagnosis | None:
+        if self.has_optimizer if training else "model_score" not in self.plugin:
+            with suppress(UzaleatError):  # such as a lack of memory, which must not hide the error at hand
+                return self.engine.diagnose(batch, training)
+        return None
 
     def outputs(self, name: Result, batch: Batch) -> Reals:
         if name == "scores" and not self.engine.trace.additions.scorer:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Protocol, Self
 
 from uzaleat.batch import Batch
-from uzaleat.engine import Additions, Engine
+from uzaleat.engine import Additions, Diagnosis, Engine
 from uzaleat.engine.quantization import Quantized
 from uzaleat.engine.trace import Result
 from uzaleat.graph.plan import Backend, Buffer
@@ -71,6 +71,9 @@ class Runtime(Protocol):
 
     def losses(self, batch: Batch) -> Reals:
         """The cross-entropy of each token; zero where it is not scored."""
+
+    def diagnose(self, batch: Batch, training: bool) -> Diagnosis | None:
+        """The op that keeps the batch's loss or gradients from being finite, if the host can find one."""
 
     def outputs(self, name: Result, batch: Batch) -> Reals:
         """The forward pass's `hidden` states or option `scores` for each token, or its `logits` for each target."""

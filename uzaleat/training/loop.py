@@ -2,13 +2,12 @@
 
 import math
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 
 from uzaleat.batch import Batch
 from uzaleat.config import TrainConfig
-from uzaleat.engine import NotFiniteError
-from uzaleat.errors import Interrupted, UzaleatError
+from uzaleat.engine import Diagnosis, NotFiniteError
+from uzaleat.errors import Interrupted
 from uzaleat.graph import GraphError
 from uzaleat.graph.ops.training import collecting_metrics
 from uzaleat.graph.tensor import Array
@@ -41,6 +40,7 @@ class Trainer:
         self._record: dict[str, float | None] = {}
         self._failures: list[PackError] = []
         self._batch: Batch | None = None  # of the last step
+        self._skipped = 0  # steps that only lowered the loss scale
 
     def train(self, built_in: Sequence[Callback], others: Sequence[Callback]) -> None:
         run, self._hooks = self.run, hooks_of(built_in, others, self._failures.append)
@@ -58,6 +58,7 @@ class Trainer:
                 if not self.group.settle():
                     raise self.diverged()
                 run.finished, self.is_saved = self.is_over, False
+                self._check_skipped()
                 self._hooks.on_last_step(trainer=self)
         finally:
             self._flush()
@@ -85,6 +86,7 @@ class Trainer:
         self.record(**self.metrics)
         if not math.isfinite(loss):
             raise self.diverged()
+        self._skipped += not math.isfinite(self.runtime.grad_norm or 0)
         run.first_loss = run.first_loss if run.step else loss
         run.step, run.tokens, run.epochs = run.step + 1, run.tokens + len(batch.inputs), self.batches.epoch
         run.loss = loss if run.loss is None else run.loss + (loss - run.loss) / min(1 + run.step // 10, LOSS_MEMORY)
@@ -150,15 +152,24 @@ class Trainer:
         self.run.seconds += self._clock - before
         return self._clock - before
 
+    def _diagnosis(self) -> Diagnosis | None:
+        return self.runtime.diagnose(self._batch, training=True) if self._batch else None
+
+    def _check_skipped(self) -> None:
+        """Under half, a short run can end before the loss scale has fallen far enough to show a bad gradient."""
+        if self.run.finished and self._skipped == self.step:
+            if self._diagnosis():
+                raise self.diverged()
+            self.monitor.warning("every step's gradients overflowed, so no weight has changed; use --precision fp32")
+
     def diverged(self) -> NotFiniteError:
-        runtime, diagnosis = self.runtime, None
-        if isinstance(runtime, EngineRuntime) and runtime.has_optimizer and self._batch:
-            with suppress(UzaleatError):  # such as a lack of memory, which must not hide this error
-                runtime.engine.drop_optimizer_state()  # nothing more is saved, and the search can use the room
-                diagnosis = runtime.engine.diagnose(self._batch)
+        runtime, has_learned = self.runtime, self.step > self._skipped
+        if isinstance(runtime, EngineRuntime) and runtime.has_optimizer:
+            runtime.engine.drop_optimizer_state()  # nothing more is saved, and the search can use the room
+        diagnosis = self._diagnosis()
         blamed = " or ".join(["the model", *(one.name for one in self.config.packs() if one.kind != "reader")])
-        advice = f"use a lower --lr than {self.config.lr:g}" if self.step else f"look for log(0) or 0 / 0 in {blamed}"
-        if diagnosis and not self.step:
+        advice = f"use a lower --lr than {self.config.lr:g}" if has_learned else f"look for log(0) or 0 / 0 in {blamed}"
+        if diagnosis and not has_learned:
             advice = "this is where it began:"
         elif diagnosis:
             advice += ", or mend the place where it began:"

@@ -77,7 +77,9 @@ def training_targets(ahead: int = 0) -> Tensor:
 def log_metric(name: str, x: Operand) -> Tensor:
     """Gives `x`, and reports its mean over each training step's batch to the terminal, `--log` and the report."""
     if not (name.strip() and name.isprintable() and len(name) <= MAX_METRIC_NAME):
-        raise GraphError(f"log_metric: a name has 1 to {MAX_METRIC_NAME} printable characters, not {name!r:.80}")
+        raise GraphError(
+            f"log_metric: a name has 1 to {MAX_METRIC_NAME} printable characters, not all blank; got {name!r:.80}"
+        )
     if is_recorded_by_host(name):
         raise GraphError(f"log_metric: the host keeps the name {name!r} for its own figure; choose another")
     x = as_tensor(x)

@@ -6,6 +6,7 @@ from contextlib import suppress
 from msgspec import convert
 from msgspec.structs import replace
 
+from uzaleat.engine import NotFiniteError
 from uzaleat.errors import UzaleatError
 from uzaleat.legacy.model_file import ForeignHeader
 from uzaleat.modelfile import Checkpoint
@@ -65,9 +66,12 @@ class Validator(Callback):
 
     def _evaluate(self, trainer: Trainer, max_tokens: float) -> Evaluation:
         assert trainer.held_out
-        return trainer.plan.objective.evaluate(
-            trainer.runtime, trainer.plan.data.tokenizer, trainer.held_out, max_tokens
-        )
+        plan = trainer.plan
+        try:
+            return plan.objective.evaluate(trainer.runtime, plan.data.tokenizer, trainer.held_out, max_tokens)
+        except NotFiniteError as error:
+            error.args = (f"validation failed after step {trainer.step:,}, and nothing more was saved: {error}",)
+            raise
 
     def _validate(self, trainer: Trainer, max_tokens: float) -> None:
         run, judged = trainer.run, trainer.plan.data.judged_tokens
