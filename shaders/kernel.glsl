@@ -96,3 +96,6 @@ layout(constant_id = 255) const int HALF_SLOTS = 0;
 
 // Stands in for minus infinity where only an exponential follows, since drivers need not keep infinities.
 const float FAR_BELOW = -3e38;
+
+// A decay below this wipes a state, and gets a gradient of zero in place of a running sum's rounding. See functions.h.
+const float WIPING_DECAY = 2e-9;

@@ -134,6 +134,7 @@ vec2 finish_block(int place, mat3x4 channels, float own_beta, mat3x4 sums) {
     if (parts[LOG_DECAY].z > 0) {
         share(begun, k * (dk + own_beta * de) - q * dq, vec4(0));
         [[unroll]] for (int j = 0; j < CHUNK; j++) running += tile(0, j, LANE) + (j < ROW ? tile(1, j, LANE) : vec4(0));
+        running = mix(running, vec4(0), lessThan(decay, vec4(WIPING_DECAY)));
         if (parts[LOG_DECAY].z > 1) SET_QUAD(dx, to_decay, place, KEY_WIDTH, running)
     }
     return vec2(-dot(k, de), dot(running, vec4(1)));

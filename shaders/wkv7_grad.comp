@@ -52,6 +52,7 @@ void take_token(int token) {
     } else {
         float gained = dx(in_dx(W, token));
         running -= put(KAPPA, token, times(DZ));
+        if (own(W) < WIPING_DECAY) running = 0;
         put(W, token, running);
         fade_column();
         gain(own(B), Z);

@@ -194,7 +194,9 @@ class Value {
     Value(std::nullptr_t) {}
     Value(bool flag) : kind_(UZ_BOOL), integer_(flag) {}
     template <class Whole, class = std::enable_if_t<std::is_integral_v<Whole>>>
-    Value(Whole number) : kind_(UZ_INT), integer_(static_cast<int64_t>(number)) {}
+    Value(Whole number) : kind_(UZ_INT), integer_(static_cast<int64_t>(number)) {
+        require(std::is_signed_v<Whole> || integer_ >= 0, "a whole number must be below 2^63");
+    }
     Value(double number) : kind_(UZ_REAL), real_(number) {}
     Value(const char *text) : kind_(UZ_TEXT), text_(text) {}
     Value(std::string text) : kind_(UZ_TEXT), text_(std::move(text)) {}

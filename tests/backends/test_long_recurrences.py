@@ -65,3 +65,17 @@ def test_the_gradient_of_a_strong_decay_is_not_lost_in_rounding(backend):
 def test_long_linear_attention_of_the_widest_keys(backend, widths, length):
     job = linear_case("channel", heads=(1,) * 5, widths=widths, strength=0.01, segments=(length,)).job()
     assert largest_error(job.run(backend), job.interpret()) < 1e-5
+
+
+@pytest.mark.parametrize("op", ["head", "channel", "wkv7"])
+def test_a_vast_log_decay_does_not_magnify_rounding(backend, op):
+    """Models learn the logarithm of the log decay, whose gradient is that of the log decay times the log decay."""
+    case = Case(f.wkv7, wkv7_operands(T, 2, 5)) if op == "wkv7" else linear_case(op)
+    operands, place = list(case.operands), 1 if op == "wkv7" else 3
+    operands[place] = Operand(operands[place].shape, lambda rng, size: rng.choice([-4.0, -2, 0, 2, 3, 6, 12, 18], size))
+
+    def through_exp(*tensors):
+        return case.function(*tensors[:place], -f.exp(tensors[place]), *tensors[place + 1 :])
+
+    job = Case(through_exp, tuple(operands), (70, 31)).job()
+    assert largest_error(job.run(backend), job.interpret()) < 1e-4

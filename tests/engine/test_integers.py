@@ -205,6 +205,7 @@ def test_large_numbers_whose_last_digits_do_not_count_are_taken(function):
         (lambda x: x % 0, "from 1 to 16,777,216, not 0"),
         (lambda x: x % (2**24 + 1), "from 1 to 16,777,216"),
         (lambda x: 5 // x, "from 1 to 16,777,216"),
+        (lambda x: x * 1.1400714819323198e19 % 7, "lost its last digits"),
         (lambda x: x * ops.tensor([2654435761]) % 7, "fp32 rounds"),
     ],
 )

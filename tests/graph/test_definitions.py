@@ -134,7 +134,7 @@ def test_matmul_is_pytorchs_within_each_token(a, b):
         *("x.mT", "x.transpose(1, 2)", "x.unsqueeze(-2)", "x[:, :1].squeeze(1)", "x[:, :1].broadcast_to(x.shape)"),
         *("abs(x).sqrt().log()", "x.square().rsqrt().pow(3)", "x.sin().cos().exp().tanh().sigmoid()", "x * x.ndim"),
         *("x.clamp(-1, 0.5).relu()", "x.softmax(-1)", "x.log_softmax(dim=1)", "x.cumsum(1).logsumexp(-1)"),
-        *("x + (x.round() - x.floor() * x.sign()).detach()", "x.argmax(-1, keepdim=True) * x"),
+        *("x + (x.round() - x.floor() * x.sign()).detach()", "x.argmax(-1, keepdim=True) * x", "x.clamp(min=0)"),
     ],
 )
 def test_a_method_means_what_pytorchs_does(expression):
@@ -195,6 +195,20 @@ def test_linear_attention(decay, delta, heads, strength):
         return torch.stack(results)
 
     assert_defined_by(recurrence, linear_case(decay, delta, heads, strength=strength, segments=SEGMENTS))
+
+
+def test_linear_attention_with_constant_gates():
+    def retained(q, k, v, log_decay):
+        distance = POSITION[:, None] - POSITION
+        visible = (SEGMENT[:, None] == SEGMENT) & (distance >= 0)
+        return torch.einsum(
+            "ihk,jhk,ijh,jhd->ihd", q, k, (distance[..., None] * log_decay).exp() * visible[..., None], v
+        )
+
+    qkv = real(T, 2, 5), real(T, 2, 5), real(T, 2, 3)
+    assert_defined_by(retained, Case(f.linear_attention, (*qkv, real(2, scale=0.1)), SEGMENTS))
+    rate = torch.tensor([-0.25] * 2).double()
+    assert_defined_by(lambda *xs: retained(*xs, rate), Case(lambda *xs: f.linear_attention(*xs, -0.25), qkv, SEGMENTS))
 
 
 def test_wkv7():

@@ -51,6 +51,8 @@ def _describe_value(value: object, depth: int = 0) -> str:
         return f"[{', '.join(items + ['...'] * (len(items) < len(value)))}]"
     if isinstance(value, Tensor | Axis | Real | str):
         return repr(value)[:60]
+    if hasattr(value, "shape"):
+        return f"an array of {type(value).__module__}; pass it through `tensor`"
     return "nil" if value is None else f"a {type(value).__name__.lower()}"
 
 

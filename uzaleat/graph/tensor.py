@@ -176,7 +176,7 @@ def _operator(name: str, reflected: bool = False) -> Callable[[Tensor, Tensor | 
     return apply
 
 
-_FROM_PYTORCH = {"dim": "axis", "keepdim": "keepdims"}
+_FROM_PYTORCH = {"dim": "axis", "keepdim": "keepdims", "min": "low", "max": "high"}
 
 
 def _method(name: str, takes_shape: bool = False, **defaults: object) -> Callable[..., Any]:

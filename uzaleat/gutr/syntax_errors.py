@@ -21,7 +21,8 @@ _HABITS = {
     "#": "A comment starts with `//`",
     "'": "A string is written in double quotes",
     "@": "Multiply matrices with `matmul(a, b)`",
-    "^": "A power is written `pow(a, b)`",
+    "**": "A power is written `pow(a, b)`",
+    "^": "Write `pow(a, b)` for a power, or `xor(a, b)`",
     "&": "Did you mean `&&`?",
     "|": "Did you mean `||`?",
     "?": "Choose with `if`, or between tensors with `where(condition, a, b)`",
@@ -105,7 +106,7 @@ def _expectation(accepted: set[str]) -> str:
 def _advice(found: Token, before: list[Token], accepted: set[str]) -> str | None:
     previous = before[-1].value if before else ""
     if found == "*" and previous == "*":
-        return _HABITS["^"]
+        return _HABITS["**"]
     if found == "=" and "COMPARE" in accepted:
         return "To compare, write `==`"
     if found.type == "COMPARE" and "PLUS" in accepted:

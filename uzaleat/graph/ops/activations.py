@@ -51,9 +51,10 @@ def rsqrt(x: Operand) -> Tensor:
 
 
 @public
-def clamp(x: Operand, low: Operand, high: Operand) -> Tensor:
-    """`x`, held between `low` and `high`."""
-    return minimum(maximum(x, low), high)
+def clamp(x: Operand, low: Operand | None = None, high: Operand | None = None) -> Tensor:
+    """`x`, held between `low` and `high`. Either can be left out."""
+    x = as_tensor(x) if low is None else maximum(x, low)
+    return x if high is None else minimum(x, high)
 
 
 def _below_peak(x: Tensor, axis: int) -> Tensor:

@@ -8,10 +8,10 @@ operands are worked out in digits instead, as on paper.
 import functools
 from collections.abc import Callable, Sequence
 
-from uzaleat.graph.intervals import MAX_EXACT
+from uzaleat.graph.intervals import MAX_EXACT, refuses_rounding
 from uzaleat.graph.ops.convolution import Shift
 from uzaleat.graph.ops.elementwise import Elementwise, elementwise, is_divisor, require_exact, to_int, where
-from uzaleat.graph.ops.leaves import Number, Operand, as_tensor
+from uzaleat.graph.ops.leaves import Constant, Number, Operand, as_tensor
 from uzaleat.graph.ops.reductions import Reduce
 from uzaleat.graph.ops.views import Concat, is_view
 from uzaleat.graph.origin import GraphError
@@ -41,8 +41,18 @@ def _operands(name: str, a: Operand, n: Operand) -> tuple[Tensor, Tensor]:
 
 def _held_exactly(name: str, x: Tensor) -> Tensor:
     interval = interval_of(x)
+    if isinstance(x.node.op, Constant) and interval and not interval.is_exact:
+        raise GraphError(
+            f"{name}: fp32 rounds what `tensor` holds past {MAX_EXACT:,}; use plain numbers, one at a time"
+        )
     require_exact(name, interval and interval.computed())
     return x
+
+
+def _as_written(number: float) -> int:
+    if isinstance(number, float) and abs(number) > 2**53 and refuses_rounding.get():
+        raise GraphError(f"the float {number:g} has lost its last digits; write a whole number, with no point")
+    return int(number)
 
 
 def _moves_values(x: Tensor) -> bool:
@@ -92,7 +102,7 @@ def _in_digits() -> Callable[[Tensor], Digits]:
 
         match op:
             case Number(number):
-                *lows, top = (int(number) // BASE**place for place in range(_digit_count(x, MAX_DIGITS + 1)))
+                *lows, top = (_as_written(number) // BASE**place for place in range(_digit_count(x, MAX_DIGITS + 1)))
                 return [*(as_tensor(low % BASE) for low in lows), as_tensor(top)]
             case _ if interval and interval.is_exact:
                 pass
@@ -132,7 +142,7 @@ def _modulo(a: Tensor, n: Tensor) -> Tensor:
         op, inputs, interval = x.node.op, x.node.inputs, interval_of(x)
         match op:
             case Number():
-                return of_number(int(op.number))
+                return of_number(_as_written(op.number))
             case _ if interval and interval.is_exact:
                 return product(x)
             case Elementwise("add"):
@@ -159,7 +169,10 @@ def _modulo(a: Tensor, n: Tensor) -> Tensor:
 
 @public
 def remainder(a: Operand, n: Operand) -> Tensor:
-    """`a % n` of whole numbers, from 0 to `n` - 1. It is exact, however large the sums, products and xors in `a`."""
+    """`a % n` of whole numbers, from 0 to `n` - 1. `n` can be 16,777,216.
+
+    It is exact however large the sums, products and xors in `a` are: none wraps round, as one of int64 would.
+    """
     return to_int(_modulo(*_operands("remainder", a, n)))
 
 

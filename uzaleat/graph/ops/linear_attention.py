@@ -27,13 +27,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from uzaleat.graph.ops.leaves import require_float
+from uzaleat.graph.ops.leaves import Operand, as_tensor, require_float
 from uzaleat.graph.ops.recurrence import Recurrence
 from uzaleat.graph.ops.reductions import sum_
-from uzaleat.graph.ops.views import concat, reshape, split
+from uzaleat.graph.ops.views import broadcast_to, concat, reshape, split
 from uzaleat.graph.origin import GraphError
 from uzaleat.graph.public import public
-from uzaleat.graph.shapes import Shape, fixed_length, show
+from uzaleat.graph.shapes import Shape, fixed_length, fixed_size, show
 from uzaleat.graph.tensor import Array, Gradients, Node, Tensor
 
 MAX_KEY_WIDTH, MAX_VALUE_WIDTH = 256, 512
@@ -146,23 +146,34 @@ class LinearAttention(Recurrence):
         return [np.array(rows[::-1])]
 
 
+def _for_each_token(gate: Operand | None, q: Tensor) -> Tensor | None:
+    """One number, or one for each head, serves all the tokens."""
+    if gate is None:
+        return None
+    gate = as_tensor(gate)
+    if gate.axis or len(gate.shape) > 1:
+        return gate
+    return broadcast_to(gate, (*q.shape[:1], fixed_size(gate.shape)))
+
+
 @public
 def linear_attention(
-    q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor | None = None, beta: Tensor | None = None
+    q: Tensor, k: Tensor, v: Tensor, log_decay: Operand | None = None, beta: Operand | None = None
 ) -> Tensor:
     """RetNet, GLA, Mamba-2 and the gated delta net. `q` and `k` are [tokens, heads, K], and `v` is [tokens, heads, D].
 
-    Each head has a K x D state `S`, which is zero at a segment's start. For each token it decays by `exp(log_decay)`,
-    of shape [tokens, heads] or [tokens, heads, K]. It then gains `k v^T`, or with `beta` [tokens, heads] it gains
-    `beta k (v - S^T k)^T`, which needs keys of length 1 or less. The result is `S^T q`, with no scale. An operand may
-    have fewer heads, each shared by a group of neighbours. Decoding keeps the state for you.
+    Each head has a K x D state `S`, which is zero at a segment's start. For each token it decays by `exp(log_decay)`.
+    `log_decay` is 0 or less, and [tokens, heads] or [tokens, heads, K]. `S` then gains `k v^T`, or with `beta`
+    [tokens, heads] it gains `beta k (v - S^T k)^T`. The result is `S^T q`, with no scale. Either gate may be one
+    number, or [heads]. An operand may have fewer heads, each shared by a group. Decoding keeps the state for you.
     """
-    named = {"q": q, "k": k, "v": v, "log_decay": log_decay, "beta": beta}
+    named = {"q": q, "k": k, "v": v, "log_decay": _for_each_token(log_decay, q), "beta": _for_each_token(beta, q)}
     given = {name: x for name, x in named.items() if x is not None}
     require_float("linear_attention", *given.values())
     got = "got " + ", ".join(f"{name} {show(x.shape)}" for name, x in given.items())
     key = q.shape[-1:]
-    ends: dict[str, list[Shape]] = {"q": [key], "k": [key], "v": [v.shape[-1:]], "log_decay": [(), key], "beta": [()]}
+    single: list[Shape] = [(), (1,)]
+    ends = {"q": [key], "k": [key], "v": [v.shape[-1:]], "log_decay": [*single, key], "beta": single}
     if any(len(x.shape) < 2 or x.shape[0] != q.shape[0] or x.shape[2:] not in ends[name] for name, x in given.items()):
         raise GraphError(
             "linear_attention takes q and k [tokens, heads, K], v [tokens, heads, D], "

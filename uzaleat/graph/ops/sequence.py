@@ -83,7 +83,7 @@ def rope(x: Tensor, base: float = 10000.0, frequencies: Tensor | None = None, wi
     """Rotary positions for `x` of shape [tokens, heads, D]. The first `width` channels of a head turn, by default all.
 
     As in Llama, channel i pairs with channel `i + width / 2`. Pair i turns by `base` to the power of `-2 * i / width`
-    radians at each position, or by the constant `frequencies[i]`; fewer than D/2 of those also turn part of a head.
+    radians at each position, or by `frequencies[i]`, of a constant tensor. Fewer than D/2 turn part of a head.
     """
     require_float("rope", x)
     if len(x.shape) != 3:
@@ -92,7 +92,7 @@ def rope(x: Tensor, base: float = 10000.0, frequencies: Tensor | None = None, wi
     if width is None:
         width = whole if frequencies is None else min(whole, 2 * fixed_size(frequencies.shape))
     if width % 2 or not 0 < width <= whole:
-        raise GraphError(f"rope turns an even number of a head's channels, and not {width} of {show(x.shape)}")
+        raise GraphError(f"rope turns an even number of channels, at most a head's; not {width} of {show(x.shape)}")
     if not 0 < base < np.inf:
         raise GraphError(f"rope: base must be above zero, not {base}")
     if frequencies is None:

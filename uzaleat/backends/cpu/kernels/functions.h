@@ -19,6 +19,10 @@ INLINE vec vexp(vec x) {
     return series * (vec)(((uvec)rounded + 126) << 23);
 }
 
+/* A decay below this wipes a state. Its gradient is then lost in the rounding of the running sum that gives it, and a
+   model multiplies that by the decay's logarithm, which may be vast. So the sum starts again from zero. */
+#define WIPING_DECAY 2e-9f
+
 /* x = 2^n m with m near 1, and ln m = 2 atanh((m - 1) / (m + 1)). */
 INLINE vec vlog(vec x) {
     ivec exponent = (ivec)((uvec)x - 0x3f3504f3) >> 23; /* the bits of sqrt(1/2) */

@@ -231,7 +231,8 @@ static void finish_token(const head *h, int64_t i) {
     vec through_e = splat(0), total = splat(0);
     EACH_VECTOR(j, kw) {
         vec q = load(h->readers + i * kw + j), k = load(h->keys + i * kw + j), dq = load(h->sums + i * kw + j);
-        vec de = h->width[BETA] ? load(h->sums + (h->n + i) * kw + j) : splat(0), running = load(h->running + j);
+        vec de = h->width[BETA] ? load(h->sums + (h->n + i) * kw + j) : splat(0);
+        vec running = pick(load(h->decays + i * kw + j) < WIPING_DECAY, splat(0), load(h->running + j));
         vec dk = load_upto(grad_k + j, width - j);
         store_upto(grad_q + j, width - j, dq + own * k);
         store_upto(grad_k + j, width - j, dk + own * q - beta * de);

@@ -147,7 +147,7 @@ static void sweep_again(const head *h, const uz_tensor *x, const uz_tensor *z, c
                   &(step){IN(x, LOG_W, t),
                           {{IN(z, 0, t), IN(x, B, t)}, {IN(x, V, t), IN(x, K, t)}},
                           {{IN(dy, 0, t), OUT(dx, R, t)}, {IN(dz, 0, t + 1), OUT(dx, KAPPA, t + 1)}}});
-        const float *before = IN(dx, LOG_W, t);
+        const float *before = IN(dx, LOG_W, t), *log_w = IN(x, LOG_W, t + 1);
         const float *factors[][2] = {{IN(x, K, t), IN(dx, K, t)},
                                      {IN(x, B, t), IN(dx, B, t)},
                                      {IN(x, R, t), IN(dx, R, t)},
@@ -157,7 +157,8 @@ static void sweep_again(const head *h, const uz_tensor *x, const uz_tensor *z, c
             vec terms[4];
             UNROLL for (int n = 0; n < 4; n++)
                 terms[n] = load_upto(factors[n][0] + j, left) * load_upto(factors[n][1] + j, left);
-            store_upto(after + j, left, load_upto(before + j, left) + (terms[0] + terms[1] - terms[2] - terms[3]));
+            vec sum = load_upto(before + j, left) + (terms[0] + terms[1] - terms[2] - terms[3]);
+            store_upto(after + j, left, pick(load_upto(log_w + j, left) < logf(WIPING_DECAY), splat(0), sum));
         }
     }
 }
