@@ -110,6 +110,19 @@ def test_an_edit_of_the_class_is_noticed_and_can_start_from_the_old_weights(trai
     assert "Bigram takes 1 of its 1 weights" in heard.notes
 
 
+@pytest.mark.parametrize("is_apart", [False, True])
+def test_an_edit_of_a_base_class_is_noticed(here, notes, script, is_apart):
+    base, _, derived = CLASSES.partition("class Sharper")
+    training = 'if __name__ == "__main__": ' + TRAINING.format(str(notes)).replace("Bigram", "Sharper")
+    Path("bases.py").write_text(base)
+    run_script(("from bases import Bigram\n" if is_apart else base) + "class Sharper" + derived + training)
+    Path("importer.py").write_text("from mine import Sharper")
+    assert "warning" not in script("generate", "--plugin", "importer.py", "--max-tokens", 2).stderr
+    edited = Path("bases.py" if is_apart else "mine.py")
+    edited.write_text(edited.read_text().replace("self.scale *", "-self.scale *"))
+    assert "the code of Sharper has changed" in script("generate", "--plugin", "mine.py", "--max-tokens", 2).stderr
+
+
 def test_an_instance_or_a_class_that_needs_arguments_is_refused(train_class, cell):
     class Needy(cell()):
         def __init__(self, width):

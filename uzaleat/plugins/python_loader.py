@@ -1,6 +1,7 @@
 """Makes a plugin from a Python module, class or file."""
 
 import ast
+import hashlib
 import importlib.util
 import inspect
 import itertools
@@ -14,6 +15,7 @@ from types import ModuleType
 
 from uzaleat.errors import UzaleatError
 from uzaleat.options import PLUGIN_MODULE
+from uzaleat.tracebacks import blame
 
 _NUMBERS = itertools.count()
 
@@ -24,21 +26,30 @@ def file_and_class(name: str) -> tuple[str, str | None]:
     return (match[1], match[2]) if match else (name, None)
 
 
-def class_text(file: str, name: str) -> str | None:
-    """Without comments or layout, so that it is the same in a notebook's cell, which is a `file` too, and in a file."""
-    linecache.checkcache(file)
-    with suppress(SyntaxError, ValueError):  # running it will say what is wrong
+def _class_text(cls: type) -> str:
+    """Without comments or layout, so that it is the same in a notebook's cell and in a file."""
+    linecache.checkcache(file := _file_of(cls))
+    with suppress(SyntaxError, ValueError):  # the file has been edited since it ran
         nodes = ast.walk(ast.parse("".join(linecache.getlines(file))))
-        return (
-            "".join(ast.unparse(node) for node in nodes if isinstance(node, ast.ClassDef) and node.name == name) or None
-        )
-    return None
+        return "".join(ast.unparse(x) for x in nodes if isinstance(x, ast.ClassDef) and x.name == cls.__name__)
+    return ""
 
 
-def file_of(cls: type) -> str:
+def _file_of(cls: type) -> str:
     """A notebook's module has no file, and only the class's own methods know their cell."""
     files = (member.__code__.co_filename for member in vars(cls).values() if inspect.isfunction(member))
     return getattr(sys.modules.get(cls.__module__), "__file__", None) or next(files, "")
+
+
+def _is_the_users(cls: type) -> bool:
+    is_standard = cls.__module__.partition(".")[0] in sys.stdlib_module_names
+    return not is_standard and {"site-packages", "dist-packages"}.isdisjoint(Path(_file_of(cls)).parts)
+
+
+def class_digest(cls: type) -> str | None:
+    """Of the class and the user's own base classes alone, since the script around them changes with each run."""
+    texts = [_class_text(one) for one in cls.__mro__ if one is cls or _is_the_users(one)]
+    return hashlib.sha256("".join(texts).encode()).hexdigest()[:16] if texts[0] else None
 
 
 def _has_hooks(thing: object) -> bool:
@@ -71,16 +82,25 @@ def _plugin_in(module: ModuleType) -> object:
     return models[0]()
 
 
-def plugin_from_file(path: Path, class_name: str | None = None) -> object:
+def _run_file(path: Path) -> ModuleType:
     """The file's neighbours can be imported, as for a script."""
     if (folder := str(path.resolve().parent)) not in sys.path:
         sys.path.append(folder)
-    module = _fresh_module(importlib.util.spec_from_file_location(f"{PLUGIN_MODULE}{next(_NUMBERS)}", path))
-    if class_name is None:
-        return _plugin_in(module)
-    if not inspect.isclass(found := getattr(module, class_name, None)):
-        raise UzaleatError(f"{path} has no class {class_name} at its top level")
-    return found()
+    return _fresh_module(importlib.util.spec_from_file_location(f"{PLUGIN_MODULE}{next(_NUMBERS)}", path))
+
+
+def plugin_from_file(path: Path) -> object:
+    return _plugin_in(_run_file(path))
+
+
+def class_from_file(path: Path, name: str) -> type:
+    try:
+        found = getattr(_run_file(path), name, None)
+    except (Exception, SystemExit) as error:
+        raise blame(name, "as it was imported", error) from error
+    if not inspect.isclass(found):
+        raise UzaleatError(f"{path} has no class {name} at its top level")
+    return found
 
 
 def plugin_from_entry(module: str, attribute: str) -> object:

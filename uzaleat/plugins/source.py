@@ -14,7 +14,13 @@ from uzaleat.options import NO_FILE, ModelOptions, PluginClass, flag
 from uzaleat.packs import HOST, Entry, find, installed, require
 from uzaleat.plugins.gutr import gather_imports, gutr_plugin, ops_called_by, stored_finder
 from uzaleat.plugins.plugin import Plugin
-from uzaleat.plugins.python_loader import class_text, file_and_class, file_of, plugin_from_entry, plugin_from_file
+from uzaleat.plugins.python_loader import (
+    class_digest,
+    class_from_file,
+    file_and_class,
+    plugin_from_entry,
+    plugin_from_file,
+)
 from uzaleat.tracebacks import blame
 
 DEFAULT_ARCH = f"{HOST}:gpt"
@@ -33,11 +39,6 @@ def _digest(path: Path | None) -> str | None:
     with contextlib.suppress(OSError):  # loading it will say what is wrong
         return hashlib.sha256(path.read_bytes()).hexdigest()[:16] if path else None
     return None
-
-
-def _class_digest(file: str, name: str) -> str | None:
-    """Of the class alone, since the script around it changes with each run."""
-    return (text := class_text(file, name)) and hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
 def _check_kind(path: Path, flag: str) -> None:
@@ -112,13 +113,15 @@ class PluginSource:
             return cls._of_pack(find_model(options.arch or DEFAULT_ARCH))
         file, name = file_and_class(filename := str(options.plugin))
         if isinstance(options.plugin, PluginClass):
-            given = options.plugin.cls
-            digest = _class_digest(file_of(given), given.__name__)
-            return cls(given.__name__, None, None, filename, None, "python", given, digest=digest)
+            return cls._of_class(options.plugin.cls, options.plugin.cls.__name__, filename)
         if name and file == NO_FILE and not Path(file).exists():
             raise UzaleatError(f"{name} is in no file; save the class in one, and write that in place of {NO_FILE}")
         source = cls._of_file(Path(file), language_of(file) or "gutr")
-        return replace(source, name=name, filename=filename, digest=_class_digest(file, name)) if name else source
+        return cls._of_class(class_from_file(source.place, name), name, filename) if name else source
+
+    @classmethod
+    def _of_class(cls, given: type, name: str, filename: str) -> "PluginSource":
+        return cls(name, None, None, filename, None, "python", given, digest=class_digest(given))
 
     @classmethod
     def _of_file(cls, path: Path, language: Language) -> "PluginSource":
@@ -189,7 +192,7 @@ class PluginSource:
             return native_plugin(self.place, self.name, threads)
         try:
             if isinstance(self.place, Path):
-                return plugin_from_file(self.place, file_and_class(self.filename)[1])
+                return plugin_from_file(self.place)
             if isinstance(self.place, type):
                 return self.place()
             return plugin_from_entry(self.place.module, self.place.attribute)
