@@ -114,3 +114,16 @@ def test_what_python_and_c_print_is_shown_once_and_as_text(here, script):
     assert json.loads(script("check", "talkative.py", "--json").stdout)["printed"] == printed
     output = script("check", "talkative.py").stdout
     assert "\x1b" not in output and "[2J\u043a\nfrom C\ntraced\n\ntable" in output
+
+
+def test_the_bytes_of_a_forward_pass_with_a_rule_include_its_weights(here, script):
+    (here / "mine.gutr").write_text("""
+        fn forward(tokens) { return embedding(param("table", [V, V]), tokens); }
+        fn train_step(input, target, lr) {
+            [w, loss] = [param("table", [V, V]), mean(cross_entropy(forward(input), target))];
+            assign(w, w - 10 * grad(loss, w));
+            return loss;
+        }
+    """)
+    (size,) = re.findall(r"loads its ([\d,]+) bytes", script("check", "mine.gutr").stdout)
+    assert int(size.replace(",", "")) == pytest.approx(4 * 320 * 320, abs=100)

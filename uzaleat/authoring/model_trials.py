@@ -179,7 +179,7 @@ class Trials:
                 other.plugin.load_files(list(files), lambda name: [files[name].read_bytes()])
             if self._outputs(other) != self._outputs(self._runtime):
                 raise UzaleatError("after model_save and model_load, a new model gives other tokens or losses")
-            size = sum(path.stat().st_size for path in files.values()) or sum(x.read().nbytes for x in saved.values())
+            size = sum(path.stat().st_size for path in files.values()) + sum(x.read().nbytes for x in saved.values())
             return f"a new model that loads its {size:,} bytes gives the same output"
 
     @silenced()
