@@ -116,6 +116,19 @@ def test_names_are_joined_by_their_first_number():
     assert listed("w" * n for n in range(1, MAX_LISTED + 4)).endswith("w and 3 more")
 
 
+@pytest.mark.parametrize(
+    ("pattern", "names"),
+    [
+        ("layers.{0..1,10}.mlp.up", "layers.{0..1,10}.mlp.up"),
+        ("layers.{9..999999999}.mlp.u?", "layers.{9..10}.mlp.up"),
+        ("*{1,3}*.up", "layers.{1,3}.mlp.up"),
+    ],
+)
+def test_numbers_in_braces_match_as_they_are_listed(train, heard, pattern, names):
+    train(layers=11, steps=1, freeze=pattern, monitor=heard)
+    assert f"Frozen: {names}.\n" in heard.notes
+
+
 def test_they_keep_their_bits_on_a_vulkan_device(tune, unmoved, trusted):
     assert tune(device=trusted, steps=2).gpu_calls
     assert unmoved() == FROZEN
