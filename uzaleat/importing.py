@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
+from safetensors.numpy import save
 
 from uzaleat.backends.cpu import CpuBackend
 from uzaleat.config import private_origin
@@ -45,14 +46,16 @@ def _model_file(path: Path) -> Checkpoint:
 
 
 def base_path(name: FilePath) -> Path:
-    """What lies here under that name, else the weights that come with the installed model of that name."""
-    if os.path.lexists(name) or not (model := lookup("model", os.fspath(name))):
+    """The file or checkpoint folder of that name, else the weights that come with the installed model of that name."""
+    is_other_folder = os.path.isdir(name) and not os.path.lexists(Path(name, "config.json"))  # noqa: PTH112, never raises
+    if (os.path.lexists(name) and not is_other_folder) or not (model := lookup("model", os.fspath(name))):
         return Path(name)
     if shipped := shipped_model_file(model.full_name):
         return shipped
+    folder = f"the folder {name} has no config.json, and " * is_other_folder
     raise UzaleatError(
-        f"the installed model {name} comes with no trained weights; `train --arch {name}` starts it from nothing. "
-        "For a model on the hub, give its owner too, as in openai-community/gpt2"
+        f"{folder}the installed model {name} comes with no trained weights; `train --arch {name}` starts it from "
+        "nothing. For a model on the hub, give its owner too, as in openai-community/gpt2"
     )
 
 
@@ -78,6 +81,7 @@ def open_base(name: FilePath, monitor: Monitor) -> Base:
         weights = header.weights_in(file)
         plain = replace(header, parameters=None, runs=[], adapter=None, identity=new_identity())
         plain.origin, plain.origin_digest = path.name, _digest(path)
+        plain.plugin_files = [own for own in header.plugin_files or [] if not _is_blank(file, f"plugin.{own}")] or None
         return Base(
             plain, lambda weight: weights.merged(weight) if _has(plain, weight) else None, lambda: _shapes_in(weights)
         )
@@ -94,6 +98,12 @@ def open_base(name: FilePath, monitor: Monitor) -> Base:
         return found.read(weight) if _has(plain, weight) else None
 
     return Base(plain, read, lambda: declared_by(found.source, found.sizes, found.settings).shapes)
+
+
+def _is_blank(file: Checkpoint, name: str) -> bool:
+    """Whether it is a file of no tensors, which a GUTR learning rule saves if it keeps none of its own."""
+    blank = save({})
+    return file.shape(name, "uint8") == (len(blank),) and file.tensor(name, "uint8").tobytes() == blank
 
 
 def _shapes_in(weights: FileWeights) -> Shapes:

@@ -50,6 +50,8 @@ def model_generate(): return 0
 def model_save(path): open(path, "w").write("state")
 def model_load(): pass
 """
+RULE = "fn train_step(input, target, lr) { return mean(cross_entropy(forward(input), target)); }"
+TIMED = OLD.replace("x = gain * x", "x = training_step() * 0 + gain * x")
 STILL = {"steps": 1, "lr": 1e-60}  # which is 0 in fp32
 KEPT = ["embed", "head", *(f"layers.{layer}.{part}" for layer in (0, 1) for part in ("up", "down"))]
 
@@ -129,14 +131,61 @@ def test_the_language_may_change_and_the_old_code_is_not_needed(edit, old):
 
 
 def test_a_model_that_gains_a_function_of_its_own_keeps_its_weights(edit, old):
-    edit(OLD + "fn train_step(input, target, lr) { return mean(cross_entropy(forward(input), target)); }")
+    edit(OLD + RULE)
     assert_taken(weights(old), old)
 
 
-def test_a_decoder_becomes_an_encoder_with_one_more_token(edit, old):
-    edit(NEW + "sect defaults { masked = 0.2; }", **STILL)
+@pytest.mark.parametrize("own", ["", "fn generate(prompt, max_tokens, temperature, top_p) { return [1]; }"])
+@pytest.mark.parametrize("base_has_rule", [False, True])
+def test_a_decoder_becomes_an_encoder_with_one_more_token(edit, old, own, base_has_rule):
+    edit(OLD + RULE * base_has_rule, model="base.uleat", **STILL)
+    edit(NEW + "sect defaults { masked = 0.2; }" + own, from_="base.uleat", **STILL)
     assert uzaleat.load().info()["mask_id"] == len(weights(old)["embed"])
     np.testing.assert_array_equal(weights()["embed"][:-1], weights(old)["embed"])
+
+
+def test_the_hosts_count_of_steps_is_carried_over_but_is_no_match(edit, heard):
+    edit(TIMED, model="timed.uleat", monitor=heard)
+    edit(TIMED, from_="timed.uleat", monitor=heard)
+    assert weights()["training:step"].tolist() == [12]
+    edit(OLD, from_="timed.uleat", model="plain.uleat", monitor=heard)
+    assert heard.notes.count("takes 8 of its 8 weights") == 3
+    assert "training:step" not in heard.notes
+    with pytest.raises(UzaleatError, match="no weight of new has"):
+        edit(TIMED, from_="timed.uleat", model="narrow.uleat", hidden=32)
+    with pytest.raises(UzaleatError, match=r"The weights are: embed, .*head$"):
+        edit(TIMED, from_="timed.uleat", model="frozen.uleat", freeze="absent")
+
+
+def test_freezing_a_weight_that_starts_afresh_is_warned_of(edit, heard):
+    edit(model="kept.uleat", freeze="*.up", monitor=heard, **STILL)
+    assert "--freeze" not in heard.warnings
+    edit(layers=4, freeze="*.up", monitor=heard, **STILL)
+    assert "--freeze holds weights that start afresh, so they stay untrained: layers.{2..3}.up\n" in heard.warnings
+
+
+@pytest.mark.parametrize(
+    ("text", "options"), [(OLD, {"layers": 3}), (OLD, {"settings": {"gain": 5}}), (OLD + RULE, {})]
+)
+def test_what_needs_the_code_named_says_so(edit, text, options):
+    edit(text, model="base.uleat", **STILL)
+    with pytest.raises(UzaleatError, match=r"add --plugin new\.gutr to start from the weights that fit$"):
+        edit(text, from_="base.uleat", plugin=None, **options)
+    edit(text, from_="base.uleat", **options, **STILL)
+    assert_taken(KEPT, "base.uleat")
+
+
+def test_naming_the_code_is_not_advised_for_another_vocabulary(edit):
+    with pytest.raises(UzaleatError, match=r"has 300; leave that out$"):
+        edit(plugin=None, vocab=400)
+
+
+@pytest.mark.parametrize("has_state", [False, True])
+def test_a_rules_state_is_said_to_be_left_behind_only_if_it_has_any(edit, heard, has_state):
+    state = 'assign(param("moment", [1], fill = 0), ones([1])); ' * has_state
+    edit(OLD + RULE.replace("return", state + "return"), model="base.uleat", **STILL)
+    edit(OLD, from_="base.uleat", monitor=heard, **STILL)
+    assert ("left behind" in heard.warnings) == has_state
 
 
 @pytest.mark.parametrize(("lora", "quantize"), [(2, None), (None, "int8"), (2, "int8")])
@@ -184,3 +233,11 @@ def test_a_base_that_saved_itself_has_no_weights_to_give(edit):
 def test_the_old_file_is_never_the_output(edit, old):
     with pytest.raises(UzaleatError, match=f"name a new --model, and give --from {old} to keep the weights"):
         edit(model=old)
+
+
+def test_a_model_that_saved_state_for_itself_cannot_gain_a_scorer_in_place(edit):
+    edit(OLD + RULE.replace("target));", "input));") + "sect defaults { masked = 0.2; }", **STILL)
+    records = (f'{{"prompt": "{n}?", "options": ["yes", "no"], "answer": {n % 2}}}\n' for n in range(40))
+    Path("choices.jsonl").write_text("".join(records))
+    with pytest.raises(UzaleatError, match="this data needs a model that is only a forward pass"):
+        uzaleat.train("choices.jsonl", model="model.uleat", steps=1, threads=1)

@@ -167,7 +167,7 @@ def test_other_programs_files_get_advice(here):
 
 def test_a_model_with_its_own_learning_rule_is_refused(tune, train):
     train(plugin=EXAMPLES / "gutr" / "reservoir.gutr", model="own.uleat", steps=1)
-    with pytest.raises(UzaleatError, match="--from needs a model that is only a forward pass"):
+    with pytest.raises(UzaleatError, match="--from alone needs a model that is only a forward pass"):
         tune(from_="own.uleat")
 
 
@@ -191,6 +191,24 @@ def test_an_installed_models_name_stands_for_the_weights_that_it_ships(tune, par
         tune(from_=name, monitor=stopper(3))
     assert f"--from {name} " in tune(from_=name).command
     assert weight_bits() == weight_bits("by-file.uleat")
+
+
+def test_only_a_folder_that_is_a_checkpoint_hides_an_installed_model(tune, parrot, here, weight_bits, stopper):
+    tune(model="by-file.uleat")
+    for name in ("parrot", "lstm"):
+        (here / name).mkdir()
+    with pytest.raises(KeyboardInterrupt):
+        tune(from_="parrot", monitor=stopper(3), write_config="parrot/run.toml")
+    tune(from_="parrot")
+    uzaleat.train(config="parrot/run.toml", model="configured.uleat")
+    assert weight_bits() == weight_bits("configured.uleat") == weight_bits("by-file.uleat")
+    with pytest.raises(
+        UzaleatError, match=r"folder lstm has no config\.json, and the installed model lstm comes with no"
+    ):
+        tune(from_="lstm", model="other.uleat")
+    (here / "parrot/config.json").write_text("{")
+    with pytest.raises(UzaleatError, match=r"parrot/config\.json"):
+        tune(from_="parrot", model="other.uleat")
 
 
 def test_an_installed_model_with_no_weights_is_refused_and_a_file_of_its_name_comes_first(tune, base):

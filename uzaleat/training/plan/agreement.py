@@ -1,5 +1,6 @@
 """Refuses options that describe another model than the one in the file."""
 
+import shlex
 from pathlib import Path
 
 from uzaleat.config import file_name, flags_of
@@ -38,12 +39,18 @@ def _is_underway(header: Header, start: FilePath) -> bool:
     return bool(named) and header.is_or_was(Header.read(Checkpoint(Path(start))))
 
 
+def naming_advice(source: PluginSource) -> str:
+    """For what `--from` does only beside a model's code, which may be the base's own."""
+    return f"add {shlex.join(flags_of(dict([source.option])))} to start from the weights that fit"
+
+
 def check_agrees(header: Header, options: LoadOptions, path: Path) -> None:
     training = isinstance(options, TrainOptions) and path == options.start_path
 
-    def refuse(asked: str, held: str, is_edit: bool = False) -> UzaleatError:
+    def refuse(asked: str, held: str, is_edit: bool = False, can_change: bool = False) -> UzaleatError:
         advice = "to train another model, name a new --model" if training else "leave that out, or name another --model"
-        advice = "leave that out" if isinstance(options, TrainOptions) and not training else advice
+        if isinstance(options, TrainOptions) and not training:
+            advice = "leave that out" + f", or {naming_advice(header.source)}" * can_change
         advice += f", and give --from {path} to keep the weights that still fit" * (training and is_edit)
         return UzaleatError(f"{asked}, but {path} {held}; {advice}")
 
@@ -79,11 +86,11 @@ def check_agrees(header: Header, options: LoadOptions, path: Path) -> None:
         asked = getattr(options, name)
         is_shorter = name == "context" and header.origin and asked and asked < size
         if asked not in (None, size) and not is_shorter and not (name == "vocab" and _was_asked_for(header, asked)):
-            raise refuse(f"{flag(name)} is {asked}", f"has {size}")
+            raise refuse(f"{flag(name)} is {asked}", f"has {size}", can_change=name != "vocab")
     check_settings(source.name, options.settings, header.settings)
     for name, value in options.settings.items():
         if _plain(value) != _plain(header.settings[name]):
-            raise refuse(f"--set gives {name}={value}", f"has {name}={header.settings[name]}")
+            raise refuse(f"--set gives {name}={value}", f"has {name}={header.settings[name]}", can_change=True)
     given_tokenizer = options.tokenizer is not None and Path(options.tokenizer).exists()
     if options.tokenizer and given_tokenizer and not _is_its_tokenizer(header, options.tokenizer):
         raise UzaleatError(

@@ -32,7 +32,7 @@ from uzaleat.plugins.source import PluginSource
 from uzaleat.system.memory import peak_megabytes
 from uzaleat.training.cluster.group import ProcessGroup
 from uzaleat.training.plan import defaults, sizing, tuning
-from uzaleat.training.plan.agreement import check_agrees
+from uzaleat.training.plan.agreement import check_agrees, naming_advice
 from uzaleat.training.plan.components import ComponentChoice, objective_of
 from uzaleat.training.plan.datasets import TrainingData, load_training_data, show_data, source_of
 from uzaleat.training.plan.memory import MemoryBudget, Need
@@ -244,6 +244,11 @@ class Planner:
             header.settings = header.settings | {"dropout": options.settings["dropout"]}
         self._check_agrees(header, name)
         runtime = self._stack.enter_context(header.begin(options, self._backend, self._monitor, name))
+        if runtime.plugin.is_forward_pass and (own := runtime.plugin.working_hooks):
+            raise UzaleatError(
+                f"--from alone needs a model that is only a forward pass, and {header.source.name} has its own "
+                f"{own[0]}; {naming_advice(header.source)}"
+            )
         runtime.require_engine("--from")
         self._load_weights = partial(fill, read=base.read)
         return self._new_run(header, runtime, self._load_data(runtime, header), base.read)
@@ -259,7 +264,7 @@ class Planner:
         check_sizes(runtime, replace(options, settings=header.settings), self._monitor)
         transfer = Transfer(base, name, runtime)
         transfer.check(options)
-        transfer.announce(self._monitor)
+        transfer.announce(options.freeze, self._monitor)
         started = self._new_run(header, runtime, self._load_data(runtime, header), transfer.read)
         self._load_weights = transfer.load
         return started
@@ -268,7 +273,8 @@ class Planner:
         """From trained weights, which `read` gives. `runtime` runs them as they were."""
         options, header = self._options, tuning.extended(before, runtime, read, data, self._options, self._monitor)
         if header != before:
-            runtime.require_engine("--lora" if options.lora else "this data")
+            if before.plugin_files is not None:  # what it saved for itself suits only the model as it was
+                runtime.require_engine("this data")
             runtime.close()
             runtime = self._stack.enter_context(header.begin(options, self._backend, self._monitor, options.model_path))
             self._load_weights = partial(fill, read=read)

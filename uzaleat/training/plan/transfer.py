@@ -1,7 +1,7 @@
 """`--from` with a model's code: another model starts from those of the base's weights that suit it."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
@@ -9,6 +9,7 @@ from pathlib import Path
 from msgspec import structs
 
 from uzaleat.engine import Additions, Engine
+from uzaleat.engine.trace import SCORER, STEPS
 from uzaleat.errors import UzaleatError
 from uzaleat.graph import Evaluator
 from uzaleat.graph.intervals import rounding_allowed
@@ -20,7 +21,7 @@ from uzaleat.monitor import Monitor
 from uzaleat.options import Setting, TrainOptions, flag
 from uzaleat.plugins.engine_runtime import EngineRuntime
 from uzaleat.plugins.sizes import Sizes, fixed_sizes
-from uzaleat.training.plan.weight_names import listed
+from uzaleat.training.plan.weight_names import listed, matched
 
 
 def _sizes(old: Sizes, options: TrainOptions) -> Sizes:
@@ -45,7 +46,9 @@ def start_edited(
     is_stored = (runtime.source.gutr, runtime.source.digest) == (old.source.gutr, old.source.digest)
     with rounding_allowed() if is_stored else nullcontext():
         runtime.start(sizes, {**kept, **settings}, options.seed or 0, Additions(scorer=has_scorer))
-    new = structs.replace(old, source=runtime.source, sizes=sizes, settings=plugin.settings, has_scorer=has_scorer)
+    new = structs.replace(
+        old, source=runtime.source, sizes=sizes, settings=plugin.settings, has_scorer=has_scorer, plugin_files=None
+    )
 
     changes = [(flag(name), size, vars(sizes)[name]) for name, size in vars(old.sizes).items()]
     changes += [(name, value, new.settings[name]) for name, value in old.settings.items() if name in new.settings]
@@ -60,13 +63,18 @@ def start_edited(
 
 
 class Transfer:
-    """A weight is carried over if the base has one of its name and shape. The others start as in a new model."""
+    """A weight is carried over if the base has one of its name and shape. The others start as in a new model.
+
+    So it is with those that the host adds, but only the model's own are counted and listed.
+    """
 
     def __init__(self, base: Base, path: Path, runtime: EngineRuntime) -> None:
         self._base, self._path, self._name = base, path, runtime.source.name
-        self._old: Shapes = base.shapes()
-        self._new: Shapes = {weight.name: weight.shape for weight in runtime.engine.trace.weights}
-        self._fresh = {name: shape for name, shape in self._new.items() if self._old.get(name) != shape}
+        self._trace, stored = runtime.engine.trace, base.shapes()
+        self._carried = {weight.name for weight in self._trace.weights if stored.get(weight.name) == weight.shape}
+        self._old: Shapes = {name: shape for name, shape in stored.items() if name not in (SCORER, STEPS.name)}
+        self._new: Shapes = {weight.name: weight.shape for weight in self._trace.own_weights}
+        self._fresh = [name for name in self._new if name not in self._carried]
 
     def _differences(self) -> list[str]:
         old, new = self._old, self._new
@@ -90,17 +98,19 @@ class Transfer:
                 "leave out --lora, and hold the others still with --freeze"
             )
 
-    def announce(self, monitor: Monitor) -> None:
-        carried = [shape for name, shape in self._new.items() if name not in self._fresh]
+    def announce(self, freeze: Sequence[str], monitor: Monitor) -> None:
+        carried = [shape for name, shape in self._new.items() if name in self._carried]
         count = f"{len(carried):,} of its {len(self._new):,} weights ({sum(map(math.prod, carried)):,} parameters)"
         monitor.note(f"{self._name} takes {count} from {self._path}{'; the others start afresh' * bool(self._fresh)}.")
         for line in self._differences():
             monitor.note(line)
+        if held := [name for name in matched(self._trace, freeze) if name in self._fresh]:
+            monitor.warning(f"--freeze holds weights that start afresh, so they stay untrained: {listed(held)}")
         if self._base.header.plugin_files:
             monitor.warning(f"what the plugin of {self._path} saved for itself is left behind")
 
     def read(self, name: str) -> Array | None:
-        return self._base.read(name) if name in self._new and name not in self._fresh else None
+        return self._base.read(name) if name in self._carried else None
 
     def load(self, engine: Engine) -> None:
         fresh = {weight.name: weight for weight in engine.trace.weights if weight.name in self._fresh}
