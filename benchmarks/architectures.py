@@ -33,21 +33,20 @@ LATENT, TERNARY = "examples/gutr/latent.gutr", "examples/gutr/ternary.gutr"
 Model = tuple[str, ...]  # a file, and perhaps some text in it and what replaces that
 
 WITH_ATTENTION = (DELTA, "linear_attention(q, k, v, log_decay, beta)", "attention(rope(q), rope(k), v)")
-# For each row: a name, the context, the model, and the one that it is set beside.
-TRAINING: list[tuple[str, int, Model, Model]] = [
-    *(("Gated delta net; with attention", context, (DELTA,), WITH_ATTENTION) for context in (256, 1024, 2048)),
-    ("Gated delta net; `gpt`", CONTEXT, (DELTA,), (GPT,)),
-    ("Mamba-2 hybrid; `gpt`", CONTEXT, (MAMBA,), (GPT,)),
-    ("Latent attention; `gpt`", CONTEXT, (LATENT,), (GPT,)),
+# For each row: a name, the model, and the one that it is set beside.
+DELTA_ROW: tuple[str, Model, Model] = ("Gated delta net; with attention", (DELTA,), WITH_ATTENTION)
+TRAINING: list[tuple[str, Model, Model]] = [
+    ("Gated delta net; `gpt`", (DELTA,), (GPT,)),
+    ("Mamba-2 hybrid; `gpt`", (MAMBA,), (GPT,)),
+    ("Latent attention; `gpt`", (LATENT,), (GPT,)),
     (
         "`gpt` with a soft cap; without",
-        CONTEXT,
         (GPT, "token_values), scale", "token_values), softcap = 30, scale"),
         (GPT,),
     ),
 ]
 DECODING: list[tuple[str, Model, Model]] = [
-    ("Gated delta net; with attention", (DELTA,), WITH_ATTENTION),
+    DELTA_ROW,
     ("Ternary weights; plain ones", (TERNARY,), (TERNARY, '"ternary", true', '"ternary", false')),
 ]
 
@@ -107,12 +106,14 @@ def main() -> None:
     parser.add_argument("--device", type=int, help="a Vulkan device, in place of the CPU")
     parser.add_argument("--precision", default="fp32", choices=["fp32", "half"])
     parser.add_argument("--seconds", type=float, default=2, help="the least time for a row")
+    parser.add_argument("--contexts", type=int, nargs="+", default=[256, 2048], help="of the delta net")
     options = parser.parse_args()
     compute = ComputeOptions(threads=options.threads, device=options.device, precision=options.precision)
     backend = open_backend(compute, Monitor(), True)
     print(f"\n{backend.name}, batches of {BATCH} rows. Tokens per second, as medians.")
     print_heading("Training: the first; the second", "Context", "First", "Second", "Ratio")
-    for name, context, *models in TRAINING:
+    rows = [(context, DELTA_ROW) for context in options.contexts] + [(CONTEXT, row) for row in TRAINING]
+    for context, (name, *models) in rows:
         sides = [training(engine_of(model, context, backend), BATCH) for model in models]
         print_row([name, f"{context:,}", *speeds(sides, options.rounds, options.seconds)])
     print_heading("Decoding: the first; the second", "First", "Second", "Ratio")
