@@ -15,7 +15,7 @@ from uzaleat.graph.ops.matmul import Matmul
 from uzaleat.graph.ops.reductions import Reduce
 from uzaleat.graph.ops.views import Broadcast, Transpose, is_view
 from uzaleat.graph.rewrite import rewrite
-from uzaleat.graph.shapes import fixed_size
+from uzaleat.graph.shapes import fixed_dims, fixed_size
 from uzaleat.graph.tensor import Array, Node, nodes_behind
 
 SMALL = 4096  # elements. So few cost nothing to hold; and if they follow from constants, nothing to compute
@@ -109,7 +109,7 @@ def precomputed(results: Sequence[Tensor], quantizes: bool) -> tuple[list[Tensor
     nodes = nodes_behind(y.node for y in results)
     held, stand_ins, expressions = _worth_holding(nodes, quantizes), {}, dict[Weight, Tensor]()
     for y in (y for node in nodes for y in node.outputs if y in held):
-        shape = tuple(length for length in y.shape if isinstance(length, int))
+        shape = fixed_dims(y.shape)
         weight = Weight(f"precomputed:{len(expressions)}", shape, Initial(None, None, None, 0.0, False))
         stand_ins[y], expressions[weight] = Parameter(weight.variable, shape, y.dtype)(), y
 

@@ -13,6 +13,7 @@ from uzaleat.graph.ops.quantized import quantized_embedding, quantized_matmul
 from uzaleat.graph.ops.views import transpose
 from uzaleat.graph.quantization import Form, QuantizedLayout
 from uzaleat.graph.rewrite import Rule
+from uzaleat.graph.shapes import fixed_dims
 from uzaleat.graph.tensor import Array, Node
 
 FORMS: dict[int, Form] = {16: "bf16", 8: "int8"}
@@ -34,7 +35,7 @@ class Quantized:
 
     def holders(self, name: str) -> dict[str, Holder]:
         return {
-            part: Holder(f"weights.{name}:{part}", tuple(dim for dim in shape if isinstance(dim, int)), dtype)
+            part: Holder(f"weights.{name}:{part}", fixed_dims(shape), dtype)
             for part, (shape, dtype) in self.layout.parts.items()
         }
 

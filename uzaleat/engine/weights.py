@@ -15,7 +15,7 @@ from uzaleat.graph.ops.indexing import Gather
 from uzaleat.graph.ops.leaves import Initial, Parameter
 from uzaleat.graph.ops.matmul import Matmul
 from uzaleat.graph.ops.views import Transpose
-from uzaleat.graph.shapes import DType, show
+from uzaleat.graph.shapes import DType, fixed_dims, show
 from uzaleat.graph.tensor import Array, Node, nodes_behind
 
 DEFAULT_STD = 0.02
@@ -70,7 +70,7 @@ def find_weights(nodes: Sequence[Node]) -> list[Weight]:
     return [
         Weight(name, shape, op.initial or Initial(None, None, None, 1.0, len(shape) > 1))
         for name, op in declared.items()
-        for shape in [tuple(dim for dim in op.shape if isinstance(dim, int))]
+        for shape in [fixed_dims(op.shape)]
     ]
 
 

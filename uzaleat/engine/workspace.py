@@ -18,14 +18,10 @@ from uzaleat.graph.ops.leaves import Input, Parameter, Variable
 from uzaleat.graph.ops.updates import assign
 from uzaleat.graph.plan import Buffer
 from uzaleat.graph.rewrite import rewrite
-from uzaleat.graph.shapes import DType, fixed_size, show
+from uzaleat.graph.shapes import DType, fixed_dims, fixed_size, show
 from uzaleat.graph.tensor import Array, Node, nodes_behind
 
 _VARIABLE_NUMBERS = itertools.count()
-
-
-def _fixed(tensor: Tensor) -> tuple[int, ...]:
-    return tuple(dim for dim in tensor.shape if isinstance(dim, int))
 
 
 class Workspace:
@@ -101,7 +97,7 @@ class Workspace:
         op = variable.node.op
         assert isinstance(op, Variable)
         name = f"weights.{op.name}" if isinstance(op, Parameter) else op.name
-        buffer = self._device.variable(name, _fixed(variable), variable.dtype)
+        buffer = self._device.variable(name, fixed_dims(variable.shape), variable.dtype)
         if buffer.shape != variable.shape:
             raise GraphError(f"{op.name!r} has shape {show(op.shape)} here, and {show(buffer.shape)} before")
         return buffer

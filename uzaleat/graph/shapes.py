@@ -43,15 +43,20 @@ def symbolic_axis(shape: Shape) -> Axis | None:
     return shape[0] if shape and isinstance(shape[0], Axis) else None
 
 
+def fixed_dims(shape: Shape) -> tuple[int, ...]:
+    """The shape without a symbolic axis."""
+    return tuple([dim for dim in shape if isinstance(dim, int)])
+
+
 def fixed_size(shape: Shape) -> int:
     """The number of elements, with a symbolic axis counted as one."""
-    return math.prod([dim for dim in shape if isinstance(dim, int)])
+    return math.prod(fixed_dims(shape))
 
 
 def check_shape(shape: Shape) -> None:
     if Axis in map(type, shape[1:]):
         raise GraphError(f"the result would have shape {show(shape)}, but only the first axis can be the tokens")
-    lengths = [dim for dim in shape if isinstance(dim, int)]
+    lengths = fixed_dims(shape)
     if lengths and min(lengths) < 1:
         raise GraphError(f"the result would have shape {show(shape)}, but every axis needs a length of 1 or more")
     if len(shape) > MAX_RANK:

@@ -116,6 +116,11 @@ def _real(number: float) -> bytes:
         return struct.pack("=f", math.copysign(math.inf, number))
 
 
+def zero_filled(values: Sequence[float], count: int) -> list[float]:
+    """For an argument that is an array of `count` in the shader."""
+    return [*values, *[0] * (count - len(values))]
+
+
 def scratch(*shape: int) -> View:
     """Memory that lasts for one instruction's launches."""
     return View(Block(math.prod(shape)), shape, dense_strides(shape), "float32")

@@ -28,7 +28,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from uzaleat.graph.ops.leaves import Operand, as_tensor, require_float
-from uzaleat.graph.ops.recurrence import Recurrence
+from uzaleat.graph.ops.recurrence import Recurrence, outer
 from uzaleat.graph.ops.reductions import sum_
 from uzaleat.graph.ops.views import broadcast_to, concat, reshape, split
 from uzaleat.graph.origin import GraphError
@@ -44,10 +44,6 @@ Q, K, V, LOG_DECAY, BETA = range(5)
 
 def _read(state: Array, keys: Array) -> Array:
     return np.asarray((keys[:, None] @ state)[:, 0])
-
-
-def _outer(keys: Array, values: Array) -> Array:
-    return np.asarray(keys[:, :, None] * values[:, None])
 
 
 @dataclass(frozen=True)
@@ -118,7 +114,7 @@ class LinearAttention(Recurrence):
         for q, k, v, decay, beta in zip(*self._by_token(*tensors), strict=True):
             state *= decay[..., None]
             us.append(beta * (v - _read(state, k)) if beta.size else v)
-            state += _outer(k, us[-1])
+            state += outer(k, us[-1])
             ys.append(_read(state, q))
         return [np.array(ys), np.array(us)]
 
@@ -128,16 +124,16 @@ class LinearAttention(Recurrence):
         tokens = list(zip(*self._by_token(x), us, grads, strict=True))
         states = [np.zeros((self.all_heads, self.widths[K], self.widths[V]), x.dtype)]
         for _, k, _, decay, _, u, _ in tokens:
-            states.append(states[-1] * decay[..., None] + _outer(k, u))
+            states.append(states[-1] * decay[..., None] + outer(k, u))
         rows, grad_state = [], np.zeros_like(states[0])
         for q, k, v, decay, beta, u, grad in reversed(tokens):
             after, faded = states.pop(), states[-1] * decay[..., None]
-            grad_state += _outer(q, grad)
+            grad_state += outer(q, grad)
             grad_v, grad_k, grad_beta = _read(grad_state, k), _read(grad_state.mT, u), beta
             if beta.size:
                 grad_beta, grad_v = (grad_v * (v - _read(faded, k))).sum(1), beta * grad_v
                 grad_k -= _read(faded.mT, grad_v)
-                grad_state -= _outer(k, grad_v)
+                grad_state -= outer(k, grad_v)
             grad_decay = (grad_state * faded).sum(2)
             if self.widths[LOG_DECAY] < 2:
                 grad_decay = grad_decay.sum(1, keepdims=True)[:, : self.widths[LOG_DECAY]]

@@ -14,6 +14,11 @@ from uzaleat.graph.tensor import Array, DecodeState, Gradients, Node, Op, Tensor
 Role = Literal["forward", "decoding", "gradient"]
 
 
+def outer(rows: Array, columns: Array) -> Array:
+    """The outer product for each head."""
+    return np.asarray(rows[..., :, None] * columns[..., None, :])
+
+
 @dataclass(frozen=True)
 class Recurrence(Op):
     """A subclass declares such an op whole: its shapes, and in NumPy its way through one segment and back.

@@ -18,7 +18,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from uzaleat.graph.ops.leaves import require_float
-from uzaleat.graph.ops.recurrence import Recurrence
+from uzaleat.graph.ops.recurrence import Recurrence, outer
 from uzaleat.graph.ops.views import concat, reshape
 from uzaleat.graph.origin import GraphError
 from uzaleat.graph.public import public
@@ -26,10 +26,6 @@ from uzaleat.graph.shapes import Shape, fixed_length, show
 from uzaleat.graph.tensor import Array, Tensor
 
 MAX_HEAD_WIDTH = 128
-
-
-def _outer(rows: Array, columns: Array) -> Array:
-    return np.asarray(rows[..., :, None] * columns[..., None, :])
 
 
 def _times(matrices: Array, vectors: Array) -> Array:
@@ -40,7 +36,7 @@ def _states(x: Array, start: Array | None = None) -> Array:
     """[tokens + 1, heads, D, D]: the state before each token of one segment, and after the last."""
     states = [np.zeros((*x.shape[2:], x.shape[3]), x.dtype) if start is None else start]
     for _, log_w, k, v, kappa, b in x:
-        states.append(states[-1] * np.exp(log_w)[:, None] + _outer(_times(states[-1], kappa), b) + _outer(v, k))
+        states.append(states[-1] * np.exp(log_w)[:, None] + outer(_times(states[-1], kappa), b) + outer(v, k))
     return np.array(states)
 
 
@@ -83,7 +79,7 @@ class Wkv7(Recurrence):
         grad_state = np.zeros_like(states[0])
         for t in reversed(range(len(x))):
             (r, log_w, k, v, kappa, b), before, after = x[t], states[t], states[t + 1]
-            grad_state += _outer(grad[t], r)
+            grad_state += outer(grad[t], r)
             decayed = grad_state * np.exp(log_w)[:, None]
             grad_z[t] = _times(grad_state, b)
             grad_x[t] = (
@@ -94,7 +90,7 @@ class Wkv7(Recurrence):
                 _times(before.mT, grad_z[t]),
                 _times(grad_state.mT, z[t]),
             )
-            grad_state = decayed + _outer(grad_z[t], kappa)
+            grad_state = decayed + outer(grad_z[t], kappa)
         return [grad_x, grad_z]
 
 

@@ -20,7 +20,7 @@ from uzaleat.backends.vulkan.launch import (
     run_of,
     scratch,
 )
-from uzaleat.backends.vulkan.windows import windows
+from uzaleat.backends.vulkan.windows import require_whole
 from uzaleat.graph.ops.attention import Attention, AttentionGrad, AttentionSpec, CachedAttention
 from uzaleat.graph.plan import Instruction, View
 
@@ -28,10 +28,6 @@ _FORWARD, _FOR_QUERIES, _FOR_KEYS = range(3)  # as attention_half.comp has them
 _LARGEST_MATRIX = 16
 _NO_WINDOW = 2**30
 _USUAL_KEYS = 1024  # that a query sees, as a guess at the work until it is timed
-
-
-def _whole(views: Sequence[View], setting: Setting) -> Sequence[View]:
-    return next(windows(setting, views, [""] * len(views))).views
 
 
 def _window(spec: AttentionSpec) -> int:
@@ -103,15 +99,17 @@ def _tiled(
 
 
 def attention(op: Attention, instruction: Instruction, setting: Setting) -> Iterator[Launch]:
-    q, k, v, segments, slopes, sinks, *results = _whole(instruction.views, setting)
+    require_whole(setting, instruction.views)
+    q, k, v, segments, slopes, sinks, *results = instruction.views
     yield _tiled(_FORWARD, op.spec, [q, k, v, sinks, slopes, segments], segments, results, setting)
 
 
 def attention_grad(op: AttentionGrad, instruction: Instruction, setting: Setting) -> Iterator[Launch]:
     tokens, heads, width = instruction.inputs[-1].shape
-    views = _whole([*instruction.views, scratch(tokens, heads, 4)], setting)
-    q, k, v, segments, slopes, sinks, result, log_sums, grad = views[: len(instruction.inputs)]
-    grad_q, grad_k, grad_v, grad_slopes, grad_sinks, notes = views[len(instruction.inputs) :]
+    notes = scratch(tokens, heads, 4)
+    require_whole(setting, [*instruction.views, notes])
+    q, k, v, segments, slopes, sinks, result, log_sums, grad = instruction.inputs
+    grad_q, grad_k, grad_v, grad_slopes, grad_sinks = instruction.outputs
     lanes, known = lanes_for(width), [result, grad, log_sums]
     arguments: Arguments = [
         length_of(q),
@@ -135,7 +133,8 @@ def attention_grad(op: AttentionGrad, instruction: Instruction, setting: Setting
 
 
 def cached_attention(op: CachedAttention, instruction: Instruction, setting: Setting) -> Iterator[Launch]:
-    q, k, v, segments, slopes, sinks, keys, values, result = _whole(instruction.views, setting)
+    require_whole(setting, instruction.views)
+    q, k, v, segments, slopes, sinks, keys, values, result = instruction.views
     (tokens, heads, width), row_widths = result.shape, [math.prod(view.shape[1:]) for view in (k, v)]
     ring: Arguments = [length_of(q), length_of(segments), *keys.shape[:2]]
     arguments = [*ring, _window(op.spec), *row_widths, k.strides[0], v.strides[0], setting.number]

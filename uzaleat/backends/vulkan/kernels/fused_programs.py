@@ -16,6 +16,7 @@ from uzaleat.backends.vulkan.launch import (
     length_of,
     power_of_two,
     scratch,
+    zero_filled,
 )
 from uzaleat.backends.vulkan.windows import windows
 from uzaleat.graph.fusion import COPY, FusedProgram, Map, MapReduce
@@ -41,10 +42,6 @@ def _merged(views: Sequence[View]) -> list[View]:
     axes = axes or [(1, [0] * len(views))]
     shape = tuple(length for length, _ in axes)
     return [View(v.block, shape, tuple(s[i] for _, s in axes), v.dtype, None, v.offset) for i, v in enumerate(views)]
-
-
-def _padded(values: Sequence[float], count: int) -> list[float]:
-    return [*values, *[0] * (count - len(values))]
 
 
 def encoded(loads: Sequence[tuple[str, Sequence[int]]], fused: FusedProgram) -> list[int]:
@@ -79,8 +76,8 @@ class _Program:
         # Every binding needs a buffer, though the driver drops the loads from the spare ones.
         reads = [*self._inputs, *[[*self._inputs, self._result][0]] * (OPERANDS - 1 - len(self._inputs))]
         shape, steps = self._result.shape, self._steps()
-        layout = [_padded(shape, 8), *(_padded(view.strides, 8) for view in (*reads, self._result))]
-        arguments = [*layout, _padded(self._recipe.numbers, VALUES), *arguments]
+        layout = [zero_filled(shape, 8), *(zero_filled(view.strides, 8) for view in (*reads, self._result))]
+        arguments = [*layout, zero_filled(self._recipe.numbers, VALUES), *arguments]
         return Launch(
             shader, reads, [self._result], arguments, groups, [len(shape), self.width, len(steps), variant, *steps]
         )

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 from uzaleat.backends.vulkan.foreign import check_shader
-from uzaleat.backends.vulkan.launch import Arguments, Launch, Setting, groups_for, length_of
+from uzaleat.backends.vulkan.launch import Arguments, Launch, Setting, groups_for, length_of, zero_filled
 from uzaleat.backends.vulkan.windows import windows
 from uzaleat.graph.packs.call import PackCall, PackRecurrence
 from uzaleat.graph.packs.definition import MAX_NUMBERS, MAX_TENSORS
@@ -12,10 +12,6 @@ from uzaleat.graph.packs.loading import file_beside
 from uzaleat.graph.plan import Instruction, View
 
 _UNIFORMS = (8, 9)  # the bindings of the arguments and the counts
-
-
-def _filled(values: Sequence[float], count: int) -> list[float]:
-    return [*values, *[0] * count][:count]
 
 
 def _launch(op: PackCall, spirv: bytes, views: Sequence[View]) -> Launch:
@@ -27,7 +23,13 @@ def _launch(op: PackCall, spirv: bytes, views: Sequence[View]) -> Launch:
     if isinstance(op, PackRecurrence):
         writes, slots = [result, inputs.pop() if op.keeps else result], views[-2].shape[0] * op.keeps
         widths, items = [*widths[:-1], 4, op.width, math.prod(op.state)], length_of(inputs[-1])
-    arguments: Arguments = [rows, _filled(widths, MAX_TENSORS + 1), _filled(op.numbers, MAX_NUMBERS), items, slots]
+    arguments: Arguments = [
+        rows,
+        zero_filled(widths, MAX_TENSORS + 1),
+        zero_filled(op.numbers, MAX_NUMBERS),
+        items,
+        slots,
+    ]
     groups = groups_for(items.most * op.width)
     return Launch(op.entry.name, inputs, writes, arguments, groups, operations=operations, spirv=spirv)
 
