@@ -1,7 +1,7 @@
 """Every choice of a training run, decided. `training.plan` makes it, and all that follows only reads it."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path, PurePath
 from typing import Annotated, Any, Literal
 
@@ -14,8 +14,6 @@ from uzaleat.packs import HOST
 
 Origin = Literal["user", "model", "default", "memory"]
 
-FREEZE = "freeze "  # before each pattern, as a key of `origins`: format 3 has no other place for one
-
 STEADY_SHARE = 0.4  # of a run under `wsd`, at the full rate
 # The rate after the warm-up, as a share of its highest, from the shares of the run that are done and that warmed up.
 DECAYS: dict[str, Callable[[float, float], float]] = {
@@ -26,7 +24,8 @@ DECAYS: dict[str, Callable[[float, float], float]] = {
 }
 
 # Each is both a field and an option, in the order in which a command shows them.
-DATA = "data", "text_key", "input_key", "output_key", "encoding", "strict", "system", "holdout", "tokenizer"
+KEYS = "text_key", "input_key", "output_key", "prompt_format", "answer_format", "speaker"  # which choose columns
+DATA = "data", *KEYS, "encoding", "strict", "system", "holdout", "tokenizer"
 PATHS = "holdout", "tokenizer", "continue_from", "plugin", "model_so", "from_"
 # What each command says for itself. It decides no weight, and is not stored.
 UNSTORED = "model", "threads", "sample_every", "max_tokens", "temperature", "top_p", "save_every", "log", "callbacks"
@@ -62,6 +61,9 @@ class TrainConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True)
     text_key: str | None = None
     input_key: str | None = None
     output_key: str | None = None
+    prompt_format: str | None = None
+    answer_format: str | None = None
+    speaker: str | None = None
     encoding: str | None = None
     strict: bool = False
     system: str | None = None
@@ -76,6 +78,7 @@ class TrainConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True)
     plugin: str | None = None
     model_so: str | None = None
     lora: int | None = None
+    freeze: tuple[str, ...] = ()
     sizes: dict[str, int] = {}  # of a pretrained model, only those that differ from its base's
     context: int | None = None  # of a pretrained model's rows
     settings: dict[str, Setting] = {}  # the model's
@@ -123,13 +126,6 @@ class TrainConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True)
 
     def marked(self, origin: Origin, *names: str) -> "TrainConfig":
         return replace(self, origins=self.origins | dict.fromkeys(names, origin))
-
-    def freezing(self, patterns: Iterable[str]) -> "TrainConfig":
-        return self.marked("user", *(FREEZE + pattern for pattern in patterns))
-
-    @property
-    def freeze(self) -> tuple[str, ...]:
-        return tuple(key.removeprefix(FREEZE) for key in self.origins if key.startswith(FREEZE))
 
     @property
     def on_gpu(self) -> bool:

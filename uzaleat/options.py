@@ -175,6 +175,9 @@ class DataOptions(Options):
     text_key: str | None = None
     input_key: str | None = None
     output_key: str | None = None
+    prompt_format: str | None = None
+    answer_format: str | None = None
+    speaker: str | None = None
     encoding: str | None = None
     strict: bool = False
     system: str | None = None

@@ -7,13 +7,13 @@ import random
 import pytest
 
 from uzaleat.errors import UzaleatError
-from uzaleat.tokenizer import Message
+from uzaleat.tokenizer.dialogue import Dialogue, exchange
 
 TEXTS = [f"The ferry left at {hour}, and the gulls followed it." for hour in range(8)]
 
 
 def pair(prompt, answer):
-    return Message("user", prompt), Message("assistant", answer)
+    return exchange(prompt, answer)
 
 
 @pytest.mark.parametrize(
@@ -141,4 +141,7 @@ def test_a_label_is_shown_as_taken_but_is_not_preferred_to_an_answer(write, read
 def test_a_reply_beside_a_dialogue_answers_its_last_question(write, read):
     turns = [{"role": role, "content": text} for role, text in zip(("user", "assistant", "user"), TEXTS, strict=False)]
     rows = [{"messages": turns, "response": TEXTS[3]}, {"messages": turns[:2], "response": TEXTS[1]}]
-    assert read(write("a.jsonl", rows))[0] == [(*pair(*TEXTS[:2]), *pair(*TEXTS[2:4])), pair(*TEXTS[:2])]
+    assert read(write("a.jsonl", rows))[0] == [
+        Dialogue(pair(*TEXTS[:2]).messages + pair(*TEXTS[2:4]).messages),
+        pair(*TEXTS[:2]),
+    ]

@@ -5,7 +5,8 @@ from tests.data.batches import evaluation_batches
 from uzaleat.batch import UNSCORED
 from uzaleat.data import Source, prepare, record_json
 from uzaleat.errors import UzaleatError
-from uzaleat.tokenizer import Message, Tokenizer
+from uzaleat.tokenizer import Dialogue, Message, Tokenizer
+from uzaleat.tokenizer.dialogue import exchange
 
 
 @pytest.fixture(params=["bin", "json"])
@@ -28,7 +29,7 @@ def test_nothing_is_added(bare, tokenizer):
 
 
 def test_records_are_just_their_ids_and_those_with_no_target_are_skipped(bare, write):
-    dialogues = [(Message("assistant", "ab"), Message("user", "x")), (Message("user", "xa"), Message("assistant", "b"))]
+    dialogues = [Dialogue((Message("assistant", "ab"), Message("user", "x"))), exchange("xa", "b")]
     paths = write("t.jsonl", ["ab", "abc", "z"]), write("d.jsonl", list(map(record_json, dialogues)))
     corpus = prepare(Source(paths), tokenizer=bare)
     (batch,) = evaluation_batches(corpus.documents, 8, 1)

@@ -8,11 +8,11 @@ import pytest
 from uzaleat.batch import MAX_OPTIONS
 from uzaleat.data import Choice
 from uzaleat.errors import UzaleatError
-from uzaleat.tokenizer import Message
+from uzaleat.tokenizer.dialogue import exchange
 
 ROW = {"prompt": "q", "options": ["a", "b", "c"], "answer": 1}
 CHOICE = Choice("q", ("a", "b", "c"), 1)
-PAIR = (Message("user", "q"), Message("assistant", "1"))
+PAIR = exchange("q", "1")
 
 
 @pytest.mark.parametrize(

@@ -56,7 +56,7 @@ def test_nesting(write, read, form):
 def test_nesting_inside_a_string_is_kept_as_text(write, read):
     tools = "[" * 900 + "]" * 900
     (record,), _ = read(write("a.jsonl", [{"tools": tools, "prompt": "q", "answer": "a"}]))
-    assert json.dumps(tools) in record[0].content
+    assert json.dumps(tools) in record.messages[0].content
 
 
 def test_a_compressed_bomb_is_refused_before_its_first_record(write):

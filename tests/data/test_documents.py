@@ -4,8 +4,8 @@ import pytest
 
 from uzaleat.data import Documents, store
 from uzaleat.data.preparing.tokenizing import write_store
-from uzaleat.tokenizer import Message, Tokenizer
-from uzaleat.tokenizer.text import ROLES
+from uzaleat.tokenizer import Dialogue, Message, Tokenizer
+from uzaleat.tokenizer.dialogue import ROLES
 
 
 @pytest.fixture(params=["chatml", "bare", "other template"])
@@ -28,10 +28,13 @@ def test_records_come_back_as_they_went_in(any_tokenizer, prose, tmp_path):
         return prose(rng.choice([3, 3, 20, 1200]), rng.random())
 
     def dialogue():
-        return (*(Message(role, text()) for role in rng.choices(ROLES, k=3)), Message("assistant", text()))
+        return Dialogue((*(Message(role, text()) for role in rng.choices(ROLES, k=3)), Message("assistant", text())))
 
     records = [rng.choice([text, dialogue])() for _ in range(30)]
-    records += ["\ufffd<|im_end|>\ufffd", (Message("tool", ""), Message("user", "a"), Message("assistant", "b"))]
+    records += [
+        "\ufffd<|im_end|>\ufffd",
+        Dialogue((Message("tool", ""), Message("user", "a"), Message("assistant", "b"))),
+    ]
     assert list(stored(tmp_path / "s", records, any_tokenizer).records(any_tokenizer)) == records
 
 

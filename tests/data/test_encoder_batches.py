@@ -20,7 +20,8 @@ from uzaleat.data import Choice, Documents, Source, prepare, record_json, store
 from uzaleat.data.preparing.tokenizing import write_store
 from uzaleat.errors import UzaleatError
 from uzaleat.objectives.choice import encode_choice
-from uzaleat.tokenizer import Message, Tokenizer
+from uzaleat.tokenizer import Tokenizer
+from uzaleat.tokenizer.dialogue import exchange
 
 WORDS = 20_000
 START, END, UNKNOWN, MASK = range(WORDS, WORDS + 4)
@@ -96,7 +97,7 @@ def random_choices(rng, count):
 
 
 def test_how_each_record_is_stored(stored, base, encoder, tokenizer):
-    dialogue, choice = (Message("user", "3"), Message("assistant", "4 5")), Choice("6", ("7", "8 9"), 1)
+    dialogue, choice = exchange("3", "4 5"), Choice("6", ("7", "8 9"), 1)
     documents = stored(["1 2", dialogue, choice])
     assert everything(documents) == [START, 1, 2, END, START, 3, 4, 5, END, START, 6, MASK, 7, MASK, 8, 9, END]
     assert (documents.choices, documents.dialogue_share, documents.length_quantile(1)) == (1, 0, 8)
@@ -106,7 +107,7 @@ def test_how_each_record_is_stored(stored, base, encoder, tokenizer):
     masked = tokenizer.with_mask()
     assert list(stored([dialogue], masked).records(masked)) == ["3\n\n4 5"]
     for_decoder = stored([choice], tokenizer)
-    assert list(for_decoder.records(tokenizer)) == [(Message("user", "6"), Message("assistant", "8 9"))]
+    assert list(for_decoder.records(tokenizer)) == [exchange("6", "8 9")]
     assert for_decoder.choices == 0
 
 

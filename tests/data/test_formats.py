@@ -14,13 +14,13 @@ import pytest
 from uzaleat.data import Report, Source, read_records
 from uzaleat.data.readers import formats, json_rows
 from uzaleat.errors import UzaleatError
-from uzaleat.tokenizer import Message
+from uzaleat.tokenizer.dialogue import exchange
 
 ROWS = [
     {"question": 'Why, "oh" why;\nwhy?', "answer": "Так\u2028надо"},
     {"question": "a\tb \\ ]},", "answer": "🙂"},
 ]
-RECORDS = [(Message("user", row["question"]), Message("assistant", row["answer"])) for row in ROWS]
+RECORDS = [exchange(row["question"], row["answer"]) for row in ROWS]
 JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
 
 
@@ -103,7 +103,7 @@ def test_compressed_files(write, read, suffix):
 )
 def test_what_spreadsheets_add_to_a_table(write, read, text):
     records, report = read(write("a.csv", text))
-    assert (records, report.skipped) == ([(Message("user", "a"), Message("assistant", "b,c"))], 0)
+    assert (records, report.skipped) == ([exchange("a", "b,c")], 0)
 
 
 def test_bad_rows_of_a_table_are_skipped_with_their_line(write, read):

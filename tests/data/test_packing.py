@@ -14,7 +14,7 @@ from uzaleat.data.batches import windows
 from uzaleat.data.preparing.tokenizing import write_store
 from uzaleat.data.shuffling import permutation
 from uzaleat.errors import UzaleatError
-from uzaleat.tokenizer import Message, Tokenizer
+from uzaleat.tokenizer import Dialogue, Message, Tokenizer
 
 WORDS = 40_000  # more than 16 bits' worth, so that the wide store is used
 
@@ -45,8 +45,8 @@ def build(tmp_path, numbers):
                 records.append(words(size))
                 pairs.update(itertools.pairwise([numbers.start_id, *map(int, records[-1].split()), numbers.start_id]))
                 continue
-            records.append(tuple(map(Message, itertools.cycle(["user", "assistant"]), map(words, size))))
-            for answer in records[-1][1::2]:
+            records.append(Dialogue(tuple(map(Message, itertools.cycle(["user", "assistant"]), map(words, size)))))
+            for answer in records[-1].messages[1::2]:
                 pairs.update(itertools.pairwise([WORDS + 1, *map(int, answer.content.split()), numbers.stop_ids[1]]))
         folder = tmp_path / str(next(folders))
         write_store(folder, records, numbers, batch_bytes=200)

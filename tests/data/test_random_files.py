@@ -12,7 +12,7 @@ import pytest
 
 from uzaleat.data.readers import json_rows
 from uzaleat.errors import UzaleatError
-from uzaleat.tokenizer import Message
+from uzaleat.tokenizer.dialogue import exchange
 
 BITS = [*"ab ,;\t\n\"'\\{}[]:/é日🙂\u2028\x85\x1c", '""', ",}", ", ]", "//", "```", "\\u12", "null", "\n\n"]
 KINDS = ["jsonl", "array", "objects", "csv", "parquet"]
@@ -29,7 +29,7 @@ def random_file(rng, kind):
     prompt, answer = (rng.choice([key, key.upper(), key.title()]) for key in ("prompt", "answer"))
     columns = rng.sample([prompt, answer, "side"], 3)
     rows = [{column: text() for column in columns} for _ in range(rng.randint(1, 8))]
-    records = [(Message("user", row[prompt]), Message("assistant", row[answer])) for row in rows]
+    records = [exchange(row[prompt], row[answer]) for row in rows]
     if kind == "parquet":
         file = io.BytesIO()
         options = {"row_group_size": rng.randint(1, 5), "compression": rng.choice(["none", "snappy", "zstd"])}
@@ -77,7 +77,7 @@ def test_a_damaged_file_gives_records_or_an_error_that_names_it(write, read, kin
             assert name in str(error), seed
         else:
             assert len(records) == report.records > 0, seed
-            assert all(message.content.strip().encode() for record in records for message in record), seed
+            assert all(message.content.strip().encode() for record in records for message in record.messages), seed
 
 
 @pytest.mark.parametrize("kind", ["jsonl", "array", "objects"])

@@ -56,7 +56,9 @@ def test_options_that_cannot_work(options):
 def test_the_environment_gives_the_default_keys(monkeypatch):
     monkeypatch.setenv("UZALEAT_INPUT_KEY", "q")
     monkeypatch.setenv("UZALEAT_OUTPUT_KEY", "a")
-    assert Source.from_environment((), encoding="cp1252", strict=True) == Source((), None, "q", "a", "cp1252", True)
+    assert Source.from_environment((), encoding="cp1252", strict=True) == Source(
+        (), None, "q", "a", encoding="cp1252", strict=True
+    )
     assert Source.from_environment((), input_key="mine") == Source((), None, "mine", "a")
     assert Source.from_environment((), text_key="body") == Source((), "body")
     monkeypatch.setenv("UZALEAT_INPUT_KEY", "")

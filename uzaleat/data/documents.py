@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from uzaleat.data.records import Choice, Record
 from uzaleat.data.shuffling import Ints, noise
 from uzaleat.data.store import CHOICE, DIALOGUE, TEXT, StoredArray, TokenStore, choice_parts, token_ids
-from uzaleat.tokenizer.text import Message
+from uzaleat.tokenizer.dialogue import Dialogue, Message
 from uzaleat.tokenizer.tokenizer import Tokenizer
 
 MIN_HELD_TOKENS = 100  # a loss over fewer says nothing
@@ -81,7 +81,8 @@ class Documents:
         for start, length, _, kind in (entry for _, chunk in self.index.chunks() for entry in chunk.tolist()):
             end = start + length + 1
             if kind == DIALOGUE:
-                yield tuple(Message(role, text(first, last)) for role, first, last in self.store.messages(start, end))
+                places = self.store.messages(start, end)
+                yield Dialogue(tuple(Message(role, text(first, last)) for role, first, last in places))
             elif kind >= CHOICE:
                 prompt, *options = map(tokenizer.decode, choice_parts(self.store.read(np.arange(start, end))))
                 yield Choice(prompt, tuple(options), kind - CHOICE)

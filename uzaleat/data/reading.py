@@ -10,13 +10,13 @@ from typing import Any
 
 from uzaleat.data.readers.formats import DataFile, read_rows
 from uzaleat.data.readers.rows import BadFileError, Row, is_compressed, text_chunks
-from uzaleat.data.records import BadRecordError, Record, excerpt, record_json
+from uzaleat.data.records import BadRecordError, Example, Record, excerpt, record_json
 from uzaleat.data.schema.shapes import as_row
 from uzaleat.data.schema.survey import Reread, Survey
 from uzaleat.data.source import Source
 from uzaleat.errors import UzaleatError
 from uzaleat.system.memory import MemoryCap
-from uzaleat.tokenizer.text import with_system
+from uzaleat.tokenizer.dialogue import Dialogue
 
 SMALL_PACKED_BYTES = 1 << 24
 MAX_NOTES = 10  # of each kind: records, unreadable files, other files
@@ -130,6 +130,15 @@ class Reading:
         at = self._raw.tell() if self._raw and not self._raw.closed else 0
         return (self._bytes_done + at) / max(sum(self._sizes), 1)
 
+    @property
+    def place(self) -> tuple[int, int]:
+        """Of the latest record: its file's number in the report, and its line."""
+        return len(self._report.files) - 1, self._line
+
+    def examples(self) -> Iterator[Example]:
+        """What is learned from the records."""
+        return iter(self)
+
     def __iter__(self) -> Iterator[Record]:
         for file, size in zip(self._files, self._sizes, strict=True):
             account, self._line = FileReport(str(file.path), file.format), 0
@@ -198,8 +207,8 @@ class Reading:
                 account.skip(self._line, str(error))
             else:
                 account.records += 1
-                if self._source.system and isinstance(record, tuple):
-                    record = with_system(record, self._source.system)
+                if self._source.system and isinstance(record, Dialogue):
+                    record = record.with_system(self._source.system)
                 if shape is not survey.shape:
                     account.other_shapes[str(shape)] = account.other_shapes.get(str(shape), 0) + 1
                 self._report.first = self._report.first or excerpt(record_json(record))

@@ -4,7 +4,7 @@ import hashlib
 from dataclasses import dataclass
 from typing import Any
 
-from uzaleat.tokenizer.text import Message
+from uzaleat.tokenizer.dialogue import Dialogue
 from uzaleat.untrusted import visible
 
 MAX_SHOWN_MESSAGES, MAX_SHOWN_CHARS = 6, 400
@@ -19,7 +19,8 @@ class Choice:
     answer: int  # the number of the right option, from 0
 
 
-Record = str | tuple[Message, ...] | Choice
+Example = str | Dialogue | Choice  # what is tokenized
+Record = Example
 
 
 class BadRecordError(Exception):
@@ -31,14 +32,13 @@ def record_json(record: Record) -> dict[str, Any]:
         return {"text": record}
     if isinstance(record, Choice):
         return {"prompt": record.prompt, "options": list(record.options), "answer": record.answer}
-    turns = ({"role": m.role, "content": m.content} | ({} if m.weight else {"weight": 0}) for m in record)
-    return {"messages": list(turns)}
+    return record.to_json()
 
 
 def texts_of(record: Record) -> list[str]:
     if isinstance(record, Choice):
         return [record.prompt, *record.options]
-    return [record] if isinstance(record, str) else [message.content for message in record]
+    return [record] if isinstance(record, str) else [message.content for message in record.messages]
 
 
 def key_of(record: Record) -> int:
@@ -46,7 +46,7 @@ def key_of(record: Record) -> int:
     if isinstance(record, Choice):
         texts = [record.prompt, record.options[record.answer], *sorted(record.options)]
     else:
-        texts = [record] if isinstance(record, str) else [m.content for m in record if m.role != "system"]
+        texts = [record] if isinstance(record, str) else [m.content for m in record.messages if m.role != "system"]
     digest = hashlib.sha256()
     for text in texts:
         for at in range(0, len(text), KEYED_CHARS):

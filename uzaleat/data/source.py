@@ -55,6 +55,9 @@ class Source:
     text_key: str | None = None
     input_key: str | None = None
     output_key: str | None = None
+    prompt_format: str | None = None
+    answer_format: str | None = None
+    speaker: str | None = None
     encoding: str | None = None
     strict: bool = False
     system: str | None = None  # for each dialogue that has none

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from uzaleat.system.cache import cache_folder, unusable
 from uzaleat.system.files import OpenFile
-from uzaleat.tokenizer.text import ROLES
+from uzaleat.tokenizer.dialogue import ROLES
 from uzaleat.tokenizer.tokenizer import Tokenizer
 
 MAX_MAPPED_BYTES = 1 << 22

@@ -3,7 +3,7 @@
 import bisect
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 
 from uzaleat.generation.completion import Completion
 from uzaleat.generation.sequence import MAX_PROMPT_CHARS, checked, fresh_seed
@@ -45,7 +45,7 @@ class Chat:
     @property
     def messages(self) -> list[dict[str, str]]:
         """The whole conversation so far."""
-        return [asdict(message) for message in self._messages(0)]
+        return [message.to_json() for message in self._messages(0)]
 
     def clear(self) -> None:
         """Starts a new conversation, with the same system text."""

@@ -14,8 +14,8 @@ from uzaleat.objectives.choice import at_markers, encode_choice
 from uzaleat.plugins.hookspecs import Reals
 from uzaleat.plugins.runtime import Runtime
 from uzaleat.sampling import log_softmax
-from uzaleat.tokenizer import Message, Tokenizer
-from uzaleat.tokenizer.text import with_system
+from uzaleat.tokenizer import Tokenizer
+from uzaleat.tokenizer.dialogue import exchange
 
 Text = str | Sequence[int]
 Question = tuple[str, Sequence[str]]  # a prompt and its options
@@ -78,9 +78,7 @@ def _continued(
 ) -> tuple[list[int], list[int]]:
     """The ids before an option, and its own: a whole reply, or else the next words."""
     if knows_turns and not tokenizer.bare:
-        ids, scored = tokenizer.encode_chat(
-            with_system([Message("user", prompt), Message("assistant", option)], system), False
-        )
+        ids, scored = tokenizer.encode_chat(exchange(prompt, option).with_system(system).messages, False)
         first = scored.index(True)
         return ids[:first], ids[first : first + sum(scored)]
     opening = prompt.rstrip(" ")  # a word's token begins with its space

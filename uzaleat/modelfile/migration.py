@@ -1,4 +1,4 @@
-"""From the facts of formats 1 and 2 to those of today. docs/model-file.md lists how they differ."""
+"""From the facts of earlier formats to those of today. docs/model-file.md lists how they differ."""
 
 import copy
 import hashlib
@@ -20,14 +20,17 @@ SIZES = {
 COUNTS = {"shuffle_buffer", "lora", "device", "sync_every"}
 
 
-def migrated(stored: Any) -> dict[str, Any]:
-    """Raises a ValueError if they lack the shape of either format. The values are checked afterwards."""
+def migrated(stored: Any, version: int) -> dict[str, Any]:
+    """Raises a ValueError if they lack the shape of that format. The values are checked afterwards."""
     try:
         facts: dict[str, Any] = copy.deepcopy(stored)
-        facts.setdefault("identity", hashlib.sha256(json.dumps(stored).encode()).hexdigest()[:32])
-        _move_best(facts.pop("best", None), facts["runs"])
+        if version < 3:
+            facts.setdefault("identity", hashlib.sha256(json.dumps(stored).encode()).hexdigest()[:32])
+            _move_best(facts.pop("best", None), facts["runs"])
+            for run in facts["runs"]:
+                run["recipe"] = _config(run["recipe"], [*run.pop("flags"), *run.pop("compute", [])])
         for run in facts["runs"]:
-            run["recipe"] = _config(run["recipe"], [*run.pop("flags"), *run.pop("compute", [])])
+            _move_freeze(run["recipe"])
     except (AttributeError, LookupError, TypeError, StopIteration, RecursionError) as error:
         raise ValueError(f"its runs are not as an earlier release wrote them ({error!r:.100})") from error
     return facts
@@ -41,8 +44,15 @@ def _move_best(best: Any, runs: list[dict[str, Any]]) -> None:
         runs[-1]["best"] = figures | {"step": step, "loss": best["loss"]}
 
 
+def _move_freeze(recipe: dict[str, Any]) -> None:
+    """Format 3 held each pattern as a key of `origins`."""
+    origins = recipe["origins"]
+    recipe["freeze"] = [key.removeprefix("freeze ") for key in origins if key.startswith("freeze ")]
+    recipe["origins"] = {key.partition(" ")[0]: origin for key, origin in origins.items()}
+
+
 def _config(recipe: dict[str, Any], flags: list[str]) -> dict[str, Any]:
-    """Both formats held the choices of data, model and device as a command's words."""
+    """Formats 1 and 2 held the choices of data, model and device as a command's words."""
     betas, falls = {name: recipe.pop(name) for name in ("beta1", "beta2")}, recipe.pop("falls")
     config: dict[str, Any] = recipe | {
         "schedule": "wsd" if falls else "constant",

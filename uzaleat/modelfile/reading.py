@@ -25,7 +25,7 @@ from uzaleat.modelfile.container import (
 )
 from uzaleat.system.files import OpenFile
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 VERSION_KEY, FACTS_KEY = "uzaleat.format", "uzaleat.facts"
 
 
@@ -82,7 +82,8 @@ class Checkpoint:
                 f"{path} has format version {metadata[VERSION_KEY][:20]}, and this uzaLEAT reads up to version "
                 f"{FORMAT_VERSION}; upgrade uzaLEAT"
             )
-        self.is_current = metadata[VERSION_KEY] == str(FORMAT_VERSION)
+        self.version = int(metadata[VERSION_KEY])
+        self.is_current = self.version == FORMAT_VERSION
         try:
             self.facts: dict[str, Any] = json.loads(metadata[FACTS_KEY])
         except (KeyError, ValueError, RecursionError) as error:

@@ -25,7 +25,7 @@ from uzaleat.serving.errors import ApiError
 from uzaleat.serving.requests import ChatBody, CompletionBody, EmbeddingBody, Prompt, Writing
 from uzaleat.serving.scheduling import InTurn, RequestQueue
 from uzaleat.system.memory import machine_memory
-from uzaleat.tokenizer.text import Message, with_system
+from uzaleat.tokenizer.dialogue import Dialogue, Message
 
 USUAL_SLOTS = 8
 STATE_SHARE = 0.5  # of the memory that the weights leave, for the slots
@@ -145,7 +145,9 @@ class Served:
 
     def chat(self, body: ChatBody) -> list[SequenceState]:
         self._require_kind(encoder=False)
-        messages: Sequence[Message] = with_system([turn.message for turn in body.messages], self._system)
+        messages: Sequence[Message] = (
+            Dialogue(tuple(turn.message for turn in body.messages)).with_system(self._system).messages
+        )
         if self._tokenizer.bare:  # a model of the C++ uzaLEAT never saw a second turn
             messages = [*(one for one in messages[:-1] if one.role == "system"), messages[-1]]
         if not self._knows_turns:  # its first reply may fill the context, so only the last message must fit

@@ -15,7 +15,8 @@ from typing import Any, NamedTuple
 from uzaleat.errors import UzaleatError
 from uzaleat.system.sandbox import MAX_SECONDS, Sandbox
 from uzaleat.tokenizer import sandbox_tasks
-from uzaleat.tokenizer.text import Message, cut_text, well_formed
+from uzaleat.tokenizer.dialogue import Message
+from uzaleat.tokenizer.text import cut_text, well_formed
 
 MAX_TEMPLATE_CHARS = 2**17
 MAX_FRAME_CHARS, MAX_CHARS_PER_MESSAGE = 2**16, 2**8  # that it writes: the first, and the second for each message

@@ -1,13 +1,10 @@
-"""Chat messages, and cutting and cleaning text before it is tokenized."""
+"""Cuts and cleans text before it is tokenized."""
 
 import re
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator
 
 # GPT-2's pre-tokenizer always ends a word at either. The first also holds for most others, so it is tried first.
 _WORD_ENDS = (re.compile(r"\S(?= )"), re.compile(r'[^\W_](?=[\n\t,."，。、])'))
-ROLES = ("system", "user", "assistant", "tool")
-
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -19,23 +16,6 @@ def cut_text(text: str, least: int, most: int) -> Iterator[str]:
         end = next(ends, start + most)
         yield text[start:end]
         start = end
-
-
-@dataclass(frozen=True)
-class Message:
-    role: str  # one of ROLES
-    content: str
-    weight: int = 1  # or 0, for an answer that is read but not learned
-
-    @property
-    def is_learned(self) -> bool:
-        return self.role == "assistant" and bool(self.weight)
-
-
-def with_system(messages: Sequence[Message], system: str | None) -> tuple[Message, ...]:
-    """A dialogue that has a system message of its own keeps that one."""
-    is_lacking = system and not any(message.role == "system" for message in messages)
-    return (Message("system", well_formed(system or "")), *messages) if is_lacking else tuple(messages)
 
 
 def well_formed(text: str) -> str:

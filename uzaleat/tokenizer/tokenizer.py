@@ -18,7 +18,8 @@ from uzaleat.legacy.tokenizer_bin import COUNT_LINE, read_tokens
 from uzaleat.system.files import replacing
 from uzaleat.tokenizer.byte_level import Seams, is_plain_byte_level, is_whole_text, misread_tokens, whole_text_backend
 from uzaleat.tokenizer.chat_template import CHATML, CONTROL_TOKENS, END_OF_TEXT, MASK, TURN_END, TURN_START, ChatEncoder
-from uzaleat.tokenizer.text import ROLES, Message, cut_text, well_formed
+from uzaleat.tokenizer.dialogue import ROLES, Message
+from uzaleat.tokenizer.text import cut_text, well_formed
 from uzaleat.tokenizer.tokenizer_json import check_size, parse_backend, vocab_size
 
 PIECE_CHARS = 1 << 12

@@ -16,7 +16,7 @@ from uzaleat.data.records import Choice, Record, key_of, texts_of
 from uzaleat.data.store import CHOICE, DIALOGUE, DOCUMENT, KEY, MARK, NO_ROLE, TEXT, token_type
 from uzaleat.errors import UzaleatError
 from uzaleat.system.processes import forked_map
-from uzaleat.tokenizer.text import ROLES, Message
+from uzaleat.tokenizer.dialogue import ROLES, Dialogue, exchange
 from uzaleat.tokenizer.tokenizer import PIECE_CHARS, Span, Tokenizer
 
 ID_BYTES = 4
@@ -37,9 +37,9 @@ def lay_out(record: Record, tokenizer: Tokenizer) -> tuple[int, list[Span]]:
             options = [span for option in record.options for span in (marker, Span(option, False))]
             spans = [Span([tokenizer.start_id], False), Span(record.prompt, False), *options]
             return CHOICE + record.answer, [*spans, Span([tokenizer.end_id], False)]
-        record = (Message("user", record.prompt), Message("assistant", record.options[record.answer]))
-    if isinstance(record, tuple) and (tokenizer.bare or (tokenizer.chat_template and tokenizer.mask_id is None)):
-        spans = tokenizer.chat_spans(record, reply_prompt=False)
+        record = exchange(record.prompt, record.options[record.answer])
+    if isinstance(record, Dialogue) and (tokenizer.bare or (tokenizer.chat_template and tokenizer.mask_id is None)):
+        spans = tokenizer.chat_spans(record.messages, reply_prompt=False)
         while not spans[-1].scored:  # nothing is learned from what follows the last answer
             spans.pop()
         return DIALOGUE, spans

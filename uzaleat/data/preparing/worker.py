@@ -24,6 +24,7 @@ from uzaleat.system.files import take_stdout
 from uzaleat.system.memory import trim_heap
 from uzaleat.system.processes import end_with_parent
 from uzaleat.tokenizer.bpe import sample_bytes, train_tokenizer, trim_sample
+from uzaleat.tokenizer.dialogue import Dialogue
 from uzaleat.tokenizer.text import cut_text
 from uzaleat.tokenizer.tokenizer import Tokenizer
 
@@ -39,7 +40,9 @@ def sample_text(records: Iterable[Record], vocab: int) -> list[str]:
     kept: list[tuple[float, int, str]] = []  # a heap; the pieces that drew the highest numbers stay
     bar = 0.0
     for record in records:
-        for text in [f"{m.role}\n{m.content}" for m in record] if isinstance(record, tuple) else texts_of(record):
+        for text in (
+            [f"{m.role}\n{m.content}" for m in record.messages] if isinstance(record, Dialogue) else texts_of(record)
+        ):
             for piece in cut_text(text, 256, 512):  # short, as the trainer is quadratic in a word's length
                 if (luck := draw()) < bar:
                     continue
@@ -105,7 +108,7 @@ def _read(source: Source, report: Report, memory: int | None, stage: str) -> Ite
     share = 0.0
     _send("progress", stage, share)
     last = time.monotonic()
-    for record in reading:
+    for record in reading.examples():
         yield record
         if time.monotonic() - last > PROGRESS_SECONDS:
             share, last = max(share, min(reading.progress, 1.0)), time.monotonic()

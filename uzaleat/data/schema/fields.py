@@ -13,7 +13,8 @@ from typing import Any
 from uzaleat.batch import MAX_OPTIONS
 from uzaleat.data.readers.json_rows import parse
 from uzaleat.data.records import BadRecordError
-from uzaleat.tokenizer.text import Message, well_formed
+from uzaleat.tokenizer.dialogue import Message
+from uzaleat.tokenizer.text import well_formed
 
 MAX_LISTED_DEPTH = 6
 

@@ -18,7 +18,7 @@ from uzaleat.data.schema.fields import (
     read_turns,
 )
 from uzaleat.data.source import Source
-from uzaleat.tokenizer.text import Message
+from uzaleat.tokenizer.dialogue import Dialogue, Message
 
 # In each list, the first that a row has is taken.
 DIALOGUE_KEYS = ("messages", "conversations", "conversation", "dialogue", "chat")
@@ -56,7 +56,7 @@ class Text:
 
 
 @dataclass(frozen=True)
-class Dialogue:
+class Turns:
     key: str
 
     def __str__(self) -> str:
@@ -132,7 +132,7 @@ class MultipleChoice:
         return Choice(prompt, options, read_answer(lookup(row, self.answer), options, self.answer))
 
 
-Shape = Text | Dialogue | Pair | MultipleChoice  # each reads its `keys`, and cannot do without those `needed`
+Shape = Text | Turns | Pair | MultipleChoice  # each reads its `keys`, and cannot do without those `needed`
 
 
 def as_row(value: Any) -> dict[str, Any]:
@@ -162,13 +162,13 @@ def recognise(row: dict[str, Any], source: Source, fields: dict[str, Any] | None
 
     if source.text_key:
         key = pick(source.text_key, ())
-        return (Dialogue if is_turns(lookup(row, key)) else Text)(key) if key else None
+        return (Turns if is_turns(lookup(row, key)) else Text)(key) if key else None
     wants_pair = source.input_key or source.output_key
     if not wants_pair:
         for key in DIALOGUE_KEYS:
             if (turns := fields.get(key)) and (is_turns(turns) or (isinstance(turns, str) and turns.startswith("["))):
                 reply = pick(None, REPLY_KEYS)
-                return Pair(key, reply, ()) if reply and awaits_answer(turns) else Dialogue(key)
+                return Pair(key, reply, ()) if reply and awaits_answer(turns) else Turns(key)
     prompt = pick(source.input_key, PROMPT_KEYS, source.output_key)
     answer = pick(source.output_key, ANSWER_KEYS, source.input_key)
     if prompt and answer:
@@ -195,5 +195,5 @@ def _dialogue(fields: dict[str, Any], turns: list[Message]) -> Record:
     before = [] if fields.keys().isdisjoint(PREAMBLE_KEYS) else preamble(fields)
     if turns[0].role == "system":  # it stays first, and takes in the side fields' system text
         texts = dict.fromkeys([turns[0].content, *(m.content for m in before if m.role == "system")])
-        return (Message("system", "\n\n".join(texts)), *(m for m in before if m.role != "system"), *turns[1:])
-    return (*before, *turns)
+        return Dialogue((Message("system", "\n\n".join(texts)), *(m for m in before if m.role != "system"), *turns[1:]))
+    return Dialogue((*before, *turns))

@@ -3,14 +3,13 @@
 import shlex
 from pathlib import Path
 
-from uzaleat.config import flags_of
+from uzaleat.config import KEYS, flags_of
 from uzaleat.config_file import write_config
 from uzaleat.monitor import Monitor
 from uzaleat.options import TrainOptions
 from uzaleat.plugins.engine_runtime import EngineRuntime
 from uzaleat.plugins.runtime import missing_extensions
 from uzaleat.training.plan import sizing
-from uzaleat.training.plan.datasets import KEYS
 from uzaleat.training.plan.setup import Plan
 from uzaleat.training.plan.weight_names import listed, matched
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from uzaleat.config import TrainConfig, flags_of
+from uzaleat.config import KEYS, TrainConfig, flags_of
 from uzaleat.data import Corpus, Documents, Report, Source, prepare, read_through, record_json
 from uzaleat.data.copies import digest_of, separate
 from uzaleat.data.documents import MIN_HELD_TOKENS
@@ -19,7 +19,6 @@ from uzaleat.tokenizer import Tokenizer
 
 USUAL_HOLDOUT = Path("holdout.jsonl")
 ALL_HELD_OUT = "--holdout is all of the data, which leaves nothing to train on"
-KEYS = "text_key", "input_key", "output_key"
 HELD_SHARE = 0.03
 MAX_HELD_RECORDS = 0.1  # beside a few long records, that share of the tokens could be all the short ones
 HELD_TOKENS = 16_384

@@ -92,7 +92,8 @@ def decide(
     values |= {"length": budget.length_for(sizes), "batch": budget.batch_for(sizes), "clip": declared.get("clip", 1.0)}
     origins: dict[str, Origin] = dict.fromkeys([*declared, *header.settings], "model")
     config = TrainConfig(**values, schedule="wsd" if falls else "constant", origins=origins)
-    config = components.apply(config.freezing(options.freeze), runtime, header.settings, declared)
+    config = config.changed("user", freeze=options.freeze) if options.freeze else config
+    config = components.apply(config, runtime, header.settings, declared)
 
     if not (optimizer := config.optimizer):
         config = config.changed(weight_decay=0.0)

@@ -5,7 +5,7 @@ import shlex
 from contextlib import suppress
 from pathlib import Path
 
-from uzaleat.config import UNSTORED, Length, TrainConfig, flags_of
+from uzaleat.config import KEYS, UNSTORED, Length, TrainConfig, flags_of
 from uzaleat.data import Source
 from uzaleat.errors import UzaleatError
 from uzaleat.modelfile import Checkpoint
@@ -16,7 +16,7 @@ from uzaleat.monitor import Monitor
 from uzaleat.options import TrainOptions, clock, flag
 from uzaleat.packs import HOST
 from uzaleat.training.commands import typed_command
-from uzaleat.training.plan.datasets import KEYS, TrainingData
+from uzaleat.training.plan.datasets import TrainingData
 from uzaleat.training.plan.defaults import of_command
 
 CHANGEABLE = "lr", "weight_decay", "schedule", "warmup", "clip", "eval_every", "patience"

@@ -4,6 +4,7 @@ import re
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 
+from uzaleat.config import KEYS
 from uzaleat.data import Source, prepare
 from uzaleat.errors import UzaleatError
 from uzaleat.graph.loops.body import Body
@@ -15,7 +16,7 @@ from uzaleat.options import ModelOptions, Setting, TrainOptions, flag
 from uzaleat.plugins.engine_runtime import open_runtime
 from uzaleat.plugins.runtime import Runtime
 from uzaleat.plugins.sizes import GUTR_NAMES, INIT_NAMES, Sizes
-from uzaleat.training.plan.datasets import KEYS, TrainingData
+from uzaleat.training.plan.datasets import TrainingData
 from uzaleat.training.plan.memory import MemoryBudget
 from uzaleat.training.plan.resuming import CHANGEABLE
 
