@@ -25,7 +25,6 @@ def suggested(read, path):
 
 
 QA = chat("user", "q", "assistant", "a")
-CALL = {"id": "1", "type": "function", "function": {"name": "add", "arguments": '{"x": 1}'}}
 SHAPES = [
     ({"text": "t", "id": 3, "source": "web"}, {"text": "t"}),
     ({"Content": "t"}, {"text": "t"}),
@@ -53,21 +52,6 @@ SHAPES = [
     (
         chat("user", [{"type": "text", "text": "q"}, {"type": "text", "text": "r"}], "assistant", "a"),
         chat("user", "q\nr", "assistant", "a"),
-    ),
-    (
-        {
-            "tools": [{"name": "add"}],
-            "messages": [
-                *turns("developer", "s", "user", "q"),
-                {"role": "assistant", "content": None, "tool_calls": [CALL]},
-                *turns("tool", "2", "assistant", "a"),
-            ],
-        },
-        chat(
-            *("system", 's\n\n<tools>\n[{"name": "add"}]\n</tools>', "user", "q"),
-            *("assistant", '<tool_call>\n{"name": "add", "arguments": {"x": 1}}\n</tool_call>'),
-            *("tool", "2", "assistant", "a"),
-        ),
     ),
 ]
 

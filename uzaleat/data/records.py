@@ -1,10 +1,11 @@
 """What every file is read into: texts, dialogues and choices."""
 
 import hashlib
+import json
 from dataclasses import dataclass
 from typing import Any
 
-from uzaleat.tokenizer.dialogue import Dialogue
+from uzaleat.tokenizer.dialogue import Dialogue, Message
 from uzaleat.untrusted import visible
 
 MAX_SHOWN_MESSAGES, MAX_SHOWN_CHARS = 6, 400
@@ -35,18 +36,33 @@ def record_json(record: Record) -> dict[str, Any]:
     return record.to_json()
 
 
-def texts_of(record: Record) -> list[str]:
-    if isinstance(record, Choice):
-        return [record.prompt, *record.options]
-    return [record] if isinstance(record, str) else [message.content for message in record.messages]
+def texts_of(example: Example) -> list[str]:
+    """All of its text, with tools and calls as JSON."""
+    if isinstance(example, str):
+        return [example]
+    if isinstance(example, Choice):
+        return [example.prompt, *example.options]
+    texts = [json.dumps(tool, ensure_ascii=False) for tool in example.tools]
+    for message in example.messages:
+        texts += [message.reasoning, *_said(message)] if message.reasoning else _said(message)
+    return texts
 
 
-def key_of(record: Record) -> int:
-    """A hash for deduplication, which ignores case, spacing, system text and the order of options."""
-    if isinstance(record, Choice):
-        texts = [record.prompt, record.options[record.answer], *sorted(record.options)]
+def _said(message: Message) -> list[str]:
+    if not message.tool_calls:
+        return [message.content]
+    calls = [json.dumps(call.to_json()["function"], ensure_ascii=False) for call in message.tool_calls]
+    return [message.content] * bool(message.content) + calls
+
+
+def key_of(example: Example) -> int:
+    """A hash for deduplication, which ignores case, spacing, system text, tools, reasoning and the order of options."""
+    if isinstance(example, Choice):
+        texts = [example.prompt, example.options[example.answer], *sorted(example.options)]
+    elif isinstance(example, Dialogue):
+        texts = [text for message in example.messages if message.role != "system" for text in _said(message)]
     else:
-        texts = [record] if isinstance(record, str) else [m.content for m in record.messages if m.role != "system"]
+        texts = [example]
     digest = hashlib.sha256()
     for text in texts:
         for at in range(0, len(text), KEYED_CHARS):
@@ -60,7 +76,13 @@ def excerpt(record: dict[str, Any]) -> list[str]:
     parts = [("", record.get("text", record.get("prompt", "")))]
     for number, option in enumerate(record.get("options", [])):
         parts.append((f"option {number}{', the answer' * (number == record['answer'])}", option))
-    parts += [(message["role"], message["content"]) for message in record.get("messages", [])[:MAX_SHOWN_MESSAGES]]
+    if tools := record.get("tools"):
+        parts.append(("tools", ", ".join(str(tool["function"]["name"]) for tool in tools)))
+    for message in record.get("messages", [])[:MAX_SHOWN_MESSAGES]:
+        role, calls = message["role"] + ", not learned" * ("weight" in message), message.get("tool_calls", [])
+        parts += [(f"{role}, reasoning", message.get("reasoning_content"))] * ("reasoning_content" in message)
+        parts += [(role, message["content"])] * bool(message["content"] or not calls)
+        parts += [(f"{role}, a call", json.dumps(call["function"], ensure_ascii=False)) for call in calls]
     lines = []
     for title, text in parts:
         kept = "\n".join(text[:MAX_SHOWN_CHARS].split("\n")[: MAX_SHOWN_CHARS // SHOWN_LINE_CHARS]).rstrip()

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, TextIO
+from typing import IO, Any, TextIO
 
 from uzaleat.data.readers.json_rows import json_rows
 from uzaleat.data.readers.pack_rows import pack_rows
@@ -98,6 +98,13 @@ def _text_rows(file: TextIO) -> Iterator[Row]:
 _PARSERS: dict[str, Callable[[TextIO], Iterator[Row]]] = {"text": _text_rows, "json": json_rows, "csv": table_rows}
 
 
+def _as_written(value: Any) -> Any:
+    """Parquet gives each struct the fields of all the others in its column, as null. This takes them out again."""
+    if isinstance(value, dict):
+        return {key: _as_written(item) for key, item in value.items() if item is not None}
+    return list(map(_as_written, value)) if isinstance(value, list) else value
+
+
 def _parquet_rows(raw: IO[bytes]) -> Iterator[Row]:
     import pyarrow
     import pyarrow.parquet
@@ -125,7 +132,8 @@ def _parquet_rows(raw: IO[bytes]) -> Iterator[Row]:
             check_expansion(unpacked, packed)
             if held > 16 * BATCH_BYTES:
                 check_size(max(batch.slice(row, 1).nbytes for row in range(len(batch))))
-            yield from enumerate(batch.to_pylist(), number)
+            for at, row in enumerate(batch.to_pylist(), number):
+                yield at, {key: _as_written(value) for key, value in row.items()}
             number += len(batch)
     except MemoryError:  # Arrow's own is an ArrowException too, and no fault of the file
         raise

@@ -4,21 +4,17 @@ from dataclasses import dataclass
 from typing import Any
 
 from uzaleat.data.records import BadRecordError, Choice, Record
-from uzaleat.data.schema.fields import (
-    PREAMBLE_KEYS,
-    as_text,
+from uzaleat.data.schema.fields import as_text, filled, is_options, lookup, read_answer, read_options
+from uzaleat.data.schema.messages import (
+    SIDE_KEYS,
     awaits_answer,
-    filled,
-    is_options,
+    check_no_media,
     is_turns,
-    lookup,
-    preamble,
-    read_answer,
-    read_options,
     read_turns,
+    with_side_fields,
 )
 from uzaleat.data.source import Source
-from uzaleat.tokenizer.dialogue import Dialogue, Message
+from uzaleat.tokenizer.dialogue import Message
 
 # In each list, the first that a row has is taken.
 DIALOGUE_KEYS = ("messages", "conversations", "conversation", "dialogue", "chat")
@@ -68,7 +64,7 @@ class Turns:
 
     @property
     def keys(self) -> tuple[str, ...]:
-        return (self.key, *PREAMBLE_KEYS)
+        return (self.key, *SIDE_KEYS)
 
     def read(self, row: dict[str, Any]) -> Record:
         return _dialogue(filled(row), read_turns(lookup(row, self.key), self.key))
@@ -89,7 +85,7 @@ class Pair:
 
     @property
     def keys(self) -> tuple[str, ...]:
-        return (*self.needed, *self.details, *PREAMBLE_KEYS)
+        return (*self.needed, *self.details, *SIDE_KEYS)
 
     def read(self, row: dict[str, Any]) -> Record:
         fields = filled(row)
@@ -192,8 +188,5 @@ def _dialogue(fields: dict[str, Any], turns: list[Message]) -> Record:
     if not any(turn.is_learned for turn in turns):
         is_weightless = any(turn.role == "assistant" for turn in turns)
         raise BadRecordError(f"the dialogue has no answer {'of weight 1' if is_weightless else 'from the assistant'}")
-    before = [] if fields.keys().isdisjoint(PREAMBLE_KEYS) else preamble(fields)
-    if turns[0].role == "system":  # it stays first, and takes in the side fields' system text
-        texts = dict.fromkeys([turns[0].content, *(m.content for m in before if m.role == "system")])
-        return Dialogue((Message("system", "\n\n".join(texts)), *(m for m in before if m.role != "system"), *turns[1:]))
-    return Dialogue((*before, *turns))
+    check_no_media(fields)
+    return with_side_fields(turns, fields)
