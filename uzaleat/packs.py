@@ -26,6 +26,7 @@ class Kind(NamedTuple):
     plural: str
     flag: str | None = None  # that chooses one by name
     fold: Callable[[str], str] = str  # names that it makes equal are one
+    replaceable: bool = False  # a pack's takes the place of a built-in one of its name
 
     @property
     def group(self) -> str:
@@ -38,7 +39,7 @@ KINDS = {
     "family": Kind("families"),
     "optimizer": Kind("optimizers", "--optimizer"),
     "objective": Kind("objectives", "--objective"),
-    "reader": Kind("readers", fold=str.lower),
+    "reader": Kind("readers", fold=str.lower, replaceable=True),
     "exporter": Kind("exporters", "--format"),
     "callback": Kind("callbacks", "--callback"),
     "command": Kind("commands"),
@@ -144,7 +145,9 @@ def _scan(search_path: tuple[tuple[str, int], ...]) -> list[Entry]:
                     module, _, attribute = map(str.strip, point.value.partition(":"))
                     entries.append(Entry(point.name, pack, version, kinds[point.group], module, attribute, hosts))
                 packs.setdefault(pack, entries)  # the first on the path is the one that is imported
-    return sorted(entry for entries in packs.values() for entry in entries)
+    offered = [entry for pack, entries in packs.items() if pack != HOST for entry in entries]
+    taken = {(x.kind, KINDS[x.kind].fold(x.name)) for x in offered if KINDS[x.kind].replaceable}
+    return sorted([*offered, *(x for x in packs.get(HOST, ()) if (x.kind, x.name) not in taken)])
 
 
 def installed(kind: str | None = None) -> list[Entry]:

@@ -1,7 +1,6 @@
 """The limits of docs/data.md: what is within one is read, and what is past it is refused."""
 
 import gzip
-import json
 import zlib
 
 import pyarrow
@@ -53,10 +52,11 @@ def test_nesting(write, read, form):
         read(write("a.json", form % (row(200_000), row(200_000))))
 
 
-def test_nesting_inside_a_string_is_kept_as_text(write, read):
-    tools = "[" * 900 + "]" * 900
-    (record,), _ = read(write("a.jsonl", [{"tools": tools, "prompt": "q", "answer": "a"}]))
-    assert json.dumps(tools) in record.messages[0].content
+def test_nesting_inside_a_string(write, read):
+    deep = "[" * 900 + "]" * 900
+    lines = [{"prompt": deep, "answer": "a"}, {"tools": deep, "prompt": "q", "answer": "a"}]
+    (record,), report = read(write("a.jsonl", lines))
+    assert (record.messages[0].content, report.skipped) == (deep, 1)
 
 
 def test_a_compressed_bomb_is_refused_before_its_first_record(write):

@@ -179,9 +179,8 @@ def test_another_encoding_needs_its_flag(write, read, encoding):
 @pytest.mark.parametrize(
     ("name", "content", "cause"),
     [
-        ("a.docx", b"PK\3\4", "as plain text"),
-        ("a.pdf", b"%PDF-1.7", "as plain text"),
-        ("a.xlsx", b"PK\3\4", "as CSV"),
+        ("a.odt", b"PK\3\4", "as plain text"),
+        ("a.numbers", b"PK\3\4", "as CSV"),
         ("a.txt", "hello".encode("utf-16-le"), "--encoding"),
         ("a.parquet", "version https://git-lfs.github.com/spec/v1\noid sha256:0\n", "never downloaded"),
         ("a.parquet", b"PAR1 cut off", "cannot be read as Parquet"),
@@ -190,10 +189,6 @@ def test_another_encoding_needs_its_flag(write, read, encoding):
         ("a.csv", "text\n", "no records"),
         ("a.jsonl", "hello\n", "line 1: not valid JSON"),
         ("a.json", '[\n{"text": "a"},\n{text: "b"},\n{"text": "c"}]', "line 3 is not valid JSON"),
-        ("a.csv", "My export\nprompt,answer\na,b\n", "line 2 looks like the header. Remove the title"),
-        ("a.csv", "My export;\n;\nPrompt;Answer\na;b\n", "line 3 looks like the header"),
-        ("a.csv", "My export\nwho;what\na;b\n", "title"),
-        ("a.csv", "Sales, May\nid,prompt,answer\n1,a,b\n", "title"),
         ("a.csv", "prompt,answer\n,b\n", "the column prompt is empty"),
         ("a.csv", '"prompt"s,answer\na,b\n', "header has a misplaced"),
         ("a.csv", "text\nhello\n".encode("utf-16-le"), "--encoding"),

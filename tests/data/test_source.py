@@ -16,15 +16,15 @@ def test_a_folder_is_read_in_order_and_other_files_are_named(write, read, tmp_pa
         write(name, '{"text": "never"}')
     write("late.jsonl", b'{"text": "fine"}\n' * 100_000 + b"\xff")
     write("config.json", '{"size": 1}')
-    write("paper.pdf", "%PDF")
+    write("paper.rtf", "{")
     write("photo.png", b"\x89PNG")
     (tmp_path / "b" / "loop").symlink_to(tmp_path)
 
     records, report = read(tmp_path)
     assert records == ["a.txt\n", "b/c.md\n", "z.txt\n"]
     notes = {os.path.relpath(note.split(": ")[0], tmp_path): note for note in report.notes()}
-    assert set(notes) == {"late.jsonl", "config.json", "paper.pdf", "photo.png", "b/loop"}
-    assert "--encoding" in notes["late.jsonl"] and "plain text" in notes["paper.pdf"]
+    assert set(notes) == {"late.jsonl", "config.json", "paper.rtf", "photo.png", "b/loop"}
+    assert "--encoding" in notes["late.jsonl"] and "plain text" in notes["paper.rtf"]
     with pytest.raises(UzaleatError, match=r"config\.json"):
         read(tmp_path, strict=True)
 
@@ -71,5 +71,15 @@ def test_a_holdout_file_in_a_folder_is_ordinary_data(write, read, tmp_path):
 
 
 def test_heavy_libraries_load_only_when_needed():
-    code = "import sys, uzaleat.data; print(sorted({'pyarrow', 'jinja2'} & set(sys.modules)))"
+    heavy = {
+        "pyarrow",
+        "jinja2",
+        "mammoth",
+        "selectolax",
+        "python_calamine",
+        "pypdfium2",
+        "huggingface_hub",
+        "pathspec",
+    }
+    code = f"import sys, uzaleat.data; print(sorted({heavy} & set(sys.modules)))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import uzaleat
-from uzaleat import UzaleatError
+from uzaleat import UzaleatError, packs
 from uzaleat.data import Source, prepare, read_through, unpacked_size
 from uzaleat.data.readers import rows
 from uzaleat.data.readers.pack_rows import load_reader
@@ -130,8 +130,8 @@ def test_a_broken_reader_harms_only_its_own_files(odd_pack, code, why):
         list(uzaleat.Records("data/a.odd"))
 
 
-def test_a_pack_takes_only_endings_that_we_cannot_read(odd_pack):
-    odd_pack("readers", "txt text gz pdf", reader("yield 'From the pack'"))
+def test_a_pack_takes_the_place_of_a_built_in_reader_but_not_of_text(odd_pack):
+    odd_pack("readers", "txt text gz PDF", reader("yield 'From the pack'"))
     folder("a.txt", "b.text", "c.pdf")
     Path("data/a.txt.gz").write_bytes(gzip.compress(b"Packed\n"))
     read = [record["text"] for record in uzaleat.Records("data/*.t*")]
@@ -142,6 +142,7 @@ def test_a_pack_takes_only_endings_that_we_cannot_read(odd_pack):
     ]
     assert "odd" not in sys.modules
     assert list(uzaleat.Records("data/c.pdf", **KEYS)) == [{"text": "From the pack"}]
+    assert [entry.pack for entry in packs.installed("reader") if entry.name.lower() == "pdf"] == ["odd"]
 
 
 def test_an_ending_that_two_packs_claim(odd_pack):

@@ -18,7 +18,7 @@ from uzaleat.authoring.reader_trials import is_free_ending
 from uzaleat.errors import OptionError, UzaleatError
 from uzaleat.locations import template_folder
 from uzaleat.options import FilePath
-from uzaleat.packs import KINDS, Entry, installed, with_article
+from uzaleat.packs import HOST, KINDS, Entry, installed, with_article
 from uzaleat.plugins.gutr import is_callable
 
 # For the kinds whose built-ins have no entry points: whether those leave a name free.
@@ -56,7 +56,8 @@ def _refuse_taken(name: str, pack: Any) -> None:
                 f"{pack.entry} is built in, so {with_article(kind)} cannot have that name; choose another"
             )
         for entry in installed(kind):
-            if canonicalize_name(entry.name) == normal != canonicalize_name(entry.pack):
+            gives_way = entry.pack == HOST and KINDS[kind].replaceable
+            if canonicalize_name(entry.name) == normal != canonicalize_name(entry.pack) and not gives_way:
                 taken = f"{entry.pack} already has {with_article(kind)} called {entry.name}"
                 raise OptionError(f"{taken}; choose another name")
     if any(entry.kind in kinds and canonicalize_name(entry.pack) == normal for entry in installed()):

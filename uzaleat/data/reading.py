@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from uzaleat.data.readers.formats import DataFile, read_rows
-from uzaleat.data.readers.rows import BadFileError, Row, is_compressed, text_chunks
+from uzaleat.data.readers.rows import BadFileError, Row, in_sheet, is_compressed, text_chunks
 from uzaleat.data.records import BadRecordError, Example, Record, excerpt, record_json
 from uzaleat.data.schema.shapes import as_row
 from uzaleat.data.schema.survey import Reread, Survey
@@ -58,7 +58,7 @@ class FileReport:
     def skip(self, line: int, reason: str) -> None:
         self.skipped += 1
         if len(self.reasons) < MAX_NOTES:
-            self.reasons.append((line, reason))
+            self.reasons.append((int(line), reason + in_sheet(line)))
 
 
 @dataclass
@@ -202,7 +202,7 @@ class Reading:
                 shape, record = survey.read(as_row(value))
             except BadRecordError as error:
                 if self._source.strict:
-                    place = f"{account.path}:{self._line}"
+                    place = f"{account.path}:{self._line}{in_sheet(self._line)}"
                     raise UzaleatError(f"{place}: {error}. Without --strict it is skipped.") from None
                 account.skip(self._line, str(error))
             else:

@@ -33,7 +33,7 @@ _LOG_LINES = (
     rb"Peak memory +[\d,]+ MiB",
     rb"Perplexity  +[\d,.]+\r?\nBits per byte ",
     rb"Sizes +hidden \d+, layers \d+",
-    rb"[^\n]+ \((?:text|json|csv|parquet)\b[^\n]*\): [\d,]+ read, [\d,]+ skipped",
+    rb"[^\n]+ \((?:text|json|csv|parquet|xls[xmb]?|ods|docx|pdf|epub|x?html?)\b[^\n]*\): [\d,]+ read, [\d,]+ skipped",
 )
 _JSON_OPENINGS = (
     *("steps tokens loss", "parameters peak_mb gpu_mb", "loss perplexity bits_per_byte", "records skipped files"),

@@ -23,6 +23,7 @@ from uzaleat.data.reading import FileReport, RecordTooLargeError, Report
 from uzaleat.data.source import Source
 from uzaleat.data.store import TokenStore, read_index
 from uzaleat.errors import UzaleatError
+from uzaleat.packs import HOST
 from uzaleat.system import cache
 from uzaleat.system.processes import cause_of_death, start_module
 from uzaleat.tokenizer.bpe import DEFAULT_VOCAB, check_vocab
@@ -129,7 +130,8 @@ def _measured(source: Source, enough: float, memory: int | None, progress: Progr
 
 def _reader_failed(facts: dict[str, Any], files: list[DataFile]) -> bool:
     """Whether a pack's reader gave up a file. The cause, such as a missing library, may go while the key stays."""
-    return any(file.reader and account["problem"] for account, file in zip(facts["files"], files, strict=False))
+    failed = (file.reader for account, file in zip(facts["files"], files, strict=False) if account["problem"])
+    return any(reader and reader.pack != HOST for reader in failed)  # the key has the libraries of our own
 
 
 @dataclass(frozen=True)

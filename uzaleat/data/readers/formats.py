@@ -29,14 +29,14 @@ _SUFFIXES = {
     "json": ".json .jsonl .ndjson .jsonlines",
     "csv": ".csv .tsv",
     "parquet": ".parquet .pq",
-    "document": ".pdf .doc .docx .odt .rtf .epub .pages",
-    "spreadsheet": ".xls .xlsx .ods .numbers",
+    "document": ".doc .odt .rtf .pages",
+    "spreadsheet": ".numbers",
     "archive": ".zip .tar .tgz .7z .rar",
 }
 _FORMATS = {suffix: name for name, suffixes in _SUFFIXES.items() for suffix in suffixes.split()}
 _UNREADABLE = {
-    "document": "this kind of document cannot be read. Save or export it as plain text (.txt, UTF-8).",
-    "spreadsheet": "a spreadsheet cannot be read. Save it as CSV (UTF-8).",
+    "document": "this kind of document cannot be read. Save or export it as .docx, or as plain text (UTF-8).",
+    "spreadsheet": "this kind of spreadsheet cannot be read. Export it as .xlsx, or as CSV (UTF-8).",
     "archive": "an archive cannot be read. Unpack it, and name the folder.",
 }
 _BLANK_LINES = re.compile(r"(?:[ \t]*\n)*+")
@@ -49,7 +49,7 @@ class DataFile:
     path: Path
     format: str  # a built-in one, or the name of `reader`
     named: bool  # by the user, so a fault in it is an error; a file found in a folder or by a glob is skipped instead
-    reader: Entry | None = None  # from a pack
+    reader: Entry | None = None  # found by entry point, and ours or a pack's
 
     @property
     def is_parsed_text(self) -> bool:
@@ -58,7 +58,7 @@ class DataFile:
 
 
 def format_of(path: Path) -> tuple[str | None, Entry | None]:
-    """By the file's ending: its format, and any pack's reader for it. A pack cannot take an ending that we read."""
+    """By the file's ending: its format, and any `Reader` for it. A pack cannot take text, JSON, CSV or Parquet."""
     suffix = (path.with_suffix("") if is_compressed(path) else path).suffix.lower()
     built_in = _FORMATS.get(suffix)
     if suffix and built_in in (None, *_UNREADABLE) and (reader := lookup("reader", suffix[1:])):
@@ -82,7 +82,7 @@ def read_rows(raw: io.BufferedReader, file: DataFile, encoding: str | None) -> G
         yield from pack_rows(file.reader, file.path, encoding) if file.reader else _parquet_rows(raw)
 
 
-def _text_rows(file: TextIO) -> Iterator[Row]:
+def text_rows(file: TextIO) -> Iterator[Row]:
     line = 1
     while text := file.read(TEXT_RECORD_CHARS) + file.readline(TEXT_RECORD_CHARS):
         check_is_text(text)
@@ -95,7 +95,7 @@ def _text_rows(file: TextIO) -> Iterator[Row]:
         line = next_line
 
 
-_PARSERS: dict[str, Callable[[TextIO], Iterator[Row]]] = {"text": _text_rows, "json": json_rows, "csv": table_rows}
+_PARSERS: dict[str, Callable[[TextIO], Iterator[Row]]] = {"text": text_rows, "json": json_rows, "csv": table_rows}
 
 
 def _as_written(value: Any) -> Any:

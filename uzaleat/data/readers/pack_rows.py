@@ -1,4 +1,4 @@
-"""Readers from packs: their interface, and the checks that hold their rows to what the built-in formats give."""
+"""Readers found by entry point, ours and those of packs: their interface, and the checks on their rows."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
@@ -14,10 +14,11 @@ import numpy as np
 from uzaleat.data.readers.rows import MAX_DEPTH, BadFileError, Row, check_expansion, check_size
 from uzaleat.data.records import BadRecordError
 from uzaleat.errors import UzaleatError
-from uzaleat.packs import Entry
+from uzaleat.packs import HOST, Entry
 from uzaleat.system.cache import file_hash
 
 _CODE_SUFFIXES = (*SOURCE_SUFFIXES, *EXTENSION_SUFFIXES)
+_LIBRARIES = "mammoth", "pypdfium2", "python-calamine", "selectolax"  # of the built-in readers
 
 
 class Reader(ABC):
@@ -35,6 +36,16 @@ class Reader(ABC):
         return None
 
 
+class NumberingReader(Reader):
+    """A reader that knows where in its file each row lies."""
+
+    @abstractmethod
+    def numbered_rows(self, path: Path) -> Iterator[Row]: ...
+
+    def rows(self, path: Path, encoding: str | None) -> Iterator[Any]:
+        return (row for _, row in self.numbered_rows(path))
+
+
 def load_reader(entry: Entry) -> Reader:
     kind = entry.load_class(Reader)
     with entry.blamed("as it was made"):
@@ -50,7 +61,8 @@ def pack_rows(entry: Entry, path: Path, encoding: str | None) -> Iterator[Row]:
         with entry.blamed("in rows", passing=(UzaleatError, BadFileError, MemoryError)):
             if isinstance(rows := reader.rows(path, encoding), str | Mapping):
                 raise entry.fault("in rows", f"returned one {type(rows).__name__}; it must yield its rows")
-            for number, row in enumerate(rows, 1):
+            numbered = reader.numbered_rows(path) if isinstance(reader, NumberingReader) else enumerate(rows, 1)
+            for number, row in numbered:
                 if not isinstance(row, Mapping | str | UzaleatError):
                     raise entry.fault("in rows", f"yielded a {type(row).__name__}; a row must be a dict or a str")
                 copy = PlainCopy(row)
@@ -89,6 +101,10 @@ class PlainCopy:
 
 def code_key(entry: Entry) -> tuple[object, ...]:
     """Names the reader's code in the cache's key, without importing it. An editable install keeps its version."""
+    if entry.pack == HOST:  # the cache's own version stands for our code
+        from importlib.metadata import distributions
+
+        return entry.full_name, *(found.version for name in _LIBRARIES for found in distributions(name=name))
     files: set[Path] = set()
     with suppress(ImportError, ValueError):  # reading will say what is wrong
         if spec := find_spec(entry.module.partition(".")[0]):

@@ -21,6 +21,17 @@ ENCODING_ADVICE = "Name its encoding with --encoding (such as cp1252, cp1251 or 
 Row = tuple[int, Any]  # the line, and the parsed value or a BadRecordError
 
 
+class SheetLine(int):
+    """The number of a row in a workbook that has several sheets."""
+
+    sheet = ""
+
+
+def in_sheet(line: int) -> str:
+    """What a message about this line must add, to say where it is."""
+    return f" (sheet {line.sheet})" if isinstance(line, SheetLine) else ""
+
+
 class BadFileError(Exception):
     """A file cannot be read on. The text gives the cause and the next step, but not the path."""
 
@@ -37,6 +48,11 @@ def check_expansion(unpacked: int, packed: int) -> None:
             f"it unpacks to more than the limit of {MAX_EXPANSION} times its size. "
             "If that is meant, save it without compression."
         )
+
+
+def check_room(size: int) -> None:
+    """Raises MemoryError unless `size` more bytes fit. Native libraries that run out would abort the process."""
+    bytes(size)  # whose pages are never touched
 
 
 def check_is_text(text: str) -> None:

@@ -3,17 +3,18 @@
 import csv
 import itertools
 import re
-from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple, TextIO
 
 from uzaleat.data.readers.rows import MAX_ROW_CHARS, BadFileError, Row, check_is_text, check_size, lines
+from uzaleat.data.readers.tables import HEAD_ROWS, Cells, header_index, is_empty, named_rows
 from uzaleat.data.records import BadRecordError
 
 # An empty row, the line that tells Excel the separator, or the fence of text that was copied from a chat.
-_BEFORE_HEADER = re.compile(r'[,;"\s]*|"?sep=."?\n|```\w*\s*')
+_BEFORE_TABLE = re.compile(r'[,;"\s]*|"?sep=."?\n|```\w*\s*')
 
-LOOKAHEAD_CHARS = 1 << 18  # that are searched for a sign that a program has quoted the table
+LOOKAHEAD_CHARS = 1 << 18  # that are searched for the header, and for a sign that a program has quoted the table
+LINE_CHARS = 256  # what holding any line costs
 MIN_ROW_SHARE = 0.75  # of the lines within quotes, for those to pass for rows of their own
 
 
@@ -29,36 +30,38 @@ def table_rows(file: TextIO) -> Iterator[Row]:
     rest = enumerate(lines(file), 1)
     is_fenced = False
     for number, first in rest:  # noqa: B007
-        if not _BEFORE_HEADER.fullmatch(first):
+        if not _BEFORE_TABLE.fullmatch(first):
             break
         is_fenced |= first.startswith("```")
     else:
         return
     check_is_text(first)
+    head, chars = [first], 0
+    while chars < LOOKAHEAD_CHARS and (line := next(rest, None)):
+        head.append(line[1])
+        chars += len(line[1]) + LINE_CHARS
     # The header alone decides the separator: cells of prose hold more commas than any row does separators.
-    separator = max(",;\t", key=lambda candidate: len(next(csv.reader([first], delimiter=candidate))))
-    header: list[str] = []
-    for line, cells in _cells(itertools.chain([(number, first)], rest), separator, f"{separator} " in first):
-        if isinstance(cells, BadRecordError):
-            if not header:
-                raise BadFileError(f"its header has {cells}. Mend line {line}.")
-            yield line, cells
-        elif not any(map(str.strip, cells)) or (is_fenced and cells == ["```"]):
-            continue
-        elif not header:
-            header = cells
-            if twice := [name for name, count in Counter(header).items() if name.strip() and count > 1]:
-                raise BadFileError(
-                    f"two columns are named {twice[0][:40]!r}. The first row must name each column once."
-                )
-        elif cells == header or cells == ["\ufeff" + header[0], *header[1:]]:  # as in files joined with `cat`
-            yield line, BadRecordError("it repeats the header")
-        elif len(header) == 1:  # a lone column has no separator, so its commas may come unquoted
-            yield line, {header[0]: separator.join(cells)}
-        elif any(map(str.strip, cells[len(header) :])):
-            yield line, BadRecordError(f"{len(cells)} cells under a header of {len(header)}")
-        else:
-            yield line, dict(zip(header, cells, strict=False))
+    headers = {separator: _header(head, separator) for separator in ",;\t"}
+    separator = max(headers, key=headers.__getitem__)
+    title_lines, _ = headers[separator]
+    table = itertools.chain(enumerate(head[title_lines:], number + title_lines), rest)
+    rows = _cells(table, separator, f"{separator} " in head[title_lines])
+    yield from named_rows((row for row in rows if not (is_fenced and row[1] == ["```"])), separator)
+
+
+def _header(head: list[str], separator: str) -> tuple[int, int]:
+    """How many of the lines stand above the header if this is the separator, and how many cells it has."""
+    reader = csv.reader(head, delimiter=separator)
+    starts, rows, start = [], list[Cells](), 0
+    for cells in reader:
+        if not rows or not (is_empty(cells) or _BEFORE_TABLE.fullmatch(head[start])):
+            starts.append(start)
+            rows.append(cells)
+        if len(rows) == HEAD_ROWS:
+            break
+        start = reader.line_num
+    index = header_index(rows)
+    return starts[index], len(rows[index])
 
 
 def _cells(

@@ -1,0 +1,140 @@
+"""The text of a PDF, with its printed lines joined into paragraphs again."""
+
+import io
+import itertools
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import closing
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from uzaleat.data.readers.containers import ENCRYPTED, read_as
+from uzaleat.data.readers.formats import text_rows
+from uzaleat.data.readers.pack_rows import Reader
+from uzaleat.data.readers.rows import BadFileError, check_expansion
+from uzaleat.errors import UzaleatError
+
+try:
+    import pypdfium2
+except ImportError:
+    pypdfium2 = None
+
+MIN_RUNNING_PAGES = 3  # fewer cannot show that a line is a running header or footer
+MIN_FULL_LINE = 12  # in heights of its type; a narrower line was not wrapped
+NEIGHBOURS = 4  # lines on each side, which show where a line's column ends
+
+_HYPHEN = "\ufffe"  # PDFium's mark for a hyphen at a line's end
+_LINE = re.compile(f"[^\r\n{_HYPHEN}]+{_HYPHEN}?")
+_ITEM = re.compile(r"([-•◦▪–*\uf0b7]|\d{1,3}[.)]) ")
+_UNSPACED = re.compile("[\u3000-\u30ff\u3400-\u9fff\uff00-\uffef]")  # Chinese and Japanese
+_PLAIN = str.maketrans(
+    {chr(code): unicodedata.normalize("NFKC", chr(code)) for code in range(0xFB00, 0xFB07)}  # ligatures
+    | {chr(code): "" for code in range(32) if chr(code) not in "\t\n"}
+    | {"\xa0": " ", "\xad": "", "\uf0b7": "•", _HYPHEN: ""}
+)
+
+
+class _Line(NamedTuple):
+    """A printed line. The measures are in points, from the page's lower left corner."""
+
+    text: str
+    left: float
+    right: float
+    bottom: float
+    height: float
+
+
+class PdfReader(Reader):
+    """Reads the text in the order in which the file holds it. It does no OCR."""
+
+    def rows(self, path: Path, encoding: str | None) -> Iterator[str | UzaleatError]:
+        if pypdfium2 is None:
+            raise UzaleatError("a PDF needs the extra [pdf]; install it with `pip install pypdfium2`.")
+        pages, pictures, chars = [], 0, 0
+        with read_as("PDF"), closing(_open(path)) as document:
+            for page in document:
+                with closing(page):
+                    pages.append(lines := _lines(page.get_textpage()))
+                    pictures += not lines and any(page.get_objects([pypdfium2.raw.FPDF_PAGEOBJ_IMAGE]))
+                check_expansion(chars := chars + sum(len(line.text) for line in lines), path.stat().st_size)
+        if not (text := _paragraphs(_without_running_lines(pages))).strip():
+            raise UzaleatError("it holds no text, so it may be a scan. Add the text with OCR, such as `ocrmypdf`.")
+        yield from (record for _, record in text_rows(io.StringIO(text)))
+        if pictures:
+            yield UzaleatError(f"{pictures:,} of its {len(pages):,} pages are pictures with no text, which needs OCR")
+
+
+def _open(path: Path) -> Any:
+    try:
+        return pypdfium2.PdfDocument(path)
+    except pypdfium2.PdfiumError as error:
+        if error.err_code in (pypdfium2.raw.FPDF_ERR_PASSWORD, pypdfium2.raw.FPDF_ERR_SECURITY):
+            raise BadFileError(ENCRYPTED) from error
+        raise
+
+
+def _lines(page: Any) -> list[_Line]:
+    lines: list[_Line] = []
+    at = end = 0  # in the text, and in PDFium's count of it, which is UTF-16's
+
+    def box(index: int) -> Any:
+        char = pypdfium2.raw.FPDFText_GetCharIndexFromTextIndex(page, index)
+        return page.get_charbox(min(max(char, 0), page.count_chars() - 1), loose=True)
+
+    for match in _LINE.finditer(page.get_text_range()):
+        start = end + match.start() - at
+        at, end = match.end(), start + len(match[0].encode("utf-16-le")) // 2
+        if text := match[0].strip():
+            (left, bottom, _, top), (_, _, right, _) = box(start), box(end - 1)
+            if lines and abs(left - (last := lines[-1]).right) < last.height > 2 * abs(bottom - last.bottom):
+                lines[-1] = last._replace(text=f"{last.text} {text}", right=right)  # it goes on after a superscript
+            else:
+                lines.append(_Line(text, left, right, bottom, top - bottom))
+    return lines
+
+
+def _without_running_lines(pages: list[list[_Line]]) -> list[_Line]:
+    """All the lines but page numbers, headers and footers: the top and bottom lines that most pages repeat."""
+
+    def edges(lines: list[_Line]) -> set[_Line]:
+        return {pick(lines, key=lambda line: line.bottom) for pick in (min, max)} if len(lines) > 1 else set()
+
+    def form(line: _Line) -> tuple[str, int]:
+        return re.sub(r"\d+", "0", line.text), round(line.bottom)
+
+    counts = Counter(form(line) for lines in pages for line in edges(lines))
+    least = max(MIN_RUNNING_PAGES, len(pages) / 3)  # left and right pages may differ
+    kept = []
+    for number, lines in enumerate(pages, 1):
+        running = {line for line in edges(lines) if counts[form(line)] >= least or line.text == str(number)}
+        kept += [line for line in lines if line not in running]
+    return kept
+
+
+def _paragraphs(lines: list[_Line]) -> str:
+    gaps = (_gap(lines, index) for index in range(len(lines)))
+    return "".join(line.text + gap for line, gap in zip(lines, gaps, strict=True)).translate(_PLAIN)
+
+
+def _gap(lines: list[_Line], index: int) -> str:
+    """What stands after a line: a space if it was wrapped, a blank line after a paragraph, else a line end."""
+    line, after = lines[index], lines[min(index + 1, len(lines) - 1)]
+    if line.text.endswith(_HYPHEN):
+        return "" if after.text[0].islower() else "-"
+    near = lines[max(index - NEIGHBOURS, 0) : index + NEIGHBOURS + 1]
+    column = [one for one in near if abs(one.left - line.left) < 4 * line.height]
+    drops = [above.bottom - below.bottom for above, below in itertools.pairwise(near)]
+    pitch = min([2.2 * line.height, *(drop for drop in drops if drop > 0.7 * line.height)])
+    if line.bottom - after.bottom > 1.25 * pitch or abs(after.height - line.height) > 0.2 * line.height:
+        return "\n\n"
+    is_unspaced = bool(_UNSPACED.match(line.text[-1]))
+    is_item = _ITEM.match(after.text)
+    word = 1 if is_unspaced else len(after.text.split()[0])
+    room = max((one.right for one in column), default=line.right) - line.right
+    is_full = room < (word + 2) * (after.right - after.left) / len(after.text)
+    most = len(line.text) * (1.2 if is_unspaced else 0.6)  # a wider line has the gaps of a table's row
+    if is_full and MIN_FULL_LINE * line.height < line.right - line.left < most * line.height and not is_item:
+        return "" if is_unspaced else " "
+    return "\n" if line.bottom > after.bottom else "\n\n"
