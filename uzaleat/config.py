@@ -24,6 +24,7 @@ DECAYS: dict[str, Callable[[float, float], float]] = {
 }
 
 # Each is both a field and an option, in the order in which a command shows them.
+HUB_PREFIX = "hf://"
 KEYS = "text_key", "input_key", "output_key", "prompt_format", "answer_format", "speaker"  # which choose columns
 DATA = "data", *KEYS, "encoding", "strict", "system", "holdout", "tokenizer"
 PATHS = "holdout", "tokenizer", "continue_from", "plugin", "model_so", "from_"
@@ -196,7 +197,8 @@ class TrainConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True)
 
 
 def file_name(path: str) -> str:
-    return PurePath(path).name or "."
+    """A data set on the hub has no folder to hide, so its name stays whole."""
+    return path if path.startswith(HUB_PREFIX) else PurePath(path).name or "."
 
 
 def private_origin(name: str) -> str:

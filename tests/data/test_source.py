@@ -12,7 +12,14 @@ def test_a_folder_is_read_in_order_and_other_files_are_named(write, read, tmp_pa
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     for name in "z.txt", "b/c.md", "a.txt":
         write(name, name + "\n")
-    for name in "model.uleat", "tokenizer.json", ".git/x.txt", "cache/uzaleat/data/x/manifest.json":
+    for name in (
+        "model.uleat",
+        "tokenizer.json",
+        ".git/x.txt",
+        "~$a.xlsx",
+        "__MACOSX/a.txt",
+        "cache/uzaleat/data/x/manifest.json",
+    ):
         write(name, '{"text": "never"}')
     write("late.jsonl", b'{"text": "fine"}\n' * 100_000 + b"\xff")
     write("config.json", '{"size": 1}')

@@ -1,6 +1,5 @@
 """Which files to read, and how. Files that uzaLEAT itself wrote are known by their content, and never become data."""
 
-import glob
 import io
 import os
 import re
@@ -9,13 +8,17 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from uzaleat.config import HUB_PREFIX
+from uzaleat.data.folders import Contents, contents_of
 from uzaleat.data.readers.formats import DataFile, format_of
 from uzaleat.errors import UzaleatError
+from uzaleat.monitor import Monitor
 from uzaleat.packs import Entry
 from uzaleat.system.cache import cache_folder
 from uzaleat.system.files import PRINTED_TO
 
 HEAD_BYTES, TAIL_BYTES = 1 << 14, 1 << 8
+MAX_NAMED = 3  # of the files that are left out for one reason
 
 _TOKENIZER_NAMES = ("tokenizer.json", "tokenizer.bin")
 _FOLDER_NAMES = {  # beside the weights, in a Hugging Face folder
@@ -51,7 +54,7 @@ _GENERATED = rb'"prompt_tokens_per_s": [^,]*, "tokens_per_s": [^,]*, "seed": [^,
 
 @dataclass(frozen=True)
 class Source:
-    paths: tuple[str, ...]  # files, folders and globs
+    paths: tuple[str, ...]  # files, folders, globs and data sets on the hub
     text_key: str | None = None
     input_key: str | None = None
     output_key: str | None = None
@@ -63,6 +66,8 @@ class Source:
     system: str | None = None  # for each dialogue that has none
     keys_are_hints: bool = False  # a file that they do not fit is read as if none were given
     excluded: frozenset[Path] = field(default=frozenset(), repr=False, compare=False)  # resolved; in no cache key
+    # By name on the hub. Copies and child processes share it, so all read one commit and none asks again.
+    downloaded: dict[str, list[Path]] = field(default_factory=dict, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         if self.text_key and (self.input_key or self.output_key):
@@ -84,72 +89,103 @@ class Source:
             options[name] = options.get(name) or os.environ.get(f"UZALEAT_{name.upper()}") or None
         return cls(paths, **options, excluded=frozenset(map(Path.resolve, PRINTED_TO)))
 
+    def download(self, monitor: Monitor) -> None:
+        """Fetches the data sets on the hub that it names. `find` would too, but with no word of its progress."""
+        for name in self.paths:
+            if name.startswith(HUB_PREFIX) and name not in self.downloaded:
+                from uzaleat.data.hub_datasets import fetch
+
+                self.downloaded[name] = fetch(name, monitor)
+
     def find(self) -> tuple[list[DataFile], dict[str, str]]:
         """The files to read, each once and in a stable order; and the paths of those that are not data, with why."""
+        self.download(Monitor())
         files: dict[Path, DataFile] = {}
         ignored: dict[Path, tuple[str, str]] = {}
-        cache = cache_folder().resolve()
-        for pattern in self.paths:
-            try:
-                for path, named in _expand(pattern):
-                    if (real := path.resolve()) in self.excluded:
-                        continue
-                    asked_for = named or (path.suffix and pattern.endswith(path.suffix))  # as in src/*.py
-                    try:
-                        kind, reader = format_of(path)
-                    except UzaleatError as error:  # two packs claim its ending
-                        if named or self.strict:
-                            raise UzaleatError(f"{path}: {error}") from error
-                        ignored[real] = str(path), str(error)
-                        continue
-                    kind = kind or ("text" if asked_for else None)
-                    if real.is_relative_to(cache) or _is_model_part(path, named):
-                        if named:
-                            raise UzaleatError(f"{path} is a model, tokenizer or cache file, not data.")
-                    elif not kind or not path.is_file():
-                        ignored[real] = str(path), "not a data format; name it directly to read it as text"
-                    elif not named and not self.strict and not path.stat().st_size:  # perhaps this run's log, as yet
-                        ignored[real] = str(path), "it is empty"
-                    elif not named and _is_our_output(path):
-                        ignored[real] = str(path), "uzaLEAT wrote it; name it directly to read it"
-                    else:
-                        files.setdefault(real, DataFile(path, kind, named, reader))
-            except OSError as error:
-                raise UzaleatError(f"Cannot read {error.filename}: {error.strerror}.") from error
-        return list(files.values()), dict(why for real, why in ignored.items() if real not in files)
+        left_out: dict[Path, str] = {}
+        try:
+            for pattern in self.paths:
+                for path, within in self._expand(pattern, left_out):
+                    if (real := path.resolve()) not in self.excluded:
+                        found = self._data_file(path, within)
+                        if isinstance(found, DataFile):
+                            files.setdefault(real, found)
+                        elif found:
+                            ignored[real] = str(path), found
+        except OSError as error:
+            raise UzaleatError(f"Cannot read {error.filename}: {error.strerror}.") from error
+        notes = dict(why for real, why in ignored.items() if real not in files)
+        return list(files.values()), _by_reason(left_out, {*files, *self.excluded}) | notes
+
+    def _expand(self, pattern: str, left_out: dict[Path, str]) -> Iterator[tuple[Path, Contents | None]]:
+        """The files that one argument stands for, each with the folder or glob that has it, unless it is named."""
+        path = Path(os.path.expanduser(pattern))  # noqa: PTH111 (Path's own raises for a name like ~draft.txt)
+        if not pattern:
+            raise UzaleatError("An empty path: no such file or folder.")
+        if pattern in self.downloaded:
+            yield from ((file, None) for file in self.downloaded[pattern])
+        elif path.is_file():
+            yield path, None
+        elif path.exists() and not path.is_dir():
+            raise UzaleatError(f"{path} is a pipe or device, and data is read more than once. Save it to a file.")
+        else:
+            contents = contents_of(path, _is_ours)
+            left_out |= contents.left_out
+            yield from ((file, contents) for file in contents.files)
+
+    def _data_file(self, path: Path, within: Contents | None) -> DataFile | str | None:
+        """The file to read; or why it is skipped; or None if it is passed over without a word."""
+        named = within is None
+        try:
+            kind, reader = format_of(path)
+        except UzaleatError as error:  # two packs claim its ending
+            if named or self.strict:
+                raise UzaleatError(f"{path}: {error}") from error
+            return str(error)
+        if _is_model_part(path, named):
+            if named:
+                raise UzaleatError(f"{path} is a model, tokenizer or cache file, not data.")
+            return None
+        if within is None:
+            return DataFile(path, kind or "text", True, reader)
+        if within.is_source(path):
+            kind, reader = "text", None
+        if not kind or not path.is_file():
+            return None if within.is_code else "not a data format; name it directly to read it as text"
+        if not path.stat().st_size and (within.is_code or not self.strict):  # perhaps this run's log, as yet
+            return None if within.is_code else "it is empty"
+        if _is_our_output(path):
+            return "uzaLEAT wrote it; name it directly to read it"
+        return DataFile(path, kind, False, reader)
 
     def readers(self) -> list[Entry]:
-        """The packs' readers that its files go to, each once."""
+        """The readers, found by entry point, that its files go to, each once."""
         return sorted({file.reader for file in self.find()[0] if file.reader})
 
 
-def _expand(pattern: str) -> Iterator[tuple[Path, bool]]:
-    """The files that one argument stands for, and whether it names them directly."""
-    path = Path(os.path.expanduser(pattern))  # noqa: PTH111 (Path's own raises for a name like ~draft.txt)
-    if pattern and path.exists() and not path.is_dir():
-        if not path.is_file():
-            raise UzaleatError(f"{path} is a pipe or device, and data is read more than once. Save it to a file.")
-        yield path, True
-        return
-    matches = [path] if path.is_dir() else sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
-    if not pattern or not matches:
-        raise UzaleatError(f"{pattern or 'An empty path'}: no such file or folder.")
-    for match in matches:
-        yield from ((file, False) for file in (_walk(match) if match.is_dir() else [match]))
+def _by_reason(left_out: dict[Path, str], taken: set[Path]) -> dict[str, str]:
+    """One entry for all that is left out for the same reason, apart from what another argument has taken."""
+    taken |= {folder for parent in {path.parent for path in taken} for folder in (parent, *parent.parents)}
+    groups: dict[str, list[Path]] = {}
+    for path, why in left_out.items():
+        if path.resolve() not in taken:
+            groups.setdefault(why, []).append(path)
+    rests = {why: len(paths) - MAX_NAMED for why, paths in groups.items()}
+    return {
+        ", ".join(map(str, paths[:MAX_NAMED])) + f" and {rests[why]:,} more" * (rests[why] > 0): why
+        for why, paths in groups.items()
+    }
 
 
-def _walk(folder: Path) -> Iterator[Path]:
-    for path in sorted(folder.iterdir()):
-        if path.name.startswith("."):
-            continue
-        if path.is_dir() and not path.is_symlink():  # links to folders can form a loop
-            yield from _walk(path)
-        else:
-            yield path
+def _is_ours(path: Path) -> bool:
+    """Whether a command of ours may have left it there. The log that one prints to is empty at first."""
+    return not path.stat().st_size or _is_model_part(path, named=False) or _is_our_output(path)
 
 
 def _is_model_part(path: Path, named: bool) -> bool:
-    """Whether it is a model file under any name, a tokenizer, or a file beside the weights of an export."""
+    """Whether it is a model file under any name, a tokenizer, in the cache, or beside the weights of an export."""
+    if path.resolve().is_relative_to(cache_folder().resolve()):
+        return True
     if ".uleat" in path.suffixes or path.name in _TOKENIZER_NAMES or _MODEL.match(_ends(path)[0]):
         return True
     return not named and path.name in _FOLDER_NAMES and any(path.parent.glob("*.safetensors"))

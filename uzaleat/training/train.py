@@ -97,7 +97,8 @@ def _in_cluster(asked: TrainOptions, monitor: Monitor, began: float) -> TrainRes
 def _run(
     asked: TrainOptions, backend: Backend | None, group: ProcessGroup, monitor: Monitor, began: float
 ) -> TrainResult:
-    source_of(asked.data, asked).find()  # a missing file is named before anything is made
+    (source := source_of(asked.data, asked)).download(monitor)
+    source.find()  # a missing file is named before anything is made
     with Stopwatch(began) as stopwatch, CheckpointWriter(asked.model_path) as writer, ExitStack() as stack:
         backend = backend or open_backend(asked, monitor, True, unfinished_precision(asked))
         planner = Planner(asked, backend, monitor, stack, group=group)

@@ -71,6 +71,7 @@ def tokenize(
     masked: bool = False,
     tell: Callable[[Report, Monitor], None] = _warn,
 ) -> Corpus:
+    source.download(monitor)
     corpus = prepare(
         source,
         tokenizer=tokenizer,
@@ -139,7 +140,8 @@ def _without(source: Source, holdout: Source) -> Source:
 
 def _holdout_of(source: Source, options: TrainOptions, takes_usual: bool, monitor: Monitor) -> Source | None:
     if options.holdout is not None:
-        return source_of(options.holdout, options)
+        (holdout := source_of(options.holdout, options)).download(monitor)
+        return holdout
     usual = USUAL_HOLDOUT.resolve()
     if not takes_usual or not usual.is_file() or all(file.path.resolve() == usual for file in source.find()[0]):
         return None
