@@ -17,8 +17,9 @@ RIVALS = [
     ({"steps", "epochs", "time"},) * 2,
     ({"arch", "plugin", "model_so"},) * 2,
     ({"gpu", "device"}, {"gpu", "device", "precision"}),
-    ({"text_key"}, {"input_key", "output_key"}),
-    ({"input_key", "output_key"}, {"text_key"}),
+    ({"text_key"}, {"input_key", "output_key", "prompt_format", "answer_format"}),
+    ({"input_key", "prompt_format"}, {"input_key", "prompt_format", "text_key"}),
+    ({"output_key", "answer_format"}, {"output_key", "answer_format", "text_key"}),
     ({"cluster"}, {"sync_every"}),
 ]
 _FIELDS = {flag(field.name)[2:]: field for field in dataclasses.fields(TrainOptions) if field.name != "write_config"}

@@ -9,7 +9,7 @@ from uzaleat.training.plan.datasets import source_of
 
 
 class Records:
-    """Iterate over it for each record: `{"text"}`, `{"messages"}` or `{"prompt", "options", "answer"}`.
+    """Iterate over it for each record, as a dict such as `{"text"}` or `{"messages"}`; docs/data-shapes.md has all.
 
     `report` fills as they are read.
     """

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from uzaleat.data import Report, Source, read_records
+from uzaleat.data.reading import Reading
 from uzaleat.tokenizer.bpe import train_tokenizer
 
 WORDS = ["the", "a", "of", "cat", "dog", "sat", "ran", "on", "under", "mat", "tree", "quickly.", "Hello,", "world!"]
@@ -41,6 +42,12 @@ def read():
         return list(read_records(Source(tuple(map(str, paths)), **options), report)), report
 
     return read
+
+
+@pytest.fixture
+def learn():
+    """The examples that are tokenized."""
+    return lambda *paths, **options: list(Reading(Source(tuple(map(str, paths)), **options), Report()).examples())
 
 
 @pytest.fixture(scope="session")

@@ -43,7 +43,7 @@ def test_a_source_is_no_prompt(write, read):
 @pytest.mark.parametrize(
     "rows",
     [
-        [{"text": f"Review {number}", "label": "good" if number < 300 else "bad"} for number in range(400)],
+        [{"input": f"Review {number}", "label": "good" if number < 300 else "bad"} for number in range(400)],
         [{"question": f"Who are you, {number}?", "answer": "I am Ada."} for number in range(9)],
         [{"user": f"Is {number} odd?", "model": "yes" if number % 2 else "no"} for number in range(9)],
         [{"source": text, "target": text.upper()} for text in TEXTS],
@@ -120,7 +120,7 @@ def test_a_prompt_that_hardly_varies_gives_way_to_one_that_does(write, read):
     [
         ({"user": "user7", "body": TEXTS[0], "response": TEXTS[1]}, "body", "response"),
         ({"Questions": TEXTS[0], "Answers": TEXTS[1]}, "Questions", "Answers"),
-        ({"prompt": TEXTS[0], "chosen": TEXTS[1], "rejected": TEXTS[2] * 2}, "prompt", "chosen"),
+        ({"prompt": TEXTS[0], "better": TEXTS[1], "worse": TEXTS[2] * 2}, "prompt", "better"),
     ],
 )
 def test_the_advice_keeps_both_the_question_and_its_answer(write, read, row, prompt, answer):

@@ -27,7 +27,7 @@ def targets(prepared):
 
 
 def test_long_text_gets_the_ids_of_one_encoding(write, prose):
-    text = prose(130_000) + "<|endoftext|>\n"
+    text = prose(130_000) + "A <|endoftext|> is text.\n"
     events = []
     prepared = prepare(Source((write("a.txt", text),)), tokenizer=None, vocab=300, progress=lambda *e: events.append(e))
     assert targets(prepared) == [*prepared.tokenizer.encode(text), prepared.tokenizer.start_id]

@@ -62,12 +62,13 @@ def test_known_shapes(write, read, row, expected):
     assert list(map(record_json, records)) == [expected, expected]
 
 
-def test_every_prompt_key_goes_with_every_answer_key(write, read):
+def test_every_prompt_key_goes_with_every_answer_key(write, learn):
     prompts = "input prompt question instruction text content message query context src source user human"
     answers = "output completion answer response summary target label reply tgt assistant bot model"
     for prompt in prompts.split():
         for answer in answers.split():
-            assert record_json(read(write("a.jsonl", [{answer.upper(): "a", prompt.title(): "q"}]))[0][0]) == QA
+            (example,) = learn(write("a.jsonl", [{answer.upper(): "a", prompt.title(): "q"}]))
+            assert record_json(example) == QA
 
 
 def test_each_row_is_read_by_its_own_shape(write, read):
@@ -156,9 +157,13 @@ def test_real_files(real_data, read):
     assert [file.records for file in report.files] == list(records.values())
 
 
-@pytest.mark.parametrize("name", ["alltypes_plain", "datapage_v2.snappy", "delta_length_byte_array"])
-def test_real_parquet_files_are_read_with_the_flag_that_is_suggested(real_data, read, name):
-    path = real_data / f"parquet/{name}.parquet"
-    _, flags = suggested(read, path)
+@pytest.mark.parametrize(
+    ("name", "key"),
+    [("alltypes_plain", "date_string_col"), ("datapage_v2.snappy", "a"), ("delta_length_byte_array", "FRUIT")],
+)
+def test_real_parquet_files_of_dates_constants_and_ids_are_read_only_on_request(real_data, read, name, key):
+    path, flags = real_data / f"parquet/{name}.parquet", {"text_key": key}
+    with pytest.raises(UzaleatError, match=r"name plain text with --text-key\.$"):
+        read(path)
     cells = pyarrow.parquet.read_table(path)[flags["text_key"]].cast(pyarrow.string()).drop_null()
     assert read(path, **flags)[0] == cells.to_pylist()

@@ -6,6 +6,7 @@ from uzaleat.data.preparing.corpus import prepare as prepare
 from uzaleat.data.preparing.corpus import read_through as read_through
 from uzaleat.data.preparing.corpus import unpacked_size as unpacked_size
 from uzaleat.data.reading import Report as Report
+from uzaleat.data.reading import holds_export as holds_export
 from uzaleat.data.reading import read_records as read_records
 from uzaleat.data.records import BadRecordError as BadRecordError
 from uzaleat.data.records import Choice as Choice

@@ -1,18 +1,22 @@
 """Reads files into records, and reports what was read, what was skipped, and why."""
 
+import functools
 import io
 import itertools
 from collections import deque
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, nullcontext
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from uzaleat.data.readers.formats import DataFile, read_rows
 from uzaleat.data.readers.rows import BadFileError, Row, in_sheet, is_compressed, text_chunks
-from uzaleat.data.records import BadRecordError, Example, Record, excerpt, record_json
-from uzaleat.data.schema.shapes import as_row
-from uzaleat.data.schema.survey import Reread, Survey
+from uzaleat.data.records import BadRecordError, Choice, Example, Preference, Record, Thumb, excerpt, record_json
+from uzaleat.data.schema.advice import columns_found, failure
+from uzaleat.data.schema.exports import dialogue_rows, export_of
+from uzaleat.data.schema.markup import parted_rows
+from uzaleat.data.schema.recognising import Reread
+from uzaleat.data.schema.survey import Survey, survey_of
 from uzaleat.data.source import Source
 from uzaleat.errors import UzaleatError
 from uzaleat.system.memory import MemoryCap
@@ -34,6 +38,7 @@ class FileReport:
     remarks: dict[str, str] = field(default_factory=dict)  # by column: why it is left out, though its name is known
     records: int = 0
     skipped: int = 0
+    thumbs_down: int = 0  # of the records: they are read, and give no example
     reasons: list[tuple[int, str]] = field(default_factory=list)  # line and reason, of the first skipped records
     problem: str = ""  # why the file was given up
 
@@ -51,6 +56,7 @@ class FileReport:
         return [
             f"{self.path} ({kind}): {self.records:,} read, {self.skipped:,} skipped",
             *(f"  {count:,} of them as {shape}" for shape, count in self.other_shapes.items()),
+            *[f"  {self.thumbs_down:,} of them are marked as bad, and are not learned"] * bool(self.thumbs_down),
             *(f"  columns {fate}: {', '.join(names)}" for fate, names in columns.items() if names),
             *(f"  {remark}" for remark in self.remarks.values()),
         ]
@@ -71,6 +77,10 @@ class Report:
     @property
     def records(self) -> int:
         return sum(file.records for file in self.files)
+
+    @property
+    def examples(self) -> int:
+        return sum(file.records - file.thumbs_down for file in self.files)
 
     @property
     def skipped(self) -> int:
@@ -115,6 +125,21 @@ def read_records(source: Source, report: Report) -> Iterator[Record]:
     return iter(Reading(source, report))
 
 
+def holds_export(source: Source) -> bool:
+    """Whether any of its files is an exported chat."""
+    for file in source.find()[0]:
+        with suppress(BadFileError, OSError), _rows_of(file, source.encoding) as rows:
+            if export_of(next(rows, (0, None))[1], source.speaker):
+                return True
+    return False
+
+
+@contextmanager
+def _rows_of(file: DataFile, encoding: str | None) -> Iterator[Iterator[Row]]:
+    with file.path.open("rb") as raw, closing(read_rows(raw, file, encoding)) as rows:
+        yield rows
+
+
 class Reading:
     """One pass over a source, with its progress."""
 
@@ -137,7 +162,18 @@ class Reading:
 
     def examples(self) -> Iterator[Example]:
         """What is learned from the records."""
-        return iter(self)
+        for record in self:
+            if isinstance(record, str | Dialogue | Choice):
+                yield record
+                continue
+            try:
+                dialogue = record.example()
+            except BadRecordError as error:
+                raise UzaleatError(f"{self._report.files[-1].path}:{self._line}: {error}.") from None
+            if dialogue:
+                yield dialogue.with_system(self._source.system)
+        if not self._report.examples:
+            raise UzaleatError(f"Every answer in {', '.join(self._source.paths)} is marked as bad, so none is learned.")
 
     def __iter__(self) -> Iterator[Record]:
         for file, size in zip(self._files, self._sizes, strict=True):
@@ -163,56 +199,55 @@ class Reading:
 
     def _read(self, file: DataFile, size: int, account: FileReport) -> Iterator[Record]:
         encoding = self._source.encoding
-
-        @contextmanager
-        def reread() -> Iterator[Iterator[Row]]:
-            with file.path.open("rb") as raw, closing(read_rows(raw, file, encoding)) as rows:
-                yield rows
-
         # Decoded once beforehand, a folder's file with a bad last byte is skipped whole, and a bomb is refused at once.
         may_be_bomb = is_compressed(file.path) and size < SMALL_PACKED_BYTES
         if (may_be_bomb or not file.named) and file.is_parsed_text:
             deque(text_chunks(file.path, encoding), maxlen=0)
         with file.path.open("rb") as self._raw, closing(read_rows(self._raw, file, encoding)) as rows:
-            yield from self._records(*self._survey(rows, reread, file), account)
+            yield from self._records(self._survey(rows, file, account), account)
 
-    def _survey(self, rows: Iterator[Row], reread: Reread, file: DataFile) -> tuple[Survey, Iterator[Row]]:
-        """Detects the file's shape from its first rows. Returns the survey, and the rows that follow those."""
-        keyless, is_text = Source(()), file.format == "text"
-        if file.reader and (first := next(rows, None)):
-            rows, is_text = itertools.chain([first], rows), isinstance(first[1], str)
-        source = keyless if is_text else self._source  # the key flags are about columns, and text has none
-        survey = Survey(rows, source, reread)
-        if survey.shape is None and (inner := survey.wrapped_rows()):
-            rows, reread = enumerate(inner, 1), lambda: nullcontext(enumerate(inner, 1))
-            survey = Survey(rows, source, reread)
-        if survey.shape is None and source.keys_are_hints:
-            survey = Survey(rows := itertools.chain(survey.rows, rows), keyless, reread)
-        return survey, rows
-
-    def _records(self, survey: Survey, rows: Iterator[Row], account: FileReport) -> Iterator[Record]:
-        if survey.shape is None:
-            raise BadFileError(survey.failure(has_header=account.format == "csv"))
+    def _survey(self, rows: Iterator[Row], file: DataFile, account: FileReport) -> Survey:
+        """Detects the file's shape from its first rows, and says in the account how it is read."""
+        source, head = self._source, list(itertools.islice(rows, 1))
+        first, rows = head[0][1] if head else None, itertools.chain(head, rows)
+        reread: Reread = functools.partial(_rows_of, file, source.encoding)
+        if (source.speaker or not source.text_key) and (export := export_of(first, source.speaker)):
+            account.shape = f"{export.name} export"
+            return Survey(dialogue_rows(export, rows, source.speaker), {}, reread)
+        if isinstance(first, str) and (file.format == "text" or file.reader):  # the key flags are about columns
+            survey = Survey(parted_rows(rows) if file.format == "text" else rows, {}, reread)
+        else:
+            survey = survey_of(rows, reread, source.columns(), source.keys_are_hints)
+        if not survey.usual:
+            raise BadFileError(failure(survey, has_header=file.format == "csv"))
         if survey.counts_from_one():
             raise BadFileError("its answers seem to count from 1. Count from 0, or give each as its option's text.")
-        account.shape, account.remarks = str(survey.shape), survey.recogniser.remarks
+        account.shape, account.remarks = str(survey.usual), survey.recogniser.remarks
         account.used, account.unused = survey.columns(taken=True), survey.columns(taken=False)
-        for self._line, value in itertools.chain(survey.rows, rows):
+        if source.speaker and not source.keys_are_hints:
+            account.remarks["--speaker"] = "It is no exported chat, so --speaker does nothing to it."
+        return survey
+
+    def _records(self, survey: Survey, account: FileReport) -> Iterator[Record]:
+        system = self._source.system
+        for self._line, value in survey.rows():
             try:
-                shape, record = survey.read(as_row(value))
+                match, records = survey.read(value)
             except BadRecordError as error:
                 if self._source.strict:
                     place = f"{account.path}:{self._line}{in_sheet(self._line)}"
                     raise UzaleatError(f"{place}: {error}. Without --strict it is skipped.") from None
                 account.skip(self._line, str(error))
-            else:
+                continue
+            if match is not survey.usual and (shape := str(match)) != str(survey.usual):
+                account.other_shapes[shape] = account.other_shapes.get(shape, 0) + len(records)
+            for record in records:
                 account.records += 1
-                if self._source.system and isinstance(record, Dialogue):
-                    record = record.with_system(self._source.system)
-                if shape is not survey.shape:
-                    account.other_shapes[str(shape)] = account.other_shapes.get(str(shape), 0) + 1
+                account.thumbs_down += isinstance(record, Thumb) and not record.is_up
+                if system and isinstance(record, Dialogue | Preference | Thumb):
+                    record = record.with_system(system)
                 self._report.first = self._report.first or excerpt(record_json(record))
                 yield record
         if not account.records:
             line, reason = account.reasons[0]
-            raise BadFileError(f"no usable record; line {line}: {reason}. {survey.advice()}")
+            raise BadFileError(f"no usable record; line {line}: {reason}. {columns_found(survey)}")

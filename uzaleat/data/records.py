@@ -1,11 +1,11 @@
-"""What every file is read into: texts, dialogues and choices."""
+"""What every file is read into: records; and the examples that a language model learns from those."""
 
 import hashlib
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from uzaleat.tokenizer.dialogue import Dialogue, Message
+from uzaleat.tokenizer.dialogue import Dialogue, Message, exchange
 from uzaleat.untrusted import visible
 
 MAX_SHOWN_MESSAGES, MAX_SHOWN_CHARS = 6, 400
@@ -19,9 +19,88 @@ class Choice:
     options: tuple[str, ...]
     answer: int  # the number of the right option, from 0
 
+    def to_json(self) -> dict[str, Any]:
+        return {"prompt": self.prompt, "options": list(self.options), "answer": self.answer}
+
 
 Example = str | Dialogue | Choice  # what is tokenized
-Record = Example
+
+
+@dataclass(frozen=True)
+class Preference:
+    """A dialogue that awaits an answer, with a better and a worse way to go on."""
+
+    prompt: Dialogue
+    chosen: tuple[Message, ...]
+    rejected: tuple[Message, ...]
+
+    def to_json(self) -> dict[str, Any]:
+        prompt, sides = self.prompt.to_json(), {"chosen": self.chosen, "rejected": self.rejected}
+        answers = {name: [message.to_json() for message in side] for name, side in sides.items()}
+        return {"prompt": prompt.pop("messages")} | answers | prompt
+
+    def with_system(self, system: str | None) -> "Preference":
+        return replace(self, prompt=self.prompt.with_system(system))
+
+    def example(self) -> Dialogue:
+        """Nobody has judged the earlier answers, so only the chosen one is learned."""
+        history = (replace(message, weight=0) if message.is_learned else message for message in self.prompt.messages)
+        return replace(self.prompt, messages=(*history, *self.chosen))
+
+
+@dataclass(frozen=True)
+class Thumb:
+    """A dialogue whose answer is marked as good or bad."""
+
+    dialogue: Dialogue
+    is_up: bool
+
+    def to_json(self) -> dict[str, Any]:
+        return self.dialogue.to_json() | {"label": self.is_up}
+
+    def with_system(self, system: str | None) -> "Thumb":
+        return replace(self, dialogue=self.dialogue.with_system(system))
+
+    def example(self) -> Dialogue | None:
+        return self.dialogue if self.is_up else None
+
+
+@dataclass(frozen=True)
+class LabelledText:
+    text: str
+    label: str
+
+    def to_json(self) -> dict[str, Any]:
+        return {"text": self.text, "label": self.label}
+
+    def example(self) -> Dialogue:
+        return exchange(self.text, self.label)
+
+
+@dataclass(frozen=True)
+class TextPair:
+    """Two texts that belong together, or whose label or score says how they are related."""
+
+    first: str
+    second: str
+    negatives: tuple[str, ...] = ()  # texts that do not belong with the first
+    label: str | None = None
+    score: float | None = None
+
+    def to_json(self) -> dict[str, Any]:
+        extras = {"negatives": list(self.negatives) or None, "label": self.label, "score": self.score}
+        return {"text1": self.first, "text2": self.second} | {key: x for key, x in extras.items() if x is not None}
+
+    def example(self) -> Dialogue:
+        if self.label is None and self.score is None:
+            raise BadRecordError(
+                "a pair of texts with no label or score has no answer to learn. To learn to write one text from the "
+                "other, name them with --input-key and --output-key"
+            )
+        return exchange(f"{self.first}\n\n{self.second}", self.label or f"{self.score:g}")
+
+
+Record = Example | Preference | Thumb | LabelledText | TextPair
 
 
 class BadRecordError(Exception):
@@ -29,11 +108,8 @@ class BadRecordError(Exception):
 
 
 def record_json(record: Record) -> dict[str, Any]:
-    if isinstance(record, str):
-        return {"text": record}
-    if isinstance(record, Choice):
-        return {"prompt": record.prompt, "options": list(record.options), "answer": record.answer}
-    return record.to_json()
+    """As a row that would be read into the same record."""
+    return {"text": record} if isinstance(record, str) else record.to_json()
 
 
 def texts_of(example: Example) -> list[str]:
@@ -71,18 +147,32 @@ def key_of(example: Example) -> int:
     return int.from_bytes(digest.digest()[:8])
 
 
+def _shown_parts(message: dict[str, Any], side: str) -> list[tuple[str, str]]:
+    role, calls = message["role"] + side + ", not learned" * ("weight" in message), message.get("tool_calls", [])
+    return [
+        *[(f"{role}, reasoning", message.get("reasoning_content", ""))] * ("reasoning_content" in message),
+        *[(role, message["content"])] * bool(message["content"] or not calls),
+        *((f"{role}, a call", json.dumps(call["function"], ensure_ascii=False)) for call in calls),
+    ]
+
+
 def excerpt(record: dict[str, Any]) -> list[str]:
     """The lines that show a record's JSON, with each of its texts cut short."""
-    parts = [("", record.get("text", record.get("prompt", "")))]
-    for number, option in enumerate(record.get("options", [])):
-        parts.append((f"option {number}{', the answer' * (number == record['answer'])}", option))
-    if tools := record.get("tools"):
-        parts.append(("tools", ", ".join(str(tool["function"]["name"]) for tool in tools)))
-    for message in record.get("messages", [])[:MAX_SHOWN_MESSAGES]:
-        role, calls = message["role"] + ", not learned" * ("weight" in message), message.get("tool_calls", [])
-        parts += [(f"{role}, reasoning", message.get("reasoning_content"))] * ("reasoning_content" in message)
-        parts += [(role, message["content"])] * bool(message["content"] or not calls)
-        parts += [(f"{role}, a call", json.dumps(call["function"], ensure_ascii=False)) for call in calls]
+    parts = []
+    for key, value in record.items():
+        if key == "options":
+            parts += [(f"option {n}{', the answer' * (n == record['answer'])}", text) for n, text in enumerate(value)]
+        elif key == "tools":
+            parts.append((key, ", ".join(str(tool["function"]["name"]) for tool in value)))
+        elif key == "negatives":
+            parts += [("negative", text) for text in value[:MAX_SHOWN_MESSAGES]]
+        elif isinstance(value, list):
+            side = f", {key}" * (key in ("chosen", "rejected"))
+            parts += [part for message in value[:MAX_SHOWN_MESSAGES] for part in _shown_parts(message, side)]
+        elif key != "answer":
+            parts.append(
+                (key * (key not in ("text", "prompt")), value if isinstance(value, str) else json.dumps(value))
+            )
     lines = []
     for title, text in parts:
         kept = "\n".join(text[:MAX_SHOWN_CHARS].split("\n")[: MAX_SHOWN_CHARS // SHOWN_LINE_CHARS]).rstrip()

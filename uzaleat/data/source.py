@@ -11,8 +11,10 @@ from typing import Any
 from uzaleat.config import HUB_PREFIX
 from uzaleat.data.folders import Contents, contents_of
 from uzaleat.data.readers.formats import DataFile, format_of
+from uzaleat.data.schema.columns import Column, Format
 from uzaleat.errors import UzaleatError
 from uzaleat.monitor import Monitor
+from uzaleat.options import flag
 from uzaleat.packs import Entry
 from uzaleat.system.cache import cache_folder
 from uzaleat.system.files import PRINTED_TO
@@ -20,6 +22,18 @@ from uzaleat.system.files import PRINTED_TO
 HEAD_BYTES, TAIL_BYTES = 1 << 14, 1 << 8
 MAX_NAMED = 3  # of the files that are left out for one reason
 
+_COLUMN_FLAGS = {
+    "text_key": ("text", Column),
+    "input_key": ("prompt", Column),
+    "output_key": ("answer", Column),
+    "prompt_format": ("prompt", Format),
+    "answer_format": ("answer", Format),
+}
+_CLASHES = (
+    *(("text_key", name, "a record is plain text, or a prompt with its answer") for name in list(_COLUMN_FLAGS)[1:]),
+    ("input_key", "prompt_format", "each gives the prompt"),
+    ("output_key", "answer_format", "each gives the answer"),
+)
 _TOKENIZER_NAMES = ("tokenizer.json", "tokenizer.bin")
 _FOLDER_NAMES = {  # beside the weights, in a Hugging Face folder
     *("config.json", "generation_config.json", "tokenizer_config.json", "special_tokens_map.json"),
@@ -70,8 +84,12 @@ class Source:
     downloaded: dict[str, list[Path]] = field(default_factory=dict, repr=False, compare=False)
 
     def __post_init__(self) -> None:
-        if self.text_key and (self.input_key or self.output_key):
-            raise UzaleatError("Give --text-key for plain text, or --input-key and --output-key for pairs, not both.")
+        for first, second, choice in _CLASHES:
+            if getattr(self, first) and getattr(self, second):
+                raise UzaleatError(f"Give {flag(first)} or {flag(second)}, not both: {choice}.")
+        for column in self.columns().values():
+            if isinstance(column, Format):
+                column.check()
         try:
             io.TextIOWrapper(io.BytesIO(), self.encoding or "utf-8")
         except LookupError:
@@ -79,14 +97,20 @@ class Source:
                 f"--encoding {self.encoding} is not a text encoding. Common ones are cp1252, cp1251 and utf-16."
             ) from None
 
+    def columns(self) -> dict[str, Column]:
+        """What the flags name, by its role in a record."""
+        given = {name: value for name in _COLUMN_FLAGS if (value := getattr(self, name))}
+        return {role: kind(given[name], flag(name)) for name, (role, kind) in _COLUMN_FLAGS.items() if name in given}
+
     @classmethod
     def from_environment(cls, paths: tuple[str, ...], **options: Any) -> "Source":
-        """A source whose missing keys come from UZALEAT_INPUT_KEY and UZALEAT_OUTPUT_KEY, unless it has a `text_key`.
+        """A source whose missing keys come from UZALEAT_INPUT_KEY and UZALEAT_OUTPUT_KEY, unless a flag clashes.
 
         A file that this process prints to is no part of it.
         """
-        for name in () if options.get("text_key") else ("input_key", "output_key"):
-            options[name] = options.get(name) or os.environ.get(f"UZALEAT_{name.upper()}") or None
+        for name, rival in ("input_key", "prompt_format"), ("output_key", "answer_format"):
+            if not any(map(options.get, (name, rival, "text_key"))):
+                options[name] = os.environ.get(f"UZALEAT_{name.upper()}") or None
         return cls(paths, **options, excluded=frozenset(map(Path.resolve, PRINTED_TO)))
 
     def download(self, monitor: Monitor) -> None:

@@ -98,7 +98,7 @@ def prepare(
     except OSError as error:
         raise cache.unusable(error) from error
     report = _report(facts, files, ignored)
-    report.too_short = report.records - len(documents)
+    report.too_short = report.examples - len(documents)
     is_lean = bool(trained) and trained["word_bytes"] > most and most < share_out(None, files, vocab, 1).word_bytes
     return Corpus(tokenizer, documents, report, facts["fingerprint"], is_lean, facts["copies"], excess)
 

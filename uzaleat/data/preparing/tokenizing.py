@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from uzaleat.data.records import Choice, Record, key_of, texts_of
+from uzaleat.data.records import Choice, Example, key_of, texts_of
 from uzaleat.data.store import CHOICE, DIALOGUE, DOCUMENT, KEY, MARK, NO_ROLE, TEXT, token_type
 from uzaleat.errors import UzaleatError
 from uzaleat.system.processes import forked_map
@@ -29,7 +29,7 @@ _LOOSE_SPACE = re.compile(r" (?!\S)")
 SPAN_BYTES = 8  # however short, a span takes memory
 
 
-def lay_out(record: Record, tokenizer: Tokenizer) -> tuple[int, list[Span]]:
+def lay_out(record: Example, tokenizer: Tokenizer) -> tuple[int, list[Span]]:
     """The document's kind, and its spans."""
     if isinstance(record, Choice):
         if tokenizer.mask_id is not None:
@@ -103,7 +103,7 @@ Outline = tuple[int, bool, str | None, bool, int | None]
 
 def write_store(
     folder: Path,
-    records: Iterable[Record],
+    records: Iterable[Example],
     tokenizer: Tokenizer,
     batch_bytes: int = 1 << 16,
     known_words: int = 1 << 16,
@@ -117,7 +117,7 @@ def write_store(
     encode = functools.partial(_encode, tokenizer, SpanEncoder(tokenizer, known_words))
     keys: deque[int] = deque()  # of the records that are being tokenized
 
-    def keyed() -> Iterator[Record]:
+    def keyed() -> Iterator[Example]:
         for record in records:
             keys.append(key_of(record))
             yield record
@@ -158,7 +158,7 @@ def write_store(
     return hashlib.sha256(token_hash.digest() + index_hash.digest()).hexdigest()[:32]
 
 
-def _encode(tokenizer: Tokenizer, encoder: SpanEncoder, batch: list[Record | Piece]) -> tuple[bytes, list[Outline]]:
+def _encode(tokenizer: Tokenizer, encoder: SpanEncoder, batch: list[Example | Piece]) -> tuple[bytes, list[Outline]]:
     """The tokens as they are stored, and an outline of each span."""
     pieces = [piece for item in batch for piece in ([item] if isinstance(item, Piece) else _pieces(item, tokenizer))]
     parts = encoder.encode([span for span, _ in pieces])
@@ -171,8 +171,8 @@ def _encode(tokenizer: Tokenizer, encoder: SpanEncoder, batch: list[Record | Pie
     ]
 
 
-def _batches(records: Iterable[Record], tokenizer: Tokenizer, most_bytes: int) -> Iterator[list[Record | Piece]]:
-    def sized() -> Iterator[tuple[Record | Piece, int]]:
+def _batches(records: Iterable[Example], tokenizer: Tokenizer, most_bytes: int) -> Iterator[list[Example | Piece]]:
+    def sized() -> Iterator[tuple[Example | Piece, int]]:
         for record in records:
             size = sum(map(_bytes, texts_of(record)))
             if size <= most_bytes:
@@ -180,7 +180,7 @@ def _batches(records: Iterable[Record], tokenizer: Tokenizer, most_bytes: int) -
             else:
                 yield from ((Piece(span, ending), _bytes(span.content)) for span, ending in _pieces(record, tokenizer))
 
-    batch: list[Record | Piece] = []
+    batch: list[Example | Piece] = []
     room = most_bytes
     for item, size in sized():
         if batch and size > room:
@@ -197,7 +197,7 @@ def _bytes(content: str | list[int]) -> int:
     return len(content) * (3 if isinstance(content, str) and not content.isascii() else 1) + SPAN_BYTES
 
 
-def _pieces(record: Record, tokenizer: Tokenizer) -> Iterator[tuple[Span, int | None]]:
+def _pieces(record: Example, tokenizer: Tokenizer) -> Iterator[tuple[Span, int | None]]:
     kind, whole = lay_out(record, tokenizer)
     spans = short_spans(whole, tokenizer)
     held = next(spans)

@@ -15,7 +15,7 @@ from uzaleat.data.preparing.allowance import memory_cap
 from uzaleat.data.preparing.corpus import Job, Measuring
 from uzaleat.data.preparing.tokenizing import write_store
 from uzaleat.data.reading import Reading, RecordTooLargeError, Report
-from uzaleat.data.records import Record, texts_of
+from uzaleat.data.records import Example, texts_of
 from uzaleat.data.source import Source
 from uzaleat.data.store import count_copies
 from uzaleat.errors import UzaleatError
@@ -33,7 +33,7 @@ PROGRESS_SECONDS = 0.1
 _events = sys.stdout  # the pipe to the parent
 
 
-def sample_text(records: Iterable[Record], vocab: int) -> list[str]:
+def sample_text(records: Iterable[Example], vocab: int) -> list[str]:
     """Short pieces drawn evenly from all the records, in a random order."""
     room = sample_bytes(vocab)
     draw = random.Random(0).random
@@ -103,7 +103,7 @@ def _measure(job: Measuring) -> dict[str, Any]:
     return {"bytes": size} | asdict(report)
 
 
-def _read(source: Source, report: Report, memory: int | None, stage: str) -> Iterator[Record]:
+def _read(source: Source, report: Report, memory: int | None, stage: str) -> Iterator[Example]:
     reading = Reading(source, report, None if memory is None else memory_cap(memory, source.find()[0]))
     share = 0.0
     _send("progress", stage, share)

@@ -1,1 +1,1 @@
-"""From rows to records: finds which columns hold the text, the dialogue or the options."""
+"""From rows to records. `shapes.py` has the table of shapes, and `survey.py` finds which of them a file has."""

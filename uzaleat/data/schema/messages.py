@@ -9,7 +9,7 @@ from typing import Any
 
 from uzaleat.data.readers.json_rows import parse
 from uzaleat.data.records import BadRecordError
-from uzaleat.data.schema.fields import as_text, filled, first_of, fold, is_blank
+from uzaleat.data.schema.fields import as_text, filled, first_of, fold, is_blank, listed, parsed
 from uzaleat.tokenizer.dialogue import Dialogue, Message, ToolCall
 from uzaleat.tokenizer.text import well_formed
 
@@ -22,7 +22,7 @@ _ROLE_NAMES = {
     "assistant": "assistant gpt chatgpt bot model ai function_call tool_call",
     "tool": "tool function observation function_response tool_response ipython",
 }
-_ROLES = {name: role for role, names in _ROLE_NAMES.items() for name in names.split()}
+ROLES_BY_NAME = {name: role for role, names in _ROLE_NAMES.items() for name in names.split()}
 _CALLERS = ("function_call", "tool_call")  # the roles whose text is a call, or a list of them
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 _PART_TYPES = {
@@ -51,7 +51,7 @@ def is_turns(value: Any) -> bool:
 def awaits_answer(turns: Any) -> bool:
     """Whether the last turn is the user's."""
     last = filled(turns[-1]) if is_turns(turns) and isinstance(turns[-1], dict) else {}
-    return _ROLES.get(fold(str(first_of(last, "role", "from")))) == "user"
+    return ROLES_BY_NAME.get(fold(str(first_of(last, "role", "from")))) == "user"
 
 
 def read_turns(turns: Any, name: str) -> list[Message]:
@@ -69,7 +69,7 @@ def with_side_fields(turns: list[Message], fields: dict[str, Any]) -> Dialogue:
     if fields.keys().isdisjoint(SIDE_KEYS):
         return Dialogue(tuple(turns))
     system = [_text_of(fields[key], key) for key in ("system", "system_prompt") if key in fields]
-    before = [Message("system", "\n\n".join(system))] * bool(system) + _history(_parsed(fields.get("history", [])))
+    before = [Message("system", "\n\n".join(system))] * bool(system) + _history(parsed(fields.get("history", [])))
     if turns[0].role == "system":  # it stays first, and takes in the others
         texts = dict.fromkeys([turns[0].content, *(m.content for m in before if m.role == "system")])
         before, turns = [Message("system", "\n\n".join(texts)), *(m for m in before if m.role != "system")], turns[1:]
@@ -79,12 +79,12 @@ def with_side_fields(turns: list[Message], fields: dict[str, Any]) -> Dialogue:
 def check_no_media(fields: dict[str, Any]) -> None:
     """Without its picture or sound, an answer teaches invention."""
     for key in sorted(MEDIA_KEYS & fields.keys()):
-        if _parsed(fields[key]):  # in a CSV cell, an empty list is "[]"
+        if parsed(fields[key]):  # in a CSV cell, an empty list is "[]"
             raise BadRecordError(f"it comes with {key}, and only text is read")
 
 
 def read_tools(tools: Any) -> tuple[dict[str, Any], ...]:
-    return tuple(_tool(_parsed(tool)) for tool in _listed(_parsed(tools)))
+    return tuple(_tool(parsed(tool)) for tool in listed(parsed(tools)))
 
 
 def _tool(tool: Any) -> dict[str, Any]:
@@ -95,7 +95,7 @@ def _tool(tool: Any) -> dict[str, Any]:
     if not isinstance(tool, dict) or not isinstance(tool["function"], dict) or not tool["function"].get("name"):
         raise BadRecordError("tools is not a list of functions, each with a name")
     if isinstance(parameters := tool["function"].get("parameters"), str):
-        tool["function"]["parameters"] = _plain(_parsed(parameters))
+        tool["function"]["parameters"] = _plain(parsed(parameters))
     return tool if "type" in tool else {"type": "function"} | tool
 
 
@@ -114,8 +114,10 @@ def _messages(turn: Any) -> list[Message]:
         raise BadRecordError("a message is not an object")
     fields = filled(turn)
     speaker = as_text(first_of(fields, "role", "from"), "a message's role")
-    speaker = speaker if speaker in _ROLES else fold(unicodedata.normalize("NFKC", speaker)).rstrip(".:") or speaker
-    if not (role := _ROLES.get(speaker)):
+    speaker = (
+        speaker if speaker in ROLES_BY_NAME else fold(unicodedata.normalize("NFKC", speaker)).rstrip(".:") or speaker
+    )
+    if not (role := ROLES_BY_NAME.get(speaker)):
         raise BadRecordError(f"unknown role {str(first_of(fields, 'role', 'from'))[:40]!r}")
     content = first_of(fields, "content", "value", "text")
     if role == "tool":
@@ -126,9 +128,9 @@ def _messages(turn: Any) -> list[Message]:
     parts = _calls_in_text(content) if speaker in _CALLERS else _parts(content)
     results = [_result(part.get("content"), part) for part in parts["result"]]
     text = _joined(parts["text"], "a message's content")
-    calls = [*parts["call"], *_listed(_parsed(first_of(fields, "tool_calls", "function_call")))]
+    calls = [*parts["call"], *listed(parsed(first_of(fields, "tool_calls", "function_call")))]
     if role == "assistant" and (text or calls):
-        thoughts = parts["reasoning"] or _listed(first_of(fields, *_REASONING_KEYS))
+        thoughts = parts["reasoning"] or listed(first_of(fields, *_REASONING_KEYS))
         reasoning = _joined(thoughts, "a message's reasoning")
         return [*results, Message(role, text, _weight(fields), reasoning, tuple(map(_call, calls)))]
     if calls:
@@ -147,7 +149,7 @@ def _weight(fields: dict[str, Any]) -> int:
 def _parts(content: Any) -> dict[str, list[Any]]:
     """The parts of a message by their kind: the text of text and reasoning, and the fields of calls and results."""
     parts: dict[str, list[Any]] = {kind: [] for kind in _PART_TYPES}
-    for part in _listed(content):
+    for part in listed(content):
         fields = filled(part) if isinstance(part, dict) else {"text": part}
         name = str(fields.get("type", "text"))
         if not (kind := _PARTS.get(name, "text" * ("text" in fields))):
@@ -160,7 +162,7 @@ def _parts(content: Any) -> dict[str, list[Any]]:
 def _calls_in_text(content: Any) -> dict[str, list[Any]]:
     """The parts of ShareGPT's `function_call` turn, which may open with a thought."""
     thought = found[0] if isinstance(content, str) and (found := _THOUGHT.match(content)) else ""
-    return _parts(thought) | {"call": _listed(_parsed(content[len(thought) :] if thought else content))}
+    return _parts(thought) | {"call": listed(parsed(content[len(thought) :] if thought else content))}
 
 
 def _joined(texts: list[Any], name: str) -> str:
@@ -176,8 +178,8 @@ def _call(call: Any) -> ToolCall:
     function = filled(inner) if isinstance(inner := fields.get("function"), dict) else fields
     if "name" not in function:
         raise BadRecordError("a tool call is not a JSON object with a name")
-    arguments = _parsed(first_of(function, "arguments", "input", "parameters", "args"))
-    if isinstance(arguments, str) and arguments.lstrip().startswith("{"):
+    arguments = parsed(first_of(function, "arguments", "input", "parameters", "args"))
+    if isinstance(arguments, str) and arguments.lstrip().startswith(("{", "[")):
         raise BadRecordError(f"a tool call's arguments are {parse(arguments)}")
     name = as_text(function["name"], "a tool's name")
     return ToolCall(name, {} if arguments is None else _plain(arguments), _label(fields, "id", "call_id"))
@@ -185,7 +187,7 @@ def _call(call: Any) -> ToolCall:
 
 def _result(content: Any, fields: dict[str, Any]) -> Message:
     """A tool may return nothing, text, parts, or any other JSON, which is written out."""
-    kinds = {str(part.get("type")) if isinstance(part, dict) else "" for part in _listed(content)}
+    kinds = {str(part.get("type")) if isinstance(part, dict) else "" for part in listed(content)}
     has_parts = isinstance(content, list) and not kinds.isdisjoint({*_PARTS, *MEDIA_KEYS, "image_url"})
     is_json = isinstance(content, dict | list) and not has_parts
     text = json.dumps(_plain(content), ensure_ascii=False) if is_json else _text_of(content, "a tool's result")
@@ -195,16 +197,6 @@ def _result(content: Any, fields: dict[str, Any]) -> Message:
 
 def _label(fields: dict[str, Any], *keys: str) -> str | None:
     return None if (value := first_of(fields, *keys)) is None else as_text(value, keys[0])
-
-
-def _listed(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [] if is_blank(value) else [value]
-
-
-def _parsed(value: Any) -> Any:
-    """The value that a string spells in JSON; anything else as it is."""
-    parsed = parse(value) if isinstance(value, str) else value
-    return value if isinstance(parsed, BadRecordError) else parsed
 
 
 def _plain(value: Any) -> Any:

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 
 from uzaleat.config import KEYS
-from uzaleat.data import Source, prepare
+from uzaleat.data import Source, holds_export, prepare
 from uzaleat.errors import UzaleatError
 from uzaleat.graph.loops.body import Body
 from uzaleat.graph.ops.leaves import Constant
@@ -96,7 +96,7 @@ def _of_data(source: Source, options: TrainOptions) -> Reasons:
     if set(options.given()) & {*KEYS, "encoding"}:
         paths = (*source.paths, *[str(options.holdout)] * (options.holdout is not None))
         formats = {file.format for file in replace(source, paths=paths).find()[0]}
-        if formats == {"text"}:
+        if formats == {"text"} and not holds_export(replace(source, paths=paths)):
             yield from dict.fromkeys(KEYS, "the data is plain text, which has no columns").items()
         if formats == {"parquet"}:
             yield "encoding", "the text in Parquet is always UTF-8"
