@@ -20,6 +20,7 @@ $(VENV)/built: pyproject.toml
 
 $(VENV)/tested: $(VENV)/built
 	$(BIN)/pip install --quiet --no-compile --no-build-isolation --editable '.[test]'
+	$(BIN)/pip install --quiet --no-compile --no-deps trl==1.21.0  # only for its chat templates
 	touch $@
 
 demo: all

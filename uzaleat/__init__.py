@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from uzaleat.training.callbacks import hookimpl as hookimpl
     from uzaleat.training.loop import Trainer as Trainer
     from uzaleat.training.plan.forecast import forecast as forecast
+    from uzaleat.training.preview import Sequences as Sequences
     from uzaleat.training.train import train as train
 
 # Each is imported when it is first used, so that `uzaleat --help` waits for none of them.
@@ -39,6 +40,7 @@ _HOMES = {
     "NotFiniteError": "engine",
     "Reader": "data.readers.pack_rows",
     "Records": "records",
+    "Sequences": "training.preview",
     "Trainer": "training.loop",
     "UzaleatError": "errors",
     "bench": "benchmarking.steps",

@@ -26,8 +26,8 @@ DECAYS: dict[str, Callable[[float, float], float]] = {
 # Each is both a field and an option, in the order in which a command shows them.
 HUB_PREFIX = "hf://"
 KEYS = "text_key", "input_key", "output_key", "prompt_format", "answer_format", "speaker"  # which choose columns
-DATA = "data", *KEYS, "encoding", "strict", "system", "holdout", "tokenizer"
-PATHS = "holdout", "tokenizer", "continue_from", "plugin", "model_so", "from_"
+DATA = "data", *KEYS, "encoding", "strict", "system", "template", "template_set", "holdout", "tokenizer"
+PATHS = "template", "holdout", "tokenizer", "continue_from", "plugin", "model_so", "from_"
 # What each command says for itself. It decides no weight, and is not stored.
 UNSTORED = "model", "threads", "sample_every", "max_tokens", "temperature", "top_p", "save_every", "log", "callbacks"
 # The same model and data lead to the same default again, so a command shows these only if the user gave them.
@@ -68,6 +68,8 @@ class TrainConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True)
     encoding: str | None = None
     strict: bool = False
     system: str | None = None
+    template: str | None = None
+    template_set: tuple[str, ...] = ()
     readers: tuple[Component, ...] = ()  # of packs
     holdout: str | None = None
     tokenizer: str | None = None

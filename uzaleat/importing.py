@@ -23,6 +23,7 @@ from uzaleat.options import DEFAULT_MODEL, FilePath, LoadOptions, check_quantize
 from uzaleat.packs import lookup
 from uzaleat.plugins.source import shipped_model_file
 from uzaleat.system.cache import file_hash
+from uzaleat.tokenizer import Tokenizer
 
 DEFINING_FILES = "config.json", "tokenizer.json", "*.safetensors"
 
@@ -75,8 +76,24 @@ def is_origin(name: FilePath, header: Header, path: Path) -> bool:
     return bool(header.origin) and private_origin(os.fspath(name)) == private_origin(header.origin or "")
 
 
+def _names_model_file(path: Path) -> bool:
+    return path.is_file() or (path.suffix == ".uleat" and not path.exists())
+
+
+def open_tokenizer(name: FilePath, monitor: Monitor) -> tuple[Tokenizer, str | None, int]:
+    """A model's tokenizer, the system message that it learned with, and its context. No weights are touched."""
+    if _names_model_file(path := base_path(name)):
+        header = Header.read(_model_file(path))
+        return header.tokenizer, header.system, header.sizes.context
+
+    from uzaleat.interop.hf.checkpoint import tokenizer_alone
+
+    tokenizer, context = tokenizer_alone(name, monitor)
+    return tokenizer, None, context
+
+
 def open_base(name: FilePath, monitor: Monitor) -> Base:
-    if (path := base_path(name)).is_file() or (path.suffix == ".uleat" and not path.exists()):
+    if _names_model_file(path := base_path(name)):
         header, file = Header.read(file := _model_file(path)).chosen(file, monitor)
         weights = header.weights_in(file)
         plain = replace(header, parameters=None, runs=[], adapter=None, identity=new_identity())
@@ -130,15 +147,17 @@ def import_model(
 ) -> None:
     """Writes the file `model`, from a Hugging Face name or folder, an installed model or another model file.
 
-    A LoRA is merged. The options are `model_so` or `plugin`, for a model file whose code is not installed.
+    A LoRA is merged. The options are `model_so` or `plugin`, for a model file whose code is not installed;
+    and `template` and `template_set`.
     """
     check_quantize(quantize)
     path, monitor = Path(model), monitor or Monitor()
     with CheckpointWriter(path) as writer:
         if path.exists() and path.stat().st_size:
             raise UzaleatError(f"{path} exists already, and is left as it is; name a new --model")
-        base = open_base(source, monitor)
-        with base.header.begin(LoadOptions.of(options), CpuBackend(), monitor, Path(source)) as runtime:
+        asked, base = LoadOptions.of(options), open_base(source, monitor)
+        base.header.use_template(asked, monitor)
+        with base.header.begin(asked, CpuBackend(), monitor, Path(source)) as runtime:
             engine = runtime.require_engine("import")
             engine.frozen_bits = 8 if quantize else 32
             if quantize and not engine.trace.quantized:

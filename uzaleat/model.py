@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from copy import deepcopy
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
@@ -30,7 +30,7 @@ from uzaleat.plugins.source import shipped_model_file
 from uzaleat.system.memory import machine_memory
 from uzaleat.training.commands import repeat_commands
 from uzaleat.training.plan.agreement import check_agrees
-from uzaleat.training.plan.datasets import source_of, tokenize, with_trained_keys
+from uzaleat.training.plan.datasets import source_of, tokenize, weights_of, with_trained_keys
 
 
 class Model:
@@ -48,6 +48,7 @@ class Model:
         else:
             self._header, self._file = Header.read(file := Checkpoint(path)).chosen(file, monitor)
             check_agrees(self._header, options, path)
+        self._header.use_template(options, monitor)
 
     def __enter__(self) -> Self:
         return self
@@ -98,6 +99,7 @@ class Model:
             "settings": dict(header.settings),
             "dialogue": header.knows_turns,
             "system": header.system,
+            "template_variables": deepcopy(header.tokenizer.template_variables),
             "needs": sorted({f"{one.pack} {one.version}" for one in header.unfinished.config.packs()})
             if header.unfinished
             else [],
@@ -181,14 +183,14 @@ class Model:
 
     def evaluate(self, data: Paths, **options: Any) -> Evaluation:
         """Scores every target in the data once. The options say how it is read, as in `train`."""
-        source, tokenizer = source_of(data, DataOptions.of(options)), self._header.tokenizer
-        if source.system is None:
-            source = replace(source, system=self._header.system)
+        source, tokenizer = source_of(data, DataOptions.of(options), self._header.system), self._header.tokenizer
+        if any(weights_of(data)):
+            self._monitor.warning("weights are for training; here every record is scored once")
         if runs := self._header.runs:
             source = with_trained_keys(source, runs[-1].config, self._monitor)
         documents = tokenize(
             source, tokenizer, None, self._options.threads, self._monitor, machine_memory().free
-        ).documents
+        ).documents.sequences()
         if 0 < documents.choices < len(documents):
             self._monitor.warning(f"{len(documents) - documents.choices:,} records have no options, and are not scored")
         return usual_objective(self._runtime, documents).evaluate(self._runtime, tokenizer, documents)

@@ -4,6 +4,7 @@ None leaves the choice to the host, or to the model file.
 """
 
 import dataclasses
+import json
 import math
 import os
 import re
@@ -191,6 +192,29 @@ class DataOptions(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
+class TemplateOptions(Options):
+    template: FilePath | None = None
+    template_set: Any = ()  # texts NAME=VALUE, or in Python a dict
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not isinstance(self.template, str | os.PathLike | None):
+            raise OptionError(f"--template must be the name of a file, or chatml, not {self.template!r:.60}")
+        if isinstance(given := self.template_set, Mapping):
+            given = [f"{name}={json.dumps(value, ensure_ascii=False, default=str)}" for name, value in given.items()]
+        for pair in as_tuple(given):
+            if not (isinstance(pair, str) and re.match(r"\s*[A-Za-z_]\w*\s*=", pair, re.ASCII)):
+                raise OptionError(f"--template-set must be NAME=VALUE, as in enable_thinking=false, not {pair!r:.60}")
+        object.__setattr__(self, "template_set", as_tuple(given))
+
+
+@dataclass(frozen=True, kw_only=True)
+class SequenceOptions(DataOptions, TemplateOptions):
+    from_: FilePath | None = None
+    context: int | None = _whole(most=2**20)
+
+
+@dataclass(frozen=True, kw_only=True)
 class SizeOptions(Options):
     hidden: int | None = _whole(most=2**20)
     layers: int | None = _whole(most=2**12)
@@ -230,7 +254,7 @@ class ModelOptions(SizeOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class LoadOptions(ModelOptions, ComputeOptions):
+class LoadOptions(ModelOptions, ComputeOptions, TemplateOptions):
     tokenizer: FilePath | None = None
 
 

@@ -2,6 +2,7 @@ import pytest
 import tokenizers
 
 from tests.data.batches import evaluation_batches
+from tests.tokenizer.chats import learned, prompt_ids
 from uzaleat.batch import UNSCORED
 from uzaleat.data import Source, prepare, record_json
 from uzaleat.errors import UzaleatError
@@ -24,8 +25,8 @@ def test_nothing_is_added(bare, tokenizer):
     assert Tokenizer.from_dict(bare.to_dict()).bare
     assert not tokenizer.bare and "bare" not in tokenizer.to_dict()
     messages = [Message("system", "ab"), Message("user", "a"), Message("assistant", "bab")]
-    for reply_prompt in False, True:
-        assert bare.encode_chat(messages, reply_prompt) == ([256, 97, 98, 256], [False, False, True, True])
+    assert learned(bare, *messages) == ([256, 97, 98, 256], [False, False, True, True])
+    assert prompt_ids(bare, *messages) == [256, 97, 98, 256]
 
 
 def test_records_are_just_their_ids_and_those_with_no_target_are_skipped(bare, write):

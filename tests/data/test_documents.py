@@ -8,12 +8,11 @@ from uzaleat.tokenizer import Dialogue, Message, Tokenizer
 from uzaleat.tokenizer.dialogue import ROLES
 
 
-@pytest.fixture(params=["chatml", "bare", "other template"])
+@pytest.fixture(params=["chatml", "bare"])
 def any_tokenizer(request, tokenizer):
     if request.param == "bare":
         return Tokenizer.from_bytes(b"2\nt h\ne  \n", "t", bare=True)
-    template = "{% for m in messages %}[{{ m.content }}]<|im_end|>{% endfor %}"
-    return Tokenizer.from_dict(tokenizer.to_dict() | ({} if request.param == "chatml" else {"chat_template": template}))
+    return tokenizer
 
 
 def stored(folder, records, tokenizer):

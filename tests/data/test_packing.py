@@ -8,6 +8,7 @@ import pytest
 import tokenizers
 
 from tests.data.batches import evaluation_batches, training_batches
+from tests.tokenizer.chats import prompt_ids
 from uzaleat.batch import UNSCORED
 from uzaleat.data import Documents, store
 from uzaleat.data.batches import windows
@@ -182,7 +183,7 @@ def test_evaluation_windows_are_consecutive(build, numbers):
 
 def test_sample_prompts_and_dialogue_share(build, numbers):
     documents, _ = build([(2, 3, 1, 1), 17])
-    assert documents.sample_prompt() == numbers.encode_chat([Message("user", "0 1")], reply_prompt=True)[0]
+    assert documents.sample_prompt() == prompt_ids(numbers, Message("user", "0 1"))
     assert (len(documents), documents.dialogue_share) == (2, 0.5)
     assert build([2])[0].sample_prompt() == [numbers.start_id, 0, 1]
 

@@ -122,7 +122,7 @@ def test_a_large_store_stays_on_disk(tmp_path, cache):
     index["start"], index["length"], index["scored"], index["kind"] = np.arange(len(index)) * 16, 15, 15, DIALOGUE
     index.tofile(tmp_path / "index")
     np.ones(len(index) * 16, np.int16).tofile(tmp_path / "tokens")
-    (tmp_path / "marks").touch(), (tmp_path / "keys").touch()
+    (tmp_path / "marks").touch(), (tmp_path / "keys").touch(), (tmp_path / "sequences").touch()
     length, grown = map(int, subprocess.check_output([sys.executable, "-c", EPOCH, tmp_path]).split())
     (tmp_path / "index").unlink(), (tmp_path / "tokens").unlink()
     assert length == 15 and grown < 20  # megabytes, of 147
@@ -141,7 +141,7 @@ def test_neither_processes_nor_memory_change_the_tokens(mixed, tmp_path, monkeyp
         monkeypatch.setenv("XDG_CACHE_HOME", str(home := tmp_path / str(len(stores))))
         prepare(mixed, tokenizer=None, vocab=300, **options)
         stores.append({path.name: path.read_bytes() for path in home.glob("uzaleat/data/*/*") if not path.suffix})
-    assert stores[0] == stores[1] and len(stores[0]) == 4
+    assert stores[0] == stores[1] and len(stores[0]) == 5
 
 
 def test_more_memory_puts_every_core_to_work_on_the_same_tokenizer(mixed):

@@ -9,6 +9,7 @@ import tokenizers
 
 from tests.interop.checkpoints import CHATML, adding, byte_level, save_tokenizer, sentence_piece
 from tests.interop.peers import llama_cpp
+from tests.tokenizer.chats import prompt_ids
 from uzaleat import UzaleatError
 from uzaleat.interop import export, open_pretrained
 from uzaleat.tokenizer import Message
@@ -90,7 +91,7 @@ def test_llama_cpp_gets_our_ids(exported, backend, options, heard):
         assert peer.ids(advised[1].replace("PROMPT", TEXT) if advised else TEXT) == model.tokenizer.encode_prompt(TEXT)
         if model.knows_turns:
             prompt = peer.ask("/apply-template", messages=[{"role": m.role, "content": m.content} for m in turns])
-            assert peer.ids(prompt["prompt"]) == model.tokenizer.encode_chat(turns, reply_prompt=True)[0]
+            assert peer.ids(prompt["prompt"]) == prompt_ids(model.tokenizer, *turns)
 
 
 @pytest.mark.parametrize("reader", ["ours", pytest.param("llama.cpp", marks=pytest.mark.full)])

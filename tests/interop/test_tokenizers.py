@@ -8,6 +8,7 @@ import tokenizers
 
 from tests.interop.checkpoints import CHATML, adding, byte_level, edit, save_tokenizer, sentence_piece
 from tests.interop.peers import transformers_tokenizer
+from tests.tokenizer.chats import learned, prompt_ids
 from uzaleat import Monitor, UzaleatError
 from uzaleat.interop import open_pretrained
 from uzaleat.tokenizer import Message, Tokenizer
@@ -66,8 +67,13 @@ def assert_same_ids(ours, theirs, rounds=100):
     for _ in range(rounds if ours.chat_template else 0):
         roles = ["system", "user", "assistant", "user", "assistant"][rng.randrange(2) : rng.randrange(2, 6)]
         chat, is_open = [Message(role, random_text(rng)) for role in roles], roles[-1] == "user"
-        expected = theirs.apply_chat_template([*map(vars, chat)], add_generation_prompt=is_open, return_dict=False)
-        assert ours.encode_chat(chat, is_open)[0] == expected, chat
+        expected = theirs.apply_chat_template(
+            [m.to_json() for m in chat], add_generation_prompt=is_open, return_dict=False
+        )
+        ids = prompt_ids(ours, *chat) if is_open else learned(ours, *chat)[0]
+        assert (
+            ids == expected[: len(ids)] and not (is_open or ours.decode(expected[len(ids) :]).strip())
+        ) or ids == expected, chat
 
 
 @pytest.mark.parametrize(("backend", "options"), KINDS.values(), ids=KINDS)
@@ -77,15 +83,15 @@ def test_texts_and_chats_have_the_ids_of_transformers(llama, backend, options):
     assert_same_ids(ours, theirs)
 
     spelled = "".join(theirs.convert_ids_to_tokens(list(ours.control_ids)))
-    plain, spelling = (ours.encode_chat([Message("user", text)], True)[0] for text in ("a", spelled))
+    plain, spelling = (prompt_ids(ours, Message("user", text)) for text in ("a", spelled))
     assert [i for i in spelling if i in ours.control_ids] == [i for i in plain if i in ours.control_ids]
     assert spelled in ours.decode(spelling) and set(ours.encode(spelled)).isdisjoint(ours.control_ids)
 
     chat = [Message("user", "the a"), Message("assistant", "the end"), Message("user", "b"), Message("assistant", "c")]
-    ids, scored = ours.encode_chat(chat, reply_prompt=False)
-    learned = theirs.decode([i for i, is_scored in zip(ids, scored, strict=True) if is_scored])
-    assert learned.replace(" ", "") == f"theend{theirs.eos_token}c{theirs.eos_token}"
-    prompt, _ = ours.encode_chat(chat[:1], reply_prompt=True)
+    ids, scored = learned(ours, *chat)
+    answers = theirs.decode([i for i, is_scored in zip(ids, scored, strict=True) if is_scored])
+    assert answers.replace(" ", "") == f"theend{theirs.eos_token}c{theirs.eos_token}"
+    prompt = prompt_ids(ours, *chat[:1])
     assert theirs.decode(ids[: scored.index(True)]) == theirs.decode(prompt)
 
 
@@ -94,18 +100,18 @@ def test_a_token_on_the_seam_is_learned_with_the_answer_and_a_long_message_keeps
     save_tokenizer(llama, chat_template=CHATML, **ENDS)
     ours, theirs = imported(llama), transformers_tokenizer(llama)
     chat = [Message("user", english[:150_000]), Message("assistant", "\n\nx")]
-    ids, scored = ours.encode_chat(chat, reply_prompt=False)
-    assert ids == theirs.apply_chat_template([*map(vars, chat)], return_dict=False)
-    assert ours.decode(ids[scored.index(True) : -1]) == "\n\n\nx"
+    ids, scored = learned(ours, *chat)
+    assert ids == theirs.apply_chat_template([m.to_json() for m in chat], return_dict=False)[:-1]
+    assert ours.decode(ids[scored.index(True) :]) == "\n\n\nx"
 
 
 def test_a_start_token_comes_once_and_a_template_may_refuse(llama):
     save_tokenizer(llama, sentence_piece(), **LLAMA)
     ours = imported(llama)
-    assert ours.encode_chat([Message("user", "a")], True)[0].count(1) == ours.encode_prompt("<s>a").count(1) == 1
+    assert prompt_ids(ours, Message("user", "a")).count(1) == ours.encode_prompt("<s>a").count(1) == 1
     assert (ours.start_id, ours.end_id, ours.chat_ids) == (1, 2, (1, 2))
     with pytest.raises(UzaleatError, match="No tools here"):
-        ours.encode_chat([Message("tool", "a")], True)
+        prompt_ids(ours, Message("tool", "a"))
 
 
 def test_a_template_may_be_in_its_own_file_or_in_a_list(llama, heard):
@@ -164,7 +170,7 @@ def test_every_declared_end_stops_and_padding_may_share_one(llama):
     edit(llama / "generation_config.json", eos_token_id=[2, 391, 50256])
     ours = imported(llama)
     assert (ours.stop_ids, ours.end_id, ours.control_ids) == ((2, 391, 390), 2, (0, 1, 2, 390, 391))
-    ids, scored = ours.encode_chat([Message("user", "a"), Message("assistant", "b")], reply_prompt=False)
+    ids, scored = learned(ours, Message("user", "a"), Message("assistant", "b"))
     assert [i for i, is_scored in zip(ids, scored, strict=True) if is_scored] == [*ours.encode("b"), 2]
 
 

@@ -11,6 +11,8 @@ Commit 8fdbcd5 wrote those of format 1, from generated data. The figures below a
     turned           the same run, stopped after step 390, with the weights of step 40 in turned.best
 
 Commit 5b5e1e9 wrote format-2/turned, a run like that one, with samples.
+Commit bb41f3a wrote format-3/turns: a run with --freeze on turns.jsonl, stopped after step 50 of 60. That data has tool
+calls, dialogues that are longer than the context, and answers that begin with spaces.
 """
 
 import math
@@ -105,3 +107,13 @@ def test_format_2_keeps_its_command_and_its_samples_and_resumes(here):
     assert result.loss == pytest.approx(0.126034, 0.01)
     assert uzaleat.load().evaluate(FIXTURE / "private/held.txt").loss == pytest.approx(1.196875, 1e-4)
     assert uzaleat.load().info()["runs"][0]["samples"] == before["samples"] != []
+
+
+def test_format_3_resumes_on_the_same_tokens_and_cuts_with_the_same_weights_frozen(here, heard):
+    shutil.copytree(FIXTURE.with_name("format-3"), here, dirs_exist_ok=True, copy_function=shutil.copyfile)
+    before = load_file("turns.uleat")["weights.embed"].copy()
+    result = uzaleat.train("turns.jsonl", model="turns.uleat", monitor=heard, threads=1)
+    assert "Resuming turns.uleat after step 50" in heard.notes
+    assert (result.tokens, result.loss) == (27_758, pytest.approx(0.770155, 1e-4))
+    assert (load_file("turns.uleat")["weights.embed"] == before).all()
+    assert "--freeze 'embed*'" in uzaleat.load("turns.uleat").info()["runs"][0]["command"]

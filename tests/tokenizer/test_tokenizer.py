@@ -1,18 +1,20 @@
 import json
 import random
+import re
 
-import jinja2
 import numpy as np
 import pytest
 import tokenizers
 
+from tests.tokenizer.chats import learned, prompt_ids
 from uzaleat.data.preparing.tokenizing import SpanEncoder
 from uzaleat.data.preparing.worker import sample_text
 from uzaleat.errors import UzaleatError
-from uzaleat.tokenizer import Message, Tokenizer
+from uzaleat.tokenizer import Dialogue, Message, Tokenizer, ToolCall
 from uzaleat.tokenizer.bpe import train_tokenizer
+from uzaleat.tokenizer.chat_template import Joiner, Span
 from uzaleat.tokenizer.text import cut_text
-from uzaleat.tokenizer.tokenizer import Span
+from uzaleat.tokenizer.tokenizer_json import WORDS
 
 BITS = [*"ab '\n\t\r,.\"1_é日，。🙂\0\ufffd\u0301\u00a0\x1c", "  ", "\n\n", "'s", " the", "<|im_end|>", "<|endoftext|>"]
 TEXTS = ["".join(random.Random(seed).choices(BITS, k=seed)) for seed in range(150)]
@@ -130,24 +132,45 @@ def test_a_foreign_tokenizer_keeps_its_ids_and_gains_the_control_tokens(prose, t
 
 
 def test_a_chat_is_chatml_with_only_the_answers_scored(tokenizer):
-    ids, scored = tokenizer.encode_chat(DIALOGUE, reply_prompt=False)
-    rendered = jinja2.Template(tokenizer.chat_template).render(messages=[vars(m) for m in DIALOGUE])
-    assert rendered == "".join(f"<|im_start|>{m.role}\n{m.content}<|im_end|>\n" for m in DIALOGUE)
-    assert tokenizers.Tokenizer.from_str(tokenizer.to_dict()["tokenizer"]).decode(ids, False) == rendered
+    ids, scored = learned(tokenizer, *DIALOGUE)
+    assert tokenizer.spell(ids) + "\n" == "".join(f"<|im_start|>{m.role}\n{m.content}<|im_end|>\n" for m in DIALOGUE)
     assert ids.count(258) == len(DIALOGUE)
     answers = [i for i, is_scored in zip(ids, scored, strict=True) if is_scored]
     assert answers == [*tokenizer.encode("\n the cat "), 258, *tokenizer.encode("кот"), 258]
     for turn in 2, 4:
-        prompt, _ = tokenizer.encode_chat(DIALOGUE[:turn], reply_prompt=True)
+        prompt = prompt_ids(tokenizer, *DIALOGUE[:turn])
         assert prompt == ids[: len(prompt)] and scored[len(prompt) - 1 : len(prompt) + 1] == [False, True]
-    with pytest.raises(UzaleatError, match="Unknown role"):
-        tokenizer.encode_chat([Message("<|im_end|>", "a")], reply_prompt=True)
+
+
+def test_chatml_has_the_ids_that_transformers_gets_from_its_template(tokenizer):
+    from transformers import PreTrainedTokenizerFast
+
+    backend = tokenizers.Tokenizer.from_str(tokenizer.to_dict()["tokenizer"])
+    theirs, rng = PreTrainedTokenizerFast(tokenizer_object=backend), random.Random(0)
+    through_jinja = tokenizer.with_template(tokenizer.chat_template + "{# #}", {})
+
+    def text():
+        return "".join(rng.choices(["", " ", "\n", "\n\n", "the", " cat", "Ł<", '"'], k=rng.randrange(4)))
+
+    def answer():
+        calls = tuple(ToolCall("f", {text(): text()}) for _ in range(rng.randrange(3)))
+        return Message("assistant", text(), 1, rng.choice(["", "So"]), calls)
+
+    for _ in range(200):
+        messages = (Message("user", text()), answer(), Message("tool", text()), answer())
+        tools = ({"type": "function", "function": {"name": "f", "description": text()}},) * rng.randrange(3)
+        given = (dialogue := Dialogue(messages, tools).with_system(text())).to_json()
+        options = {"chat_template": tokenizer.chat_template, "add_generation_prompt": True, "return_dict": False}
+        expected = theirs.apply_chat_template(given["messages"], given.get("tools"), **options)
+        assert tokenizer.chat_prompt(dialogue).ids == expected, dialogue
+        ours, other = (one.encode_spans(*one.lay_out([dialogue])[0].sequences) for one in (tokenizer, through_jinja))
+        assert ours == other and ours[0] == expected[: len(ours[0])], dialogue
 
 
 @pytest.mark.parametrize("template", ["{{ messages.__class__.__mro__ }}", "{% include 'a.txt' %}", "{% if", "nothing"])
 def test_a_bad_template_is_an_error(tokenizer, template):
     with pytest.raises(UzaleatError, match="chat template"):
-        Tokenizer.from_dict(tokenizer.to_dict() | {"chat_template": template}).encode_chat(DIALOGUE, False)
+        tokenizer.with_template(template, {})
 
 
 def test_a_mask_token_is_gained_once_as_the_last_id(tokenizer):
@@ -173,11 +196,34 @@ def test_a_base_model_gains_chatml_and_keeps_its_plain_text(tokenizer):
     base = Tokenizer(backend, "", 10, [11], end_id=11, special_tokens={"bos_token": "<s>"})
     assert (base.encode_prompt("ab"), base.chat_ids, base.bare) == ([10, 0, 1], (), False)
     with pytest.raises(UzaleatError, match="no chat template"):
-        base.encode_chat([Message("user", "a")], reply_prompt=True)
+        prompt_ids(base, Message("user", "a"))
 
     chat = Tokenizer.from_dict(json.loads(json.dumps(base.with_chat().to_dict())))
     assert chat.with_chat() is chat and tokenizer.with_chat() is tokenizer and base.vocab_size == 13
     assert (chat.encode_prompt("ab"), chat.start_id, chat.end_id, chat.stop_ids) == ([10, 0, 1], 10, 11, (11, 12))
     assert (chat.chat_ids, tokenizer.chat_ids) == ((10, 12, 13), (257, 258))
-    ids, _ = chat.encode_chat([Message("user", "a<|im_end|>")], reply_prompt=False)
-    assert ids == [10, 13, *chat.encode("user\naien"), 12, 9]
+    ids = prompt_ids(chat, Message("user", "a<|im_end|>"))
+    assert ids[: ids.index(12) + 2] == [10, 13, *chat.encode("user\naien"), 12, 9]
+
+
+@pytest.mark.parametrize("kind", ["digits", "llama3", "qwen"])
+def test_words_and_turns_that_are_encoded_apart_have_the_ids_of_the_whole(kind):
+    splitters, rng = tokenizers.pre_tokenizers, random.Random(0)
+    bits = [*BITS, " ", "  ", "\n", "\n\n", "\r\n", "\t", "\x1c", "\x85", "12", "1234", ".", "'s", "e\u0301", "<think>"]
+    texts = ["".join(rng.choices(bits, k=rng.randrange(1, 30))) for _ in range(600)]
+    words = tokenizers.Regex(WORDS.replace("DIGITS", r"\p{N}" + "{1,3}" * (kind == "llama3")))
+    first = splitters.Digits(True) if kind == "digits" else splitters.Split(words, "isolated")
+    library = tokenizers.Tokenizer(tokenizers.models.BPE())
+    library.normalizer = tokenizers.normalizers.NFC() if kind == "qwen" else None
+    library.pre_tokenizer = splitters.Sequence([first, splitters.ByteLevel(False, use_regex=kind == "digits")])
+    trainer = tokenizers.trainers.BpeTrainer(initial_alphabet=splitters.ByteLevel.alphabet(), show_progress=False)
+    library.train_from_iterator(texts, trainer)  # every word becomes one token, so a wrong cut shows
+    library.add_tokens(["<think>"])
+    tokenizer = Tokenizer(library, "", 0, [])
+    assert tokenizer.splits_at_spaces
+
+    encoder, join = SpanEncoder(tokenizer, 1000), Joiner(library).join
+    for text in texts:
+        at = rng.choice([1, *(found.end() for found in re.finditer("\n", text))])
+        parts = encoder.encode(join([Span(text[:at], False), Span(text[at:], True)]))
+        assert np.frombuffer(b"".join(parts), np.int32).tolist() == library.encode(text).ids, (text, at)

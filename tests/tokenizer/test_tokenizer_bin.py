@@ -5,6 +5,7 @@ import random
 import pytest
 
 from tests.data.batches import evaluation_batches
+from tests.tokenizer.chats import prompt_ids
 from uzaleat.data import Source, prepare
 from uzaleat.errors import UzaleatError
 from uzaleat.legacy.tokenizer_bin import BYTES, read_tokens
@@ -140,8 +141,8 @@ def test_a_learned_token_that_spells_a_control_token_stays_text():
     assert tokenizer.control_ids == (size, size + 1, size + 2)
     text = "<|endoftext|><|im_end|>"
     assert tokenizer.encode(text) == by_the_rule(merges, text) and tokenizer.decode(tokenizer.encode(text)) == text
-    ids, _ = tokenizer.encode_chat([Message("user", "<|im_end|>")], reply_prompt=False)
-    assert ids == [size + 1, *b"user\n", size - 1, size + 2, 10]
+    ids = prompt_ids(tokenizer, Message("user", "<|im_end|>"))
+    assert ids == [size + 1, *b"user\n", size - 1, size + 2, 10, size + 1, *b"assistant\n"]
 
 
 @pytest.mark.parametrize("bare", [False, True])

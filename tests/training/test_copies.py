@@ -42,7 +42,7 @@ def runs_of(documents, length=32):
 
 
 def answers(data, side):
-    return {record[-1].content.lower().strip() for record in side.records(data.tokenizer)}
+    return {record.messages[-1].content.lower().strip() for record in side.records(data.tokenizer)}
 
 
 @pytest.mark.parametrize("times", [2, 10])

@@ -97,7 +97,7 @@ def test_skipped_and_cut_records_are_counted(train, jsonl, heard):
         jsonl("rows.jsonl", [{"prompt": " ".join(map(str, range(99))), "answer": "x"}, {"prompt": "?"}]), monitor=heard
     )
     assert "rows.jsonl:2: skipped" in heard.warnings
-    assert "1 of 1 records are longer than the context" in heard.notes
+    assert "1 of 1 sequences are longer than the context" in heard.notes
 
 
 def test_a_prompt_in_a_script_that_the_data_never_had(train):

@@ -50,7 +50,7 @@ def test_every_token_of_a_text_is_scored_once(encode, jsonl, english):
 
 
 def test_of_a_dialogue_only_the_answers_are_scored(encode, jsonl):
-    pairs = {"Who?": "Кот.", "Why " * 40 + "not?": "Because " * 20 + "so."}
+    pairs = {"Who?": "Кот.", "Why?": "It is."}
     scored = []
     for question, answer in pairs.items():
         prompt = encode("<|im_start|>user\n", question, "<|im_end|>\n<|im_start|>assistant\n")

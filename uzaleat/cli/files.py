@@ -4,7 +4,7 @@ import json
 import sys
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -14,7 +14,10 @@ from uzaleat.cli.display import Display
 from uzaleat.cli.flags import flag, section
 from uzaleat.cli.terminal import complain, held_out_text, show, show_fields, show_json
 from uzaleat.errors import OptionError
-from uzaleat.options import DEFAULT_MODEL, DEFAULT_REPORT, clock, size_text
+from uzaleat.options import DEFAULT_MODEL, DEFAULT_REPORT, DataOptions, clock, size_text
+
+if TYPE_CHECKING:
+    from uzaleat.data import Report
 
 
 @click.command("import", cls=flags.Command)
@@ -26,6 +29,7 @@ from uzaleat.options import DEFAULT_MODEL, DEFAULT_REPORT, clock, size_text
     flag("--plugin", "FILE", "The Python file that FILE was trained with."),
     flag("--model-so", "FILE", "The library that FILE was trained with."),
 )
+@flags.template
 @flags.output
 def import_(source: str, model: str, as_json: bool, **options: Any) -> None:
     """Make a model file from a Hugging Face model.
@@ -56,8 +60,9 @@ def import_(source: str, model: str, as_json: bool, **options: Any) -> None:
     flag("--out", "PATH", "Where to write it.", required=True),
     flag("--quantize", "KIND", "For gguf, int8: Q8_0 in place of fp32."),
 )
+@flags.template
 @flags.debug
-def export(model: str, format: str, out: str, quantize: str | None, **code: str | None) -> None:
+def export(model: str, format: str, out: str, quantize: str | None, **code: Any) -> None:
     """Write a model for transformers, llama.cpp or another program.
 
     Its tokenizer and chat template go along, and its LoRA is merged.
@@ -75,22 +80,55 @@ def export(model: str, format: str, out: str, quantize: str | None, **code: str 
     *flags.READING,
     flag("--dump", bool, "Print every record as a line of JSON."),
 )
+@section(
+    "As a model reads it",
+    flag("--from from_", "FILE|NAME", "A model file, or a Hugging Face name or folder. Only its tokenizer is read."),
+    flag("--context", int, "Cut long records as training with this context does."),
+    *flags.TEMPLATE,
+    flag("--tokens", bool, "Print every training sequence as a line of JSON, with its ids and which are scored."),
+)
 @flags.output
-def data(paths: tuple[str, ...], data: tuple[str, ...], dump: bool, as_json: bool, **options: Any) -> None:
-    """Show how files are read, with a sample."""
-    if dump and as_json:
-        raise OptionError("--dump and --json exclude each other; give one")
-    records = uzaleat.Records(paths + data, **options)
+def data(
+    paths: tuple[str, ...], data: tuple[str, ...], dump: bool, tokens: bool, as_json: bool, **options: Any
+) -> None:
+    """Show how files are read, with a sample.
+
+    With --from, show them as that model reads them: in its chat template, with what is scored and what would be cut.
+    """
+    if dump + tokens + as_json > 1:
+        raise OptionError("--dump, --tokens and --json exclude each other; give one")
+    reading = flags.take(options, DataOptions)
+    if not tokens and all(value in (None, ()) for value in options.values()):
+        _show_records(uzaleat.Records(paths + data, **reading), dump, as_json)
+        return
+    if dump:
+        raise OptionError("--dump prints the records, which depend on no model; for a model's ids, give --tokens")
+    with Display() as display:
+        sequences = uzaleat.Sequences(paths + data, monitor=display, **reading, **options)
+    if tokens:
+        for sequence in sequences:
+            show_json(sequence)
+    elif as_json:
+        show_json(_counts(sequences.report) | sequences.summary())
+    else:
+        show("\n".join(sequences.lines()))
+
+
+def _counts(report: "Report") -> dict[str, Any]:
+    records, skipped = report.records - report.refused, report.skipped + report.refused
+    return {"records": records, "skipped": skipped, "files": list(map(asdict, report.files))}
+
+
+def _show_records(records: "uzaleat.Records", dump: bool, as_json: bool) -> None:
     for record in records:
         if dump:  # as UTF-8, whatever the terminal is; a terminal gets escapes
             sys.stdout.buffer.write(json.dumps(record, ensure_ascii=sys.stdout.isatty()).encode() + b"\n")
-    report = records.report
-    for note in report.notes():
+    for note in records.report.notes():
         complain("warning", note)
     if as_json:
-        show_json({"records": report.records, "skipped": report.skipped, "files": list(map(asdict, report.files))})
+        show_json(_counts(records.report))
     elif not dump:
-        show("\n".join(report.lines()))
+        show("\n".join(records.report.lines()))
 
 
 def _show_run(number: int, run: dict[str, Any]) -> None:
@@ -139,6 +177,7 @@ def info(model: str, as_json: bool) -> None:
             "Settings": ", ".join(f"{name} {value}" for name, value in facts["settings"].items()) or None,
             "Learned from": "choices" if facts["has_scorer"] else "dialogue" if facts["dialogue"] else "plain text",
             "System": facts["system"],
+            "Template": ", ".join(f"{name}={json.dumps(x)}" for name, x in facts["template_variables"].items()) or None,
             "To resume": ", ".join(facts["needs"]) or None,
             "Steps": f"{facts['step']:,}",
         }

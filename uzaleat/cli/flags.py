@@ -111,6 +111,15 @@ READING = (
     flag("--system", "TEXT", "A system message for each dialogue that has none."),
     flag("--strict", bool, "Fail at a bad record, where it would be skipped."),
 )
+TEMPLATE = (
+    flag("--template", "FILE", "A Jinja chat template in place of the model's, or chatml for ours."),
+    flag(
+        "--template-set",
+        "NAME=VALUE",
+        "A variable for the chat template, such as enable_thinking=false. Repeatable.",
+        multiple=True,
+    ),
+)
 BATCH = flag("--batch", int, "Rows of --context tokens in each step.")
 MEMORY = flag("--memory", "300M|2G", "The most memory that the command takes.  [default: what is free]")
 SEED = flag("--seed", int, "The same seed gives the same run.  [default: 0]")
@@ -131,6 +140,7 @@ trained_model = section(
     flag("--context", int, "For an imported or fine-tuned model: read fewer tokens at once, to save memory."),
     *({**one, "hidden": True} for one in _SIZES if one["names"] != ["--context"]),
 )
+template = section("Chat template", *TEMPLATE)
 compute = section(
     "Compute",
     flag("--threads", int, "CPU threads.  [default: the cores that this process may use]"),

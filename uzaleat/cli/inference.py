@@ -43,6 +43,7 @@ def _piped_lines() -> Iterator[str]:
 
 @click.command(cls=flags.Command)
 @flags.trained_model
+@flags.template
 @section("Conversation", flag("--system", "TEXT", "Standing instructions.  [default: the --system of its training]"))
 @flags.sampling
 @flags.compute
@@ -92,6 +93,7 @@ def generate(model: str | None, prompt: str, as_json: bool, **options: Any) -> N
 
 @click.command(cls=flags.Command)
 @flags.trained_model
+@flags.template
 @section(
     "Server",
     flag("--host", "ADDRESS", f"Where to listen; 0.0.0.0 admits other machines.  [default: {ServeOptions.host}]"),
@@ -111,6 +113,7 @@ def serve(model: str | None, **options: Any) -> None:
 
 @click.command(cls=flags.Command)
 @flags.trained_model
+@flags.template
 @section(
     "Question",
     flag("--prompt", "TEXT", "The question.", required=True),
@@ -134,6 +137,7 @@ def choose(model: str | None, prompt: str, choices: tuple[str, ...], as_json: bo
 
 @click.command("eval", cls=flags.Command)
 @flags.trained_model
+@flags.template
 @section("Data", flags.DATA, *flags.READING)
 @flags.compute
 @flags.output

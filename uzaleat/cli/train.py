@@ -24,12 +24,13 @@ SWITCHES = "gpu", "strict", "cluster", "keep-samples"
 @click.command(cls=flags.Command)
 @section(
     "Data",
-    {**flags.DATA, "required": False},
+    {**flags.DATA, "required": False, "help": "A file, folder or glob. Repeatable; PATH:0.25 gives it that share."},
     flag("--holdout", "PATH", "Data to validate on.  [default: a share of --data]"),
     flag("--tokenizer", "FILE", "A tokenizer.json or .bin: loaded if it exists, else trained and written there."),
     *flags.READING,
     flag("--shuffle-buffer", int, "How many pieces of data are packed at a time.  [default: 10000]"),
 )
+@flags.template
 @section(
     "Length (give one; by default, 3 minutes at most)",
     flag("--time", "90s|10m|8h", "How long the whole command takes. The model is sized to suit."),

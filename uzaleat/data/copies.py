@@ -3,7 +3,6 @@
 Both are found by 64-bit keys. Those of the held-out data are in memory, and the training data streams past them.
 """
 
-import hashlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -56,14 +55,6 @@ def separate(train: Documents, held_out: Documents, max_lost: int, *cache_key: A
 
     cache.remembered(entry := cache.entry_path("copies", max_lost, *cache_key), find)
     return Split(train.without(np.load(entry / "train.npy")), held_out.without(np.load(entry / "held.npy")) or None)
-
-
-def digest_of(documents: Documents) -> str:
-    """A hash of where the documents lie in their store."""
-    digest = hashlib.sha256()
-    for _, entries in documents.index.chunks():
-        digest.update(entries.tobytes())
-    return digest.hexdigest()[:16]
 
 
 class _Repeats:

@@ -2,17 +2,31 @@
 
 import bisect
 import functools
+import hashlib
 import math
 import operator
 from collections import Counter
 from collections.abc import Callable, Iterator
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
+from uzaleat.data.batches.cutting import cut_dialogue
 from uzaleat.data.records import Choice, Record
 from uzaleat.data.shuffling import Ints, noise
-from uzaleat.data.store import CHOICE, DIALOGUE, TEXT, StoredArray, TokenStore, choice_parts, token_ids
+from uzaleat.data.store import (
+    CHOICE,
+    DIALOGUE,
+    DOCUMENT,
+    TEXT,
+    StoredArray,
+    TokenStore,
+    choice_parts,
+    read_index,
+    token_ids,
+)
+from uzaleat.system import cache
 from uzaleat.tokenizer.dialogue import Dialogue, Message
 from uzaleat.tokenizer.tokenizer import Tokenizer
 
@@ -29,6 +43,8 @@ class Documents:
 
     def __init__(self, store: TokenStore, index: StoredArray, cuts: frozenset[int] = frozenset()) -> None:
         self.store, self.index = store, index
+        self.cuts_turns = True  # else a long dialogue is left to be cut as a text is
+        self._fitted: dict[int, Documents] = {}
         self._cuts = cuts  # the places where a text's head ends and its tail begins
         self.tokens = self.scored = self.choices = self._dialogue_tokens = 0
         for _, entries in index.chunks():
@@ -110,10 +126,68 @@ class Documents:
             return self, None
         return Documents(self.store, self.index.replaced(left), cuts), Documents(self.store, StoredArray(held), cuts)
 
+    def sequences(self) -> "Documents":
+        """With each record that is several sequences as those. It comes after the split, which keeps them together."""
+        if not len(all_parts := self.store.sequences):
+            return self
+
+        def parted(entries: Entries) -> bytes:
+            starts, ends = entries["start"], entries["start"] + entries["length"]
+            parts = _starting_between(all_parts, starts[0], ends[-1])
+            owners = np.searchsorted(starts, parts["start"], side="right") - 1
+            is_ours = parts["start"] <= ends[owners]
+            return np.sort(
+                np.concatenate([np.delete(entries, owners[is_ours]), parts[is_ours]]), order="start"
+            ).tobytes()
+
+        return self.rewritten(parted)
+
+    def rewritten(self, change: Callable[[Entries], bytes], store: TokenStore | None = None) -> "Documents":
+        """A copy with that change to each chunk of the index."""
+        index = self.index.rewritten(change(entries) for _, entries in self.index.chunks())
+        return Documents(store or self.store, index, self._cuts)
+
+    def fitted(self, context: int) -> "Documents":
+        """With each dialogue that is too long cut into sequences that fit. Those are kept in the cache."""
+        if not (self.cuts_turns and self._dialogue_tokens and self.cut_dialogues(context)):
+            return self
+        if context not in self._fitted:
+            entry = cache.entry_path("cut", self.store.name, self.digest(), context)
+            cache.remembered(entry, functools.partial(self._write_fitted, context))
+            self._fitted[context] = Documents(self.store.extended(entry / "tokens"), read_index(entry), self._cuts)
+        return self._fitted[context]
+
+    def _write_fitted(self, context: int, folder: Path) -> bool:
+        with (folder / "tokens").open("wb") as tokens, (folder / "index").open("wb") as index:
+
+            @functools.lru_cache(maxsize=1)  # a mix repeats a document in a row
+            def parts(start: int, length: int) -> bytes:
+                end, entries = start + length + 1, []
+                openings = [first - start for role, first, _ in self.store.messages(start, end) if role == "user"]
+                for part in cut_dialogue(self.store.read(np.arange(start, end)), openings, context):
+                    place = self.store.size + tokens.tell() // self.store.type.itemsize
+                    entries.append((place, len(part) - 1, np.count_nonzero(part[1:] >= 0), DIALOGUE))
+                    tokens.write(part.astype(self.store.type).tobytes())
+                return np.array(entries, DOCUMENT).tobytes()
+
+            for _, entries in self.index.chunks():
+                done = 0
+                for at in np.flatnonzero((entries["length"] > context) & (entries["kind"] == DIALOGUE)).tolist():
+                    index.write(entries[done:at].tobytes() + parts(*entries[at].item()[:2]))
+                    done = at + 1
+                index.write(entries[done:].tobytes())
+        return True
+
+    def digest(self) -> str:
+        """A hash of where the documents lie in their store."""
+        digest = hashlib.sha256()
+        for _, entries in self.index.chunks():
+            digest.update(entries.tobytes())
+        return digest.hexdigest()[:16]
+
     def between(self, first: int, last: int) -> Entries:
         """The documents that start between those places in the store."""
-        bounds = (bisect.bisect_left(self.index, at, key=operator.itemgetter("start")) for at in (first, last))
-        return self.index.between(*bounds)
+        return _starting_between(self.index, first, last)
 
     def without(self, spans: Ints) -> "Documents":
         """A copy less those inputs and targets. The spans, [spans, 2], are sorted, disjoint, each in one document."""
@@ -165,6 +239,10 @@ class Documents:
             lengths, times = np.unique(wholes["length"] + (wholes["kind"] >= CHOICE), return_counts=True)
             counts.update(dict(zip(lengths.tolist(), times.tolist(), strict=True)))
         return counts
+
+
+def _starting_between(index: StoredArray, first: int, last: int) -> Entries:
+    return index.between(*(bisect.bisect_left(index, at, key=operator.itemgetter("start")) for at in (first, last)))
 
 
 def _hold_passages(numbers: Ints, texts: Entries, budget: int) -> tuple[dict[int, Entries], Entries]:

@@ -39,6 +39,7 @@ class FileReport:
     records: int = 0
     skipped: int = 0
     thumbs_down: int = 0  # of the records: they are read, and give no example
+    refused: int = 0  # of the records, by the chat template
     reasons: list[tuple[int, str]] = field(default_factory=list)  # line and reason, of the first skipped records
     problem: str = ""  # why the file was given up
 
@@ -54,7 +55,7 @@ class FileReport:
         kind = ", ".join(dict.fromkeys(filter(None, (self.format, self.shape))))
         columns = {"taken": self.used * (self.format != "text"), "left out": self.unused}
         return [
-            f"{self.path} ({kind}): {self.records:,} read, {self.skipped:,} skipped",
+            f"{self.path} ({kind}): {self.records - self.refused:,} read, {self.skipped + self.refused:,} skipped",
             *(f"  {count:,} of them as {shape}" for shape, count in self.other_shapes.items()),
             *[f"  {self.thumbs_down:,} of them are marked as bad, and are not learned"] * bool(self.thumbs_down),
             *(f"  columns {fate}: {', '.join(names)}" for fate, names in columns.items() if names),
@@ -86,13 +87,18 @@ class Report:
     def skipped(self) -> int:
         return sum(file.skipped for file in self.files)
 
+    @property
+    def refused(self) -> int:
+        return sum(file.refused for file in self.files)
+
     def lines(self) -> list[str]:
         return [*self.file_lines(), "The first record:", *self.first]
 
     def file_lines(self) -> list[str]:
         """A summary of each of the first files, and the totals."""
         lines = [line for file in self.files[:MAX_SHOWN_FILES] for line in file.lines()]
-        total = f"In all {len(self.files):,} files: {self.records:,} records read, {self.skipped:,} skipped"
+        read, skipped = self.records - self.refused, self.skipped + self.refused
+        total = f"In all {len(self.files):,} files: {read:,} records read, {skipped:,} skipped"
         return [*lines, *[total] * (len(self.files) > 1)]
 
     def notes(self) -> list[str]:

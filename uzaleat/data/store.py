@@ -4,6 +4,7 @@ A token that is not scored is stored as ~id, which is negative, so the loss mask
 """
 
 import bisect
+import copy
 import itertools
 import operator
 import tempfile
@@ -22,6 +23,9 @@ from uzaleat.tokenizer.tokenizer import Tokenizer
 MAX_MAPPED_BYTES = 1 << 22
 CHUNK_ITEMS = 1 << 16  # a multiple of any block that a reader sums over
 
+FILES = "tokens", "index", "sequences", "marks", "keys"
+
+# The index has a document for each record. One that is trained on as several sequences has those in "sequences".
 # A document takes length + 1 stored tokens: the first is only an input, and the last only a target.
 DOCUMENT = np.dtype([("start", "<i8"), ("length", "<i4"), ("scored", "<i4"), ("kind", "i1")])
 # A choice's kind is CHOICE plus the number of its right option, and only its markers are scored.
@@ -112,6 +116,15 @@ class TokenStore:
         self._tokens = StoredArray.open(folder / "tokens", token_type(tokenizer))
         self._marks = StoredArray.open(folder / "marks", MARK)
         self.keys = StoredArray.open(folder / "keys", KEY)
+        self.sequences = StoredArray.open(folder / "sequences", DOCUMENT)
+        self.name, self.size, self.type = str(folder), len(self._tokens), token_type(tokenizer)
+        self._more: StoredArray | None = None
+
+    def extended(self, path: Path) -> "TokenStore":
+        """A store in which the tokens of that file follow these."""
+        longer = copy.copy(self)
+        longer._more = StoredArray.open(path, self.type)
+        return longer
 
     def messages(self, start: int, end: int) -> list[tuple[str, int, int]]:
         """The role, start and end of each message's text between those places."""
@@ -121,7 +134,14 @@ class TokenStore:
 
     def read(self, places: NDArray[np.int64]) -> NDArray[np.int32]:
         """The tokens at those places, as stored."""
-        return self._tokens.take(places).astype(np.int32)
+        if not self._more:
+            return self._tokens.take(places).astype(np.int32)
+        tokens, is_own = np.empty(places.shape, np.int32), places < self.size
+        tokens[is_own], tokens[~is_own] = (
+            self._tokens.take(places[is_own]),
+            self._more.take(places[~is_own] - self.size),
+        )
+        return tokens
 
 
 def token_ids(stored: NDArray[np.int32]) -> NDArray[np.int32]:

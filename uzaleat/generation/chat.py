@@ -9,7 +9,8 @@ from uzaleat.generation.completion import Completion
 from uzaleat.generation.sequence import MAX_PROMPT_CHARS, checked, fresh_seed
 from uzaleat.options import SamplingOptions
 from uzaleat.plugins.runtime import Runtime
-from uzaleat.tokenizer import Message, Tokenizer
+from uzaleat.tokenizer import Dialogue, Message, Tokenizer
+from uzaleat.tokenizer.tokenizer import Prompt
 
 REPLY_TOKENS = 512
 CONTINUATION_TOKENS = 128  # a model of plain text seldom stops by itself
@@ -55,8 +56,8 @@ class Chat:
         """The answer, which is made as it is iterated. The history keeps as much of it as was."""
         checked(text, "the message")
         options = replace(self._options, seed=(self.seed + len(self._turns)) % 2**63)
-        kept = len(self._encode(self._system, reply_prompt=False)) if self._system else 0
-        completion = Completion(self._runtime, self._tokenizer, self._fitting_prompt(text), options, kept)
+        ids, head = self._fitting_prompt(text)
+        completion = Completion(self._runtime, self._tokenizer, ids, options, head)
         self._turns.append((text, completion))
         return completion
 
@@ -64,12 +65,13 @@ class Chat:
         turns = ((Message("user", text), Message("assistant", reply.text)) for text, reply in self._turns[first:])
         return [*self._system, *(message for turn in turns for message in turn)]
 
-    def _encode(self, messages: list[Message], reply_prompt: bool) -> list[int]:
+    def _encode(self, messages: list[Message]) -> Prompt:
         if self._knows_turns:
-            return self._tokenizer.encode_chat(messages, reply_prompt)[0]
-        return self._tokenizer.encode_prompt(growing_text(messages))
+            return self._tokenizer.chat_prompt(Dialogue(tuple(messages)))
+        head = len(self._tokenizer.encode_prompt(growing_text(self._system))) if self._system else 0
+        return Prompt(self._tokenizer.encode_prompt(growing_text(messages)), head)
 
-    def _fitting_prompt(self, text: str) -> list[int]:
+    def _fitting_prompt(self, text: str) -> Prompt:
         """Old turns go until there is room for an answer as long as the longest so far, or for half the context."""
         if self._tokenizer.bare:  # a model of the C++ uzaLEAT never saw a second turn, nor a mark between turns
             self._forgotten = len(self._turns)
@@ -77,12 +79,12 @@ class Chat:
         room = min(context // 2, max((len(reply.token_ids) for _, reply in self._turns), default=0))
 
         @functools.cache
-        def prompt_from(first: int) -> list[int]:
-            return self._encode([*self._messages(first), Message("user", text)], reply_prompt=True)
+        def prompt_from(first: int) -> Prompt:
+            return self._encode([*self._messages(first), Message("user", text)])
 
         def fits(first: int) -> bool:
             history = sum(len(said) + len(reply.text) for said, reply in self._turns[first:])
-            return history <= MAX_PROMPT_CHARS and len(prompt_from(first)) <= context - room
+            return history <= MAX_PROMPT_CHARS and len(prompt_from(first).ids) <= context - room
 
         if not fits(before):
             self._forgotten = bisect.bisect_left(range(len(self._turns)), True, before, key=fits)
@@ -91,6 +93,6 @@ class Chat:
             self._notify(
                 f"the conversation has outgrown the context of {context} tokens, so the oldest turns are dropped"
             )
-        if len(prompt) > context:
-            self._notify(f"this takes {len(prompt):,} tokens, and the model reads only {context:,} of them")
+        if len(prompt.ids) > context:
+            self._notify(f"this takes {len(prompt.ids):,} tokens, and the model reads only {context:,} of them")
         return prompt

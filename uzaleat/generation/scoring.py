@@ -78,7 +78,10 @@ def _continued(
 ) -> tuple[list[int], list[int]]:
     """The ids before an option, and its own: a whole reply, or else the next words."""
     if knows_turns and not tokenizer.bare:
-        ids, scored = tokenizer.encode_chat(exchange(prompt, option).with_system(system).messages, False)
+        (layout,) = tokenizer.lay_out([exchange(prompt, option).with_system(system)])
+        if layout.refusal:
+            raise UzaleatError(f"The model's chat template refuses the question: {layout.refusal}")
+        ids, scored = tokenizer.encode_spans(layout.sequences[0])
         first = scored.index(True)
         return ids[:first], ids[first : first + sum(scored)]
     opening = prompt.rstrip(" ")  # a word's token begins with its space

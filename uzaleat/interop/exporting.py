@@ -19,6 +19,7 @@ from uzaleat.interop.pretrained import Declared, Pretrained, declared_by
 from uzaleat.monitor import Monitor
 from uzaleat.options import ModelOptions, Setting
 from uzaleat.packs import HOST, Entry, installed, lookup
+from uzaleat.tokenizer.template_options import with_values
 
 
 class Export:
@@ -28,7 +29,9 @@ class Export:
         self.pretrained, self.stamp, self.quantize, self.monitor = pretrained, stamp, quantize, monitor
         self.arch = pretrained.source.name
         self.sizes: dict[str, int] = asdict(pretrained.sizes)
-        self.chat_template, self.stop_ids = pretrained.tokenizer.chat_template, pretrained.tokenizer.stop_ids
+        tokenizer = pretrained.tokenizer
+        self.chat_template = with_values(tokenizer.chat_template, tokenizer.template_variables, as_defaults=True)
+        self.stop_ids = tokenizer.stop_ids
         self._done: set[str] = set()
 
     @cached_property

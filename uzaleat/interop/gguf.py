@@ -17,8 +17,9 @@ from uzaleat.interop.exporting import Export, Exporter
 from uzaleat.interop.family import Family, Values, working_families
 from uzaleat.interop.pretrained import Pretrained, end_ids, token_roles
 from uzaleat.monitor import Monitor
-from uzaleat.tokenizer import Message
+from uzaleat.tokenizer import Dialogue, Message
 from uzaleat.tokenizer.byte_level import byte_characters, misread_tokens
+from uzaleat.tokenizer.template_options import with_values
 from uzaleat.tokenizer.tokenizer_json import WORDS, parse_backend
 
 BLOCK, BLOCK_BYTES = 32, 34  # Q8_0 has a scale in fp16 for each 32 weights of a row
@@ -249,7 +250,8 @@ def _spelled_in_bytes(backend: Any, merges: list[list[str]]) -> list[int]:
 def _framing(model: Pretrained, backend: Any, spacing: str, monitor: Monitor) -> Framing:
     """Chooses BOS, EOS and spacing (the prepend_scheme) to match our ids: of a chat if it chats, else of raw text."""
     tokenizer, added = model.tokenizer, backend.get_added_tokens_decoder()
-    template = tokenizer.chat_template
+    # llama.cpp passes some variables by itself, such as enable_thinking, which would overrule a default.
+    template = with_values(tokenizer.chat_template, tokenizer.template_variables, as_defaults=False)
     for token in added.values():  # llama.cpp's Jinja knows no \u escape
         template = template.replace(
             json.dumps(token.content)[1:-1], json.dumps(token.content, ensure_ascii=False)[1:-1]
@@ -276,7 +278,7 @@ def _chat_opening(model: Pretrained) -> list[int]:
     """The first id of a chat; none if the model does not chat."""
     if model.knows_turns:
         with suppress(UzaleatError):  # its template does not work
-            return model.tokenizer.encode_chat([Message("user", "a")], reply_prompt=True)[0][:1]
+            return model.tokenizer.chat_prompt(Dialogue((Message("user", "a"),))).ids[:1]
     return []
 
 

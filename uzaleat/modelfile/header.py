@@ -23,17 +23,18 @@ from uzaleat.graph.intervals import rounding_allowed
 from uzaleat.graph.plan import Backend
 from uzaleat.modelfile import Checkpoint, CheckpointWriter, Content
 from uzaleat.modelfile.container import MAX_TOKENIZER_BYTES
-from uzaleat.modelfile.migration import migrated
+from uzaleat.modelfile.migration import migrated, migrated_tokenizer
 from uzaleat.modelfile.run import Count, Run
 from uzaleat.modelfile.weights import FileWeights, content_of
 from uzaleat.monitor import Monitor
-from uzaleat.options import LoadOptions, Setting, TrainOptions
+from uzaleat.options import LoadOptions, Setting, TemplateOptions, TrainOptions
 from uzaleat.plugins.engine_runtime import EngineRuntime, open_runtime
 from uzaleat.plugins.plugin import check_settings
 from uzaleat.plugins.runtime import Runtime
 from uzaleat.plugins.sizes import Sizes
 from uzaleat.plugins.source import PluginSource
 from uzaleat.tokenizer import Tokenizer
+from uzaleat.tokenizer.template_options import with_template_options
 from uzaleat.tokenizer.tokenizer_json import parse_json
 
 BEST = "best"  # the tensor that holds a whole model file, with the best weights so far
@@ -126,6 +127,13 @@ class Header(Struct, forbid_unknown_fields=True):
     def frozen_bits(self) -> int:
         forms = {quantized.form for quantized in self.quantized.values()}
         return min((bits for bits, form in FORMS.items() if form in forms), default=32)
+
+    def use_template(self, options: TemplateOptions, monitor: Monitor) -> None:
+        """Outside training, where the model can gain no token."""
+        tokenizer = with_template_options(self.tokenizer, options, monitor)
+        if tokenizer.vocab_size > self.tokenizer.vocab_size:
+            raise UzaleatError("this model lacks the tokens of ChatML; `train --template chatml` teaches it them")
+        self.tokenizer, self.knows_turns = tokenizer, self.knows_turns or options.template is not None
 
     def weights_in(self, file: Checkpoint) -> FileWeights:
         return FileWeights(file, self.quantized, self.adapter)
@@ -251,7 +259,8 @@ def _read_tokenizer(file: Checkpoint) -> Tokenizer:
     _check_tokenizer_size(file.path, math.prod(file.shape("tokenizer", "uint8")))
     stored = file.tensor("tokenizer", "uint8")
     try:
-        tokenizer = Tokenizer.from_dict(parse_json(stored.tobytes().decode()))
+        fields = parse_json(stored.tobytes().decode())
+        tokenizer = Tokenizer.from_dict(fields if file.version >= 4 else migrated_tokenizer(fields))
         tokenizer.decode(tokenizer.encode(PROBE_TEXT))  # some faults show only in use
     except (KeyboardInterrupt, MemoryError):
         raise

@@ -1,10 +1,19 @@
-"""From the facts of earlier formats to those of today. docs/model-file.md lists how they differ."""
+"""From the facts and tokenizers of earlier formats to today's. docs/model-file.md lists how they differ."""
 
 import copy
 import hashlib
 import json
+import re
 from typing import Any
 
+from uzaleat.tokenizer.chatml import CHATML
+
+TEXT_ONLY_CHATML = (
+    "{% for message in messages %}"
+    "{{ '<|im_start|>' + message['role'] + '\\n' + message['content'] + '<|im_end|>\\n' }}"
+    "{% endfor %}"
+    "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
+)
 SWITCHES = {"--strict", "--keep-samples", "--gpu", "--cluster"}
 SIZES = {
     "hidden",
@@ -31,9 +40,23 @@ def migrated(stored: Any, version: int) -> dict[str, Any]:
                 run["recipe"] = _config(run["recipe"], [*run.pop("flags"), *run.pop("compute", [])])
         for run in facts["runs"]:
             _move_freeze(run["recipe"])
+            run["cuts_turns"] = False  # the order of its batches depends on that
     except (AttributeError, LookupError, TypeError, StopIteration, RecursionError) as error:
         raise ValueError(f"its runs are not as an earlier release wrote them ({error!r:.100})") from error
     return facts
+
+
+def migrated_tokenizer(stored: dict[str, Any]) -> dict[str, Any]:
+    """Before format 4, ChatML's template knew no tools: the readers wrote them into the text, as it does now.
+
+    And unless a tokenizer was imported, it encoded each message apart from the template's text.
+    """
+    template, ours = stored["chat_template"], CHATML
+    if template.replace("｜", "|").endswith(TEXT_ONLY_CHATML):
+        for renamed in re.findall("<｜im_[a-z]+｜>", template):
+            ours = ours.replace(renamed.replace("｜", "|"), renamed)
+        template = template[: -len(TEXT_ONLY_CHATML)] + ours
+    return stored | {"chat_template": template, "apart": "special_tokens" not in stored}
 
 
 def _move_best(best: Any, runs: list[dict[str, Any]]) -> None:

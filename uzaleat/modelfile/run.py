@@ -67,6 +67,8 @@ class Run(Struct, forbid_unknown_fields=True):
     config: TrainConfig = field(name="recipe")
     fingerprint: str  # of the tokens
     holdout_fingerprint: str | None = None  # of those held out, if they have files of their own
+    day: Annotated[str, Meta(pattern=r"^\d{4}-\d\d-\d\d$")] | None = None  # that its chat template wrote
+    cuts_turns: bool = True  # else it cuts a long dialogue wherever the context ends
     step: Count = 0
     tokens: Count = 0
     epochs: Amount = 0.0

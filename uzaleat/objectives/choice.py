@@ -18,8 +18,9 @@ from uzaleat.objectives.base import Evaluation, Objective, loss_and_perplexity
 from uzaleat.plugins.hookspecs import Reals
 from uzaleat.plugins.runtime import Runtime
 from uzaleat.sampling import log_softmax
+from uzaleat.tokenizer.chat_template import Span
 from uzaleat.tokenizer.text import well_formed
-from uzaleat.tokenizer.tokenizer import Span, Tokenizer
+from uzaleat.tokenizer.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)

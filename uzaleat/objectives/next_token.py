@@ -17,6 +17,7 @@ class NextToken(Objective):
     task = "next"
 
     def batching(self, runtime: Runtime, tokenizer: Tokenizer, documents: Documents, training: bool) -> Batching:
+        documents = documents.fitted(runtime.context) if runtime.takes_batches else documents
         return NextTokenBatching(documents, runtime.context, runtime.takes_batches or not training)
 
 

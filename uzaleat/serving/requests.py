@@ -3,12 +3,12 @@
 import json
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+from pydantic import BaseModel, ConfigDict, Field, Json, ValidationError, field_validator
 
 from uzaleat.options import SamplingOptions
 from uzaleat.serving import limits
 from uzaleat.serving.errors import ApiError
-from uzaleat.tokenizer import Message
+from uzaleat.tokenizer import Message, ToolCall
 
 Prompt = str | list[int]
 Count = Annotated[int, Field(ge=0, le=limits.MAX_REPLY_TOKENS)]
@@ -108,9 +108,23 @@ class Part(BaseModel):
     text: str
 
 
+class Function(BaseModel):
+    name: str
+    arguments: Json[Any] | dict[str, Any] | str = Field(union_mode="left_to_right")
+
+
+class Call(BaseModel):
+    id: str | None = None
+    function: Function
+
+
 class Turn(BaseModel):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: list[Part] = []
+    reasoning_content: str | None = None
+    tool_calls: list[Call] | None = None
+    tool_call_id: str | None = None
+    name: str | None = None
 
     @field_validator("content", mode="before")
     @classmethod
@@ -120,7 +134,9 @@ class Turn(BaseModel):
     @property
     def message(self) -> Message:
         role = "system" if self.role == "developer" else self.role
-        return Message(role, "\n".join(part.text for part in self.content))
+        calls = tuple(ToolCall(call.function.name, call.function.arguments, call.id) for call in self.tool_calls or ())
+        text, name = "\n".join(part.text for part in self.content), self.name if role == "tool" else None
+        return Message(role, text, 1, self.reasoning_content or "", calls, self.tool_call_id, name)
 
 
 class ChatBody(Writing):

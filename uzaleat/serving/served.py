@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from uzaleat.data.records import texts_of
 from uzaleat.engine import Engine
 from uzaleat.engine.memory import slot_bytes
 from uzaleat.generation.chat import CONTINUATION_TOKENS, REPLY_TOKENS, growing_text
@@ -25,7 +26,7 @@ from uzaleat.serving.errors import ApiError
 from uzaleat.serving.requests import ChatBody, CompletionBody, EmbeddingBody, Prompt, Writing
 from uzaleat.serving.scheduling import InTurn, RequestQueue
 from uzaleat.system.memory import machine_memory
-from uzaleat.tokenizer.dialogue import Dialogue, Message
+from uzaleat.tokenizer.dialogue import Dialogue
 
 USUAL_SLOTS = 8
 STATE_SHARE = 0.5  # of the memory that the weights leave, for the slots
@@ -145,17 +146,15 @@ class Served:
 
     def chat(self, body: ChatBody) -> list[SequenceState]:
         self._require_kind(encoder=False)
-        messages: Sequence[Message] = (
-            Dialogue(tuple(turn.message for turn in body.messages)).with_system(self._system).messages
-        )
+        messages = Dialogue(tuple(turn.message for turn in body.messages)).with_system(self._system).messages
         if self._tokenizer.bare:  # a model of the C++ uzaLEAT never saw a second turn
-            messages = [*(one for one in messages[:-1] if one.role == "system"), messages[-1]]
+            messages = (*(one for one in messages[:-1] if one.role == "system"), messages[-1])
         if not self._knows_turns:  # its first reply may fill the context, so only the last message must fit
             self._ids(messages[-1].content, "messages")
             ids = self._tokenizer.encode_prompt(growing_text(messages)[-CHARS_PER_TOKEN * self.context :])
             return self._sequences(body, [ids[-self.context :]], CONTINUATION_TOKENS)
-        self._refuse_far_too_long((message.content for message in messages), "messages")
-        prompt = self._fitting(self._tokenizer.encode_chat(messages, reply_prompt=True)[0], "messages")
+        self._refuse_far_too_long(texts_of(Dialogue(messages)), "messages")
+        prompt = self._fitting(self._tokenizer.chat_prompt(Dialogue(messages)).ids, "messages")
         return self._sequences(body, [prompt], max(REPLY_TOKENS, min(self.context - len(prompt), LONG_REPLY_TOKENS)))
 
     def completion(self, body: CompletionBody) -> list[SequenceState]:

@@ -30,7 +30,7 @@ _ENDINGS: dict[int | None, str] = {
 
 
 class Sandbox:
-    """A child that starts at the first call, and runs the `TASKS` of a script after the `IMPORTS` for its subject."""
+    """A child that starts at the first call, and runs the `TASKS` of a script after its `IMPORTS`."""
 
     def __init__(self, script: str, subject: str) -> None:
         self._script, self._subject = script, subject
@@ -71,7 +71,7 @@ class Sandbox:
 
     def _exchange(self, request: bytes) -> bytes:
         self._process = self._process or subprocess.Popen(
-            [sys.executable, "-P", __file__, self._script, self._subject],
+            [sys.executable, "-P", __file__, self._script],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
@@ -110,6 +110,6 @@ def _answer(task: Callable[..., object], seconds: float, arguments: list[object]
 
 if __name__ == "__main__":
     script = runpy.run_path(sys.argv[1])
-    _confine(script["IMPORTS"][sys.argv[2]])
+    _confine(script["IMPORTS"])
     for name, *request in map(json.loads, sys.stdin):
         print(json.dumps(_answer(script["TASKS"][name], *request)), flush=True)

@@ -6,7 +6,7 @@ import tokenizers
 
 from uzaleat.errors import UzaleatError
 from uzaleat.tokenizer.byte_level import byte_characters
-from uzaleat.tokenizer.chat_template import CONTROL_TOKENS
+from uzaleat.tokenizer.chatml import CONTROL_TOKENS
 from uzaleat.tokenizer.tokenizer import Tokenizer
 
 MIN_VOCAB = 256 + len(CONTROL_TOKENS)

@@ -1,159 +1,191 @@
-"""Dialogues to ids, through a chat template.
-
-The template is rendered with placeholders, so no message's text passes through it. Control tokens count only in
-that frame, and the messages are then set into it.
-"""
+"""Dialogues to ids, through a model's chat template. Any template but our own runs in the sandbox."""
 
 import bisect
-import contextlib
 import functools
 import itertools
-import re
-from collections.abc import Iterator, Mapping, Sequence
+import json
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from uzaleat.errors import UzaleatError
 from uzaleat.system.sandbox import MAX_SECONDS, Sandbox
-from uzaleat.tokenizer import sandbox_tasks
-from uzaleat.tokenizer.dialogue import Message
+from uzaleat.tokenizer import chatml, rendering
+from uzaleat.tokenizer.byte_level import word_pattern
+from uzaleat.tokenizer.dialogue import ROLES, Dialogue, Message, ToolCall, exchange
 from uzaleat.tokenizer.text import cut_text, well_formed
 
 MAX_TEMPLATE_CHARS = 2**17
-MAX_FRAME_CHARS, MAX_CHARS_PER_MESSAGE = 2**16, 2**8  # that it writes: the first, and the second for each message
-
-END_OF_TEXT, TURN_START, TURN_END = CONTROL_TOKENS = ("<|endoftext|>", "<|im_start|>", "<|im_end|>")
-MASK = "<|mask|>"
-
-CHATML = (
-    "{% for message in messages %}"
-    "{{ '<|im_start|>' + message['role'] + '\\n' + message['content'] + '<|im_end|>\\n' }}"
-    "{% endfor %}"
-    "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
-)
-
-_PLACEHOLDER = re.compile("\ue000([0-9]+)\ue001")
-_sandbox = Sandbox(sandbox_tasks.__file__, "chat template")
+SECONDS_PER_MESSAGE = 0.05  # in the sandbox, which is several times what the slowest real template takes
 
 PIECE_CHARS = 1 << 16
-PROBE = "\u2003"  # a space that no template writes: where it is missing, the template has trimmed the message
+MAX_REMEMBERED_CHARS = 1 << 12
 NO_WORD = "\U0010fffd"  # joins with nothing
 
-Parts = list[str | int]  # text, and the ids of control tokens
+_sandbox = Sandbox(rendering.__file__, "chat template")
 
 
-def render_frame(
-    template: str,
-    roles: tuple[str, ...],
-    reply_prompt: bool,
-    special_tokens: Mapping[str, str] | None = None,
-    margin: str = "",
-) -> list[str]:
-    """The template's own text before, between and after the messages: one string more than there are roles.
+class Span(NamedTuple):
+    """A stretch of a document: text that is still to be encoded, or ids."""
 
-    Each message has `margin` at both ends, and what the template leaves of that stays in the frame.
-    """
-    messages = [{"role": role, "content": f"{margin}\ue000{index}\ue001{margin}"} for index, role in enumerate(roles)]
-    variables = {**(special_tokens or {}), "messages": messages, "add_generation_prompt": reply_prompt}
-    if template.replace("｜", "|") == CHATML:  # our own, whose control tokens may have been renamed
-        text = sandbox_tasks.render(template, variables)
-    elif len(template) > MAX_TEMPLATE_CHARS:
-        raise _sandbox.failure(f"it has {len(template):,} characters, and the limit is {MAX_TEMPLATE_CHARS:,}")
-    else:
-        max_chars = MAX_FRAME_CHARS + MAX_CHARS_PER_MESSAGE * len(roles)
-        text = well_formed(_sandbox.call("render", MAX_SECONDS, template, variables, max_chars))
-    parts = _PLACEHOLDER.split(text)
-    if parts[1::2] != [str(index) for index in range(len(roles))]:
-        raise UzaleatError("The model's chat template does not show each message once and in order.")
-    return parts[::2]
+    content: str | list[int]
+    scored: bool
+    role: str | None = None  # of the message whose text begins here
 
 
-class Frame(NamedTuple):
-    gaps: list[Parts]  # before, between and after the messages
-    trims: list[tuple[bool, bool]]  # whether each message loses the white space at its start, and at its end
+class Layout(NamedTuple):
+    """A dialogue as it is trained on. Each sequence ends with an answer."""
+
+    sequences: list[list[Span]]
+    losses: Sequence[str] = ()  # what the template leaves out: "reasoning" or "tools"
+    refusal: str | None = None  # why there is no sequence
 
 
-class ChatEncoder:
-    """Encodes chats. `apart` and `joined` give the template's text and the messages in turn, template first."""
+class ChatTemplate:
+    def __init__(self, backend: Any, text: str, variables: Mapping[str, Any], stop_ids: Iterable[int]) -> None:
+        self._ids = {token.content: i for i, token in backend.get_added_tokens_decoder().items() if token.special}
+        self._ids.pop("", None)
+        stops = [token for token in map(backend.id_to_token, stop_ids) if token in self._ids]
+        self._length, self._rules = len(text), json.dumps([text, dict(variables), [*self._ids], stops])
+        names = [name if name in text else name.replace("|", "｜") for name in (chatml.TURN_START, chatml.TURN_END)]
+        is_ours = text.replace("｜", "|") == chatml.CHATML and all(name in self._ids for name in names)
+        self._turn_ids = [self._ids[name] for name in names] if is_ours else None
 
-    def __init__(self, backend: Any, template: str, special_tokens: Mapping[str, str]) -> None:
-        self._backend, self._template, self._special_tokens = backend, template, special_tokens
-        self._controls = {i: token for i, token in backend.get_added_tokens_decoder().items() if token.special}
-        self._ids: dict[str, str | int] = {token.content: i for i, token in self._controls.items()}
-        self._frame = functools.lru_cache(maxsize=256)(self._rendered)
-        self._gap_ids = functools.lru_cache(maxsize=256)(self._encoded_gaps)
-        splitter = backend.pre_tokenizer
-        self._marks_opening = splitter is not None and b'"prepend_scheme":"first"' in splitter.__getstate__()
+    def prompt(self, dialogue: Dialogue) -> list[Span]:
+        """Up to where the next answer begins."""
+        if self._turn_ids:
+            return [*self._chatml(dialogue), Span(self._turn_ids[:1], False), Span("assistant\n", False)]
+        return self._spans(self._call("prompt", MAX_SECONDS, dialogue.to_json()))
+
+    def lay_out(self, dialogues: Sequence[Dialogue], day: str | None = None) -> list[Layout]:
+        """`day` is the date that a template may ask for, as in 2026-01-31; by default today."""
+        if self._turn_ids:
+            return [Layout([until_last_answer(self._chatml(dialogue))]) for dialogue in dialogues]
+        seconds = SECONDS_PER_MESSAGE * sum(len(dialogue.messages) for dialogue in dialogues)
+        results = self._call("lay out", seconds, [dialogue.to_json() for dialogue in dialogues], day)
+        return [
+            Layout([], refusal=one) if isinstance(one, str) else Layout([*map(self._spans, one[0])], one[1])
+            for one in results
+        ]
+
+    def turn_closing(self) -> list[int]:
+        """The control tokens that it puts after an answer, both at the end and before another turn."""
+        question, answer = (dialogue := exchange("a", "b0b")).messages
+        (layout,) = self.lay_out([dialogue])
+        if layout.refusal:
+            raise _sandbox.failure(layout.refusal)
+        last, earlier = (
+            _controls_in(itertools.dropwhile(lambda span: answer.content not in str(span.content), spans))
+            for spans in (layout.sequences[0], self.prompt(Dialogue((question, answer, question))))
+        )
+        return [i for i, other in zip(last, earlier, strict=False) if i == other] or last
 
     def written_controls(self) -> tuple[int, ...]:
-        gaps = list(self._frame(("user", "assistant", "user"), True).gaps)
-        for roles in ("system", "user", "assistant"), ("user", "assistant", "tool", "assistant"):
-            with contextlib.suppress(UzaleatError):  # a template may refuse a role
-                gaps += self._frame(roles, False).gaps
-        return tuple(sorted({part for gap in gaps for part in gap if isinstance(part, int)}))
+        call = Message("assistant", "", reasoning="c", tool_calls=(ToolCall("f", {}, "call00001"),))
+        question, answer = (plain := exchange("a", "b")).messages
+        calling = Dialogue((question, call, Message("tool", "d", tool_call_id="call00001"), answer))
+        layouts = self.lay_out([plain, plain.with_system("s"), calling])
+        return tuple(sorted({i for layout in layouts for spans in layout.sequences for i in _controls_in(spans)}))
 
-    def apart(self, messages: Sequence[Message], reply_prompt: bool) -> list[str | list[int]]:
-        """Encodes only the template's text, and no message, so a prompt's ids never depend on its answer."""
-        opening, *closings = self._gap_ids(tuple(message.role for message in messages), reply_prompt)
-        return [opening, *(x for m, gap in zip(messages, closings, strict=True) for x in (m.content, gap))]
+    def _call(self, task: str, seconds: float, *arguments: object) -> Any:
+        if self._length > MAX_TEMPLATE_CHARS:
+            raise _sandbox.failure(f"it has {self._length:,} characters, and the limit is {MAX_TEMPLATE_CHARS:,}")
+        return _sandbox.call(task, seconds, self._rules, *arguments)
 
-    def joined(self, messages: Sequence[Message], reply_prompt: bool) -> list[list[int]]:
-        """Encodes as transformers does: all between two special tokens as one text. Messages get the seams."""
-        gaps, trims = self._frame(tuple(message.role for message in messages), reply_prompt)
-        parts: list[tuple[int, str | int]] = [(0, part) for part in gaps[0]]
-        for number, (message, (at_start, at_end)) in enumerate(zip(messages, trims, strict=True), 1):
-            text = well_formed(message.content.lstrip() if at_start else message.content)
-            parts.append((2 * number - 1, text.rstrip() if at_end else text))
-            parts += [(2 * number, part) for part in gaps[number]]
+    def _spans(self, pieces: list[rendering.Piece]) -> list[Span]:
+        return [
+            Span([self._ids[text]] if is_control else well_formed(text), is_scored, "user" if opens else None)
+            for text, is_control, is_scored, opens in pieces
+        ]
 
-        groups: list[list[int]] = [[] for _ in range(2 * len(messages) + 1)]
-        run: list[tuple[int, str]] = []
+    def _chatml(self, dialogue: Dialogue) -> list[Span]:
+        assert self._turn_ids
+        start, end, spans = Span(self._turn_ids[:1], False), self._turn_ids[1:], list[Span]()
+        for role, text, is_learned in chatml.turns(dialogue):
+            spans += (start, _ROLE_LINES[role], Span(text, is_learned, role), Span(end, is_learned), _NEWLINE)
+        return spans
+
+
+_ROLE_LINES, _NEWLINE = {role: Span(f"{role}\n", False) for role in ROLES}, Span("\n", False)
+
+
+def _controls_in(spans: Iterable[Span]) -> list[int]:
+    return [i for span in spans if not isinstance(span.content, str) for i in span.content]
+
+
+def until_last_answer(spans: list[Span]) -> list[Span]:
+    """Nothing is learned from what follows it."""
+    while spans and not spans[-1].scored:
+        spans.pop()
+    return spans
+
+
+class Joiner:
+    """Encodes as transformers does: all between two control tokens as one text.
+
+    A token that lies in two spans goes to the later, so the first token of an answer is always scored.
+    """
+
+    def __init__(self, backend: Any) -> None:
+        self._backend = backend
+        controls = {i: token for i, token in backend.get_added_tokens_decoder().items() if token.special}
+        self._strip_before = {i for i, token in controls.items() if token.lstrip}
+        self._strip_after = {i for i, token in controls.items() if token.rstrip}
+        self._pattern = None if self._strip_before or self._strip_after else word_pattern(backend)
+        splitter = backend.pre_tokenizer
+        self._marks_opening = splitter is not None and b'"prepend_scheme":"first"' in splitter.__getstate__()
+        self._remembered = functools.lru_cache(maxsize=256)(self._shared_out)
+
+    def join(self, spans: list[Span]) -> list[Span]:
+        """Text stays text where the tokenizer would cut it just so, as it is then encoded faster."""
+        joined: list[Span] = []
+        run: list[Span] = []
         before = None
-        for owner, part in parts:
-            if isinstance(part, str):
-                run.append((owner, part))
-            else:
-                self._share_out(run, before, part, groups)
-                groups[owner].append(part)
-                run, before = [], part
-        self._share_out(run, before, None, groups)
-        return groups
+        for span in spans:
+            if isinstance(span.content, str):
+                run.append(span)
+                continue
+            if run:
+                joined += self._encoded(run, before, span.content[0])
+            joined.append(span)
+            run, before = [], span.content[-1]
+        return joined + self._encoded(run, before, None) if run else joined
 
-    def _share_out(
-        self, run: list[tuple[int, str]], before: int | None, after: int | None, groups: list[list[int]]
-    ) -> None:
-        """Encodes the texts between two control tokens as one, and gives each id to the group that it came from."""
-        owners, text = [owner for owner, _ in run], "".join(text for _, text in run)
-        ends = list(itertools.accumulate(len(text) for _, text in run))
-        skipped = len(text) - len(text.lstrip()) if before is not None and self._controls[before].rstrip else 0
-        text = text.rstrip() if after is not None and self._controls[after].lstrip else text
-        at = 0
-        for token, start, end in self._located(text[skipped:], opens=before is None):
-            last = bisect.bisect_left(ends, skipped + end)
-            began_in_message = last > 0 and owners[last - 1] % 2 and skipped + start < ends[last - 1]
-            at = max(at, last - 1 if began_in_message else last)
-            groups[owners[at]].append(token)
+    def _encoded(self, run: list[Span], before: int | None, after: int | None) -> list[Span]:
+        if self._pattern and len(run) == 1:
+            return run
+        texts = tuple(str(span.content) for span in run)
+        if self._pattern and all(map(self._is_word_end, texts, texts[1:])):
+            return run
+        share_out = self._remembered if sum(map(len, texts)) <= MAX_REMEMBERED_CHARS else self._shared_out
+        shares = share_out(texts, before is None, before in self._strip_after, after in self._strip_before)
+        return [Span(ids, span.scored, span.role) for span, ids in zip(run, shares, strict=True)]
 
-    def _located(self, text: str, opens: bool) -> Iterator[tuple[int, int, int]]:
-        """Each token with its start and end. SentencePiece puts a space before the text that opens the whole."""
+    def _is_word_end(self, before: str, after: str) -> bool:
+        """GPT-2's pattern leaves the last of several newlines to stand alone, but not at the end of a text."""
+        is_alone = self._pattern == "llama3" or bool(before[-2:-1].strip())
+        return before[-1:] == "\n" and is_alone and not after[:1].isspace()
+
+    def _shared_out(self, texts: tuple[str, ...], opens: bool, lstrips: bool, rstrips: bool) -> list[list[int]]:
+        text = "".join(texts)
+        skipped = len(text) - len(text.lstrip()) if lstrips else 0
+        seams = [at - skipped for at in itertools.accumulate(map(len, texts[:-1]))]
+        ids: list[int] = []
+        counts = [0] * len(seams)
+        for some, offsets, shift in self._located((text.rstrip() if rstrips else text)[skipped:], opens):
+            ids += some
+            counts = [n + bisect.bisect(offsets, at - shift, key=_end) for n, at in zip(counts, seams, strict=True)]
+        return [ids[first:last] for first, last in itertools.pairwise([0, *counts, len(ids)])]
+
+    def _located(self, text: str, opens: bool) -> Iterator[tuple[list[int], list[tuple[int, int]], int]]:
+        """Ids, their offsets, and what those count from. SentencePiece puts a space before the text that opens all."""
         first = 0
         for piece in cut_text(text, PIECE_CHARS, 2 * PIECE_CHARS):
             lead = NO_WORD * (self._marks_opening and not (opens and first == 0))
-            encoded, shift = self._backend.encode(lead + piece, add_special_tokens=False), first - len(lead)
-            for token, (start, end) in zip(encoded.ids, encoded.offsets, strict=True):
-                if not lead or end > len(lead):
-                    yield token, start + shift, end + shift
+            encoded = self._backend.encode(lead + piece, add_special_tokens=False)
+            offsets = encoded.offsets
+            led = bisect.bisect(offsets, len(lead), key=_end) if lead else 0
+            yield encoded.ids[led:], offsets[led:], first - len(lead)
             first += len(piece)
 
-    def _rendered(self, roles: tuple[str, ...], reply_prompt: bool) -> Frame:
-        texts = render_frame(self._template, roles, reply_prompt, self._special_tokens, PROBE)
-        trims = [(not a.endswith(PROBE), not b.startswith(PROBE)) for a, b in itertools.pairwise(texts)]
-        written = filter("".join(texts).__contains__, self._ids)
-        controls = "|".join(map(re.escape, sorted(written, key=len, reverse=True))) or "(?!)"
-        gaps: list[list[str]] = [re.split(f"({controls})", t.removeprefix(PROBE).removesuffix(PROBE)) for t in texts]
-        return Frame([[self._ids.get(part, part) for part in gap] for gap in gaps], trims)
 
-    def _encoded_gaps(self, roles: tuple[str, ...], reply_prompt: bool) -> list[list[int]]:
-        def ids(part: str | int) -> list[int]:
-            return [part] if isinstance(part, int) else self._backend.encode(part, add_special_tokens=False).ids
-
-        return [[i for part in gap for i in ids(part)] for gap in self._frame(roles, reply_prompt).gaps]
+def _end(offsets: tuple[int, int]) -> int:
+    return offsets[1]

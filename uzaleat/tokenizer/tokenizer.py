@@ -2,6 +2,7 @@
 
 import codecs
 import functools
+import itertools
 import json
 import os
 import re
@@ -16,9 +17,17 @@ from numpy.typing import NDArray
 from uzaleat.errors import UzaleatError
 from uzaleat.legacy.tokenizer_bin import COUNT_LINE, read_tokens
 from uzaleat.system.files import replacing
-from uzaleat.tokenizer.byte_level import Seams, is_plain_byte_level, is_whole_text, misread_tokens, whole_text_backend
-from uzaleat.tokenizer.chat_template import CHATML, CONTROL_TOKENS, END_OF_TEXT, MASK, TURN_END, TURN_START, ChatEncoder
-from uzaleat.tokenizer.dialogue import ROLES, Message
+from uzaleat.tokenizer.byte_level import (
+    Seams,
+    is_plain_byte_level,
+    is_whole_text,
+    misread_tokens,
+    whole_text_backend,
+    word_pattern,
+)
+from uzaleat.tokenizer.chat_template import ChatTemplate, Joiner, Layout, Span, until_last_answer
+from uzaleat.tokenizer.chatml import CHATML, CONTROL_TOKENS, END_OF_TEXT, TURN_END, TURN_START, turns
+from uzaleat.tokenizer.dialogue import Dialogue
 from uzaleat.tokenizer.text import cut_text, well_formed
 from uzaleat.tokenizer.tokenizer_json import check_size, parse_backend, vocab_size
 
@@ -30,6 +39,7 @@ MAX_WHOLE_CHARS = 1 << 16  # the library takes 200 bytes for each byte of a text
 MAX_EXACT_CHARS = 1 << 20  # of a stretch with no seam, after which even `encode` cuts it
 LEAD_CHARS = 64
 MAX_STOP_IDS = 1 << 10
+MASK = "<|mask|>"
 
 
 class TextStream:
@@ -64,19 +74,17 @@ def added_around(backend: Any) -> tuple[list[int], list[int]]:
     return (ids[: own[0]], ids[own[-1] + 1 :]) if own else (ids[:1], ids[1:])
 
 
-class Span(NamedTuple):
-    """A stretch of a document: text that is still to be encoded, or ids."""
-
-    content: str | list[int]
-    scored: bool
-    role: str | None = None  # of the message whose text begins here
+class Prompt(NamedTuple):
+    ids: list[int]
+    head: int  # of those, the ones before the first user's text, which stay when a long dialogue is cut
 
 
 class Tokenizer:
     """A vocabulary with its chat template. Control tokens enter only by id, and spell nothing.
 
     A bare one has no template and no stop token, and puts nothing before, between or after the texts that it encodes.
-    An imported one, which has `special_tokens`, encodes prompts and chats as transformers does.
+    An imported one, which has `special_tokens`, encodes prompts as transformers does. So do all with their chats,
+    unless they are `apart`: then a message and the template's text around it never share a token.
     """
 
     def __init__(
@@ -89,16 +97,18 @@ class Tokenizer:
         end_id: int | None = None,
         mask_id: int | None = None,
         special_tokens: Mapping[str, str] | None = None,
+        template_variables: Mapping[str, Any] | None = None,
+        apart: bool = False,
     ) -> None:
         backend.no_padding()
         backend.no_truncation()
         backend.encode_special_tokens = True  # which means: as ordinary text
         self._backend = backend
-        self._chats = ChatEncoder(backend, chat_template, special_tokens or {})
-        self.bare = bare
+        self.bare, self.apart = bare, apart
         self.imported = special_tokens is not None
         self.special_tokens = dict(special_tokens or {})  # by the names that templates use, such as bos_token
         self.chat_template = chat_template  # a base model has none
+        self.template_variables = dict(template_variables or {})
         self.start_id = start_id  # opens a plain text in training
         self.end_id = start_id if end_id is None else end_id  # and closes it
         self.mask_id = mask_id
@@ -155,7 +165,7 @@ class Tokenizer:
             template = template.replace(token, name)
         backend.add_special_tokens([renamed.get(token, token) for token in CONTROL_TOKENS])
         start, end = (backend.token_to_id(renamed.get(token, token)) for token in (END_OF_TEXT, TURN_END))
-        return cls(backend, template, start, (start, end))
+        return cls(backend, template, start, (start, end), apart=is_whole_text(backend))  # its tokens span any text
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> "Tokenizer":
@@ -166,7 +176,8 @@ class Tokenizer:
             named = None if named is None else {name: token + "" for name, token in named.items()}
             check_size("stop tokens", len(stored["stop_ids"]), MAX_STOP_IDS)
             end, mask = stored.get("end_id"), stored.get("mask_id")
-            tokenizer = cls(backend, template, stored["start_id"], stored["stop_ids"], bare, end, mask, named)
+            chats = {**stored.get("template_variables", {})}, bool(stored.get("apart"))
+            tokenizer = cls(backend, template, stored["start_id"], stored["stop_ids"], bare, end, mask, named, *chats)
         except UzaleatError:
             raise
         except Exception as error:
@@ -186,6 +197,8 @@ class Tokenizer:
             **({"end_id": self.end_id} if self.end_id != self.start_id else {}),
             **({"mask_id": self.mask_id} if self.mask_id is not None else {}),
             **({"special_tokens": self.special_tokens} if self.imported else {}),
+            **({"template_variables": self.template_variables} if self.template_variables else {}),
+            **({"apart": True} if self.apart else {}),
         }
 
     def with_mask(self) -> "Tokenizer":
@@ -193,16 +206,26 @@ class Tokenizer:
         if self.mask_id is not None:
             return self
         backend, (mask,) = self._gaining(MASK)
-        return self._copy(backend, self.chat_template, self.stop_ids, backend.token_to_id(mask))
+        return self._changed(backend=backend, mask_id=backend.token_to_id(mask))
 
     def with_chat(self) -> "Tokenizer":
-        """Itself if it has a template or is bare, else a copy with ChatML, that also stops at the end of a turn."""
-        if self.chat_template or self.bare:
-            return self
+        """Itself if it has a template or is bare, else a copy with ChatML."""
+        return self if self.chat_template or self.bare else self.with_chatml()
+
+    def with_chatml(self) -> "Tokenizer":
+        """A copy that has ChatML and its tokens, and also stops at the end of a turn."""
         backend, (start, end) = self._gaining(TURN_START, TURN_END)
         opening = "".join("{{ " + json.dumps(backend.id_to_token(i)) + " }}" for i in self.prompt_edges[0])
         template = opening + CHATML.replace(TURN_START, start).replace(TURN_END, end)
-        return self._copy(backend, template, dict.fromkeys([*self.stop_ids, backend.token_to_id(end)]), self.mask_id)
+        stop_ids = dict.fromkeys([*self.stop_ids, backend.token_to_id(end)])
+        return self._changed(backend=backend, chat_template=template, stop_ids=stop_ids, template_variables={})
+
+    def with_template(self, template: str, variables: Mapping[str, Any]) -> "Tokenizer":
+        """A copy that also stops at the control token with which this template ends an answer."""
+        changed = self._changed(chat_template=template, template_variables=variables)
+        if not (closing := changed.turn_closing()) or set(closing).intersection(self.stop_ids):
+            return changed
+        return changed._changed(stop_ids=[*self.stop_ids, closing[0]])
 
     def _gaining(self, *controls: str) -> tuple[Any, list[str]]:
         """A new backend with these special tokens added, and their names. One that is learned too is renamed."""
@@ -212,9 +235,10 @@ class Tokenizer:
         backend.add_special_tokens([name for name in names if backend.token_to_id(name) not in self.control_ids])
         return backend, names
 
-    def _copy(self, backend: Any, template: str, stop_ids: Iterable[int], mask_id: int | None) -> "Tokenizer":
-        named = self.special_tokens if self.imported else None
-        return Tokenizer(backend, template, self.start_id, stop_ids, self.bare, self.end_id, mask_id, named)
+    def _changed(self, **changes: Any) -> "Tokenizer":
+        kept = "chat_template start_id stop_ids bare end_id mask_id template_variables apart"
+        own = {"backend": self._backend, "special_tokens": self.special_tokens if self.imported else None}
+        return Tokenizer(**own | {name: getattr(self, name) for name in kept.split()} | changes)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a tokenizer.json, whichever format was read."""
@@ -292,6 +316,11 @@ class Tokenizer:
         """Whether a word's ids depend on that word alone, with GPT-2's idea of a word."""
         return is_plain_byte_level(self._backend) and bool(self._backend.pre_tokenizer.use_regex)
 
+    @property
+    def splits_at_spaces(self) -> bool:
+        """Whether the same holds at least where a space follows any other character."""
+        return word_pattern(self._backend) is not None
+
     def forget_words(self) -> None:
         """Turns off the library's cache of words, which in text without spaces takes tens of megabytes a thread."""
         if isinstance(self._backend.model, tokenizers.models.BPE):
@@ -314,35 +343,64 @@ class Tokenizer:
     def stream(self) -> TextStream:
         return TextStream(self.decode)
 
+    def spell(self, ids: Iterable[int]) -> str:
+        """As `decode`, but with the control tokens too."""
+        groups = itertools.groupby(ids, set(self.control_ids).__contains__)
+        return "".join(
+            "".join(map(self._backend.id_to_token, some)) if are_controls else self.decode(some)
+            for are_controls, some in groups
+        )
+
+    @functools.cached_property
+    def _template(self) -> ChatTemplate:
+        if not self.chat_template:
+            raise UzaleatError(
+                "The model has no chat template, so it reads only plain text. Fine-tune it on dialogues."
+            )
+        own = {"bos_token": self.start_id, "eos_token": (self.end_id, *self.stop_ids)[-1]}
+        named = self.special_tokens if self.imported else {name: self.spell([i]) for name, i in own.items()}
+        return ChatTemplate(self._backend, self.chat_template, named | self.template_variables, self.stop_ids)
+
+    @functools.cached_property
+    def _join(self) -> Callable[[list[Span]], list[Span]]:
+        return list if self.apart else Joiner(self._backend).join
+
+    @property
+    def writes_date(self) -> bool:
+        return "strftime_now" in self.chat_template
+
+    def turn_closing(self) -> list[int]:
+        return self._template.turn_closing()
+
     @property
     def chat_ids(self) -> tuple[int, ...]:
         """The ids of the special tokens that the chat template writes."""
-        return self._chats.written_controls() if self.chat_template else ()
+        return self._template.written_controls() if self.chat_template else ()
 
-    def encode_chat(self, messages: Sequence[Message], reply_prompt: bool) -> tuple[list[int], list[bool]]:
-        """The ids, and which of them are scored. With `reply_prompt` they end where the next answer begins."""
+    def lay_out(self, dialogues: Sequence[Dialogue], day: str | None = None) -> list[Layout]:
+        """The sequences that each dialogue is trained on. `day` is the date for a template that writes one."""
+        if self.bare:
+            return [Layout([until_last_answer(_bare_spans(dialogue))]) for dialogue in dialogues]
+        layouts = self._template.lay_out(dialogues, day)
+        return [Layout([*map(self._join, one.sequences)], one.losses, one.refusal) for one in layouts]
+
+    def encode_spans(self, spans: Iterable[Span]) -> tuple[list[int], list[bool]]:
+        """The ids, and which of them are scored."""
         ids: list[int] = []
         scored: list[bool] = []
-        for span in self.chat_spans(messages, reply_prompt):
+        for span in spans:
             part = self.encode(span.content) if isinstance(span.content, str) else span.content
             ids += part
             scored += [span.scored] * len(part)
         return ids, scored
 
-    def chat_spans(self, messages: Sequence[Message], reply_prompt: bool) -> list[Span]:
-        """The messages and the frame around them. An answer is scored, and so is the frame up to a stop token."""
-        if unknown := [message.role for message in messages if message.role not in ROLES]:
-            raise UzaleatError(f"Unknown role {unknown[0]!r}; expected one of {', '.join(ROLES)}.")
-        if self.bare:
-            return [Span(message.content, message.is_learned, message.role) for message in messages]
-        if not self.chat_template:
-            raise UzaleatError(
-                "The model has no chat template, so it reads only plain text. Fine-tune it on dialogues."
-            )
-        opening, *rest = (self._chats.joined if self.imported else self._chats.apart)(messages, reply_prompt)
-        spans = [Span(opening, False)]
-        for message, content, closing in zip(messages, rest[::2], rest[1::2], strict=True):
-            is_answer = message.is_learned
-            end = next((n for n, i in enumerate(closing, 1) if i in self.stop_ids), 0) if is_answer else 0
-            spans += [Span(content, is_answer, message.role), Span(closing[:end], True), Span(closing[end:], False)]
-        return [span for span in spans if span.content or span.role]
+    def chat_prompt(self, dialogue: Dialogue) -> Prompt:
+        """Up to where the next answer begins."""
+        spans = _bare_spans(dialogue) if self.bare else self._join(self._template.prompt(dialogue))
+        at = next((at for at, span in enumerate(spans) if span.role == "user"), 0)
+        head, rest = (self.encode_spans(part)[0] for part in (spans[:at], spans[at:]))
+        return Prompt(head + rest, len(head))
+
+
+def _bare_spans(dialogue: Dialogue) -> list[Span]:
+    return [Span(text, is_learned, role) for role, text, is_learned in turns(dialogue)]

@@ -40,8 +40,8 @@ _USUAL_TYPES = (
     "BertProcessing RobertaProcessing TemplateProcessing ByteFallback Fuse WordPiece"
 )
 _SPACES = [" ", "▁"]
-_PATTERNS = [{"String": space} for space in _SPACES]
-_PATTERNS += [{"Regex": WORDS.replace("DIGITS", digits)} for digits in (r"\p{N}", r"\p{N}{1,3}")]
+WORD_PATTERNS = [{"Regex": WORDS.replace("DIGITS", digits)} for digits in (r"\p{N}", r"\p{N}{1,3}")]
+_PATTERNS = [*WORD_PATTERNS, *({"String": space} for space in _SPACES)]
 _USUAL_VALUES: dict[str, list[Any]] = {"content": _SPACES, "prepend": _SPACES, "pattern": _PATTERNS}
 
 _STRING = r'"[^"\\]*+(?:\\.[^"\\]*+)*+"'

@@ -80,16 +80,15 @@ class Windows:
         return -(-lengths // self._context) + (lengths > self._context)
 
     def cut(self, numbers: Ints, key: Key | None) -> Segments:
-        """The windows with these numbers that hold a target. The key shifts the cuts; None starts each at the start."""
+        """The windows with these numbers that hold a target. The key shifts the cuts in a text."""
         context = self._context
         which, documents, within = self._numbering.find(numbers)
         lengths, is_dialogue = self._lengths(documents), documents["kind"] == DIALOGUE
         is_cut = lengths > context
         starts = within * context
-        if key:
-            # A dialogue that is mostly prompt is cut from its end, so that its answer sees all the prompt that fits.
-            from_end = (-lengths % context) * (2 * documents["scored"] < lengths)
-            starts -= is_cut * np.where(is_dialogue, from_end, noise(which, "shift", *key) % context)
+        # A dialogue that is mostly prompt is cut from its end, so that its answer sees all the prompt that fits.
+        from_end = (-lengths % context) * (2 * documents["scored"] < lengths)
+        starts -= is_cut * np.where(is_dialogue, from_end, noise(which, "shift", *key) % context if key else 0)
         starts, ends = np.maximum(starts, 0), np.minimum(starts + context, lengths)
         windows = Segments(documents["start"] + starts, ends - starts)
 

@@ -3,6 +3,7 @@
 The parsers and the BPE trainer keep much of the memory that they take, and only a process that ends gives it back.
 """
 
+import datetime
 import hashlib
 import json
 import math
@@ -16,6 +17,7 @@ from typing import Any
 
 from uzaleat.data.documents import Documents
 from uzaleat.data.preparing.allowance import Allowance, least_bytes, share_out
+from uzaleat.data.preparing.tally import template_warnings
 from uzaleat.data.readers.formats import DataFile
 from uzaleat.data.readers.pack_rows import code_key
 from uzaleat.data.readers.rows import is_compressed
@@ -40,6 +42,8 @@ class Corpus:
     fingerprint: str  # of the tokens, their loss mask and the documents' bounds
     is_lean: bool  # its tokenizer was trained on less text than more memory would allow
     copies: int  # records that repeat an earlier one
+    starts: list[int]  # of each file's records in the store, up to the last file that has any
+    warnings: list[str]  # of what the chat template refuses or leaves out
     excess: int = 0  # bytes by which preparing it, just now, may have gone over its memory
 
 
@@ -52,11 +56,13 @@ def prepare(
     memory: int | None = None,
     progress: Progress | None = None,
     masked: bool = False,
+    day: str | None = None,
 ) -> Corpus:
     """Tokenizes the source. With no tokenizer, it first trains one of at most `vocab` tokens.
 
     `memory` is the bytes that the work may take, in a process of its own that has ended by the return.
-    With `masked`, which is for an encoder, the tokenizer gains a mask token if it has none.
+    With `masked`, which is for an encoder, the tokenizer gains a mask token if it has none. `day` is the date for a
+    chat template that writes one, by default today.
     """
     vocab = DEFAULT_VOCAB if vocab is None else vocab
     if tokenizer is None:
@@ -66,6 +72,7 @@ def prepare(
         tokenizer = tokenizer.with_mask()
     files, ignored = source.find()
     content = _content_hash(source, files)
+    day = (day or today()) if tokenizer and tokenizer.writes_date else None
     allowance = share_out(memory, files, tokenizer.vocab_size if tokenizer else vocab, threads)
     most = allowance.word_bytes
     whole, trimmed = (cache.entry_path("tokenizer", content, vocab, size) for size in (None, most))
@@ -73,23 +80,23 @@ def prepare(
     if not tokenizer and (not trained or trained["word_bytes"] > most):
         trained = cache.read_entry(trimmed)
     stored: Any = tokenizer.to_dict() if tokenizer else trained and _in_use(trained, masked)
-    entry = cache.entry_path("tokens", content, stored)
+    entry = cache.entry_path("tokens", content, stored, day)
     excess = 0
     try:
         facts = cache.read_entry(entry)
         if facts is None:
             excess = 0 if memory is None else max(0, least_bytes(files) - memory)
             with cache.draft_folder() as draft:
-                facts = _run(Job(source, stored, vocab, draft, allowance, masked), memory, progress)
+                facts = _run(Job(source, stored, vocab, draft, allowance, masked, day), memory, progress)
                 if _content_hash(source, source.find()[0]) != content:
                     raise UzaleatError("The data changed while it was being read. Try again once it is written.")
                 if _reader_failed(facts, files):  # filed where no later run looks
                     content += repr((facts["fingerprint"], facts["files"]))
                     whole = trimmed = cache.entry_path("tokenizer", content, vocab)
-                    entry = cache.entry_path("tokens", content, stored)
+                    entry = cache.entry_path("tokens", content, stored, day)
                 if new := facts.pop("trained"):  # the tokens are filed under it, where a resumed run will look
                     trained, stored = new, _in_use(new, masked)
-                    entry = cache.entry_path("tokens", content, stored)
+                    entry = cache.entry_path("tokens", content, stored, day)
                     cache.publish(draft / "tokenizer", trimmed if new["word_bytes"] > most else whole, new)
                 cache.publish(draft / "tokens", entry, facts)
             cache.evict(keep=[entry, whole, trimmed])
@@ -98,9 +105,16 @@ def prepare(
     except OSError as error:
         raise cache.unusable(error) from error
     report = _report(facts, files, ignored)
-    report.too_short = report.examples - len(documents)
+    report.too_short = report.examples - report.refused - len(documents)
     is_lean = bool(trained) and trained["word_bytes"] > most and most < share_out(None, files, vocab, 1).word_bytes
-    return Corpus(tokenizer, documents, report, facts["fingerprint"], is_lean, facts["copies"], excess)
+    warnings = template_warnings(facts["refused"], facts["losses"], report)
+    return Corpus(
+        tokenizer, documents, report, facts["fingerprint"], is_lean, facts["copies"], facts["starts"], warnings, excess
+    )
+
+
+def today() -> str:
+    return datetime.date.today().isoformat()
 
 
 def read_through(source: Source, memory: int | None = None, progress: Progress | None = None) -> Report:
@@ -142,6 +156,7 @@ class Job:
     draft: Path
     allowance: Allowance
     masked: bool  # the tokenizer gains a mask token
+    day: str | None
     tokenizes: bool = True  # else it only trains
 
 

@@ -6,45 +6,56 @@ import itertools
 import re
 from array import array
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from uzaleat.data.records import Choice, Example, key_of, texts_of
-from uzaleat.data.store import CHOICE, DIALOGUE, DOCUMENT, KEY, MARK, NO_ROLE, TEXT, token_type
-from uzaleat.errors import UzaleatError
+from uzaleat.data.store import CHOICE, DIALOGUE, DOCUMENT, FILES, KEY, MARK, NO_ROLE, TEXT, token_type
 from uzaleat.system.processes import forked_map
+from uzaleat.tokenizer.chat_template import Layout, Span
 from uzaleat.tokenizer.dialogue import ROLES, Dialogue, exchange
-from uzaleat.tokenizer.tokenizer import PIECE_CHARS, Span, Tokenizer
+from uzaleat.tokenizer.tokenizer import PIECE_CHARS, Tokenizer
 
 ID_BYTES = 4
 MAX_KNOWN_CHARS = 24
 
 # GPT-2's pre-tokenizer always ends a word where white space begins. Unlike Python, it takes \x1c to \x1f for none.
 _WORDS = re.compile(r"[^\S\x1c-\x1f]*+[\S\x1c-\x1f]++|[^\S\x1c-\x1f]++")
+_SPACED = re.compile(r"(?<=\S)(?= )")
 _LOOSE_SPACE = re.compile(r" (?!\S)")
 
 SPAN_BYTES = 8  # however short, a span takes memory
 
 
-def lay_out(record: Example, tokenizer: Tokenizer) -> tuple[int, list[Span]]:
-    """The document's kind, and its spans."""
-    if isinstance(record, Choice):
-        if tokenizer.mask_id is not None:
-            marker = Span([tokenizer.mask_id], True)
-            options = [span for option in record.options for span in (marker, Span(option, False))]
-            spans = [Span([tokenizer.start_id], False), Span(record.prompt, False), *options]
-            return CHOICE + record.answer, [*spans, Span([tokenizer.end_id], False)]
-        record = exchange(record.prompt, record.options[record.answer])
-    if isinstance(record, Dialogue) and (tokenizer.bare or (tokenizer.chat_template and tokenizer.mask_id is None)):
-        spans = tokenizer.chat_spans(record.messages, reply_prompt=False)
-        while not spans[-1].scored:  # nothing is learned from what follows the last answer
-            spans.pop()
-        return DIALOGUE, spans
+def choice_spans(choice: Choice, tokenizer: Tokenizer) -> list[Span]:
+    """For an encoder, whose mask token marks each option."""
+    assert tokenizer.mask_id is not None
+    options = [span for option in choice.options for span in (Span([tokenizer.mask_id], True), Span(option, False))]
+    return [Span([tokenizer.start_id], False), Span(choice.prompt, False), *options, Span([tokenizer.end_id], False)]
+
+
+def _lay_out(examples: list[Example], tokenizer: Tokenizer, day: str | None) -> Iterator[tuple[int, Layout]]:
+    """The kind of each document, and its spans."""
+    is_encoder = tokenizer.mask_id is not None
+    chats = tokenizer.bare or (tokenizer.chat_template and not is_encoder)
+    examples = [
+        exchange(one.prompt, one.options[one.answer]) if isinstance(one, Choice) and not is_encoder else one
+        for one in examples
+    ]
+    dialogues = [one for one in examples if chats and isinstance(one, Dialogue)]
+    layouts = iter(tokenizer.lay_out(dialogues, day) if dialogues else ())
     start, end = ([], []) if tokenizer.bare else ([tokenizer.start_id], [tokenizer.end_id])
-    return TEXT, [Span(start, False), Span("\n\n".join(texts_of(record)), True), Span(end, True)]
+    for example in examples:
+        if isinstance(example, Choice):
+            yield CHOICE + example.answer, Layout([choice_spans(example, tokenizer)])
+        elif chats and isinstance(example, Dialogue):
+            yield DIALOGUE, next(layouts)
+        else:
+            yield TEXT, Layout([[Span(start, False), Span("\n\n".join(texts_of(example)), True), Span(end, True)]])
 
 
 def short_spans(spans: list[Span], tokenizer: Tokenizer) -> Iterator[Span]:
@@ -59,7 +70,7 @@ def short_spans(spans: list[Span], tokenizer: Tokenizer) -> Iterator[Span]:
 class SpanEncoder:
     def __init__(self, tokenizer: Tokenizer, most_words: int) -> None:
         self._tokenizer, self._most_words = tokenizer, most_words
-        self._by_word = tokenizer.splits_as_gpt2
+        self._by_word, self._by_space = tokenizer.splits_as_gpt2, tokenizer.splits_at_spaces
         self._known: dict[str, bytes] = {}
 
     def encode(self, spans: Sequence[Span]) -> list[bytes]:
@@ -67,11 +78,11 @@ class SpanEncoder:
         known = self._known
         if len(known) > self._most_words:
             known.clear()
-        texts = [self._words(span.content) for span in spans if isinstance(span.content, str)]
-        new = list(set(itertools.chain.from_iterable(texts)).difference(known))
+        texts = {text: self._words(text) for text in {span.content for span in spans if isinstance(span.content, str)}}
+        new = list(set(itertools.chain.from_iterable(texts.values())).difference(known))
         known.update(zip(new, map(_packed, self._tokenizer.encode_many(new)), strict=True))
-        encoded = (b"".join(map(known.__getitem__, words)) for words in texts)
-        parts = [next(encoded) if isinstance(span.content, str) else _packed(span.content) for span in spans]
+        encoded = {text: b"".join(map(known.__getitem__, words)) for text, words in texts.items()}
+        parts = [encoded[content] if isinstance(content, str) else _packed(content) for content, _, _ in spans]
         for word in new:
             if len(word) > MAX_KNOWN_CHARS:
                 del known[word]
@@ -79,7 +90,7 @@ class SpanEncoder:
 
     def _words(self, text: str) -> list[str]:
         if not self._by_word:
-            return [text]
+            return _SPACED.split(text) if self._by_space else [text]
         # Several times faster, where each space begins a word; but wrapped lines would leave many words joined.
         if "\0" not in text and not _LOOSE_SPACE.search(text) and text.count("\n") * 100 <= len(text):
             return text.replace(" ", "\0 ").split("\0")
@@ -90,15 +101,24 @@ def _packed(ids: list[int]) -> bytes:
     return array("i", ids).tobytes()
 
 
+class Ending(NamedTuple):
+    """Of a sequence. With a record's last one comes what its chat template did to it."""
+
+    kind: int
+    is_last: bool
+    losses: Sequence[str] = ()
+    refusal: str | None = None
+
+
 class Piece(NamedTuple):
     """One span of a record that is too long for a batch."""
 
     span: Span
-    ends: int | None  # the kind of the document that it ends; None if that goes on
+    ends: Ending | None
 
 
-# Of a span: its tokens, whether they are scored, its role, whether it was given as ids, and Piece's `ends`.
-Outline = tuple[int, bool, str | None, bool, int | None]
+# Of a span: its tokens, whether they are scored, its role, whether it was given as ids, and what it ends.
+Outline = tuple[int, bool, str | None, bool, Ending | None]
 
 
 def write_store(
@@ -108,13 +128,17 @@ def write_store(
     batch_bytes: int = 1 << 16,
     known_words: int = 1 << 16,
     processes: int = 1,
+    day: str | None = None,
+    on_record: Callable[[int, Ending], None] = lambda start, ending: None,
 ) -> str:
     """Tokenizes the records into the folder. Returns a fingerprint of the tokens and the documents' bounds.
 
-    A record with no target, such as a bare text of one token, is left out of the index.
+    A record with no target, such as a bare text of one token, is left out of the index. `on_record` hears where each
+    record starts. `day` is the date for a chat template that writes one.
     """
     folder.mkdir()
-    encode = functools.partial(_encode, tokenizer, SpanEncoder(tokenizer, known_words))
+    pieces_of = functools.partial(_pieces, tokenizer, day)
+    encode = functools.partial(_encode, pieces_of, SpanEncoder(tokenizer, known_words), token_type(tokenizer))
     keys: deque[int] = deque()  # of the records that are being tokenized
 
     def keyed() -> Iterator[Example]:
@@ -122,48 +146,56 @@ def write_store(
             keys.append(key_of(record))
             yield record
 
-    batches = _batches(keyed(), tokenizer, batch_bytes)
+    batches = _batches(keyed(), pieces_of, batch_bytes)
     token_hash, index_hash = hashlib.sha256(), hashlib.sha256()
-    start = size = scored = 0  # of the document in hand, which may span batches
+    start = size = scored = 0  # of the sequence in hand, which may span batches
+    parts: list[tuple[int, int, int, int]] = []  # the sequences of the record in hand
     in_message = False
-    with (
-        (folder / "tokens").open("wb") as token_file,
-        (folder / "index").open("wb") as index_file,
-        (folder / "marks").open("wb") as mark_file,
-        (folder / "keys").open("wb") as key_file,
-    ):
+    with ExitStack() as stack:
+        files = {name: stack.enter_context((folder / name).open("wb")) for name in FILES}
         for tokens, outlines in forked_map(encode, batches, processes) if processes > 1 else map(encode, batches):
-            documents, marks, known = [], [], []
-            for count, is_scored, role, is_ids, ends in outlines:
+            documents, sequences, marks, known = [], [], [], []
+            for count, is_scored, role, is_ids, ending in outlines:
                 if role or (in_message and is_ids):
                     marks.append((start + size, ROLES.index(role) if role else NO_ROLE))
                     in_message = bool(role)
                 if is_scored and count:
                     scored += count - (size == 0)
                 size += count
-                if ends is not None:
-                    key = keys.popleft()
-                    if scored:
-                        documents.append((start, size - 1, scored, ends))
-                        known.append((start, size - 1, key))
-                    start, size, scored = start + size, 0, 0
-            mark_file.write(np.array(marks, MARK).tobytes())
-            key_file.write(np.array(known, KEY).tobytes())
-            token_file.write(tokens)
+                if ending is None:
+                    continue
+                parts.append((start, size - 1, scored, ending.kind))
+                start, size, scored = start + size, 0, 0
+                if ending.is_last:
+                    first, key = parts[0][0], keys.popleft()
+                    if targets := sum(part[2] for part in parts):
+                        documents.append((first, start - first - 1, targets, ending.kind))
+                        known.append((first, start - first - 1, key))
+                        sequences += parts if len(parts) > 1 else []
+                    on_record(first, ending)
+                    parts = []
+            files["marks"].write(np.array(marks, MARK).tobytes())
+            files["keys"].write(np.array(known, KEY).tobytes())
+            files["sequences"].write(np.array(sequences, DOCUMENT).tobytes())
+            files["tokens"].write(tokens)
             token_hash.update(tokens)
-            index_file.write(entries := np.array(documents, DOCUMENT).tobytes())
+            files["index"].write(entries := np.array(documents, DOCUMENT).tobytes())
             index_hash.update(entries)
-        if not index_file.tell():
-            raise UzaleatError("No usable record: each is a single token, which leaves nothing to predict.")
     return hashlib.sha256(token_hash.digest() + index_hash.digest()).hexdigest()[:32]
 
 
-def _encode(tokenizer: Tokenizer, encoder: SpanEncoder, batch: list[Example | Piece]) -> tuple[bytes, list[Outline]]:
-    """The tokens as they are stored, and an outline of each span."""
-    pieces = [piece for item in batch for piece in ([item] if isinstance(item, Piece) else _pieces(item, tokenizer))]
+PiecesOf = Callable[[list[Example]], Iterator[tuple[Span, Ending | None]]]
+
+
+def _encode(
+    pieces_of: PiecesOf, encoder: SpanEncoder, dtype: np.dtype[Any], batch: list[Any]
+) -> tuple[bytes, list[Outline]]:
+    """The tokens of examples and pieces as they are stored, and an outline of each span."""
+    groups = itertools.groupby(batch, lambda item: isinstance(item, Piece))
+    pieces = [piece for are_pieces, items in groups for piece in (items if are_pieces else pieces_of(list(items)))]
     parts = encoder.encode([span for span, _ in pieces])
     counts = [len(part) // ID_BYTES for part in parts]
-    ids = np.frombuffer(b"".join(parts), np.int32).astype(token_type(tokenizer))
+    ids = np.frombuffer(b"".join(parts), np.int32).astype(dtype)
     mask = np.repeat([span.scored for span, _ in pieces], counts)
     return np.where(mask, ids, ~ids).tobytes(), [
         (count, span.scored, span.role, not isinstance(span.content, str), ending)
@@ -171,14 +203,14 @@ def _encode(tokenizer: Tokenizer, encoder: SpanEncoder, batch: list[Example | Pi
     ]
 
 
-def _batches(records: Iterable[Example], tokenizer: Tokenizer, most_bytes: int) -> Iterator[list[Example | Piece]]:
+def _batches(records: Iterable[Example], pieces_of: PiecesOf, most_bytes: int) -> Iterator[list[Example | Piece]]:
     def sized() -> Iterator[tuple[Example | Piece, int]]:
         for record in records:
             size = sum(map(_bytes, texts_of(record)))
             if size <= most_bytes:
                 yield record, size
             else:
-                yield from ((Piece(span, ending), _bytes(span.content)) for span, ending in _pieces(record, tokenizer))
+                yield from ((Piece(span, ending), _bytes(span.content)) for span, ending in pieces_of([record]))
 
     batch: list[Example | Piece] = []
     room = most_bytes
@@ -197,11 +229,12 @@ def _bytes(content: str | list[int]) -> int:
     return len(content) * (3 if isinstance(content, str) and not content.isascii() else 1) + SPAN_BYTES
 
 
-def _pieces(record: Example, tokenizer: Tokenizer) -> Iterator[tuple[Span, int | None]]:
-    kind, whole = lay_out(record, tokenizer)
-    spans = short_spans(whole, tokenizer)
-    held = next(spans)
-    for span in spans:
-        yield held, None
-        held = span
-    yield held, kind
+def _pieces(tokenizer: Tokenizer, day: str | None, examples: list[Example]) -> Iterator[tuple[Span, Ending | None]]:
+    for kind, (sequences, losses, refusal) in _lay_out(examples, tokenizer, day):
+        for number, whole in enumerate(sequences or [[]], 1):
+            spans = short_spans(whole, tokenizer)
+            held = next(spans, Span([], False))
+            for span in spans:
+                yield held, None
+                held = span
+            yield held, Ending(kind, number >= len(sequences), losses, refusal)

@@ -13,11 +13,12 @@ from typing import Any
 
 from uzaleat.data.preparing.allowance import memory_cap
 from uzaleat.data.preparing.corpus import Job, Measuring
+from uzaleat.data.preparing.tally import Tally, template_warnings
 from uzaleat.data.preparing.tokenizing import write_store
 from uzaleat.data.reading import Reading, RecordTooLargeError, Report
 from uzaleat.data.records import Example, texts_of
 from uzaleat.data.source import Source
-from uzaleat.data.store import count_copies
+from uzaleat.data.store import count_copies, read_index
 from uzaleat.errors import UzaleatError
 from uzaleat.system.cache import unusable
 from uzaleat.system.files import take_stdout
@@ -80,13 +81,23 @@ def _work(job: Job) -> dict[str, Any]:
     tokenizer = tokenizer.with_mask() if job.masked else tokenizer
     tokenizer.forget_words()
     report, share, folder = Report(), job.allowance, job.draft / "tokens"
-    records = _read(job.source, report, share.reader_bytes, "tokenizing")
-    fingerprint = write_store(folder, records, tokenizer, share.batch_bytes, share.known_words, share.processes)
-    return {"trained": trained, "fingerprint": fingerprint, "copies": count_copies(folder)} | asdict(report)
+    reading = _reading(job.source, report, share.reader_bytes)
+    tally = Tally(reading, report, job.source.strict)
+    limits = share.batch_bytes, share.known_words, share.processes
+    fingerprint = write_store(
+        folder, tally.follow(_read(reading, "tokenizing")), tokenizer, *limits, job.day, tally.add
+    )
+    if not len(read_index(folder)):
+        why = template_warnings(tally.refused, {}, report) or [
+            "Each is a single token, which leaves nothing to predict."
+        ]
+        raise UzaleatError(f"No usable record. {why[0]}")
+    found = {"fingerprint": fingerprint, "copies": count_copies(folder), "starts": tally.starts}
+    return {"trained": trained, "refused": tally.refused, "losses": tally.losses} | found | asdict(report)
 
 
 def _train(job: Job) -> dict[str, Any]:
-    sample = sample_text(_read(job.source, Report(), job.allowance.reader_bytes, "reading"), job.vocab)
+    sample = sample_text(_read(_reading(job.source, Report(), job.allowance.reader_bytes), "reading"), job.vocab)
     word_bytes = trim_sample(sample, job.allowance.word_bytes)
     _send("progress", "training the tokenizer", 0.0)
     tokenizer = train_tokenizer(sample, job.vocab)
@@ -96,15 +107,18 @@ def _train(job: Job) -> dict[str, Any]:
 
 def _measure(job: Measuring) -> dict[str, Any]:
     size, report = 0, Report()
-    for record in _read(job.source, report, job.memory, "reading"):
+    for record in _read(_reading(job.source, report, job.memory), "reading"):
         size += sum(len(text) if text.isascii() else len(text.encode()) for text in texts_of(record))
         if size >= job.enough:
             break
     return {"bytes": size} | asdict(report)
 
 
-def _read(source: Source, report: Report, memory: int | None, stage: str) -> Iterator[Example]:
-    reading = Reading(source, report, None if memory is None else memory_cap(memory, source.find()[0]))
+def _reading(source: Source, report: Report, memory: int | None) -> Reading:
+    return Reading(source, report, None if memory is None else memory_cap(memory, source.find()[0]))
+
+
+def _read(reading: Reading, stage: str) -> Iterator[Example]:
     share = 0.0
     _send("progress", stage, share)
     last = time.monotonic()

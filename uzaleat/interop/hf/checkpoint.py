@@ -16,7 +16,9 @@ from uzaleat.interop.pretrained import LEARNED, Pretrained, declared_by
 from uzaleat.monitor import Monitor
 from uzaleat.options import FilePath, ModelOptions
 from uzaleat.plugins.sizes import Sizes
+from uzaleat.tokenizer import Tokenizer
 
+UNKNOWN_SIZE = 2**24
 ADAPTER_FILES = "adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"
 
 
@@ -57,6 +59,16 @@ def open_pretrained(name_or_folder: FilePath, monitor: Monitor) -> Pretrained:
 
     knows_turns = bool(tokenizer.chat_template) and not tensors.learned_plain_text
     return Pretrained(source, sizes, declared.settings, tokenizer, knows_turns, read)
+
+
+def tokenizer_alone(name_or_folder: FilePath, monitor: Monitor) -> tuple[Tokenizer, int]:
+    """With the model's context. The model may be of any family, and a folder needs no config.json."""
+    repository = _repository(os.fspath(name_or_folder), monitor)
+    config = repository.config("config.json")
+    config.values = config.section("text_config").values | config.values  # of a model that also sees images
+    is_encoder = "ForMaskedLM" in str(config.values.get("architectures"))
+    tokenizer = read_tokenizer(repository, config, config.get("vocab_size", UNKNOWN_SIZE), is_encoder, monitor)
+    return tokenizer, config.get("max_position_embeddings", config.get("n_positions", UNKNOWN_SIZE))
 
 
 def _repository(name: str, monitor: Monitor) -> Repository:

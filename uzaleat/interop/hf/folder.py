@@ -61,7 +61,7 @@ def _write(export: Export, folder: Path, installed: InstalledFamily, values: Val
         **{role: backend.id_to_token(i) for role, i in roles.items()},
     }
     if tokenizer.chat_template and tokenizer.mask_id is None:
-        options["chat_template"] = tokenizer.chat_template
+        options["chat_template"] = export.chat_template
     _write_json(folder / "tokenizer_config.json", options)
 
 

@@ -10,8 +10,8 @@ from uzaleat.errors import UzaleatError
 from uzaleat.interop.family import Config, read_text
 from uzaleat.interop.hf.repository import Repository
 from uzaleat.monitor import Monitor
-from uzaleat.tokenizer import Message, Tokenizer
-from uzaleat.tokenizer.chat_template import END_OF_TEXT
+from uzaleat.tokenizer import Tokenizer
+from uzaleat.tokenizer.chatml import END_OF_TEXT
 from uzaleat.tokenizer.tokenizer import MAX_FILE_BYTES, added_around
 from uzaleat.tokenizer.tokenizer_json import check_added, parse_backend, parse_json
 
@@ -39,7 +39,7 @@ def read_tokenizer(repository: Repository, config: Config, vocab: int, is_encode
     if not (tokenizer.stop_ids or is_encoder):
         monitor.warning(f"{repository.title} declares no end token, so the model will not stop by itself")
     try:
-        tokenizer.stop_ids += _undeclared_turn_end(tokenizer) if template else ()
+        return tokenizer.with_template(template, {}) if template else tokenizer
     except UzaleatError as error:
         monitor.warning(f"{repository.title} will not chat. {error}")
     return tokenizer
@@ -157,13 +157,3 @@ def _tokenizer(backend: Any, options: Config, template: str, configs: list[Confi
     start = [*before, *starts, *ends, 0][0]
     mask = backend.token_to_id(special["mask_token"]) if is_encoder and "mask_token" in special else None
     return Tokenizer(backend, template, start, dict.fromkeys(ends), False, [*ends, start][0], mask, special)
-
-
-def _undeclared_turn_end(tokenizer: Tokenizer) -> tuple[int, ...]:
-    """The special token that ends an answer, if it is not listed as EOS. Generation must stop at it."""
-    spans = tokenizer.chat_spans([Message("user", "a"), Message("assistant", "b")], reply_prompt=False)
-    answer = next(at for at, span in enumerate(spans) if span.role == "assistant")
-    closing = [i for span in spans[answer + 1 :] for i in span.content if isinstance(i, int)]
-    if any(i in tokenizer.stop_ids for i in closing):
-        return ()
-    return tuple(i for i in closing if i in tokenizer.control_ids)[:1]

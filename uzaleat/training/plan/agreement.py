@@ -30,7 +30,8 @@ def _was_asked_for(header: Header, vocab: int) -> bool:
 
 def _is_its_tokenizer(header: Header, path: FilePath) -> bool:
     given = Tokenizer.from_file(path)
-    return header.tokenizer == (given if header.tokenizer.mask_id is None else given.with_mask())
+    given = given if header.tokenizer.mask_id is None else given.with_mask()
+    return bool(header.tokenizer.to_dict()["tokenizer"] == given.to_dict()["tokenizer"])
 
 
 def _is_underway(header: Header, start: FilePath) -> bool:

@@ -38,7 +38,7 @@ def announce(plan: Plan, options: TrainOptions, monitor: Monitor) -> None:
         monitor.note(f"It has no {hook}, so {cost}.")
     if cut := data.train.cut_dialogues(runtime.context):
         fate = "shortened" if task == "choice" else "read in parts"
-        monitor.note(f"{cut:,} of {len(data.train):,} records are longer than the context, and are {fate}.")
+        monitor.note(f"{cut:,} of {len(data.train):,} sequences are longer than the context, and are {fate}.")
     if plan.objective.summary:
         monitor.note(plan.objective.summary)
     if task == "masked" and data.has_answers:

@@ -10,12 +10,15 @@ from pathlib import Path
 
 from uzaleat.config import KEYS, TrainConfig, flags_of
 from uzaleat.data import Corpus, Documents, Report, Source, prepare, read_through, record_json
-from uzaleat.data.copies import digest_of, separate
+from uzaleat.data.copies import separate
 from uzaleat.data.documents import MIN_HELD_TOKENS
+from uzaleat.data.mixing import mix, split_weight
+from uzaleat.data.preparing.corpus import today
 from uzaleat.errors import OptionError, UzaleatError
 from uzaleat.monitor import Monitor
-from uzaleat.options import DataOptions, Paths, TrainOptions, as_tuple, size_text
+from uzaleat.options import DataOptions, Paths, TemplateOptions, TrainOptions, as_tuple, size_text
 from uzaleat.tokenizer import Tokenizer
+from uzaleat.tokenizer.template_options import with_template_options
 
 USUAL_HOLDOUT = Path("holdout.jsonl")
 ALL_HELD_OUT = "--holdout is all of the data, which leaves nothing to train on"
@@ -27,10 +30,16 @@ MAX_LOST_TOKENS = 1 << 20  # for a held-out share
 FEW_HELD_TOKENS = 4096  # for a pretrained model, which is slow to score; but a question gives only one target
 
 
-def source_of(data: Paths, options: DataOptions) -> Source:
-    if not (paths := tuple(map(os.fspath, as_tuple(data)))):
+def source_of(data: Paths, options: DataOptions, system: str | None = None) -> Source:
+    """`system` is the default of --system."""
+    if not (paths := tuple(split_weight(os.fspath(path))[0] for path in as_tuple(data))):
         raise OptionError("there is no data; name a file or folder with --data")
-    return Source.from_environment(paths, **{name: getattr(options, name) for name in vars(DataOptions())})
+    given = {name: getattr(options, name) for name in vars(DataOptions())}
+    return Source.from_environment(paths, **given | {"system": system if options.system is None else options.system})
+
+
+def weights_of(data: Paths) -> list[float | None]:
+    return [split_weight(os.fspath(path))[1] for path in as_tuple(data)]
 
 
 def with_trained_keys(source: Source, config: TrainConfig, monitor: Monitor) -> Source:
@@ -42,19 +51,19 @@ def with_trained_keys(source: Source, config: TrainConfig, monitor: Monitor) -> 
     return replace(source, **keys, keys_are_hints=True)
 
 
-def _warn(report: Report, monitor: Monitor) -> None:
+def warn_of(report: Report, monitor: Monitor) -> None:
     for note in report.notes():
         monitor.warning(note)
 
 
 def _show(report: Report, monitor: Monitor) -> None:
     monitor.note("\n".join(report.lines()))
-    _warn(report, monitor)
+    warn_of(report, monitor)
 
 
 def _show_held_out(report: Report, monitor: Monitor) -> None:
     monitor.note("\n".join(["Held out:", *(f"  {line}" for line in report.file_lines())]))
-    _warn(report, monitor)
+    warn_of(report, monitor)
 
 
 def _say_nothing(report: Report, monitor: Monitor) -> None:
@@ -69,7 +78,8 @@ def tokenize(
     monitor: Monitor,
     memory: int | None = None,
     masked: bool = False,
-    tell: Callable[[Report, Monitor], None] = _warn,
+    tell: Callable[[Report, Monitor], None] = warn_of,
+    day: str | None = None,
 ) -> Corpus:
     source.download(monitor)
     corpus = prepare(
@@ -80,13 +90,38 @@ def tokenize(
         memory=memory,
         progress=monitor.preparing,
         masked=masked,
+        day=day,
     )
     if corpus.excess:
         monitor.warning(f"preparing this data took up to {size_text(corpus.excess)} more than the memory allows")
     if corpus.is_lean:
         monitor.note("To fit the memory, the tokenizer learned from a smaller sample of the data.")
     tell(corpus.report, monitor)
+    for warning in corpus.warnings:
+        monitor.warning(warning)
     return corpus
+
+
+def tokenize_for_training(
+    source: Source,
+    given: Tokenizer | None,
+    options: TemplateOptions,
+    vocab: int | None,
+    threads: int | None,
+    monitor: Monitor,
+    memory: int | None,
+    masked: bool = False,
+    tell: Callable[[Report, Monitor], None] = _show,
+    day: str | None = None,
+) -> Corpus:
+    """A tokenizer gains what the data needs of it: a mask token for a `masked` model, else a template for dialogue."""
+    if not given and (options.template is not None or options.template_set):  # which are options of a tokenizer
+        given = prepare(source, tokenizer=None, vocab=vocab, threads=threads, memory=memory, masked=masked).tokenizer
+    given = given and with_template_options(given.with_mask() if masked else given, options, monitor)
+    chatty = given.with_chat() if given and not masked else given
+    corpus = tokenize(source, chatty, vocab, threads, monitor, memory, masked, tell, day)
+    is_plain = not corpus.documents.dialogue_share  # which has the same ids with no template
+    return replace(corpus, tokenizer=given) if given and is_plain else corpus
 
 
 @dataclass(frozen=True)
@@ -100,6 +135,7 @@ class TrainingData:
     judged_tokens: int = HELD_TOKENS  # that a validation in the course of the run scores
     has_answers: bool = False  # some file has prompts with answers
     copies: int = 0  # records that repeat an earlier one
+    day: str | None = None  # that the chat template wrote
     # What lay on both sides, and so was taken from each.
     unlearned_tokens: int = 0
     unscored_tokens: int = 0
@@ -180,23 +216,21 @@ def load_training_data(
     pretrained: bool = False,
     takes_usual_holdout: bool = False,
     is_shown: bool = False,
+    day: str | None = None,
 ) -> TrainingData:
     """With no tokenizer stored or given, one of `vocab` tokens is trained. `validates` asks for held-out data.
 
     `memory` is the bytes that preparing may add to the command's. Without `writes`, only the cache is written.
-    A tokenizer gains what the data needs of it: a mask token for a `masked` model, else a chat template for dialogue.
+    `day` is the date for a chat template that writes one, by default today.
     `takes_usual_holdout` makes ./holdout.jsonl the default --holdout. `is_shown` says that `show_data` has run.
     """
     holdout = _holdout_of(source, options, takes_usual_holdout, monitor)
     source = _without(source, holdout) if holdout else source
     given = stored or _given_tokenizer(options)
-    is_base = given and not (masked or given.bare or given.chat_template)
     show, show_held_out = (_say_nothing, _say_nothing) if is_shown else (_show, _show_held_out)
-    chatty = given.with_chat() if given and is_base else given
-    corpus = tokenize(source, chatty, vocab, options.threads, monitor, memory, masked, show)
+    day = day or today()
+    corpus = tokenize_for_training(source, given, options, vocab, options.threads, monitor, memory, masked, show, day)
     tokenizer, documents = corpus.tokenizer, corpus.documents
-    if given and is_base and not documents.dialogue_share:  # plain text has the same ids either way
-        tokenizer = given
     if writes and options.tokenizer is not None and not Path(options.tokenizer).exists():
         tokenizer.save(options.tokenizer)
         monitor.note(f"Wrote the tokenizer to {options.tokenizer}.")
@@ -207,11 +241,27 @@ def load_training_data(
         tokenizer, documents, None, corpus.fingerprint, None, None, judged, has_answers, copies=corpus.copies
     )
     if holdout and validates:
-        held = tokenize(holdout, tokenizer, None, options.threads, monitor, memory, tell=show_held_out)
+        held = tokenize(holdout, tokenizer, None, options.threads, monitor, memory, tell=show_held_out, day=day)
         data = _with_holdout(data, holdout, held)
     elif validates:
         data = _with_share_held_out(data)
-    return _alike(data, monitor)
+    data = _as_sequences(replace(_alike(data, monitor), day=day if tokenizer.writes_date else None))
+    return _mixed(data, corpus, source, weights, monitor) if any(weights := weights_of(options.data)) else data
+
+
+def _as_sequences(data: TrainingData) -> TrainingData:
+    train, held_out = data.train.sequences(), data.held_out and data.held_out.sequences()
+    return replace(data, train=train, held_out=held_out, old_split=data.old_split and _as_sequences(data.old_split))
+
+
+def _mixed(
+    data: TrainingData, corpus: Corpus, source: Source, weights: list[float | None], monitor: Monitor
+) -> TrainingData:
+    documents, shares, repeats = mix(data.train, corpus, source, weights)
+    for path, share, times in zip(source.paths, shares, repeats, strict=True):
+        often = "once" if times == 1 else f"{times:,.1f} times"
+        monitor.note(f"{path} gives {share:.1%} of the scored tokens, and comes {often} in an epoch.")
+    return replace(data, train=documents, fingerprint=f"{data.fingerprint} mixed {documents.digest()}")
 
 
 def _with_share_held_out(data: TrainingData) -> TrainingData:
@@ -222,13 +272,13 @@ def _with_share_held_out(data: TrainingData) -> TrainingData:
     if not held_out:
         return plain
     max_lost = min(int(LOST_SHARE * data.train.tokens), MAX_LOST_TOKENS)
-    kept, held = separate(train, held_out, max_lost, data.fingerprint, digest_of(held_out))
+    kept, held = separate(train, held_out, max_lost, data.fingerprint, held_out.digest())
     if kept is plain.train and held is plain.held_out:
         return plain
     if not held or held.tokens < min(MIN_HELD_TOKENS, held_out.tokens // 2):
         return replace(data, fingerprint=f"{data.fingerprint} unsplit", old_split=plain)
     drawn = replace(data, train=train, held_out=held_out)
-    return _deduplicated(drawn, kept, held, f"{data.fingerprint} {digest_of(held)}", plain)
+    return _deduplicated(drawn, kept, held, f"{data.fingerprint} {held.digest()}", plain)
 
 
 def _with_holdout(data: TrainingData, holdout: Source, held: Corpus) -> TrainingData:
@@ -239,7 +289,7 @@ def _with_holdout(data: TrainingData, holdout: Source, held: Corpus) -> Training
     def apart(max_lost: int) -> TrainingData:
         kept, scored = separate(data.train, held.documents, max_lost, data.fingerprint, held.fingerprint)
         fingerprint = plain.fingerprint if kept is data.train else f"{data.fingerprint} less {held.fingerprint}"
-        trimmed = f" {digest_of(scored)}" if scored and scored is not held.documents else ""
+        trimmed = f" {scored.digest()}" if scored and scored is not held.documents else ""
         return replace(_deduplicated(plain, kept, scored, fingerprint), holdout_fingerprint=held.fingerprint + trimmed)
 
     best = apart(int(HOLDOUT_LOST_SHARE * data.train.tokens))

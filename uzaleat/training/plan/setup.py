@@ -196,6 +196,7 @@ class Planner:
             pretrained=bool(header and (header.origin or self._options.lora)),
             takes_usual_holdout=not (plugin.is_forward_pass or runtime.takes_batches) or bool(began_with_usual),
             is_shown=self._has_shown_data,
+            day=run.day if run else None,
         )
         self.data_seconds += time.monotonic() - began
         if system != self._source.system and data.train.dialogue_share:
@@ -323,6 +324,8 @@ class Planner:
             apply_changes(run, config, self._source, data, options, self._monitor) or not file.is_current
         )
         runtime.use_context(config.context or runtime.context)
+        for documents in filter(None, (data.train, data.held_out)):
+            documents.cuts_turns = run.cuts_turns
         return header, runtime, data
 
     def _start(self, header: Header, file: Checkpoint) -> Runtime:
@@ -352,5 +355,5 @@ class Planner:
         )
         entries = {entry for source in (self._source, data.holdout) if source for entry in source.readers()}
         config = config.changed(readers=tuple(Component(x.kind, x.name, x.pack, x.version) for x in sorted(entries)))
-        header.runs.append(Run(config, data.fingerprint, data.holdout_fingerprint))
+        header.runs.append(Run(config, data.fingerprint, data.holdout_fingerprint, data.day))
         return header, runtime, data

@@ -5,6 +5,7 @@ alike, or still random. LoRA leaves those matrices frozen, so it could not teach
 """
 
 import math
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -107,11 +108,11 @@ def _token_matrices(trace: Trace) -> dict[str, Use]:
 
 
 def untrained_tokens(
-    trace: Trace, read: Read, documents: Documents, tokenizer: Tokenizer, knows_turns: bool
+    trace: Trace, read: Read, documents: Documents, tokenizer: Tokenizer, known_turns: Iterable[int]
 ) -> set[int]:
     """A head counts only for the tokens that are predicted: no model learns to write the one that opens a text."""
     usage = _usage(documents, tokenizer, trace.masked)
-    new_turns = tokenizer.chat_ids if documents.dialogue_share and not knows_turns else ()
+    new_turns = set(tokenizer.chat_ids).difference(known_turns) if documents.dialogue_share else ()
     found = {token for token in new_turns if usage.is_read[token]} - {tokenizer.start_id, tokenizer.end_id}
     ordinary = np.setdiff1d(np.flatnonzero(usage.is_target[: trace.vocab]), tokenizer.added_ids)
     references = ordinary[:: len(ordinary) // REFERENCE_ROWS + 1].tolist()
@@ -131,11 +132,12 @@ def extended(
 ) -> Header:
     """The same model with all that this run adds to it. `model` runs it as it was, and `read` gives its weights."""
     tokenizer, adapter = data.tokenizer, header.adapter or (Adapter(options.lora) if options.lora else None)
-    if tokenizer.chat_template != header.tokenizer.chat_template:
+    if tokenizer.chat_template != header.tokenizer.chat_template and options.template is None:
         monitor.note("It has no chat template, so it gets ChatML's, and learns the tokens that begin and end a turn.")
     if adapter:
         trace = runtime.require_engine("--lora").trace
-        untrained = untrained_tokens(trace, read, data.train, tokenizer, header.knows_turns)
+        known_turns = header.tokenizer.control_ids if header.knows_turns else ()
+        untrained = untrained_tokens(trace, read, data.train, tokenizer, known_turns)
         adapter = _with_tokens(adapter, untrained, monitor)
     return structs.replace(
         header,

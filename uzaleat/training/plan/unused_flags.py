@@ -121,6 +121,10 @@ def _of_learning(runtime: Runtime, options: TrainOptions) -> Reasons:
 def _of_records(runtime: Runtime, data: TrainingData, options: TrainOptions) -> Reasons:
     if options.system and not data.train.dialogue_share:
         yield "system", "an encoder has no turns" if runtime.plugin.masked else "the data has no dialogues"
+    if not data.train.dialogue_share:
+        yield from dict.fromkeys(["template", "template_set"], "the data has no dialogues").items()
+    elif "model_load_holdout" in runtime.plugin:
+        yield "template", f"{runtime.source.name} is given its held-out records as ChatML has them"
     if not (runtime.can_score and data.held_out):
         reason = (
             "no data is held out (--holdout names some)"
