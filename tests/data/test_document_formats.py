@@ -108,7 +108,7 @@ def test_every_format_gives_the_same_text(write, read):
     [
         ("<p>Run:<pre>\n<b>if</b> a:\n\n    <b>b</b>  &lt; c\n</pre>done", "Run:\n\nif a:\n\n    b  < c\n\ndone"),
         ("<ol start=3><li>a<ul><li>b</ul><li>c</ol>", "3. a\n  - b\n4. c"),
-        ("<table><tr><td><td>b<td>c<tr><td>a<td><td>c</table>", "| b | c\na | | c"),
+        ("<table><tr><td><td>b<td>c<tr><td>a<td><br><td>c</table>", "| b | c\na | | c"),
         ("un<b>broken</b> <i> word</i>", "unbroken word"),
         ("<div>" * 3000 + "deep", "deep"),
         (f"<?xml version='1.0'?>{LAUGHS}<main>&e9;</main>", "&e9;"),
@@ -185,6 +185,7 @@ def test_documents_that_cannot_be_read(write, read):
         ("a.epub", epub({"a": "Text"}, encryption=locked), "DRM"),
         ("a.epub", word(), "cannot be read as EPUB"),
         ("a.html", "<script>app()</script>", "holds no text"),
+        ("a.html", "<div>" * 6000 + "deep", "limit of 5,000 levels"),
         ("a.html.gz", b"\x1f\x8b", "Unpack it"),
     ]:
         with pytest.raises(UzaleatError, match=f"{name}: .*{cause}"):

@@ -1,5 +1,6 @@
 """HTML as running text, with no markup, scripts or navigation. Word and EPUB documents come here as HTML too."""
 
+import itertools
 import re
 from collections.abc import Iterator
 
@@ -8,6 +9,7 @@ from selectolax.lexbor import LexborHTMLParser, LexborNode
 from uzaleat.data.readers.rows import ENCODING_ADVICE, BadFileError, check_is_text, check_room
 
 COST_OF_BYTE, COST_OF_TAG = 6, 400  # in memory, of the parsed tree
+MAX_OPEN_TAGS = 5000  # the parser's time grows with the square of their number
 MAX_LIST_DEPTH = 8  # that indentation shows
 
 _UNREAD = (
@@ -22,6 +24,7 @@ _TAGS_BY_BREAK = {  # the line ends that stand before and after an element
     "main article section aside header footer center",
 }
 _BREAKS = {tag: count for count, tags in _TAGS_BY_BREAK.items() for tag in tags.split()}
+_NESTING = re.compile(rb"(?i)<(/?)(?:div|span|ul|ol|dl|section|article|blockquote|table|center|b|i|em|strong)[\s>]")
 _SPACES = re.compile(r"[ \t\n\r\f]+")
 _INVISIBLE = str.maketrans({"\xa0": " ", "\xad": None, "\ufeff": None})  # the second is a soft hyphen
 # In XHTML any element may close itself. To an HTML parser, <title/> would take in the rest of the page.
@@ -40,6 +43,9 @@ def html_text(markup: bytes, encoding: str | None = None, is_xml: bool = False) 
         raise BadFileError(f"it is not {str(encoding).upper()} text. {ENCODING_ADVICE}") from error
     if is_xml:
         markup = _SELF_CLOSED.sub(lambda tag: b"<%b%b></%b>" % (tag[1], tag[2][:-1], tag[1]), markup)
+    depths = itertools.accumulate(-1 if tag[1] else 1 for tag in _NESTING.finditer(markup))
+    if max(depths, default=0) > MAX_OPEN_TAGS:
+        raise BadFileError(f"its tags nest deeper than the limit of {MAX_OPEN_TAGS:,} levels. Save it as text.")
     page = LexborHTMLParser(markup, encoding=not encoding)
     check_is_text(page.raw_html[: 1 << 16].decode("latin-1"))
     layout, unread = _Layout(), {node.mem_id for node in page.css(_UNREAD)}
@@ -82,7 +88,9 @@ class _Layout:
             self._write((node.text_content or "").translate(_INVISIBLE))
             return
         self._break(tag := node.tag or "")
-        if tag == "br":
+        if tag == "br" and self._in_cell_row():
+            self._space = self._space or " "
+        elif tag == "br":
             self._breaks = self._breaks + 1 if self._preformatted else min(self._breaks + 1, 2)
         elif tag == "pre":
             self._preformatted += 1
