@@ -227,3 +227,10 @@ def test_a_folder_of_them_is_read_within_little_memory(write, samples, tmp_path)
         write(f"all/{name}", content)
     report = read_through(Source((str(tmp_path / "all"),)), memory=64 << 20)
     assert (report.records, report.notes()) == (len(samples), [])
+
+
+def test_a_document_has_no_columns(write, read, train):
+    path = write("a.html", BODY * 50)
+    assert read(path)[1].file_lines() == [f"{path} (html, text): 1 read, 0 skipped"]
+    with pytest.raises(UzaleatError, match=r"--text-key.*no columns"):
+        train(path, text_key="body")

@@ -196,3 +196,18 @@ def test_a_sheet_too_large_for_the_memory_is_named(tmp_path):
         archive.writestr("xl/worksheets/sheet2.xml", b"<a>" + b" " * (40 << 20) + b"</a>")
     with pytest.raises(UzaleatError, match=r"a\.xlsx: .*larger --memory"):
         read_through(Source((str(path),)), memory=100 << 20)
+    with xlsxwriter.Workbook(tmp_path / "sparse.xlsx") as book:  # which is small, but for its empty cells
+        sheet = book.add_worksheet()
+        sheet.write("A1", "text"), sheet.write("Z1000000", "far")
+    with pytest.raises(UzaleatError, match=r"sparse\.xlsx: .*larger --memory"):
+        read_through(Source((str(tmp_path / "sparse.xlsx"),)), memory=100 << 20)
+
+
+def test_a_sheet_with_no_header_is_refused_as_its_csv_is(tmp_path, read):
+    rows, errors = [["Which is a metal?", "Salt", "Tin", "B"], ["Which is a gas?", "Neon", "Sand", "A"]], []
+    for name in "a.csv", "a.xlsx":
+        WRITERS[name](tmp_path / name, rows)
+        with pytest.raises(UzaleatError, match="no header") as caught:
+            read(tmp_path / name)
+        errors.append(str(caught.value).replace(name, ""))
+    assert errors[0] == errors[1]

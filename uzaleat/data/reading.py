@@ -4,12 +4,12 @@ import functools
 import io
 import itertools
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from uzaleat.data.readers.formats import DataFile, read_rows
+from uzaleat.data.readers.formats import DOCUMENT_FORMATS, TABLE_FORMATS, DataFile, read_rows
 from uzaleat.data.readers.rows import BadFileError, Row, in_sheet, is_compressed, text_chunks
 from uzaleat.data.records import BadRecordError, Choice, Example, Preference, Record, Thumb, excerpt, record_json
 from uzaleat.data.schema.advice import columns_found, failure
@@ -53,7 +53,7 @@ class FileReport:
         if self.problem and not self.records:
             return [f"{self.path}: not read"]
         kind = ", ".join(dict.fromkeys(filter(None, (self.format, self.shape))))
-        columns = {"taken": self.used * (self.format != "text"), "left out": self.unused}
+        columns = {"taken": self.used * (self.format not in ("text", *DOCUMENT_FORMATS)), "left out": self.unused}
         return [
             f"{self.path} ({kind}): {self.records - self.refused:,} read, {self.skipped + self.refused:,} skipped",
             *(f"  {count:,} of them as {shape}" for shape, count in self.other_shapes.items()),
@@ -155,6 +155,7 @@ class Reading:
         self._sizes = [file.path.stat().st_size for file in self._files]
         self._bytes_done = self._line = 0
         self._raw: io.BufferedReader | None = None
+        self.on_file: Callable[[DataFile], None] = lambda file: None  # called as each is begun
 
     @property
     def progress(self) -> float:
@@ -185,6 +186,7 @@ class Reading:
         for file, size in zip(self._files, self._sizes, strict=True):
             account, self._line = FileReport(str(file.path), file.format), 0
             self._report.files.append(account)
+            self.on_file(file)
             try:
                 records = self._read(file, size, account)
                 yield from self._cap.over(records) if self._cap and file.format != "text" else records  # text is cut
@@ -200,7 +202,7 @@ class Reading:
                     raise UzaleatError(f"{file.path}: {account.problem}") from error
             self._bytes_done += size
         if not self._report.records:
-            notes = self._report.notes() or ["Expected text, Markdown, JSON, JSONL, CSV, TSV or Parquet files."]
+            notes = self._report.notes() or ["Expected text, documents, source code, JSON, tables or Parquet files."]
             raise UzaleatError("\n".join([f"No usable record in {', '.join(self._source.paths)}.", *notes]))
 
     def _read(self, file: DataFile, size: int, account: FileReport) -> Iterator[Record]:
@@ -225,7 +227,7 @@ class Reading:
         else:
             survey = survey_of(rows, reread, source.columns(), source.keys_are_hints)
         if not survey.usual:
-            raise BadFileError(failure(survey, has_header=file.format == "csv"))
+            raise BadFileError(failure(survey, has_header=file.format in TABLE_FORMATS))
         if survey.counts_from_one():
             raise BadFileError("its answers seem to count from 1. Count from 0, or give each as its option's text.")
         account.shape, account.remarks = str(survey.usual), survey.recogniser.remarks

@@ -51,6 +51,10 @@ def start_module(name: str, variables: dict[str, str], log: Path) -> subprocess.
         return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=errors, env=environment)
 
 
+def has_aborted(status: int) -> bool:
+    return status in (-signal.SIGABRT, -signal.SIGTRAP)
+
+
 def cause_of_death(status: int, log: Path) -> str:
     """Why such a child ended. If it was by Ctrl-C, this raises KeyboardInterrupt."""
     if status == -signal.SIGINT:

@@ -27,7 +27,7 @@ from uzaleat.data.store import TokenStore, read_index
 from uzaleat.errors import UzaleatError
 from uzaleat.packs import HOST
 from uzaleat.system import cache
-from uzaleat.system.processes import cause_of_death, start_module
+from uzaleat.system.processes import cause_of_death, has_aborted, start_module
 from uzaleat.tokenizer.bpe import DEFAULT_VOCAB, check_vocab
 from uzaleat.tokenizer.tokenizer import Tokenizer
 
@@ -178,6 +178,7 @@ def run_in_child(job: Job | Measuring, progress: Progress | None) -> dict[str, A
     }
     child = start_module("uzaleat.data.preparing.worker", variables, log := job.draft / "log")
     assert child.stdin and child.stdout
+    in_library = None  # the file that a reader has in hand
     with suppress(BrokenPipeError), child:  # a child that died early is explained below
         try:
             pickle.dump(job, child.stdin)
@@ -186,6 +187,8 @@ def run_in_child(job: Job | Measuring, progress: Progress | None) -> dict[str, A
                 match json.loads(line) if line.endswith(b"\n") else None:
                     case ["progress", stage, share] if progress:
                         progress(stage, share)
+                    case ["library", path]:
+                        in_library = path
                     case ["too large", text]:
                         raise RecordTooLargeError(text)
                     case ["error", text]:
@@ -195,6 +198,10 @@ def run_in_child(job: Job | Measuring, progress: Progress | None) -> dict[str, A
             child.wait()
         finally:
             child.kill()
+    if in_library and has_aborted(child.returncode):  # as native libraries do when they reach the cap
+        raise RecordTooLargeError(
+            f"{in_library}: its reader aborted, most likely for lack of memory. Split it up, or give a larger --memory."
+        )
     raise UzaleatError(f"Preparing the data failed: {cause_of_death(child.returncode, log)}.")
 
 

@@ -119,6 +119,7 @@ def _reading(source: Source, report: Report, memory: int | None) -> Reading:
 
 
 def _read(reading: Reading, stage: str) -> Iterator[Example]:
+    reading.on_file = lambda file: _send("library", file.reader and str(file.path))
     share = 0.0
     _send("progress", stage, share)
     last = time.monotonic()

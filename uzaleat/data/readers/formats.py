@@ -25,7 +25,7 @@ from uzaleat.packs import Entry, lookup
 TEXT_RECORD_CHARS = 1 << 22  # a longer text file becomes several records
 
 DOCUMENT_FORMATS = "docx", "pdf", "epub", "html", "htm", "xhtml"  # whose readers give running text
-SHEET_FORMATS = "xlsx", "xlsm", "xls", "xlsb", "ods"
+TABLE_FORMATS = "csv", "xlsx", "xlsm", "xls", "xlsb", "ods"  # which have a header
 
 _SUFFIXES = {
     "text": ".txt .text .md .markdown .rst",

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from uzaleat.config import KEYS
 from uzaleat.data import Source, holds_export, prepare
+from uzaleat.data.readers.formats import DOCUMENT_FORMATS
 from uzaleat.errors import UzaleatError
 from uzaleat.graph.loops.body import Body
 from uzaleat.graph.ops.leaves import Constant
@@ -13,6 +14,7 @@ from uzaleat.legacy.model_file import ForeignHeader
 from uzaleat.modelfile.header import Header
 from uzaleat.monitor import Monitor
 from uzaleat.options import ModelOptions, Setting, TrainOptions, flag
+from uzaleat.packs import HOST
 from uzaleat.plugins.engine_runtime import open_runtime
 from uzaleat.plugins.runtime import Runtime
 from uzaleat.plugins.sizes import GUTR_NAMES, INIT_NAMES, Sizes
@@ -96,7 +98,8 @@ def _of_data(source: Source, options: TrainOptions) -> Reasons:
     if set(options.given()) & {*KEYS, "encoding"}:
         paths = (*source.paths, *[str(options.holdout)] * (options.holdout is not None))
         formats = {file.format for file in replace(source, paths=paths).find()[0]}
-        if formats == {"text"} and not holds_export(replace(source, paths=paths)):
+        is_text = formats and formats <= {"text", *DOCUMENT_FORMATS} and all(x.pack == HOST for x in source.readers())
+        if is_text and not holds_export(replace(source, paths=paths)):
             yield from dict.fromkeys(KEYS, "the data is plain text, which has no columns").items()
         if formats == {"parquet"}:
             yield "encoding", "the text in Parquet is always UTF-8"
