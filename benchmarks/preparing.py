@@ -82,10 +82,10 @@ def resident(pid: int) -> tuple[int, int]:
     return total, max(total, most, *(now + child[1] for child in children))
 
 
-def first_step(data: Path, cache: Path) -> Cost:
+def first_step(data: Path, cache: Path, program: str = RUN, argument: str = "model.uleat") -> Cost:
     with tempfile.TemporaryDirectory(dir=data.parent) as folder:
         start, peak = time.perf_counter(), 0
-        command = [sys.executable, "-c", RUN, str(data), "model.uleat"]
+        command = [sys.executable, "-c", program, str(data), argument]
         run = subprocess.Popen(command, cwd=folder, env=os.environ | {"XDG_CACHE_HOME": str(cache)})
         while not (ended := os.wait4(run.pid, os.WNOHANG))[0]:
             time.sleep(0.05)

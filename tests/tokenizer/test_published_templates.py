@@ -158,7 +158,9 @@ def test_a_variable_moves_text_from_the_answer_to_the_prompt(tmp_path):
 def test_what_a_template_leaves_out_is_told(tmp_path):
     offered = Dialogue((ASKED, THOUGHT), (TIDE,))
     assert published(tmp_path, "smollm2").lay_out([offered])[0].losses == ["reasoning", "tools"]
-    assert published(tmp_path, "qwen3").lay_out([offered])[0].losses == []
+    talking = Dialogue((ASKED, Message("assistant", "I will look.", tool_calls=(CALL,))))
+    assert published(tmp_path, "llama3_1").lay_out([talking])[0].losses == ["text"]
+    assert [one.losses for one in published(tmp_path, "qwen3").lay_out([offered, talking])] == [[], []]
 
 
 def test_the_date_is_today_or_the_one_given(tmp_path):

@@ -14,7 +14,7 @@ from uzaleat.tokenizer.dialogue import ROLES, Dialogue, Message, ToolCall, excha
 from uzaleat.tokenizer.text import cut_text, well_formed
 
 MAX_TEMPLATE_CHARS = 2**17
-SECONDS_PER_MESSAGE = 0.05  # in the sandbox, which is several times what the slowest real template takes
+SECONDS_PER_MESSAGE, SECONDS_PER_CHAR = 0.05, 0.000002  # several times what the slowest real template takes
 
 PIECE_CHARS = 1 << 16
 MAX_REMEMBERED_CHARS = 1 << 12
@@ -35,7 +35,7 @@ class Layout(NamedTuple):
     """A dialogue as it is trained on. Each sequence ends with an answer."""
 
     sequences: list[list[Span]]
-    losses: Sequence[str] = ()  # what the template leaves out: "reasoning" or "tools"
+    losses: Sequence[str] = ()  # what the template leaves out: "reasoning", "tools" or "text" beside a call
     refusal: str | None = None  # why there is no sequence
 
 
@@ -59,7 +59,9 @@ class ChatTemplate:
         """`day` is the date that a template may ask for, as in 2026-01-31; by default today."""
         if self._turn_ids:
             return [Layout([until_last_answer(self._chatml(dialogue))]) for dialogue in dialogues]
-        seconds = SECONDS_PER_MESSAGE * sum(len(dialogue.messages) for dialogue in dialogues)
+        seconds = sum(
+            SECONDS_PER_MESSAGE + SECONDS_PER_CHAR * len(m.content) for one in dialogues for m in one.messages
+        )
         results = self._call("lay out", seconds, [dialogue.to_json() for dialogue in dialogues], day)
         return [
             Layout([], refusal=one) if isinstance(one, str) else Layout([*map(self._spans, one[0])], one[1])

@@ -63,7 +63,7 @@ def _environment() -> "Environment":
     verdicts: dict[tuple[type, str], bool] = {}
 
     class Quick(ImmutableSandboxedEnvironment):
-        """With the same rules, in a third of the time."""
+        """With the same rules. Checking each attribute afresh would take most of a rendering's time."""
 
         def getattr(self, obj: Any, attribute: str) -> Any:
             if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
@@ -90,10 +90,11 @@ class Template:
         # the tags that the template names itself, such as </think>.
         tags = {tag for tag in _TAG.findall(text) if not self.control.search(tag)}
         tags -= {control[: len(tag)] for tag in tags for control in controls}
-        others = _any_of([control for control in controls if control[0] not in "<["])
-        self.openers = sorted({control[0] for control in controls})
-        usual = "".join(map(re.escape, {"<", "["}.intersection(self.openers)))
-        self.hidden = re.compile(f"(?={others})." + f"|(?!{_any_of([*tags])})[{usual}]" * bool(usual), re.DOTALL)
+        self.tags, self.openers = tuple(tags), sorted({control[0] for control in controls})
+        begins = [f"{re.escape(one[0])}(?={re.escape(one[1:])})" for one in controls if one[0] not in "<["]
+        for opener in {"<", "["}.intersection(self.openers):
+            begins.append(f"{re.escape(opener)}(?!{_any_of([tag[1:] for tag in tags if tag[0] == opener])})")
+        self.hidden = re.compile("|".join(begins) or "(?!)")
 
     @functools.cached_property
     def ignored(self) -> set[str]:
@@ -141,12 +142,15 @@ class Conversation:
         self._variables["tools"] = self._hidden(dialogue.get("tools"))
         self._learned = [m["role"] == "assistant" and m.get("weight", 1) for m in dialogue["messages"]]
         self.messages = [self._hidden(self._with_reasoning(message)) for message in dialogue["messages"]]
-        # One that begins with a tag may be a tool's result, which the template knows by that tag.
+        # One that begins with a tag that the template names may be a tool's result.
         self._users = [
             number
             for number, message in enumerate(self.messages)
-            if message["role"] == "user" and (text := message["content"].lstrip()) and not _TAG.match(text)
+            if message["role"] == "user"
+            and (text := message["content"].lstrip())
+            and not text.startswith(template.tags)
         ]
+        self._user_set = set(self._users)
 
     def _with_reasoning(self, message: Json) -> Json:
         """Templates know reasoning by two names, and transformers gives both."""
@@ -178,10 +182,10 @@ class Conversation:
 
     def _picked(self, numbers: list[int], marked: bool = False) -> list[Json]:
         """If `marked`, the text of each user's message begins with a mark, which shows where the template puts it."""
-        users, picked = set(self._users if marked else ()).intersection(numbers), []
+        picked = []
         for number in numbers:
             message = self.messages[number]
-            if number in users:
+            if marked and number in self._user_set:
                 at = len(text := message["content"]) - len(text.lstrip())
                 message = message | {"content": text[:at] + self._mark + text[at:]}
             picked.append(message)
@@ -195,7 +199,7 @@ class Conversation:
     def prompt(self, numbers: list[int], whole: str = "") -> Sequence:
         """Up to where the next answer begins. If `whole`, which has that answer, agrees, it saves a rendering."""
         parts = self.render(self._picked(numbers, marked=True), prompts=True).split(self._mark)
-        text, users = "".join(parts), sorted(set(self._users).intersection(numbers))
+        text, users = "".join(parts), [number for number in numbers if number in self._user_set]
         if not whole.startswith(text) and text != (real := self.render(self._picked(numbers), prompts=True)):
             return Sequence(real, [])  # the marks have misled the template
         places = itertools.accumulate(map(len, parts))
@@ -219,6 +223,8 @@ class Conversation:
             _refuse("it leaves out an answer")
         if _reasoning(answer) not in written:
             self.losses.add("reasoning")
+        if "tool_calls" in answer and _THOUGHT.sub("", answer["content"]).strip() not in written:
+            self.losses.add("text")
         return Sequence(prompt.text + written, [(len(prompt.text), len(prompt.text + written))], prompt.openings)
 
     def _spliced(self, number: int) -> str:

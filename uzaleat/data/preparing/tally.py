@@ -11,6 +11,7 @@ from uzaleat.errors import UzaleatError
 LOSSES = {
     "reasoning": "The chat template leaves out the reasoning of {:,} of the records, so that is not learned. "
     "Some templates write it with --template-set enable_thinking=true, and --template chatml always does.",
+    "text": "The chat template leaves out the text beside a tool call in {:,} of the records, so that is not learned.",
     "tools": "The chat template leaves out the tools of {:,} of the records, so the model does not see those. "
     "--template chatml writes them.",
 }
