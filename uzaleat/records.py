@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from uzaleat.data import Report, read_records, record_json
+from uzaleat.monitor import Monitor
 from uzaleat.options import DataOptions, Paths
 from uzaleat.training.plan.datasets import source_of
 
@@ -14,8 +15,9 @@ class Records:
     `report` fills as they are read.
     """
 
-    def __init__(self, data: Paths, **options: Any) -> None:
+    def __init__(self, data: Paths, *, monitor: Monitor | None = None, **options: Any) -> None:
         self._source = source_of(data, DataOptions.of(options))
+        self._source.download(monitor or Monitor())
         self.report = Report()
 
     def __iter__(self) -> Iterator[dict[str, Any]]:

@@ -99,7 +99,9 @@ def data(
         raise OptionError("--dump, --tokens and --json exclude each other; give one")
     reading = flags.take(options, DataOptions)
     if not tokens and all(value in (None, ()) for value in options.values()):
-        _show_records(uzaleat.Records(paths + data, **reading), dump, as_json)
+        with Display() as display:
+            records = uzaleat.Records(paths + data, monitor=display, **reading)
+        _show_records(records, dump, as_json)
         return
     if dump:
         raise OptionError("--dump prints the records, which depend on no model; for a model's ids, give --tokens")

@@ -35,6 +35,7 @@ class Sequences:
         if given and given.mask_id is not None:
             raise UzaleatError(f"{asked.from_} is an encoder, whose targets are drawn anew in each epoch; leave it out")
         source, memory = source_of(data, asked, system), machine_memory().free
+        source.download(monitor)
         vocab = None if given else sizing.vocab_for(source, memory)
         corpus = tokenize_for_training(source, given, asked, vocab, None, monitor, memory, tell=warn_of)
         self.report, self._tokenizer, self._context = corpus.report, corpus.tokenizer, asked.context
