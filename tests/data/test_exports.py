@@ -137,6 +137,17 @@ def test_chats_are_kept_apart_and_an_endless_one_is_cut(write, read):
     assert records == [Dialogue(exchange("x", "x\nx").messages * count) for count in (50, 10)]
 
 
+def test_dates_as_a_spreadsheet_saves_them(write, read):
+    def saved(*dates):
+        return write(
+            "a.csv", f"Author ID,Author,Date,Content\n1,{A},{dates[0]},q\n2,{B},{dates[1]},a\n2,{B},{dates[2]},b"
+        )
+
+    assert read(saved(46082.49, 46082.5, 46083), speaker=B)[0] == [exchange("q", "a")]
+    with pytest.raises(UzaleatError, match="the date 'Monday' cannot be read"):
+        read(saved(*["Monday"] * 3), speaker=B)
+
+
 def test_a_large_chat_is_read_across_the_readers_cuts(write, read, monkeypatch):
     monkeypatch.setattr(formats, "TEXT_RECORD_CHARS", 70)
     assert read(write("a.txt", whatsapp(ANDROID)), speaker=B)[0] == EXPECTED

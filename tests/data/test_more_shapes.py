@@ -93,6 +93,11 @@ SHAPES = [
     ({"prompt": "q", "completion": "a", "label": False}, [Thumb(exchange("q", "a"), False)]),
     ({"prompt": turns(Q), "completion": turns(A), "label": False}, [Thumb(exchange("q", "a"), False)]),
     ({"messages": turns(Q, A), "kto_tag": True}, [Thumb(exchange("q", "a"), True)]),
+    ({"messages": turns(Q), "chosen": turns(A)[0]}, [exchange("q", "a")]),
+    (
+        {"prompt": '[{"role": "cook"}]', "output": '{"from": "user"}'},
+        [exchange('[{"role": "cook"}]', '{"from": "user"}')],
+    ),
     ({"text": "t", "label": "x"}, [LabelledText("t", "x")]),
     ({"text": "t", "context": "c", "label": "x"}, [exchange("t\n\nc", "x")]),
     ({"premise": "p", "hypothesis": "h", "label": 2}, [TextPair("p", "h", label="2")]),
@@ -174,6 +179,7 @@ def test_squad_as_it_is_published(write, read):
         ({"prompt": "q", "chosen": "a", "rejected": "a"}, "are the same"),
         ({"prompt": "q", "chosen": "a", "rejected": ""}, "rejected is empty"),
         ({"chosen": turns(*EARLIER), "rejected": turns(Q, B)}, "do not answer the same prompt"),
+        ({"chosen": [*turns(*EARLIER, Q), turns(A)[0] | {"weight": 0}], "rejected": turns(*EARLIER, Q, B)}, "weight 1"),
         ({"chosen": "The cat.", "rejected": "The dog."}, "no prompt"),
         ({"post": "Why?", "chosen": "I would say yes.", "rejected": "I would say no."}, "no prompt"),
         ({"prompt": "q", "chosen": repr(turns(A)), "rejected": repr(turns(B))}, "not valid JSON"),
@@ -202,6 +208,18 @@ def test_thumbs_as_tables_spell_them(write, read, learn, words):
 def test_classes_are_no_thumbs(write, read, labels):
     rows = [{"prompt": "q", "completion": "a", "label": label} for label in labels]
     assert read(write("a.jsonl", rows))[0] == [exchange("q", "a")] * 3
+
+
+def test_a_thumb_is_not_taken_for_a_missing_answer(write, read):
+    row = {"prompt": "q", "completion": "a", "label": True}
+    assert read(write("a.jsonl", [row, row, row | {"completion": ""}, {"prompt": "q", "label": True}]))[1].skipped == 2
+    with pytest.raises(UzaleatError, match="completion is empty"):
+        read(write("b.jsonl", [row | {"completion": ""}]))
+
+
+def test_a_row_may_have_more_parts_than_is_usual(write, read):
+    rows = [{"chosen": turns(Q, A), "rejected": turns(Q, B)}] * 2 + [{"prompt": "q", "chosen": "a", "rejected": "b"}]
+    assert read(write("a.jsonl", rows))[0] == [PREFERENCE] * 3
 
 
 def test_a_thumb_down_is_not_counted_as_too_short(tokenizer):

@@ -94,6 +94,10 @@ def failure(read, path):
         ({"question": ASKED, "x": SAID, "y": SAID[::-1]}, None),
         ({"question": ASKED, "split": ["train"] * 4}, None),
         ({"question": ASKED, "candidates": [SAID] * 4}, None),
+        (
+            {"question": ASKED, "distractor": list("pqrs"), "correct_answer": list("wxyz"), "support": SAID},
+            list(map(exchange, ASKED, "wxyz")),
+        ),
         ({"id": IDS, "answer": SAID}, None),
         ({"Anfang": SAID, "Ende": SAID[::-1]}, None),
     ],

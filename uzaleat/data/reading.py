@@ -11,7 +11,7 @@ from typing import Any
 
 from uzaleat.data.readers.formats import DOCUMENT_FORMATS, TABLE_FORMATS, DataFile, read_rows
 from uzaleat.data.readers.rows import BadFileError, Row, in_sheet, is_compressed, text_chunks
-from uzaleat.data.records import BadRecordError, Choice, Example, Preference, Record, Thumb, excerpt, record_json
+from uzaleat.data.records import BadRecordError, Example, Preference, Record, Thumb, excerpt, record_json
 from uzaleat.data.schema.advice import columns_found, failure
 from uzaleat.data.schema.exports import dialogue_rows, export_of
 from uzaleat.data.schema.markup import parted_rows
@@ -170,7 +170,7 @@ class Reading:
     def examples(self) -> Iterator[Example]:
         """What is learned from the records."""
         for record in self:
-            if isinstance(record, str | Dialogue | Choice):
+            if isinstance(record, Example):
                 yield record
                 continue
             try:

@@ -15,7 +15,8 @@ Cells = list[str]
 
 _USUAL_NAME = re.compile(
     r"(id|text|content|body|document|sentence|prompt|question|query|instruction|input|context|system|user|assistant"
-    r"|answer|response|completion|output|solution|message|conversation|option|choice|chosen|rejected|label|category)s?"
+    r"|answer|response|completion|output|solution|message|conversation|option|choice|chosen|rejected|label|category"
+    r"|sentence[12]|premise|hypothesis|anchor|positive|negative|passage|score)s?"
 )
 _NAME = re.compile(r"(?=.*[^\W\d])[^\n\t,;]{1,64}(?<![.!:。])")  # no number, date, sentence or caption
 

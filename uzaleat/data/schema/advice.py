@@ -16,7 +16,7 @@ from uzaleat.data.schema.shapes import ANSWER_KEYS, PASSAGE_KEYS, PROMPT_KEYS, S
 from uzaleat.data.schema.survey import MAX_LISTED, Survey
 
 ASKING_NAMES = ("instruction", "prompt", *QUESTION_KEYS, "q")
-ANSWER_NAMES = (*ANSWER_KEYS, "a", "chosen")
+ANSWER_NAMES = (*ANSWER_KEYS, "a", "chosen", "correct_answer", "best_answer", "final_answer", "gold_answer")
 
 _CODE = re.compile(r"(?=.*[0-9])[!-~]+|[0-9][0-9 :./T+-]*|\w+://\S+")  # an id, a number, a date or an address
 _ID_NAME = re.compile(r"(?i:(?:.*[._ -])?(?:u?u?id|idx|index|url|date|time|timestamp|role|from))|.*[a-z]I[Dd]")

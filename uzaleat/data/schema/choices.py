@@ -3,6 +3,7 @@
 import ast
 import re
 import string
+import unicodedata
 from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass
@@ -98,8 +99,9 @@ def _items(value: Any) -> tuple[Any, list[Any]]:
 def read_answer(value: Any, options: Options, name: str) -> int:
     """The index of the right option. Text may be a label, an index, a letter or an option, if that is unambiguous."""
     text, (texts, labels) = as_text(value, name).strip(), options
-    index, named = _INDEX.fullmatch(text), _LABEL.fullmatch(fold(text))
-    label = str(int(index[1])) if index else named[2] if named else fold(text)
+    plain = fold(unicodedata.normalize("NFKC", text))
+    index, named = _INDEX.fullmatch(plain), _LABEL.fullmatch(plain)
+    label = str(int(index[1])) if index else named[2] if named else plain
     if label in labels and (index or len(text) == 1 or text not in texts):
         meant = {labels.index(label)}
     else:

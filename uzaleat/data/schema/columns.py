@@ -36,7 +36,7 @@ class Column:
         return not self.keys.isdisjoint(fields)
 
     def value(self, row: dict[str, Any]) -> Any:
-        return lookup(row, self.name)
+        return row[self.name] if self.name in row else lookup(row, self.name)
 
     def text(self, row: dict[str, Any]) -> str:
         return as_text(self.value(row), self.name)

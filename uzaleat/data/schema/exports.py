@@ -74,7 +74,8 @@ def _discord(line: int, row: Any) -> Iterator[Post]:
 
 
 def _is_discord_table(row: Any) -> bool:
-    return isinstance(row, dict) and {"authorid", "author", "date", "content"} <= set(map(fold, row))
+    names = {re.sub("[ _-]", "", fold(key)) for key in row} if isinstance(row, dict) else set()
+    return names >= {"authorid", "author", "date", "content"}
 
 
 def _discord_table(line: int, row: Any) -> Iterator[Post]:
@@ -101,8 +102,8 @@ def _meta(line: int, row: Any) -> list[Post]:
             or ("share" in message and (_text(lookup(message, "share.link")) or "\0") not in text)
             or (_META_NOTICE.fullmatch(text) and text.startswith((name.partition(" ")[0], *_NOTICE_STARTS)))
         )
-        if not is_notice and isinstance(time := first_of(message, "timestamp_ms", "timestamp"), int | float):
-            posts.append(Post(line, 0, (time / 1000,) * 2, name, text))
+        if not is_notice:
+            posts.append(Post(line, 0, time_of(first_of(message, "timestamp_ms", "timestamp")), name, text))
     return sorted(posts[::-1] if _has_messages(row, "timestamp_ms") else posts, key=lambda post: post.time or ())
 
 
@@ -187,7 +188,7 @@ def dialogue_rows(export: Export, rows: Iterator[Row], speaker: str | None) -> I
         for post in export.posts(rows):
             if not isinstance(post, Post):
                 bad_rows.append(post)
-            elif post.text.strip():
+            elif post.name and post.text.strip():
                 counts[post.name] += 1
                 if wanted and wanted in map(_comparable, (post.name, post.nickname)):
                     answering.add(post.name)

@@ -13,6 +13,7 @@ from uzaleat.tokenizer.text import well_formed
 MAX_LISTED_DEPTH = 6
 KEPT_CHARS = 256  # of a value, to compare or judge it
 
+_STRINGS = (str, bytes)
 _SHORT_PHRASE = re.compile(r"(?:[^\n]{0,40}|[!-~]*)(?<![.!?。！？])")
 
 
@@ -40,7 +41,7 @@ def lookup(value: Any, path: str) -> Any:
 
 def filled(row: dict[str, Any]) -> dict[str, Any]:
     """The fields of a row that hold something, under folded keys."""
-    return {fold(key): value for key, value in row.items() if not is_blank(value)}
+    return {key.strip().casefold(): value for key, value in row.items() if not is_blank(value)}
 
 
 def first_of(fields: dict[str, Any], *keys: str) -> Any:
@@ -51,16 +52,16 @@ def first_of(fields: dict[str, Any], *keys: str) -> Any:
 
 
 def is_blank(value: Any) -> bool:
-    if isinstance(value, str | bytes):
+    if isinstance(value, _STRINGS):
         return not value or value.isspace()
     return value is None or value == [] or (isinstance(value, float) and math.isnan(value))  # NaN is pandas' null
 
 
 def as_text(value: Any, name: str) -> str:
+    if isinstance(value, str) and value and not value.isspace():
+        return well_formed(value)
     if is_blank(value):
         raise BadRecordError(f"{name} is {'missing or null' if value is None else 'empty'}")
-    if isinstance(value, str):
-        return well_formed(value)
     if isinstance(value, int | float | Decimal):
         return str(value).lower()  # true and false, as JSON spells them
     if isinstance(value, bytes):  # older Parquet writers do not mark their strings as text

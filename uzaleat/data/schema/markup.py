@@ -32,6 +32,7 @@ TRANSCRIPT = Markup(re.compile(r"(?:\A|\n\r?\n)(Human|Assistant):"), ())  # of H
 _ROLES = ROLES_BY_NAME | {"<<sys>>": "system", "<</sys>>": "user", "[inst]": "user", "[/inst]": "assistant"}
 _START = "|".join(map(re.escape, START_TOKENS))
 _LEAD = re.compile(rf"(?:\s++|{_START})*+")
+_BEFORE_MARKUP = re.compile(rf"{_LEAD.pattern}(?=[<\[])")
 _END = re.compile("|".join(map(re.escape, END_TOKENS)))
 _NEW_DIALOGUE = re.compile(rf"\n<s>|(?!</?s>)(?:{_START}|{_END.pattern})")  # Llama 2 has <s> and </s> around each turn
 _STRUCK = re.compile(r"[^\s>][ \t]*<s>")  # HTML's, within a line
@@ -48,6 +49,8 @@ Turns = list[dict[str, str]]
 
 def parts_of(text: str) -> list[str | Turns]:
     """The documents and dialogues that a text stands for. Most often that is the text itself."""
+    if not markup_of(text) and not _END.search(text):
+        return [text]
     if dialogues := dialogues_in(text):
         return [*dialogues]
     parts: list[str | Turns] = []
@@ -63,10 +66,9 @@ def parted_rows(rows: Iterator[Row]) -> Iterator[Row]:
 
 def markup_of(text: str) -> Markup | None:
     """The markup whose first turn opens the text."""
-    start = _LEAD.match(text).end()  # type: ignore[union-attr]
-    if text.startswith(("<", "["), start):
-        return next((markup for markup in MARKUPS.values() if markup.opening.match(text, start)), None)
-    return None
+    if not (lead := _BEFORE_MARKUP.match(text)):
+        return None
+    return next((markup for markup in MARKUPS.values() if markup.opening.match(text, lead.end())), None)
 
 
 def dialogues_in(text: str, markup: Markup | None = None) -> list[Turns]:
@@ -100,7 +102,7 @@ def _without_tail(text: str, tokens: tuple[str, ...]) -> str:
 
 def _documents_in(text: str) -> list[str]:
     """The texts between the end tokens; or the text as it is, if none parts it."""
-    if "<" not in text or not (cuts := _separators(text)):
+    if not (cuts := _separators(text)):
         return [text]
     bounds = zip([0, *(end for _, end in cuts)], [*(start for start, _ in cuts), len(text)], strict=True)
     pieces = (_LEAD.sub("", text[start:end], count=1).rstrip() for start, end in bounds)

@@ -120,11 +120,11 @@ class Matcher:
 
 
 def _details(shape: Shape, columns: list[Column], fields: dict[str, Any]) -> tuple[str, ...]:
-    prompt, taken = columns[0], {key for column in columns for key in column.keys}
-    if prompt.flag:
+    if (prompt := columns[0]).flag:
         return ()
+    taken = frozenset().union(*(column.keys for column in columns))
     details = [key for key in shape.details if key not in taken]
-    if prompt.name in ("instruction", "prompt"):
+    if prompt.name in ("instruction", "prompt") and not fields.keys().isdisjoint(QUESTION_KEYS):
         asked = (key for key in QUESTION_KEYS if key not in taken and isinstance(fields.get(key), str))
         details += [key for key in asked if fields[key].strip() not in str(fields[prompt.name])][:1]
     return tuple(details)

@@ -16,6 +16,7 @@ from uzaleat.tokenizer.text import well_formed
 SIDE_KEYS = ("system", "system_prompt", "tools", "functions", "history")  # of a row, beside its turns
 MEDIA_KEYS = frozenset({"image", "images", "video", "videos", "audio", "audios"})
 
+_SIDES = frozenset(SIDE_KEYS)
 _ROLE_NAMES = {
     "system": "system developer",
     "user": "user human prompter",
@@ -32,6 +33,10 @@ _PART_TYPES = {
     "result": "tool_result",
 }
 _PARTS = {name: kind for kind, names in _PART_TYPES.items() for name in names.split()}
+_SPELLED_TURNS = re.compile(  # in JSON; or in Python, so that such a cell is refused and not learned as text
+    r"""(?=\s*+\[?\s*+\{\s*+['"]\w+['"]\s*:).*?['"](role|from)['"]\s*:\s*['"](user|human|assistant|gpt)['"]""",
+    re.DOTALL,
+)
 _THOUGHT = re.compile(r"\s*<think>.*?</think>\s*", re.DOTALL)
 
 
@@ -40,12 +45,17 @@ def read_dialogue(messages: Any, tools: Any = None) -> Dialogue:
     return Dialogue(tuple(read_turns(messages, "messages")), read_tools(tools))
 
 
-def is_turn(value: Any) -> bool:
+def _is_turn(value: Any) -> bool:
     return isinstance(value, dict) and ("role" in value or not {"role", "from"}.isdisjoint(map(fold, value)))
 
 
 def is_turns(value: Any) -> bool:
-    return isinstance(value, list) and any(map(is_turn, value))
+    return isinstance(value, list) and any(map(_is_turn, value))
+
+
+def holds_turns(value: Any) -> bool:
+    """Whether it is a message or a list of them, or text that spells those, as a table's cell does."""
+    return bool(_SPELLED_TURNS.match(value)) if isinstance(value, str) else is_turns(listed(value))
 
 
 def awaits_answer(turns: Any) -> bool:
@@ -56,17 +66,17 @@ def awaits_answer(turns: Any) -> bool:
 
 def read_turns(turns: Any, name: str) -> list[Message]:
     if isinstance(turns, str):  # in a CSV cell, the list is JSON text
-        turns = parse(turns) if turns.lstrip().startswith("[") else turns
+        turns = parse(turns) if turns.lstrip().startswith(("[", "{")) else turns
     if isinstance(turns, BadRecordError):
         raise BadRecordError(f"{name} is {turns}")
-    if not is_turns(turns):
+    if not is_turns(turns := [turns] if isinstance(turns, dict) else turns):
         raise BadRecordError(f"{name} is {'missing or empty' if is_blank(turns) else 'not a list of messages'}")
     return [message for turn in turns for message in _messages(turn)]
 
 
 def with_side_fields(turns: list[Message], fields: dict[str, Any]) -> Dialogue:
     """The turns with what their row has beside them: system text, earlier exchanges, and the tools on offer."""
-    if fields.keys().isdisjoint(SIDE_KEYS):
+    if _SIDES.isdisjoint(fields):
         return Dialogue(tuple(turns))
     system = [_text_of(fields[key], key) for key in ("system", "system_prompt") if key in fields]
     before = [Message("system", "\n\n".join(system))] * bool(system) + _history(parsed(fields.get("history", [])))
@@ -78,8 +88,8 @@ def with_side_fields(turns: list[Message], fields: dict[str, Any]) -> Dialogue:
 
 def check_no_media(fields: dict[str, Any]) -> None:
     """Without its picture or sound, an answer teaches invention."""
-    for key in sorted(MEDIA_KEYS & fields.keys()):
-        if parsed(fields[key]):  # in a CSV cell, an empty list is "[]"
+    for key in fields:
+        if key in MEDIA_KEYS and parsed(fields[key]):  # in a CSV cell, an empty list is "[]"
             raise BadRecordError(f"it comes with {key}, and only text is read")
 
 

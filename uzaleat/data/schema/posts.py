@@ -6,6 +6,11 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
+from uzaleat.data.readers.rows import BadFileError
+from uzaleat.data.schema.fields import is_blank
+
+MAX_DAYS = 100_000
+
 Time = tuple[float | None, float | None] | None  # in seconds, if the day comes first and if the month does
 
 _WORD = r"[^\W\d_]{1,6}\.?(?:\s?[mM]\.)?"  # such as PM, p. m., klo or 下午
@@ -14,6 +19,8 @@ STAMP = (
     rf"(?P<before>(?:{_WORD}\s?)?)(?P<hour>\d{{1,2}})[:.](?P<minute>\d\d)(?P<second>[:.]\d\d)?(?P<after>(?:\s?{_WORD})?)"
 )
 _STAMP = re.compile(STAMP)
+_NUMBER = re.compile(r"[0-9]{1,15}(\.[0-9]+)?")
+_NAMED_MONTHS = ("%d-%b-%y %I:%M %p", "%d %b %Y %H:%M:%S")  # the first is that of earlier DiscordChatExporters
 _HALVES = {0: "am 上午 凌晨 清晨 早上 午前 오전 vorm öö ص", 12: "pm 下午 中午 傍晚 晚上 午後 오후 nachm ös م"}
 _HOURS = {word: hours for hours, words in _HALVES.items() for word in words.split()}
 
@@ -28,13 +35,21 @@ class Post(NamedTuple):
 
 
 def time_of(value: Any) -> Time:
+    """None if it is blank. One that cannot be read is an error: all of the chat would be one conversation."""
+    if is_blank(value):
+        return None
     text = str(value).strip()
+    if _NUMBER.fullmatch(text):  # Meta counts milliseconds, and a spreadsheet days
+        return (float(text) * 86_400 if float(text) < MAX_DAYS else float(text) / 1000,) * 2
     with suppress(ValueError):
         time = datetime.fromisoformat(text)
         return (time.replace(tzinfo=time.tzinfo or UTC).timestamp(),) * 2
-    with suppress(ValueError):  # DiscordChatExporter's, in its earlier versions
-        return (datetime.strptime(text, "%d-%b-%y %I:%M %p").replace(tzinfo=UTC).timestamp(),) * 2
-    return stamped_time(found) if (found := _STAMP.match(text)) else None
+    if found := _STAMP.match(text):
+        return stamped_time(found)
+    for form in _NAMED_MONTHS:
+        with suppress(ValueError):
+            return (datetime.strptime(text, form).replace(tzinfo=UTC).timestamp(),) * 2
+    raise BadFileError(f"the date {text[:40]!r} cannot be read. Write dates as 2026-03-01 09:30, or export it again.")
 
 
 def stamped_time(stamp: re.Match[str]) -> Time:

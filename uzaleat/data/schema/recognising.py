@@ -13,7 +13,7 @@ from uzaleat.data.records import BadRecordError
 from uzaleat.data.schema.columns import Column
 from uzaleat.data.schema.fields import KEPT_CHARS, filled, fold, is_blank, is_prose
 from uzaleat.data.schema.matching import ColumnTest, Match, Matcher
-from uzaleat.data.schema.shapes import ANSWER_KEYS, SHAPES, TEXT_KEYS
+from uzaleat.data.schema.shapes import ANSWER_KEYS, REPLY_KEYS, SHAPES, TEXT_KEYS, is_truth
 
 Reread = Callable[[], AbstractContextManager[Iterator[Row]]]  # gives a file's rows again, from the first
 
@@ -41,7 +41,7 @@ class Recogniser:
 
     def match(self, row: dict[str, Any], fields: dict[str, Any]) -> Match | None:
         while (match := self._matcher.match(row, fields)) and match.shape.is_exchange:
-            if not (side := self._side_column(match, fields)):
+            if not (side := self._side_column(match, row, fields)):
                 break
             fields = {key: value for key, value in fields.items() if key != side}
         return match
@@ -54,7 +54,7 @@ class Recogniser:
                 self._verdicts[test, column] = test(value for value in values if not is_blank(value))
         return self._verdicts[test, column]
 
-    def _side_column(self, match: Match, fields: dict[str, Any]) -> str | None:
+    def _side_column(self, match: Match, row: dict[str, Any], fields: dict[str, Any]) -> str | None:
         """The match's prompt or answer column, if it is really metadata."""
         prompt, answer = match.columns[:2]
         may_mislead = not prompt.flag and (prompt.name in ORIGIN_KEYS or _leaves_out_prose(match, fields))
@@ -62,6 +62,8 @@ class Recogniser:
             return prompt.name
         if answer.flag:
             return None
+        if answer.name == "label" and is_truth(fields["label"]) and not set(map(fold, row)).isdisjoint(REPLY_KEYS):
+            return answer.name  # the thumb of a reply that is blank
         rivals = [
             key
             for key, value in fields.items()

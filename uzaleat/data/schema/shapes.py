@@ -3,7 +3,7 @@
 import itertools
 import math
 import operator
-import re
+import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -14,7 +14,7 @@ from uzaleat.data.schema.columns import Column
 from uzaleat.data.schema.fields import as_text, first_of, fold, is_prose, listed, lookup, parsed
 from uzaleat.data.schema.markup import TRANSCRIPT, dialogues_in, markup_of, parts_of
 from uzaleat.data.schema.matching import Cells, Shape, Slot
-from uzaleat.data.schema.messages import SIDE_KEYS, awaits_answer, is_turn, is_turns, read_turns, with_side_fields
+from uzaleat.data.schema.messages import SIDE_KEYS, awaits_answer, holds_turns, is_turns, read_turns, with_side_fields
 from uzaleat.tokenizer.dialogue import Dialogue, Message
 
 # In each list, the first that a row has is taken.
@@ -52,7 +52,6 @@ _SURE_THUMBS, _THUMBS = (
     {word: not side for pair in words.split() for side, word in enumerate(pair.split("/"))}
     for words in (_TRUTHS, _TRUTHS + " 1/0 1.0/0.0 +1/-1 yes/no y/n t/f up/down good/bad")
 )
-_TURNS_IN_CELL = re.compile(r"""\s*(\[\s*)?\{\s*['"](role|from|content['"]\s*:.*['"]role)['"]\s*:""")
 
 
 def _texts(cells: Cells, column: Column) -> list[Record]:
@@ -80,27 +79,29 @@ def _first_answer(cells: Cells, prompt: Column, answers: Column) -> Dialogue:
 
 def _answered(cells: Cells, prompt: Column, answer: Any, name: str) -> list[Message]:
     asked = prompt.value(cells.row)
-    if isinstance(asked, str) and _TURNS_IN_CELL.match(asked) and is_turns(parsed(asked)):
-        asked, answer = parsed(asked), parsed(answer) if is_turns(parsed(answer)) else answer
-    if is_turns(asked):
+    if holds_turns(asked):
         turns = read_turns(asked, prompt.name)
+        answer = parsed(answer) if isinstance(asked, str) and holds_turns(answer) else answer
     else:
         text = _detailed(cells, as_text(asked, prompt.name))
         if markup_of(text) and len(written := dialogues_in(text + as_text(answer, name))) == 1:
             return read_turns(written[0], prompt.name)
         turns = [Message("user", text)]
-    if not is_turns(answer):
+    if isinstance(answer, str) or not holds_turns(answer):
         return [*turns, Message("assistant", as_text(answer, name))]
     replies = read_turns(answer, name)
     return replies if replies[: len(turns)] == turns else turns + replies  # some repeat the prompt
 
 
 def _detailed(cells: Cells, prompt: str) -> str:
-    return "\n\n".join([prompt, *(as_text(cells.fields[key], key) for key in cells.details if key in cells.fields)])
+    for key in cells.details:
+        if key in cells.fields:
+            prompt += "\n\n" + as_text(cells.fields[key], key)
+    return prompt
 
 
 def _finished(cells: Cells, turns: list[Message]) -> Dialogue:
-    if not any(turn.is_learned for turn in turns):
+    if not (turns and turns[-1].is_learned) and not any(turn.is_learned for turn in turns):
         is_weightless = any(turn.role == "assistant" for turn in turns)
         raise BadRecordError(f"the dialogue has no answer {'of weight 1' if is_weightless else 'from the assistant'}")
     return with_side_fields(turns, cells.fields)
@@ -126,6 +127,8 @@ def _preference(cells: Cells, *columns: Column) -> Preference:
         raise BadRecordError(f"{sides[0]} and {sides[1]} are the same")
     if not shared or not all(turns and turns[0].role == "assistant" for turns in answers):
         raise BadRecordError(f"{sides[0]} and {sides[1]} do not answer the same prompt")
+    if not any(turn.is_learned for turn in answers[0]):
+        raise BadRecordError(f"{sides[0]} has no answer of weight 1")
     return Preference(replace(chosen, messages=chosen.messages[:shared]), *answers)
 
 
@@ -137,8 +140,7 @@ def _shared(first: Sequence[object], second: Sequence[object]) -> int:
 def _side(cells: Cells, prompt: Column | None, side: Column, sides: tuple[Column, ...]) -> list[Message]:
     """One side of a preference pair, from the start of its dialogue, which it may hold itself."""
     answer, asked = side.value(cells.row), prompt.value(cells.row) if prompt else None
-    if is_turn(parsed(answer)) or is_turns(parsed(answer)) or _TURNS_IN_CELL.match(str(answer)):
-        answer = [parsed(answer)] if is_turn(parsed(answer)) else answer
+    if holds_turns(answer):
         turns = read_turns(answer, side.name)
         is_whole = turns[:1] and turns[0].role != "assistant"
         return _answered(cells, prompt, parsed(answer), side.name) if prompt and not is_whole else turns
@@ -180,8 +182,9 @@ def _texts_in(value: Any) -> list[Any]:
 
 
 def _score(value: Any) -> float:
+    text = unicodedata.normalize("NFKC", as_text(value, "score"))
     try:
-        if math.isfinite(score := float(as_text(value, "score").replace(",", "."))):  # a decimal comma
+        if math.isfinite(score := float(text.replace(",", "."))):  # a decimal comma
             return score
     except ValueError:
         pass
@@ -200,6 +203,10 @@ def _with_thumbs(shape: Shape) -> tuple[Shape, Shape]:
 
     slots = [RATED_ANSWER if slot is ANSWER else slot for slot in shape.slots]
     return replace(shape, name="thumbs up or down", read=read, slots=(*slots, THUMB)), shape
+
+
+def is_truth(value: Any) -> bool:
+    return fold(str(value)) in _SURE_THUMBS
 
 
 def _are_thumbs(values: Iterator[Any]) -> bool:
@@ -230,7 +237,7 @@ def _is_dialogue(value: Any) -> bool:
 
 
 def _is_written_dialogue(value: Any) -> bool:
-    return isinstance(value, str) and bool(dialogues_in(value))
+    return isinstance(value, str) and bool(markup_of(value) and dialogues_in(value))
 
 
 def _is_nested(value: Any) -> bool:
@@ -247,6 +254,7 @@ ANSWER = Slot(ANSWER_KEYS, role="answer")
 RATED_ANSWER = Slot(tuple(key for key in ANSWER_KEYS if key != "label"), role="answer")
 THUMB = Slot(THUMB_KEYS, holds=_are_thumbs)
 ASKED = Slot(DIALOGUE_KEYS, lambda turns: awaits_answer(parsed(turns)))  # a dialogue that the user ends
+REPLY = Slot((*REPLY_KEYS, "chosen"))
 PREFERRED = Slot((*ASKING_KEYS, "problem", "context"), role="prompt")
 CHOSEN = Slot(("chosen", "chosen_response", "response_chosen", "preferred"))
 REJECTED = Slot(("rejected", "rejected_response", "response_rejected", "dispreferred"))
@@ -271,7 +279,7 @@ SHAPES = (
     Shape("preference pair", _preference, (ASKED, CHOSEN, REJECTED), **_SIDES),
     Shape("preference pair", _preference, (PREFERRED, CHOSEN, REJECTED), DETAIL_KEYS, **_SIDES),
     Shape("preference pair", _preference, (CHOSEN, REJECTED), **_SIDES),
-    *_with_thumbs(Shape("prompt and answer", _exchange, (ASKED, Slot(REPLY_KEYS)), is_exchange=True, **_SIDES)),
+    *_with_thumbs(Shape("prompt and answer", _exchange, (ASKED, REPLY), is_exchange=True, **_SIDES)),
     *_with_thumbs(Shape("dialogue", _dialogue, (Slot(DIALOGUE_KEYS, _is_dialogue),), **_SIDES)),
     *_with_thumbs(Shape("dialogue", _dialogue, (Slot((), is_turns, role="text"),), **_SIDES)),
     Shape("choice", _choice, (STEM, OPTIONS, RIGHT), DETAIL_KEYS),

@@ -85,9 +85,10 @@ class Survey:
             return usual, usual.read(row, fields, holds)
         has_columns = set(map(fold, row)).issuperset(map(fold, usual.needed))
         is_usual = has_columns and not all(is_blank(lookup(row, key)) for key in usual.needed)
-        if usual.shape.name == "choice" and own.shape.is_exchange:
-            is_usual |= is_pointer(own.columns[1].value(row))
-        if is_usual:
+        if own.shape.is_exchange and len(usual.columns) > 2:  # a choice or a thumb, with only its mark left
+            mark = own.columns[1]
+            is_usual |= is_pointer(mark.value(row)) if usual.shape.name == "choice" else mark == usual.columns[-1]
+        if is_usual and not set(own.columns) > set(usual.columns):
             usual.read(row, fields, holds)  # which raises if a part is missing
         return own, own.read(row, fields, holds)
 

@@ -11,7 +11,8 @@ HEAD_CHARS = 1 << 16  # that show whether a text is a chat
 
 _MARKS = "\u200e\u200f"  # of direction; iOS puts one before whatever nobody typed
 _INVISIBLE = dict.fromkeys(map(ord, _MARKS + "\u202a\u202b\u202c\u2066\u2067\u2068\u2069"))
-_START = re.compile(rf"(?P<bracket>\[)?{STAMP}(?(bracket)\] | [-–] )(?:(?P<name>[^:\"“„«]{{1,100}}):(?: |$))?")
+_START = re.compile(rf"(?P<bracket>\[)?{STAMP}(?(bracket)\]\s|\s[-–]\s)(?:(?P<name>[^:\"“„«]{{1,100}}):(?:\s|$))?")
+_AFTER_NAME = re.compile(r":\s")
 _LOG_LEVEL = re.compile(r"(?i)\b(trace|debug|info|notice|warn|warning|error|critical|fatal)\b")
 _PLACEHOLDER = re.compile(
     r"<[^<>\d][^<>\n]*>|null|POLL:\n(?s:.*)|\w+: https://maps\.google\.com/\S+|[Ll]ive location shared"
@@ -50,7 +51,7 @@ def _start_of(line: str) -> re.Match[str] | None:
 
 def posts(rows: Iterator[Row]) -> Iterator[Post]:
     for number, start, lines in _entries(rows):
-        if start["name"] and (text := _typed("\n".join(lines), bool(start["bracket"]))):
+        if start["name"] and (text := _typed("\n".join(map(str.rstrip, lines)), bool(start["bracket"]))):
             yield Post(number, 0, stamped_time(start), start["name"].strip("~\u202f\xa0 "), text)
 
 
@@ -62,7 +63,7 @@ def _entries(rows: Iterator[Row]) -> Iterator[tuple[int, re.Match[str], list[str
             if start := _start_of(line):
                 if entry:
                     yield entry
-                entry = number, start, [line.partition(": ")[2]]
+                entry = number, start, [_AFTER_NAME.split(line + " ", 1)[-1]]
             elif entry:
                 entry[2].append(line)
     if entry:
