@@ -98,6 +98,7 @@ def failure(read, path):
             {"question": ASKED, "distractor": list("pqrs"), "correct_answer": list("wxyz"), "support": SAID},
             list(map(exchange, ASKED, "wxyz")),
         ),
+        ({"prompt": ASKED, "completion": [""] * 4, "label": ["true", "false"] * 2}, None),
         ({"id": IDS, "answer": SAID}, None),
         ({"Anfang": SAID, "Ende": SAID[::-1]}, None),
     ],

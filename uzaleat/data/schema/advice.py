@@ -34,6 +34,8 @@ def failure(survey: Survey, has_header: bool) -> str:
     if has_header and any(map(_is_data, survey.keys)) and not _called(list(survey.keys), (*PROMPT_KEYS, *ANSWER_KEYS)):
         return _no_header(survey)
     remarks = "".join(f" {remark}" for remark in survey.recogniser.remarks.values())
+    if empty := _empty_column(survey):  # the remedy is to fill it, and no flag
+        return f"the column {empty} is empty.{remarks} {columns_found(survey)}"
     return f"{_cause(survey)}.{remarks} {columns_found(survey)} {_suggestion(survey)}".rstrip()
 
 
@@ -45,16 +47,19 @@ def columns_found(survey: Survey) -> str:
     return f"None of its columns holds text: {_listing(list(survey.keys))}."
 
 
+def _empty_column(survey: Survey) -> str | None:
+    """One that the file's shape would need, going by the names alone."""
+    row = dict.fromkeys(map(fold, survey.keys), "text")
+    named = Matcher(SHAPES, survey.flagged, lambda *_: False).match(row, row)
+    return next((key for key in (named.needed if named else ()) if fold(key) not in survey.filled), None)
+
+
 def _cause(survey: Survey) -> str:
     flagged = survey.flagged.values()
     for column in flagged:
         for path in column.paths if isinstance(column, Format) else ():
             if all(lookup(row, path) is None for _, row in survey.sample):
                 return f"{column.flag} names the column {path!r}, which no row has"
-    row = dict.fromkeys(map(fold, survey.keys), "text")
-    named = Matcher(SHAPES, survey.flagged, lambda *_: False).match(row, row)
-    if empty := [key for key in (named.needed if named else ()) if fold(key) not in survey.filled]:
-        return f"the column {empty[0]} is empty"
     given = " ".join(f"{column.flag} {shlex.quote(column.name)}" for column in flagged)
     return f"no row fits {given}" if given else "found no text, dialogue, or prompt with an answer"
 

@@ -70,7 +70,7 @@ class Survey:
         self._matches = list(votes)
         self.usual = usual = max(votes, key=votes.__getitem__, default=None)
         is_plain = usual and usual.shape.is_exchange and usual.columns[0].name not in DIALOGUE_KEYS
-        self._plain_keys = set(usual.needed) if usual and is_plain else None  # a row with just these is as usual
+        self._plain_keys = set(map(fold, usual.needed)) if usual and is_plain else None  # which need no matching
 
     def rows(self) -> Iterator[Row]:
         """All of the file's, once."""
@@ -80,8 +80,10 @@ class Survey:
         """Reads a row by its own shape, unless it has the file's usual shape with a part missing."""
         usual, row, holds = self.usual, as_row(value), self.recogniser.holds
         assert usual
+        if row.keys() == self._plain_keys:
+            return usual, usual.read(row, row, holds)
         fields = filled(row)
-        if row.keys() == self._plain_keys or not (own := self.recogniser.match(row, fields)) or own == usual:
+        if not (own := self.recogniser.match(row, fields)) or own == usual:
             return usual, usual.read(row, fields, holds)
         has_columns = set(map(fold, row)).issuperset(map(fold, usual.needed))
         is_usual = has_columns and not all(is_blank(lookup(row, key)) for key in usual.needed)
