@@ -13,7 +13,7 @@ from huggingface_hub import constants
 import uzaleat
 from tests.training.conftest import stop as stop
 from tests.training.conftest import stopper as stopper
-from uzaleat.data.hub_splits import Layout
+from uzaleat.data.finding.hub_splits import Layout
 from uzaleat.errors import UzaleatError
 
 NAME = "hf://datasets/maker/small"

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from uzaleat.data import Source
-from uzaleat.data.folders import MANY_CODE_FILES
+from uzaleat.data.finding.folders import MANY_CODE_FILES
 
 CODE = "int main() {\n\treturn 0;\n}\n"
 ROW = '{"text": "a record"}\n'

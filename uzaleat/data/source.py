@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from uzaleat.config import HUB_PREFIX
-from uzaleat.data.folders import Contents, contents_of
+from uzaleat.data.finding.folders import Contents, contents_of
 from uzaleat.data.readers.formats import DataFile, format_of
 from uzaleat.data.schema.columns import Column, Format
 from uzaleat.errors import UzaleatError
@@ -117,7 +117,7 @@ class Source:
         """Fetches the data sets on the hub that it names. `find` would too, but with no word of its progress."""
         for name in self.paths:
             if name.startswith(HUB_PREFIX) and name not in self.downloaded:
-                from uzaleat.data.hub_datasets import fetch
+                from uzaleat.data.finding.hub_datasets import fetch
 
                 self.downloaded[name] = fetch(name, monitor)
 

@@ -10,7 +10,7 @@ from urllib.parse import unquote
 
 from huggingface_hub import HfApi, errors, hf_hub_download, metadata_load, try_to_load_from_cache
 
-from uzaleat.data.hub_splits import Layout
+from uzaleat.data.finding.hub_splits import Layout
 from uzaleat.errors import UzaleatError
 from uzaleat.hub import ANSWER_SECONDS, BusyError, Retries, progress_bar, reason_of, status_of
 from uzaleat.monitor import Monitor

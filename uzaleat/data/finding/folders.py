@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from pathlib import Path
 
-from uzaleat.data import source_code
-from uzaleat.data.gitignore import GitIgnore
+from uzaleat.data.finding import source_code
+from uzaleat.data.finding.gitignore import GitIgnore
 from uzaleat.data.readers.formats import DOCUMENT_FORMATS, format_of
 from uzaleat.errors import UzaleatError
 

@@ -9,8 +9,8 @@ from typing import Any
 
 from pathspec import GitIgnoreSpec
 
+from uzaleat.data.finding.source_code import is_notice
 from uzaleat.data.readers.formats import format_of
-from uzaleat.data.source_code import is_notice
 from uzaleat.errors import UzaleatError
 
 MAX_LISTED = 20
