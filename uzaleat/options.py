@@ -201,7 +201,7 @@ class TemplateOptions(Options):
         if not isinstance(self.template, str | os.PathLike | None):
             raise OptionError(f"--template must be the name of a file, or chatml, not {self.template!r:.60}")
         if isinstance(given := self.template_set, Mapping):
-            given = [f"{name}={json.dumps(value, ensure_ascii=False, default=str)}" for name, value in given.items()]
+            given = [f"{name}={x if isinstance(x, str) else json.dumps(x, default=str)}" for name, x in given.items()]
         for pair in as_tuple(given):
             if not (isinstance(pair, str) and re.match(r"\s*[A-Za-z_]\w*\s*=", pair, re.ASCII)):
                 raise OptionError(f"--template-set must be NAME=VALUE, as in enable_thinking=false, not {pair!r:.60}")

@@ -40,7 +40,7 @@ SHAPES = [
     ),
     (chat("USER", "q", "Assistant", "a"), QA),
     (chat("User:", "q", "ｇｐｔ", "a"), QA),
-    (chat("system", "", "user", "q", "assistant", "a"), QA),
+    (chat("system", "", "user", "q", "assistant", "a"),) * 2,
     (QA["messages"], QA),
     ({"messages": json.dumps(QA["messages"])}, QA),
     ({"prompt": turns("user", "q"), "completion": turns("assistant", "a")}, QA),

@@ -29,7 +29,11 @@ def chat(*texts, system=None):
     return [{"role": "system", "content": system}] * bool(system) + turns
 
 
-ROWS = [{"messages": chat(*(f"{n}, and {m}." for m in range(2 + n % 4 * 4)), system="Count.")} for n in range(40)]
+SPACES = "", "\n\n", "  ", "", "\n"  # which join the end of a role line
+ROWS = [
+    {"messages": chat(*(f"{SPACES[n * m % 5]}{n}, and {m}." for m in range(1, 3 + n % 4 * 4)), system="Count.")}
+    for n in range(40)
+]
 
 
 @pytest.fixture
@@ -168,6 +172,25 @@ def test_llama_cpp_sees_the_same_ids(without_thinking, template):
     assert theirs.decode(ids).replace(', "description": ""', "") == text  # llama.cpp gives every tool one
 
 
+@pytest.mark.full
+@pytest.mark.parametrize("name", ["qwen3_5_nothink", "llama3_1"])
+def test_the_variables_that_llama_cpp_passes_change_no_prompt(base, name):
+    uzaleat.import_model(base(name))
+    uzaleat.load().export("m.gguf", format="gguf")
+    with llama_cpp("m.gguf") as peer:
+        ids = peer.ids(peer.ask("/apply-template", messages=chat("Hi"))["prompt"])
+    theirs = transformers_tokenizer("base")
+    assert ids == theirs.apply_chat_template(chat("Hi"), add_generation_prompt=True, return_dict=False)
+
+
+def test_an_empty_system_message_turns_off_the_default_text(here, jsonl):
+    messages = [{"role": "system", "content": ""}, *chat("a", "b")]
+    (sequence,) = uzaleat.Sequences(
+        jsonl("d.jsonl", [{"messages": messages}]), from_=save_published(here / "m", "smollm2")
+    )
+    assert sequence["ids"] == transformers_tokenizer("m").apply_chat_template(messages, return_dict=False)[:-1]
+
+
 def test_a_template_from_a_file_replaces_the_model_s(base, data, here, heard):
     text = "{% for m in messages %}\n{{ m.role }}: {{ m.content }}{{ eos_token }}\n{% endfor %}\n"
     text += "{% if add_generation_prompt %}assistant:{% endif %}"
@@ -183,7 +206,7 @@ def test_a_template_from_a_file_replaces_the_model_s(base, data, here, heard):
     assert str(here).encode() not in Path("model.uleat").read_bytes()
 
     uzaleat.train(data, model="new.uleat", template="plain.jinja", steps=1, hidden=32, layers=1, sample_every=0)
-    assert "⟦ 0, and 1.<|im_end|>⟧" in "".join(uzaleat.Sequences(data, from_="new.uleat").lines())
+    assert "⟦ 0, and 2.<|im_end|>⟧" in "".join(uzaleat.Sequences(data, from_="new.uleat").lines())
     uzaleat.Sequences(data, from_="new.uleat", template=FOLDER / "gemma3.jinja", monitor=heard)
     assert "will not learn to stop" in heard.warnings
 
@@ -204,6 +227,7 @@ def test_chatml_gives_tools_to_a_model_whose_template_has_none(base, jsonl):
         ({"template": "none.jinja"}, "cannot use --template none.jinja. No such file"),
         ({"template": "chats.jsonl"}, "cannot use --template chats.jsonl"),
         ({"template_set": "enable_thinkin=false"}, "enable_thinkin, which the chat template does not use"),
+        ({"template_set": {"enable_thinking": 0}}, "must be true or false"),
         ({"template_set": "messages=[]"}, "cannot give messages"),
         ({"template_set": "enable_thinking"}, "must be NAME=VALUE"),
     ],

@@ -163,6 +163,27 @@ def test_what_a_template_leaves_out_is_told(tmp_path):
     assert [one.losses for one in published(tmp_path, "qwen3").lay_out([offered, talking])] == [[], []]
 
 
+def test_a_greeting_is_scored_only_where_the_template_has_a_prompt_for_it(tmp_path):
+    dialogue = Dialogue((Message("assistant", "Hello."), ASKED, TOLD)).with_system("S.")
+    assert [len(spelled(published(tmp_path, name), dialogue)[0]) for name in ("qwen2_5", "qwen3_5_think")] == [2, 1]
+
+
+def test_a_result_or_a_later_system_message_that_a_template_drops(tmp_path):
+    assert "no tool results" in published(tmp_path, "phi4").lay_out([Dialogue((ASKED, RESULT, TOLD))])[0].refusal
+    dialogue = Dialogue((ASKED, TOLD, Message("system", "S."), *MORE))
+    assert [published(tmp_path, n).lay_out([dialogue])[0].losses for n in ("smollm3", "qwen3")] == [
+        ["later system"],
+        [],
+    ]
+
+
+@pytest.mark.parametrize(("name", "text"), [("gemma4", "<think>So.</think>"), ("qwen3_5_nothink", "So.\n</think>\n")])
+def test_reasoning_in_the_text_beside_a_call(name, text, tmp_path):
+    answers = Message("assistant", text, tool_calls=(CALL,)), Message("assistant", "", 1, "So.", (CALL,))
+    inline, apart = published(tmp_path, name).lay_out([Dialogue((ASKED, answer)) for answer in answers])
+    assert inline == apart and "reasoning" not in inline.losses
+
+
 def test_the_date_is_today_or_the_one_given(tmp_path):
     ours = published(tmp_path, "llama3_2")
     for day, written in ("2031-02-03", "03 Feb 2031"), (None, datetime.date.today().strftime("%Y")):

@@ -157,7 +157,13 @@ def test_chatml_has_the_ids_that_transformers_gets_from_its_template(tokenizer):
         return Message("assistant", text(), 1, rng.choice(["", "So"]), calls)
 
     for _ in range(200):
-        messages = (Message("user", text()), answer(), Message("tool", text()), answer())
+        messages = (
+            *[Message("system", "")] * rng.randrange(2),
+            Message("user", text()),
+            answer(),
+            Message("tool", text()),
+            answer(),
+        )
         tools = ({"type": "function", "function": {"name": "f", "description": text()}},) * rng.randrange(3)
         given = (dialogue := Dialogue(messages, tools).with_system(text())).to_json()
         options = {"chat_template": tokenizer.chat_template, "add_generation_prompt": True, "return_dict": False}

@@ -164,7 +164,8 @@ class Documents:
             def parts(start: int, length: int) -> bytes:
                 end, entries = start + length + 1, []
                 openings = [first - start for role, first, _ in self.store.messages(start, end) if role == "user"]
-                for part in cut_dialogue(self.store.read(np.arange(start, end)), openings, context):
+                stored = self.store.read(np.arange(start, end))
+                for part in cut_dialogue(stored, openings, self.store.control_ids, context):
                     place = self.store.size + tokens.tell() // self.store.type.itemsize
                     entries.append((place, len(part) - 1, np.count_nonzero(part[1:] >= 0), DIALOGUE))
                     tokens.write(part.astype(self.store.type).tobytes())

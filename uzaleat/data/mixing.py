@@ -18,7 +18,7 @@ from uzaleat.errors import OptionError, UzaleatError
 
 MAX_GROWTH = 100  # of an epoch, in scored tokens
 LONG_TEXT_TOKENS = 1024  # of a longer text, a part is repeated for a fraction of a time
-_WEIGHTED = re.compile(r"(.+):(-?(?:\d+[.,]?\d*|\.\d+))(%?)", re.DOTALL)
+_WEIGHTED = re.compile(r"(.+):(-?(?:\d+[.,]?\d*|\.\d+)(?:[eE]-?\d+)?)(%?)", re.DOTALL)
 
 
 class Mix(NamedTuple):

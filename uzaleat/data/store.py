@@ -118,6 +118,7 @@ class TokenStore:
         self.keys = StoredArray.open(folder / "keys", KEY)
         self.sequences = StoredArray.open(folder / "sequences", DOCUMENT)
         self.name, self.size, self.type = str(folder), len(self._tokens), token_type(tokenizer)
+        self.control_ids = np.array(tokenizer.control_ids, np.int32)
         self._more: StoredArray | None = None
 
     def extended(self, path: Path) -> "TokenStore":

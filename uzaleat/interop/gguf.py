@@ -61,6 +61,7 @@ SPLITTERS = {
     (WORDS.replace("DIGITS", r"\p{N}{1,3}"), "bytes"): "llama-bpe",
     (WORDS.replace("DIGITS", r"\p{N}"), "bytes"): "qwen2",
 }
+LLAMA_CPP_VARIABLES = {"enable_thinking": True, "date_string": "today"}
 
 
 class Tensor(NamedTuple):
@@ -250,8 +251,7 @@ def _spelled_in_bytes(backend: Any, merges: list[list[str]]) -> list[int]:
 def _framing(model: Pretrained, backend: Any, spacing: str, monitor: Monitor) -> Framing:
     """Chooses BOS, EOS and spacing (the prepend_scheme) to match our ids: of a chat if it chats, else of raw text."""
     tokenizer, added = model.tokenizer, backend.get_added_tokens_decoder()
-    # llama.cpp passes some variables by itself, such as enable_thinking, which would overrule a default.
-    template = with_values(tokenizer.chat_template, tokenizer.template_variables, as_defaults=False)
+    template = _pinned_template(model)
     for token in added.values():  # llama.cpp's Jinja knows no \u escape
         template = template.replace(
             json.dumps(token.content)[1:-1], json.dumps(token.content, ensure_ascii=False)[1:-1]
@@ -272,6 +272,18 @@ def _framing(model: Pretrained, backend: Any, spacing: str, monitor: Monitor) ->
         prompt = before + "PROMPT" + "".join(map(backend.id_to_token, raw.after))
         monitor.note(f"llama.cpp frames all prompts as this model's chats need. Give it a raw one as {prompt!r}.")
     return chat
+
+
+def _pinned_template(model: Pretrained) -> str:
+    """llama.cpp passes some variables by itself. Ours are fixed, and its own are unset if they change a prompt."""
+    tokenizer, unset = model.tokenizer, ""
+    template, ours, asking = tokenizer.chat_template, tokenizer.template_variables, Dialogue((Message("user", "a"),))
+    for name, value in LLAMA_CPP_VARIABLES.items():
+        with suppress(UzaleatError):  # its template does not work
+            given = name in template and tokenizer.with_template(template, {name: value} | ours)
+            if given and given.chat_prompt(asking) != tokenizer.chat_prompt(asking):
+                unset += f"{{% set {name} = left_undefined %}}\n"
+    return unset + with_values(template, ours, as_defaults=False)
 
 
 def _chat_opening(model: Pretrained) -> list[int]:

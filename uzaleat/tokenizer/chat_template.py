@@ -35,7 +35,7 @@ class Layout(NamedTuple):
     """A dialogue as it is trained on. Each sequence ends with an answer."""
 
     sequences: list[list[Span]]
-    losses: Sequence[str] = ()  # what the template leaves out: "reasoning", "tools" or "text" beside a call
+    losses: Sequence[str] = ()  # what the template leaves out, such as "reasoning"
     refusal: str | None = None  # why there is no sequence
 
 

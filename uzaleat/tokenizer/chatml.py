@@ -8,16 +8,16 @@ from uzaleat.tokenizer.dialogue import Dialogue, Message
 END_OF_TEXT, TURN_START, TURN_END = CONTROL_TOKENS = ("<|endoftext|>", "<|im_start|>", "<|im_end|>")
 
 CHATML = r"""{% set offer = '<tools>\n' + tools | tojson + '\n</tools>' if tools else '' %}
-{% if offer and messages[0]['role'] != 'system' %}
+{% if offer and not (messages[0]['role'] == 'system' and messages[0]['content']) %}
 {{ '<|im_start|>system\n' + offer + '<|im_end|>\n' -}}
 {% endif %}
-{% for message in messages %}
+{% for message in messages if message['content'] or message['role'] != 'system' %}
 {{ '<|im_start|>' + message['role'] + '\n' -}}
 {% if message['reasoning_content'] %}
 {{ '<think>\n' + message['reasoning_content'] + '\n</think>\n\n' -}}
 {% endif %}
 {{ message['content'] or '' -}}
-{% if offer and loop.first and message['role'] == 'system' %}
+{% if offer and loop.first and message['role'] == 'system' and messages[0]['content'] %}
 {{ '\n\n' + offer -}}
 {% endif %}
 {% for call in message['tool_calls'] or [] %}
@@ -44,9 +44,9 @@ def _text(message: Message) -> str:
 
 def turns(dialogue: Dialogue) -> Iterator[tuple[str, str, bool]]:
     """The role and the whole text of each turn, and whether it is learned."""
-    messages = dialogue.messages
+    messages = [message for message in dialogue.messages if message.content or message.role != "system"]
     if dialogue.tools:
-        system = [_text(message) for message in messages[:1] if message.role == "system"]
+        system = [m.content for m in dialogue.messages[:1] if m.role == "system" and m.content]
         yield "system", "\n\n".join([*system, _tagged("tools", dialogue.tools)]), False
         messages = messages[len(system) :]
     for message in messages:

@@ -55,10 +55,11 @@ class Dialogue:
         return messages | {"tools": list(self.tools)} if self.tools else messages
 
     def with_system(self, system: str | None) -> "Dialogue":
-        """One that has a system message of its own keeps that one."""
-        if not system or any(message.role == "system" for message in self.messages):
+        """One that has system text of its own keeps that."""
+        if not system or any(message.role == "system" and message.content for message in self.messages):
             return self
-        return replace(self, messages=(Message("system", well_formed(system)), *self.messages))
+        others = (message for message in self.messages if message.role != "system")
+        return replace(self, messages=(Message("system", well_formed(system)), *others))
 
 
 def exchange(prompt: str, answer: str) -> Dialogue:

@@ -30,7 +30,8 @@ IMPORTS = "encodings.unicode_escape html pprint textwrap jinja2.constants jinja2
 
 _GENERATION = re.compile(r"({%[-+]?\s*)(end)?generation(\s*[-+]?%})")  # marks answers for transformers
 _TAG = re.compile(r"<[^<>\s]{1,40}>|\[[^\[\]\s]{1,40}\]")
-_THOUGHT = re.compile(r"\s*<think>(.*?)</think>\s*", re.DOTALL)
+# A model whose prompt opens its reasoning writes only the closing tag.
+_THOUGHT = re.compile(r"(?:\s*<think>|(?!.*<think>)(?=.*?\n</think>\n))(.*?)</think>\s*", re.DOTALL)
 _DICT_ATTRIBUTES = frozenset(dir(dict))
 _STAND_INS = range(0xA000, 0xA48D), range(0x20000, 0x2A6E0)  # rare letters, which no change of case or repr() alters
 
@@ -82,7 +83,12 @@ def _environment() -> "Environment":
 
 class Template:
     def __init__(self, text: str, variables: Json, controls: list[str], stops: list[str]) -> None:
-        self.compiled = _environment().from_string(_GENERATION.sub(r"\1\2with\3", text))
+        from jinja2 import TemplateSyntaxError
+
+        try:
+            self.compiled = _environment().from_string(_GENERATION.sub(r"\1\2with\3", text))
+        except TemplateSyntaxError as error:
+            _refuse(f"line {error.lineno}: {error.message}")
         self.variables = {"raise_exception": _refuse, "documents": None} | variables
         self.written = text + json.dumps([variables, controls], ensure_ascii=False)
         self.control, self.stop = re.compile(_any_of(controls)), re.compile(_any_of(stops))
@@ -100,20 +106,30 @@ class Template:
     def ignored(self) -> set[str]:
         """The parts of a dialogue that change nothing in what it writes."""
 
-        def text(part: str | None) -> str | None:
-            answer = {"role": "assistant", "content": "y" if part == "answers" else "x"}
-            function = {"name": "f", "description": "d", "parameters": {"type": "object", "properties": {}}}
-            call = {"id": "call00001", "type": "function", "function": {"name": "f", "arguments": {}}}
-            extras: Json = {"reasoning": {"reasoning_content": "z"}, "tool calls": {"tool_calls": [call]}}
-            messages = [{"role": "user", "content": "w"}, answer | extras.get(part or "", {})]
-            tools = [{"type": "function", "function": function}] if part == "tools" else None
+        def text(messages: list[Json], tools: list[Json] | None = None) -> str | None:
             probe = Conversation(self, {"messages": messages, "tools": tools}, "2000-01-01")
             with suppress(Exception):  # then so will a real dialogue fail, with the template's reason
                 return probe.render(probe.messages, prompts=False)
             return None
 
-        plain = text(None)
-        return {part for part in ("answers", "reasoning", "tool calls", "tools") if plain and text(part) == plain}
+        def saying(role: str, content: str = "x", **more: Any) -> Json:
+            return {"role": role, "content": content} | more
+
+        call = {"id": "call00001", "type": "function", "function": {"name": "f", "arguments": {}}}
+        function = {"name": "f", "description": "d", "parameters": {"type": "object", "properties": {}}}
+        user, answer, calling = saying("user"), saying("assistant"), saying("assistant", tool_calls=[call])
+        thought, plain = {"reasoning_content": "y"}, text([user, answer])
+        pairs = {
+            "spaces": (plain, text([saying("user", " x"), answer])),
+            "answers": (plain, text([user, saying("assistant", "y")])),
+            "reasoning": (plain, text([user, answer | thought])),
+            "reasoning beside a call": (text([user, calling]), text([user, calling | thought])),
+            "tools": (plain, text([user, answer], [{"type": "function", "function": function}])),
+            "tool calls": (plain, text([user, calling])),
+            "tool results": [text([user, calling, saying("tool", x, tool_call_id=call["id"]), answer]) for x in "xy"],
+            "later system": [text([user, answer, saying("system", x), user, answer]) for x in "xy"],
+        }
+        return {part for part, (one, other) in pairs.items() if one and one == other}
 
 
 @dataclass
@@ -156,7 +172,8 @@ class Conversation:
         """Templates know reasoning by two names, and transformers gives both."""
         message = {key: value for key, value in message.items() if key != "weight"}
         is_plain = message["role"] == "assistant" and "reasoning_content" not in message
-        if is_plain and (thought := _THOUGHT.match(message["content"])) and "reasoning" not in self._template.ignored:
+        part = "reasoning beside a call" if "tool_calls" in message else "reasoning"
+        if is_plain and (thought := _THOUGHT.match(message["content"])) and part not in self._template.ignored:
             message = message | {"content": thought.string[thought.end() :], "reasoning_content": thought[1].strip()}
         return message | {"thinking": message["reasoning_content"]} if "reasoning_content" in message else message
 
@@ -186,7 +203,8 @@ class Conversation:
         for number in numbers:
             message = self.messages[number]
             if marked and number in self._user_set:
-                at = len(text := message["content"]) - len(text.lstrip())
+                text = message["content"]
+                at = len(text) - len(text.lstrip()) if "spaces" in self._template.ignored else 0  # it would stop a trim
                 message = message | {"content": text[:at] + self._mark + text[at:]}
             picked.append(message)
         return picked
@@ -214,6 +232,7 @@ class Conversation:
             plain = {key: value for key, value in answer.items() if key not in ("reasoning_content", "thinking")}
             if whole.startswith(opened := self.render(self._picked(before), prompts=True, enable_thinking=True)):
                 prompt.text = opened  # which is how such an answer is generated
+                self.losses.add("opened")
             elif (without := self.render([*self._picked(before), plain], prompts=False)).startswith(prompt.text):
                 whole = without
         written = whole[len(prompt.text) :] if whole.startswith(prompt.text) else self._spliced(number)
@@ -223,7 +242,7 @@ class Conversation:
             _refuse("it leaves out an answer")
         if _reasoning(answer) not in written:
             self.losses.add("reasoning")
-        if "tool_calls" in answer and _THOUGHT.sub("", answer["content"]).strip() not in written:
+        if "tool_calls" in answer and answer["content"].rpartition("</think>")[2].strip() not in written:
             self.losses.add("text")
         return Sequence(prompt.text + written, [(len(prompt.text), len(prompt.text + written))], prompt.openings)
 
@@ -257,23 +276,34 @@ class Conversation:
         earlier = bisect.bisect(self._users, number) - exchanges
         return self._users[earlier] if earlier >= 0 else 0
 
+    def _check_parts(self, messages: list[Json]) -> None:
+        """A dialogue makes no sense without some of its parts, and can do without others."""
+        ignored, roles = self._template.ignored, [message["role"] for message in messages]
+        if "answers" in ignored:
+            _refuse("it does not write an answer's text")
+        needed = {"tool calls": any("tool_calls" in message for message in messages), "tool results": "tool" in roles}
+        if lacking := [part for part, is_there in needed.items() if is_there and part in ignored]:
+            _refuse(f"it writes no {lacking[0]} (--template chatml does)")
+        wanted = {"tools": self._variables["tools"], "later system": "system" in roles[1:]}
+        self.losses.update(part for part, is_there in wanted.items() if is_there and part in ignored)
+
     def sequences(self) -> list[Sequence]:
         """One for the last answer, and one for each earlier answer that no later sequence holds as it is generated."""
         answers = [number for number, is_learned in enumerate(self._learned) if is_learned and number]
         if not answers:
             _refuse("no message comes before its answer")
-        if "answers" in (ignored := self._template.ignored):
-            _refuse("it does not write an answer's text")
-        if "tool calls" in ignored and any("tool_calls" in message for message in self.messages[: answers[-1] + 1]):
-            _refuse("it writes no tool calls (--template chatml does)")
-        if "tools" in ignored and self._variables["tools"]:
-            self.losses.add("tools")
+        self._check_parts(self.messages[: answers[-1] + 1])
         found, room = [whole := self._answered(0, answers.pop())], MAX_SEQUENCES_CHARS
         for number in reversed(answers):
             if place := self._place_in(whole, number):
                 whole.scored.append(place)
                 continue
-            own = self._answered(self._opening(number, MAX_HISTORY_EXCHANGES + 1), number)
+            try:
+                own = self._answered(self._opening(number, MAX_HISTORY_EXCHANGES + 1), number)
+            except ValueError:
+                if any(message["role"] == "user" for message in self.messages[:number]):
+                    raise
+                continue  # a greeting, for which this template has no prompt
             if later := next((one for one in (whole, found[-1]) if one.text.startswith(own.text)), None):
                 later.scored += own.scored
             elif (room := room - len(own.text)) < 0:

@@ -14,7 +14,11 @@ from uzaleat.tokenizer.tokenizer import Tokenizer
 MAX_FILE_BYTES = 1 << 26  # a tokenizer_config.json lists the added tokens too
 OURS = "chatml"
 GIVEN = "messages", "tools", "add_generation_prompt", "raise_exception", "strftime_now"  # to every template
-_WORDS = {"true": True, "false": False, "none": None, "null": None}
+_WORDS = (
+    {"none": None, "null": None}
+    | dict.fromkeys(["true", "yes", "on"], True)
+    | dict.fromkeys(["false", "no", "off"], False)
+)
 
 
 def with_template_options(tokenizer: Tokenizer, options: TemplateOptions, monitor: Monitor) -> Tokenizer:
@@ -60,12 +64,14 @@ def _read(path: FilePath) -> str:
 
 
 def _variable(pair: str, template: str) -> tuple[str, Any]:
-    """A value is true, false, none or JSON, and else text."""
+    """A value is a word such as true or off, or JSON, and else text."""
     name, _, text = map(str.strip, pair.partition("="))
     if name in GIVEN:
         raise OptionError(f"--template-set cannot give {name}, which comes with each dialogue")
     if not re.search(rf"\b{name}\b", template):
         raise OptionError(f"--template-set gives {name}, which the chat template does not use; leave it out")
+    if name.startswith("enable_") and not isinstance(_WORDS.get(text.lower()), bool):  # templates test `is false`
+        raise OptionError(f"--template-set {name} must be true or false, not {text!r:.60}")
     try:
         return name, _WORDS[text.lower()] if text.lower() in _WORDS else json.loads(text, parse_constant=str)
     except (ValueError, RecursionError):

@@ -345,9 +345,11 @@ class Tokenizer:
 
     def spell(self, ids: Iterable[int]) -> str:
         """As `decode`, but with the control tokens too."""
-        groups = itertools.groupby(ids, set(self.control_ids).__contains__)
-        return "".join(
-            "".join(map(self._backend.id_to_token, some)) if are_controls else self.decode(some)
+        groups, word = itertools.groupby(ids, set(self.control_ids).__contains__), self.encode("a")
+        return "".join(  # after a word, since some decoders drop the space before the first
+            "".join(map(self._backend.id_to_token, some))
+            if are_controls
+            else self.decode([*word, *some])[len(self.decode(word)) :]
             for are_controls, some in groups
         )
 

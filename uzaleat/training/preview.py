@@ -74,7 +74,8 @@ class Sequences:
             legend = f", with what is scored {SCORED_FROM}in brackets{SCORED_TO}" * (number == 1)
             lines += [f"Sequence {number}{legend}:", *(f"  | {line}" for line in self._marked(sequence).split("\n"))]
         facts = self.summary()
-        lines.append("Sequences: {sequences:,}, with {tokens:,} tokens, of which {scored:,} are scored".format(**facts))
+        counts = "{sequences:,}, with {tokens:,} tokens, of which {scored:,} are scored".format(**facts)
+        lines.append(f"Sequences{' before cutting' * bool(self._context and facts['cut'])}: {counts}")
         lines.append("Lengths: " + ", ".join(f"{name} {length:,}" for name, length in facts["lengths"].items()))
         if context := facts["context"]:
             which = f"--context {context}" + ", which train would choose" * (not self._context)

@@ -9,22 +9,43 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
+MAX_ROLE_TOKENS = 8
+
 Stored = NDArray[np.int32]  # as in the token store, where a token that is not scored is negative
 
 
-def cut_dialogue(stored: Stored, openings: list[int], context: int) -> list[Stored]:
+def cut_dialogue(stored: Stored, openings: list[int], controls: Stored, context: int) -> list[Stored]:
     """Sequences of at most `context` inputs, with each target in one of them. The users' texts begin at `openings`."""
     targets = np.flatnonzero(stored[1:] >= 0) + 1
-    if not openings or targets[0] < openings[0]:  # it has no head, or an answer in it
-        openings = [0, *openings]
+    openings = _with_role_lines(stored, openings, controls) or [0]
     head, end, found = openings[0], len(stored), []
     while at := int(np.searchsorted(targets, end)):
         end = int(targets[at - 1]) + 1
-        last = bisect.bisect_left(openings, end) - 1
+        last = max(bisect.bisect_left(openings, end) - 1, 0)
         first = openings[min(bisect.bisect_left(openings, head + end - context - 1), last)]
-        found.append(list(_windows(np.concatenate([stored[:head], stored[first:end]]), head, context)))
-        end = first
+        # An answer in the head, such as a greeting, is scored only with the first exchange.
+        part = stored[:end] if first == head else np.concatenate([_unscored(stored[:head]), stored[first:end]])
+        found.append(list(_windows(part, head, context)))
+        end = 0 if first == head else first
     return [window for windows in reversed(found) for window in windows]
+
+
+def _with_role_lines(stored: Stored, openings: list[int], controls: Stored) -> list[int]:
+    """Moves each back to the last control token, since a text's first token may hold the end of its role line.
+
+    They stay where the first user's turn has more before its text than the others, as Gemma's has the system message.
+    """
+    after_controls = np.append(0, np.flatnonzero(np.isin(np.maximum(stored, ~stored), controls)) + 1)
+    moved: list[int] = after_controls[np.searchsorted(after_controls, openings, side="right") - 1].tolist()
+    first, *others = np.subtract(openings, moved).tolist() or [0]
+    are_alike = others and first - 1 <= min(others) <= MAX_ROLE_TOKENS
+    return (
+        moved if are_alike and all((stored[a:b] < 0).all() for a, b in zip(moved, openings, strict=True)) else openings
+    )
+
+
+def _unscored(stored: Stored) -> Stored:
+    return np.minimum(stored, ~stored)
 
 
 def _windows(stored: Stored, head: int, context: int) -> Iterator[Stored]:
@@ -42,4 +63,4 @@ def _windows(stored: Stored, head: int, context: int) -> Iterator[Stored]:
         limit, kept = first + context + 1 - seen, min(head, seen // 2)
         done = ends[bisect.bisect(ends, limit) - 1] if end <= limit else limit
         read = np.concatenate([stored[:kept], stored[first - seen + kept : first]])
-        yield np.concatenate([np.minimum(read, ~read), stored[first:done]])
+        yield np.concatenate([_unscored(read), stored[first:done]])

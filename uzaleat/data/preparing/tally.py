@@ -10,7 +10,10 @@ from uzaleat.errors import UzaleatError
 
 LOSSES = {
     "reasoning": "The chat template leaves out the reasoning of {:,} of the records, so that is not learned. "
-    "Some templates write it with --template-set enable_thinking=true, and --template chatml always does.",
+    "Some write it only if enable_thinking is true (see --template-set), and --template chatml always does.",
+    "opened": "The reasoning of {:,} of the records is trained as it comes with thinking on, which is not the "
+    "template's default. To have the model think in a chat too, give --template-set enable_thinking=true.",
+    "later system": "The chat template leaves out a system message that is not the first in {:,} of the records.",
     "text": "The chat template leaves out the text beside a tool call in {:,} of the records, so that is not learned.",
     "tools": "The chat template leaves out the tools of {:,} of the records, so the model does not see those. "
     "--template chatml writes them.",

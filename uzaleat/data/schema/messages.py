@@ -82,7 +82,10 @@ def with_side_fields(turns: list[Message], fields: dict[str, Any]) -> Dialogue:
     before = [Message("system", "\n\n".join(system))] * bool(system) + _history(parsed(fields.get("history", [])))
     if turns[0].role == "system":  # it stays first, and takes in the others
         texts = dict.fromkeys([turns[0].content, *(m.content for m in before if m.role == "system")])
-        before, turns = [Message("system", "\n\n".join(texts)), *(m for m in before if m.role != "system")], turns[1:]
+        before, turns = (
+            [Message("system", "\n\n".join(filter(None, texts))), *(m for m in before if m.role != "system")],
+            turns[1:],
+        )
     return Dialogue((*before, *turns), read_tools(first_of(fields, "tools", "functions")))
 
 
@@ -147,7 +150,7 @@ def _messages(turn: Any) -> list[Message]:
         raise BadRecordError(f"a message from the {role} calls a tool")
     if not text and not results and role != "system":
         raise BadRecordError(f"a message from the {role} is empty")
-    return results + [Message(role, text)] * bool(text)
+    return results + [Message(role, text)] * bool(text or not results)  # an empty system message turns a default off
 
 
 def _weight(fields: dict[str, Any]) -> int:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from uzaleat.config import KEYS, UNSTORED, Length, TrainConfig, flags_of
 from uzaleat.data import Source
+from uzaleat.data.mixing import split_weight
 from uzaleat.errors import UzaleatError
 from uzaleat.modelfile import Checkpoint
 from uzaleat.modelfile.header import Header, read_runs
@@ -36,11 +37,16 @@ def unfinished_precision(options: TrainOptions) -> str | None:
     return config.precision if config and config.on_gpu == (options.gpu or options.device is not None) else None
 
 
+def _or_template(options: TrainOptions) -> str:
+    """Either changes the tokens, by which data is known."""
+    return ", or under another chat template or variable" * bool(options.template or options.template_set)
+
+
 def why_not_resume(header: Header, data: TrainingData, options: TrainOptions) -> str | None:
     if not (run := header.unfinished):
         return "has finished its training" if header.runs else "holds no run to resume"
     if run.fingerprint != data.fingerprint:
-        return "was being trained on other data"
+        return f"was being trained on other data{_or_template(options)}"
     if options.lora and not header.adapter:
         return "was being trained without --lora"
     if options.freeze and set(options.freeze) != set(frozen := run.config.freeze):
@@ -67,10 +73,10 @@ def check_goes_on(header: Header, data: TrainingData, options: TrainOptions) -> 
     is_other_data = not data.is_same_as(run.fingerprint)
     names_base = options.from_ is not None and Path(options.from_).resolve() != options.model_path.resolve()
     if is_other_data and (options.model is None or names_base) and path == options.model_path:
-        stem = Path(options.data[0]).stem.strip("*?[].")
+        stem = Path(split_weight(options.data[0])[0]).stem.strip("*?[].")
         fresh = next(fresh_paths(Path(f"{stem or 'new'}.uleat")))
         raise UzaleatError(
-            f"{path} exists, and learned from other data. Choose one:\n"
+            f"{path} exists, and learned from other data{_or_template(options)}. Choose one:\n"
             f"  a new model, of this data alone:\n    {typed_command(options, model=fresh)}\n"
             f"  more training of {path}, with its weights, size and tokenizer:\n"
             f"    {typed_command(options, model=path, from_=None)}"
