@@ -142,10 +142,10 @@ class Documents:
 
         return self.rewritten(parted)
 
-    def rewritten(self, change: Callable[[Entries], bytes], store: TokenStore | None = None) -> "Documents":
+    def rewritten(self, change: Callable[[Entries], bytes]) -> "Documents":
         """A copy with that change to each chunk of the index."""
         index = self.index.rewritten(change(entries) for _, entries in self.index.chunks())
-        return Documents(store or self.store, index, self._cuts)
+        return Documents(self.store, index, self._cuts)
 
     def fitted(self, context: int) -> "Documents":
         """With each dialogue that is too long cut into sequences that fit. Those are kept in the cache."""

@@ -350,6 +350,8 @@ class Planner:
     def _add_run(
         self, header: Header, runtime: Runtime, data: TrainingData, budget: sizing.Budget, vocab: int | None = None
     ) -> Started:
+        if runtime.takes_batches:  # the parts of a long dialogue each repeat its head, which lengthens an epoch
+            budget = replace(budget, documents=data.train.fitted(runtime.context))
         config = defaults.decide(
             runtime, header, self._source, self._options, budget, self._components, vocab, self._monitor
         )
