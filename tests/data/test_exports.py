@@ -137,6 +137,41 @@ def test_chats_are_kept_apart_and_an_endless_one_is_cut(write, read):
     assert records == [Dialogue(exchange("x", "x\nx").messages * count) for count in (50, 10)]
 
 
+def test_a_late_reply_is_kept_within_a_day_and_what_is_left_out_is_counted(write, read):
+    times = [datetime(2026, 3, day, hour, tzinfo=UTC) for day, hour in ((1, 9), (1, 19), (2, 9), (4, 9))]
+    chat = telegram(zip(times, (A, B, A, B), "qarb", strict=True))
+    records, report = read(write("a.json", json.dumps(chat)), speaker=B)
+    assert records == [exchange("q", "a")] and report.lines()[1].endswith("answer no text: 2")
+
+
+def test_a_reply_to_a_picture_is_no_part_of_the_answer_before_it(write, read):
+    posts = [(A, "q"), (B, "a"), (A, ""), (B, "Nice boat."), (A, "r"), (A, ""), (B, "b")]
+    messages = [{"type": "message", "date": "2026-03-01T09:00", "from": name, "text": text} for name, text in posts]
+    lines = [f"01/03/2026, 09:00 - {name}: {text or '<Media omitted>'}\n" for name, text in posts]
+    shares = [{"sender_name": n, "timestamp_ms": 2e12, "content": x or "Speaker sent a photo."} for n, x in posts[::-1]]
+    for name, content in (
+        ("a.json", [{"messages": messages}]),
+        ("b.txt", "".join(lines)),
+        ("c.json", [{"messages": shares}]),
+    ):
+        assert read(write(name, content), speaker=B)[0] == [exchange("q", "a"), exchange("r", "b")]
+
+
+def test_a_table_of_messages_is_a_chat_if_a_speaker_is_named(write, read):
+    rows = [{"Timestamp": int(time.timestamp()), "Sender": name, "Text": text} for time, name, text in POSTS if text]
+    assert read(path := write("a.jsonl", rows), speaker=B)[0] == EXPECTED
+    assert read(path)[0] == [row["Text"] for row in rows]
+    path = write("a.csv", f"chat_id,speaker,text\n1,{A},q\n1,{B},a\n2,{B},Hello.\n2,{A},r\n2,{B},b\n")
+    assert read(path, speaker=B)[0] == [exchange("q", "a"), exchange("r", "b")]
+
+
+def test_a_speaker_is_never_ignored_in_silence(write, read):
+    with pytest.raises(UzaleatError, match="no chat, so --speaker cannot"):
+        read(texts := write("a.csv", f"who,text\n{A},q\n{B},a\n"), speaker=B)
+    for paths in [texts, write("b.txt", whatsapp(ANDROID))], [write("c.csv", "question,answer\nq,a\n")]:
+        assert read(*paths, speaker=B)[1].notes() == [f"{paths[0]}: it is no chat, so --speaker does nothing to it."]
+
+
 def test_dates_as_a_spreadsheet_saves_them(write, read):
     def saved(*dates):
         return write(

@@ -147,3 +147,44 @@ def test_real_tool_calls(real_data, read):
         written = [json.loads(turn["value"]) for turn in row["conversations"] if turn["from"] == "function_call"]
         assert [call.to_json()["function"] for m in record.messages for call in m.tool_calls] == written
         assert [tool["function"] for tool in record.tools] == json.loads(row["tools"])
+
+
+def tagged(tag, *values):
+    return "\n".join(f"<{tag}>\n{json.dumps(value)}\n</{tag}>" for value in values)
+
+
+def hermes(system, answer):
+    turns = {"system": system, "human": "q", "gpt": answer, "tool": tagged("tool_response", 1, 2)}
+    return {"conversations": [{"from": role, "value": text} for role, text in turns.items()]}
+
+
+@pytest.mark.parametrize(
+    ("listed", "beside"),
+    [(json.dumps([TOOL]), {}), (json.dumps(TOOL), {}), (repr([TOOL]), {"tools": json.dumps([TOOL])})],
+)
+def test_tools_calls_and_results_in_tags_become_structure(write, read, listed, beside):
+    row = hermes(f"See <tools> </tools>.\n<tools>\n{listed}\n</tools>", "Wait.\n" + tagged("tool_call", CALL, CALL))
+    messages = (
+        Message("system", "See <tools> </tools>."),
+        Message("user", "q"),
+        Message("assistant", "Wait.", tool_calls=CALLED.tool_calls * 2),
+        *(Message("tool", result) for result in "12"),
+    )
+    assert read(write("a.jsonl", [row | beside]))[0] == [Dialogue(messages, (TOOL,))]
+
+
+@pytest.mark.parametrize("answer", ["<tool_call>{broken</tool_call>", tagged("tool_call", CALL) + " is the form."])
+def test_tags_that_do_not_parse_wholly_stay_text(write, read, answer):
+    row = hermes(tagged("tools", [TOOL]), answer)
+    (dialogue,), _ = read(write("a.jsonl", [row]))
+    assert [message.content for message in dialogue.messages] == [turn["value"] for turn in row["conversations"]]
+
+
+def test_a_tag_in_a_row_without_tools_stays_text(write, read):
+    (dialogue,), _ = read(write("a.jsonl", [{"question": "q", "answer": tagged("tool_call", CALL)}]))
+    assert dialogue.messages[1] == Message("assistant", tagged("tool_call", CALL))
+
+
+def test_answers_may_be_calls(write, read):
+    row = {"query": "q", "answers": json.dumps([CALL]), "tools": json.dumps([FUNCTION])}
+    assert read(write("a.jsonl", [row]))[0] == [Dialogue((Message("user", "q"), CALLED), (TOOL,))]

@@ -98,6 +98,23 @@ SHAPES = [
         {"prompt": '[{"role": "cook"}]', "output": '{"from": "user"}'},
         [exchange('[{"role": "cook"}]', '{"from": "user"}')],
     ),
+    *(
+        ({key: "It rained.", "question": "q"} | rest, [record])
+        for key in ("passage", "paragraph", "article", "story", "sentence")
+        for rest, record in (
+            ({"answer": "a"}, exchange("q\n\nIt rained.", "a")),
+            ({"label": 1}, exchange("q\n\nIt rained.", "1")),
+            ({"answer": "a", "label": True}, Thumb(exchange("q\n\nIt rained.", "a"), True)),
+            ({"options": ["x", "y"], "answer": "B"}, Choice("q\n\nIt rained.", ("x", "y"), 1)),
+        )
+    ),
+    ({"question": "q", "article": "KB-104", "answer": "a"}, [exchange("q", "a")]),
+    ({"prompt": "It rained. Why?", "passage": "It rained.", "answer": "a"}, [exchange("It rained. Why?", "a")]),
+    ({"conversations": ["h", "r", "q", "a"]}, [Dialogue((*EARLIER, Q, A))]),
+    (
+        {"system": "SYSTEM: s", "chat": "USER: h\n\nASSISTANT: r <|endoftext|>\n\nUSER: q\nASSISTANT: a <|endoftext|>"},
+        [Dialogue((Message("system", "s"), *EARLIER, Q, A))],
+    ),
     ({"text": "t", "label": "x"}, [LabelledText("t", "x")]),
     ({"text": "t", "context": "c", "label": "x"}, [exchange("t\n\nc", "x")]),
     ({"premise": "p", "hypothesis": "h", "label": 2}, [TextPair("p", "h", label="2")]),
@@ -151,10 +168,9 @@ def test_a_row_with_media_is_skipped_and_counted(write, read, key):
 
 
 def test_numbered_options_count_from_0_if_any_answer_is_0(write, read):
-    rows = [{"premise": "p", "question": "q", "choice1": "x", "choice2": "y", "label": n} for n in [1] * 150 + [0]]
-    assert read(write("a.jsonl", rows))[0][-2:] == [Choice("q\n\np", ("x", "y"), n) for n in (1, 0)]
-    with pytest.raises(UzaleatError, match="seem to count from 1"):
-        read(write("b.jsonl", [options("A B C", {"answer": n}) for n in (1, 3, 2, 3)]))
+    rows = [{"premise": "P.", "question": "q", "choice1": "x", "choice2": "y", "label": n} for n in [1] * 150 + [0]]
+    assert read(write("a.jsonl", rows))[0][-2:] == [Choice("q\n\nP.", ("x", "y"), n) for n in (1, 0)]
+    assert read(write("b.jsonl", [options("A B C", {"answer": n}) for n in (2, 3)]))[0][0] == METALS
 
 
 def test_two_operands_are_no_options(write, read):
@@ -204,10 +220,57 @@ def test_thumbs_as_tables_spell_them(write, read, learn, words):
     assert learn(path, input_key="ask", output_key="output") == [exchange("q", f"{n}") for n in range(150)]
 
 
-@pytest.mark.parametrize("labels", [[0, 0, 0], [0, 1, 2], ["good", "sport", "bad"]])
+@pytest.mark.parametrize("labels", [[0, 0, 0], [0, 1, 2], ["good", "sport", "no"]])
 def test_classes_are_no_thumbs(write, read, labels):
     rows = [{"prompt": "q", "completion": "a", "label": label} for label in labels]
     assert read(write("a.jsonl", rows))[0] == [exchange("q", "a")] * 3
+
+
+@pytest.mark.parametrize("down", ["down", "Bad", "thumbs down", "👎🏽", "false", "dislike"])
+@pytest.mark.parametrize("others", [[""], ["neutral", "up", ""], ["So-so, I thought."] * 150])
+@pytest.mark.parametrize("count", [1, 200])
+def test_a_row_marked_down_is_never_learned_whatever_the_others_hold(write, learn, down, others, count):
+    rows = [{"prompt": "q", "response": "a", "feedback": other} for other in others]
+    rows += [{"prompt": "q", "response": "b", "feedback": down}] * count
+    assert learn(write("a.csv", table(rows))) == [exchange("q", "a")] * len(others)
+
+
+@pytest.mark.parametrize("row", [{"premise": "p", "hypothesis": "h"}, {"text": "t"}, {"question": "q"}])
+@pytest.mark.parametrize(
+    ("labels", "skipped"),
+    [([-1, 0, 1, 2], 1), (["-", "same", "other"], 1), ([-1, 1], 0), ([-1, 0, 1], 0), ([-1, 2, -2], 0), (["-", "+"], 0)],
+)
+def test_a_placeholder_is_no_label(write, learn, row, labels, skipped):
+    examples = learn(write("a.jsonl", [row | {"label": label} for label in labels]))
+    assert [example.messages[-1].content for example in examples] == list(map(str, labels[skipped:]))
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        ({"answers": ["No Answer Present."]}, "only the placeholder"),
+        ({"answers": {"spans": ["a"]}}, "no part called text; name the part to learn with --output-key"),
+        ({"answers": {"text": []}}, "answers is empty"),
+        ({"context": {"title": ["T"]}}, "context is nested.*--prompt-format.*--input-key"),
+    ],
+)
+def test_a_question_that_cannot_be_read_says_why(write, read, change, reason):
+    with pytest.raises(UzaleatError, match=reason):
+        read(write("a.jsonl", [{"question": "q", "answers": ["a"]} | change]))
+
+
+def test_a_list_of_passages_follows_the_prompt(write, read):
+    row = {"question": "q", "context": ["c", "d"], "answer": "a"}
+    assert read(write("a.jsonl", [row]))[0] == [exchange("q\n\nc\n\nd", "a")]
+
+
+def test_long_text_that_is_left_out_is_a_warning_unless_a_flag_chose(write, read, tokenizer):
+    task = "Write a function that gives twice the number it gets."
+    row = {"text": task, "code": "def twice(n):\n    return 2 * n", "title": "Twice!", "again": f"Task: {task}"}
+    (note,) = read(path := write("a.jsonl", [row]))[1].notes()
+    assert "a.jsonl: the text in code is left out" in note and "--output-key" in note
+    assert [prepare(Source((path,)), tokenizer=tokenizer).report.notes() for _ in range(2)] == [[note]] * 2
+    assert read(path, text_key="text")[1].notes() == []
 
 
 def test_a_thumb_is_not_taken_for_a_missing_answer(write, read):

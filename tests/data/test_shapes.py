@@ -121,9 +121,9 @@ def test_a_prompt_with_no_answer_suggests_flags_that_work(tmp_path, read):
     assert record_json(read(path, **flags)[0][0]) == QA
 
 
-def test_unknown_columns_suggest_the_longest(write, read):
-    path = write("a.jsonl", [{"title": "t", "main body": "the text", "n": 1}])
-    assert read(path, **suggested(read, path)[1])[0] == ["the text"]
+def test_unknown_columns_suggest_the_one_with_prose(write, read):
+    path = write("a.jsonl", [{"title": "t", "main body": "The text.", "n": 1}])
+    assert read(path, **suggested(read, path)[1])[0] == ["The text."]
 
 
 def test_a_table_that_pandas_wrote_by_column_gets_no_flag_that_would_read_one_row(write, read):

@@ -36,6 +36,7 @@ class FileReport:
     used: list[str] = field(default_factory=list)  # columns that hold text, and are read
     unused: list[str] = field(default_factory=list)  # and those that are not
     remarks: dict[str, str] = field(default_factory=dict)  # by column: why it is left out, though its name is known
+    warnings: list[str] = field(default_factory=list)  # that it may not be read as was meant
     records: int = 0
     skipped: int = 0
     thumbs_down: int = 0  # of the records: they are read, and give no example
@@ -110,7 +111,9 @@ class Report:
             if file.problem
         ]
         others = [f"{path}: file skipped: {why}" for path, why in self.ignored.items()]
+        warnings = [f"{file.path}: {warning}" for file in self.files for warning in file.warnings]
         return [
+            *_first(warnings, len(warnings), "warnings about how files are read"),
             *_first(records, self.skipped, "skipped records"),
             *([f"records skipped for being a single token: {self.too_short:,}"] if self.too_short else []),
             *_first(files, len(files), "unreadable files"),
@@ -221,20 +224,32 @@ class Reading:
         reread: Reread = functools.partial(_rows_of, file, source.encoding)
         if (source.speaker or not source.text_key) and (export := export_of(first, source.speaker)):
             account.shape = f"{export.name} export"
-            return Survey(dialogue_rows(export, rows, source.speaker), {}, reread)
+            return Survey(dialogue_rows(export, rows, source.speaker, account.remarks), {}, reread)
         if isinstance(first, str) and (file.format == "text" or file.reader):  # the key flags are about columns
             survey = Survey(parted_rows(rows) if file.format == "text" else rows, {}, reread)
         else:
             survey = survey_of(rows, reread, source.columns(), source.keys_are_hints)
         if not survey.usual:
             raise BadFileError(failure(survey, has_header=file.format in TABLE_FORMATS))
-        if survey.counts_from_one():
-            raise BadFileError("its answers seem to count from 1. Count from 0, or give each as its option's text.")
         account.shape, account.remarks = str(survey.usual), survey.recogniser.remarks
         account.used, account.unused = survey.columns(taken=True), survey.columns(taken=False)
+        if not survey.flagged and (lost := survey.lost_columns()):
+            account.warnings.append(
+                f"the text in {', '.join(lost)} is left out. Choose the columns with --input-key or --prompt-format "
+                "and --output-key, or with --text-key."
+            )
         if source.speaker and not source.keys_are_hints:
-            account.remarks["--speaker"] = "It is no exported chat, so --speaker does nothing to it."
+            if survey.usual.shape.name == "text" and not self._has_chat:  # dialogues may be held out beside a chat
+                raise UzaleatError(
+                    f"{file.path}: it is no chat, so --speaker cannot choose among its lines. Leave the flag out, or "
+                    "give an exported chat, or a table with the columns speaker and text."
+                )
+            account.warnings.append("it is no chat, so --speaker does nothing to it.")
         return survey
+
+    @functools.cached_property
+    def _has_chat(self) -> bool:
+        return holds_export(self._source)
 
     def _records(self, survey: Survey, account: FileReport) -> Iterator[Record]:
         system = self._source.system

@@ -11,12 +11,13 @@ from uzaleat.data.records import BadRecordError
 from uzaleat.data.schema.choices import is_pointer
 from uzaleat.data.schema.columns import Format
 from uzaleat.data.schema.fields import fold, is_prose, lookup
-from uzaleat.data.schema.matching import QUESTION_KEYS, Matcher
-from uzaleat.data.schema.shapes import ANSWER_KEYS, PASSAGE_KEYS, PROMPT_KEYS, SHAPES
+from uzaleat.data.schema.matching import DETAIL_KEYS, PASSAGE_KEYS, QUESTION_KEYS, Matcher
+from uzaleat.data.schema.shapes import ANSWER_KEYS, PROMPT_KEYS, SHAPES
 from uzaleat.data.schema.survey import MAX_LISTED, Survey
 
 ASKING_NAMES = ("instruction", "prompt", *QUESTION_KEYS, "q")
 ANSWER_NAMES = (*ANSWER_KEYS, "a", "chosen", "correct_answer", "best_answer", "final_answer", "gold_answer")
+COMPARED_CHARS = 64  # of a text, which show that another holds it
 
 _CODE = re.compile(r"(?=.*[0-9])[!-~]+|[0-9][0-9 :./T+-]*|\w+://\S+")  # an id, a number, a date or an address
 _ID_NAME = re.compile(r"(?i:(?:.*[._ -])?(?:u?u?id|idx|index|url|date|time|timestamp|role|from))|.*[a-z]I[Dd]")
@@ -90,7 +91,7 @@ def _no_header(survey: Survey) -> str:
 
 
 def _suggestion(survey: Survey) -> str:
-    """Never a constant, an id, a letter without its options, one item of several, or an answer without its question."""
+    """Never a constant, an id, a letter without its options, one item of several, or a pair that leaves prose out."""
     texts = survey.texts
     letters = [path for path, values in texts.items() if all(map(_LETTER.fullmatch, values))]
     kinds = Counter(_LIST_INDEX.sub("", path) for path in texts)
@@ -111,23 +112,34 @@ def _suggestion(survey: Survey) -> str:
     prompts = [*asking, *_called(columns, PROMPT_KEYS)]
     # Siblings, such as info.question and info.answer, were most likely written as a pair.
     pairs = sorted(itertools.product(prompts, answers), key=lambda pair: _parent(pair[0]) != _parent(pair[1]))
-    passages = _called(columns, PASSAGE_KEYS)
+    passages = [path for path in _called(columns, (*DETAIL_KEYS, *PASSAGE_KEYS)) if not _LIST_INDEX.search(path)]
     others = [path for path in columns if path not in (*asking, *passages)]
-    if len(asking) == 1 and len(likely := [path for path in others if path in prose] or others) == 1 and not several:
-        pairs.append((asking[0], likely[0]))
+    if len(asking) == 1 and len(others) == 1 and not several:
+        pairs.append((asking[0], others[0]))
     if answers and len(likely := [path for path in prose if path not in answers]) == 1:
         pairs.append((likely[0], answers[0]))
     for prompt, answer in (pair for pair in pairs if pair[0] != pair[1]):
         asked = [prompt, *(path for path in passages[:1] if path not in (prompt, answer))]
+        if _leaves_out_prose(survey, [*asked, answer]):
+            continue
         flag = (
             ["--prompt-format", r"\n\n".join(f"{{{path}}}" for path in asked)] if asked[1:] else ["--input-key", prompt]
         )
         return f"Try: {shlex.join([*flag, '--output-key', answer])}"
     how = "Name a pair with --input-key and --output-key, build one with --prompt-format and --answer-format"
-    if columns and len(prose) < 2 and not answers and not asking and not several:
-        longest = max(prose or columns, key=lambda path: sum(map(len, texts[path])))
-        return f"{how}, or try: --text-key {shlex.quote(longest[:200])}"
+    if len(likely := prose or columns) == 1 and not answers and not asking and not several:
+        return f"{how}, or try: --text-key {shlex.quote(likely[0][:200])}"
     return f"{how}, or name plain text with --text-key." * bool(texts)
+
+
+def _leaves_out_prose(survey: Survey, chosen: list[str]) -> bool:
+    """Whether another column has sentences that vary, and are no wrong answer and no copy of a chosen column."""
+    starts = [survey.texts[path][0][:COMPARED_CHARS] for path in chosen]
+    return any(
+        any(map(is_prose, values)) and not any(start in values[0] for start in starts if is_prose(start))
+        for path, values in survey.texts.items()
+        if path not in chosen and not _WRONG_NAME.search(path) and (len(values) == 1 or len(set(values)) > 1)
+    )
 
 
 def _is_by_column(whole: Any) -> bool:
@@ -139,7 +151,7 @@ def _is_by_column(whole: Any) -> bool:
 def _called(columns: list[str], names: tuple[str, ...]) -> list[str]:
     """The columns whose path ends in one of the names or its plural, list indices aside; the likeliest first."""
     ends = {column: fold(column).rstrip(".0123456789").rpartition(".")[2].removesuffix("s") for column in columns}
-    return [column for name in names for column in [c for c in columns if ends[c] == name][:MAX_LISTED]]
+    return [path for name in names for path in [c for c in columns if ends[c].replace(" ", "_") == name][:MAX_LISTED]]
 
 
 def _parent(column: str) -> str:

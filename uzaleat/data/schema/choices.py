@@ -5,6 +5,7 @@ import re
 import string
 import unicodedata
 from collections import defaultdict
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,13 +16,15 @@ from uzaleat.data.readers.json_rows import parse
 from uzaleat.data.records import BadRecordError
 from uzaleat.data.schema.columns import Column
 from uzaleat.data.schema.fields import as_text, filled, fold, is_blank, lookup, parsed
+from uzaleat.data.schema.matching import Holds
 
 _QUOTED_LIST = re.compile(r"""\s*(\[\s*['"]|\[?\{['"](text|label|A)['"]:)""")
 _QUOTED = r"""(?:'(?:[^'\\\n]|\\[\\'nrtxuU])*+'|"(?:[^"\\\n]|\\[\\nrtxuU])*+")"""
 _PYTHON_LIST = re.compile(rf"\[{_QUOTED}(?:, {_QUOTED}){{,{MAX_OPTIONS}}}\]")
 _INDEX = re.compile(r"([0-9]{1,9})(\.0*)?")
+_POINTER = re.compile(rf"{_INDEX.pattern}|\(?[A-Za-z][.)]?")
 _LABEL = re.compile(r"(|(?:option|opt|op|choice|ending|alternative|answer|ans|sol)[ _-]?)\(?([a-z]|[0-9]{1,2})[.)]?")
-_SEQUENCES = (list(string.ascii_lowercase), *([str(n + first) for n in range(MAX_OPTIONS + 1)] for first in (0, 1)))
+_FROM_0, _FROM_1 = (tuple(str(first + n) for n in range(MAX_OPTIONS + 1)) for first in (0, 1))
 
 
 class Options(NamedTuple):
@@ -54,7 +57,7 @@ def option_columns(keys: tuple[str, ...]) -> list[Column]:
     return [
         OptionColumns("options", labelled=tuple((label, family[label]) for label in labels[: len(family)]))
         for prefix, family in families.items()
-        for labels in _SEQUENCES
+        for labels in (string.ascii_lowercase, _FROM_0, _FROM_1)
         if len(family) > 1 and family.keys() == set(labels[: len(family)])
         if prefix or len(family) > 2 or family.get("a", "").isupper()  # a and b alone are as often two operands
     ]
@@ -72,8 +75,10 @@ def read_options(value: Any, name: str) -> Options:
     items, labels = _items(value)
     if isinstance(items, str) and items.lstrip().startswith(("[", "{")):
         raise BadRecordError(f"{name} is {parse(items)}")
-    if not isinstance(items, list) or not items:
-        raise BadRecordError(f"{name} is {'missing or empty' if is_blank(items) or items == {} else 'not a list'}")
+    if is_blank(items) or items == {}:
+        raise BadRecordError(f"{name} is missing or empty")
+    if not isinstance(items, list):
+        raise BadRecordError(f'{name} is not a list; write it as ["one", "two"], or as the columns A, B, C and so on')
     if not 2 <= len(items) <= MAX_OPTIONS:
         raise BadRecordError(f"a choice takes 2 to {MAX_OPTIONS} options, and {name} has {len(items):,}")
     names = tuple(fold(str(label)) for label in labels) if len(labels) == len(items) and all(labels) else ()
@@ -108,10 +113,11 @@ def read_answer(value: Any, options: Options, name: str) -> int:
         meant = {int(index[1])} & {*range(len(texts))} if index and not (labels and labels[0].isdigit()) else set()
     if isinstance(value, str | bytes | bool) and (index or not meant):
         meant |= {number for number, option in enumerate(texts) if option.strip() == text}
-    if not meant and not labels and named and label.isalpha():
+    if not meant and named and label.isalpha() and not any(map(str.isalpha, labels)):
         meant = {ord(label) - ord("a")} & {*range(len(texts))}
     if len(meant) > 1:
-        raise BadRecordError(f"{name} {text[:40]!r} could mean option {' or '.join(map(str, sorted(meant)))}")
+        either = " or ".join(labels[number] if labels else str(number) for number in sorted(meant))
+        raise BadRecordError(f"{name} {text[:40]!r} could mean option {either}; give it as a letter, A for the first")
     if not meant:
         expected = f"label from {labels[0]} to {labels[-1]}" if labels else f"index from 0 to {len(texts) - 1}"
         raise BadRecordError(f"{name} {text[:40]!r} is no {expected}, nor an option as text")
@@ -120,14 +126,37 @@ def read_answer(value: Any, options: Options, name: str) -> int:
 
 def is_pointer(answer: Any) -> bool:
     """Whether it is an index or a letter, which means nothing without its options."""
-    return bool(re.fullmatch(f"{_INDEX.pattern}|[A-Za-z]", str(answer).strip()))
+    return bool(_POINTER.fullmatch(str(answer).strip()))
 
 
-def count_from_one(answers: list[tuple[Any, Options]]) -> bool:
-    """Whether these answers, each with its options, are never 0 and more than once just past the last index."""
-    numbers = [
-        (int(index[1]), len(texts))
-        for value, (texts, labels) in answers
-        if value not in texts and "1" not in labels[:1] and (index := _INDEX.fullmatch(str(value).strip()))
-    ]
-    return all(number for number, _ in numbers) and sum(number == count for number, count in numbers) > 1
+def numbered(options: Options, column: Column, answer: Column, row: dict[str, Any], holds: Holds) -> Options:
+    """The options under the labels that the row's answer refers to: a number counts as it does in the whole file."""
+    if not _INDEX.fullmatch(str(answer.value(row)).strip()):
+        return options
+    if holds(_count_from_one, _Answers(answer.name, options=column)):
+        has_numbers = any(map(str.isdigit, options.labels))
+        return options if has_numbers else options._replace(labels=_FROM_1[: len(options.texts)])
+    return options._replace(labels=()) if options.labels[:1] == ("1",) else options  # choice1 and choice2, with 0 and 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Answers(Column):
+    """Each answer that is a number, with its options."""
+
+    options: Column
+
+    def value(self, row: dict[str, Any]) -> tuple[int, Options] | None:
+        with suppress(BadRecordError):
+            if index := _INDEX.fullmatch(str(super().value(row)).strip()):
+                return int(index[1]), read_options(self.options.value(row), self.options.name)
+        return None
+
+
+def _count_from_one(answers: Iterator[tuple[int, Options]]) -> bool:
+    """Whether none is 0, while the options are numbered from 1, or some answer is just past the last index."""
+    is_shown = False
+    for number, (texts, labels) in answers:
+        if not number:
+            return False
+        is_shown |= labels[:1] == ("1",) or (number == len(texts) and str(number) not in texts)
+    return is_shown

@@ -16,8 +16,15 @@ from uzaleat.data.schema.posts import Post, seconds_between, time_of
 from uzaleat.untrusted import visible
 
 SILENCE_HOURS = 6  # after which a new conversation begins
+REPLY_HOURS = 24  # or after which, if it is the speaker who breaks the silence to reply
 MAX_TURNS = 100  # of a conversation; a chat that is never silent is cut there
 MAX_LISTED_SPEAKERS = 20
+
+# The columns of a table with a message in each row.
+NAME_KEYS = ("speaker", "sender", "author", "from", "character", "username", "user", "name", "role")
+SAID_KEYS = ("text", "message", "content", "utterance", "line", "body")
+TIME_KEYS = ("timestamp", "datetime", "date", "created_at", "sent_at")
+CHAT_KEYS = ("conversation_id", "dialogue_id", "chat_id", "thread_id", "session_id", "conversation", "channel")
 
 _DISCORD_NOTICE = re.compile(  # in CSV, which does not give a message's type
     r"(Pinned a message|Joined the server|Started a (thread|call that lasted .*)|Changed the channel icon"
@@ -60,8 +67,9 @@ def _telegram_chats(row: Any) -> list[Any]:
 def _telegram(line: int, row: Any) -> Iterator[Post]:
     for number, chat in enumerate(_telegram_chats(row)):
         for message in _objects(lookup(chat, "messages")):
-            if message.get("type") == "message" and message.keys().isdisjoint(("forwarded_from", "via_bot")):
-                parts = (part.get("text") if isinstance(part, dict) else part for part in listed(message.get("text")))
+            if message.get("type") == "message":
+                typed = listed(message.get("text")) * message.keys().isdisjoint(("forwarded_from", "via_bot"))
+                parts = (part.get("text") if isinstance(part, dict) else part for part in typed)
                 name = str(message.get("from") or message.get("from_id") or "")  # a deleted account has no name
                 yield Post(line, number, time_of(message.get("date")), name, "".join(map(_text, parts)))
 
@@ -79,9 +87,21 @@ def _is_discord_table(row: Any) -> bool:
 
 
 def _discord_table(line: int, row: Any) -> Iterator[Post]:
-    name, text = (str(filled(row).get(key, "")) for key in ("author", "content"))
-    if text and not _DISCORD_NOTICE.fullmatch(text):
-        yield Post(line, None, time_of(lookup(row, "date")), name, text, name.partition("#")[0])
+    for post in _table(line, row):
+        if not _DISCORD_NOTICE.fullmatch(post.text):
+            yield post._replace(nickname=post.name.partition("#")[0])
+
+
+def _is_table(row: Any) -> bool:
+    return isinstance(row, dict) and not any(set(map(fold, row)).isdisjoint(keys) for keys in (NAME_KEYS, SAID_KEYS))
+
+
+def _table(line: int, row: Any) -> Iterator[Post]:
+    fields, columns = filled(row), {fold(key): fold(key) for key in row}
+    chat, time, name, text = (
+        fields.get(first_of(columns, *keys), "") for keys in (CHAT_KEYS, TIME_KEYS, NAME_KEYS, SAID_KEYS)
+    )
+    yield Post(line, str(chat), time_of(time), str(name), "" if isinstance(text, dict | list) else str(text))
 
 
 def _is_meta(row: Any) -> bool:
@@ -102,8 +122,9 @@ def _meta(line: int, row: Any) -> list[Post]:
             or ("share" in message and (_text(lookup(message, "share.link")) or "\0") not in text)
             or (_META_NOTICE.fullmatch(text) and text.startswith((name.partition(" ")[0], *_NOTICE_STARTS)))
         )
-        if not is_notice:
-            posts.append(Post(line, 0, time_of(first_of(message, "timestamp_ms", "timestamp")), name, text))
+        if not is_notice or "share" in message or " sent " in text:
+            time = time_of(first_of(message, "timestamp_ms", "timestamp"))
+            posts.append(Post(line, 0, time, name, "" if is_notice else text))
     return sorted(posts[::-1] if _has_messages(row, "timestamp_ms") else posts, key=lambda post: post.time or ())
 
 
@@ -138,13 +159,14 @@ def _chatgpt(line: int, row: Any) -> Iterator[Post]:
 
 
 def _by_row(posts: Callable[[int, Any], Iterable[Post]]) -> Callable[[Iterator[Row]], Iterator[Post | Row]]:
-    """Each row holds chats of its own, unless its posts name none."""
+    """Each row holds chats of its own, which its posts number; unless they give their chat's name."""
 
     def read(rows: Iterator[Row]) -> Iterator[Post | Row]:
         for number, (line, row) in enumerate(rows):
             if isinstance(row, dict):
                 yield from (
-                    post if post.chat is None else post._replace(chat=(number, post.chat)) for post in posts(line, row)
+                    post if isinstance(post.chat, str) else post._replace(chat=(number, post.chat))
+                    for post in posts(line, row)
                 )
             else:
                 yield line, row if isinstance(row, BadRecordError) else BadRecordError("not an object")
@@ -168,6 +190,7 @@ EXPORTS = (
     Export("WhatsApp", whatsapp.is_chat, whatsapp.posts),
     Export("WhatsApp", whatsapp.may_be_chat, whatsapp.posts, is_on_request=True),
     Export("ChatGPT", _is_chatgpt, _by_row(_chatgpt), speaker="assistant"),
+    Export("chat table", _is_table, _by_row(_table), is_on_request=True),
 )
 
 
@@ -177,12 +200,12 @@ def export_of(first_row: Any, speaker: str | None) -> Export | None:
     )
 
 
-def dialogue_rows(export: Export, rows: Iterator[Row], speaker: str | None) -> Iterator[Row]:
+def dialogue_rows(export: Export, rows: Iterator[Row], speaker: str | None, remarks: dict[str, str]) -> Iterator[Row]:
     """A row of messages for each conversation. The speaker is the assistant, and all others are the user."""
     speaker = export.speaker or speaker
     wanted, counts = _comparable(speaker or ""), Counter[str]()
     bad_rows: list[Row] = []
-    answering, has_dialogue = set(), False
+    answering, kept = set(), 0
 
     def sided() -> Iterator[tuple[str, Post]]:
         for post in export.posts(rows):
@@ -193,14 +216,18 @@ def dialogue_rows(export: Export, rows: Iterator[Row], speaker: str | None) -> I
                 if wanted and wanted in map(_comparable, (post.name, post.nickname)):
                     answering.add(post.name)
                 yield "assistant" if post.name in answering else "user", post
+            elif post.name in counts and post.name not in answering:  # a group's notices come under its own name
+                yield "unread", post
 
     for turns in _conversations(sided()):
         if answered := turns[: len(turns) // 2 * 2]:
-            has_dialogue = True
+            kept += sum(len(posts) for _, posts in answered)
             messages = [{"role": role, "content": "\n".join(p.text.strip() for p in posts)} for role, posts in answered]
             yield answered[0][1][0].line, {"messages": messages}
-    if not has_dialogue:
+    if not kept:
         raise BadFileError(_why_none(export, speaker, bool(answering), counts))
+    if lost := counts.total() - kept:
+        remarks["messages"] = f"messages left out, as they get no answer or answer no text: {lost:,}"
     yield from bad_rows
 
 
@@ -208,9 +235,11 @@ def _conversations(posts: Iterator[tuple[str, Post]]) -> Iterator[list[tuple[str
     """The turns of each, from the user's first. A turn is the posts that one side wrote in a row."""
     turns: list[tuple[str, list[Post]]] = []
     for role, post in posts:
-        if turns and (_are_apart(turns[-1][1][-1], post) or (len(turns) >= MAX_TURNS and role == "user")):
+        if turns and _ends_before(turns, role, post):
             yield turns
             turns = []
+        if role == "unread":
+            continue
         if turns and turns[-1][0] == role:
             turns[-1][1].append(post)
         elif turns or role == "user":
@@ -222,15 +251,19 @@ def _comparable(name: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
 
 
-def _are_apart(earlier: Post, later: Post) -> bool:
-    return earlier.chat != later.chat or seconds_between(earlier.time, later.time) > SILENCE_HOURS * 3600
+def _ends_before(turns: list[tuple[str, list[Post]]], role: str, post: Post) -> bool:
+    side, last = turns[-1][0], turns[-1][1][-1]
+    if side == "assistant" and (role == "unread" or (role == "user" and len(turns) >= MAX_TURNS)):
+        return True  # what the speaker says to a picture is no part of the answer before it
+    hours = REPLY_HOURS if (side, role) == ("user", "assistant") else SILENCE_HOURS
+    return last.chat != post.chat or seconds_between(last.time, post.time) > hours * 3600
 
 
 def _why_none(export: Export, speaker: str | None, is_found: bool, counts: Counter[str]) -> str:
     if not counts or export.speaker:
         return f"this {export.name} export holds no text with an answer."
     if is_found:
-        cause = f"{speaker!r} never answers anyone within {SILENCE_HOURS} hours."
+        cause = f"{speaker!r} never answers anyone within {REPLY_HOURS} hours."
     else:
         cause = f"nobody in this chat is called {speaker!r}." if speaker else f"it is a chat from {export.name}."
     usual = counts.most_common(MAX_LISTED_SPEAKERS)

@@ -86,6 +86,11 @@ def is_prose(value: Any) -> bool:
     return isinstance(value, str) and not _SHORT_PHRASE.fullmatch(value[:KEPT_CHARS])
 
 
+def is_long(value: Any) -> bool:
+    """Whether it is more than a title or a short sentence."""
+    return isinstance(value, str) and is_prose(value[:KEPT_CHARS].strip().rstrip(".!?。！？"))
+
+
 def listed(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [] if is_blank(value) else [value]
 

@@ -28,6 +28,8 @@ MARKUPS = {
     "Phi, Zephyr": Markup(re.compile(r"<\|(system|user|assistant)\|>"), ("<|end|>", "</s>")),
 }
 TRANSCRIPT = Markup(re.compile(r"(?:\A|\n\r?\n)(Human|Assistant):"), ())  # of HH-RLHF: plain words, so not in MARKUPS
+# Glaive's, in a dialogue's column. A function's response has no role here, so its row is refused and not misread.
+SCRIPT = Markup(re.compile(r"(?:\A|\n)(SYSTEM|USER|HUMAN|ASSISTANT|FUNCTION RESPONSE|User|Human|Assistant):"), ())
 
 _ROLES = ROLES_BY_NAME | {"<<sys>>": "system", "<</sys>>": "user", "[inst]": "user", "[/inst]": "assistant"}
 _START = "|".join(map(re.escape, START_TOKENS))

@@ -1,17 +1,23 @@
 """What a row of the table of shapes says, and how a row of data is matched against that table."""
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from uzaleat.data.records import Record
 from uzaleat.data.schema.columns import Column
-from uzaleat.data.schema.fields import fold
+from uzaleat.data.schema.fields import fold, is_prose, leaves
 from uzaleat.data.schema.messages import check_no_media
 
+DETAIL_KEYS = ("input", "context")  # Alpaca's and Dolly's: they follow the prompt
+PASSAGE_KEYS = ("passage", "paragraph", "article", "story", "premise", "sentence")  # as these do, if they hold prose
 QUESTION_KEYS = ("question", "query", "problem")  # which follow an instruction
+JUDGED_VALUES = 100
 MAX_LAYOUTS = 256  # sets of keys in one file, for which the shapes that they allow are remembered
+
+_FOLLOWERS = frozenset((*PASSAGE_KEYS, *QUESTION_KEYS))
 
 ColumnTest = Callable[[Iterator[Any]], bool]  # of all the values that a column has in its file
 Holds = Callable[[ColumnTest, Column], bool]  # applies one
@@ -33,8 +39,10 @@ class Slot:
     def candidates(self, keys: tuple[str, ...], flagged: dict[str, Column]) -> list[tuple[Column, "Slot"]]:
         if self.role in flagged:
             return [(flagged[self.role], self)]
-        free = set(map(fold, keys)).difference(*(column.keys for column in flagged.values()))
-        columns = self.names(keys) if callable(self.names) else [Column(name) for name in self.names if name in free]
+        taken = {key for column in flagged.values() for path in column.keys for key in (path, path.partition(".")[0])}
+        free = {fold(key): key for key in keys if fold(key) not in taken}
+        names = self.names
+        columns = names(tuple(free.values())) if callable(names) else [Column(name) for name in names if name in free]
         others = self.otherwise.candidates(keys, flagged) if self.otherwise else []
         return [*((column, self) for column in columns), *others]
 
@@ -53,7 +61,7 @@ class Shape:
     name: str
     read: Callable[..., Record | list[Record]]  # given the Cells, and a Column for each slot
     slots: tuple[Slot, ...]
-    details: tuple[str, ...] = ()  # columns that follow the prompt, which is the first slot's, unless a flag gave that
+    has_details: bool = False  # other columns may follow the first slot's, unless a flag gave that
     also: tuple[str, ...] = ()  # columns that are read too, if they are there
     unless: tuple[str, ...] = ()  # columns that make a row something else
     is_exchange: bool = False  # its first two slots are a prompt and an answer, whose names alone may mislead
@@ -112,19 +120,25 @@ class Matcher:
                     break
             else:
                 if columns[0].flag or fields.keys().isdisjoint(shape.unless):
-                    return Match(shape, tuple(columns), _details(shape, columns, fields) if shape.details else ())
+                    return Match(shape, tuple(columns), self._details(columns, fields) if shape.has_details else ())
         return None
 
     def _passes(self, column: Column, slot: Slot, row: dict[str, Any]) -> bool:
         return (not slot.fits or slot.fits(column.value(row))) and (not slot.holds or self._holds(slot.holds, column))
 
+    def _details(self, columns: list[Column], fields: dict[str, Any]) -> tuple[str, ...]:
+        """The columns that follow the prompt. A question or a passage does not, if the prompt has it already."""
+        if (prompt := columns[0]).flag:
+            return ()
+        taken = frozenset().union(*(column.keys for column in columns))
+        details = [key for key in DETAIL_KEYS if key not in taken]
+        if others := _FOLLOWERS.intersection(fields) - taken:
+            new = {key for key in others if str(fields[key]).strip() not in str(fields[prompt.name])}
+            details += [key for key in PASSAGE_KEYS if key in new and self._holds(_has_prose, Column(key))]
+            if prompt.name in ("instruction", "prompt"):
+                details += [key for key in QUESTION_KEYS if key in new and isinstance(fields[key], str)][:1]
+        return tuple(details)
 
-def _details(shape: Shape, columns: list[Column], fields: dict[str, Any]) -> tuple[str, ...]:
-    if (prompt := columns[0]).flag:
-        return ()
-    taken = frozenset().union(*(column.keys for column in columns))
-    details = [key for key in shape.details if key not in taken]
-    if prompt.name in ("instruction", "prompt") and not fields.keys().isdisjoint(QUESTION_KEYS):
-        asked = (key for key in QUESTION_KEYS if key not in taken and isinstance(fields.get(key), str))
-        details += [key for key in asked if fields[key].strip() not in str(fields[prompt.name])][:1]
-    return tuple(details)
+
+def _has_prose(values: Iterator[Any]) -> bool:
+    return any(is_prose(leaf) for value in itertools.islice(values, JUDGED_VALUES) for _, leaf in leaves(value))

@@ -4,6 +4,7 @@ import json
 import math
 import re
 import unicodedata
+from dataclasses import replace
 from decimal import Decimal
 from typing import Any
 
@@ -38,6 +39,7 @@ _SPELLED_TURNS = re.compile(  # in JSON; or in Python, so that such a cell is re
     re.DOTALL,
 )
 _THOUGHT = re.compile(r"\s*<think>.*?</think>\s*", re.DOTALL)
+_TAGGED_TOOLS = re.compile(r"<tools>\s*+([\[{](?:(?!<tools>).)*?)</tools>", re.DOTALL)
 
 
 def read_dialogue(messages: Any, tools: Any = None) -> Dialogue:
@@ -87,6 +89,37 @@ def with_side_fields(turns: list[Message], fields: dict[str, Any]) -> Dialogue:
             turns[1:],
         )
     return Dialogue((*before, *turns), read_tools(first_of(fields, "tools", "functions")))
+
+
+def without_tool_tags(dialogue: Dialogue) -> Dialogue:
+    """Reads the tools, calls and results that Hermes writes in tags. If any cannot be read, all of them stay text."""
+    tools, messages = dialogue.tools, list[Message]()
+    try:
+        for message in dialogue.messages:
+            text = message.content
+            if message.role == "system" and (found := _TAGGED_TOOLS.search(text)):
+                offered = parsed(found[1].strip())
+                tools = tools or read_tools(offered.splitlines() if isinstance(offered, str) else offered)
+                text = (text[: found.start()] + text[found.end() :]).strip()
+                messages += [replace(message, content=text)] * bool(text)
+            elif message.role == "assistant" and "<tool_call>" in text and not message.tool_calls:
+                text, calls = _tagged(text, "tool_call")
+                messages.append(replace(message, content=text, tool_calls=tuple(_call(parsed(x)) for x in calls)))
+            elif message.role == "tool" and text.lstrip().startswith("<tool_response>"):
+                messages += [replace(message, content=result) for result in _tagged(text, "tool_response")[1]]
+            else:
+                messages.append(message)
+    except BadRecordError:
+        return dialogue
+    return replace(dialogue, messages=tuple(messages), tools=tools)
+
+
+def _tagged(text: str, tag: str) -> tuple[str, list[str]]:
+    """What stands before the first tag, and what each holds."""
+    before, *pieces = map(str.strip, text.split(f"<{tag}>"))
+    if not all(piece.endswith(f"</{tag}>") for piece in pieces):
+        raise BadRecordError(f"a <{tag}> is not closed, or text follows it")
+    return before, [piece.removesuffix(f"</{tag}>").rstrip() for piece in pieces]
 
 
 def check_no_media(fields: dict[str, Any]) -> None:

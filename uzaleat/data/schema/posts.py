@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from uzaleat.data.readers.rows import BadFileError
 from uzaleat.data.schema.fields import is_blank
 
-MAX_DAYS = 100_000
+MAX_DAYS, MAX_SECONDS = 1e5, 1e11
 
 Time = tuple[float | None, float | None] | None  # in seconds, if the day comes first and if the month does
 
@@ -30,7 +30,7 @@ class Post(NamedTuple):
     chat: Hashable  # which differs between the chats of one file
     time: Time
     name: str
-    text: str
+    text: str  # empty for a picture, or anything else that is not read
     nickname: str = ""
 
 
@@ -39,8 +39,9 @@ def time_of(value: Any) -> Time:
     if is_blank(value):
         return None
     text = str(value).strip()
-    if _NUMBER.fullmatch(text):  # Meta counts milliseconds, and a spreadsheet days
-        return (float(text) * 86_400 if float(text) < MAX_DAYS else float(text) / 1000,) * 2
+    if _NUMBER.fullmatch(text):  # a spreadsheet counts days, Unix seconds, and Meta milliseconds
+        count = float(text)
+        return (count * 86_400 if count < MAX_DAYS else count if count < MAX_SECONDS else count / 1000,) * 2
     with suppress(ValueError):
         time = datetime.fromisoformat(text)
         return (time.replace(tzinfo=time.tzinfo or UTC).timestamp(),) * 2

@@ -9,12 +9,20 @@ from dataclasses import replace
 from typing import Any
 
 from uzaleat.data.records import BadRecordError, Choice, LabelledText, Preference, Record, TextPair, Thumb
-from uzaleat.data.schema.choices import is_options, is_pointer, option_columns, read_answer, read_options
+from uzaleat.data.schema.choices import is_options, is_pointer, numbered, option_columns, read_answer, read_options
 from uzaleat.data.schema.columns import Column
 from uzaleat.data.schema.fields import as_text, first_of, fold, is_prose, listed, lookup, parsed
-from uzaleat.data.schema.markup import TRANSCRIPT, dialogues_in, markup_of, parts_of
-from uzaleat.data.schema.matching import Cells, Shape, Slot
-from uzaleat.data.schema.messages import SIDE_KEYS, awaits_answer, holds_turns, is_turns, read_turns, with_side_fields
+from uzaleat.data.schema.markup import SCRIPT, TRANSCRIPT, dialogues_in, markup_of, parts_of
+from uzaleat.data.schema.matching import DETAIL_KEYS, JUDGED_VALUES, Cells, Shape, Slot
+from uzaleat.data.schema.messages import (
+    SIDE_KEYS,
+    awaits_answer,
+    holds_turns,
+    is_turns,
+    read_turns,
+    with_side_fields,
+    without_tool_tags,
+)
 from uzaleat.tokenizer.dialogue import Dialogue, Message
 
 # In each list, the first that a row has is taken.
@@ -25,10 +33,10 @@ PROMPT_KEYS = (*ASKING_KEYS, *TEXT_KEYS, "problem", "message", "context", "src",
 REPLY_KEYS = ("output", "completion", "answer", "response")
 RESULT_KEYS = (*REPLY_KEYS, "solution", "summary", "target")
 ANSWER_KEYS = (*RESULT_KEYS, "label", "reply", "tgt", "assistant", "bot", "model")
-DETAIL_KEYS = ("input", "context")  # Alpaca's and Dolly's: they follow the prompt
-PASSAGE_KEYS = (*DETAIL_KEYS, "passage", "paragraph", "article", "story", "premise")
 STEM_KEYS = (*PROMPT_KEYS, "stem", "question_stem", "ctx", "startphrase", "goal", "sentence", "premise")
-KEY_KEYS = ("answerkey", "answer_key", "answer_idx", "answer_index", "correct_answer", "correct_option", "correct")
+OPTION_KEYS = ("options", "choices", "endings", "answer_choices", "answer_options", "alternatives")
+_KEY_NAMES = ("answer key", "answer idx", "answer index", "correct answer", "correct option", "right answer")
+KEY_KEYS = (*(name.replace(" ", space) for name in _KEY_NAMES for space in ("", "_", " ")), "correct")
 THUMB_KEYS = ("label", "kto_tag", "thumbs", "thumb", "thumbs_up", "liked", "desirable", "feedback", "rating", "vote")
 LABELLED_KEYS = (*TEXT_KEYS, "sentence", "utterance", "review", "comment", "tweet", "message", "query")
 LABEL_KEYS = ("label", "gold_label", "category", "class", "intent", "sentiment", "emotion")
@@ -43,15 +51,18 @@ PAIR_LABEL_KEYS = ("label", "gold_label", "is_duplicate")
 
 MAX_CHOICE_CHARS = 1 << 20  # an encoder's batch holds each of its choices whole, before it trims them
 MIN_SHARED_WORDS = 3  # for the common start of two answers to pass for their prompt
-JUDGED_VALUES = 100
+NO_LABELS = ("-1", "-1.0", "-")  # as GLUE and SNLI mark a row that has none
+NO_ANSWER = "No Answer Present."  # MS MARCO's
 
 # Up and down. Spreadsheets write true and false in their own language. The others may as well be classes.
 _TRUTHS = "true/false wahr/falsch vrai/faux verdadero/falso verdadeiro/falso vero/falso waar/onwaar prawda/fałsz "
-_TRUTHS += "истина/ложь sant/falskt 👍/👎 thumbs_up/thumbs_down thumbsup/thumbsdown"
-_SURE_THUMBS, _THUMBS = (
+_TRUTHS += "истина/ложь sant/falskt 👍/👎 thumbsup/thumbsdown thumbup/thumbdown thumbs-up/thumbs-down"
+_VERDICTS = _TRUTHS + " up/down good/bad like/dislike liked/disliked upvote/downvote"
+_SURE_THUMBS, _PLAIN_THUMBS, _THUMBS = (
     {word: not side for pair in words.split() for side, word in enumerate(pair.split("/"))}
-    for words in (_TRUTHS, _TRUTHS + " 1/0 1.0/0.0 +1/-1 yes/no y/n t/f up/down good/bad")
+    for words in (_TRUTHS, _VERDICTS, _VERDICTS + " 1/0 1.0/0.0 +1/-1 yes/no y/n t/f")
 )
+_NO_PART_OF_A_THUMB = dict.fromkeys(map(ord, " _\ufe0f🏻🏼🏽🏾🏿"))
 
 
 def _texts(cells: Cells, column: Column) -> list[Record]:
@@ -61,19 +72,38 @@ def _texts(cells: Cells, column: Column) -> list[Record]:
 
 
 def _dialogue(cells: Cells, turns: Column) -> Dialogue:
-    return _finished(cells, read_turns(turns.value(cells.row), turns.name))
+    value = parsed(turns.value(cells.row))
+    if isinstance(value, str) and SCRIPT.opening.match(value) and isinstance(system := cells.fields.get("system"), str):
+        cells = cells._replace(fields=cells.fields | {"system": system.removeprefix("SYSTEM:").lstrip()})
+    return _finished(cells, read_turns(_plain_turns(value) or value, turns.name))
+
+
+def _plain_turns(value: Any) -> list[dict[str, str]]:
+    """The turns of a transcript with USER: and ASSISTANT:, or of a list of texts that the user begins."""
+    if isinstance(value, str):
+        return [turn for part in dialogues_in(value, SCRIPT) for turn in part]  # an end token may follow each answer
+    if not isinstance(value, list) or not all(isinstance(text, str) for text in value):
+        return []
+    return [{"role": ("user", "assistant")[number % 2], "content": text} for number, text in enumerate(value)]
 
 
 def _exchange(cells: Cells, prompt: Column, answer: Column) -> Dialogue:
+    if answer.name == "label":
+        _check_label(cells, answer)
     return _finished(cells, _answered(cells, prompt, answer.value(cells.row), answer.name))
 
 
 def _first_answer(cells: Cells, prompt: Column, answers: Column) -> Dialogue:
-    """SQuAD's answers are several wordings of one."""
+    """SQuAD's answers are several wordings of one, and xLAM's are tool calls."""
     first = parsed(answers.value(cells.row))
+    if first and all(isinstance(call, dict) and call.keys() >= {"name", "arguments"} for call in listed(first)):
+        return _finished(cells, _answered(cells, prompt, {"role": "assistant", "tool_calls": first}, answers.name))
     for _ in range(2):  # a list of objects, or an object of lists
-        first = lookup(first, "text") if isinstance(first, dict) else first
-        first = next(iter(listed(first)), None)
+        if isinstance(first, dict) and (first := lookup(first, "text")) is None:
+            raise BadRecordError(f"{answers} has no part called text; name the part to learn with --output-key")
+        first = next(iter(listed(first)), None if first is None else "")
+    if first == NO_ANSWER:
+        raise BadRecordError(f"{answers} is only the placeholder {NO_ANSWER!r}")
     return _finished(cells, _answered(cells, prompt, first, answers.name))
 
 
@@ -96,7 +126,13 @@ def _answered(cells: Cells, prompt: Column, answer: Any, name: str) -> list[Mess
 def _detailed(cells: Cells, prompt: str) -> str:
     for key in cells.details:
         if key in cells.fields:
-            prompt += "\n\n" + as_text(cells.fields[key], key)
+            for part in listed(cells.fields[key]):
+                if isinstance(part, dict | list):
+                    raise BadRecordError(
+                        f"{key} is nested, and not text; build the prompt from its parts with --prompt-format, "
+                        "or leave it out by naming the prompt with --input-key"
+                    )
+                prompt += "\n\n" + as_text(part, key)
     return prompt
 
 
@@ -104,7 +140,9 @@ def _finished(cells: Cells, turns: list[Message]) -> Dialogue:
     if not (turns and turns[-1].is_learned) and not any(turn.is_learned for turn in turns):
         is_weightless = any(turn.role == "assistant" for turn in turns)
         raise BadRecordError(f"the dialogue has no answer {'of weight 1' if is_weightless else 'from the assistant'}")
-    return with_side_fields(turns, cells.fields)
+    dialogue = with_side_fields(turns, cells.fields)
+    has_tools = dialogue.tools or (len(turns) > 2 and "tool" in [turn.role for turn in turns])
+    return without_tool_tags(dialogue) if has_tools else dialogue
 
 
 def _choice(cells: Cells, prompt: Column, options: Column, answer: Column) -> Choice:
@@ -112,8 +150,7 @@ def _choice(cells: Cells, prompt: Column, options: Column, answer: Column) -> Ch
     offered = read_options(options.value(cells.row), options.name)
     if len(question) + sum(map(len, offered.texts)) > MAX_CHOICE_CHARS:
         raise BadRecordError(f"a choice is longer than the limit of {MAX_CHOICE_CHARS:,} characters")
-    if offered.labels[:1] == ("1",) and cells.holds(_has_zero, answer):  # as choice1 and choice2 with 0 and 1
-        offered = offered._replace(labels=())
+    offered = numbered(offered, options, answer, cells.row, cells.holds)
     return Choice(question, offered.texts, read_answer(answer.value(cells.row), offered, answer.name))
 
 
@@ -162,13 +199,32 @@ def _after_shared_start(cells: Cells, side: Column, sides: tuple[Column, ...]) -
     return [Message("user", start.rstrip()), Message("assistant", answer)]
 
 
+def _check_label(cells: Cells, label: Column) -> None:
+    if (text := str(label.value(cells.row)).strip()) in NO_LABELS and cells.holds(_has_placeholders, label):
+        raise BadRecordError(f"{label} is {text}, which marks a row that has none")
+
+
+def _has_placeholders(labels: Iterator[Any]) -> bool:
+    """Whether -1 and - are no classes. They are in -1, 0 and 1, in + and -, and on a scale that goes below -1."""
+    has_others = has_more = False
+    for label in (str(label).strip().removesuffix(".0") for label in labels):
+        if label not in NO_LABELS:
+            if label.startswith(("-", "+")):
+                return False
+            has_others, has_more = True, has_more or label not in ("0", "1")
+    return has_more or not has_others
+
+
 def _labelled_text(cells: Cells, text: Column, label: Column) -> LabelledText:
+    _check_label(cells, label)
     return LabelledText(text.text(cells.row), label.text(cells.row))
 
 
 def _text_pairs(cells: Cells, first: Column, second: Column, *judgement: Column) -> list[Record]:
     for column in judgement:
         column.text(cells.row)  # which raises if it is blank
+        if column.name in PAIR_LABEL_KEYS:
+            _check_label(cells, column)
     label, score = first_of(cells.fields, *PAIR_LABEL_KEYS), first_of(cells.fields, *SCORE_KEYS)
     others = [as_text(x, key) for key in NEGATIVE_KEYS if key in cells.fields for x in _texts_in(cells.fields[key])]
     rest = tuple(others), None if label is None else as_text(label, "label"), None if score is None else _score(score)
@@ -194,26 +250,37 @@ def _score(value: Any) -> float:
 def _with_thumbs(shape: Shape) -> tuple[Shape, Shape]:
     """A shape of dialogues, after its twin that has a thumb too."""
 
-    def read(cells: Cells, *columns: Column) -> Thumb:
-        dialogue, thumb = shape.read(cells, *columns[:-1]), columns[-1].text(cells.row)
+    def read(cells: Cells, *columns: Column) -> Thumb | Dialogue:
+        dialogue, thumb = shape.read(cells, *columns[:-1]), columns[-1]
         assert isinstance(dialogue, Dialogue)
-        if fold(thumb) not in _THUMBS:
-            raise BadRecordError(f"{columns[-1]} {thumb[:40]!r} is neither true nor false")
-        return Thumb(dialogue, _THUMBS[fold(thumb)])
+        if not _is_down(thumb.value(cells.row)) and not cells.holds(_are_thumbs, thumb):
+            return dialogue  # the column marks only what is bad
+        if (is_up := _THUMBS.get(_thumb_word(text := thumb.text(cells.row)))) is None:
+            raise BadRecordError(f"{thumb} {text[:40]!r} is neither true nor false")
+        return Thumb(dialogue, is_up)
 
     slots = [RATED_ANSWER if slot is ANSWER else slot for slot in shape.slots]
     return replace(shape, name="thumbs up or down", read=read, slots=(*slots, THUMB)), shape
 
 
+def _thumb_word(value: Any) -> str:
+    return fold(str(value)).translate(_NO_PART_OF_A_THUMB)
+
+
 def is_truth(value: Any) -> bool:
-    return fold(str(value)) in _SURE_THUMBS
+    return _thumb_word(value) in _SURE_THUMBS
+
+
+def _is_down(value: Any) -> bool:
+    """Whether it marks its row as bad, whatever the rest of its column holds."""
+    return _PLAIN_THUMBS.get(_thumb_word(value)) is False
 
 
 def _are_thumbs(values: Iterator[Any]) -> bool:
-    """Whether they are true and false; or another pair such as 1 and 0, with both and nothing else."""
+    """Whether some are true; or they are another pair such as 1 and 0, with both and nothing else."""
     seen = set()
-    for number, word in enumerate(fold(str(value)) for value in values):
-        if word in _SURE_THUMBS:
+    for number, word in enumerate(map(_thumb_word, values)):
+        if _SURE_THUMBS.get(word):
             return True
         seen.add(_THUMBS.get(word))
         if None in seen and number >= JUDGED_VALUES:
@@ -226,10 +293,6 @@ def _are_labels(values: Iterator[Any]) -> bool:
     first = list(itertools.islice(values, JUDGED_VALUES))
     are_short = not any(isinstance(value, dict | list) or is_prose(value) for value in first)
     return are_short and any(value != first[0] for value in itertools.chain(first, values))
-
-
-def _has_zero(values: Iterator[Any]) -> bool:
-    return any(str(value).strip() in ("0", "0.0") for value in values)
 
 
 def _is_dialogue(value: Any) -> bool:
@@ -252,22 +315,24 @@ TEXT = Slot(TEXT_KEYS, role="text")
 PROMPT = Slot(PROMPT_KEYS, role="prompt")
 ANSWER = Slot(ANSWER_KEYS, role="answer")
 RATED_ANSWER = Slot(tuple(key for key in ANSWER_KEYS if key != "label"), role="answer")
-THUMB = Slot(THUMB_KEYS, holds=_are_thumbs)
+THUMB = Slot(THUMB_KEYS, _is_down) | Slot(THUMB_KEYS, holds=_are_thumbs)
 ASKED = Slot(DIALOGUE_KEYS, lambda turns: awaits_answer(parsed(turns)))  # a dialogue that the user ends
 REPLY = Slot((*REPLY_KEYS, "chosen"))
 PREFERRED = Slot((*ASKING_KEYS, "problem", "context"), role="prompt")
 CHOSEN = Slot(("chosen", "chosen_response", "response_chosen", "preferred"))
 REJECTED = Slot(("rejected", "rejected_response", "response_rejected", "dispreferred"))
-STEM = Slot(STEM_KEYS)
-OPTIONS, OPTION_COLUMNS = Slot(("options", "choices", "endings"), is_options), Slot(option_columns)
+STEM = Slot(STEM_KEYS, role="prompt")
+OPTIONS, OPTION_COLUMNS = Slot(OPTION_KEYS, is_options), Slot(option_columns)
 RIGHT = Slot(("answer", "label")) | Slot(ANSWER_KEYS, is_pointer)
 KEY = Slot((*KEY_KEYS, "gold", "cop"))
 POINTER = Slot(("label", *KEY_KEYS), is_pointer)
 PLAIN_TEXT, PLAIN_LABEL = Slot((*TEXT_KEYS, "message"), _is_plain), Slot(("label",), _is_plain)
 LABEL = Slot(LABEL_KEYS, holds=_are_labels)
 FIRST, SECOND = Slot(FIRST_KEYS), Slot(SECOND_KEYS)
+PLAIN_TURNS = Slot(DIALOGUE_KEYS, lambda turns: len(_plain_turns(turns)) > 1)
 
 _SIDES: dict[str, Any] = {"also": SIDE_KEYS}
+_PROMPTED: dict[str, Any] = _SIDES | {"has_details": True}
 _PAIRED: dict[str, Any] = {
     "also": (*NEGATIVE_KEYS, *SCORE_KEYS, *PAIR_LABEL_KEYS),
     "unless": (*RESULT_KEYS, *TEXT_KEYS, "instruction", "prompt"),
@@ -277,21 +342,23 @@ _MORE_THAN_TEXT = (*ASKING_KEYS, *DETAIL_KEYS, *RESULT_KEYS, *SIDE_KEYS, "proble
 # A row has the first shape whose slots it fills.
 SHAPES = (
     Shape("preference pair", _preference, (ASKED, CHOSEN, REJECTED), **_SIDES),
-    Shape("preference pair", _preference, (PREFERRED, CHOSEN, REJECTED), DETAIL_KEYS, **_SIDES),
+    Shape("preference pair", _preference, (PREFERRED, CHOSEN, REJECTED), **_PROMPTED),
     Shape("preference pair", _preference, (CHOSEN, REJECTED), **_SIDES),
     *_with_thumbs(Shape("prompt and answer", _exchange, (ASKED, REPLY), is_exchange=True, **_SIDES)),
     *_with_thumbs(Shape("dialogue", _dialogue, (Slot(DIALOGUE_KEYS, _is_dialogue),), **_SIDES)),
     *_with_thumbs(Shape("dialogue", _dialogue, (Slot((), is_turns, role="text"),), **_SIDES)),
-    Shape("choice", _choice, (STEM, OPTIONS, RIGHT), DETAIL_KEYS),
-    Shape("choice", _choice, (STEM, OPTION_COLUMNS, RIGHT), PASSAGE_KEYS),
-    Shape("choice", _choice, (STEM, Slot(("answers",), is_options), POINTER), PASSAGE_KEYS),
+    Shape("choice", _choice, (STEM, OPTIONS | OPTION_COLUMNS, RIGHT), has_details=True),
+    Shape("choice", _choice, (STEM, Slot(("answers",), is_options), POINTER), has_details=True),
+    # Options that cannot be read are refused: without them, a bare letter would be learned.
+    Shape("choice", _choice, (STEM, Slot(OPTION_KEYS), Slot(ANSWER_KEYS, is_pointer))),
     Shape("pair of texts", _text_pairs, (FIRST, SECOND, Slot((*PAIR_LABEL_KEYS, *SCORE_KEYS))), **_PAIRED),
     Shape("pair of texts", _text_pairs, (FIRST, SECOND), **_PAIRED),
     Shape("text with a label", _labelled_text, (PLAIN_TEXT, PLAIN_LABEL), unless=_MORE_THAN_TEXT, is_exchange=True),
-    *_with_thumbs(Shape("prompt and answer", _exchange, (PROMPT, ANSWER), DETAIL_KEYS, is_exchange=True, **_SIDES)),
-    Shape("choice", _choice, (STEM, OPTIONS | OPTION_COLUMNS, KEY), PASSAGE_KEYS),
-    Shape("prompt and answer", _first_answer, (PROMPT, Slot(("answers",), _is_nested)), PASSAGE_KEYS, **_SIDES),
+    *_with_thumbs(Shape("prompt and answer", _exchange, (PROMPT, ANSWER), is_exchange=True, **_PROMPTED)),
+    Shape("choice", _choice, (STEM, OPTIONS | OPTION_COLUMNS, KEY), has_details=True),
+    Shape("prompt and answer", _first_answer, (PROMPT, Slot(("answers",), _is_nested)), **_PROMPTED),
     Shape("written-out dialogue", _texts, (replace(TEXT, fits=_is_written_dialogue),), **_SIDES),
     Shape("text with a label", _labelled_text, (Slot(LABELLED_KEYS), LABEL), unless=("role",)),
     Shape("text", _texts, (TEXT,), unless=("role",), allows_media=True),  # a lone message is no text
+    *_with_thumbs(Shape("dialogue", _dialogue, (PLAIN_TURNS,), unless=RESULT_KEYS, **_SIDES)),
 )

@@ -5,14 +5,14 @@ import itertools
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from uzaleat.data.readers.rows import Row
 from uzaleat.data.records import BadRecordError, Record
-from uzaleat.data.schema.choices import count_from_one, is_pointer, read_options
+from uzaleat.data.schema.choices import is_pointer
 from uzaleat.data.schema.columns import Column
-from uzaleat.data.schema.fields import KEPT_CHARS, filled, fold, is_blank, leaves, listed, lookup, parsed
+from uzaleat.data.schema.fields import KEPT_CHARS, filled, fold, is_blank, is_long, leaves, listed, lookup, parsed
 from uzaleat.data.schema.matching import Match
 from uzaleat.data.schema.messages import is_turns
 from uzaleat.data.schema.recognising import Recogniser, Reread
@@ -23,6 +23,7 @@ MAX_ROWS = 10_000  # read while none has had a shape
 MAX_CHARS = 1 << 22
 LEAF_CHARS = 32  # what any value costs to hold
 MAX_LISTED = 20
+COMPARED_ROWS, COMPARED_LEAVES = 20, 200  # in which the text that is left out is compared with what is read
 WRAPPER_KEYS = ("data", "rows", "records", "items", "examples", "samples", "dataset", "train")
 NESTING_KEYS = ("paragraphs", "qas", "instances", "questions", "question")  # SQuAD's, Self-Instruct's and ARC's
 
@@ -68,6 +69,7 @@ class Survey:
             if chars > MAX_CHARS or len(self.sample) >= (SAMPLE_ROWS if votes else MAX_ROWS):
                 break
         self._matches = list(votes)
+        self._read_paths = tuple({fold(key) + "." for match in votes for key in match.keys})
         self.usual = usual = max(votes, key=votes.__getitem__, default=None)
         is_plain = usual and usual.shape.is_exchange and usual.columns[0].name not in DIALOGUE_KEYS
         self._plain_keys = set(map(fold, usual.needed)) if usual and is_plain else None  # which need no matching
@@ -96,22 +98,30 @@ class Survey:
 
     def columns(self, taken: bool) -> list[str]:
         """The columns that are read if `taken`, else the text columns that are not."""
-        used = tuple(fold(key) + "." for match in self._matches for key in match.keys)
         needed = {fold(key) for match in self._matches for key in match.needed}
         has_text = {path.partition(".")[0] for path in self.texts}
         numeric = [key for key in self.keys if fold(key) in needed and key.strip() not in has_text]
-        paths = (path for path in (*self.texts, *numeric) if (fold(path) + ".").startswith(used) == taken)
-        names = dict.fromkeys(re.sub(r"\.[0-9]+(\..*)?$", "", path)[:60] for path in paths)  # a list counts once
-        return list(filter(None, names))[:MAX_LISTED]
+        return _names(path for path in (*self.texts, *numeric) if self._is_read(path) == taken)
 
-    def counts_from_one(self) -> bool:
-        """Whether the answers of choices count from 1, which would make every one of them wrong."""
-        answers = []
-        for _, options, answer in (match.columns for match in self._matches if match.shape.name == "choice"):
-            for _, value in self.sample:
-                with suppress(BadRecordError):
-                    answers.append((answer.value(row := as_row(value)), read_options(options.value(row), options.name)))
-        return count_from_one(answers)
+    def lost_columns(self) -> list[str]:
+        """Those left out for no known reason, though most of their texts are long and no copy of what is read."""
+        votes: Counter[str] = Counter()
+        for _, row in self.sample[:COMPARED_ROWS]:
+            pairs = itertools.islice(leaves(row), COMPARED_LEAVES) if isinstance(row, dict) else ()
+            texts = {path: leaf.strip() for path, leaf in pairs if isinstance(leaf, str) and not is_blank(leaf)}
+            read = [texts.pop(path) for path in list(texts) if self._is_read(path)]
+            for path, text in texts.items():
+                is_copy = any(text in other for other in read) or all(other in text for other in read)
+                votes[path] += 1 if is_long(text) and not is_copy else -1
+        return _names(path for path in +votes if fold(path) not in self.recogniser.remarks)
+
+    def _is_read(self, path: str) -> bool:
+        return (fold(path) + ".").startswith(self._read_paths)
+
+
+def _names(paths: Iterator[str]) -> list[str]:
+    names = dict.fromkeys(re.sub(r"\.[0-9]+(\..*)?$", "", path)[:60] for path in paths)  # a list counts once
+    return list(filter(None, names))[:MAX_LISTED]
 
 
 def survey_of(rows: Iterator[Row], reread: Reread, flagged: dict[str, Column], are_hints: bool = False) -> Survey:

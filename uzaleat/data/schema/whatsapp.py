@@ -51,7 +51,8 @@ def _start_of(line: str) -> re.Match[str] | None:
 
 def posts(rows: Iterator[Row]) -> Iterator[Post]:
     for number, start, lines in _entries(rows):
-        if start["name"] and (text := _typed("\n".join(map(str.rstrip, lines)), bool(start["bracket"]))):
+        if start["name"]:
+            text = _typed("\n".join(map(str.rstrip, lines)), bool(start["bracket"]))
             yield Post(number, 0, stamped_time(start), start["name"].strip("~\u202f\xa0 "), text)
 
 
