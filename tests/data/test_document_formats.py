@@ -3,6 +3,7 @@
 import io
 import random
 import zipfile
+import zlib
 
 import docx
 import pytest
@@ -52,7 +53,7 @@ def word(*extra):
         cell.text = text
     last = document.add_paragraph("The end\nof it.")._p
     for xml in extra:
-        last.addnext(last := parse_xml(f"<w:p {nsdecls('w')}>{xml}</w:p>"))
+        last.addnext(last := parse_xml(f"<w:p {nsdecls('w', 'm')}>{xml}</w:p>"))
     document.save(file := io.BytesIO())
     return file.getvalue()
 
@@ -112,8 +113,19 @@ def test_every_format_gives_the_same_text(write, read):
         ("un<b>broken</b> <i> word</i>", "unbroken word"),
         ("<div>" * 3000 + "deep", "deep"),
         (f"<?xml version='1.0'?>{LAUGHS}<main>&e9;</main>", "&e9;"),
+        ("10<sup>3</sup> H<sub>2</sub>O e<sup><i>x</i>+1</sup> 2<sup>-1</sup>", "10^3 H2O e^(x+1) 2^-1"),
+        ("1<sup>st</sup> Tea<sup>®</sup>", "1st Tea®"),
+        ("15<sup><a href=#a>1</a></sup> 16<a href=#b><sup>2</sup></a> 17<sup>[3]</sup>", "15[1] 16[2] 17[3]"),
+        ("18<a epub:type=noteref>4</a> 19<sup><a href=#c>[5]</a></sup>", "18[4] 19[5]"),
+        ("<math><mfrac><mn>1</mn><msup><mn>10</mn><mn>3</mn></msup></mfrac></math>", "1/10^3"),
+        ("<h2><button>Why</button></h2> <div hidden>So.</div><p hidden>no<p><button>Buy</button>", "Why\n\nSo."),
+        (
+            "<button aria-expanded=false aria-controls=a>How?</button><hr><p id=a style='display:none'>So.",
+            "How?\n\nSo.",
+        ),
+        ("<h2>Tea<button>Copy</button></h2><button aria-expanded=false>Menu</button><p hidden>no", "Tea"),
     ],
-    ids=range(6),
+    ids=range(14),
 )
 def test_html(write, read, markup, text):
     assert read(write("a.html", markup))[0] == [text + "\n"]
@@ -137,6 +149,57 @@ def test_tracked_changes_are_accepted(write, read):
         "<w:moveTo><w:r><w:tab/><w:t>Moved</w:t></w:r></w:moveTo>",
     )
     assert read(write("a.docx", word(*changes)))[0] == [TEXT + "\nNew\n\n\tMoved\n"]
+
+
+def test_word_gives_equations_and_exponents_but_no_hidden_text(write, read):
+    def run(text, style=""):
+        return f"<w:r><w:rPr>{style}</w:rPr><w:t>{text}</w:t></w:r>"
+
+    def math(kind, **parts):
+        texts = {name: part if "<" in part else f"<m:r><m:t>{part}</m:t></m:r>" for name, part in parts.items()}
+        return f"<m:{kind}>{''.join(f'<m:{name}>{text}</m:{name}>' for name, text in texts.items())}</m:{kind}>"
+
+    formulas = {
+        "c^2": math("sSup", e="c", sup="2"),
+        "(a+b)/2": math("f", num="a+b", den="2"),
+        "√(x1)": math("rad", e=math("sSub", e="x", sub="1")),
+        "∫0^(n+1) (x)": math("nary", sub="0", sup="n+1", e=math("d", e="x")),
+    }
+    paragraphs = {text: f"<m:oMathPara><m:oMath>{xml}</m:oMath></m:oMathPara>" for text, xml in formulas.items()}
+    paragraphs["10^3"] = run("10") + run("3", '<w:vertAlign w:val="superscript"/>')
+    paragraphs["Shown"] = run("Secret", "<w:vanish/>") + run("Shown", '<w:vanish w:val="0"/>')
+    assert read(write("a.docx", word(*paragraphs.values())))[0] == [TEXT + "".join(f"\n{x}\n" for x in paragraphs)]
+
+
+@pytest.mark.parametrize(
+    ("top", "bottom", "kept"),
+    [
+        ("Question {n}", "{square}", (True, True)),
+        ("Page {n}", "7", (False, True)),
+        ("{later} A Book of Foxes", "{n} / 5", (False, False)),
+        ("What is {n} times {later}?", "- {later} -", (True, False)),
+    ],
+)
+def test_only_numbers_that_follow_the_pages_leave_a_pdf(write, read, top, bottom, kept):
+    pages = [[line.format(n=n, later=n + 40, square=n * n) for line in (top, "Some text", bottom)] for n in range(1, 6)]
+    expected = [line for page in pages for line, stays in zip(page, (kept[0], True, kept[1]), strict=True) if stays]
+    assert read(write("a.pdf", drawn(*pages)))[0][0].split() == " ".join(expected).split()
+
+
+def test_a_pdf_keeps_the_hyphens_of_compounds_and_ranges(write, read):
+    lines = ["A well-", "known mother-", "in-law had a long-", "term, long-term plan for the self-", "ish and selfish."]
+    assert read(write("a.pdf", drawn(lines)))[0] == [
+        "A well-known mother-in-law had a long-term, long-term plan for the selfish and selfish.\n"
+    ]
+    lines = ["Nobody had looked at it in all of the years 1990-", "1995 and after."]
+    assert read(write("a.pdf", drawn(lines)))[0] == ["".join(lines) + "\n"]
+
+
+def test_a_bomb_in_a_pdf_is_refused_before_it_is_opened(write, read, monkeypatch):
+    monkeypatch.setattr(rows, "FREE_BYTES", 1 << 20)
+    bomb = b"%PDF-1.7\n1 0 obj <</Filter /FlateDecode>> stream\n" + zlib.compress(bytes(9 << 20)) + b"\nendstream"
+    with pytest.raises(UzaleatError, match="500 times its size"):
+        read(write("a.pdf", bomb))
 
 
 def test_a_long_document_is_cut_as_a_text_file_is(write, read, monkeypatch):

@@ -16,6 +16,7 @@ from uzaleat.data.readers.formats import text_rows
 from uzaleat.data.readers.html_text import html_text
 from uzaleat.data.readers.pack_rows import Reader
 from uzaleat.data.readers.rows import BadFileError
+from uzaleat.data.readers.word_xml import as_shown
 
 _OLE_MAGIC = b"\xd0\xcf\x11\xe0"  # of a .doc file, and of any Office file with a password
 _PAGE_TYPES = "application/xhtml+xml", "text/html"
@@ -45,7 +46,10 @@ class WordReader(Reader):
             if file.read(len(_OLE_MAGIC)) == _OLE_MAGIC:
                 raise BadFileError(f"it is an old .doc file, to be saved as .docx; or {ENCRYPTED}")
             check_zip(path)
-            page = mammoth.convert_to_html(file, convert_image=lambda image: [], include_embedded_style_map=False).value
+            shown = as_shown(file)
+            page = mammoth.convert_to_html(
+                shown, convert_image=lambda image: [], include_embedded_style_map=False
+            ).value
         page = "<pre>" + page.replace("\u2191</a>", "</a>")  # its spaces all count; an arrow links back from a note
         lines = (line.rstrip() for line in html_text(page.encode(), "utf-8").split("\n"))
         return _texts(re.sub(r"\n{3,}", "\n\n", "\n".join(lines)))

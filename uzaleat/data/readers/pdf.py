@@ -4,6 +4,7 @@ import io
 import itertools
 import re
 import unicodedata
+import zlib
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing
@@ -24,10 +25,18 @@ except ImportError:
 MIN_RUNNING_PAGES = 3  # fewer cannot show that a line is a running header or footer
 MIN_FULL_LINE = 12  # in heights of its type; a narrower line was not wrapped
 NEIGHBOURS = 4  # lines on each side, which show where a line's column ends
+NEAR_PAGES = 4  # on each side, which show that a number follows the order of the pages
+MAX_NUMBERS = 16  # in a line, that are tried as its page number
+PACKED_CHUNK_BYTES = 1 << 12  # deflate makes at most 4 MiB of them
 
 _HYPHEN = "\ufffe"  # PDFium's mark for a hyphen at a line's end
 _LINE = re.compile(f"[^\r\n{_HYPHEN}]+{_HYPHEN}?")
 _ITEM = re.compile(r"([-•◦▪–*\uf0b7]|\d{1,3}[.)]) ")
+_NUMBER = re.compile(r"(?<!\d)\d{1,6}(?!\d)")
+_HEADING = re.compile(r"(?i)(?!(?:p|pg|page|p[aá]g|p[aá]gina|s|seite|side?a?|strona|стр|страница)\b)[^\W\d]+ \d+[.:)]?")
+_WORD = re.compile(r"\w+(?:-\w+)*")
+_OPEN_DASH = re.compile(r"\w[-–]")  # at a line's end, as in a range of years
+_COMPOUND_STARTS = "well", "self", "half", "quasi"
 _UNSPACED = re.compile("[\u3000-\u30ff\u3400-\u9fff\uff00-\uffef]")  # Chinese and Japanese
 _PLAIN = str.maketrans(
     {chr(code): unicodedata.normalize("NFKC", chr(code)) for code in range(0xFB00, 0xFB07)}  # ligatures
@@ -66,7 +75,22 @@ class PdfReader(Reader):
             yield UzaleatError(f"{pictures:,} of its {len(pages):,} pages are pictures with no text, which needs OCR")
 
 
+def _check_streams(path: Path) -> None:
+    """Refuses a compression bomb, which PDFium would unpack into memory whole."""
+    packed, unpacked, inflater = path.stat().st_size, 0, None
+    with path.open("rb") as file:
+        while line := file.readline(PACKED_CHUNK_BYTES):
+            if inflater and not inflater.eof:
+                try:
+                    check_expansion(unpacked := unpacked + len(inflater.decompress(line)), packed)
+                except zlib.error:  # it is packed in another way, or not at all
+                    inflater = None
+            if line.endswith((b"stream\n", b"stream\r\n")):
+                inflater = zlib.decompressobj()
+
+
 def _open(path: Path) -> Any:
+    _check_streams(path)
     try:
         return pypdfium2.PdfDocument(path)
     except pypdfium2.PdfiumError as error:
@@ -96,33 +120,60 @@ def _lines(page: Any) -> list[_Line]:
 
 
 def _without_running_lines(pages: list[list[_Line]]) -> list[_Line]:
-    """All the lines but page numbers, headers and footers: the top and bottom lines that most pages repeat."""
-
-    def edges(lines: list[_Line]) -> set[_Line]:
-        return {pick(lines, key=lambda line: line.bottom) for pick in (min, max)} if len(lines) > 1 else set()
-
-    def form(line: _Line) -> tuple[str, int]:
-        return re.sub(r"\d+", "0", line.text), round(line.bottom)
-
-    counts = Counter(form(line) for lines in pages for line in edges(lines))
+    """All but the top and bottom lines that many pages repeat, or whose number follows the order of the pages."""
+    edges = [
+        {pick(lines, key=lambda line: line.bottom) for pick in (min, max)} if len(lines) > 1 else set()
+        for lines in pages
+    ]
+    repeats = Counter((line.text, round(line.bottom)) for lines in edges for line in lines)
     least = max(MIN_RUNNING_PAGES, len(pages) / 3)  # left and right pages may differ
-    kept = []
-    for number, lines in enumerate(pages, 1):
-        running = {line for line in edges(lines) if counts[form(line)] >= least or line.text == str(number)}
-        kept += [line for line in lines if line not in running]
-    return kept
+    forms = [{form for line in lines for form in _numbered_forms(line, index)} for index, lines in enumerate(edges)]
+
+    def is_running(line: _Line, index: int) -> bool:
+        if repeats[line.text, round(line.bottom)] >= least and any(map(str.isalpha, line.text)):
+            return True
+        if _HEADING.fullmatch(line.text) and any(line.bottom > other.bottom for other in edges[index]):
+            return False  # as "Question 3" on the third page
+        near = forms[max(index - NEAR_PAGES, 0) : index + NEAR_PAGES + 1]
+        runs = (sum(form in page for page in near) for form in _numbered_forms(line, index))
+        is_own_number = len(pages) <= MIN_RUNNING_PAGES and line.text == str(index + 1)
+        return is_own_number or max(runs, default=0) >= MIN_RUNNING_PAGES
+
+    return [
+        line
+        for index, lines in enumerate(pages)
+        for line in lines
+        if not (line in edges[index] and is_running(line, index))
+    ]
+
+
+def _numbered_forms(line: _Line, page: int) -> Iterator[tuple[str, int, str, int]]:
+    """For each number in the line, what would be the same on the next page if that were the page's number."""
+    for number in itertools.islice(_NUMBER.finditer(line.text), MAX_NUMBERS):
+        yield line.text[: number.start()], int(number[0]) - page, line.text[number.end() :], round(line.bottom)
 
 
 def _paragraphs(lines: list[_Line]) -> str:
-    gaps = (_gap(lines, index) for index in range(len(lines)))
+    words = {word for line in lines for word in _WORD.findall(line.text.translate(_PLAIN).lower())}
+    gaps = (_gap(lines, index, words) for index in range(len(lines)))
     return "".join(line.text + gap for line, gap in zip(lines, gaps, strict=True)).translate(_PLAIN)
 
 
-def _gap(lines: list[_Line], index: int) -> str:
+def _is_compound(before: str, after: str, words: set[str]) -> bool:
+    """Whether a hyphen between two lines belongs to the word. `words` are those of the whole document."""
+    start, end = (
+        (_WORD.findall(text.translate(_PLAIN).lower()) or [""])[at] for text, at in ((before, -1), (after, 0))
+    )
+    if not after[0].islower() or f"{start}-{end}" in words:
+        return True
+    return start + end not in words and ("-" in start + end or start in _COMPOUND_STARTS)
+
+
+def _gap(lines: list[_Line], index: int, words: set[str]) -> str:
     """What stands after a line: a space if it was wrapped, a blank line after a paragraph, else a line end."""
     line, after = lines[index], lines[min(index + 1, len(lines) - 1)]
     if line.text.endswith(_HYPHEN):
-        return "" if after.text[0].islower() else "-"
+        return "-" * _is_compound(line.text, after.text, words)
     near = lines[max(index - NEIGHBOURS, 0) : index + NEIGHBOURS + 1]
     column = [one for one in near if abs(one.left - line.left) < 4 * line.height]
     drops = [above.bottom - below.bottom for above, below in itertools.pairwise(near)]
@@ -136,5 +187,5 @@ def _gap(lines: list[_Line], index: int) -> str:
     is_full = room < (word + 2) * (after.right - after.left) / len(after.text)
     most = len(line.text) * (1.2 if is_unspaced else 0.6)  # a wider line has the gaps of a table's row
     if is_full and MIN_FULL_LINE * line.height < line.right - line.left < most * line.height and not is_item:
-        return "" if is_unspaced else " "
+        return "" if is_unspaced or _OPEN_DASH.fullmatch(line.text[-2:]) else " "
     return "\n" if line.bottom > after.bottom else "\n\n"
