@@ -124,6 +124,13 @@ def test_a_path_names_a_config_a_split_a_file_a_glob_or_a_revision(hub, read):
     assert read("hf://datasets/old")[0] == ["one", "two"]
 
 
+def test_files_in_no_split_are_named(hub, heard):
+    hub.revisions["main"] = dict.fromkeys(["train.jsonl", "train.csv", "test.jsonl", "more.jsonl"], rows("one"))
+    assert list(uzaleat.Records(f"{NAME}/test", monitor=heard)) and not heard.warnings
+    assert list(uzaleat.Records(NAME, monitor=heard)) == [{"text": "one"}]
+    assert "in no split: more.jsonl; " in "".join(heard.warnings)
+
+
 def test_offline_the_cache_serves_but_never_a_part_of_a_split(hub, read, monkeypatch):
     def offline(path):
         with monkeypatch.context() as patch:
@@ -188,8 +195,8 @@ def test_the_train_split_by_the_conventions_of_the_hub(files, configs, train):
     ("configs", "advice"),
     [
         ([{"config_name": "en"}, {"config_name": "de"}], f"several configs: en, de; name one, as in {NAME}/en"),
-        (None, f"no files in a train split; its splits are test; name one, as in {NAME}/test"),
-        ([{"data_files": {"train_sft": "a.csv", "test_sft": "test.csv"}}], f"as in {NAME}/train_sft"),
+        (None, f"no files in a train split; its splits are test; name a split or a file, as in {NAME}/a.csv"),
+        ([{"data_files": {"test_sft": "test.csv", "train_sft": "a.csv"}}], f"as in {NAME}/train_sft"),
     ],
 )
 def test_with_no_clear_train_split_the_choices_are_listed(configs, advice):

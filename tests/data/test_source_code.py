@@ -68,6 +68,7 @@ def test_a_repository_is_read_without_what_should_not_be_learned(tree, read):
         (["train.jsonl"], ["get.sh", "prepare.py", "tools/clean.py", "run.toml"]),
         (["README.md", "input.txt"], ["prepare.py"]),
         (["a.md", "b.md", "c.md"], ["build.py", "Makefile"]),
+        (["a.md", "b.md"], ["build.py"]),
         (["page.html"], ["page_files/a.js", "page_files/b.js", "page_files/c.css"]),
     ],
 )
@@ -83,6 +84,51 @@ def test_many_files_of_code_outweigh_large_data(tree):
     files, notes = found(".")
     assert files == code and "mostly source code" in notes["big.jsonl"]
     assert found(".", "big.jsonl") == ([*code, "big.jsonl"], {})
+
+
+@pytest.mark.parametrize(("modules", "page"), [(2, "Hi\n"), (MANY_CODE_FILES, "A long page.\n" * 99)])
+def test_pages_of_text_do_not_outvote_code(tree, modules, page):
+    code, pages = [f"src/{n:02}.py" for n in range(modules)], [f"docs/{n:02}.md" for n in range(modules + 5)]
+    tree(*code, **dict.fromkeys(pages, page))
+    assert found(".") == (pages + code, {})
+
+
+def test_a_lone_script_is_not_learned_however_short_the_notes(tree):
+    tree(**{"a.md": "Hi\n", "b.md": "Ho\n", "build.py": CODE * 99})
+    assert names(".") == ["a.md", "b.md"]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        'END = """\n</s>\n"""\nprint("Stop.<|endoftext|>Go on.")\n',
+        "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\nHo<|im_end|>\n",
+        "1/2/24, 09:30 - Ann: Hi\n1/2/24, 09:31 - Bob: Ho\n1/2/24, 09:32 - Ann: Bye\n",
+    ],
+)
+def test_code_is_read_as_it_is_written(tree, read, text):
+    tree(**dict.fromkeys(["app/a.py", "app/Makefile", "app/a.yaml", "app/a.html", "app/b.c", "a.txt"], text))
+    assert read("app")[0] == [text] * 5
+    assert read("app/*.py")[0] == read("app/Makefile")[0] == read("app/a.yaml")[0] == [text]
+    assert read("a.txt", speaker="Bob" if "Bob" in text else None)[0] != [text]
+
+
+def test_a_readme_beside_records_is_no_data(tree):
+    tree("LICENSE", "README.md", "requirements.txt", "a.jsonl", "story.txt")
+    files, notes = found(".")
+    assert files == ["a.jsonl", "story.txt"] and "is no data" in notes["LICENSE, README.md, requirements.txt"]
+    assert names(".", "README.md") == [*files, "README.md"]
+
+
+def test_a_test_split_beside_the_train_split_is_read_with_a_warning(tree, read):
+    tree("a/train.jsonl", "a/test.jsonl", "a/valid.jsonl", "b/train/0.txt", "b/dev/0.txt")
+    tree("test/train.jsonl", "test/more.jsonl", "code/train.py", "code/test_a.py", "code/testing.md")
+    for folder, start, count in ("a", "a/test.jsonl and 1 more: ", 27), ("b", "b/dev/0.txt: ", 2):
+        records, report = read(folder)
+        (note,) = report.notes()
+        assert len(records) == count and note.startswith(start) and "--holdout" in note
+    assert not any(read(path)[1].notes() for path in ("test", "code", "a/test.jsonl"))
+    assert not read("b", excluded=frozenset([Path("b/dev/0.txt").resolve()]))[1].notes()
 
 
 def test_what_a_run_leaves_does_not_turn_code_into_data(tree):

@@ -12,6 +12,8 @@ import xlwt
 from odf import opendocument, table, text
 
 from uzaleat.data import Source, read_through
+from uzaleat.data.readers import rows as limits
+from uzaleat.data.readers import sheets
 from uzaleat.errors import UzaleatError
 from uzaleat.tokenizer.dialogue import exchange
 
@@ -137,6 +139,7 @@ def test_cells_read_as_a_spreadsheet_shows_them(tmp_path, read):
         (12.0, "", "12"),
         (0.1 + 0.2, "", "0.3"),
         (4915112345678, "", "4915112345678"),
+        (-0.000012, "", "-0.000012"),
         (True, "", "TRUE"),
         (datetime.date(2024, 2, 1), "dd/mm/yyyy", "2024-02-01"),
         (datetime.datetime(2024, 2, 1, 9, 30), "dd/mm/yyyy hh:mm", "2024-02-01 09:30:00"),
@@ -211,3 +214,49 @@ def test_a_sheet_with_no_header_is_refused_as_its_csv_is(tmp_path, read):
             read(tmp_path / name)
         errors.append(str(caught.value).replace(name, ""))
     assert errors[0] == errors[1]
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_flags_or_a_blank_row_show_the_header(tmp_path, read, name):
+    body = [row[:2] for row in BODY]
+    for title in [["Fragen"], ["Stand:", "Mai"], []], [["Stand", "Mai"]], [["Text"], ["Autor", "Bob"]]:
+        WRITERS[name](tmp_path / name, [*title, ["Frage", "Antwort"], *body])
+        assert read(tmp_path / name, input_key="frage", answer_format="{Antwort}")[0] == RECORDS, title
+    WRITERS[name](tmp_path / name, [["Fragen"], ["Stand:", "Mai"], [], ["Frage", "Antwort"], *body])
+    with pytest.raises(UzaleatError, match="Frage, Antwort"):
+        read(tmp_path / name, text_key="absent")
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_a_second_row_of_the_header_is_not_learned(tmp_path, read, name):
+    for first, skipped in (["Input", "Output", "Nr"], 1), (["Input", "", "Meta"], 0):
+        WRITERS[name](tmp_path / name, [first, ["Question", "Answer", "id"], *BODY])
+        records, report = read(tmp_path / name)
+        assert (records, report.skipped) == (RECORDS, skipped)
+
+
+def test_each_row_of_a_further_sheet_with_no_header_is_counted(tmp_path, read):
+    bare = [["Who wrote it?", "Ann did."], ["When was that?", "In May."]]
+    _, report = read(save_xlsx(tmp_path / "a.xlsx", [["question", "answer"], *bare], Bare=bare))
+    assert (report.records, report.skipped) == (2, 2) and all("has no header" in note for note in report.notes())
+
+
+def test_a_long_duration_in_ods(tmp_path, read):
+    book, sheet = opendocument.OpenDocumentSpreadsheet(), table.Table(name="First")
+    book.spreadsheet.addElement(sheet)
+    for kind in {"valuetype": "string", "stringvalue": "text"}, {"valuetype": "time", "timevalue": "PT30H00M05S"}:
+        sheet.addElement(row := table.TableRow())
+        row.addElement(table.TableCell(**kind))
+    book.save(tmp_path / "a.ods")
+    assert read(tmp_path / "a.ods")[0] == ["30:00:05"]
+
+
+def test_a_repeated_string_is_weighed_before_the_workbook_is_loaded(tmp_path, read, monkeypatch):
+    monkeypatch.setattr(limits, "FREE_BYTES", 1 << 20)
+    for name, repeated in ("fair.xlsx", "short"), ("bomb.xlsx", "a" * 30_000):
+        with xlsxwriter.Workbook(tmp_path / name) as book:
+            book.add_worksheet().write_column(0, 0, ["text", "b" * 30_000, *[repeated] * 999])
+    assert len(read(tmp_path / "fair.xlsx")[0]) == 1000
+    monkeypatch.delattr(sheets, "CalamineWorkbook")
+    with pytest.raises(UzaleatError, match="500 times its size"):
+        read(tmp_path / "bomb.xlsx")

@@ -9,6 +9,7 @@ from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from uzaleat.data.finding.splits import mixed_splits
 from uzaleat.data.readers.formats import DOCUMENT_FORMATS, TABLE_FORMATS, DataFile, read_rows
 from uzaleat.data.readers.rows import BadFileError, Row, in_sheet, is_compressed, text_chunks
 from uzaleat.data.records import BadRecordError, Example, Preference, Record, Thumb, excerpt, record_json
@@ -112,12 +113,15 @@ class Report:
         ]
         others = [f"{path}: file skipped: {why}" for path, why in self.ignored.items()]
         warnings = [f"{file.path}: {warning}" for file in self.files for warning in file.warnings]
+        prose = "text", *DOCUMENT_FORMATS  # testing.md and train.py are no splits
+        splits = [file.path for file in self.files if file.format not in prose or ".txt" in file.path]
         return [
             *_first(warnings, len(warnings), "warnings about how files are read"),
             *_first(records, self.skipped, "skipped records"),
             *([f"records skipped for being a single token: {self.too_short:,}"] if self.too_short else []),
             *_first(files, len(files), "unreadable files"),
             *_first(others, len(others), "files that are not data"),
+            *mixed_splits(splits),
         ]
 
 
@@ -138,7 +142,7 @@ def holds_export(source: Source) -> bool:
     """Whether any of its files is an exported chat."""
     for file in source.find()[0]:
         with suppress(BadFileError, OSError), _rows_of(file, source.encoding) as rows:
-            if export_of(next(rows, (0, None))[1], source.speaker):
+            if not file.is_code and export_of(next(rows, (0, None))[1], source.speaker):
                 return True
     return False
 
@@ -215,7 +219,19 @@ class Reading:
         if (may_be_bomb or not file.named) and file.is_parsed_text:
             deque(text_chunks(file.path, encoding), maxlen=0)
         with file.path.open("rb") as self._raw, closing(read_rows(self._raw, file, encoding)) as rows:
-            yield from self._records(self._survey(rows, file, account), account)
+            if file.is_code:
+                yield from self._code(rows, account)
+            else:
+                yield from self._records(self._survey(rows, file, account), account)
+
+    def _code(self, rows: Iterator[Row], account: FileReport) -> Iterator[Record]:
+        """Source code has no shape to detect: the tokens and dialogues that it spells are part of it."""
+        for self._line, text in rows:
+            account.records += 1
+            self._report.first = self._report.first or excerpt(record_json(text))
+            yield text
+        if not account.records:
+            raise BadFileError("it holds no records.")
 
     def _survey(self, rows: Iterator[Row], file: DataFile, account: FileReport) -> Survey:
         """Detects the file's shape from its first rows, and says in the account how it is read."""

@@ -9,8 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from uzaleat.config import HUB_PREFIX
+from uzaleat.data.finding import source_code
 from uzaleat.data.finding.folders import Contents, contents_of
 from uzaleat.data.readers.formats import DataFile, format_of
+from uzaleat.data.readers.rows import is_compressed
 from uzaleat.data.schema.columns import Column, Format
 from uzaleat.errors import UzaleatError
 from uzaleat.monitor import Monitor
@@ -170,17 +172,20 @@ class Source:
             if named:
                 raise UzaleatError(f"{path} is a model, tokenizer or cache file, not data.")
             return None
+        plain = path.with_suffix("") if is_compressed(path) else path
+        is_code = not reader and (source_code.is_code(plain) or source_code.is_settings(plain))
+        columns = frozenset(key for column in self.columns().values() for key in column.keys)
         if within is None:
-            return DataFile(path, kind or "text", True, reader)
+            return DataFile(path, kind or "text", True, reader, is_code, columns)
         if within.is_source(path):
-            kind, reader = "text", None
+            kind, reader, is_code = "text", None, is_code or (within.is_code and kind != "text")
         if not kind or not path.is_file():
             return None if within.is_code else "not a data format; name it directly to read it as text"
         if not path.stat().st_size and (within.is_code or not self.strict):  # perhaps this run's log, as yet
             return None if within.is_code else "it is empty"
         if _is_our_output(path):
             return "uzaLEAT wrote it; name it directly to read it"
-        return DataFile(path, kind, False, reader)
+        return DataFile(path, kind, False, reader, is_code, columns)
 
     def readers(self) -> list[Entry]:
         """The readers, found by entry point, that its files go to, each once."""

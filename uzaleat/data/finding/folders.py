@@ -51,6 +51,9 @@ _NOT_IN_EITHER = {
 _NOT_IN_DATA = _NOT_IN_EITHER | {
     _Role.CODE: "source code in a folder that is mostly data; to learn it, name its folder or a glob such as '**/*.py'"
 }
+_NOT_IN_RECORDS = _NOT_IN_DATA | {
+    _Role.NOTICE: "a README, licence or the like beside files of records is no data; name it directly to read it"
+}
 _NOT_IN_CODE = _NOT_IN_EITHER | {
     **dict.fromkeys((_Role.DOCUMENT, _Role.RECORDS), "data in a folder that is mostly source code; name it to read it"),
     _Role.OTHER: "neither source code nor text",
@@ -93,7 +96,7 @@ def contents_of(pattern: Path, is_ours: Callable[[Path], bool]) -> Contents:
             found = _with_records(found, walk(GitIgnore(base, outer=False)).having(_Role.RECORDS))
             if not found.having(*_DATA):
                 found = Contents(everything.files, everything.left_out, _is_code(everything))
-    reasons = _NOT_IN_CODE if found.is_code else _NOT_IN_DATA
+    reasons = _NOT_IN_CODE if found.is_code else _NOT_IN_RECORDS if found.having(_Role.RECORDS) else _NOT_IN_DATA
     found.left_out |= {path: reasons[role] for path, role in found.files.items() if role in reasons}
     found.files = {path: role for path, role in found.files.items() if role not in reasons}
     return found
@@ -111,8 +114,9 @@ def _is_code(found: Contents) -> bool:
     def size(paths: list[Path]) -> int:
         return sum(path.stat().st_size for path in paths)
 
-    code, data = found.having(_Role.CODE), found.having(*_DATA)
-    return len(code) > len(data) and (len(code) >= MANY_CODE_FILES or size(code) >= size(data))
+    code, data, texts = found.having(_Role.CODE), found.having(*_DATA), found.having(_Role.TEXT)
+    rivals = len(data) - len(texts) + bool(texts)  # texts are read either way, so together they count as one file
+    return len(code) > rivals and (len(code) >= MANY_CODE_FILES or size(code) >= size(data))
 
 
 def _walk(

@@ -47,7 +47,10 @@ def fetch(text: str, monitor: Monitor) -> list[Path]:
         configs: Any = [{"config_name": folder, "data_dir": folder} for folder in folders]
     else:
         configs = _configs(dataset.file(commit, CARD)) if CARD in names else None
-    chosen = Layout(parts["title"], names, configs).files((parts["path"] or "").strip("/"))
+    layout = Layout(parts["title"], names, configs)
+    chosen = layout.files((parts["path"] or "").strip("/"))
+    for warning in layout.warnings:
+        monitor.warning(warning)
     fetched = [dataset.file(commit, name) for name in chosen]
     record.write(json.dumps([commit, chosen]).encode())
     return fetched

@@ -1,7 +1,6 @@
 """Which files of a data set on the hub a path means, by the hub's conventions for configs and splits."""
 
 import posixpath
-import re
 from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
@@ -10,22 +9,17 @@ from typing import Any
 from pathspec import GitIgnoreSpec
 
 from uzaleat.data.finding.source_code import is_notice
+from uzaleat.data.finding.splits import TRAIN, split_named
 from uzaleat.data.readers.formats import format_of
+from uzaleat.data.readers.rows import is_compressed
 from uzaleat.errors import UzaleatError
 
 MAX_LISTED = 20
-TRAIN, DEFAULT = "train", "default"
+DEFAULT = "default"
+NO_SPLIT = "/"  # in place of a split's name, for the files that are in none
 
 Splits = dict[str, list[str]]  # the files, or their patterns, by split
 
-_KEYWORDS = {  # a name with the words of two splits is never trained on
-    split: re.compile(rf"(?<![^-._ 0-9/])({words})(?![^-._ 0-9/])", re.IGNORECASE)
-    for split, words in (
-        ("test", "test|testing|eval|evaluation"),
-        ("validation", "validation|valid|val|dev"),
-        (TRAIN, "train|training"),
-    )
-}
 _METADATA = (
     "config.json",
     "dataset_info.json",
@@ -41,6 +35,7 @@ class Layout:
 
     def __init__(self, title: str, files: list[str], configs: Any) -> None:
         self._title, self._all = title, files
+        self.warnings: list[str] = []  # of what `files` has left out
         self._files = sorted(filter(_is_data, files))
         try:
             self._configs = {str(one.get("config_name", DEFAULT)): one for one in configs or [{}]}
@@ -100,15 +95,22 @@ class Layout:
         return _inferred([name for name in self._files if name.startswith(folder)], folder)
 
     def _split(self, splits: Splits, asked: str, config: str) -> list[str]:
-        usable = [split for split in splits if _split_named(split) in (TRAIN, None)]
+        strays = splits.pop(NO_SPLIT, [])
+        usable = [split for split in splits if split_named(split) in (TRAIN, None)]
         if files := splits.get(asked or (usable[0] if len(usable) == len(splits) == 1 else TRAIN)):
+            if strays and asked in ("", TRAIN):
+                self.warnings.append(
+                    f"{self._title}: left out, as they are in no split: {_listing(strays)}; "
+                    f"name a file to read it, as in {self._title}/{strays[0]}"
+                )
             return files
         lacking = f"no file, folder, config or split called {asked}" if asked else "no files in a train split"
         if not (others := [split for split in splits if splits[split]]):
             raise self._error(f"it has {lacking}; name one of its files: {_listing(self._files)}")
+        best_first = [config + split for split in others if split in usable] + _in_one_format(strays)
         raise self._error(
-            f"it has {lacking}; its splits are {_listing(others)}; name one, as in {self._title}/{config}{others[0]}, "
-            f"or a file: {_listing(self._files)}"
+            f"it has {lacking}; its splits are {_listing(others)}; name a split or a file, "
+            f"as in {self._title}/{next(iter(best_first), config + others[0])}; its files are {_listing(self._files)}"
         )
 
 
@@ -134,10 +136,6 @@ def _as_list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
 
 
-def _split_named(name: str) -> str | None:
-    return next((split for split, keyword in _KEYWORDS.items() if keyword.search(name)), None)
-
-
 def _inferred(files: list[str], folder: str) -> Splits:
     """Splits by the words in the names of folders below `folder`, or else of files. With no such words, all is train.
 
@@ -145,10 +143,16 @@ def _inferred(files: list[str], folder: str) -> Splits:
     """
     splits: Splits = {}
     for name in files:
-        inner, _, own = name.removeprefix(folder).rpartition("/")
-        if split := _split_named(inner) or _split_named(own):
+        if split := split_named(name.removeprefix(folder)):
             splits.setdefault(split, []).append(name)
-    return {split: _in_one_format(names) for split, names in (splits or {TRAIN: files}).items()}
+    splits = {split: _in_one_format(names) for split, names in (splits or {TRAIN: files}).items()}
+    taken = {_stem(name) for names in splits.values() for name in names}
+    return splits | {NO_SPLIT: [name for name in files if _stem(name) not in taken]}
+
+
+def _stem(name: str) -> Path:
+    """What a file has in common with its copies in other formats."""
+    return Path(name).with_suffix("").with_suffix("") if is_compressed(Path(name)) else Path(name).with_suffix("")
 
 
 def _in_one_format(files: list[str]) -> list[str]:

@@ -227,7 +227,9 @@ def _content_hash(source: Source, files: list[DataFile]) -> str:
     """The cache key of the data. It covers all that decides the records, and not where the files lie."""
     digest = hashlib.sha256(repr(replace(source, paths=())).encode())
     for file in files:
-        digest.update(repr((file.format, file.path.suffix, file.named, cache.file_hash(file.path))).encode())
+        digest.update(
+            repr((file.format, file.path.suffix, file.named, file.is_code, cache.file_hash(file.path))).encode()
+        )
     for reader in sorted({file.reader for file in files if file.reader}):
         digest.update(repr(code_key(reader)).encode())
     return digest.hexdigest()

@@ -53,11 +53,13 @@ class DataFile:
     format: str  # a built-in one, or the name of `reader`
     named: bool  # by the user, so a fault in it is an error; a file found in a folder or by a glob is skipped instead
     reader: Entry | None = None  # found by entry point, and ours or a pack's
+    is_code: bool = False  # text that is learned as it is written, whatever it spells
+    columns: frozenset[str] = frozenset()  # that flags name, folded; they show which row is a table's header
 
     @property
     def is_parsed_text(self) -> bool:
         """Whether a built-in parser reads it as decoded text."""
-        return not self.reader and self.format in _PARSERS
+        return not self.reader and self.format in (*_PARSERS, "csv")
 
 
 def format_of(path: Path) -> tuple[str | None, Entry | None]:
@@ -75,14 +77,14 @@ def read_rows(raw: io.BufferedReader, file: DataFile, encoding: str | None) -> G
         raise BadFileError("this is a Git LFS pointer: the data was never downloaded. Run `git lfs pull`.")
     if file.is_parsed_text:
         with open_text(raw, encoding) as text:
-            yield from _PARSERS[file.format](text)
+            yield from table_rows(text, file.columns) if file.format == "csv" else _PARSERS[file.format](text)
     elif not file.reader and file.format in _UNREADABLE:
         raise BadFileError(_UNREADABLE[file.format])
     elif is_compressed(file.path):
         kind = f"a .{file.format} file" if file.reader else "Parquet"
         raise BadFileError(f"{kind} cannot be read through another compression. Unpack it first.")
     else:
-        yield from pack_rows(file.reader, file.path, encoding) if file.reader else _parquet_rows(raw)
+        yield from pack_rows(file.reader, file.path, encoding, file.columns) if file.reader else _parquet_rows(raw)
 
 
 def text_rows(file: TextIO) -> Iterator[Row]:
@@ -98,7 +100,7 @@ def text_rows(file: TextIO) -> Iterator[Row]:
         line = next_line
 
 
-_PARSERS: dict[str, Callable[[TextIO], Iterator[Row]]] = {"text": text_rows, "json": json_rows, "csv": table_rows}
+_PARSERS: dict[str, Callable[[TextIO], Iterator[Row]]] = {"text": text_rows, "json": json_rows}
 
 
 def _as_written(value: Any) -> Any:

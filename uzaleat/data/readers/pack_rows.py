@@ -40,10 +40,11 @@ class NumberingReader(Reader):
     """A reader that knows where in its file each row lies."""
 
     @abstractmethod
-    def numbered_rows(self, path: Path) -> Iterator[Row]: ...
+    def numbered_rows(self, path: Path, columns: frozenset[str]) -> Iterator[Row]:
+        """`columns` are those that flags name."""
 
     def rows(self, path: Path, encoding: str | None) -> Iterator[Any]:
-        return (row for _, row in self.numbered_rows(path))
+        return (row for _, row in self.numbered_rows(path, frozenset()))
 
 
 def load_reader(entry: Entry) -> Reader:
@@ -53,7 +54,7 @@ def load_reader(entry: Entry) -> Reader:
     return reader
 
 
-def pack_rows(entry: Entry, path: Path, encoding: str | None) -> Iterator[Row]:
+def pack_rows(entry: Entry, path: Path, encoding: str | None, columns: frozenset[str] = frozenset()) -> Iterator[Row]:
     """Numbered from 1. Whatever goes wrong in the pack counts against this file alone."""
     packed, unpacked = path.stat().st_size, 0
     try:
@@ -61,7 +62,9 @@ def pack_rows(entry: Entry, path: Path, encoding: str | None) -> Iterator[Row]:
         with entry.blamed("in rows", passing=(UzaleatError, BadFileError, MemoryError)):
             if isinstance(rows := reader.rows(path, encoding), str | Mapping):
                 raise entry.fault("in rows", f"returned one {type(rows).__name__}; it must yield its rows")
-            numbered = reader.numbered_rows(path) if isinstance(reader, NumberingReader) else enumerate(rows, 1)
+            numbered = (
+                reader.numbered_rows(path, columns) if isinstance(reader, NumberingReader) else enumerate(rows, 1)
+            )
             for number, row in numbered:
                 if not isinstance(row, Mapping | str | UzaleatError):
                     raise entry.fault("in rows", f"yielded a {type(row).__name__}; a row must be a dict or a str")

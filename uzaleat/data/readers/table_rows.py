@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple, TextIO
 
 from uzaleat.data.readers.rows import MAX_ROW_CHARS, BadFileError, Row, check_is_text, check_size, lines
-from uzaleat.data.readers.tables import HEAD_ROWS, Cells, header_index, is_empty, named_rows
+from uzaleat.data.readers.tables import HEAD_ROWS, Head, header_index, is_empty, named_rows
 from uzaleat.data.records import BadRecordError
 
 # An empty row, the line that tells Excel the separator, or the fence of text that was copied from a chat.
@@ -25,7 +25,7 @@ class _Parsed(NamedTuple):
     cells: list[str] | csv.Error
 
 
-def table_rows(file: TextIO) -> Iterator[Row]:
+def table_rows(file: TextIO, columns: frozenset[str] = frozenset()) -> Iterator[Row]:
     csv.field_size_limit(2 * MAX_ROW_CHARS)  # the limit is checked as the lines are read
     rest = enumerate(lines(file), 1)
     is_fenced = False
@@ -41,7 +41,7 @@ def table_rows(file: TextIO) -> Iterator[Row]:
         head.append(line[1])
         chars += len(line[1]) + LINE_CHARS
     # The header alone decides the separator: cells of prose hold more commas than any row does separators.
-    headers = {separator: _header(head, separator) for separator in ",;\t"}
+    headers = {separator: _header(head, separator, columns) for separator in ",;\t"}
     separator = max(headers, key=headers.__getitem__)
     title_lines, _ = headers[separator]
     table = itertools.chain(enumerate(head[title_lines:], number + title_lines), rest)
@@ -49,19 +49,19 @@ def table_rows(file: TextIO) -> Iterator[Row]:
     yield from named_rows((row for row in rows if not (is_fenced and row[1] == ["```"])), separator)
 
 
-def _header(head: list[str], separator: str) -> tuple[int, int]:
+def _header(head: list[str], separator: str, columns: frozenset[str]) -> tuple[int, int]:
     """How many of the lines stand above the header if this is the separator, and how many cells it has."""
     reader = csv.reader(head, delimiter=separator)
-    starts, rows, start = [], list[Cells](), 0
-    for cells in reader:
+    starts, rows, start = [], Head(), 0
+    for number, cells in enumerate(reader):
         if not rows or not (is_empty(cells) or _BEFORE_TABLE.fullmatch(head[start])):
             starts.append(start)
-            rows.append(cells)
+            rows.append((number, cells))
         if len(rows) == HEAD_ROWS:
             break
         start = reader.line_num
-    index = header_index(rows)
-    return starts[index], len(rows[index])
+    index = header_index(rows, columns)
+    return starts[index], len(rows[index][1])
 
 
 def _cells(
