@@ -11,7 +11,7 @@ from uzaleat.system.sandbox import MAX_SECONDS, Sandbox
 from uzaleat.tokenizer import chatml, rendering
 from uzaleat.tokenizer.byte_level import word_pattern
 from uzaleat.tokenizer.dialogue import ROLES, Dialogue, Message, ToolCall, exchange
-from uzaleat.tokenizer.text import cut_text, well_formed
+from uzaleat.tokenizer.text import WORD_END, cut_text, well_formed
 
 MAX_TEMPLATE_CHARS = 2**17
 SECONDS_PER_MESSAGE, SECONDS_PER_CHAR = 0.05, 0.000002  # several times what the slowest real template takes
@@ -157,6 +157,10 @@ class Joiner:
         texts = tuple(str(span.content) for span in run)
         if self._pattern and all(map(self._is_word_end, texts, texts[1:])):
             return run
+        if self._pattern and (space := WORD_END.search(texts[-1])):  # only the words at the seams need their offsets
+            last, at = run[-1], space.end()
+            near = self._encoded([*run[:-1], last._replace(content=texts[-1][:at])], before, None)
+            return [*near, Span(texts[-1][at:], last.scored)]
         share_out = self._remembered if sum(map(len, texts)) <= MAX_REMEMBERED_CHARS else self._shared_out
         shares = share_out(texts, before is None, before in self._strip_after, after in self._strip_before)
         return [Span(ids, span.scored, span.role) for span, ids in zip(run, shares, strict=True)]

@@ -295,7 +295,8 @@ class Conversation:
         self._check_parts(self.messages[: answers[-1] + 1])
         found, room = [whole := self._answered(0, answers.pop())], MAX_SEQUENCES_CHARS
         for number in reversed(answers):
-            if place := self._place_in(whole, number):
+            is_rewriting = len(whole.scored) == 1 and len(found) > 2  # then a look in `whole` would be wasted
+            if not is_rewriting and (place := self._place_in(whole, number)):
                 whole.scored.append(place)
                 continue
             try:

@@ -4,7 +4,8 @@ import re
 from collections.abc import Iterator
 
 # GPT-2's pre-tokenizer always ends a word at either. The first also holds for most others, so it is tried first.
-_WORD_ENDS = (re.compile(r"\S(?= )"), re.compile(r'[^\W_](?=[\n\t,."，。、])'))
+WORD_END = re.compile(r"\S(?= )")
+_WORD_ENDS = (WORD_END, re.compile(r'[^\W_](?=[\n\t,."，。、])'))
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
