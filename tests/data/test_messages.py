@@ -7,8 +7,8 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from uzaleat.data import BadRecordError, read_dialogue
-from uzaleat.data.records import key_of, texts_of
+from uzaleat.data.records import BadRecordError, key_of, texts_of
+from uzaleat.data.schema.messages import read_tools, read_turns
 from uzaleat.tokenizer.dialogue import Dialogue, Message, ToolCall
 
 CASES = Path(__file__).parent / "cases"
@@ -88,7 +88,7 @@ def test_reasoning_and_weight_cases(read):
     ],
 )
 def test_what_a_turn_holds(turn, expected):
-    assert list(read_dialogue([turn]).messages) == expected
+    assert read_turns([turn], "messages") == expected
 
 
 @pytest.mark.parametrize(
@@ -105,7 +105,7 @@ def test_what_a_turn_holds(turn, expected):
 )
 def test_a_turn_that_would_teach_the_wrong_thing_is_refused(turn, reason):
     with pytest.raises(BadRecordError, match=reason):
-        read_dialogue([turn])
+        read_turns([turn], "messages")
 
 
 @pytest.mark.parametrize(
@@ -120,7 +120,7 @@ def test_a_turn_that_would_teach_the_wrong_thing_is_refused(turn, reason):
     ],
 )
 def test_tools_take_one_form_in_the_order_written(tool):
-    assert json.dumps(read_dialogue([ASKED], [tool]).tools) == json.dumps([TOOL])
+    assert json.dumps(read_tools([tool])) == json.dumps([TOOL])
 
 
 def test_parquet_adds_no_properties_to_a_tool(tmp_path, read):

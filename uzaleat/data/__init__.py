@@ -8,9 +8,7 @@ from uzaleat.data.preparing.corpus import unpacked_size as unpacked_size
 from uzaleat.data.reading import Report as Report
 from uzaleat.data.reading import holds_export as holds_export
 from uzaleat.data.reading import read_records as read_records
-from uzaleat.data.records import BadRecordError as BadRecordError
 from uzaleat.data.records import Choice as Choice
 from uzaleat.data.records import Record as Record
 from uzaleat.data.records import record_json as record_json
-from uzaleat.data.schema.messages import read_dialogue as read_dialogue
 from uzaleat.data.source import Source as Source

@@ -31,7 +31,7 @@ _LOOSE_SPACE = re.compile(r" (?!\S)")
 SPAN_BYTES = 8  # however short, a span takes memory
 
 
-def choice_spans(choice: Choice, tokenizer: Tokenizer) -> list[Span]:
+def _choice_spans(choice: Choice, tokenizer: Tokenizer) -> list[Span]:
     """For an encoder, whose mask token marks each option."""
     assert tokenizer.mask_id is not None
     options = [span for option in choice.options for span in (Span([tokenizer.mask_id], True), Span(option, False))]
@@ -51,7 +51,7 @@ def _lay_out(examples: list[Example], tokenizer: Tokenizer, day: str | None) -> 
     start, end = ([], []) if tokenizer.bare else ([tokenizer.start_id], [tokenizer.end_id])
     for example in examples:
         if isinstance(example, Choice):
-            yield CHOICE + example.answer, Layout([choice_spans(example, tokenizer)])
+            yield CHOICE + example.answer, Layout([_choice_spans(example, tokenizer)])
         elif chats and isinstance(example, Dialogue):
             yield DIALOGUE, next(layouts)
         else:

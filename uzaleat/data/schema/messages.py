@@ -42,11 +42,6 @@ _THOUGHT = re.compile(r"\s*<think>.*?</think>\s*", re.DOTALL)
 _TAGGED_TOOLS = re.compile(r"<tools>\s*+([\[{](?:(?!<tools>).)*?)</tools>", re.DOTALL)
 
 
-def read_dialogue(messages: Any, tools: Any = None) -> Dialogue:
-    """From a list of messages, which need hold no answer, and the tools on offer. Raises BadRecordError."""
-    return Dialogue(tuple(read_turns(messages, "messages")), read_tools(tools))
-
-
 def _is_turn(value: Any) -> bool:
     return isinstance(value, dict) and ("role" in value or not {"role", "from"}.isdisjoint(map(fold, value)))
 
