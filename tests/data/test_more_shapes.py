@@ -276,6 +276,7 @@ def test_long_text_that_is_left_out_is_a_warning_unless_a_flag_chose(write, read
 def test_a_thumb_is_not_taken_for_a_missing_answer(write, read):
     row = {"prompt": "q", "completion": "a", "label": True}
     assert read(write("a.jsonl", [row, row, row | {"completion": ""}, {"prompt": "q", "label": True}]))[1].skipped == 2
+    assert read(write("a.jsonl", [{"prompt": "q", "label": True}, row]))[1].skipped == 1
     with pytest.raises(UzaleatError, match="completion is empty"):
         read(write("b.jsonl", [row | {"completion": ""}]))
 

@@ -1,6 +1,7 @@
 """Gives each row of a file its shape. Where a column's name may mislead, the rest of the file decides."""
 
 import functools
+import itertools
 import re
 import shlex
 from collections import Counter
@@ -62,8 +63,8 @@ class Recogniser:
             return prompt.name
         if answer.flag:
             return None
-        if answer.name == "label" and is_truth(fields["label"]) and not set(map(fold, row)).isdisjoint(REPLY_KEYS):
-            return answer.name  # the thumb of a reply that is blank
+        if answer.name == "label" and is_truth(fields["label"]) and (_has_reply(row) or self._has_replies):
+            return answer.name  # the thumb of a reply that is blank or missing
         rivals = [
             key
             for key, value in fields.items()
@@ -78,6 +79,11 @@ class Recogniser:
             raise BadFileError(f"{' and '.join([answer.name, *rivals])} could each be the answer. Choose one: {flags}")
         return None
 
+    @functools.cached_property
+    def _has_replies(self) -> bool:
+        with self._reread() as rows:
+            return any(_has_reply(row) for _, row in itertools.islice(rows, JUDGED_ROWS) if isinstance(row, dict))
+
     def _is_side(self, key: str, partner: Column, flag: str) -> bool:
         if (key, partner) not in self._verdicts:
             with self._reread() as rows:
@@ -86,6 +92,10 @@ class Recogniser:
             if why:
                 self.remarks[key] = f"The column {key} {why}, so it is left out unless {flag} names it."
         return self._verdicts[key, partner]
+
+
+def _has_reply(row: dict[str, Any]) -> bool:
+    return not set(map(fold, row)).isdisjoint(REPLY_KEYS)
 
 
 @functools.lru_cache(maxsize=1024)
