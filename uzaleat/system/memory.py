@@ -13,6 +13,7 @@ from typing import NamedTuple, TypeVar
 Item = TypeVar("Item")
 
 HUGE_PAGE = 2**21
+UNTOUCHED_BYTES = 4 << 20  # that a process has reserved, and so can make resident under any limit
 _GROUP_NAMES = {  # in cgroups v2 and v1: the file of the limit, and the figures of what is no reclaimable cache
     "": ("memory.max", ("anon", "shmem")),
     "memory": ("memory.limit_in_bytes", ("total_rss", "total_shmem")),
@@ -74,7 +75,7 @@ class MemoryCap:
         pages = Path("/proc/self/statm").read_text().split()
         resident, reserved = (int(pages[column]) * mmap.PAGESIZE for column in (1, 5))
         self._usual = soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
-        limit = reserved + max(most - resident, least_growth)
+        limit = reserved + max(most - resident - UNTOUCHED_BYTES, least_growth)
         self._capped = (limit if soft == resource.RLIM_INFINITY else min(limit, soft)), hard
 
     def over(self, items: Iterator[Item]) -> Iterator[Item]:
