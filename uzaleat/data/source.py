@@ -1,5 +1,6 @@
 """Which files to read, and how. Files that uzaLEAT itself wrote are known by their content, and never become data."""
 
+import functools
 import io
 import os
 import re
@@ -155,7 +156,7 @@ class Source:
         elif path.exists() and not path.is_dir():
             raise UzaleatError(f"{path} is a pipe or device, and data is read more than once. Save it to a file.")
         else:
-            contents = contents_of(path, _is_ours)
+            contents = contents_of(path, functools.partial(_is_ours, cache_folder().resolve()))
             left_out |= contents.left_out
             yield from ((file, contents) for file in contents.files)
 
@@ -168,12 +169,14 @@ class Source:
             if named or self.strict:
                 raise UzaleatError(f"{path}: {error}") from error
             return str(error)
-        if _is_model_part(path, named):
+        plain = path.with_suffix("") if is_compressed(path) else path
+        is_code = not reader and (source_code.is_code(plain) or source_code.is_settings(plain))
+        # The walk of a folder has looked into each file but for code, and to look again would double its time.
+        may_be_ours = within is None or is_code or within.may_be_ours(path)
+        if may_be_ours and _is_model_part(path, named, cache_folder().resolve()):
             if named:
                 raise UzaleatError(f"{path} is a model, tokenizer or cache file, not data.")
             return None
-        plain = path.with_suffix("") if is_compressed(path) else path
-        is_code = not reader and (source_code.is_code(plain) or source_code.is_settings(plain))
         columns = frozenset(key for column in self.columns().values() for key in column.keys)
         if within is None:
             return DataFile(path, kind or "text", True, reader, is_code, columns)
@@ -183,7 +186,7 @@ class Source:
             return None if within.is_code else "not a data format; name it directly to read it as text"
         if not path.stat().st_size and (within.is_code or not self.strict):  # perhaps this run's log, as yet
             return None if within.is_code else "it is empty"
-        if _is_our_output(path):
+        if may_be_ours and _is_our_output(path):
             return "uzaLEAT wrote it; name it directly to read it"
         return DataFile(path, kind, False, reader, is_code, columns)
 
@@ -206,14 +209,14 @@ def _by_reason(left_out: dict[Path, str], taken: set[Path]) -> dict[str, str]:
     }
 
 
-def _is_ours(path: Path) -> bool:
+def _is_ours(cache: Path, path: Path) -> bool:
     """Whether a command of ours may have left it there. The log that one prints to is empty at first."""
-    return not path.stat().st_size or _is_model_part(path, named=False) or _is_our_output(path)
+    return not path.stat().st_size or _is_model_part(path, False, cache) or _is_our_output(path)
 
 
-def _is_model_part(path: Path, named: bool) -> bool:
+def _is_model_part(path: Path, named: bool, cache: Path) -> bool:
     """Whether it is a model file under any name, a tokenizer, in the cache, or beside the weights of an export."""
-    if path.resolve().is_relative_to(cache_folder().resolve()):
+    if path.resolve().is_relative_to(cache):
         return True
     if ".uleat" in path.suffixes or path.name in _TOKENIZER_NAMES or _MODEL.match(_ends(path)[0]):
         return True

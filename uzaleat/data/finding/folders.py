@@ -71,6 +71,9 @@ class Contents:
     def having(self, *roles: _Role) -> list[Path]:
         return [path for path, role in self.files.items() if role in roles]
 
+    def may_be_ours(self, path: Path) -> bool:
+        return self.files[path] in (_Role.OURS, _Role.OTHER)
+
     def is_source(self, path: Path) -> bool:
         """Whether the file is read as the text that it is, whatever its ending."""
         role = self.files[path]
