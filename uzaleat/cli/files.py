@@ -117,7 +117,7 @@ def data(
 
 
 def _counts(report: "Report") -> dict[str, Any]:
-    records, skipped = report.records - report.refused, report.skipped + report.refused
+    records, skipped = report.totals
     return {"records": records, "skipped": skipped, "files": list(map(asdict, report.files))}
 
 

@@ -93,13 +93,18 @@ class Report:
     def refused(self) -> int:
         return sum(file.refused for file in self.files)
 
+    @property
+    def totals(self) -> tuple[int, int]:
+        """The records that are read and that are skipped. One that the chat template refuses counts as skipped."""
+        return self.records - self.refused, self.skipped + self.refused
+
     def lines(self) -> list[str]:
         return [*self.file_lines(), "The first record:", *self.first]
 
     def file_lines(self) -> list[str]:
         """A summary of each of the first files, and the totals."""
         lines = [line for file in self.files[:MAX_SHOWN_FILES] for line in file.lines()]
-        read, skipped = self.records - self.refused, self.skipped + self.refused
+        read, skipped = self.totals
         total = f"In all {len(self.files):,} files: {read:,} records read, {skipped:,} skipped"
         return [*lines, *[total] * (len(self.files) > 1)]
 

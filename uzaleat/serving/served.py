@@ -153,8 +153,8 @@ class Served:
             self._ids(messages[-1].content, "messages")
             ids = self._tokenizer.encode_prompt(growing_text(messages)[-CHARS_PER_TOKEN * self.context :])
             return self._sequences(body, [ids[-self.context :]], CONTINUATION_TOKENS)
-        self._refuse_far_too_long(texts_of(Dialogue(messages)), "messages")
-        prompt = self._fitting(self._tokenizer.chat_prompt(Dialogue(messages)).ids, "messages")
+        self._refuse_far_too_long(texts_of(dialogue := Dialogue(messages)), "messages")
+        prompt = self._fitting(self._tokenizer.chat_prompt(dialogue).ids, "messages")
         return self._sequences(body, [prompt], max(REPLY_TOKENS, min(self.context - len(prompt), LONG_REPLY_TOKENS)))
 
     def completion(self, body: CompletionBody) -> list[SequenceState]:

@@ -150,7 +150,7 @@ def _history(history: Any) -> list[Message]:
 
 
 def _messages(turn: Any) -> list[Message]:
-    """What one turn holds: no message for an empty system turn, and one more for each result among its parts."""
+    """What one turn holds: its message, and one more for each result among its parts."""
     if not isinstance(turn, dict):
         raise BadRecordError("a message is not an object")
     fields = filled(turn)

@@ -108,11 +108,10 @@ def _token_matrices(trace: Trace) -> dict[str, Use]:
 
 
 def untrained_tokens(
-    trace: Trace, read: Read, documents: Documents, tokenizer: Tokenizer, known_turns: Iterable[int]
+    trace: Trace, read: Read, documents: Documents, tokenizer: Tokenizer, new_turns: Iterable[int]
 ) -> set[int]:
     """A head counts only for the tokens that are predicted: no model learns to write the one that opens a text."""
     usage = _usage(documents, tokenizer, trace.masked)
-    new_turns = set(tokenizer.chat_ids).difference(known_turns) if documents.dialogue_share else ()
     found = {token for token in new_turns if usage.is_read[token]} - {tokenizer.start_id, tokenizer.end_id}
     ordinary = np.setdiff1d(np.flatnonzero(usage.is_target[: trace.vocab]), tokenizer.added_ids)
     references = ordinary[:: len(ordinary) // REFERENCE_ROWS + 1].tolist()
@@ -136,8 +135,8 @@ def extended(
         monitor.note("It has no chat template, so it gets ChatML's, and learns the tokens that begin and end a turn.")
     if adapter:
         trace = runtime.require_engine("--lora").trace
-        known_turns = header.tokenizer.control_ids if header.knows_turns else ()
-        untrained = untrained_tokens(trace, read, data.train, tokenizer, known_turns)
+        new_turns = _new_turns(header, tokenizer) if data.train.dialogue_share else ()
+        untrained = untrained_tokens(trace, read, data.train, tokenizer, new_turns)
         adapter = _with_tokens(adapter, untrained, monitor)
     return structs.replace(
         header,
@@ -147,6 +146,11 @@ def extended(
         has_scorer=header.has_scorer or bool(data.train.choices),
         origin=header.origin or (str(options.start_path) if adapter else None),
     )
+
+
+def _new_turns(header: Header, tokenizer: Tokenizer) -> Iterable[int]:
+    """The turn tokens that it cannot have learned. For a model that chats, that takes no run of its template."""
+    return set(tokenizer.control_ids) - set(header.tokenizer.control_ids) if header.knows_turns else tokenizer.chat_ids
 
 
 def _with_tokens(adapter: Adapter, untrained: set[int], monitor: Monitor) -> Adapter:
