@@ -11,6 +11,7 @@ import pytest
 from huggingface_hub import constants
 
 import uzaleat
+from tests.hub_client import point_at
 from tests.training.conftest import stop as stop
 from tests.training.conftest import stopper as stopper
 from uzaleat.data.finding.hub_splits import Layout
@@ -84,16 +85,8 @@ def hub(tmp_path, monkeypatch):
     server.fetched, server.busy, server.token, server.breaks_off = [], [], None, None
     threading.Thread(target=server.serve_forever, args=[0.01]).start()
     server.address = f"http://127.0.0.1:{server.server_port}"
-    for name, value in {
-        "ENDPOINT": server.address,
-        "HUGGINGFACE_CO_URL_TEMPLATE": server.address + "/{repo_id}/resolve/{revision}/{filename}",
-        "HF_HUB_CACHE": str(tmp_path / "hub"),
-        "HF_TOKEN_PATH": str(tmp_path / "token"),
-        "HF_HUB_OFFLINE": False,
-        "HF_HUB_DISABLE_IMPLICIT_TOKEN": False,
-        "HF_HUB_DISABLE_TELEMETRY": True,
-    }.items():
-        monkeypatch.setattr(constants, name, value)
+    tokens = {"HF_TOKEN_PATH": str(tmp_path / "token"), "HF_HUB_DISABLE_IMPLICIT_TOKEN": False}
+    point_at(server.address, tmp_path / "hub", monkeypatch, **tokens)
     monkeypatch.setenv("HF_TOKEN", "hf_mine")
     monkeypatch.setattr(time, "sleep", lambda seconds: None)
     yield server

@@ -4,6 +4,7 @@ import json
 import math
 import signal
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -107,6 +108,24 @@ def test_train_and_eval_take_the_sequences_that_data_prints(base, data, jsonl, n
         ]
     result = uzaleat.load(context=64, precision="fp32").evaluate(data)
     assert (result.tokens, result.loss) == (len(nats), pytest.approx(sum(nats) / len(nats), 1e-4))
+
+
+def test_a_chat_that_outgrows_the_context_sees_what_training_sees(base, jsonl, monkeypatch):
+    uzaleat.import_model(base("gemma3"))
+    texts, prompts = [f"{n}." for n in range(24)], []
+
+    def replying(runtime, tokenizer, prompt, options, kept):
+        prompts.append(prompt)
+        return SimpleNamespace(text=(text := texts[2 * len(prompts) - 1]), token_ids=[*tokenizer.encode(text), 0])
+
+    monkeypatch.setattr("uzaleat.generation.chat.Completion", replying)
+    conversation = uzaleat.load(context=64).chat("Count.")
+    for text in texts[::2]:
+        conversation.reply(text)
+    data = jsonl("d.jsonl", [{"messages": conversation.messages}])
+    *earlier, last = uzaleat.Sequences(data, from_="model.uleat", context=64)
+    assert earlier and last["ids"][: len(prompts[-1])] == prompts[-1]
+    assert last["scored"][len(prompts[-1]) - 1 :] == [False, *[True] * (len(last["ids"]) - len(prompts[-1]))]
 
 
 def test_a_record_of_several_sequences_is_held_out_whole(base, jsonl):

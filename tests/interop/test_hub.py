@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from huggingface_hub import constants
 
+from tests.hub_client import point_at
 from tests.interop.checkpoints import CHATML, edit
 from uzaleat import UzaleatError
 from uzaleat.interop import open_pretrained
@@ -60,16 +61,7 @@ def hub(llama, tmp_path, monkeypatch):
     server = Hub(("127.0.0.1", 0), Handler)
     server.folder, server.fetched, server.busy, server.waits = llama, [], {}, []
     threading.Thread(target=server.serve_forever, args=[0.01]).start()
-    address = f"http://127.0.0.1:{server.server_port}"
-    for name, value in {
-        "ENDPOINT": address,
-        "HUGGINGFACE_CO_URL_TEMPLATE": address + "/{repo_id}/resolve/{revision}/{filename}",
-        "HF_HUB_CACHE": str(tmp_path / "cache"),
-        "HF_HUB_OFFLINE": False,
-        "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
-        "HF_HUB_DISABLE_TELEMETRY": True,
-    }.items():
-        monkeypatch.setattr(constants, name, value)
+    point_at(f"http://127.0.0.1:{server.server_port}", tmp_path / "cache", monkeypatch)
     monkeypatch.setattr(time, "sleep", server.waits.append)
     yield server
     server.close()
