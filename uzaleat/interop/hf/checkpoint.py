@@ -55,7 +55,7 @@ def open_pretrained(name_or_folder: FilePath, monitor: Monitor) -> Pretrained:
 
     def read(name: str) -> Array:
         file, held_as = tensors.find(stored[name].name)
-        return file.read(held_as, declared.shapes[name], stored[name].transposed)
+        return file.read(held_as, stored[name].transposed).reshape(declared.shapes[name])
 
     knows_turns = bool(tokenizer.chat_template) and not tensors.learned_plain_text
     return Pretrained(source, sizes, declared.settings, tokenizer, knows_turns, read)

@@ -10,7 +10,7 @@ import numpy as np
 from uzaleat.errors import UzaleatError
 from uzaleat.graph.tensor import Array
 from uzaleat.interop.hf.repository import Repository
-from uzaleat.modelfile.container import LENGTH_BYTES, MAX_HEADER_BYTES, PIECE_BYTES, parse_header
+from uzaleat.modelfile.container import LENGTH_BYTES, MAX_HEADER_BYTES, PIECE_BYTES, Entry, parse_header
 from uzaleat.system.files import OpenFile
 
 WHOLE, INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -47,35 +47,50 @@ class WeightFile:
             raise self._damaged()
         return data
 
-    def check(self, name: str, shape: tuple[int, ...]) -> None:
-        code, found, start, stop = self.entries[name]
+    def _entry(self, name: str) -> Entry:
+        code, shape, start, stop = entry = self.entries[name]
         if code not in TYPES:
             raise UzaleatError(f"{self.title} holds {name} as {code:.20}; only fp32, fp16 and bf16 can be imported")
-        if found != shape:
-            raise UzaleatError(f"{self.title} holds {name} as {list(found)!s:.80}, and its config needs {list(shape)}")
         if stop - start != math.prod(shape) * np.dtype(TYPES[code]).itemsize:
             raise self._damaged()
+        return entry
+
+    def dtype(self, name: str) -> str:
+        """The precision that a tensor came in: float32, bfloat16 or float16."""
+        return {"F16": "float16", "BF16": "bfloat16"}.get(self._entry(name).code, "float32")
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        return self.entries[name].shape
+
+    def check(self, name: str, shape: tuple[int, ...]) -> None:
+        if (found := self.shape(name)) != shape:
+            raise UzaleatError(f"{self.title} holds {name} as {list(found)!s:.80}, and its config needs {list(shape)}")
+        self._entry(name)
 
     def pieces(self, name: str, row: int = 1) -> Iterator[Array]:
-        """A checked tensor in fp32, as [rows, row] at a time."""
-        code, _, start, stop = self.entries[name]
+        """A tensor in fp32, as [rows, row] at a time."""
+        code, _, start, stop = self._entry(name)
         step = max(PIECE_BYTES // (4 * row), 1) * row * np.dtype(TYPES[code]).itemsize
         for at in range(start, stop, step):
             raw = np.frombuffer(self._bytes(self._data_start + at, min(step, stop - at)), TYPES[code])
+            raw = raw.reshape(-1, row)
             with np.errstate(over="ignore"):
                 piece = (raw.astype(np.uint32) << 16).view(np.float32) if code == "BF16" else raw.astype(np.float32)
             if not np.isfinite(piece).all():
                 raise UzaleatError(f"{self.title} is damaged: {name} holds numbers that are not finite")
-            yield piece.reshape(-1, row)
+            yield piece
 
-    def read(self, name: str, shape: tuple[int, ...], transposed: bool) -> Array:
-        """A whole tensor in fp32. `shape` is that of the result, after any transposing."""
-        values = np.empty(shape, np.float32)
-        rows, done = values.T if transposed else values.reshape(-1, 1), 0
-        for piece in self.pieces(name, math.prod(rows.shape[1:])):
-            rows[done : done + len(piece)] = piece.reshape(-1, *rows.shape[1:])
+    def read(self, name: str, transposed: bool = False, columns: slice = slice(None)) -> Array:
+        """A tensor in fp32, or those columns of its last axis. If `transposed`, the axes are then reversed."""
+        *outer, width = self._entry(name).shape or (1,)
+        shape = (*outer, len(range(width)[columns]))
+        values = np.empty(shape[::-1] if transposed else shape, np.float32)
+        rows, done = np.atleast_2d(values.T if transposed else values), 0
+        for piece in self.pieces(name, math.prod(outer[1:]) * width):
+            piece = piece.reshape(-1, *outer[1:], width)[..., columns]
+            rows[done : done + len(piece)] = piece
             done += len(piece)
-        return values
+        return values if self.shape(name) else values.reshape(())
 
 
 def weight_files(repository: Repository, names: list[str]) -> dict[str, WeightFile]:
