@@ -13,6 +13,15 @@ Commit 8fdbcd5 wrote those of format 1, from generated data. The figures below a
 Commit 5b5e1e9 wrote format-2/turned, a run like that one, with samples.
 Commit bb41f3a wrote format-3/turns: a run with --freeze on turns.jsonl, stopped after step 50 of 60. That data has tool
 calls, dialogues that are longer than the context, and answers that begin with spaces.
+
+Commit 5e63de0 wrote those of format 4, from the data of format 1.
+
+    llama            a llama of sounds.jsonl
+    int8             that file, imported with --quantize int8
+    lora             int8, tuned on private/homes.jsonl with --lora 4 for 200 steps
+    lora-unfinished  the same run, stopped after step 190
+    encoder          a modernbert that has learned private/quiz.jsonl
+    unfinished       a gpt of sounds.jsonl, with dropout, stopped after step 390 of 400
 """
 
 import math
@@ -25,6 +34,7 @@ from safetensors.numpy import load_file
 import uzaleat
 
 FIXTURE = Path(__file__).parents[1] / "fixtures/format-1"
+FORMAT_4 = FIXTURE.with_name("format-4")
 SOUNDS = {"cat": "Meow", "dog": "Woof", "cow": "Moo", "owl": "Hoot", "bee": "Buzz"}
 
 
@@ -74,8 +84,9 @@ def test_an_adapter_resumes(here, heard):
     assert loss == pytest.approx(1.707434, 1e-4)
 
 
-def test_an_encoder_chooses():
-    result = uzaleat.load(FIXTURE / "encoder.uleat", threads=1).evaluate(FIXTURE / "private/quiz.jsonl")
+@pytest.mark.parametrize("folder", [FIXTURE, FORMAT_4], ids=["1", "4"])
+def test_an_encoder_chooses(folder):
+    result = uzaleat.load(folder / "encoder.uleat", threads=1).evaluate(FIXTURE / "private/quiz.jsonl")
     assert (result.accuracy, result.tokens) == (1, 1335)
 
 
@@ -117,3 +128,26 @@ def test_format_3_resumes_on_the_same_tokens_and_cuts_with_the_same_weights_froz
     assert (result.tokens, result.loss) == (27_758, pytest.approx(0.770155, 1e-4))
     assert (load_file("turns.uleat")["weights.embed"] == before).all()
     assert "--freeze 'embed*'" in uzaleat.load("turns.uleat").info()["runs"][0]["command"]
+
+
+@pytest.mark.parametrize(
+    ("name", "loss"), [("llama", 8.953563), ("int8", 8.953141), ("lora", 2.198082), ("unfinished", 7.149645)]
+)
+def test_format_4_gives_what_it_gave(name, loss):
+    model = uzaleat.load(FORMAT_4 / f"{name}.uleat", threads=1)
+    assert model.evaluate(FIXTURE / "private/homes.jsonl").loss == pytest.approx(loss, 1e-4)
+    assert name == "lora" or model.chat(temperature=0).reply("3: the cow?").finish().text == "Moo, says the cow."
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "options", "tokens", "loss"),
+    [
+        ("unfinished", "sounds.jsonl", {}, 62_240, 0.003216),
+        ("lora-unfinished", "private/homes.jsonl", {"from_": "int8.uleat", "lora": 4}, 46_953, 2.190557),
+    ],
+)
+def test_format_4_resumes(here, heard, name, data, options, tokens, loss):
+    shutil.copytree(FORMAT_4, here, dirs_exist_ok=True, copy_function=shutil.copyfile)
+    result = uzaleat.train(FIXTURE / data, model=f"{name}.uleat", monitor=heard, threads=1, **options)
+    assert f"Resuming {name}.uleat after step" in heard.notes
+    assert (result.tokens, result.loss) == (tokens, pytest.approx(loss, 1e-3))

@@ -122,7 +122,7 @@ def test_random_damage(unfinished, notes, spoil, cases):
 
 
 @pytest.mark.parametrize("cases", [100, pytest.param(2000, marks=pytest.mark.full)])
-@pytest.mark.parametrize("name", ["format-1/lora-unfinished", "format-1/carrying", "format-2/turned"])
+@pytest.mark.parametrize("name", ["format-1/lora-unfinished", "format-1/carrying", "format-2/turned", "format-4/lora"])
 def test_random_damage_to_the_facts_of_an_earlier_format(name, cases):
     rng, refused = random.Random(cases), 0
     for _ in range(cases):

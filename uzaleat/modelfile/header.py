@@ -239,7 +239,7 @@ def read_runs(file: Checkpoint) -> list[Run]:
 
 
 def _facts_of(file: Checkpoint) -> dict[str, Any]:
-    return msgspec.convert(file.facts, dict[str, Any]) if file.is_current else migrated(file.facts, file.version)
+    return msgspec.convert(file.facts if file.is_current else migrated(file.facts, file.version), dict[str, Any])
 
 
 @contextlib.contextmanager

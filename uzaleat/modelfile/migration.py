@@ -38,9 +38,10 @@ def migrated(stored: Any, version: int) -> dict[str, Any]:
             _move_best(facts.pop("best", None), facts["runs"])
             for run in facts["runs"]:
                 run["recipe"] = _config(run["recipe"], [*run.pop("flags"), *run.pop("compute", [])])
-        for run in facts["runs"]:
-            _move_freeze(run["recipe"])
-            run["cuts_turns"] = False  # the order of its batches depends on that
+        if version < 4:
+            for run in facts["runs"]:
+                _move_freeze(run["recipe"])
+                run["cuts_turns"] = False  # the order of its batches depends on that
     except (AttributeError, LookupError, TypeError, StopIteration, RecursionError) as error:
         raise ValueError(f"its runs are not as an earlier release wrote them ({error!r:.100})") from error
     return facts

@@ -25,7 +25,7 @@ from uzaleat.modelfile.container import (
 )
 from uzaleat.system.files import OpenFile
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 VERSION_KEY, FACTS_KEY = "uzaleat.format", "uzaleat.facts"
 
 
