@@ -103,13 +103,6 @@ def test_a_name_that_cannot_be_had_is_explained(hub, llama, heard, monkeypatch):
     refused(NAME, "HF_HUB_OFFLINE is set")
 
 
-def test_pickles_are_refused_and_not_fetched(hub, llama, heard):
-    (llama / "model.safetensors").rename(llama / "pytorch_model.bin")
-    with pytest.raises(UzaleatError, match="only pickled weights"):
-        open_pretrained(NAME, heard)
-    assert all(name.endswith(".json") for name in hub.fetched)
-
-
 def test_an_option_is_refused_before_anything_else_is_fetched(hub, llama, heard):
     edit(llama / "config.json", hidden_act="relu")
     with pytest.raises(UzaleatError, match=f"{NAME}/config.json has hidden_act"):

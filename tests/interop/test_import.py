@@ -1,6 +1,5 @@
 """Checkpoints that transformers saved give its logits here, and those that would not are refused."""
 
-import pickle
 import tracemalloc
 from pathlib import Path
 
@@ -175,8 +174,6 @@ def test_weights_that_cannot_be_read_are_explained(llama, heard):
     refused("git lfs pull")
     (llama / "model.safetensors").unlink()
     refused("has no model.safetensors")
-    (llama / "pytorch_model.bin").write_bytes(pickle.dumps({}))
-    refused(r"only pickled weights \(pytorch_model.bin\).*save_pretrained")
     edit(llama / "model.safetensors.index.json", weight_map={"a": "model-2.safetensors"})
     refused("has no model-2.safetensors; its .* lists that shard")
     edit(llama / "model.safetensors.index.json", weight_map={"a": "../model.safetensors"})

@@ -1,4 +1,4 @@
-"""A checkpoint's safetensors files. They are read in pieces and never mapped, so no page of them stays resident."""
+"""A checkpoint's weights, as safetensors or pickled. They are read in pieces, and no file is mapped."""
 
 import math
 import re
@@ -9,13 +9,14 @@ import numpy as np
 
 from uzaleat.errors import UzaleatError
 from uzaleat.graph.tensor import Array
+from uzaleat.interop.hf.pickles import RefusedError, Strided, is_pickled, pickled_tensors
 from uzaleat.interop.hf.repository import Repository
-from uzaleat.modelfile.container import LENGTH_BYTES, MAX_HEADER_BYTES, PIECE_BYTES, Entry, parse_header
+from uzaleat.modelfile.container import LENGTH_BYTES, MAX_AXES, MAX_HEADER_BYTES, PIECE_BYTES, parse_header
 from uzaleat.system.files import OpenFile
 
-WHOLE, INDEX = "model.safetensors", "model.safetensors.index.json"
-PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
-TYPES = {"F32": "<f4", "F16": "<f2", "BF16": "<u2", "F64": "<f8"}
+WHOLE, PICKLED = "model.safetensors", "pytorch_model.bin"  # the first is preferred
+INDEX = ".index.json"  # after either name, for the list of its shards
+TYPES = {code: np.dtype(name) for code, name in {"F32": "<f4", "F16": "<f2", "BF16": "<u2", "F64": "<f8"}.items()}
 
 
 class WeightFile:
@@ -25,15 +26,30 @@ class WeightFile:
             self._file = OpenFile(path.open("rb"))
         except OSError as error:
             raise UzaleatError(f"cannot read {title}: {error.strerror}") from error
-        length = int.from_bytes(opening := self._bytes(0, LENGTH_BYTES), "little")
-        if opening == b"version ":
+        if (opening := self._bytes(0, LENGTH_BYTES + 1)).startswith(b"version "):
             raise UzaleatError(f"{title} is only a pointer of Git LFS; fetch the weights with `git lfs pull`")
-        self._data_start = LENGTH_BYTES + length
         try:
-            header = self._bytes(LENGTH_BYTES, length) if length <= MAX_HEADER_BYTES else b""
-            self.metadata, self.entries = parse_header(header, self._file.size() - self._data_start)
+            self.metadata, self.entries = ({}, pickled_tensors(path)) if is_pickled(opening) else self._table(opening)
         except ValueError as error:
             raise self._damaged() from error
+        except RefusedError as error:
+            raise UzaleatError(f"{title} {error}") from error
+
+    def _table(self, opening: bytes) -> tuple[dict[str, str], dict[str, Strided]]:
+        """Of safetensors."""
+        length = int.from_bytes(opening[:LENGTH_BYTES], "little")
+        header = self._bytes(LENGTH_BYTES, length) if length <= MAX_HEADER_BYTES else b""
+        metadata, entries = parse_header(header, self._file.size() - LENGTH_BYTES - length)
+        tensors = {}
+        for name, (code, shape, start, stop) in entries.items():
+            width = TYPES[code].itemsize if code in TYPES else 0
+            if len(shape) > MAX_AXES or max(shape, default=0) >= 2**63:
+                raise ValueError("no tensor has such a shape")
+            if width and stop - start != math.prod(shape) * width:
+                raise ValueError("a tensor's bytes do not fill its shape")
+            strides = tuple(width * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+            tensors[name] = Strided(code, shape, strides, LENGTH_BYTES + length + start)
+        return metadata, tensors
 
     def _damaged(self) -> UzaleatError:
         return UzaleatError(f"{self.title} is cut off or damaged; delete {self._path.resolve()}, and fetch it again")
@@ -47,17 +63,23 @@ class WeightFile:
             raise self._damaged()
         return data
 
-    def _entry(self, name: str) -> Entry:
-        code, shape, start, stop = entry = self.entries[name]
+    def _readable(self, name: str) -> Strided:
+        """Each number has bytes of its own, so a small file cannot hold a huge tensor."""
+        code, shape, strides, _ = tensor = self.entries[name]
         if code not in TYPES:
             raise UzaleatError(f"{self.title} holds {name} as {code:.20}; only fp32, fp16 and bf16 can be imported")
-        if stop - start != math.prod(shape) * np.dtype(TYPES[code]).itemsize:
-            raise self._damaged()
-        return entry
+        if not all(shape):
+            raise UzaleatError(f"{self.title} is damaged: {name} is empty")
+        span = TYPES[code].itemsize
+        for stride, length in sorted(zip(strides, shape, strict=True)):
+            if length > 1 and stride < span:
+                raise UzaleatError(f"{self.title} holds {name} as a view that repeats its numbers; save a clone of it")
+            span += (length - 1) * stride
+        return tensor
 
     def dtype(self, name: str) -> str:
         """The precision that a tensor came in: float32, bfloat16 or float16."""
-        return {"F16": "float16", "BF16": "bfloat16"}.get(self._entry(name).code, "float32")
+        return {"F16": "float16", "BF16": "bfloat16"}.get(self._readable(name).code, "float32")
 
     def shape(self, name: str) -> tuple[int, ...]:
         return self.entries[name].shape
@@ -65,32 +87,52 @@ class WeightFile:
     def check(self, name: str, shape: tuple[int, ...]) -> None:
         if (found := self.shape(name)) != shape:
             raise UzaleatError(f"{self.title} holds {name} as {list(found)!s:.80}, and its config needs {list(shape)}")
-        self._entry(name)
+        self._readable(name)
 
-    def pieces(self, name: str, row: int = 1) -> Iterator[Array]:
-        """A tensor in fp32, as [rows, row] at a time."""
-        code, _, start, stop = self._entry(name)
-        step = max(PIECE_BYTES // (4 * row), 1) * row * np.dtype(TYPES[code]).itemsize
-        for at in range(start, stop, step):
-            raw = np.frombuffer(self._bytes(self._data_start + at, min(step, stop - at)), TYPES[code])
-            raw = raw.reshape(-1, row)
-            with np.errstate(over="ignore"):
-                piece = (raw.astype(np.uint32) << 16).view(np.float32) if code == "BF16" else raw.astype(np.float32)
-            if not np.isfinite(piece).all():
-                raise UzaleatError(f"{self.title} is damaged: {name} holds numbers that are not finite")
-            yield piece
+    def pieces(self, name: str) -> Iterator[Array]:
+        """A tensor in fp32, some rows at a time."""
+        tensor = self._readable(name)
+        rows = max(PIECE_BYTES // (4 * math.prod(tensor.shape[1:])), 1)
+        for first in range(0, math.prod(tensor.shape[:1]), rows):
+            yield self._values(name, _part(tensor, 0, slice(first, first + rows)))
 
     def read(self, name: str, transposed: bool = False, columns: slice = slice(None)) -> Array:
         """A tensor in fp32, or those columns of its last axis. If `transposed`, the axes are then reversed."""
-        *outer, width = self._entry(name).shape or (1,)
-        shape = (*outer, len(range(width)[columns]))
-        values = np.empty(shape[::-1] if transposed else shape, np.float32)
-        rows, done = np.atleast_2d(values.T if transposed else values), 0
-        for piece in self.pieces(name, math.prod(outer[1:]) * width):
-            piece = piece.reshape(-1, *outer[1:], width)[..., columns]
-            rows[done : done + len(piece)] = piece
-            done += len(piece)
-        return values if self.shape(name) else values.reshape(())
+        tensor = _part(self._readable(name), -1, columns)
+        if transposed:
+            tensor = tensor._replace(shape=tensor.shape[::-1], strides=tensor.strides[::-1])
+        return self._values(name, tensor)
+
+    def _values(self, name: str, tensor: Strided) -> Array:
+        self._copy(name, tensor, values := np.empty(tensor.shape, np.float32))
+        return values
+
+    def _copy(self, name: str, tensor: Strided, into: Array) -> None:
+        """Halves the axis that reaches furthest in the file, until a part lies within one piece."""
+        code, shape, strides, start = tensor
+        reaches, kind = [(n - 1) * stride for n, stride in zip(shape, strides, strict=True)], TYPES[code]
+        if 4 * sum(reaches) > PIECE_BYTES * kind.itemsize:
+            axis = reaches.index(max(reaches))
+            for half in slice(shape[axis] // 2), slice(shape[axis] // 2, None):
+                self._copy(name, _part(tensor, axis, half), into[(slice(None),) * axis + (half,)])
+        elif into.size:
+            steps = [stride * (n > 1) for n, stride in zip(shape, strides, strict=True)]
+            raw = np.ndarray(shape, kind, self._bytes(start, sum(reaches) + kind.itemsize), strides=steps)
+            with np.errstate(over="ignore", invalid="ignore"):
+                piece = (raw.astype(np.uint32) << 16).view(np.float32) if code == "BF16" else raw.astype(np.float32)
+            if not np.isfinite(piece).all():
+                raise UzaleatError(f"{self.title} is damaged: {name} holds numbers that are not finite")
+            into[...] = piece
+
+
+def _part(tensor: Strided, axis: int, part: slice) -> Strided:
+    """A slice along one axis. A single number has no axes, and stays whole."""
+    if not tensor.shape:
+        return tensor
+    shape, strides, kept = list(tensor.shape), list(tensor.strides), range(tensor.shape[axis])[part]
+    start = tensor.start + kept.start * strides[axis]
+    shape[axis], strides[axis] = len(kept), strides[axis] * kept.step
+    return Strided(tensor.code, tuple(shape), tuple(strides), start)
 
 
 def weight_files(repository: Repository, names: list[str]) -> dict[str, WeightFile]:
@@ -98,25 +140,20 @@ def weight_files(repository: Repository, names: list[str]) -> dict[str, WeightFi
     files: dict[str, WeightFile] = {}
     for name in names:
         if not (path := repository.file(name)):
-            raise repository.lacks(name, f"its {INDEX} lists that shard, so fetch it too")
+            raise repository.lacks(name, "its index lists that shard, so fetch it too")
         file = WeightFile(path, repository.title_of(name))
         files |= dict.fromkeys(file.entries, file)
     return files
 
 
 def weight_file_names(repository: Repository) -> list[str]:
-    """The names of the safetensors shards, without fetching them."""
-    if repository.has(WHOLE):
-        return [WHOLE]
-    if repository.file(INDEX):
-        names = repository.config(INDEX).section("weight_map").values.values()
-        if not all(isinstance(name, str) and re.fullmatch(r"\w[\w.-]*\.safetensors", name) for name in names):
-            raise UzaleatError(f"{repository.title_of(INDEX)} is damaged: a shard is no safetensors file beside it")
-        return sorted(set(names))
-    if pickled := next((name for name in PICKLES if repository.has(name)), None):
-        raise UzaleatError(
-            f"{repository.title} has only pickled weights ({pickled}), which can run any code as they are read. If you "
-            "trust them, load the model with transformers 5 and call save_pretrained, which writes safetensors; "
-            "then import that folder"
-        )
-    raise repository.lacks(WHOLE, "only safetensors can be imported, since pickled weights can run any code")
+    """The names of the shards, without fetching them."""
+    for whole in WHOLE, PICKLED:
+        if repository.has(whole):
+            return [whole]
+        if repository.file(index := whole + INDEX):
+            names, ending = repository.config(index).section("weight_map").values.values(), whole.partition(".")[2]
+            if not all(isinstance(name, str) and re.fullmatch(rf"\w[\w.-]*\.{ending}", name) for name in names):
+                raise UzaleatError(f"{repository.title_of(index)} is damaged: a shard is no {ending} file beside it")
+            return sorted(set(names))
+    raise repository.lacks(f"{WHOLE}, nor {PICKLED}")
