@@ -17,6 +17,8 @@ CONSTANTS = {
     "Its header": "modelfile.container:MAX_HEADER_BYTES",
     "Tensors": "modelfile.container:MAX_TENSORS",
     "Its tokenizer": "modelfile.container:MAX_TOKENIZER_BYTES",
+    "The pickle": "interop.hf.pickles:MAX_TABLE_BYTES",
+    "Steps of the pickle": "interop.hf.pickles:MAX_STEPS",
     "Its text": "tokenizer.chat_template:MAX_TEMPLATE_CHARS",
     "What it writes": "tokenizer.rendering:MAX_FRAME_CHARS",
     "A dialogue": "tokenizer.rendering:MAX_DIALOGUE_CHARS",
