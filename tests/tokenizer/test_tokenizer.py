@@ -1,6 +1,5 @@
 import json
 import random
-import re
 
 import numpy as np
 import pytest
@@ -12,9 +11,8 @@ from uzaleat.data.preparing.worker import sample_text
 from uzaleat.errors import UzaleatError
 from uzaleat.tokenizer import Dialogue, Message, Tokenizer, ToolCall
 from uzaleat.tokenizer.bpe import train_tokenizer
-from uzaleat.tokenizer.chat_template import Joiner, Span
+from uzaleat.tokenizer.chat_template import Span
 from uzaleat.tokenizer.text import cut_text
-from uzaleat.tokenizer.tokenizer_json import WORDS
 
 BITS = [*"ab '\n\t\r,.\"1_é日，。🙂\0\ufffd\u0301\u00a0\x1c", "  ", "\n\n", "'s", " the", "<|im_end|>", "<|endoftext|>"]
 TEXTS = ["".join(random.Random(seed).choices(BITS, k=seed)) for seed in range(150)]
@@ -210,26 +208,3 @@ def test_a_base_model_gains_chatml_and_keeps_its_plain_text(tokenizer):
     assert (chat.chat_ids, tokenizer.chat_ids) == ((10, 12, 13), (257, 258))
     ids = prompt_ids(chat, Message("user", "a<|im_end|>"))
     assert ids[: ids.index(12) + 2] == [10, 13, *chat.encode("user\naien"), 12, 9]
-
-
-@pytest.mark.parametrize("kind", ["digits", "llama3", "qwen"])
-def test_words_and_turns_that_are_encoded_apart_have_the_ids_of_the_whole(kind):
-    splitters, rng = tokenizers.pre_tokenizers, random.Random(0)
-    bits = [*BITS, " ", "  ", "\n", "\n\n", "\r\n", "\t", "\x1c", "\x85", "12", "1234", ".", "'s", "e\u0301", "<think>"]
-    texts = ["".join(rng.choices(bits, k=rng.randrange(1, 30))) for _ in range(600)]
-    words = tokenizers.Regex(WORDS.replace("DIGITS", r"\p{N}" + "{1,3}" * (kind == "llama3")))
-    first = splitters.Digits(True) if kind == "digits" else splitters.Split(words, "isolated")
-    library = tokenizers.Tokenizer(tokenizers.models.BPE())
-    library.normalizer = tokenizers.normalizers.NFC() if kind == "qwen" else None
-    library.pre_tokenizer = splitters.Sequence([first, splitters.ByteLevel(False, use_regex=kind == "digits")])
-    trainer = tokenizers.trainers.BpeTrainer(initial_alphabet=splitters.ByteLevel.alphabet(), show_progress=False)
-    library.train_from_iterator(texts, trainer)  # every word becomes one token, so a wrong cut shows
-    library.add_tokens(["<think>"])
-    tokenizer = Tokenizer(library, "", 0, [])
-    assert tokenizer.splits_at_spaces
-
-    encoder, join = SpanEncoder(tokenizer, 1000), Joiner(library).join
-    for text in texts:
-        at = rng.choice([1, *(found.end() for found in re.finditer("\n", text))])
-        parts = encoder.encode(join([Span(text[:at], False), Span(text[at:], True)]))
-        assert np.frombuffer(b"".join(parts), np.int32).tolist() == library.encode(text).ids, (text, at)

@@ -162,7 +162,9 @@ def test_the_size_of_a_vocabulary_counts_its_unused_ids():
     assert load(text_of(model=BPE | {"vocab": BPE["vocab"] | {"zz": 99}})).vocab_size == 100
 
 
-def test_leaving_out_the_merges_hides_nothing_else():
-    awkward = [['"merges":[', "\\"], ['"],["', "}"], ["a", "b"]]
-    text = json.dumps({"model": {"merges": awkward, "vocab": {'"merges":[': 0}}, "after": awkward}, separators=",:")
+@pytest.mark.parametrize("style", [{"separators": ",:"}, {"indent": 2}], ids=["compact", "published"])
+@pytest.mark.parametrize("form", [list, " ".join], ids=["pairs", "strings"])
+def test_leaving_out_the_merges_hides_nothing_else(style, form):
+    awkward = [form(pair) for pair in (['"merges":[', "\\"], ['"],["', "}"], ["a", "b"])]
+    text = json.dumps({"model": {"merges": awkward, "vocab": {'"merges":[': 0}}, "after": awkward}, **style)
     assert parse_json(text) == {"model": {"merges": awkward[-1:], "vocab": {'"merges":[': 0}}, "after": awkward}

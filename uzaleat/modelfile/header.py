@@ -1,7 +1,6 @@
 """What a model file says of its model besides the tensors, and how a runtime starts from it and is saved to it."""
 
 import contextlib
-import json
 import math
 import os
 from collections.abc import Iterator, Mapping
@@ -221,7 +220,7 @@ class Header(Struct, forbid_unknown_fields=True):
     @contextlib.contextmanager
     def _tensors(self, writer: CheckpointWriter, runtime: Runtime) -> Iterator[dict[str, Content]]:
         """A finished run is never resumed, so its optimiser's state, two thirds of the file, is left out."""
-        tokenizer = np.frombuffer(json.dumps(self.tokenizer.to_dict()).encode(), np.uint8)
+        tokenizer = np.frombuffer(self.tokenizer.stored, np.uint8)
         _check_tokenizer_size(writer.shown, len(tokenizer))
         tensors = {name: content_of(buffer) for name, buffer in runtime.buffers(bool(self.unfinished)).items()}
         tensors["tokenizer"], self.quantized = Content.of(tokenizer), runtime.quantized()

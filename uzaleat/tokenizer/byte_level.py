@@ -1,14 +1,10 @@
 """Byte-level BPE as the tokenizers library spells it, and tokenizer.bin's encoding rule in those terms."""
 
-import json
-import re
 from collections.abc import Iterator
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import tokenizers
-
-from uzaleat.tokenizer.tokenizer_json import WORD_PATTERNS
 
 PROBE_CHARS = 1 << 10
 
@@ -46,23 +42,6 @@ def is_plain_byte_level(backend: Any) -> bool:
         and backend.normalizer is None
         and all(token.special for token in backend.get_added_tokens_decoder().values())
     )
-
-
-def word_pattern(backend: Any) -> Literal["gpt2", "llama3"] | None:
-    """Whose pattern cuts its text into words, if a space after any other character is sure to begin one."""
-    state = json.loads(backend.pre_tokenizer.__getstate__()) if backend.pre_tokenizer else {}
-    *first, last = state.get("pretokenizers") or [state]
-    added = [token for token in backend.get_added_tokens_decoder().values() if not token.special]
-    if (
-        not (last.get("type") == "ByteLevel" and not last["add_prefix_space"])
-        or not isinstance(backend.normalizer, tokenizers.normalizers.NFC | None)
-        or any(one.lstrip or one.rstrip or one.single_word or re.search(r"\s", one.content) for one in added)
-    ):
-        return None
-    if last["use_regex"]:
-        return "gpt2" if all(step["type"] == "Digits" for step in first) else None
-    splits = [[{"type": "Split", "pattern": one, "behavior": "Isolated", "invert": False}] for one in WORD_PATTERNS]
-    return "llama3" if first in splits else None
 
 
 def is_whole_text(backend: Any) -> bool:

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 from uzaleat.system.sandbox import MAX_SECONDS, Sandbox
 from uzaleat.tokenizer import chatml, rendering
-from uzaleat.tokenizer.byte_level import word_pattern
 from uzaleat.tokenizer.dialogue import ROLES, Dialogue, Message, ToolCall, exchange
-from uzaleat.tokenizer.text import WORD_END, cut_text, well_formed
+from uzaleat.tokenizer.text import cut_text, well_formed
+from uzaleat.tokenizer.words import word_end, word_pattern
 
 MAX_TEMPLATE_CHARS = 2**17
 SECONDS_PER_MESSAGE, SECONDS_PER_CHAR = 0.05, 0.000002  # several times what the slowest real template takes
@@ -131,7 +131,7 @@ class Joiner:
         controls = {i: token for i, token in backend.get_added_tokens_decoder().items() if token.special}
         self._strip_before = {i for i, token in controls.items() if token.lstrip}
         self._strip_after = {i for i, token in controls.items() if token.rstrip}
-        self._pattern = None if self._strip_before or self._strip_after else word_pattern(backend)
+        self._pattern, self._word_end = word_pattern(backend), word_end(backend)
         splitter = backend.pre_tokenizer
         self._marks_opening = splitter is not None and b'"prepend_scheme":"first"' in splitter.__getstate__()
         self._remembered = functools.lru_cache(maxsize=256)(self._shared_out)
@@ -152,23 +152,25 @@ class Joiner:
         return joined + self._encoded(run, before, None) if run else joined
 
     def _encoded(self, run: list[Span], before: int | None, after: int | None) -> list[Span]:
-        if self._pattern and len(run) == 1:
-            return run
+        lstrips, rstrips = before in self._strip_after, after in self._strip_before
         texts = tuple(str(span.content) for span in run)
-        if self._pattern and all(map(self._is_word_end, texts, texts[1:])):
+        if self._pattern and not (lstrips or rstrips) and all(map(self._is_word_end, texts, texts[1:])):
             return run
-        if self._pattern and (space := WORD_END.search(texts[-1])):  # only the words at the seams need their offsets
-            last, at = run[-1], space.end()
+        if self._word_end and not rstrips and (space := self._word_end.search(texts[-1])):
+            last, at = run[-1], space.end()  # only the words at the seams need their offsets
             near = self._encoded([*run[:-1], last._replace(content=texts[-1][:at])], before, None)
             return [*near, Span(texts[-1][at:], last.scored)]
         share_out = self._remembered if sum(map(len, texts)) <= MAX_REMEMBERED_CHARS else self._shared_out
-        shares = share_out(texts, before is None, before in self._strip_after, after in self._strip_before)
+        shares = share_out(texts, before is None, lstrips, rstrips)
         return [Span(ids, span.scored, span.role) for span, ids in zip(run, shares, strict=True)]
 
     def _is_word_end(self, before: str, after: str) -> bool:
-        """GPT-2's pattern leaves the last of several newlines to stand alone, but not at the end of a text."""
+        """GPT-2's pattern leaves the last of several newlines to stand alone, but not at the end of a text.
+
+        Tekken's and GPT-4o's join a slash to the punctuation and the newlines before it.
+        """
         is_alone = self._pattern == "llama3" or bool(before[-2:-1].strip())
-        return before[-1:] == "\n" and is_alone and not after[:1].isspace()
+        return before[-1:] == "\n" and is_alone and not (after[:1].isspace() or after[:1] == "/")
 
     def _shared_out(self, texts: tuple[str, ...], opens: bool, lstrips: bool, rstrips: bool) -> list[list[int]]:
         text = "".join(texts)
@@ -184,7 +186,7 @@ class Joiner:
     def _located(self, text: str, opens: bool) -> Iterator[tuple[list[int], list[tuple[int, int]], int]]:
         """Ids, their offsets, and what those count from. SentencePiece puts a space before the text that opens all."""
         first = 0
-        for piece in cut_text(text, PIECE_CHARS, 2 * PIECE_CHARS):
+        for piece in cut_text(text, PIECE_CHARS, 2 * PIECE_CHARS, self._word_end):
             lead = NO_WORD * (self._marks_opening and not (opens and first == 0))
             encoded = self._backend.encode(lead + piece, add_special_tokens=False)
             offsets = encoded.offsets

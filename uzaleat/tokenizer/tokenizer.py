@@ -17,19 +17,14 @@ from numpy.typing import NDArray
 from uzaleat.errors import UzaleatError
 from uzaleat.legacy.tokenizer_bin import COUNT_LINE, read_tokens
 from uzaleat.system.files import replacing
-from uzaleat.tokenizer.byte_level import (
-    Seams,
-    is_plain_byte_level,
-    is_whole_text,
-    misread_tokens,
-    whole_text_backend,
-    word_pattern,
-)
+from uzaleat.system.memory import trim_heap
+from uzaleat.tokenizer.byte_level import Seams, is_plain_byte_level, is_whole_text, misread_tokens, whole_text_backend
 from uzaleat.tokenizer.chat_template import ChatTemplate, Joiner, Layout, Span, until_last_answer
 from uzaleat.tokenizer.chatml import CHATML, CONTROL_TOKENS, END_OF_TEXT, TURN_END, TURN_START, turns
 from uzaleat.tokenizer.dialogue import Dialogue
 from uzaleat.tokenizer.text import cut_text, well_formed
 from uzaleat.tokenizer.tokenizer_json import check_size, parse_backend, vocab_size
+from uzaleat.tokenizer.words import word_end
 
 PIECE_CHARS = 1 << 12
 MAX_WORD_CHARS = 1 << 16
@@ -40,6 +35,8 @@ MAX_EXACT_CHARS = 1 << 20  # of a stretch with no seam, after which even `encode
 LEAD_CHARS = 64
 MAX_STOP_IDS = 1 << 10
 MASK = "<|mask|>"
+
+_BYTE_TOKEN = re.compile("<0x[0-9A-F]{2}>")
 
 
 class TextStream:
@@ -201,6 +198,13 @@ class Tokenizer:
             **({"apart": True} if self.apart else {}),
         }
 
+    @functools.cached_property
+    def stored(self) -> bytes:
+        """`to_dict` as JSON. It is kept, since a large one takes half a second and ten times its size to make."""
+        stored = json.dumps(self.to_dict()).encode()
+        trim_heap()
+        return stored
+
     def with_mask(self) -> "Tokenizer":
         """Itself if it has a mask token, else a copy that has gained one."""
         if self.mask_id is not None:
@@ -257,16 +261,17 @@ class Tokenizer:
         added = self._backend.get_added_tokens_decoder()
         byte_level = isinstance(self._backend.decoder, tokenizers.decoders.ByteLevel)
         anchor = self.encode("a")
-        lengths = np.zeros(self.vocab_size, np.int32)
+        lengths, skipped = np.zeros(self.vocab_size, np.int32), len(self.decode(anchor).encode())
         for token, index in self._backend.get_vocab().items():
             if index in added:
                 lengths[index] = 0 if added[index].special else len(token.encode())
             elif byte_level:
                 lengths[index] = len(token)  # one character stands for each byte
-            elif re.fullmatch("<0x[0-9A-F]{2}>", token):
+            elif _BYTE_TOKEN.fullmatch(token):
                 lengths[index] = 1
             else:  # decoded after a word, since these decoders drop the space before the first
-                lengths[index] = len(self.decode([*anchor, index]).encode()) - len(self.decode(anchor).encode())
+                lengths[index] = len(self._backend.decode([*anchor, index], True).encode()) - skipped
+        trim_heap()
         return lengths
 
     @functools.cached_property
@@ -277,7 +282,7 @@ class Tokenizer:
         """Short pieces that encode to the ids of the whole. Only a very long stretch is cut where that may not hold."""
         if self._seams:
             return self._seams.cut(text, PIECE_CHARS, MAX_SEAMLESS_CHARS)
-        return cut_text(text, PIECE_CHARS, MAX_WORD_CHARS)
+        return cut_text(text, PIECE_CHARS, MAX_WORD_CHARS, self.word_end)
 
     def encode(self, text: str) -> list[int]:
         text = well_formed(text)
@@ -316,10 +321,10 @@ class Tokenizer:
         """Whether a word's ids depend on that word alone, with GPT-2's idea of a word."""
         return is_plain_byte_level(self._backend) and bool(self._backend.pre_tokenizer.use_regex)
 
-    @property
-    def splits_at_spaces(self) -> bool:
-        """Whether the same holds at least where a space follows any other character."""
-        return word_pattern(self._backend) is not None
+    @functools.cached_property
+    def word_end(self) -> re.Pattern[str] | None:
+        """Matches a character after which the same holds, with a space next. None if no such place is sure."""
+        return word_end(self._backend)
 
     def forget_words(self) -> None:
         """Turns off the library's cache of words, which in text without spaces takes tens of megabytes a thread."""

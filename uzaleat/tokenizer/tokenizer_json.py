@@ -8,12 +8,13 @@ import itertools
 import json
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import tokenizers
 
 from uzaleat.errors import UzaleatError
+from uzaleat.system.memory import trim_heap
 from uzaleat.system.sandbox import Sandbox
 from uzaleat.tokenizer import sandbox_tasks
 
@@ -32,6 +33,23 @@ SECONDS_PER_CALL, SECONDS_PER_CHAR = 0.002, 0.00002  # in the sandbox, which is 
 WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|DIGITS| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+# Tekken and o200k also end a word where its case changes.
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_CASED_WORDS = (
+    rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+SUFFIX|[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*SUFFIX"
+    r"|DIGITS| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+# The published patterns, by llama.cpp's names. LFM2 has Llama 3's, and Phi-4-mini has GPT-4o's.
+WORD_PATTERNS = {
+    "llama-bpe": WORDS.replace("DIGITS", r"\p{N}{1,3}"),
+    "qwen2": WORDS.replace("DIGITS", r"\p{N}"),
+    "qwen35": (
+        r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*"
+        r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+    ),
+    "tekken": _CASED_WORDS.replace("SUFFIX", "").replace("DIGITS", r"\p{N}"),
+    "gpt-4o": _CASED_WORDS.replace("SUFFIX", "(?i:'s|'t|'re|'ve|'m|'ll|'d)?").replace("DIGITS", r"\p{N}{1,3}"),
+}
 _STAGES = {"normalizer": "normalizers", "pre_tokenizer": "pretokenizers", "post_processor": "processors"}
 _STAGES |= {"decoder": "decoders"}  # each with the name that its Sequence has for the steps
 _USUAL_TYPES = (
@@ -40,12 +58,12 @@ _USUAL_TYPES = (
     "BertProcessing RobertaProcessing TemplateProcessing ByteFallback Fuse WordPiece"
 )
 _SPACES = [" ", "▁"]
-WORD_PATTERNS = [{"Regex": WORDS.replace("DIGITS", digits)} for digits in (r"\p{N}", r"\p{N}{1,3}")]
-_PATTERNS = [*WORD_PATTERNS, *({"String": space} for space in _SPACES)]
+_PATTERNS = [*({"Regex": pattern} for pattern in WORD_PATTERNS.values()), *({"String": space} for space in _SPACES)]
 _USUAL_VALUES: dict[str, list[Any]] = {"content": _SPACES, "prepend": _SPACES, "pattern": _PATTERNS}
 
-_STRING = r'"[^"\\]*+(?:\\.[^"\\]*+)*+"'
-_MERGES = re.compile(rf'"merges":\[(?:\[{_STRING},{_STRING}\],)*+')  # as the library writes them, but for the last
+_STRING = r'\s*+"[^"\\]*+(?:\\.[^"\\]*+)*+"\s*+'
+_MERGES = re.compile(rf'"merges": ?\[(?:\s*+\[{_STRING},{_STRING}\],|{_STRING},)*+', re.ASCII)  # all but the last
+_BEFORE_SPACE = re.compile("(<0x..>|.)(?=▁)", re.DOTALL)
 
 _sandbox = Sandbox(sandbox_tasks.__file__, "tokenizer")
 
@@ -116,13 +134,20 @@ def _usual_steps(layout: dict[str, Any], stage: str) -> list[dict[str, Any]]:
     return list(usual.values())
 
 
+def _unusual(layout: dict[str, Any]) -> set[str]:
+    return {stage for stage in _STAGES if _usual_steps(layout, stage) != _steps(layout, stage)}
+
+
 def with_usual_rules(text: str) -> str:
     """A tokenizer.json without the steps that need the sandbox, for a library that would run them outside it."""
-    layout = json.loads(text)
-    for stage, name in _STAGES.items():
-        if (usual := _usual_steps(layout, stage)) != _steps(layout, stage):
-            layout[stage] = {"type": "Sequence", name: usual}
-    return json.dumps(layout)
+    layout = parse_json(text)
+    usual = {stage: {"type": "Sequence", _STAGES[stage]: _usual_steps(layout, stage)} for stage in _unusual(layout)}
+    return json.dumps(json.loads(text) | usual) if usual else text
+
+
+def before_spaces(tokens: Iterable[str]) -> set[str]:
+    """What comes before a ▁ within any of the tokens: a character, or the token of a byte."""
+    return {piece for token in tokens if "▁" in token[1:] for piece in _BEFORE_SPACE.findall(token)}
 
 
 def check_added(tokens: list[str]) -> None:
@@ -134,11 +159,14 @@ def check_added(tokens: list[str]) -> None:
 def parse_backend(text: str) -> Any:
     """A `tokenizers.Tokenizer`, or a guard around one that is used in the same way."""
     layout = parse_json(text)
-    highest = _check_model(layout.pop("model"), text)
+    highest = _check_model(layout["model"], text)
+    joined = before_spaces(layout["model"]["vocab"]) if isinstance(layout["model"]["vocab"], dict) else set()
+    del layout["model"]
     check_added([token["content"] for token in layout.get("added_tokens", [])])
-    unusual = {stage for stage in _STAGES if _usual_steps(layout, stage) != _steps(layout, stage)}
+    unusual = _unusual(layout)
     backend: Any = _GuardedBackend(text, layout, unusual) if unusual else tokenizers.Tokenizer.from_str(text)
-    backend.highest_learned_id = highest  # to list its vocabulary again would be slow
+    backend.highest_learned_id, backend.before_spaces = highest, joined  # to list its vocabulary again would be slow
+    trim_heap()  # the library takes three times as much to parse a vocabulary as to keep it
     return backend
 
 

@@ -18,6 +18,7 @@ ARROW_BYTES = 72 << 20
 MIN_WORKING_BYTES = 18 << 20
 TRAINER_BYTES = 6 << 20
 TOKEN_BYTES = 1 << 10  # for each of a loaded tokenizer's tokens
+LOADING_TOKEN_BYTES = 1800  # for each while it is parsed
 THREAD_BYTES = 2 << 20
 FORK_BYTES = 40 << 20
 TOKENIZING_BYTES = 40 << 20  # for one process: more is no faster
@@ -54,8 +55,9 @@ def _fixed_bytes(files: list[DataFile]) -> int:
     return WORKER_BYTES + _uses_arrow(files) * ARROW_BYTES
 
 
-def least_bytes(files: list[DataFile]) -> int:
-    return _fixed_bytes(files) + MIN_WORKING_BYTES
+def least_bytes(files: list[DataFile], vocab: int) -> int:
+    """`vocab` is the size of a tokenizer that it must load first, or 0."""
+    return _fixed_bytes(files) + max(MIN_WORKING_BYTES, vocab * LOADING_TOKEN_BYTES)
 
 
 def share_out(memory: int | None, files: list[DataFile], vocab: int, threads: int | None) -> Allowance:

@@ -79,13 +79,14 @@ def prepare(
     trained: Any = None if tokenizer else cache.read_entry(whole)
     if not tokenizer and (not trained or trained["word_bytes"] > most):
         trained = cache.read_entry(trimmed)
-    stored: Any = tokenizer.to_dict() if tokenizer else trained and _in_use(trained, masked)
-    entry = cache.entry_path("tokens", content, stored, day)
+    stored: Any = tokenizer.stored if tokenizer else trained and _in_use(trained, masked)
+    entry = _tokens_entry(content, stored, day)
     excess = 0
     try:
         facts = cache.read_entry(entry)
         if facts is None:
-            excess = 0 if memory is None else max(0, least_bytes(files) - memory)
+            least = least_bytes(files, tokenizer.vocab_size if tokenizer else 0)
+            excess = 0 if memory is None else max(0, least - memory)
             with cache.draft_folder() as draft:
                 facts = _run(Job(source, stored, vocab, draft, allowance, masked, day), memory, progress)
                 if _content_hash(source, source.find()[0]) != content:
@@ -93,14 +94,14 @@ def prepare(
                 if _reader_failed(facts, files):  # filed where no later run looks
                     content += repr((facts["fingerprint"], facts["files"]))
                     whole = trimmed = cache.entry_path("tokenizer", content, vocab)
-                    entry = cache.entry_path("tokens", content, stored, day)
+                    entry = _tokens_entry(content, stored, day)
                 if new := facts.pop("trained"):  # the tokens are filed under it, where a resumed run will look
                     trained, stored = new, _in_use(new, masked)
-                    entry = cache.entry_path("tokens", content, stored, day)
+                    entry = _tokens_entry(content, stored, day)
                     cache.publish(draft / "tokenizer", trimmed if new["word_bytes"] > most else whole, new)
                 cache.publish(draft / "tokens", entry, facts)
             cache.evict(keep=[entry, whole, trimmed])
-        tokenizer = tokenizer or Tokenizer.from_dict(stored)
+        tokenizer = tokenizer or Tokenizer.from_dict(json.loads(stored))
         documents = Documents(TokenStore(entry, tokenizer), read_index(entry))
     except OSError as error:
         raise cache.unusable(error) from error
@@ -151,7 +152,7 @@ def _reader_failed(facts: dict[str, Any], files: list[DataFile]) -> bool:
 @dataclass(frozen=True)
 class Job:
     source: Source
-    tokenizer: dict[str, Any] | None  # None: train one
+    tokenizer: bytes | None  # as it is stored; None: train one
     vocab: int
     draft: Path
     allowance: Allowance
@@ -205,8 +206,13 @@ def run_in_child(job: Job | Measuring, progress: Progress | None) -> dict[str, A
     raise UzaleatError(f"Preparing the data failed: {cause_of_death(child.returncode, log)}.")
 
 
-def _in_use(trained: dict[str, Any], masked: bool) -> Any:
-    return Tokenizer.from_dict(trained["tokenizer"]).with_mask().to_dict() if masked else trained["tokenizer"]
+def _in_use(trained: dict[str, Any], masked: bool) -> bytes:
+    stored = trained["tokenizer"]
+    return Tokenizer.from_dict(stored).with_mask().stored if masked else json.dumps(stored).encode()
+
+
+def _tokens_entry(content: str, tokenizer: bytes | None, day: str | None) -> Path:
+    return cache.entry_path("tokens", content, hashlib.sha256(tokenizer or b"").hexdigest(), day)
 
 
 def _run(job: Job, memory: int | None, progress: Progress | None) -> dict[str, Any]:
@@ -215,7 +221,7 @@ def _run(job: Job, memory: int | None, progress: Progress | None) -> dict[str, A
         return run_in_child(alone, progress)
     # Each fork of a process that has trained the tokenizer would carry what the trainer left behind.
     first = {} if job.tokenizer else run_in_child(replace(alone, tokenizes=False), progress)
-    tokenizer = job.tokenizer or first["trained"]["tokenizer"]
+    tokenizer = job.tokenizer or _in_use(first["trained"], job.masked)
     try:
         return run_in_child(replace(job, tokenizer=tokenizer), progress) | first
     except RecordTooLargeError:  # it may fit in the memory that the forks took

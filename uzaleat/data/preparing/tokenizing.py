@@ -25,7 +25,6 @@ MAX_KNOWN_CHARS = 24
 
 # GPT-2's pre-tokenizer always ends a word where white space begins. Unlike Python, it takes \x1c to \x1f for none.
 _WORDS = re.compile(r"[^\S\x1c-\x1f]*+[\S\x1c-\x1f]++|[^\S\x1c-\x1f]++")
-_SPACED = re.compile(r"(?<=\S)(?= )")
 _LOOSE_SPACE = re.compile(r" (?!\S)")
 
 SPAN_BYTES = 8  # however short, a span takes memory
@@ -70,7 +69,8 @@ def short_spans(spans: list[Span], tokenizer: Tokenizer) -> Iterator[Span]:
 class SpanEncoder:
     def __init__(self, tokenizer: Tokenizer, most_words: int) -> None:
         self._tokenizer, self._most_words = tokenizer, most_words
-        self._by_word, self._by_space = tokenizer.splits_as_gpt2, tokenizer.splits_at_spaces
+        self._by_word = tokenizer.splits_as_gpt2
+        self._space = tokenizer.word_end and re.compile(f"(?= )(?<={tokenizer.word_end.pattern})")
         self._known: dict[str, bytes] = {}
 
     def encode(self, spans: Sequence[Span]) -> list[bytes]:
@@ -90,7 +90,7 @@ class SpanEncoder:
 
     def _words(self, text: str) -> list[str]:
         if not self._by_word:
-            return _SPACED.split(text) if self._by_space else [text]
+            return self._space.split(text) if self._space else [text]
         # Several times faster, where each space begins a word; but wrapped lines would leave many words joined.
         if "\0" not in text and not _LOOSE_SPACE.search(text) and text.count("\n") * 100 <= len(text):
             return text.replace(" ", "\0 ").split("\0")

@@ -77,7 +77,7 @@ def _work(job: Job) -> dict[str, Any]:
     if not job.tokenizes:
         return {"trained": trained}
     trim_heap()  # of what the trainer freed
-    tokenizer = Tokenizer.from_dict(job.tokenizer or trained["tokenizer"])
+    tokenizer = Tokenizer.from_dict(json.loads(job.tokenizer) if job.tokenizer else trained["tokenizer"])
     tokenizer = tokenizer.with_mask() if job.masked else tokenizer
     tokenizer.forget_words()
     report, share, folder = Report(), job.allowance, job.draft / "tokens"

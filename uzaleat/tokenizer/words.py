@@ -1,0 +1,76 @@
+"""Where a tokenizer is sure to begin a new token, so that a text can be encoded in parts and its words remembered."""
+
+import json
+import re
+from typing import Any, Literal
+
+import tokenizers
+
+from uzaleat.tokenizer.text import WORD_END
+from uzaleat.tokenizer.tokenizer_json import WORD_PATTERNS, before_spaces
+
+# The patterns match all of any text, so keeping only the matches is the same as isolating them.
+_SPLITS = [
+    [{"type": "Split", "pattern": {"Regex": pattern}, "behavior": behavior, "invert": invert}]
+    for pattern in WORD_PATTERNS.values()
+    for behavior, invert in [("Isolated", False), ("Removed", True)]
+]
+_SPELLING = ["▁", *(f"<0x{byte:02X}>" for byte in range(256))]  # with these, no character is unknown
+_MARKING = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
+_IDLE_SPLIT = {"type": "Split", "pattern": {"String": " "}, "behavior": "MergedWithPrevious", "invert": False}
+
+
+def _state(rule: Any) -> dict[str, Any]:
+    return {} if rule is None else dict(json.loads(rule.__getstate__()))
+
+
+def _looks_around(token: tokenizers.AddedToken) -> bool:
+    return bool(token.lstrip or token.rstrip or token.single_word)
+
+
+def word_pattern(backend: Any) -> Literal["gpt2", "llama3"] | None:
+    """Whose kind of pattern cuts its text into words, if a space after any other character is sure to begin one."""
+    state = _state(backend.pre_tokenizer)
+    *first, last = state.get("pretokenizers") or [state]
+    added = [token for token in backend.get_added_tokens_decoder().values() if not token.special]
+    if (
+        not (last.get("type") == "ByteLevel" and not last["add_prefix_space"])
+        or not isinstance(backend.normalizer, tokenizers.normalizers.NFC | None)
+        or any(_looks_around(token) or re.search(r"\s", token.content) for token in added)
+    ):
+        return None
+    if last["use_regex"]:
+        return "gpt2" if all(step["type"] == "Digits" for step in first) else None
+    return "llama3" if first in _SPLITS else None
+
+
+def _is_sentencepiece(backend: Any) -> bool:
+    """Whether it is BPE over the whole text, with no change but ▁ for each space, and perhaps one before the text."""
+    model, normalizer, splitter = backend.model, _state(backend.normalizer), _state(backend.pre_tokenizer)
+    as_gemma = normalizer == _MARKING and splitter in ({}, _IDLE_SPLIT)
+    as_llama = not normalizer and (splitter.get("type"), splitter.get("replacement")) == ("Metaspace", "▁")
+    return (
+        (as_gemma or as_llama)
+        and isinstance(model, tokenizers.models.BPE)
+        and not (model.continuing_subword_prefix or model.end_of_word_suffix or model.ignore_merges)
+        and model.byte_fallback
+        and None not in map(model.token_to_id, _SPELLING)
+    )
+
+
+def word_end(backend: Any) -> re.Pattern[str] | None:
+    """Matches a character before a space that no token reaches across, or None if there may be no such place.
+
+    SentencePiece knows no words, so there that depends on the vocabulary: Gemma's has the token `> </`.
+    """
+    if word_pattern(backend):
+        return WORD_END
+    added = backend.get_added_tokens_decoder().values()
+    if not _is_sentencepiece(backend) or any(_looks_around(token) and not token.special for token in added):
+        return None
+    learned = getattr(backend, "before_spaces", None)
+    joined = before_spaces(backend.get_vocab(False)) if learned is None else learned
+    joined = joined | before_spaces(token.content.replace(" ", "▁") for token in added)
+    if any(len(piece) > 1 for piece in joined):  # a byte, which may end any character
+        return None
+    return re.compile(rf"[^\s▁{re.escape(''.join(sorted(joined)))}](?= )")
