@@ -183,9 +183,9 @@ def test_evaluation_windows_are_consecutive(build, numbers):
 
 def test_sample_prompts_and_dialogue_share(build, numbers):
     documents, _ = build([(2, 3, 1, 1), 17])
-    assert documents.sample_prompt() == prompt_ids(numbers, Message("user", "0 1"))
+    assert documents.sample_prompt() == (prompt_ids(numbers, Message("user", "0 1")), True)
     assert (len(documents), documents.dialogue_share) == (2, 0.5)
-    assert build([2])[0].sample_prompt() == [numbers.start_id, 0, 1]
+    assert build([2])[0].sample_prompt() == ([numbers.start_id, 0, 1], False)
 
 
 @pytest.mark.parametrize("sizes", [[9000], [3000, 5, (4, 4), 6000], [20] * 400, [(9, 9)] * 400, [400] * 40])

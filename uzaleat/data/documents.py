@@ -78,15 +78,14 @@ class Documents:
         is_closed = ~np.isin(entries["start"] + lengths, list(self._cuts))
         return np.where(entries["kind"] < CHOICE, lengths - is_closed, 0)
 
-    def sample_prompt(self) -> list[int]:
-        """The first document's opening: a dialogue up to its first answer, or a few tokens of anything else."""
+    def sample_prompt(self) -> tuple[list[int], bool]:
+        """The first document's opening: a dialogue up to its first answer, and true; or a few tokens of any other."""
         start, length, _, kind = self.index[0].item()
         count = min(length + 1, MAX_DIALOGUE_PROMPT_TOKENS) if kind == DIALOGUE else min(length, SAMPLE_PROMPT_TOKENS)
         stored = self.store.read(start + np.arange(count))
         if kind == DIALOGUE:
             stored = stored[: 1 + np.argmax(stored[1:] >= 0)]
-        ids: list[int] = token_ids(stored).tolist()
-        return ids
+        return token_ids(stored).tolist(), kind == DIALOGUE
 
     def records(self, tokenizer: Tokenizer) -> Iterator[Record]:
         """The documents as records again. A dialogue ends with its last answer."""

@@ -57,7 +57,7 @@ class Chat:
         checked(text, "the message")
         options = replace(self._options, seed=(self.seed + len(self._turns)) % 2**63)
         ids, head = self._fitting_prompt(text)
-        completion = Completion(self._runtime, self._tokenizer, ids, options, head)
+        completion = Completion(self._runtime, self._tokenizer, ids, options, head, self._knows_turns)
         self._turns.append((text, completion))
         return completion
 

@@ -84,9 +84,15 @@ class Completion:
     """Iterate over it for pieces of text as they are made. Its attributes grow as it goes, and `finish` runs it out."""
 
     def __init__(
-        self, runtime: Runtime, tokenizer: Tokenizer, prompt: Sequence[int], options: SamplingOptions, kept: int = 0
+        self,
+        runtime: Runtime,
+        tokenizer: Tokenizer,
+        prompt: Sequence[int],
+        options: SamplingOptions,
+        kept: int = 0,
+        is_reply: bool = False,
     ) -> None:
-        sequence = SequenceState(tokenizer, prompt, options, usual_tokens(runtime))
+        sequence = SequenceState(tokenizer, prompt, options, usual_tokens(runtime), is_reply=is_reply)
         self.text, self.token_ids, self.seed = "", sequence.token_ids, sequence.seed
         self.stopped = False  # by the model itself or a stop string, not by the limit on tokens
         self.prompt_tokens_per_s = self.tokens_per_s = 0.0

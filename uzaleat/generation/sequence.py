@@ -84,6 +84,7 @@ class SequenceState:
         options: SamplingOptions,
         usual_tokens: int,
         processors: Sequence[LogitsProcessor] = (),
+        is_reply: bool = False,
     ) -> None:
         self.text = ""
         self.token_ids: list[int] = []
@@ -98,7 +99,8 @@ class SequenceState:
         # What the model must read: the text so far and, under guidance, the same after the negative prompt.
         self.readings = [_left_open(opening, tokenizer) or [tokenizer.start_id] for opening in (prompt, *negative)]
         self._tokenizer, self._processors = tokenizer, processors
-        self._stream, self._stops = tokenizer.stream(), StopStrings(options.stop)
+        self._reply_end = tokenizer.reply_end if is_reply else ""
+        self._stream, self._stops = tokenizer.stream(), StopStrings([*options.stop, *filter(None, [self._reply_end])])
 
     def draw(self, after_readings: Sequence[Reals] | Reals) -> int:
         """A model may have more logits than its tokenizer has tokens, as padding."""
@@ -117,6 +119,8 @@ class SequenceState:
         for tokens in (self.token_ids, *self.readings):
             tokens.append(token)
         piece = self._stops.push(self._stream.push(token))
+        if self._reply_end and not self.text:  # the space after "Assistant:" is a part of the first token
+            piece = piece.lstrip(" ")
         self.text += piece
         if len(self.text) > (most := MAX_PROMPT_CHARS + MAX_CHARS_PER_TOKEN * len(self.token_ids)):
             raise UzaleatError(f"the model's tokens spell over {most:,} characters, the limit for so few of them")

@@ -142,7 +142,8 @@ class Served:
         if choices[0].cfg_scale not in (None, 1) and self._slots < 2:
             raise ApiError(400, "cfg_scale needs a server with two slots or more", "invalid_value", "cfg_scale")
         pairs = itertools.product(prompts, choices)
-        return [SequenceState(self._tokenizer, *pair, usual_tokens, self._processors(body)) for pair in pairs]
+        is_reply = isinstance(body, ChatBody) and self._knows_turns
+        return [SequenceState(self._tokenizer, *pair, usual_tokens, self._processors(body), is_reply) for pair in pairs]
 
     def chat(self, body: ChatBody) -> list[SequenceState]:
         self._require_kind(encoder=False)

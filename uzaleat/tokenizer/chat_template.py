@@ -80,6 +80,12 @@ class ChatTemplate:
         )
         return [i for i, other in zip(last, earlier, strict=False) if i == other] or last
 
+    def closing_text(self) -> str:
+        """The text that it puts after an answer, if it puts no control token there."""
+        (layout,) = self.lay_out([exchange("a", "b0b")])
+        spans = [span for spans in layout.sequences for span in spans if span.scored]
+        return "" if _controls_in(spans) else "".join(str(span.content) for span in spans).partition("b0b")[2]
+
     def written_controls(self) -> tuple[int, ...]:
         call = Message("assistant", "", reasoning="c", tool_calls=(ToolCall("f", {}, "call00001"),))
         question, answer = (plain := exchange("a", "b")).messages

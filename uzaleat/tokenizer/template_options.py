@@ -35,7 +35,7 @@ def with_template_options(tokenizer: Tokenizer, options: TemplateOptions, monito
             tokenizer = tokenizer.with_template(_read(options.template), {})
         except UzaleatError as error:
             raise UzaleatError(f"cannot use --template {options.template}. {error}") from error
-        if not set(tokenizer.turn_closing()).intersection(tokenizer.stop_ids):
+        if not (tokenizer.reply_end or set(tokenizer.turn_closing()).intersection(tokenizer.stop_ids)):
             monitor.warning(
                 f"{options.template} ends an answer with no control token of this model, which will not learn to stop; "
                 "have it write {{ eos_token }} there"

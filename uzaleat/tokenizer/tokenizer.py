@@ -18,12 +18,13 @@ from uzaleat.errors import UzaleatError
 from uzaleat.legacy.tokenizer_bin import COUNT_LINE, read_tokens
 from uzaleat.system.files import replacing
 from uzaleat.system.memory import trim_heap
+from uzaleat.tokenizer import world
 from uzaleat.tokenizer.byte_level import Seams, is_plain_byte_level, is_whole_text, misread_tokens, whole_text_backend
 from uzaleat.tokenizer.chat_template import ChatTemplate, Joiner, Layout, Span, until_last_answer
 from uzaleat.tokenizer.chatml import CHATML, CONTROL_TOKENS, END_OF_TEXT, TURN_END, TURN_START, turns
 from uzaleat.tokenizer.dialogue import Dialogue
 from uzaleat.tokenizer.text import cut_text, well_formed
-from uzaleat.tokenizer.tokenizer_json import check_size, parse_backend, vocab_size
+from uzaleat.tokenizer.tokenizer_json import check_size, matches_longest, parse_backend, vocab_size
 from uzaleat.tokenizer.words import word_end
 
 PIECE_CHARS = 1 << 12
@@ -122,8 +123,14 @@ class Tokenizer:
 
     @classmethod
     def from_bytes(cls, data: bytes, name: str, bare: bool = False) -> "Tokenizer":
-        """From the content of a tokenizer.json or a tokenizer.bin. Errors call it `name`."""
+        """From the content of a tokenizer.json, a tokenizer.bin or RWKV's vocabulary. Errors call it `name`."""
         data = data.removeprefix(codecs.BOM_UTF8).rstrip(b"\0")  # a plugin may count its string's terminator
+        if world.FIRST_LINE.match(data):
+            backend, named = (
+                world.world_backend(data, name),
+                dict.fromkeys(("bos_token", "eos_token"), world.END_OF_TEXT),
+            )
+            return cls._bare(backend) if bare else cls(backend, world.TEMPLATE, 0, [0], special_tokens=named)
         if COUNT_LINE.match(data):
             backend = whole_text_backend(read_tokens(data, name))
             # A learned token may spell a control token. It stays text, and the control token takes another name.
@@ -276,7 +283,7 @@ class Tokenizer:
 
     @functools.cached_property
     def _seams(self) -> Seams | None:
-        return Seams(self._backend) if is_whole_text(self._backend) else None
+        return Seams(self._backend) if is_whole_text(self._backend) or matches_longest(self._backend) else None
 
     def cut(self, text: str) -> Iterator[str]:
         """Short pieces that encode to the ids of the whole. Only a very long stretch is cut where that may not hold."""
@@ -378,6 +385,11 @@ class Tokenizer:
 
     def turn_closing(self) -> list[int]:
         return self._template.turn_closing()
+
+    @functools.cached_property
+    def reply_end(self) -> str:
+        """The text that ends a reply, with RWKV's vocabulary, which has no control token for that. Else empty."""
+        return self._template.closing_text() if self.chat_template and matches_longest(self._backend) else ""
 
     @property
     def chat_ids(self) -> tuple[int, ...]:

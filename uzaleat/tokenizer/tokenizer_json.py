@@ -17,6 +17,7 @@ from uzaleat.errors import UzaleatError
 from uzaleat.system.memory import trim_heap
 from uzaleat.system.sandbox import Sandbox
 from uzaleat.tokenizer import sandbox_tasks
+from uzaleat.tokenizer.longest_match import SHORT_WORDS, as_wordpiece, is_longest_match
 
 MAX_JSON_VALUES = 5_000_000  # BPE takes four for each token
 MAX_JSON_OBJECTS = 2**18  # the library takes a kilobyte for each
@@ -58,7 +59,10 @@ _USUAL_TYPES = (
     "BertProcessing RobertaProcessing TemplateProcessing ByteFallback Fuse WordPiece"
 )
 _SPACES = [" ", "▁"]
-_PATTERNS = [*({"Regex": pattern} for pattern in WORD_PATTERNS.values()), *({"String": space} for space in _SPACES)]
+_PATTERNS = [
+    *({"Regex": one} for one in (*WORD_PATTERNS.values(), SHORT_WORDS)),
+    *({"String": space} for space in _SPACES),
+]
 _USUAL_VALUES: dict[str, list[Any]] = {"content": _SPACES, "prepend": _SPACES, "pattern": _PATTERNS}
 
 _STRING = r'\s*+"[^"\\]*+(?:\\.[^"\\]*+)*+"\s*+'
@@ -140,7 +144,8 @@ def _unusual(layout: dict[str, Any]) -> set[str]:
 
 def with_usual_rules(text: str) -> str:
     """A tokenizer.json without the steps that need the sandbox, for a library that would run them outside it."""
-    layout = parse_json(text)
+    if is_longest_match(layout := parse_json(text)):
+        return with_usual_rules(json.dumps(as_wordpiece(layout)))
     usual = {stage: {"type": "Sequence", _STAGES[stage]: _usual_steps(layout, stage)} for stage in _unusual(layout)}
     return json.dumps(json.loads(text) | usual) if usual else text
 
@@ -161,13 +166,22 @@ def parse_backend(text: str) -> Any:
     layout = parse_json(text)
     highest = _check_model(layout["model"], text)
     joined = before_spaces(layout["model"]["vocab"]) if isinstance(layout["model"]["vocab"], dict) else set()
+    longest = is_longest_match(layout)
     del layout["model"]
     check_added([token["content"] for token in layout.get("added_tokens", [])])
-    unusual = _unusual(layout)
+    unusual = _unusual(layout) - ({"pre_tokenizer"} if longest else set())
     backend: Any = _GuardedBackend(text, layout, unusual) if unusual else tokenizers.Tokenizer.from_str(text)
     backend.highest_learned_id, backend.before_spaces = highest, joined  # to list its vocabulary again would be slow
+    backend.matches_longest = longest
     trim_heap()  # the library takes three times as much to parse a vocabulary as to keep it
     return backend
+
+
+def matches_longest(backend: Any) -> bool:
+    """Whether its tokens are the longest matches over bytes, with none picked out before."""
+    return getattr(backend, "matches_longest", False) and all(
+        token.special for token in backend.get_added_tokens_decoder().values()
+    )
 
 
 def vocab_size(backend: Any) -> int:

@@ -6,8 +6,9 @@ from typing import Any, Literal
 
 import tokenizers
 
+from uzaleat.tokenizer.longest_match import spans_words
 from uzaleat.tokenizer.text import WORD_END
-from uzaleat.tokenizer.tokenizer_json import WORD_PATTERNS, before_spaces
+from uzaleat.tokenizer.tokenizer_json import WORD_PATTERNS, before_spaces, matches_longest
 
 # The patterns match all of any text, so keeping only the matches is the same as isolating them.
 _SPLITS = [
@@ -63,7 +64,7 @@ def word_end(backend: Any) -> re.Pattern[str] | None:
 
     SentencePiece knows no words, so there that depends on the vocabulary: Gemma's has the token `> </`.
     """
-    if word_pattern(backend):
+    if word_pattern(backend) or (matches_longest(backend) and not spans_words(backend.get_vocab(False))):
         return WORD_END
     added = backend.get_added_tokens_decoder().values()
     if not _is_sentencepiece(backend) or any(_looks_around(token) and not token.special for token in added):

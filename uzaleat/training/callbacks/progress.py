@@ -67,12 +67,12 @@ class Samples(Callback):
         self._is_owed |= trainer.is_due(SAMPLES) if every is None else bool(every) and step % every == 0
         if not (self._is_owed and trainer.group.is_settled and trainer.runtime.plugin.writes):
             return
-        self._is_owed, prompt = False, (data.held_out or data.train).sample_prompt()
+        self._is_owed, (prompt, is_reply) = False, (data.held_out or data.train).sample_prompt()
         length = SAMPLE_TOKENS if config.max_tokens is None else config.max_tokens
         options = SamplingOptions(
             max_tokens=length, temperature=config.temperature, top_p=config.top_p, seed=config.seed + step
         )
-        text = Completion(trainer.runtime, data.tokenizer, prompt, options).finish().text
+        text = Completion(trainer.runtime, data.tokenizer, prompt, options, is_reply=is_reply).finish().text
         shown = data.tokenizer.decode(prompt[-SAMPLE_TOKENS:])
         trainer.run.samples.append({"step": step, "prompt": shown, "text": text})
         trainer.run.thin_history()
