@@ -1,6 +1,6 @@
 // q [tokens, heads, key_width], with any stride between tokens; segments [count, 4]; slopes and sinks [heads].
-// keys [slots, places, key_heads, key_width] and values [slots, places, key_heads, value_width], which already hold
-// these tokens. result [tokens, heads, value_width].
+// bounds [slots + 1]; keys [places, key_heads, key_width] and values [places, key_heads, value_width], which already
+// hold these tokens. result [tokens, heads, value_width].
 //
 // A workgroup has one query, and COLUMNS runs of its result's channels. Its threads score a key each. Then each sums
 // one run over a share of those keys. Waiting for memory is the cost, so a thread asks for AHEAD loads at once.
@@ -14,7 +14,8 @@ READS_QUADS(2, keys)
 READS_QUADS(3, values)
 READS(4, float, slopes)
 READS(5, float, sinks)
-WRITES_QUADS(6, result)
+READS(6, int, bounds)
+WRITES_QUADS(7, result)
 
 ARGUMENTS {
     ivec4 token_length, segment_length;
@@ -34,8 +35,10 @@ const int SHARES = THREADS / COLUMNS, AHEAD = 8;
 shared float weights[THREADS];
 shared vec4 shares[THREADS];
 
-// The place that lies so many steps on in the ring, for no more steps than it has.
-int after(int place, int steps) { return place + steps - (place + steps < places ? 0 : places); }
+Place place;
+
+// What lies so many steps on in the ring, for no more steps than it has.
+int after(int at, int steps) { return at + steps - (at + steps < place.size ? 0 : place.size); }
 
 void main() {
     int slices = ceil_div(value_width, COLUMNS * RUN), channel = (GROUP % slices * COLUMNS + THREAD % COLUMNS) * RUN;
@@ -44,11 +47,11 @@ void main() {
     if (token >= tokens) return;
     // The sink is the softmax's first score.
     float slope = slopes(head), peak = max(sinks(head), FAR_BELOW), total = float(THREAD == 0);
-    ivec2 place = place_of(token, tokens);
-    if (place.x < 0) return;
-    int behind = min(place.y, window - 1), oldest = (place.y - behind) % places;
+    place = place_of(token, tokens);
+    if (place.size == 0) return;
+    int behind = min(place.position, window - 1), oldest = (place.position - behind) % place.size;
     int seen = behind + (causal != 0 ? 1 : min(window, segment_of(token, tokens).end - token));
-    int query = token * q_stride + head * key_width, first_row = place.x * places * key_heads + head / (heads / key_heads);
+    int query = token * q_stride + head * key_width, first_row = place.ring * key_heads + head / (heads / key_heads);
 
     vec4 sum = vec4(0);
     for (int first = 0; first < seen; first += THREADS) {

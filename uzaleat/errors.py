@@ -9,6 +9,10 @@ class OptionError(UzaleatError):
     """An option with a value that it cannot have, or options that exclude each other."""
 
 
+class TextTooLongError(UzaleatError):
+    """The model could read this text, but there is not the memory for it."""
+
+
 class Dismissed(UzaleatError):
     """On a rank of a cluster other than 0: the run has failed or was stopped, and rank 0 says why."""
 

@@ -1,16 +1,19 @@
 """Cached decoding against a full forward pass that keeps nothing."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 from tests.engine.agreement import assert_same_to_rounding
-from tests.engine.samples import CONTEXT, VOCAB, built_in, engine_of, next_logits, random_tokens
+from tests.engine.samples import CONTEXT, VOCAB, built_in, engine_of, next_logits, random_batch, random_tokens
 from tests.graph.cases import f
 from uzaleat.backends.cpu import CpuBackend
-from uzaleat.engine import Continuation, decoder
+from uzaleat.backends.host_memory import HostBuffer
+from uzaleat.engine import Continuation, decoder, state
 from uzaleat.engine.head import PICKED
 from uzaleat.engine.memory import slot_bytes
-from uzaleat.errors import UzaleatError
+from uzaleat.errors import TextTooLongError, UzaleatError
 from uzaleat.graph import TOKENS
 from uzaleat.graph.ops.sequence import SEGMENTS
 from uzaleat.system.memory import resident_bytes
@@ -103,7 +106,9 @@ def test_a_ring_rewinds_a_piece_and_never_to_what_it_lost(engine, monkeypatch):
 
 
 def test_a_windows_cache_does_not_grow_with_the_context():
-    short, long = (slot_bytes(engine_of(windowed, CpuBackend(1), context=context)) for context in (1024, 2**20))
+    short, long = (
+        slot_bytes(engine_of(windowed, CpuBackend(1), context=context), context) for context in (1024, 2**20)
+    )
     assert short == long
 
 
@@ -130,14 +135,103 @@ def test_a_bad_continuation_is_refused(backend, second, message):
         decoder_of(engine_of(windowed, backend), 2).logits([Continuation(0, 0, TEXT[:3]), second])
 
 
-def test_the_first_tokens_take_little_of_a_long_cache():
-    def deep(tokens):
-        x = f.reshape(f.embedding(f.param("embed", [VOCAB, 32]), tokens), [-1, 1, 32])
-        for _ in range(16):
-            x = f.attention(x, x, x)
-        return f.reshape(x, [-1, 32]) @ f.param("head", [32, VOCAB])
+def deep(tokens):
+    """Its caches take 4 KiB for each token."""
+    x = f.reshape(f.embedding(f.param("embed", [VOCAB, 32]), tokens), [-1, 1, 32])
+    for _ in range(16):
+        x = f.attention(x, x, x)
+    return f.reshape(x, [-1, 32]) @ f.param("head", [32, VOCAB])
 
+
+def test_the_first_tokens_take_little_of_a_long_cache():
     engine = engine_of(deep, CpuBackend(1), context=2**16)  # 32 caches of 8 MiB; a huge page of each is 64 MiB
     loaded, before = engine.decoder, resident_bytes()
     loaded.logits([Continuation(0, 0, TEXT)])
     assert resident_bytes() - before < 16 * 2**20
+
+
+@pytest.fixture
+def small_rooms(monkeypatch):
+    monkeypatch.setattr(state, "FIRST_BYTES", 0)
+    monkeypatch.setattr(state, "MIN_ROOM", 2)
+
+
+@pytest.mark.parametrize("engine", FORWARD_PASSES, indirect=True)
+def test_growing_caches_give_the_bits_of_whole_ones(engine, monkeypatch, request):
+    monkeypatch.setattr(decoder, "PROMPT_TOKENS", 6)
+    whole, rng, lengths = decoder_of(engine, 3), np.random.default_rng(0), [0, 0, 0]
+    request.getfixturevalue("small_rooms")
+    growing = decoder_of(engine, 3)
+    assert growing.further_bytes(CONTEXT) > whole.further_bytes(CONTEXT) == 0
+    for turn in range(24):
+        parts = []
+        for slot in rng.permutation(3)[: rng.integers(1, 4)].tolist():
+            open_to = [position for position in range(CONTEXT) if whole.can_rewind(slot, position)]
+            assert open_to == [position for position in range(CONTEXT) if growing.can_rewind(slot, position)]
+            position = rng.choice([open_to[-1]] * 3 + open_to[-3:]).item()
+            parts.append(Continuation(slot, position, random_tokens(min(rng.choice([1, 7]), CONTEXT - position), turn)))
+            lengths[slot] = position + len(parts[-1].tokens)
+        np.testing.assert_array_equal(growing.logits(parts), whole.logits(parts))
+    assert min(lengths) > 16
+
+
+def test_each_slot_takes_memory_for_its_own_text(small_rooms):
+    engine = engine_of(deep, CpuBackend(1), context=2**20)
+    slots, before = decoder_of(engine, 8), engine.device.bytes
+    slots.logits([Continuation(3, 0, random_tokens(200))])
+    assert engine.device.bytes - before == (256 - 2) * 4096
+
+
+def test_layers_that_share_keys_and_values_share_a_cache(backend):
+    def sharing(layers):
+        def forward(tokens):
+            x = kv = f.reshape(f.embedding(f.param("embed", [VOCAB, 32]), tokens), [-1, 2, 16]) * 5
+            for _ in range(layers):
+                x = f.attention(x, f.rope(kv), kv)
+            return f.reshape(x, [-1, 32]) @ f.param("head", [32, VOCAB])
+
+        return engine_of(forward, backend)
+
+    one, three = sharing(1), sharing(3)
+    assert one.decoder.further_bytes(1) == three.decoder.further_bytes(1) < 0
+    next_logits(three, TEXT[:9])
+    assert_same_to_rounding(next_logits(three, TEXT[9:10], 9), full_pass(three, TEXT)[9])
+
+
+def with_spare(engine, size):
+    engine.device.backend.limits = replace(engine.device.backend.limits, memory_bytes=engine.device.bytes + size)
+
+
+def test_a_text_that_does_not_fit_is_refused_and_another_slot_may_make_room(small_rooms):
+    engine, text = engine_of(deep, CpuBackend(1), context=2**20), random_tokens(200)
+    slots, expected = decoder_of(engine, 2), full_pass(engine, text)
+    with_spare(engine, 280 * 4096)
+    slots.logits([Continuation(0, 0, text[:130]), Continuation(1, 0, text[:130])])  # there is no room to double
+    with pytest.raises(TextTooLongError, match="the KV cache for 330 tokens takes 1 MiB"):
+        slots.logits([Continuation(1, 130, text[130:])])
+    assert_same_to_rounding(slots.logits([Continuation(0, 130, text[130:131])])[0], expected[130])
+    slots.forget(0)
+    assert_same_to_rounding(slots.logits([Continuation(1, 130, text[130:])])[0], expected[-1])
+
+
+def test_a_decoder_that_is_interrupted_as_it_grows_starts_again(small_rooms, monkeypatch):
+    engine = engine_of(every_option, CpuBackend(1))
+    next_logits(engine, TEXT[:4])
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(HostBuffer, "write_part", lambda *_: 1 / 0)
+        next_logits(engine, TEXT[4:], 4)
+    assert not engine.decoder.can_rewind(0, 4)
+    assert_same_to_rounding(next_logits(engine, TEXT[:3]), full_pass(engine, TEXT)[2])
+
+
+def test_scoring_takes_memory_for_the_longest_text():
+    short, long = (engine_of(windowed, CpuBackend(1), context=context) for context in (1024, 2**20))
+    batch = random_batch([100] * 50)
+    np.testing.assert_array_equal(*(engine.scorer_for(batch).losses(batch) for engine in (short, long)))
+    np.testing.assert_array_equal(*(engine.readout("hidden", batch).of(batch) for engine in (short, long)))
+    assert short.device.bytes == long.device.bytes
+    with_spare(long, 2**24)
+    batch = random_batch([3000, 5])
+    assert len(long.scorer_for(batch).losses(batch)) == 3005
+    with pytest.raises(TextTooLongError, match="reading up to 524,288 tokens at once takes"):
+        long.scorer_for(random_batch([300_000]))

@@ -34,7 +34,7 @@ def forward_with(product):
 
 
 def outside_training(engine):
-    hidden = engine.readout("hidden", len(BATCH.inputs)).of(BATCH)
+    hidden = engine.readout("hidden", BATCH).of(BATCH)
     return {"next": next_logits(engine, BATCH.inputs[:9]), "losses": engine.scorer.losses(BATCH), "hidden": hidden}
 
 
@@ -107,7 +107,7 @@ def test_the_memory_plan_counts_it_once():
     next_logits(engine, BATCH.inputs[:9]), engine.scorer.losses(BATCH)
     assert engine.device.bytes - before == 4 * 64 * 128
     assert engine.device.bytes < planned
-    assert slot_bytes(engine) == slot_bytes(plain)
+    assert slot_bytes(engine, CONTEXT) == slot_bytes(plain, CONTEXT)
 
 
 def in_8_bits(product, backend, adapter=None):

@@ -1,18 +1,21 @@
 """The running batch, without HTTP."""
 
 import threading
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 import uzaleat
 from tests.conftest import TINY
-from uzaleat.engine import decoder
+from uzaleat.engine import decoder, state
+from uzaleat.errors import TextTooLongError
 from uzaleat.generation.sequence import SequenceState
 from uzaleat.model import opened
 from uzaleat.options import SamplingOptions
 from uzaleat.serving import batching
 from uzaleat.serving.batching import PIECE_TOKENS, SlotBatch
+from uzaleat.serving.errors import ApiError
 from uzaleat.serving.scheduling import Job
 
 CONTEXT = 320
@@ -162,3 +165,21 @@ def test_an_abandoned_reply_ends_at_once_and_a_failure_spares_the_next(bench, mo
         bench.batch.advance()
     assert (len(gone.logits), gone.news[-1], type(failing.news[-1])) == (1, None, ZeroDivisionError)
     np.testing.assert_array_equal(bench.finish(bench.start(prompt(6, 1))).logits[0], failing.logits[0])
+
+
+@pytest.mark.parametrize("path", ["gpt2"], indirect=True)
+def test_a_text_too_long_for_the_memory_ends_only_its_own_reply(path, monkeypatch):
+    expected = (roomy := Bench(path)).finish(roomy.start(prompt(9), 30))
+    monkeypatch.setattr(state, "FIRST_BYTES", 0)
+    monkeypatch.setattr(state, "MIN_ROOM", 2)
+    bench = Bench(path)
+    device = opened(bench.model)[0].engine.device
+    spare = bench.decoder.further_bytes(40)  # 320 tokens in all, less what moving a cache takes
+    device.backend.limits = replace(device.backend.limits, memory_bytes=device.bytes + spare)
+
+    short, long = bench.start(prompt(9), 30), bench.start(prompt(300, 1))
+    bench.finish()
+    np.testing.assert_array_equal(short.logits, expected.logits)
+    assert isinstance(long.news[-1], TextTooLongError) and ApiError.of_failure(long.news[-1]).status == 400
+    for seed in range(2, 5):  # each fits only in the room of the last, whose slot is idle
+        assert bench.finish(bench.start(prompt(140, seed))).news[-1] is None

@@ -1,29 +1,25 @@
 """Next-token logits with kept state. The model's author writes none of this: its sequence ops bring their caches."""
 
-import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from uzaleat.batch import Ids
-from uzaleat.engine.device import Device
+from uzaleat.engine.device import Device, Planned
 from uzaleat.engine.feeding import Track
 from uzaleat.engine.head import PICKED
+from uzaleat.engine.state import State
 from uzaleat.engine.trace import Trace
 from uzaleat.errors import UzaleatError
-from uzaleat.graph import TOKENS, Tensor
-from uzaleat.graph.ops.leaves import Variable
+from uzaleat.graph import TOKENS
 from uzaleat.graph.ops.sequence import SEGMENTS
 from uzaleat.graph.plan import Program
-from uzaleat.graph.shapes import Shape
 from uzaleat.graph.tensor import Array
 
 UNBOUNDED = 2**31 - 1  # the context of a model whose state has one size, however much it has read
 PROMPT_TOKENS = 512  # a longer prompt is read in pieces
 PROMPT_TURNS = 32  # likewise under a scan, whose plan takes all its turns however few tokens there are
-
-_DECODERS = itertools.count()  # so that two decoders of one model share no state
 
 
 class Continuation(NamedTuple):
@@ -35,31 +31,12 @@ class Continuation(NamedTuple):
 
 
 class _Plan(NamedTuple):
-    program: Program
+    planned: Planned
     capacity: int  # tokens
     track: Track | None
 
     def takes(self, lengths: Array) -> bool:
         return bool(lengths.sum() <= self.capacity and (not self.track or lengths.max() <= self.track.turns))
-
-
-class _State:
-    """Names its variables in order, so that two plans of one decoder share them."""
-
-    def __init__(self, decoder: int, slots: int, context: int, longest: int) -> None:
-        self._names = (f"state.{decoder}.{number}" for number in itertools.count())
-        self._slots, self._context, self._longest = slots, context, longest
-        self.is_recurrent = False
-        self.fewest_places = UNBOUNDED  # of any cache
-
-    def cache(self, shape: Shape, window: int = 0) -> Tensor:
-        places = min(self._context, (window or self._context) - 1 + self._longest)
-        self.fewest_places = min(self.fewest_places, places)
-        return Variable(next(self._names), (self._slots, places, *shape))()
-
-    def kept(self, shape: Shape) -> Tensor:
-        self.is_recurrent = True
-        return Variable(next(self._names), (self._slots, *shape))()
 
 
 class Decoder:
@@ -71,14 +48,46 @@ class Decoder:
         self._capacity = PROMPT_TURNS * slots if trace.has_scan else max(min(context, PROMPT_TOKENS), slots)
         self._longest = PROMPT_TURNS if trace.has_scan else self._capacity
         self._plans: list[_Plan] = []  # the smallest first
-        number, has_step = next(_DECODERS), trace.has_scan or device.backend.limits.pays_for_capacity
+        self._device, self._state = device, State(device, slots, self._context, self._longest)
+        has_step = trace.has_scan or device.backend.limits.pays_for_capacity
         for capacity, turns in [(slots, 1)] * has_step + [(self._capacity, PROMPT_TURNS)]:
-            state = _State(number, slots, context, self._longest)
             track = Track(slots, turns) if trace.has_scan else None
-            logits, effects = trace.for_decoding(state, track.inputs if track else None)
-            program = device.load([logits], effects, {TOKENS: capacity, PICKED: slots, SEGMENTS: slots})
-            self._plans.append(_Plan(program, capacity, track))
-        self._is_recurrent, self._fewest_places = state.is_recurrent, state.fewest_places
+            logits, effects = trace.for_decoding(self._state.for_another_plan(), track.inputs if track else None)
+            planned = device.plan([logits], effects, {TOKENS: capacity, PICKED: slots, SEGMENTS: slots})
+            self._plans.append(_Plan(planned, capacity, track))
+        self._programs: dict[int, Program] = {}  # by the plan's number, on the caches as they lie now
+        self._state.move(self._state.first_rooms(), self._read)
+        for number in range(len(self._plans)):
+            self._program(number)
+
+    def _program(self, number: int) -> Program:
+        if number not in self._programs:
+            planned = self._plans[number].planned
+            self._programs[number] = self._device.start(planned._replace(plan=self._state.fitted(planned.plan)))
+        return self._programs[number]
+
+    def further_bytes(self, length: int) -> int:
+        """That its caches would take if every slot had read so many tokens. It is negative if they have more room."""
+        return self._state.cache_bytes([length] * self._slots) - self._state.cache_bytes(self._state.rooms)
+
+    def forget(self, slot: int, position: int = 0) -> None:
+        """What the slot has read from there on, so that others can have that memory when it is short."""
+        self._read[slot] = min(self._read[slot], position)
+
+    def _make_room(self, continuations: Sequence[Continuation]) -> None:
+        if all(position + len(tokens) <= self._state.rooms[slot] for slot, position, tokens in continuations):
+            return
+        held, lengths = self._read.copy(), self._read.copy()
+        for slot, position, tokens in continuations:
+            held[slot], lengths[slot] = position, position + len(tokens)
+        rooms = self._state.rooms_for(lengths, self._read)
+        self._programs.clear()  # which hold the old caches
+        try:
+            self._state.move(rooms, held)
+        except BaseException:  # such as Ctrl-C, after which some caches have moved and some have not
+            self._state.drop_caches()
+            self._read, self._furthest = [0] * self._slots, [0] * self._slots
+            raise
 
     def can_rewind(self, slot: int, position: int) -> bool:
         """Whether the slot still holds what it needs to go on from there.
@@ -86,7 +95,8 @@ class Decoder:
         A window's cache is a ring with one piece to spare. Once it has gone round, that is how far back it reaches.
         """
         read, furthest = self._read[slot], self._furthest[slot]
-        earliest = read if self._is_recurrent else 0 if furthest <= self._fewest_places else furthest - self._longest
+        behind = 0 if furthest <= self._state.fewest_places else furthest - self._longest
+        earliest = read if self._state.is_recurrent else behind
         return position == 0 or earliest <= position <= read
 
     def _check(self, continuations: Sequence[Continuation]) -> None:
@@ -109,6 +119,7 @@ class Decoder:
     def logits(self, continuations: Sequence[Continuation]) -> Array:
         """[continuations, vocabulary]: what follows the last token of each. They share passes through the model."""
         self._check(continuations)
+        self._make_room(continuations)
         result = np.empty((len(continuations), self._vocab), np.float32)
         pending = list(enumerate(continuations))
         while pending:
@@ -131,8 +142,8 @@ class Decoder:
         return result
 
     def _run(self, tokens: Ids, segments: Array, picks: Array) -> Array:
-        feeds: dict[str, Array] = {"tokens": tokens, "picks": picks, "segments": segments}
-        program, _, track = next(plan for plan in self._plans if plan.takes(segments[:, 1]))
-        if track:
+        feeds: dict[str, Array] = {"tokens": tokens, "picks": picks, "segments": segments} | self._state.feeds
+        number = next(number for number, plan in enumerate(self._plans) if plan.takes(segments[:, 1]))
+        if track := self._plans[number].track:
             feeds |= track.feeds(segments, segments[:, 3].tolist(), [0] * len(segments), holding=True)
-        return program.run(feeds, {TOKENS: len(tokens), PICKED: len(picks), SEGMENTS: len(segments)})[0]
+        return self._program(number).run(feeds, {TOKENS: len(tokens), PICKED: len(picks), SEGMENTS: len(segments)})[0]

@@ -4,17 +4,19 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from uzaleat.engine.precomputing import Expression, Precomputed
 from uzaleat.errors import UzaleatError
 from uzaleat.graph import Axis, GraphError, Tensor
 from uzaleat.graph.ops.leaves import Variable
 from uzaleat.graph.ops.updates import Assign
-from uzaleat.graph.plan import ITEM_BYTES, Backend, Buffer, Program
+from uzaleat.graph.plan import ITEM_BYTES, Backend, Buffer, Plan, Program
 from uzaleat.graph.planner import make_plan
 from uzaleat.graph.rewrite import rewrite
 from uzaleat.graph.shapes import DType
 from uzaleat.graph.tensor import Array, Node, nodes_behind
+from uzaleat.system.memory import machine_memory, resident_bytes
 
 
 @dataclass
@@ -27,6 +29,14 @@ class _Refreshing:
     def run(self, feeds: Mapping[str, Array], counts: Mapping[Axis, int]) -> list[Array]:
         self.refresh()
         return self.program.run(feeds, counts)
+
+
+class Planned(NamedTuple):
+    """A plan that has taken no memory yet."""
+
+    plan: Plan
+    expressions: Sequence[Expression]  # that it reads
+    temporary: bool
 
 
 class Device:
@@ -48,6 +58,12 @@ class Device:
                 f"this model needs at least {needed >> 20:,} MiB of memory, and there is {limit >> 20:,} MiB; "
                 "choose a smaller model or context"
             )
+
+    def spare_bytes(self, unwritten: int = 0) -> int:
+        """What it could still take now. The machine counts as free what it holds and has left `unwritten`."""
+        limits = self.backend.limits
+        spare, free = limits.memory_bytes - self.bytes, machine_memory().free - resident_bytes() - unwritten
+        return max(0, min(spare, free) if limits.shares_memory else spare)
 
     def _allocate(self, shape: tuple[int, ...], dtype: DType) -> Buffer:
         size = math.prod(shape) * ITEM_BYTES
@@ -95,6 +111,14 @@ class Device:
         if buffer := self._variables.pop(name, None):
             self.bytes -= math.prod(buffer.shape) * ITEM_BYTES
 
+    def resize(self, name: str, shape: tuple[int, ...], moves: Sequence[tuple[int, int, int]]) -> None:
+        """Gives a variable other rows. A move keeps some of the old: their first, its new place, and their number."""
+        old, width = self._variables[name], math.prod(shape[1:])
+        self.forget(name)
+        new = self._variable(name, shape, old.dtype)
+        for source, target, rows in moves:
+            new.write_part(target * width, old.read_part(source * width, rows * width))
+
     def load(
         self,
         outputs: Sequence[Tensor],
@@ -104,6 +128,17 @@ class Device:
         recomputes: bool = False,
         temporary: bool = False,
     ) -> Program:
+        return self.start(self.plan(outputs, effects, capacities, chunks, recomputes, temporary))
+
+    def plan(
+        self,
+        outputs: Sequence[Tensor],
+        effects: Sequence[Node],
+        capacities: Mapping[Axis, int],
+        chunks: tuple[Axis, int] | None = None,
+        recomputes: bool = False,
+        temporary: bool = False,
+    ) -> Planned:
         """A `temporary` plan works in the scratch that there is, and what more it takes is freed with it."""
         limits, plan = self.backend.limits, None
         if temporary and self._scratch:
@@ -111,12 +146,21 @@ class Device:
                 within = replace(limits, arena_bytes=self._scratch[0].shape[0] * ITEM_BYTES)
                 plan = make_plan(outputs, effects, capacities, within, chunks, recomputes)
         plan = plan or make_plan(outputs, effects, capacities, limits, chunks, recomputes)
+        ops = (node.op for node in nodes_behind([*(y.node for y in outputs), *effects]))
+        return Planned(plan, [*dict.fromkeys(op.expression for op in ops if isinstance(op, Precomputed))], temporary)
+
+    def bytes_to_start(self, plan: Plan) -> int:
+        """Of its own arenas, and of the scratch that it needs larger."""
+        held = {index: arena.shape[0] * ITEM_BYTES for index, arena in self._scratch.items()}
+        return sum(size for index, size in enumerate(plan.arenas, -plan.own_arenas) if size > held.get(index, 0))
+
+    def start(self, planned: Planned) -> Program:
+        plan, read, temporary = planned
         variables = {name: self._variable(name, view.shape, view.dtype) for name, view in plan.variables.items()}
         scratch = [self._scratch_arena(*arena, temporary) for arena in enumerate(plan.arenas[plan.own_arenas :])]
         self._require_room(sum(plan.arenas[: plan.own_arenas]))
         program = self.backend.load(plan, variables, scratch)
-        ops = (node.op for node in nodes_behind([*(y.node for y in outputs), *effects]))
-        if not (read := dict.fromkeys(op.expression for op in ops if isinstance(op, Precomputed))):
+        if not read:
             return program
         self._add_expressions([one for one in read if one not in self._expressions])
         return _Refreshing(program, self._refresh)

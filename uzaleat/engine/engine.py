@@ -15,6 +15,7 @@ from uzaleat.engine.diagnosis import Diagnosis, diagnose, diagnose_scoring
 from uzaleat.engine.feeding import Readout, suitable_tokens
 from uzaleat.engine.quantization import FORMS
 from uzaleat.engine.scoring import Accumulator, Loss, Scorer, TrainingPass, Whole, clear_gradients
+from uzaleat.engine.state import power_of_two
 from uzaleat.engine.trace import STEPS, Additions, Forward, Result, Trace
 from uzaleat.engine.updating import OptimizerSettings, Updater, states_of
 from uzaleat.engine.weights import Weight, find_weights
@@ -67,24 +68,30 @@ class Engine:
         self.grad_norm = 0.0  # of the last step, before clipping
         self.metrics: dict[str, float] = {}  # that the model logged in the last step
         self._readouts: dict[Result, Readout] = {}
+        self._scorer: Scorer | None = None
         self.use_context(context)
 
     def use_context(self, context: int) -> None:
         """It may be shorter than the model's own. Like `memory_config`, it can be set until the plans are built."""
         self.context = context
-        vars(self).pop("micro_batch", None)
+        for name in ("micro_batch", "_usual_tokens"):
+            vars(self).pop(name, None)
+
+    @cached_property
+    def _usual_tokens(self) -> int:
+        return suitable_tokens(self.trace, self.context, self.device.backend.limits)
 
     @cached_property
     def micro_batch(self) -> int:
         """In tokens. Until it is set, as many as suit the backend; decoding never asks."""
-        return max(self.context, suitable_tokens(self.trace, self.context, self.device.backend.limits))
+        return max(self.context, self._usual_tokens)
 
     def twin(self, device: Device) -> "Engine":
         """The same model and settings, with its own variables and plans."""
         twin = copy.copy(self)
-        for name in ("accumulator", "updater", "scorer", "decoder", "paired_decoder"):
+        for name in ("accumulator", "updater", "decoder", "paired_decoder"):
             vars(twin).pop(name, None)
-        twin.device, twin._readouts = device, {}
+        twin.device, twin._readouts, twin._scorer = device, {}, None
         return twin
 
     @property
@@ -171,15 +178,24 @@ class Engine:
     def updater(self) -> Updater:
         return Updater(self.device, self.trace, self.accumulator.weights, self.optimizer_settings, self.optimizer_bits)
 
-    @cached_property
+    def _capacity(self, batch: Batch | None) -> int:
+        """Of a plan that reads this batch, or else any. Short texts do not pay for a long context."""
+        longest = int(np.diff(batch.bounds).max(initial=1)) if batch else self.micro_batch
+        return min(self.micro_batch, max(self._usual_tokens, power_of_two(longest)))
+
+    def scorer_for(self, batch: Batch | None) -> Scorer:
+        if not self._scorer or self._scorer.capacity < self._capacity(batch):
+            self._scorer, capacity = None, self._capacity(batch)
+            self._scorer = Scorer(self.device, self.trace, capacity, min(self.context, capacity))
+        return self._scorer
+
+    @property
     def scorer(self) -> Scorer:
-        return Scorer(self.device, self.trace, self.micro_batch, self.context)
+        return self.scorer_for(None)
 
     def validator(self) -> Callable[[Batch], Array]:
         """What validation runs on a batch: the losses of its targets, or else the output that the loss reads."""
-        return (
-            self.scorer.losses if self.loss.output == "logits" else self.readout(self.loss.output, self.micro_batch).of
-        )
+        return self.scorer.losses if self.loss.output == "logits" else self.readout(self.loss.output).of
 
     @cached_property
     def decoder(self) -> Decoder:
@@ -192,11 +208,15 @@ class Engine:
     def decoder_with(self, slots: int) -> Decoder:
         return Decoder(self.device, self.trace, self.context, slots)
 
-    def readout(self, result: Result, tokens: int) -> Readout:
-        """One that suits a batch of so many tokens: a short text does not pay for a long context."""
-        capacity = min(self.micro_batch, max(MIN_READOUT, 1 << (tokens - 1).bit_length()))
+    def readout(self, result: Result, batch: Batch | None = None) -> Readout:
+        """One that suits this batch, or else any."""
+        capacity = self._capacity(batch)
+        if batch:
+            capacity = min(capacity, max(MIN_READOUT, power_of_two(len(batch.inputs))))
         if result not in self._readouts or self._readouts[result].capacity < capacity:
-            self._readouts[result] = Readout(self.device, self.trace, result, capacity, min(self.context, capacity))
+            self._readouts.pop(result, None)
+            context = min(self.context, capacity)
+            self._readouts[result] = Readout(self.device, self.trace, result, capacity, context)
         return self._readouts[result]
 
     def count_step(self) -> None:
@@ -208,7 +228,7 @@ class Engine:
     def diagnose(self, batch: Batch, training: bool = True) -> Diagnosis | None:
         """The first op that keeps this batch's loss or gradients from being finite; None if they are. Nothing moves."""
         if not training:
-            return diagnose_scoring(self.device, self.scorer, batch)
+            return diagnose_scoring(self.device, self.scorer_for(batch), batch)
         return diagnose(self.device, self.accumulator.training, batch, self.seed, self.step)
 
     def train_step(self, batch: Batch, rate: float, whole: Whole | None = None, add_up: AddUp | None = None) -> float:

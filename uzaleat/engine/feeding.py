@@ -11,7 +11,7 @@ from uzaleat.batch import UNSCORED, Batch
 from uzaleat.engine.device import Device
 from uzaleat.engine.head import PICKED
 from uzaleat.engine.trace import Result, Trace
-from uzaleat.errors import UzaleatError
+from uzaleat.errors import TextTooLongError, UzaleatError
 from uzaleat.graph import TOKENS, Axis, Tensor
 from uzaleat.graph.loops.lanes import Lanes, whole_stretches
 from uzaleat.graph.ops.leaves import Input
@@ -107,7 +107,14 @@ class MicroBatches:
         logits = max(CHUNK_LOGITS * limits.breadth, limits.chunk_bytes // ITEM_BYTES)
         rows = max(CHUNK_ROWS, logits // self._vocab // CHUNK_TILE * CHUNK_TILE)
         capacities = dict.fromkeys([TOKENS, PICKED, SEGMENTS], self.capacity)
-        return device.load(outputs, effects, capacities, (PICKED, rows), recomputes, temporary)
+        planned = device.plan(outputs, effects, capacities, (PICKED, rows), recomputes, temporary)
+        # Training has a memory plan. Reading takes what its text needs, and the system would grant more than it has.
+        if not effects and (needed := device.bytes_to_start(planned.plan)) > (spare := device.spare_bytes()):
+            raise TextTooLongError(
+                f"reading up to {self.capacity:,} tokens at once takes {needed >> 20:,} MiB, and {spare >> 20:,} MiB "
+                "are free; use a shorter text, or give a shorter --context"
+            )
+        return device.start(planned)
 
     def of(self, batch: Batch) -> Iterator[Run]:
         if not self._track:

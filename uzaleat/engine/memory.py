@@ -48,7 +48,7 @@ class _Tally:
 
     def __init__(self, backend: Backend) -> None:
         self.name, self.precision, self.extra_bytes = backend.name, backend.precision, backend.extra_bytes
-        self.limits = replace(backend.limits, memory_bytes=2**62)
+        self.limits = replace(backend.limits, memory_bytes=2**62, shares_memory=False)
         self.plan_bytes = self.instructions = 0
 
     def allocate(self, shape: tuple[int, ...], dtype: DType) -> _Nothing:
@@ -81,13 +81,13 @@ def state_bytes(engine: Engine, config: MemoryConfig) -> int:
     return twin.device.bytes
 
 
-def slot_bytes(engine: Engine) -> int:
-    """Of a decoder with one slot, once its context is full. Further slots share some of that."""
+def slot_bytes(engine: Engine, length: int) -> int:
+    """Of a decoder with one slot, once it has read so many tokens. Further slots share some of that."""
     twin = engine.twin(Device(_Tally(engine.device.backend)))
     twin.weights()
     weights = twin.device.bytes
-    _ = twin.decoder
-    return twin.device.bytes - weights - twin.device.precomputed_bytes
+    further = twin.decoder.further_bytes(length)
+    return twin.device.bytes + further - weights - twin.device.precomputed_bytes
 
 
 def leanest(context: int, adapts: bool = False) -> MemoryConfig:

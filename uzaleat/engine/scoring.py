@@ -51,7 +51,7 @@ class Scorer:
     """Losses alone, with no dropout."""
 
     def __init__(self, device: Device, trace: Trace, capacity: int, context: int) -> None:
-        self.parts = MicroBatches(trace, capacity, context)
+        self.parts, self.capacity = MicroBatches(trace, capacity, context), capacity
         self.graph = cross_entropy(trace.for_inference(self.parts.lanes), _TARGETS)
         self._program = self.parts.load(device, [self.graph])
 

@@ -28,10 +28,10 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {}
 class DecodeState(Protocol):
     """Makes the variables in which a sequence op keeps its state between decode runs."""
 
-    def cache(self, shape: Shape, window: int = 0) -> Tensor:
-        """[slots, places, *shape]: something for each position p, at p % places.
+    def cache(self, keys: Tensor, values: Tensor, window: int) -> Sequence[Tensor]:
+        """The bounds [slots + 1] of each slot's ring, and where those keys and values are kept, as [places, ...].
 
-        It has room for the context; or with a `window`, for a run's tokens and the `window - 1` before them.
+        A ring has room for its slot's text; or with a `window`, for a run's tokens and the `window - 1` before them.
         """
 
     def kept(self, shape: Shape) -> Tensor:

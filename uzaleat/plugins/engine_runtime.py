@@ -100,7 +100,7 @@ class EngineRuntime(AbiRuntime):
             return super().losses(batch)
         self.reader.forget()
         losses = np.zeros(len(batch.inputs), np.float32)
-        losses[batch.targets != UNSCORED] = self.engine.scorer.losses(batch)
+        losses[batch.targets != UNSCORED] = self.engine.scorer_for(batch).losses(batch)
         return losses
 
     def diagnose(self, batch: Batch, training: bool) -> Diagnosis | None:
@@ -115,7 +115,7 @@ class EngineRuntime(AbiRuntime):
                 "this encoder has not learned to choose; train it on records such as "
                 '{"prompt": "...", "options": ["...", "..."], "answer": 0}'
             )
-        return self.engine.readout(name, len(batch.inputs)).of(batch)
+        return self.engine.readout(name, batch).of(batch)
 
     def prepare_decoding(self) -> None:
         _ = self.decodes and self.engine.decoder

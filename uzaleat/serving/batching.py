@@ -14,6 +14,7 @@ import numpy as np
 
 from uzaleat.engine import Continuation
 from uzaleat.engine.decoder import Decoder
+from uzaleat.errors import TextTooLongError
 from uzaleat.generation.sequence import SequenceState
 from uzaleat.plugins.hookspecs import Reals
 from uzaleat.serving.scheduling import Job, News
@@ -80,6 +81,7 @@ class SlotBatch:
         slot = max(self._free, key=reusable.__getitem__)
         self._free.remove(slot)
         del slot.held[reusable[slot] :]
+        self._decoder.forget(slot.number, len(slot.held))
         slot.reading, slot.prompt_tokens, slot.skipped = prompt, len(prompt), skipped
         slot.last_piece = next(self._clock)
         return slot
@@ -101,6 +103,8 @@ class SlotBatch:
         try:
             self._read_prompts(slots)
             self._read({slot: unread for slot in slots if len(unread := slot.unread) == 1})
+        except TextTooLongError as error:
+            self._free_memory(error)
         except Exception as error:  # such as a lost GPU
             for slot in slots:
                 slot.held = []
@@ -111,6 +115,14 @@ class SlotBatch:
                 self._write(job)
             except Exception as error:
                 self._end(job, error)
+
+    def _free_memory(self, error: TextTooLongError) -> None:
+        """Idle slots give up their texts. Once they have, the reply with the longest text ends, and the rest go on."""
+        if not any(slot.held for slot in self._free):
+            self._end(max(self.jobs, key=lambda job: sum(map(len, job.work.readings))), error)
+        for slot in self._free:
+            slot.held = []
+            self._decoder.forget(slot.number)
 
     def _read_prompts(self, slots: Sequence[_Slot]) -> None:
         """Chunked prefill: reads a piece of each prompt in turn, so neither short nor long prompts starve."""

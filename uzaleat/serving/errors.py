@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from uzaleat.errors import OptionError, UzaleatError
+from uzaleat.errors import OptionError, TextTooLongError, UzaleatError
 
 MAX_MESSAGE_CHARS = 400  # a message may quote what it refuses
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
@@ -33,4 +33,6 @@ class ApiError(Exception):
             return error
         if isinstance(error, OptionError):
             return cls.of_request(error)
+        if isinstance(error, TextTooLongError):
+            return cls(400, str(error), "context_length_exceeded")
         return cls(500, str(error) if isinstance(error, UzaleatError) else f"{type(error).__name__}: {error}")

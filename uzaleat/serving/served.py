@@ -25,10 +25,10 @@ from uzaleat.serving.batching import SlotBatch
 from uzaleat.serving.errors import ApiError
 from uzaleat.serving.requests import ChatBody, CompletionBody, EmbeddingBody, Prompt, Writing
 from uzaleat.serving.scheduling import InTurn, RequestQueue
-from uzaleat.system.memory import machine_memory
 from uzaleat.tokenizer.dialogue import Dialogue
 
 USUAL_SLOTS = 8
+USUAL_TOKENS = 4096  # of a conversation; a slot takes memory for the text that it has
 STATE_SHARE = 0.5  # of the memory that the weights leave, for the slots
 COMPLETION_TOKENS = 16  # OpenAI's default
 LONG_REPLY_TOKENS = 4096  # a small model may never stop
@@ -38,11 +38,10 @@ EMBEDDED_TOGETHER = 2048  # tokens, after which another request may have its tur
 
 
 def _fitting_slots(engine: Engine, monitor: Monitor) -> int:
-    backend, each = engine.device.backend.limits, slot_bytes(engine)
-    room = min(backend.memory_bytes, machine_memory().free) if backend.shares_memory else backend.memory_bytes
-    slots = max(1, min(USUAL_SLOTS, int(STATE_SHARE * (room - engine.device.bytes)) // max(each, 1)))
+    each = slot_bytes(engine, tokens := min(engine.context, USUAL_TOKENS))
+    slots = max(1, min(USUAL_SLOTS, int(STATE_SHARE * engine.device.spare_bytes()) // max(each, 1)))
     if slots < USUAL_SLOTS:
-        monitor.note(f"A reply can take {size_text(each)}; with a shorter --context, more than {slots} would fit.")
+        monitor.note(f"A text of {tokens:,} tokens takes {size_text(each)}, so it takes {slots} at once; see --slots.")
     return slots
 
 

@@ -2,6 +2,8 @@
 
 from types import SimpleNamespace
 
+import numpy as np
+
 from tests.graph.cases.table import (
     WIDTHS,
     Case,
@@ -15,6 +17,7 @@ from tests.graph.cases.table import (
     variable,
 )
 from uzaleat.graph import TOKENS as T
+from uzaleat.graph.ops.leaves import Constant
 
 EVERY_OPTION = {"softcap": 1.5, "learned": ("slopes", "sinks")}
 
@@ -79,16 +82,22 @@ def cached_case(name, segments, firsts, places, width, value_width=None, **optio
     whole = attention_of(segments, 4, 2, width, value_width, **options)
 
     def attend(*operands):
-        node, unused = whole.function(*operands[:-2]).node, iter(operands[-2:])
-        return node.op.for_inference(node.inputs, SimpleNamespace(cache=lambda shape, window: next(unused)))
+        node = whole.function(*operands[:-2]).node
+        return node.op.for_inference(
+            node.inputs, SimpleNamespace(cache=lambda *_: [Constant(bounds)(), *operands[-2:]])
+        )
 
-    caches = variable(4, places, 2, width), variable(4, places, 2, value_width or width)
+    bounds = np.cumsum([2, places, places, places, places + 3], dtype=np.int32)
+    caches = [variable(bounds[-1].item() + 1, 2, size) for size in (width, value_width or width)]
     case(f"cached attention {name}", attend, *whole.operands, *caches, segments=segments, firsts=firsts, backward=False)
 
 
 for window in [0, 1, 40]:
     cached_case(f"in a window of {window}", (1, 35, 1, 7), (130, 70, 0, 95), 131, 19, window=window)
     cached_case(f"of whole vectors in a window of {window}", (1, 1, 1, 2), (130, 15, 0, 95), 131, 80, window=window)
+for width in [256, 512]:
+    attention_case(f"of width {width} in a window", (35, 2), heads=4, key_heads=1, width=width, window=20)
+    cached_case(f"of width {width}", (1, 35, 1, 7), (130, 70, 0, 95), 131, width, window=40)
 for width, value_width in [(7, 19), (24, 16)]:
     widths = {"width": width, "value_width": value_width}
     name = f"of widths {width} and {value_width}"

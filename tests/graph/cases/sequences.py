@@ -97,6 +97,13 @@ for decay, delta in LINEAR_KINDS:
     CASES[f"kept {kind}"] = linear_case(decay, delta, heads=(4, 2, 2, 4, 1), kept=True)
 for widths in [(1, 1), (2, 37), (17, 15), (16, 16), (64, 64), (65, 130), (256, 256), (128, 512)]:
     CASES[f"linear_attention of widths {widths}"] = linear_case("channel", heads=(1,) * 5, widths=widths)
+for kept in (False, True):
+    CASES["kept " * kept + "linear_attention as in Qwen3.5"] = linear_case(
+        heads=(1, 1, 2, 2, 2), widths=(128, 128), kept=kept
+    )
+    CASES["kept " * kept + "linear_attention as in Mamba-2"] = linear_case(
+        delta=False, heads=(1, 1, 3, 3, 1), widths=(128, 64), kept=kept
+    )
 CASES["linear_attention in quads"] = linear_case(widths=(20, 24))
 for widths in [(19, 16), (20, 24), (256, 3)]:
     CASES[f"kept linear_attention of widths {widths}"] = linear_case(widths=widths, kept=True)

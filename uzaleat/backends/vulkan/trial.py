@@ -87,7 +87,7 @@ def _halved(instruction: Instruction) -> Iterator[Instruction]:
         return
     yield with_shapes([(_half_of(x.shape[0]), *x.shape[1:]) if x.axis else x.shape for x in views])
     if isinstance(op, CachedAttention):
-        caches = [(min(slots, FEW_ROWS), _half_of(places), *head) for slots, places, *head in shapes[-3:-1]]
+        caches = [(_half_of(places), *head) for places, *head in shapes[-3:-1]]
         yield with_shapes([*shapes[:-3], *caches, shapes[-1]])
     if isinstance(op, QuantizedMatmul | QuantizedGather):
         layout = replace(op.layout, rows=_half_of(op.layout.rows))
@@ -169,7 +169,9 @@ def _make_valid(op: Op, x: Sequence[Array], inputs: int, random: np.random.Gener
             below(experts := len(x[1 if isinstance(op, ExpertMatmul) else -1]), x[2])
             x[3][...] = OrderByExpert(experts).reference(x[2])
         case CachedAttention():  # each segment goes on from a filled cache, and goes round it if a window lets it
-            room = (places := x[inputs - 1].shape[1]) - x[3][:, 1]
+            places = len(x[inputs - 1]) // len(x[3])
+            x[6][...] = places * np.minimum(np.arange(len(x[6])), len(x[3]))
+            room = places - x[3][:, 1]
             goes_round = (room >= op.spec.window - 1) & (op.spec.window > 0)
             x[3][:, 2] = np.where(goes_round, places - 1, np.minimum(room, MANY_ROWS))
         case AdamW():
@@ -265,11 +267,13 @@ class Trial:
 
     def _counts(self, most: int) -> dict[Any, int]:
         op, views = self._instruction.op, self._instruction.views
+        slots = self._instruction.inputs[-1].shape[0] if op.keeps else FEW_ROWS
         if isinstance(op, CachedAttention):
-            most = min(most, self._instruction.inputs[-1].shape[1])
+            bounds, _, values = self._instruction.inputs[-3:]
+            slots = min(bounds.shape[0] - 1, FEW_ROWS)
+            most = min(most, values.shape[0] // slots)
         counts = {axis: min(most, *(x.shape[0] for x in views if x.axis == axis)) for axis in self.plan.axes}
         if SEGMENTS in counts:
-            slots = self._instruction.inputs[-1].shape[0] if op.keeps else FEW_ROWS
             counts[SEGMENTS] = min(counts[SEGMENTS], ceil_div(counts[TOKENS], 2), slots, FEW_ROWS)
         return counts
 

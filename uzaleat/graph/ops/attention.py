@@ -119,7 +119,7 @@ class Attention(_Attending):
         q, k, v, *_ = inputs
         if state is None or not q.axis:
             return None
-        return CachedAttention(self.spec)(*inputs, *(state.cache(x.shape[1:], self.spec.window) for x in (k, v)))
+        return CachedAttention(self.spec)(*inputs, *state.cache(k, v, self.spec.window))
 
     def reference(self, q: Array, k: Array, v: Array, segments: Array, *by_head: Array) -> tuple[Array, Array]:
         out, log_sum = _zero_result(q, v), np.zeros_like(q[..., 0])
@@ -169,9 +169,10 @@ class AttentionGrad(_Attending):
 
 @dataclass(frozen=True)
 class CachedAttention(_Attending):
-    """Writes k and v to caches of shape [slots, places, heads, D], then attends to what a slot holds.
+    """Writes k and v to caches of shape [places, heads, D], then attends to what a slot holds.
 
-    A cache is a ring: position p lies at p % places. It must have room for a segment and for all that this sees.
+    Slot i has the places from bounds[i] to bounds[i + 1]. They are a ring, in which position p lies at p modulo their
+    number. It must have room for a segment and for all that this sees.
     """
 
     keeps = True
@@ -181,15 +182,16 @@ class CachedAttention(_Attending):
         return [Spec(q.shape[:2] + v.shape[2:])]
 
     def reference(self, *inputs: Array) -> Array:
-        q, k, v, segments, slopes, sinks, keys, values = inputs
-        out, window, places = _zero_result(q, v), self.spec.window, keys.shape[1]
+        q, k, v, segments, slopes, sinks, bounds, keys, values = inputs
+        out, window = _zero_result(q, v), self.spec.window
         for span, (_, length, first, slot) in zip(_spans(segments), segments.tolist(), strict=True):
             behind = min(first, window - 1) if window else first
-            if min(first, slot) < 0 or behind + length > places:
+            start, end = int(bounds[slot]), int(bounds[slot + 1])
+            if min(first, slot, start) < 0 or not start + behind + length <= end <= len(keys):
                 raise IndexError
-            seen = np.arange(first - behind, first + length) % places
-            keys[slot, seen[behind:]], values[slot, seen[behind:]] = k[span], v[span]
-            out[span], _ = self.spec.attend(q[span], keys[slot, seen], values[slot, seen], slopes, sinks)
+            seen = start + np.arange(first - behind, first + length) % (end - start)
+            keys[seen[behind:]], values[seen[behind:]] = k[span], v[span]
+            out[span], _ = self.spec.attend(q[span], keys[seen], values[seen], slopes, sinks)
         return out
 
 

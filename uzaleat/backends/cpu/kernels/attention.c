@@ -9,7 +9,7 @@
 
 enum { Q, K, V, SEGMENTS, SLOPES, SINKS };
 enum { OUT = SINKS + 1, LOG_SUM, GRAD, GRAD_Q, GRAD_K, GRAD_V, GRAD_SLOPES, GRAD_SINKS };
-enum { KEY_CACHE = SINKS + 1, VALUE_CACHE, CACHED_OUT };
+enum { BOUNDS = SINKS + 1, KEY_CACHE, VALUE_CACHE, CACHED_OUT };
 enum { MAX_WIDTH = 1024, QUERY_VECTORS = QUERY_BLOCK / LANES, SCORES = KEY_BLOCK * QUERY_BLOCK };
 _Static_assert(3 * SCORES + 5 * MAX_WIDTH * QUERY_BLOCK <= SCRATCH_FLOATS, "the blocks of the widest head fit");
 
@@ -243,9 +243,7 @@ void attention_grad(call *c) {
         parallel_for(c->pool, c->t[SEGMENTS].shape[0] * c->t[K].shape[1], 1, attend_heads_back, c);
 }
 
-static rows cache_rows(const uz_tensor *cache, int64_t slot, int64_t head) {
-    return (rows){row(cache, slot) + head * cache->strides[2], cache->strides[1], cache->shape[3]};
-}
+static int64_t bound(const call *c, int64_t slot) { return *(const int32_t *)row(&c->t[BOUNDS], slot); }
 
 /* A lone query would leave all lanes but one idle, so here they run along the width, and then along the keys. */
 static void attend_alone(sight s, const memory *m, const float *query, float *out, float *scores) {
@@ -285,8 +283,9 @@ static void attend_cached_heads(void *context, int64_t begin, int64_t end, float
     for (int64_t item = begin, heads = t[Q].shape[1]; item < end; item++) {
         const segment *s = segment_at(c, item / heads);
         int64_t head = item % heads, shared = key_head_of(c, head), first = s->first_position;
-        memory m = memory_of(c, head, cache_rows(&t[KEY_CACHE], s->slot, shared),
-                             cache_rows(&t[VALUE_CACHE], s->slot, shared), t[KEY_CACHE].shape[1]);
+        int64_t ring = bound(c, s->slot);
+        memory m = memory_of(c, head, head_rows(&t[KEY_CACHE], ring, shared), head_rows(&t[VALUE_CACHE], ring, shared),
+                             bound(c, s->slot + 1) - ring);
         for (int64_t i = 0; i < s->length; i += QUERY_BLOCK) {
             sight block = sight_of(c, first + i, s->length - i, first + s->length);
             rows q = head_rows(&t[Q], s->start + i, head), out = head_rows(&t[CACHED_OUT], s->start + i, head);
@@ -298,21 +297,23 @@ static void attend_cached_heads(void *context, int64_t begin, int64_t end, float
     }
 }
 
-/* q, k, v, segments, slopes, sinks, the caches of keys and of values [slots, places, key heads, width]; out.
-   A cache is a ring, which must have room for a segment and for all that this sees. */
+/* q, k, v, segments, slopes, sinks, bounds [slots + 1], the caches of keys and of values [places, key heads, width]; out.
+   A slot's places lie between its bounds. They are a ring, which must have room for a segment and for all that this sees. */
 void cached_attention(call *c) {
     const uz_tensor *t = c->t;
-    if (!segments_fit(c, &t[SEGMENTS], t[Q].shape[0]) || !slots_fit(c, &t[SEGMENTS], t[KEY_CACHE].shape[0])) return;
-    for (int64_t index = 0, places = t[KEY_CACHE].shape[1]; index < t[SEGMENTS].shape[0]; index++) {
+    if (!segments_fit(c, &t[SEGMENTS], t[Q].shape[0]) || !slots_fit(c, &t[SEGMENTS], t[BOUNDS].shape[0] - 1)) return;
+    for (int64_t index = 0; index < t[SEGMENTS].shape[0]; index++) {
         const segment *s = segment_at(c, index);
         int64_t first = s->first_position, end = first + s->length;
-        if (end - sight_of(c, first, s->length, end).first_key > places) {
+        int64_t ring = bound(c, s->slot), places = bound(c, s->slot + 1) - ring;
+        bool is_within = ring >= 0 && places > 0 && ring + places <= t[KEY_CACHE].shape[0];
+        if (!is_within || end - sight_of(c, first, s->length, end).first_key > places) {
             c->out_of_range = true;
             return;
         }
         for (int which = 0; which < 2; which++) {
             const uz_tensor *fresh = &t[K + which];
-            rows cache = cache_rows(&t[KEY_CACHE + which], s->slot, 0);
+            rows cache = head_rows(&t[KEY_CACHE + which], ring, 0);
             for (int64_t i = 0; i < s->length; i++)
                 copy_floats(at(cache, (first + i) % places), row(fresh, s->start + i), fresh->shape[1] * fresh->shape[2]);
         }

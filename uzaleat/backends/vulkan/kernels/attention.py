@@ -134,18 +134,18 @@ def attention_grad(op: AttentionGrad, instruction: Instruction, setting: Setting
 
 def cached_attention(op: CachedAttention, instruction: Instruction, setting: Setting) -> Iterator[Launch]:
     require_whole(setting, instruction.views)
-    q, k, v, segments, slopes, sinks, keys, values, result = instruction.views
+    q, k, v, segments, slopes, sinks, bounds, keys, values, result = instruction.views
     (tokens, heads, width), row_widths = result.shape, [math.prod(view.shape[1:]) for view in (k, v)]
-    ring: Arguments = [length_of(q), length_of(segments), *keys.shape[:2]]
+    ring: Arguments = [length_of(q), length_of(segments), bounds.shape[0] - 1, keys.shape[0]]
     arguments = [*ring, _window(op.spec), *row_widths, k.strides[0], v.strides[0], setting.number]
     yield Launch(
-        "cache_write", [k, v, segments], [keys, values, FAULT], arguments, groups_for(tokens * max(row_widths))
+        "cache_write", [k, v, segments, bounds], [keys, values, FAULT], arguments, groups_for(tokens * max(row_widths))
     )
     run = run_of(q, keys, values, result)
     columns = min(power_of_two(width // run), tuning.CACHED_COLUMNS)
     yield Launch(
         "cached_attention",
-        [q, segments, keys, values, slopes, sinks],
+        [q, segments, keys, values, slopes, sinks, bounds],
         [result],
         [*ring, q.strides[0], *_scoring(op.spec, q, v)],
         groups=tokens * heads * ceil_div(width, run * columns),
