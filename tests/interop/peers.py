@@ -75,12 +75,12 @@ class LlamaCpp:
 
 
 @contextmanager
-def llama_cpp(gguf):
+def llama_cpp(gguf, context=512):
     if not (program := shutil.which("llama-server", path=os.environ.get("LLAMA_CPP"))):
         pytest.skip("llama-server is not on PATH, nor in a folder that LLAMA_CPP names")
     with socket.create_server(("127.0.0.1", 0)) as spare:
         port = spare.getsockname()[1]
-    flags = f"--host 127.0.0.1 --port {port} --threads 1 --parallel 1 --ctx-size 512 --no-warmup --jinja "
+    flags = f"--host 127.0.0.1 --port {port} --threads 1 --parallel 1 --ctx-size {context} --no-warmup --jinja "
     flags += "--cache-type-k f32 --cache-type-v f32 --flash-attn off"
     with (
         tempfile.TemporaryFile() as log,

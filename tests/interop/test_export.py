@@ -72,7 +72,7 @@ def test_rows_that_are_no_multiple_of_32_stay_wide_and_are_announced(model, tmp_
     export(model, "gguf", tmp_path / "wide.gguf", None, heard)
     export(model, "gguf", tmp_path / "narrow.gguf", "int8", heard)
     (_, wide), (_, narrow) = contents(tmp_path / "wide.gguf"), contents(tmp_path / "narrow.gguf")
-    assert "2 of 16 matrices stay in fp32" in heard.warnings and "theirs are 48" in heard.warnings
+    assert "2 of 16 matrices stay in float32" in heard.warnings and "theirs are 48" in heard.warnings
     for name, tensor in narrow.items():
         assert tensor.tensor_type.name == ("F32" if "norm" in name or "down" in name else "Q8_0")
         error = gguf.dequantize(tensor.data, tensor.tensor_type) - wide[name].data
@@ -90,20 +90,20 @@ def test_what_the_target_cannot_run_is_refused_with_what_it_can(model, tmp_path,
         return PluginSource.chosen_by(ModelOptions(**options))
 
     refused(
-        "gpt cannot be exported .*: --arch gpt2, --arch llama, --arch modernbert, --arch rwkv4$",
+        "gpt cannot be exported .* --arch .*gpt2, .*llama, .*modernbert, .*rwkv4",
         "hf",
         source=source(arch="gpt"),
     )
-    refused("rwkv4 cannot be exported to a GGUF file.*: --arch gpt2, --arch llama$", source=source(arch="rwkv4"))
-    refused("gpt2 with activation = relu", source=source(arch="gpt2"), settings={"activation": "relu"})
+    refused("rwkv4 cannot be exported to a GGUF file.* --arch .*gpt2, .*llama", source=source(arch="rwkv4"))
+    refused("with activation = relu", source=source(arch="gpt2"), settings={"activation": "relu"})
     refused("a multiple of its heads", "hf", settings={"heads": 3, "head_dim": 8})
     refused("hf cannot be quantized; leave out --quantize, or use --format gguf", "hf", "int8")
     refused("cannot split text as", tokenizer=Tokenizer.from_bytes(b"1\nt h\n", "t"))
 
     text = (files("uzaleat.models") / "llama.gutr").read_text()
-    (own := tmp_path / "llama.gutr").write_text(text.replace("silu(", "relu("))
+    (own := tmp_path / "llama.gutr").write_text(text.replace("GatedMlp(", "GatedMlp(relu, "))
     refused("this llama, which is not the built-in model of that name", source=source(plugin=own))
-    refused("other weights than the installed one", source=replace(model.source, gutr=text.replace("up_proj", "up")))
+    refused("other weights than the installed one", source=replace(model.source, gutr=text.replace("o_proj", "out")))
     own.write_text(text)
     for same in source(plugin=own), replace(model.source, gutr=text + "// of another version"):
         export(replace(model, source=same), "hf", tmp_path / "same", None, heard)

@@ -43,7 +43,7 @@ def checkpoint(tmp_path):
 
 
 def test_the_pack_of_the_manual_imports_and_exports(install, checkpoint, tmp_path, heard):
-    with pytest.raises(UzaleatError, match="a pack can add another"):
+    with pytest.raises(UzaleatError, match="`uzaleat new NAME --kind family` starts a pack"):
         open_pretrained(checkpoint, heard)
     install("bigram_pack", BLOCKS["toml"], {"__init__.py": BLOCKS["python"], "bigram.gutr": BLOCKS["gutr"]})
     model, tensors = open_pretrained(checkpoint, heard), load_file(checkpoint / "model.safetensors")

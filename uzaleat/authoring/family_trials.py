@@ -60,21 +60,22 @@ class FamilyTrials:
         family = self._installed.family
         try:
             with self._installed.blamed():
-                values = dict(family.read_config(Config({}, "a config with no options")))
+                values = family.values_of(Config({}, "a config with no options"))
         except PackError:
             raise
         except UzaleatError as refusal:
             raise UntriedError(refusal) from refusal
         if lacking := [name for name in SIZES if not isinstance(values.get(name), int)]:
             raise self._entry.fault("in `read_config`", f"gives no whole number for {', '.join(lacking)}")
-        sizes = Sizes(**{name: values.pop(name) for name in SIZES})
-        weights: dict[str, str] = {}  # by their names in a checkpoint
-        for weight in declared_by(self._source, sizes, values).shapes:
+        sizes = Sizes(**{name: values[name] for name in SIZES})
+        settings = {name: value for name, value in values.items() if name not in SIZES}
+        weights: dict[tuple[str, int], str] = {}  # by their places in a checkpoint
+        for weight in declared_by(self._source, sizes, settings).shapes:
             with self._installed.blamed():
-                stored: object = family.stored(weight)
+                stored: object = family.stored_as(weight, values)
             if not isinstance(stored, Stored):
                 raise self._entry.fault("in `stored`", f"gives {stored!r:.60} for {weight}, and must give a Stored")
-            if (first := weights.setdefault(stored.name, weight)) != weight:
+            if (first := weights.setdefault((stored.name, stored.part), weight)) != weight:
                 raise self._entry.fault("in `stored`", f"gives both {first} and {weight} the name {stored.name}")
         return f"its defaults suit {self._source.name}, and each of the {len(weights):,} weights has a name of its own"
 
@@ -100,7 +101,7 @@ class FamilyTrials:
         return ", ".join(f"{name} went from {before[name]} to {after[name]}" for name in changed) or "its logits differ"
 
     def round_trip(self) -> str:
-        if not self._installed.family.write_config:
+        if not self._installed.family.writes_config:
             raise UntriedError("it has no `write_config`, so there is no export to import")
         if change := self._change_in_round_trip(path := self._trained("model", {})):
             raise self._entry.fault("exported and imported again", f"gives another model: {change}")

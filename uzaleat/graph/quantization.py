@@ -38,7 +38,7 @@ def padded(x: Array, *multiples: int) -> Array:
     return result
 
 
-def _bf16(rows: Array) -> Array:
+def bf16_bits(rows: Array) -> Array:
     """Rounded to the nearest, and at a tie to the even. Rounding would carry some NaNs into numbers."""
     bits = rows.view(np.uint32)
     return np.where(np.isnan(rows), 0x7FC0, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(np.uint16)
@@ -119,7 +119,7 @@ class QuantizedLayout:
         for panels, rows in self._pieces():
             piece = (matrix[rows] - parts["columns"][0]) / parts["columns"][1] if "columns" in parts else matrix[rows]
             if self.form == "bf16":
-                codes = _bf16(padded(piece, PANEL, 2))
+                codes = bf16_bits(padded(piece, PANEL, 2))
             else:
                 codes, scales = _int8(padded(piece, PANEL, BLOCK))
                 parts["scales"][panels] = _into_panels(scales)

@@ -2,10 +2,12 @@
 
 A file is known by a key: its path from the main program's folder, such as `parts/mixer.gutr`. An installed model's
 key is its name and a colon, and its own neighbours follow that, as in `gpt:` and `gpt:parts/mixer.gutr`.
+The key of the built-in layers is what a program writes to import them.
 """
 
 import posixpath
 from collections.abc import Callable, Mapping
+from importlib.resources import files
 from typing import NamedTuple
 
 from uzaleat.engine import Workspace
@@ -20,6 +22,12 @@ from uzaleat.gutr.source import Place, Source
 # Starts a model in Python or C++, given the sizes by their GUTR names, and returns its forward pass.
 ForeignModel = Callable[[Mapping[str, int], Settings, Workspace], Callable[[Tensor], ForwardResult]]
 Finder = Callable[[str], Source | ForeignModel]  # by key; a program reaches nothing but what this gives
+
+LAYERS = "uzaleat:layers.gutr"
+
+
+def built_in_layers() -> str:
+    return (files("uzaleat.models") / "layers.gutr").read_text("utf-8")
 
 
 class File(NamedTuple):
@@ -43,6 +51,8 @@ def _last_definition(block: syntax.Block, name: str) -> Place | None:
 
 
 def _key_of(target: str, importer: str) -> str:
+    if target == LAYERS:
+        return target
     if not target.endswith(".gutr"):
         if "/" in target or target.endswith((".py", ".so")):
             raise UzaleatError("only a `.gutr` file is imported by its path. Install any other model, and name it")

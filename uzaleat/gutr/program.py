@@ -1,7 +1,6 @@
 """A program as the host sees it: parsed once, run for some sizes, and then traced or called."""
 
 from collections.abc import Callable, Collection, Mapping
-from typing import NoReturn
 
 from uzaleat.backends.reference import ReferenceBackend
 from uzaleat.engine import Device, Workspace
@@ -12,7 +11,7 @@ from uzaleat.gutr.builtins import builtins
 from uzaleat.gutr.defaults import read_defaults
 from uzaleat.gutr.diagnostics import choices, error_at, quoted
 from uzaleat.gutr.five_functions import SIGNATURES, FiveFunctions
-from uzaleat.gutr.imports import File, Finder, Linker
+from uzaleat.gutr.imports import LAYERS, File, Finder, Linker, built_in_layers
 from uzaleat.gutr.interpreter import Interpreter, Returned
 from uzaleat.gutr.settings import Setting, Settings
 from uzaleat.gutr.source import Place, Source, normalise
@@ -23,11 +22,13 @@ from uzaleat.gutr.weights import Weights, name_of
 _RESULT_FIELDS = ("logits", "hidden", "extra_loss")
 
 
-def _nothing_to_import(key: str) -> NoReturn:
+def _only_layers(key: str) -> Source:
+    if key == LAYERS:
+        return Source(key, built_in_layers())
     raise UzaleatError("this program is not from a file, so it has no neighbours")
 
 
-def parse(source: str, filename: str, find: Finder = _nothing_to_import, pack_ops: Collection[str] = ()) -> "Program":
+def parse(source: str, filename: str, find: Finder = _only_layers, pack_ops: Collection[str] = ()) -> "Program":
     """Check the syntax of a program and of its imports. `filename` is only for errors: no file is opened.
 
     `pack_ops` are the names that it takes from packs, even if a function of that name is built in.

@@ -1,8 +1,44 @@
-"""Models from Hugging Face's checkpoints, and to them and GGUF. `Family`, `Config` and `Stored` are for packs."""
+"""Models from Hugging Face's checkpoints, and to them and GGUF. Family packs take their tables' rows from here."""
 
+from uzaleat.interop.config import Config
 from uzaleat.interop.exporting import export
-from uzaleat.interop.family import Config, Family, Stored
+from uzaleat.interop.family import Family
 from uzaleat.interop.hf.checkpoint import open_pretrained
+from uzaleat.interop.options import Computed, Fixed, HeadWidth, LayerTypes, Limit, Option
 from uzaleat.interop.pretrained import Pretrained
+from uzaleat.interop.rotary import Rotary
+from uzaleat.interop.weights import (
+    Interleaved,
+    Linear,
+    NegatedExp,
+    PlusOne,
+    Reshaped,
+    Stored,
+    Transform,
+    Transposed,
+    Weight,
+)
 
-__all__ = ["Config", "Family", "Pretrained", "Stored", "export", "open_pretrained"]
+__all__ = [
+    "Computed",
+    "Config",
+    "Family",
+    "Fixed",
+    "HeadWidth",
+    "Interleaved",
+    "LayerTypes",
+    "Limit",
+    "Linear",
+    "NegatedExp",
+    "Option",
+    "PlusOne",
+    "Pretrained",
+    "Reshaped",
+    "Rotary",
+    "Stored",
+    "Transform",
+    "Transposed",
+    "Weight",
+    "export",
+    "open_pretrained",
+]

@@ -13,7 +13,8 @@ import numpy as np
 from uzaleat.errors import OptionError, UzaleatError
 from uzaleat.graph.intervals import rounding_allowed
 from uzaleat.graph.tensor import Array
-from uzaleat.interop.family import InstalledFamily, Values
+from uzaleat.interop.family import InstalledFamily
+from uzaleat.interop.options import Values
 from uzaleat.interop.outputs import Format, writing_output
 from uzaleat.interop.pretrained import Declared, Pretrained, declared_by
 from uzaleat.monitor import Monitor
@@ -25,8 +26,9 @@ from uzaleat.tokenizer.template_options import with_values
 class Export:
     """A model as an exporter sees it. Its weights are read one at a time, in fp32, with any LoRA merged."""
 
-    def __init__(self, pretrained: Pretrained, stamp: str, quantize: str | None, monitor: Monitor) -> None:
+    def __init__(self, pretrained: Pretrained, stamp: str, quantize: str | None, dtype: str, monitor: Monitor) -> None:
         self.pretrained, self.stamp, self.quantize, self.monitor = pretrained, stamp, quantize, monitor
+        self.dtype = dtype  # the precision to write in
         self.arch = pretrained.source.name
         self.sizes: dict[str, int] = asdict(pretrained.sizes)
         tokenizer = pretrained.tokenizer
@@ -89,7 +91,9 @@ class Exporter(ABC):
         return None
 
 
-def export(model: Pretrained, format: str, out: Path, quantize: str | None, monitor: Monitor) -> None:
+def export(
+    model: Pretrained, format: str, out: Path, quantize: str | None, monitor: Monitor, dtype: str | None = None
+) -> None:
     entry = _find(format)
     kind = entry.load_class(Exporter)
     with entry.blamed("as it was made"):
@@ -105,7 +109,7 @@ def export(model: Pretrained, format: str, out: Path, quantize: str | None, moni
         if exporter.is_folder:
             draft.path.mkdir()
         with nullcontext() if is_ours else entry.blamed("in write", passing=(UzaleatError, MemoryError)):
-            exporter.write(Export(model, draft.stamp, quantize, monitor), draft.path)
+            exporter.write(Export(model, draft.stamp, quantize, dtype or model.dtype, monitor), draft.path)
         _check_written(entry, draft.path, exporter.is_folder)
     if model.tokenizer.chat_template and not model.knows_turns and model.tokenizer.mask_id is None:
         advice = "; give llama.cpp the flag -no-cnv" * (stamped == "gguf")
@@ -146,6 +150,4 @@ def _family_of(model: Pretrained, families: list[InstalledFamily], title: str) -
     archs = sorted({one.family.arch for one in families})
     stem = Path(ours.name).stem
     what = f"this {stem}, which is not the built-in model of that name," if stem in archs else ours.name
-    raise UzaleatError(
-        f"{what} cannot be exported to {title}; these can: " + ", ".join(f"--arch {arch}" for arch in archs)
-    )
+    raise UzaleatError(f"{what} cannot be exported to {title}; that needs one of --arch {', '.join(archs)}")

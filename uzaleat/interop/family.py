@@ -1,114 +1,76 @@
-"""Model families: how a Hugging Face config and its tensors map to a model. Packs add them by entry point."""
+"""Model families: how a model's settings and weights are called in Hugging Face's checkpoints and in GGUF."""
 
-import json
-import math
-from collections.abc import Callable, Iterator
+import difflib
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, NamedTuple, NoReturn, TypeVar, cast
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any
 
 from uzaleat.errors import UzaleatError
+from uzaleat.interop.config import Config
+from uzaleat.interop.options import Computed, Keys, Row, Values
+from uzaleat.interop.weights import Stored, Weight
 from uzaleat.options import ModelOptions
 from uzaleat.packs import Entry, PackError, installed, lookup
 from uzaleat.plugins.source import PluginSource
 from uzaleat.tracebacks import explained
 
-Values = dict[str, Any]  # hidden, layers, vocab and context, and the model's settings
-MAX_BYTES = 2**26
-
-Value = TypeVar("Value")
-
-_KINDS = {
-    bool: "true or false",
-    int: "a whole number above 0",
-    float: "a number above 0",
-    str: "text",
-    list: "a list",
-    dict: "an object",
-}
-
-
-def read_text(path: Path, title: str, most_bytes: int = MAX_BYTES) -> str:
-    try:
-        if path.stat().st_size > most_bytes:
-            raise UzaleatError(f"{title} is above its limit of {most_bytes >> 20} MiB")
-        return path.read_text("utf-8-sig")
-    except OSError as error:
-        raise UzaleatError(f"cannot read {title}: {error.strerror}") from error
-    except UnicodeDecodeError as error:
-        raise UzaleatError(f"{title} is cut off or damaged: it is not UTF-8 text") from error
-
-
-class Config:
-    """The options of a config.json. One that is null counts as absent."""
-
-    def __init__(self, values: dict[str, Any], title: str, path: str = "") -> None:
-        self.values, self._title, self._path = values, title, path
-
-    @classmethod
-    def from_file(cls, path: Path, title: str) -> "Config":
-        try:
-            values = json.loads(read_text(path, title))
-        except (ValueError, RecursionError) as error:
-            raise UzaleatError(f"{title} is cut off or damaged: it is not JSON ({error})") from error
-        if not isinstance(values, dict):
-            raise UzaleatError(f"{title} is damaged: it is not a JSON object")
-        return cls(values, title)
-
-    def get(self, name: str, default: Value) -> Value:
-        """An option of the default's type. A number must be above 0."""
-        value: Any = self.values.get(name)
-        kind: type = type(default)
-        if value is None:
-            return default
-        if kind is float and type(value) is int and abs(value) < 2**63:
-            value = float(value)
-        most = {int: 2**31, float: math.inf}.get(kind)
-        is_of_kind = type(value) is kind
-        if not is_of_kind or (most and not 0 < value < most):
-            raise UzaleatError(f"{self._shown(name)}, which must be {_KINDS[kind]}")
-        return cast(Value, value)
-
-    def section(self, name: str) -> "Config":
-        """The options within an option."""
-        return Config(self.get(name, {}), self._title, f"{self._path}{name}.")
-
-    def expect(self, name: str, *implemented: Any) -> Any:
-        """An option that changes the logits. It must have one of these values, and the first is its default."""
-        if (value := self.values.get(name)) is not None and value not in implemented:
-            self.refuse(name, "it implements " + ", ".join(map(json.dumps, implemented)))
-        return implemented[0] if value is None else value
-
-    def refuse(self, name: str, advice: str = "") -> NoReturn:
-        raise UzaleatError(f"{self._shown(name)}, which uzaLEAT does not implement" + f"; {advice}" * bool(advice))
-
-    def _shown(self, name: str) -> str:
-        return f"{self._title} has {self._path}{name} = {json.dumps(self.values.get(name)):.100}"
-
-
-class Stored(NamedTuple):
-    """How a checkpoint holds one of the model's weights."""
-
-    name: str
-    transposed: bool = False
-    unit_axes: int = 0  # of length 1, before the others
-
-    def shape(self, ours: tuple[int, ...]) -> tuple[int, ...]:
-        return (1,) * self.unit_axes + (ours[::-1] if self.transposed else ours)
-
 
 @dataclass(frozen=True)
 class Family:
-    """One kind of checkpoint. Its entry point has the name of the checkpoints' `model_type`."""
+    """One kind of checkpoint. Its entry point has the name of the checkpoints' `model_type`.
+
+    It is two tables, of `options` and of `weights`. The three functions say what those do not.
+    """
 
     arch: str  # the installed model that runs them
-    read_config: Callable[[Config], Values]
-    write_config: Callable[[Values], dict[str, Any]] | None = None  # without it, there is no export
-    stored: Callable[[str], Stored] = Stored  # from a weight's name in the model
+    read_config: Callable[[Config], Values] | None = None
+    write_config: Callable[[Values], Keys] | None = None
+    stored: Callable[[str], Stored] = Stored  # from the name of a weight that has no row
     prefix: str = ""  # that a checkpoint's names may lack
     tie: tuple[str, str] | None = None  # the checkpoint's embedding and head, which the setting `tied` makes one
     unused: str = ""  # a pattern for the ends of names that are no weights
+    _: KW_ONLY
+    options: Sequence[Row] = ()
+    weights: Sequence[Weight] = ()  # of the rows that match a name, the last counts
+    defaults: Mapping[str, Any] = field(default_factory=dict)  # for the keys that a config.json leaves out
+    architecture: str = ""  # its class in transformers
+    gguf: str = ""  # its architecture in llama.cpp; without one, there is no such export
+    code: str = ""  # a pattern for the classes in `auto_map` that do only what `arch` does
+
+    @property
+    def _rows(self) -> list[Row]:
+        read = self.read_config
+        return [*self.options, Computed(read and (lambda config, _: read(config)), self.write_config)]
+
+    @property
+    def writes_config(self) -> bool:
+        return bool(self.write_config or (self.options and not self.read_config))
+
+    def values_of(self, config: Config) -> Values:
+        config, values = config.over(self.defaults), Values()
+        for row in self._rows:
+            values |= row.read(config, values)
+        return values
+
+    def config_of(self, values: Values) -> Keys:
+        keys = {"architectures": [self.architecture]} if self.architecture else {}
+        return _merged([keys, *(row.write(values) for row in self._rows)])
+
+    def gguf_keys(self, values: Values) -> Keys:
+        return _merged([row.write_gguf(values) for row in self._rows])
+
+    def row_of(self, name: str) -> Weight | None:
+        return next((row for row in reversed(self.weights) if row.match(name)), None)
+
+    def stored_as(self, name: str, values: Values) -> Stored:
+        return row.stored(name, values) if (row := self.row_of(name)) else self.stored(name)
+
+
+def _merged(written: Sequence[Keys]) -> Keys:
+    """The value `...` takes back a key of an earlier row."""
+    keys = {key: value for one in written for key, value in one.items()}
+    return {key: value for key, value in keys.items() if value is not ...}
 
 
 class InstalledFamily:
@@ -134,10 +96,18 @@ class InstalledFamily:
 def find_family(model_type: str, title: str) -> InstalledFamily:
     if entry := lookup("family", model_type):
         return InstalledFamily(entry)
+    names = [entry.name for entry in installed("family")]
+    nearest = max(names, key=lambda name: _likeness(model_type[:60].lower(), name))
     raise UzaleatError(
-        f"{title} has the model_type {model_type!r:.60}, and the families that can be imported are "
-        f"{', '.join(entry.name for entry in installed('family'))}; a pack can add another"
+        f"{title} has the model_type {model_type!r:.60}, for which no family is installed; the nearest by name is "
+        f"{nearest}. `uzaleat plugins` lists them all, and `uzaleat new NAME --kind family` starts a pack that adds one"
     )
+
+
+def _likeness(model_type: str, name: str) -> tuple[bool, float]:
+    """A model's variants begin with its name."""
+    name = name.removesuffix("_text")
+    return model_type.startswith(name), difflib.SequenceMatcher(None, model_type, name).ratio()
 
 
 def working_families() -> list[InstalledFamily]:

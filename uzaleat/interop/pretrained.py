@@ -26,6 +26,8 @@ class Pretrained:
     knows_turns: bool
     read: Callable[[str], Array]  # a weight by its name in our model, in fp32; read only when asked for, and not kept
     identity: str = field(default_factory=lambda: os.urandom(16).hex())  # that of its model file, if it has one
+    dtype: str = "float32"  # the precision that it came in; or bfloat16, or float16
+    sampling: Mapping[str, Any] = field(default_factory=dict)  # its own defaults, by the names of our options
 
     def metadata(self, stamp: str) -> dict[str, str]:
         """The provenance that an export records. People publish exports, so it names no path and no run."""

@@ -19,6 +19,7 @@ LENGTH_BYTES = 8
 ALIGNMENT = 64  # a cache line
 METADATA = "__metadata__"
 CODES = {"float32": "F32", "int32": "I32", "uint8": "U8"}
+HALF_CODES = {"float16": "F16", "uint16": "BF16"}  # for exports. NumPy has no bf16, so that comes as its bits
 
 MAX_HEADER_BYTES = 2**24
 MAX_TENSORS = 2**16
@@ -69,7 +70,7 @@ def header_of(metadata: Mapping[str, str], tensors: Mapping[str, Content]) -> by
     end = 0
     for name, (dtype, shape, _) in _widest_first(tensors):
         start, end = end, end + byte_count(dtype, shape)
-        table[name] = {"dtype": CODES[dtype], "shape": shape, "data_offsets": [start, end]}
+        table[name] = {"dtype": (CODES | HALF_CODES)[dtype], "shape": shape, "data_offsets": [start, end]}
     text = json.dumps(table, separators=(",", ":")).encode()
     return text + b" " * (-(LENGTH_BYTES + len(text)) % ALIGNMENT)
 

@@ -12,7 +12,7 @@ from uzaleat.engine import Workspace
 from uzaleat.errors import UzaleatError
 from uzaleat.graph import ForwardResult, Tensor
 from uzaleat.gutr import GutrError, Module, Program, parse, read_source
-from uzaleat.gutr.imports import Finder, ForeignModel
+from uzaleat.gutr.imports import LAYERS, Finder, ForeignModel, built_in_layers
 from uzaleat.gutr.names import outside_names
 from uzaleat.gutr.settings import Setting, Settings
 from uzaleat.gutr.source import Source, normalise
@@ -111,7 +111,9 @@ def gather_imports(text: str, filename: str, folder: Path) -> tuple[dict[str, st
 
     def find(key: str) -> Source | ForeignModel:
         name, _, path = key.rpartition(":")
-        if path:
+        if key == LAYERS:
+            texts[key] = built_in_layers()
+        elif path:
             texts[key] = _read_within(folders[name], path)
         elif not (model := find_pack("model", name)).attribute.endswith(".gutr"):
             models[key] = model.full_name

@@ -1,98 +1,121 @@
-"""Llama, and the many models that share its layout."""
+"""Llama, and the rows that the many families which vary it share."""
 
+from dataclasses import replace
 from typing import Any
 
 from uzaleat.errors import UzaleatError
-from uzaleat.interop import Config, Family, Stored
+from uzaleat.interop import (
+    Computed,
+    Config,
+    Family,
+    Fixed,
+    HeadWidth,
+    Interleaved,
+    Limit,
+    Linear,
+    Option,
+    Rotary,
+    Weight,
+)
+from uzaleat.interop.options import Keys, Values, head_width, llama_cpp_refusal
+
+SIZES = [
+    Option("hidden", "hidden_size", 4096, "embedding_length"),
+    Option("layers", "num_hidden_layers", 32, "block_count"),
+    Option("vocab", "vocab_size", 32000),
+    Option("context", "max_position_embeddings", 2048, "context_length"),
+]
+TIED = Option("tied", "tie_word_embeddings", False)
+SHAPE = [
+    *SIZES,
+    Option("intermediate", "intermediate_size", 11008, "feed_forward_length"),
+    Option("heads", "num_attention_heads", 32, "attention.head_count"),
+    Option("kv_heads", "num_key_value_heads", lambda values: values["heads"], "attention.head_count_kv"),
+    HeadWidth(),
+    Option("norm_eps", "rms_norm_eps", 1e-6, "attention.layer_norm_rms_epsilon"),
+    TIED,
+    Fixed("is_causal", True, written=False),
+]
+SILU = Fixed("hidden_act", "silu", "swish")
+OPTIONS = [*SHAPE, SILU, Rotary()]
+BIASES = [Option("attention_bias", "attention_bias", False), Option("mlp_bias", "mlp_bias", False)]
+NO_GGUF_BIAS = Option("attention_bias", "attention_bias", False, gguf_runs_default=True)
+GGUF_UNTIED = Option("tied", "tie_word_embeddings", False, gguf_runs_default=True)
+
+WEIGHTS = [
+    Weight("model.embed_tokens", "token_embd"),
+    Weight("*.input_layernorm", "blk.*.attn_norm"),
+    Linear("*.self_attn.q_proj", "blk.*.attn_q"),
+    Linear("*.self_attn.k_proj", "blk.*.attn_k"),
+    Linear("*.self_attn.v_proj", "blk.*.attn_v"),
+    Linear("*.self_attn.o_proj", "blk.*.attn_output"),
+    Weight("*.self_attn.q_norm", "blk.*.attn_q_norm"),
+    Weight("*.self_attn.k_norm", "blk.*.attn_k_norm"),
+    Weight("*.post_attention_layernorm", "blk.*.ffn_norm"),
+    Linear("*.mlp.gate_proj", "blk.*.ffn_gate"),
+    Linear("*.mlp.up_proj", "blk.*.ffn_up"),
+    Linear("*.mlp.down_proj", "blk.*.ffn_down"),
+    Weight("model.norm", "output_norm"),
+    Linear("lm_head", "output"),
+]
+INTERLEAVED = [
+    *WEIGHTS,
+    Linear("*.self_attn.q_proj", "blk.*.attn_q", [Interleaved("heads")]),
+    Linear("*.self_attn.k_proj", "blk.*.attn_k", [Interleaved("kv_heads")]),
+]
+POST_NORMS = [
+    Weight("*.post_attention_layernorm", "blk.*.post_attention_norm"),
+    Weight("*.pre_feedforward_layernorm", "blk.*.ffn_norm"),
+    Weight("*.post_feedforward_layernorm", "blk.*.post_ffw_norm"),
+]
 
 
-def rope_type(rope: Config, *implemented: str) -> str:
-    rope.expect("partial_rotary_factor", 1)
-    kind: str = rope.expect("rope_type" if "rope_type" in rope.values else "type", "default", *implemented)
-    return kind
-
-
-def _rotary(config: Config, context: int) -> dict[str, Any]:
-    """Old configs have rope_theta and rope_scaling, and new ones have both within rope_parameters."""
-    config.expect("partial_rotary_factor", 1)
-    rope = config.section("rope_scaling" if config.values.get("rope_scaling") else "rope_parameters")
-    kind = rope_type(rope, "dynamic", "linear", "llama3")  # dynamic scaling begins only past the context
-    values: dict[str, Any] = {"rope_base": rope.get("rope_theta", config.get("rope_theta", 10000.0))}
-    if kind in ("linear", "llama3"):
-        values["rope_factor"] = rope.get("factor", 1.0)
-    if kind == "llama3":
-        first = "original_max_position_embeddings"
-        values["rope_context"] = config.get(first, rope.get(first, context))
-        values |= {"rope_low": rope.get("low_freq_factor", 1.0), "rope_high": rope.get("high_freq_factor", 4.0)}
-    return values
-
-
-def read_config(config: Config) -> dict[str, Any]:
-    config.expect("is_causal", True)
-    config.expect("hidden_act", "silu", "swish")
-    hidden, heads = config.get("hidden_size", 4096), config.get("num_attention_heads", 32)
-    context, head_dim = config.get("max_position_embeddings", 2048), config.get("head_dim", 0)
-    if config.get("sliding_window", context) < context:
+def _refuse_window(config: Config, values: Values) -> Values:
+    if config.get("sliding_window", values["context"]) < values["context"]:
         config.refuse("sliding_window")
-    return _rotary(config, context) | {
-        "hidden": hidden,
-        "layers": config.get("num_hidden_layers", 32),
-        "vocab": config.get("vocab_size", 32000),
-        "context": context,
-        "heads": heads,
-        "kv_heads": config.get("num_key_value_heads", heads),
-        "head_dim": 0 if head_dim * heads == hidden else head_dim,
-        "intermediate": config.get("intermediate_size", 11008),
-        "attention_bias": config.get("attention_bias", False),
-        "mlp_bias": config.get("mlp_bias", False),
-        "norm_eps": config.get("rms_norm_eps", 1e-6),
-        "tied": config.get("tie_word_embeddings", False),
-    }
+    return {}
 
 
-def _scaling(values: dict[str, Any]) -> dict[str, Any] | None:
-    if values["rope_factor"] == 1:
-        return None
-    if not values["rope_context"]:
-        return {"rope_type": "linear", "factor": values["rope_factor"]}
-    return {
-        "rope_type": "llama3",
-        "factor": values["rope_factor"],
-        "original_max_position_embeddings": values["rope_context"],
-        "low_freq_factor": values["rope_low"],
-        "high_freq_factor": values["rope_high"],
-    }
-
-
-def write_config(values: dict[str, Any]) -> dict[str, Any]:
+def _require_dividing_heads(values: Values) -> Keys:
     if values["hidden"] % values["heads"]:
-        raise UzaleatError("transformers needs a llama's width to be a multiple of its heads; use --format gguf")
-    return {
-        "architectures": ["LlamaForCausalLM"],
-        "hidden_size": values["hidden"],
-        "num_hidden_layers": values["layers"],
-        "vocab_size": values["vocab"],
-        "max_position_embeddings": values["context"],
-        "num_attention_heads": values["heads"],
-        "num_key_value_heads": values["kv_heads"],
-        "head_dim": values["head_dim"] or values["hidden"] // values["heads"],
-        "intermediate_size": values["intermediate"],
-        "hidden_act": "silu",
-        "rope_theta": values["rope_base"],  # in the old layout, which every version reads
-        "rope_scaling": _scaling(values),
-        "attention_bias": values["attention_bias"],
-        "mlp_bias": values["mlp_bias"],
-        "rms_norm_eps": values["norm_eps"],
-        "tie_word_embeddings": values["tied"],
-    }
+        raise UzaleatError("transformers needs this model's width to be a multiple of its heads; use --format gguf")
+    return {}
 
+
+def _require_whole_heads(values: Values) -> Keys:
+    if head_width(values) * values["heads"] != values["hidden"]:
+        raise llama_cpp_refusal("heads that do not add up to its width")
+    return {}
+
+
+def _within_window(values: Values) -> Keys:
+    return {"context_length": min(values["context"], values["window"] or values["context"])}
+
+
+DIVIDING_HEADS = Computed(writer=_require_dividing_heads)
+WHOLE_HEADS = Computed(gguf=_require_whole_heads)
+WINDOW = [Limit("window", "sliding_window", 0), Computed(gguf=_within_window)]  # which llama.cpp would ignore
 
 FAMILY = Family(
     "llama",
-    read_config,
-    write_config,
-    stored=lambda name: Stored(name, transposed=name.endswith(("_proj.weight", "lm_head.weight"))),
+    architecture="LlamaForCausalLM",
+    gguf="llama",
+    options=[
+        *SHAPE,
+        SILU,
+        Computed(_refuse_window),
+        Rotary(gguf_scalings=("linear", "llama3", "yarn")),
+        *BIASES,
+        DIVIDING_HEADS,
+    ],
+    weights=INTERLEAVED,
     prefix="model.",
     tie=("model.embed_tokens.weight", "lm_head.weight"),
     unused=r"\.inv_freq",
 )
+
+
+def variation(arch: str, **fields: Any) -> Family:
+    """A family whose names begin and are tied as Llama's. By default it has the plainest of its rows, and no GGUF."""
+    plain: dict[str, Any] = {"architecture": "", "gguf": "", "options": OPTIONS, "weights": WEIGHTS}
+    return replace(FAMILY, arch=arch, **plain | fields)

@@ -3,7 +3,7 @@
 from typing import Any
 
 from uzaleat.interop import Config, Family, Stored
-from uzaleat.interop.families.llama import rope_type
+from uzaleat.interop.rotary import rope_type
 
 GLOBAL, LOCAL = "full_attention", "sliding_attention"
 

@@ -1,44 +1,22 @@
-"""RWKV-4, as transformers stores it. Its `rescale_every` only keeps fp16 from overflowing."""
+"""RWKV-4, as transformers stores it."""
 
-from typing import Any
-
-from uzaleat.interop import Config, Family, Stored
-
-
-def read_config(config: Config) -> dict[str, Any]:
-    hidden = config.get("hidden_size", 4096)
-    return {
-        "hidden": hidden,
-        "layers": config.get("num_hidden_layers", 32),
-        "vocab": config.get("vocab_size", 50277),
-        "context": config.get("max_position_embeddings", config.get("context_length", 1024)),
-        "attention_width": config.get("attention_hidden_size", hidden),
-        "intermediate": config.get("intermediate_size", 4 * hidden),
-        "norm_eps": config.get("layer_norm_epsilon", 1e-5),
-        "tied": config.get("tie_word_embeddings", False),
-    }
-
-
-def write_config(values: dict[str, Any]) -> dict[str, Any]:
-    return {
-        "architectures": ["RwkvForCausalLM"],
-        "hidden_size": values["hidden"],
-        "num_hidden_layers": values["layers"],
-        "vocab_size": values["vocab"],
-        "context_length": values["context"],
-        "attention_hidden_size": values["attention_width"],
-        "intermediate_size": values["intermediate"],
-        "layer_norm_epsilon": values["norm_eps"],
-        "tie_word_embeddings": values["tied"],
-        "rescale_every": 0,
-    }
-
+from uzaleat.interop import Computed, Family, Option, Weight
 
 FAMILY = Family(
     "rwkv4",
-    read_config,
-    write_config,
-    stored=lambda name: Stored(name, unit_axes=2 if ".time_mix_" in name else 0),
+    architecture="RwkvForCausalLM",
+    options=[
+        Option("hidden", "hidden_size", 4096),
+        Option("layers", "num_hidden_layers", 32),
+        Option("vocab", "vocab_size", 50277),
+        Option("context", ("max_position_embeddings", "context_length"), 1024),
+        Option("attention_width", "attention_hidden_size", lambda values: values["hidden"]),
+        Option("intermediate", "intermediate_size", lambda values: 4 * values["hidden"]),
+        Option("norm_eps", "layer_norm_epsilon", 1e-5),
+        Option("tied", "tie_word_embeddings", False),
+        Computed(writer=lambda values: {"rescale_every": 0}),  # which only keeps fp16 from overflowing
+    ],
+    weights=[Weight(f"time_mix_{part}", dims=(1, 1, -1)) for part in ("key", "value", "receptance")],
     prefix="rwkv.",
     tie=("rwkv.embeddings.weight", "head.weight"),
 )

@@ -1,5 +1,6 @@
 """Opens a Hugging Face checkpoint. The small files are checked before the large ones are fetched."""
 
+import math
 import os
 import re
 from collections.abc import Mapping
@@ -8,28 +9,32 @@ import numpy as np
 
 from uzaleat.errors import UzaleatError
 from uzaleat.graph.tensor import Array
-from uzaleat.interop.family import Config, Family, find_family
+from uzaleat.interop.config import Config
+from uzaleat.interop.family import Family, InstalledFamily, find_family
 from uzaleat.interop.hf.repository import Repository, local_folder
 from uzaleat.interop.hf.tokenizer_files import read_tokenizer
 from uzaleat.interop.hf.weight_files import WeightFile, weight_file_names, weight_files
 from uzaleat.interop.pretrained import LEARNED, Pretrained, declared_by
 from uzaleat.monitor import Monitor
 from uzaleat.options import FilePath, ModelOptions
+from uzaleat.packs import lookup
 from uzaleat.plugins.sizes import Sizes
 from uzaleat.tokenizer import Tokenizer
 
 UNKNOWN_SIZE = 2**24
 ADAPTER_FILES = "adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"
+TEXT_MODEL = "language_model."  # in the names of a model that also sees images
 
 
 def open_pretrained(name_or_folder: FilePath, monitor: Monitor) -> Pretrained:
     """Opens a checkpoint by name or folder. Every weight's presence and shape is checked, but none is read."""
     repository = _repository(os.fspath(name_or_folder), monitor)
-    title, config = repository.title, _config(repository)
-    installed = find_family(config.get("model_type", ""), title)
+    title, whole = repository.title, _config(repository)
+    installed, config = _text_model(whole, title)
     family, source = installed.family, installed.source()
     with installed.blamed():
-        settings = dict(family.read_config(config))
+        values = family.values_of(config)
+        settings = dict(values)
         sizes = Sizes(**{name: settings.pop(name) for name in ("hidden", "layers", "vocab", "context")})
     try:
         ModelOptions(hidden=sizes.hidden, layers=sizes.layers, context=sizes.context, vocab=sizes.vocab)  # the limits
@@ -39,26 +44,30 @@ def open_pretrained(name_or_folder: FilePath, monitor: Monitor) -> Pretrained:
     names = weight_file_names(repository)
     tokenizer = read_tokenizer(repository, config, sizes.vocab, declared.is_encoder, monitor)
 
-    tensors = _Tensors(files := weight_files(repository, names), family, title)
+    tensors = _Tensors(files := weight_files(repository, names), family, title, is_wrapped=config is not whole)
     if settings.get("tied") and not tensors.tie():
         monitor.warning(f"the config of {title} ties the head to the embedding, but they differ; both are kept")
         declared = declared_by(source, sizes, settings | {"tied": False})
     if adapter := next((name for name in files if ".lora_" in name), None):
         raise _adapter_refusal(title, adapter)
     with installed.blamed():
-        stored = {name: family.stored(name) for name in declared.shapes}
+        stored = {name: family.stored_as(name, values) for name in declared.shapes}
     for name, shape in declared.shapes.items():
-        tensors.claim(stored[name].name, stored[name].shape(shape))
+        tensors.claim(stored[name].name, stored[name].whole_shape(shape))
+    if config is not whole:
+        monitor.note(f"Taking the text model of {title}. Its other parts, such as those for images, are left out.")
     if spare := tensors.unclaimed():
         more = f" and {len(spare) - 1:,} more" * (len(spare) > 1)
         monitor.warning(f"{title} has tensors that {source.name} does not use: {spare[0]:.100}{more}")
 
     def read(name: str) -> Array:
-        file, held_as = tensors.find(stored[name].name)
-        return file.read(held_as, stored[name].transposed).reshape(declared.shapes[name])
+        one, shape = stored[name], declared.shapes[name]
+        (file, held_as), width = tensors.find(one.name), math.prod(one.shape(shape)[-1:])
+        return file.read(held_as, one.transposed, slice(one.part * width, (one.part + 1) * width)).reshape(shape)
 
+    file, largest = tensors.find(stored[max(stored, key=lambda name: math.prod(declared.shapes[name]))].name)
     knows_turns = bool(tokenizer.chat_template) and not tensors.learned_plain_text
-    return Pretrained(source, sizes, declared.settings, tokenizer, knows_turns, read)
+    return Pretrained(source, sizes, declared.settings, tokenizer, knows_turns, read, dtype=file.dtype(largest))
 
 
 def tokenizer_alone(name_or_folder: FilePath, monitor: Monitor) -> tuple[Tokenizer, int]:
@@ -95,25 +104,49 @@ def _config(repository: Repository) -> Config:
     config = repository.config("config.json")
     if config.values.get("quantization_config"):
         config.refuse("quantization_config", "import the model that it was quantized from, with --quantize int8")
-    if any(name.startswith("AutoModel") for name in config.section("auto_map").values):
-        config.refuse("auto_map", "it runs no code that comes with a checkpoint")
-    config.expect("pruned_heads", {})
-    config.expect("per_layer_config", {}, [])
     return config
+
+
+def _text_model(whole: Config, title: str) -> tuple[InstalledFamily, Config]:
+    """The family and its options, which in a model that also sees images are those of its `text_config`."""
+    model_type, config = whole.get("model_type", ""), whole
+    if "text_config" in whole.values and not lookup("family", model_type):
+        config = whole.section("text_config")
+        named = config.get("model_type", f"{model_type}_text")
+        model_type = named if lookup("family", named) else model_type
+        # The head is the outer model's, and the end tokens may be given in either place.
+        config.values |= {
+            key: whole.values[key]
+            for key in ("tie_word_embeddings", "eos_token_id")
+            if whole.values.get(key) is not None
+        }
+    installed = find_family(model_type, title)
+    family, classes = installed.family, whole.section("auto_map").values
+    models = [str(one) for name, one in classes.items() if name.startswith("AutoModel")]
+    if not all(family.code and re.search(family.code, one) for one in models):
+        whole.refuse("auto_map", "it runs no code that comes with a checkpoint")
+    config.expect("pruned_heads", {})
+    if "per_layer_config" not in family.defaults:  # as it is, if the family implements it
+        config.expect("per_layer_config", {}, [])
+    return installed, config
 
 
 class _Tensors:
     """A checkpoint's tensors, by their full names."""
 
-    def __init__(self, files: Mapping[str, WeightFile], family: Family, title: str) -> None:
+    def __init__(self, files: Mapping[str, WeightFile], family: Family, title: str, is_wrapped: bool) -> None:
         self._files, self._family, self._title = files, family, title
+        self._names = {name: name for name in files}  # as they are held, by the text model's own names
+        if is_wrapped:
+            ours = (name for name in files if TEXT_MODEL in name or name in (family.tie or ()))
+            self._names = {name.replace(TEXT_MODEL, ""): name for name in ours}
         self._aliases: dict[str, str] = {}
         self._claimed: set[str | None] = set()
         self.learned_plain_text = any(file.metadata.get(LEARNED) == "text" for file in files.values())
 
     def _held_as(self, name: str) -> str | None:
         names = (name, name.removeprefix(self._family.prefix), self._aliases.get(name))
-        return next((one for one in names if one in self._files), None)
+        return next((self._names[one] for one in names if one in self._names), None)
 
     def find(self, name: str) -> tuple[WeightFile, str]:
         if not (held_as := self._held_as(name)):
@@ -141,4 +174,4 @@ class _Tensors:
 
     def unclaimed(self) -> list[str]:
         unused = re.compile(f"({self._family.unused or '(?!)'})$")
-        return sorted(name for name in self._files if name not in self._claimed and not unused.search(name))
+        return sorted(name for name in self._names.values() if name not in self._claimed and not unused.search(name))

@@ -1,18 +1,20 @@
 """A model as a folder that transformers loads."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import tokenizers
 
-from uzaleat.graph.tensor import Array
 from uzaleat.interop.exporting import Export, Exporter
-from uzaleat.interop.family import InstalledFamily, Values, working_families
+from uzaleat.interop.family import InstalledFamily, working_families
 from uzaleat.interop.hf.weight_files import WHOLE
+from uzaleat.interop.options import Values
 from uzaleat.interop.pretrained import end_ids, token_roles
-from uzaleat.modelfile.container import PIECE_BYTES, Content, header_of, write_container
+from uzaleat.interop.tensors import HELD_AS, narrowed, tensors_of
+from uzaleat.modelfile.container import Content, header_of, write_container
 from uzaleat.tokenizer.tokenizer import added_around
 from uzaleat.tokenizer.tokenizer_json import parse_backend
 
@@ -21,23 +23,18 @@ class HuggingFaceExporter(Exporter):
     title, is_folder = "a Hugging Face folder", True
 
     def write(self, model: Export, path: Path) -> None:
-        families = [one for one in working_families() if one.family.write_config]
+        families = [one for one in working_families() if one.family.writes_config]
         _write(model, path, *model.as_family(families, self.title))
 
 
 def _write(export: Export, folder: Path, installed: InstalledFamily, values: Values) -> None:
-    model, shapes, family, tokenizer = export.pretrained, export.shapes, installed.family, export.pretrained.tokenizer
-    assert family.write_config
+    model, family, tokenizer = export.pretrained, installed.family, export.pretrained.tokenizer
     with installed.blamed():
-        config = dict(family.write_config(values))
-        stored = {name: family.stored(name) for name in shapes}
-
-    def pieces(name: str) -> Iterator[Array]:
-        weight = export.read(name).T if stored[name].transposed else export.read(name)
-        rows = max(PIECE_BYTES * len(weight) // weight.nbytes, 1)
-        yield from (weight[first : first + rows] for first in range(0, len(weight), rows))
-
-    tensors = {one.name: Content("float32", one.shape(shapes[name]), pieces(name)) for name, one in stored.items()}
+        config, laid_out = family.config_of(values), tensors_of(export, family, values, folder)
+    tensors = {}
+    for one in laid_out:
+        dtype = "float32" if one.row and one.row.is_float32 else export.dtype
+        tensors[one.name] = Content(HELD_AS[dtype], one.shape, map(partial(narrowed, one.name, dtype), one.pieces()))
     metadata = {"format": "pt"} | model.metadata(export.stamp)
     with (folder / WHOLE).open("wb") as file:
         write_container(file, header_of(metadata, tensors), tensors)
@@ -50,7 +47,7 @@ def _write(export: Export, folder: Path, installed: InstalledFamily, values: Val
     roles, ends = token_roles(model, backend), end_ids(model, backend)
     ids: dict[str, Any] = {f"{role}_id": roles.get(role) for role in ("bos_token", "pad_token")}
     ids["eos_token_id"] = ends if len(ends) > 1 else next(iter(ends), None)
-    _write_json(folder / "config.json", {"model_type": installed.model_type, "dtype": "float32"} | ids | config)
+    _write_json(folder / "config.json", {"model_type": installed.model_type, "dtype": export.dtype} | ids | config)
     padding = list(range(tokenizer.vocab_size, model.sizes.vocab))  # rows that are no token, which we never draw
     _write_json(folder / "generation_config.json", ids | ({"suppress_tokens": padding} if padding else {}))
     options = {

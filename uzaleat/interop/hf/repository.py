@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from pathlib import Path
 
 from uzaleat.errors import UzaleatError
-from uzaleat.interop.family import Config
+from uzaleat.interop.config import Config
 
 HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 

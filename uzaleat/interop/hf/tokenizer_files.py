@@ -7,7 +7,7 @@ from typing import Any
 import tokenizers
 
 from uzaleat.errors import UzaleatError
-from uzaleat.interop.family import Config, read_text
+from uzaleat.interop.config import Config, read_text
 from uzaleat.interop.hf.repository import Repository
 from uzaleat.monitor import Monitor
 from uzaleat.tokenizer import Tokenizer

@@ -1,20 +1,11 @@
-"""Exports a GGUF file for llama.cpp, which reads no tokenizer.json but has the known ways to split text built in."""
+"""A tokenizer in GGUF. llama.cpp reads no tokenizer.json, but has the known ways to split text built in."""
 
 import json
-import math
 import re
-from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
-from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from uzaleat.errors import UzaleatError
-from uzaleat.graph.tensor import Array
-from uzaleat.interop.exporting import Export, Exporter
-from uzaleat.interop.family import Family, Values, working_families
 from uzaleat.interop.pretrained import Pretrained, end_ids, token_roles
 from uzaleat.monitor import Monitor
 from uzaleat.tokenizer import Dialogue, Message
@@ -22,36 +13,6 @@ from uzaleat.tokenizer.byte_level import byte_characters, misread_tokens
 from uzaleat.tokenizer.template_options import with_values
 from uzaleat.tokenizer.tokenizer_json import WORDS, parse_backend
 
-BLOCK, BLOCK_BYTES = 32, 34  # Q8_0 has a scale in fp16 for each 32 weights of a row
-
-NAMES = {
-    "gpt2": {
-        "wte": "token_embd",
-        "wpe": "position_embd",
-        "ln_1": "attn_norm",
-        "attn.c_attn": "attn_qkv",
-        "attn.c_proj": "attn_output",
-        "ln_2": "ffn_norm",
-        "mlp.c_fc": "ffn_up",
-        "mlp.c_proj": "ffn_down",
-        "ln_f": "output_norm",
-        "lm_head": "output",
-    },
-    "llama": {
-        "model.embed_tokens": "token_embd",
-        "input_layernorm": "attn_norm",
-        "self_attn.q_proj": "attn_q",
-        "self_attn.k_proj": "attn_k",
-        "self_attn.v_proj": "attn_v",
-        "self_attn.o_proj": "attn_output",
-        "post_attention_layernorm": "ffn_norm",
-        "mlp.gate_proj": "ffn_gate",
-        "mlp.up_proj": "ffn_up",
-        "mlp.down_proj": "ffn_down",
-        "model.norm": "output_norm",
-        "lm_head": "output",
-    },
-}
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
 ORDINARY_TEXT = "The caf\u00e9, 1."
 
@@ -62,112 +23,6 @@ SPLITTERS = {
     (WORDS.replace("DIGITS", r"\p{N}"), "bytes"): "qwen2",
 }
 LLAMA_CPP_VARIABLES = {"enable_thinking": True, "date_string": "today"}
-
-
-class Tensor(NamedTuple):
-    name: str
-    shape: tuple[int, ...]  # a matrix has a row for each output
-    read: Callable[[], Array]
-
-
-class GgufExporter(Exporter):
-    title, quantizations = "a GGUF file", ("int8",)
-
-    def write(self, model: Export, path: Path) -> None:
-        installed, values = model.as_family([one for one in working_families() if _can_write(one.family)], self.title)
-        _write(model, path, installed.family.arch, values)
-
-
-def _can_write(family: Family) -> bool:
-    return family.arch in NAMES and family.read_config.__module__ == f"uzaleat.interop.families.{family.arch}"
-
-
-def _write(export: Export, path: Path, arch: str, values: Values) -> None:
-    model, quantize, monitor = replace(export.pretrained, read=export.read), bool(export.quantize), export.monitor
-    try:
-        import gguf
-    except ImportError as error:
-        raise UzaleatError("--format gguf needs the package gguf; install it with `pip install gguf`") from error
-
-    writer = gguf.GGUFWriter(path, arch)
-    for key, text in model.metadata(export.stamp).items():
-        writer.add_string(key, text)
-    writer.add_file_type(gguf.LlamaFileType.MOSTLY_Q8_0 if quantize else gguf.LlamaFileType.ALL_F32)
-    writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
-    writer.add_context_length(values["context"])
-    writer.add_embedding_length(values["hidden"])
-    writer.add_block_count(values["layers"])
-    writer.add_feed_forward_length(values["intermediate"])
-    writer.add_head_count(values["heads"])
-    tensors = _describe_llama(writer, values) if arch == "llama" else _describe_gpt2(writer, values)
-    tensors += [_tensor(model, arch, values, name, shape) for name, shape in export.shapes.items()]
-    add_vocabulary(writer, model, monitor)
-
-    matrices = [t for t in tensors if quantize and len(t.shape) == 2 and t.name != "position_embd.weight"]
-    narrow = {t.name for t in matrices if t.shape[1] % BLOCK == 0}
-    if wide := [t for t in matrices if t.name not in narrow]:
-        lengths = " and ".join(map(str, sorted({t.shape[1] for t in wide})))
-        monitor.warning(
-            f"{len(wide)} of {len(matrices)} matrices stay in fp32: Q8_0 needs rows that are a multiple of {BLOCK} "
-            f"long, and theirs are {lengths}"
-        )
-    q8 = gguf.GGMLQuantizationType.Q8_0
-    for name, shape, _ in tensors:
-        size = math.prod(shape) // BLOCK * BLOCK_BYTES if name in narrow else math.prod(shape) * 4
-        writer.add_tensor_info(name, shape, np.dtype(np.float32), size, q8 if name in narrow else None)
-    try:
-        writer.write_header_to_file()
-        writer.write_kv_data_to_file()
-        writer.write_ti_data_to_file()
-        for name, _, read in tensors:
-            weight = np.ascontiguousarray(read())
-            writer.write_tensor_data(gguf.quantize(weight, q8) if name in narrow else weight)
-    finally:
-        writer.close()
-
-
-def _tensor(model: Pretrained, arch: str, values: Values, name: str, shape: tuple[int, ...]) -> Tensor:
-    found = re.fullmatch(r"(?:(?:h|model\.layers)\.(\d+)\.)?(.+)\.(weight|bias)", name)
-    assert found
-    layer, part, kind = found[1], NAMES[arch][found[2]], found[3]
-    transposed = layer is not None or (arch, part) == ("llama", "output")
-    shape = shape[::-1] if transposed else shape
-    if part in ("token_embd", "output"):  # llama.cpp would draw the rows that are no token
-        shape = (model.tokenizer.vocab_size, *shape[1:])
-    heads = {"attn_q": values["heads"], "attn_k": values.get("kv_heads")}.get(part)
-
-    def read() -> Array:
-        weight = (model.read(name).T if transposed else model.read(name))[: shape[0]]
-        if heads:  # it rotates neighbouring channels, where we pair the halves of a head
-            return weight.reshape(heads, 2, -1, *shape[1:]).swapaxes(1, 2).reshape(shape)
-        return weight
-
-    return Tensor(f"{part}.{kind}" if layer is None else f"blk.{layer}.{part}.{kind}", shape, read)
-
-
-def _describe_gpt2(writer: Any, values: Values) -> list[Tensor]:
-    for name, usual in {"activation": "gelu_new", "scaled": True, "scaled_by_layer": False}.items():
-        if values[name] != usual:
-            raise UzaleatError(f"llama.cpp cannot run a gpt2 with {name} = {values[name]}; use --format hf")
-    writer.add_layer_norm_eps(values["norm_eps"])
-    return []
-
-
-def _describe_llama(writer: Any, values: Values) -> list[Tensor]:
-    """Writes Llama's metadata. Returns the extra tensors that are no weights: the RoPE frequency factors."""
-    width, factor = values["head_dim"] or values["hidden"] // values["heads"], values["rope_factor"]
-    writer.add_head_count_kv(values["kv_heads"])
-    writer.add_key_length(width)
-    writer.add_value_length(width)
-    writer.add_rope_dimension_count(width)
-    writer.add_rope_freq_base(values["rope_base"])
-    writer.add_layer_norm_rms_eps(values["norm_eps"])
-    if factor == 1:
-        return []
-    turns = values["rope_base"] ** (-np.arange(0, width, 2) / width) * values["rope_context"] / (2 * np.pi)
-    kept = np.clip((turns - values["rope_low"]) / (values["rope_high"] - values["rope_low"]), 0, 1)
-    slowing = 1 / (kept + (1 - kept) / factor) if values["rope_context"] else np.full(width // 2, factor)
-    return [Tensor("rope_freqs.weight", slowing.shape, lambda: slowing.astype(np.float32))]
 
 
 def _step_name(step: dict[str, Any]) -> str:

@@ -1,0 +1,85 @@
+"""Exports a GGUF file for llama.cpp, by the tables of the model's family."""
+
+import math
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from uzaleat.errors import UzaleatError
+from uzaleat.interop.exporting import Export, Exporter
+from uzaleat.interop.family import working_families
+from uzaleat.interop.gguf.vocabulary import add_vocabulary
+from uzaleat.interop.tensors import Tensor, narrowed, tensors_of
+
+BLOCK = 32  # Q8_0 has a scale for so many weights of a row
+TYPES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16", "int8": "Q8_0"}
+ADDED_WHOLE = ("position_embd.weight", "token_types.weight")  # matrices that llama.cpp takes only in fp32
+
+
+class GgufExporter(Exporter):
+    title, quantizations = "a GGUF file", ("int8",)
+
+    def write(self, model: Export, path: Path) -> None:
+        installed, values = model.as_family([one for one in working_families() if one.family.gguf], self.title)
+        try:
+            import gguf
+        except ImportError as error:
+            raise UzaleatError("--format gguf needs the package gguf; install it with `pip install gguf`") from error
+
+        family, precision = installed.family, model.quantize or model.dtype
+        with installed.blamed():
+            keys, tensors = family.gguf_keys(values), tensors_of(model, family, values, path.parent, gguf=True)
+        if (context := keys.get("context_length", values["context"])) < values["context"]:
+            model.monitor.warning(f"llama.cpp runs this model rightly for {context:,} tokens, so that is its context")
+
+        writer = gguf.GGUFWriter(path, family.gguf)
+        for key, text in model.pretrained.metadata(model.stamp).items():
+            writer.add_string(key, text)
+        writer.add_file_type(gguf.LlamaFileType["ALL_F32" if precision == "float32" else f"MOSTLY_{TYPES[precision]}"])
+        writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+        for key, value in keys.items():
+            if isinstance(value, np.ndarray):
+                tensors.append(Tensor(key, value.shape, partial(iter, [value])))
+            else:
+                _add(writer, f"{family.gguf}.{key}", value)
+        add_vocabulary(writer, model.pretrained, model.monitor)
+
+        precisions = _precisions(model, tensors)
+        for name, shape, *_ in tensors:
+            kind = gguf.GGMLQuantizationType[TYPES[precisions[name]]]
+            block, size = gguf.GGML_QUANT_SIZES[kind]
+            writer.add_tensor_info(name, shape, np.dtype(np.float32), math.prod(shape) // block * size, kind)
+        try:
+            writer.write_header_to_file()
+            writer.write_kv_data_to_file()
+            writer.write_ti_data_to_file()
+        finally:
+            writer.close()
+        q8 = partial(gguf.quantize, qtype=gguf.GGMLQuantizationType.Q8_0)
+        with path.open("ab") as file:  # the library would take each tensor whole
+            for name, _, pieces, *_ in tensors:
+                file.write(bytes(-file.tell() % writer.data_alignment))
+                convert = q8 if precisions[name] == "int8" else partial(narrowed, name, precisions[name])
+                file.writelines(np.ascontiguousarray(convert(piece)).data for piece in pieces())
+            file.write(bytes(-file.tell() % writer.data_alignment))
+
+
+def _add(writer: Any, key: str, value: Any) -> None:
+    adders = {bool: "bool", int: "uint32", float: "float32", str: "string", list: "array"}
+    getattr(writer, f"add_{adders[type(value)]}")(key, value)
+
+
+def _precisions(model: Export, tensors: list[Tensor]) -> dict[str, str]:
+    """Only matrices are narrowed."""
+    matrices = [t for t in tensors if t.is_matrix and t.name not in ADDED_WHOLE and not (t.row and t.row.is_float32)]
+    precisions = {t.name: "float32" for t in tensors} | {t.name: model.quantize or model.dtype for t in matrices}
+    if model.quantize and (wide := [t for t in matrices if t.shape[-1] % BLOCK]):
+        lengths = " and ".join(map(str, sorted({t.shape[-1] for t in wide})))
+        model.monitor.warning(
+            f"{len(wide)} of {len(matrices)} matrices stay in {model.dtype}: Q8_0 needs rows that are a multiple of "
+            f"{BLOCK} long, and theirs are {lengths}"
+        )
+        precisions |= {t.name: model.dtype for t in wide}
+    return precisions
