@@ -81,6 +81,7 @@ class TrainConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True)
     plugin: str | None = None
     model_so: str | None = None
     lora: int | None = None
+    state_tuning: bool = False
     freeze: tuple[str, ...] = ()
     sizes: dict[str, int] = {}  # of a pretrained model, only those that differ from its base's
     context: int | None = None  # of a pretrained model's rows
@@ -164,7 +165,7 @@ class TrainConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True)
             return {name: getattr(self, name) for name in names if is_shown(name)}
 
         options = taken(*DATA, "shuffle_buffer", "continue_from", "keep_samples", "from_", "arch", "plugin", "model_so")
-        options |= self.sizes | (taken("lora", "context") if self.context else {}) | taken("freeze")
+        options |= self.sizes | (taken("lora", "state_tuning", "context") if self.context else {}) | taken("freeze")
         options["settings"] = self.settings | {
             f"{one.name}.{name}": value
             for one in self.components

@@ -1,8 +1,10 @@
 """Opens a trained model that another is made from, a model file or one from Hugging Face; imports and exports it."""
 
+import dataclasses
 import hashlib
 import os
 from collections.abc import Callable
+from itertools import count, takewhile
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,6 +14,7 @@ from safetensors.numpy import save
 from uzaleat.backends.cpu import CpuBackend
 from uzaleat.config import private_origin
 from uzaleat.engine.lora import adapted_name
+from uzaleat.engine.state_tuning import is_state, state_name
 from uzaleat.engine.trace import SCORER
 from uzaleat.errors import UzaleatError
 from uzaleat.graph.tensor import Array
@@ -97,6 +100,7 @@ def open_base(name: FilePath, monitor: Monitor) -> Base:
         header, file = Header.read(file := _model_file(path)).chosen(file, monitor)
         weights = header.weights_in(file)
         plain = replace(header, parameters=None, runs=[], adapter=None, identity=new_identity())
+        plain.first_state = "zero" if header.first_state == "zero" else "learned"
         plain.origin, plain.origin_digest = path.name, _digest(path)
         plain.plugin_files = [own for own in header.plugin_files or [] if not _is_blank(file, f"plugin.{own}")] or None
         return Base(
@@ -134,6 +138,8 @@ def _shapes_in(weights: FileWeights) -> Shapes:
 
 
 def _has(base: Header, weight: str) -> bool:
+    if is_state(weight):
+        return base.first_state != "zero"
     return base.has_scorer if weight == SCORER else adapted_name(weight) == weight
 
 
@@ -179,6 +185,8 @@ def export_model(
     model = Pretrained(
         header.source, header.sizes, header.settings, header.tokenizer, header.knows_turns, read, header.identity
     )
+    states = takewhile(lambda name: f"weights.{name}" in file, map(state_name, count()))
+    model = dataclasses.replace(model, first_states=[*map(read, states)])
     export(model, format, out, quantize, monitor)
     if header.system:
         monitor.note(f"It learned with a system message, which other programs must be given: {header.system}")

@@ -92,6 +92,7 @@ class Model:
             "weights": FORMS.get(header.frozen_bits, "fp32") if header.parameters else None,
             "from": header.origin,
             "lora": header.adapter and header.adapter.rank,
+            "has_state": header.first_state != "zero",
             "has_scorer": header.has_scorer,
             "mask_id": header.tokenizer.mask_id,
             "step": header.step,

@@ -275,6 +275,7 @@ class TrainOptions(LoadOptions, PlannedOptions, DataOptions):
     continue_from: FilePath | None = None
     from_: FilePath | None = None
     lora: int | None = _whole(most=1024)
+    state_tuning: bool = False
     freeze: str | Sequence[str] = ()
     holdout: FilePath | None = None
     shuffle_buffer: int | None = _whole()
@@ -305,6 +306,8 @@ class TrainOptions(LoadOptions, PlannedOptions, DataOptions):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._at_most_one("epochs", "steps", "time")
+        if self.lora and self.state_tuning:
+            raise OptionError("--lora and --state-tuning want different rates; give one, and the other in a later run")
         object.__setattr__(self, "data", tuple(map(os.fspath, as_tuple(self.data))))
         object.__setattr__(self, "callback", as_tuple(self.callback))
         if not all(isinstance(pattern, str) and pattern for pattern in as_tuple(self.freeze)):
@@ -324,6 +327,11 @@ class TrainOptions(LoadOptions, PlannedOptions, DataOptions):
         for name in ("time", "save_every"):
             if getattr(self, name) is not None:
                 seconds_of(getattr(self, name), name)
+
+    @property
+    def freezing_flag(self) -> str | None:
+        """The one under which the model's own weights stay as they are."""
+        return "--lora" if self.lora else "--state-tuning" if self.state_tuning else None
 
     @property
     def model_path(self) -> Path:

@@ -104,6 +104,15 @@ def test_two_ranks_learn_what_one_process_does(cluster, train):
 
 
 @pytest.mark.full
+def test_two_ranks_tune_a_state_as_one_process_does(cluster, train):
+    train(model="base.uleat", arch="rwkv7", steps=30)
+    train(model="alone.uleat", from_="base.uleat", state_tuning=True, steps=8, lr=0.01, precision="fp32")
+    cluster(2, "--from=base.uleat", "--state-tuning", "--steps=8", "--lr=0.01", "--precision=fp32")
+    assert_same_weights("model.uleat", "alone.uleat")
+    assert abs(load_file("model.uleat")["weights.state:0"]).max() > 0.01
+
+
+@pytest.mark.full
 @pytest.mark.parametrize("arch", ["rwkv7", "modernbert"])
 def test_uneven_and_empty_shards_of_dialogue(cluster, train, jsonl, arch):
     data = jsonl("talk.jsonl", [{"prompt": "why" * (n % 3), "response": "so " * (1 + n % 4)} for n in range(1, 12)])

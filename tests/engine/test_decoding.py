@@ -10,7 +10,7 @@ from tests.engine.samples import CONTEXT, VOCAB, built_in, engine_of, next_logit
 from tests.graph.cases import f
 from uzaleat.backends.cpu import CpuBackend
 from uzaleat.backends.host_memory import HostBuffer
-from uzaleat.engine import Continuation, decoder, state
+from uzaleat.engine import Continuation, decode_state, decoder
 from uzaleat.engine.head import PICKED
 from uzaleat.engine.memory import slot_bytes
 from uzaleat.errors import TextTooLongError, UzaleatError
@@ -152,8 +152,8 @@ def test_the_first_tokens_take_little_of_a_long_cache():
 
 @pytest.fixture
 def small_rooms(monkeypatch):
-    monkeypatch.setattr(state, "FIRST_BYTES", 0)
-    monkeypatch.setattr(state, "MIN_ROOM", 2)
+    monkeypatch.setattr(decode_state, "FIRST_BYTES", 0)
+    monkeypatch.setattr(decode_state, "MIN_ROOM", 2)
 
 
 @pytest.mark.parametrize("engine", FORWARD_PASSES, indirect=True)

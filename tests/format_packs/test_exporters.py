@@ -129,7 +129,7 @@ def test_a_broken_exporter_is_named_and_leaves_nothing(odd_pack, refused, code, 
 def test_a_refusal_is_no_fault_and_an_unknown_name_lists_the_others(odd_pack, refused):
     odd_pack("exporters", "odd", exporter("raise UzaleatError(f'no {model.arch} here')"))
     refused("^no gpt here$", "odd")
-    refused("--format must be one of arrays, gguf, hf, npz, odd, not 'onnx'", "onnx")
+    refused("--format must be one of ai00-state, arrays, gguf, hf, npz, odd, rwkv-state, not 'onnx'", "onnx")
 
 
 def test_a_pack_cannot_take_a_built_in_name(odd_pack, refused):
@@ -161,3 +161,10 @@ def test_a_model_in_python(odd_pack, train, refused):
     refused("if you trust that, add --plugin", "npz", model="loose.uleat")
     uzaleat.load("loose.uleat", plugin=module).export("loose.npz", format="npz")
     np.testing.assert_equal(read_back("npz", "loose.npz"), stored_weights("loose.uleat"))
+
+
+def test_an_exporter_that_has_no_place_for_a_tuned_state_says_so(train, heard):
+    train(arch="rwkv7", steps=1)
+    train(state_tuning=True, steps=1)
+    uzaleat.load(monitor=heard).export("out", format="npz")
+    assert "what --state-tuning learned is left out, since a NumPy archive has no place for it" in heard.warnings

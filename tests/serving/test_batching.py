@@ -8,7 +8,7 @@ import pytest
 
 import uzaleat
 from tests.conftest import TINY
-from uzaleat.engine import decoder, state
+from uzaleat.engine import decode_state, decoder
 from uzaleat.errors import TextTooLongError
 from uzaleat.generation.sequence import SequenceState
 from uzaleat.model import opened
@@ -170,8 +170,8 @@ def test_an_abandoned_reply_ends_at_once_and_a_failure_spares_the_next(bench, mo
 @pytest.mark.parametrize("path", ["gpt2"], indirect=True)
 def test_a_text_too_long_for_the_memory_ends_only_its_own_reply(path, monkeypatch):
     expected = (roomy := Bench(path)).finish(roomy.start(prompt(9), 30))
-    monkeypatch.setattr(state, "FIRST_BYTES", 0)
-    monkeypatch.setattr(state, "MIN_ROOM", 2)
+    monkeypatch.setattr(decode_state, "FIRST_BYTES", 0)
+    monkeypatch.setattr(decode_state, "MIN_ROOM", 2)
     bench = Bench(path)
     device = opened(bench.model)[0].engine.device
     spare = bench.decoder.further_bytes(40)  # 320 tokens in all, less what moving a cache takes

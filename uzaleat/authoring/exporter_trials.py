@@ -1,15 +1,16 @@
 """The trials of `uzaleat check` for an exporter, on a small model."""
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 from safetensors.numpy import load_file
 
-from uzaleat.authoring.family_trials import small_model
+from uzaleat.authoring.family_trials import STEPS, small_model
 from uzaleat.authoring.trials import Bench, UntriedError
 from uzaleat.interop.exporting import Exporter
 from uzaleat.model import load
 from uzaleat.packs import Entry
+from uzaleat.training.train import train
 
 TOLERANCE = 2**-8  # of a weight's largest value: a format may have only 16 bits
 
@@ -31,6 +32,9 @@ class ExporterTrials:
 
     def writing(self) -> str:
         self._model = small_model(self._bench, "model", self._exporter.sample_arch, {})
+        if self._exporter.holds_states:
+            options: dict[str, Any] = {"steps": STEPS, "threads": self._bench.options.threads, "sample_every": 0}
+            train(self._model.with_name("squares.txt"), model=self._model, state_tuning=True, **options)
         with load(self._model, threads=self._bench.options.threads) as model:
             model.export(self._out, format=self._entry.full_name)
         return f"it exports a small {self._exporter.sample_arch}"

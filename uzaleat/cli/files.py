@@ -56,7 +56,7 @@ def import_(source: str, model: str, as_json: bool, **options: Any) -> None:
 )
 @section(
     "Export",
-    flag("--format", "NAME", "hf for transformers, gguf for llama.cpp, or a pack's exporter.", required=True),
+    flag("--format", "NAME", "hf, gguf for llama.cpp, rwkv-state, ai00-state, or a pack's exporter.", required=True),
     flag("--out", "PATH", "Where to write it.", required=True),
     flag("--quantize", "KIND", "For gguf, int8: Q8_0 in place of fp32."),
 )
@@ -156,7 +156,8 @@ def _show_run(number: int, run: dict[str, Any]) -> None:
 def _weights(facts: dict[str, Any]) -> str | None:
     if not facts["has_weights"]:
         return "none, since the plugin's model_save wrote nothing"
-    extras = [f"LoRA of rank {facts['lora']}"] * bool(facts["lora"]) + ["a scorer of options"] * facts["has_scorer"]
+    extras = [f"LoRA of rank {facts['lora']}"] * bool(facts["lora"])
+    extras += ["a tuned first state"] * facts["has_state"] + ["a scorer of options"] * facts["has_scorer"]
     return ", with ".join([facts["weights"], *extras]) if facts["weights"] else None
 
 

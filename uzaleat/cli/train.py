@@ -18,7 +18,7 @@ from uzaleat.errors import Dismissed, Interrupted
 from uzaleat.options import DEFAULT_MODEL, clock, size_text
 
 BEGAN = time.monotonic()  # --time covers the whole command
-SWITCHES = "gpu", "strict", "cluster", "keep-samples"
+SWITCHES = "gpu", "strict", "cluster", "keep-samples", "state-tuning"
 
 
 @click.command(cls=flags.Command)
@@ -45,6 +45,7 @@ SWITCHES = "gpu", "strict", "cluster", "keep-samples"
         "Start from trained weights: a model file, an installed model, or a Hugging Face name or folder.",
     ),
     flag("--lora", int, "Freeze those weights, and learn a change of this rank, such as 8. It needs far less memory."),
+    flag("--state-tuning", bool, "Freeze those weights, and learn only the first state of each recurrent layer."),
     flag(
         "--freeze",
         "PATTERN",

@@ -10,5 +10,6 @@ from uzaleat.engine.lora import Adapter as Adapter
 from uzaleat.engine.scoring import Loss as Loss
 from uzaleat.engine.scoring import Whole as Whole
 from uzaleat.engine.trace import Additions as Additions
+from uzaleat.engine.trace import FirstState as FirstState
 from uzaleat.engine.updating import OptimizerSettings as OptimizerSettings
 from uzaleat.engine.workspace import Workspace as Workspace

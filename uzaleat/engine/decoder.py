@@ -6,10 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 from uzaleat.batch import Ids
+from uzaleat.engine.decode_state import State
 from uzaleat.engine.device import Device, Planned
 from uzaleat.engine.feeding import Track
 from uzaleat.engine.head import PICKED
-from uzaleat.engine.state import State
 from uzaleat.engine.trace import Trace
 from uzaleat.errors import UzaleatError
 from uzaleat.graph import TOKENS

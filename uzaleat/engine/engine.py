@@ -9,13 +9,13 @@ from functools import cached_property
 import numpy as np
 
 from uzaleat.batch import Batch
+from uzaleat.engine.decode_state import power_of_two
 from uzaleat.engine.decoder import UNBOUNDED, Decoder
 from uzaleat.engine.device import Device
 from uzaleat.engine.diagnosis import Diagnosis, diagnose, diagnose_scoring
 from uzaleat.engine.feeding import Readout, suitable_tokens
 from uzaleat.engine.quantization import FORMS
 from uzaleat.engine.scoring import Accumulator, Loss, Scorer, TrainingPass, Whole, clear_gradients
-from uzaleat.engine.state import power_of_two
 from uzaleat.engine.trace import STEPS, Additions, Forward, Result, Trace
 from uzaleat.engine.updating import OptimizerSettings, Updater, states_of
 from uzaleat.engine.weights import Weight, find_weights

@@ -2,6 +2,7 @@
 
 from uzaleat.graph import Axis, Tensor, traced_at
 from uzaleat.graph.ops.dropout import RandomOp
+from uzaleat.graph.ops.experts import OrderByExpert
 from uzaleat.graph.ops.indexing import Gather
 from uzaleat.graph.ops.leaves import Input
 from uzaleat.graph.ops.matmul import Matmul
@@ -47,7 +48,8 @@ def for_picked_tokens(logits: Tensor, few: bool = False) -> Tensor:
 
     def picked(x: Tensor) -> Tensor:
         if x.axis and x not in moved:
-            moved[x] = Gather()(x, PICKS)
+            is_order = isinstance(x.node.op, OrderByExpert)  # which counts the places of all the tokens
+            moved[x] = x.node.op(picked(*x.node.inputs)) if is_order else Gather()(x, PICKS)
         return moved.get(x, x)
 
     for node in _tail(logits) if few else _head(logits):

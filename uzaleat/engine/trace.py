@@ -15,6 +15,7 @@ from uzaleat.engine.legality import check_causal, check_metrics, check_result
 from uzaleat.engine.lora import Adapter, adapted
 from uzaleat.engine.precomputing import Expression, precomputed, with_expressions
 from uzaleat.engine.quantization import Quantized, is_large_matrix, quantization_rule, quantized_as
+from uzaleat.engine.state_tuning import is_state, with_first_states
 from uzaleat.engine.weights import Holder, Use, Weight, find_uses, find_weights, use_in
 from uzaleat.errors import UzaleatError
 from uzaleat.graph import TOKENS, ForwardResult, Tensor
@@ -38,6 +39,7 @@ from uzaleat.optimizers.base import Role
 
 Forward = Callable[[Tensor], ForwardResult]
 Result = Literal["logits", "hidden", "scores"]  # the first is of the picked tokens, the others of all
+FirstState = Literal["zero", "learning", "learned"]  # of the recurrent layers. It learns alone, or else not at all
 
 TOKEN_IDS = Input("tokens", (TOKENS,), "int32")()
 SCORER = "choice:scorer"
@@ -52,6 +54,12 @@ class Additions:
 
     adapter: Adapter | None = None
     scorer: bool = False  # from each token's hidden state to a number: at an option's marker, that option's logit
+    first_state: FirstState = "zero"
+
+    @property
+    def freezes(self) -> bool:
+        """Whether the model's own weights stay as they are."""
+        return bool(self.adapter) or self.first_state == "learning"
 
 
 def _traced(forward: Forward, vocab: int, context: float) -> tuple[ForwardResult, list[Metric]]:
@@ -120,9 +128,14 @@ class Trace:
         self.roles = self._find_roles()
         if additions.adapter:
             self._adapt(additions.adapter)
+        if additions.first_state != "zero":
+            self._replace_results(with_first_states(self._all_results, [*self._results.values()]))
         if additions.scorer:
             self._add_scorer(SCORER_RATE_BESIDE_LORA if additions.adapter else 1)
         self.weights = self.weights + [w for w in _weights_behind([*self._results.values()]) if w.name not in own]
+        if additions.first_state != "zero":
+            tunes = additions.first_state == "learning"
+            self._freeze({w.name for w in self.weights if (is_state(w.name) and w.name not in own) != tunes})
         ops = [node.op for node in nodes_behind(x.node for x in self._all_results)]
         self.weights += [STEPS] * (TRAINING_STEP in ops)
         self.targets = list(dict.fromkeys(op for op in ops if isinstance(op, Targets)))
@@ -161,10 +174,13 @@ class Trace:
             ]
             return node.again(stored).outputs
 
-        results = adapted(rewrite(self._all_results, [], unseen)[0], self.weights, heads, adapter, self.vocab)
+        results = rewrite(self._all_results, [], unseen)[0]
+        self._replace_results(adapted(results, self.weights, heads, adapter, self.vocab))
+        self._freeze({weight.name for weight in self.weights})
+
+    def _replace_results(self, results: Sequence[Tensor]) -> None:
         self._metrics = dict(zip(self._metrics, results[len(self._results) :], strict=True))
         self._results = dict(zip(self._results, results, strict=False))
-        self._freeze({weight.name for weight in self.weights})
 
     def _freeze(self, names: Collection[str]) -> None:
         self.weights = [replace(w, initial=replace(w.initial, lr=0)) if w.name in names else w for w in self.weights]

@@ -33,7 +33,7 @@ class Export:
         self.sizes: dict[str, int] = asdict(pretrained.sizes)
         tokenizer = pretrained.tokenizer
         self.chat_template = with_values(tokenizer.chat_template, tokenizer.template_variables, as_defaults=True)
-        self.stop_ids = tokenizer.stop_ids
+        self.stop_ids, self.first_states = tokenizer.stop_ids, pretrained.first_states
         self._done: set[str] = set()
 
     @cached_property
@@ -80,6 +80,7 @@ class Exporter(ABC):
     title = ""  # of its output, for messages, such as "a GGUF file"
     is_folder = False
     quantizations: tuple[str, ...] = ()  # the values of --quantize that it takes
+    holds_states = False  # whether it writes `first_states`; if not, the user is warned
     sample_arch = "llama"  # the model that `uzaleat check` exports
 
     @abstractmethod
@@ -111,6 +112,11 @@ def export(
         with nullcontext() if is_ours else entry.blamed("in write", passing=(UzaleatError, MemoryError)):
             exporter.write(Export(model, draft.stamp, quantize, dtype or model.dtype, monitor), draft.path)
         _check_written(entry, draft.path, exporter.is_folder)
+    if model.first_states and not exporter.holds_states:
+        monitor.warning(
+            f"what --state-tuning learned is left out, since {title} has no place for it, so this export answers "
+            "as the model did before; for RWKV-7, --format rwkv-state or ai00-state writes the state by itself"
+        )
     if model.tokenizer.chat_template and not model.knows_turns and model.tokenizer.mask_id is None:
         advice = "; give llama.cpp the flag -no-cnv" * (stamped == "gguf")
         monitor.note(f"The model learned from plain text, so have it continue a prompt, and not chat{advice}.")

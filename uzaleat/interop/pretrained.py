@@ -1,7 +1,7 @@
 """A trained model as importing and exporting see it: sizes, tokenizer, and weights by name."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -28,6 +28,7 @@ class Pretrained:
     identity: str = field(default_factory=lambda: os.urandom(16).hex())  # that of its model file, if it has one
     dtype: str = "float32"  # the precision that it came in; or bfloat16, or float16
     sampling: Mapping[str, Any] = field(default_factory=dict)  # its own defaults, by the names of our options
+    first_states: Sequence[Array] = ()  # from state tuning: [heads, key channels, value channels] for each recurrence
 
     def metadata(self, stamp: str) -> dict[str, str]:
         """The provenance that an export records. People publish exports, so it names no path and no run."""

@@ -14,7 +14,7 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from uzaleat.config import UNSTORED, file_name, private_origin
-from uzaleat.engine import Adapter, Additions
+from uzaleat.engine import Adapter, Additions, FirstState
 from uzaleat.engine.lora import MAX_TOKENS
 from uzaleat.engine.quantization import FORMS, Quantized
 from uzaleat.errors import OptionError, UzaleatError
@@ -59,6 +59,7 @@ class Header(Struct, forbid_unknown_fields=True):
     origin_digest: str | None = None  # of that model's files, if they were local
     quantized: dict[str, Quantized] = field(default_factory=dict, name="packed")  # the weights that are not in fp32
     adapter: Adapter | None = None
+    first_state: FirstState = "zero"
     has_scorer: bool = False
     system: str | None = None  # that its dialogues were given in training, and so its chats are
     identity: str = field(default_factory=new_identity)  # it stays through all the runs in one file
@@ -94,7 +95,7 @@ class Header(Struct, forbid_unknown_fields=True):
         for run in self.runs:
             run.check_stored()
             config, run.config = run.config, run.config.without_unstored()
-            if config.frozen_bits != 32 and not adapter:
+            if config.frozen_bits != 32 and not adapter and self.first_state == "zero":
                 raise ValueError("a run has frozen weights, and there is no adapter")
             if (context := config.context or self.sizes.context) > self.sizes.context:
                 raise ValueError("a run has a longer context than its model")
@@ -113,6 +114,10 @@ class Header(Struct, forbid_unknown_fields=True):
         for run in facts["runs"]:
             run["recipe"] = {name: value for name, value in run["recipe"].items() if name not in UNSTORED}
         return facts
+
+    @property
+    def additions(self) -> Additions:
+        return Additions(self.adapter, self.has_scorer, self.first_state)
 
     @property
     def step(self) -> int:
@@ -174,7 +179,7 @@ class Header(Struct, forbid_unknown_fields=True):
         runtime = open_runtime(source, backend, monitor.note, options.threads)
         seed = self.runs[-1].config.seed if self.runs else 0
         with rounding_allowed():
-            runtime.start(self.sizes, self.settings, seed, Additions(self.adapter, self.has_scorer), self.step)
+            runtime.start(self.sizes, self.settings, seed, self.additions, self.step)
         check_settings(source.name, self.settings, runtime.plugin.settings)
         self.source = source
         return runtime

@@ -88,7 +88,8 @@ class Validator(Callback):
 
 
 def _went_on_alike(before: Run, run: Run) -> bool:
-    return before.fingerprint == run.fingerprint and bool(before.config.lora) == bool(run.config.lora)
+    ways = {(bool(one.config.lora), one.config.state_tuning) for one in (before, run)}
+    return before.fingerprint == run.fingerprint and len(ways) == 1
 
 
 class BestWeights:

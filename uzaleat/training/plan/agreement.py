@@ -61,9 +61,11 @@ def check_agrees(header: Header, options: LoadOptions, path: Path) -> None:
             raise refuse(f"--from is {options.from_}", f"exists already, and began as {namesake or 'a new model'}")
         if (start := options.continue_from) is not None and Path(start) != path and not _is_underway(header, start):
             raise refuse(f"--continue-from is {start}", "exists already, and holds no unfinished run from that file")
-        if header.adapter and options.lora != header.adapter.rank and (options.lora or options.from_):
-            wish = f"--lora is {options.lora}" if options.lora else "--from alone trains every weight"
-            raise refuse(wish, f"has a LoRA of rank {header.adapter.rank}")
+        if header.adapter and options.lora not in (None, header.adapter.rank):
+            raise refuse(f"--lora is {options.lora}", f"has a LoRA of rank {header.adapter.rank}")
+        if options.from_ and not options.freezing_flag and header.additions.freezes:
+            held = f"has a LoRA of rank {header.adapter.rank}" if header.adapter else "has only its state tuned"
+            raise refuse("--from alone trains every weight", held)
     source = header.source
     if options.arch and options.arch not in (source.name, f"{source.pack}:{source.name}"):
         raise refuse(f"--arch is {options.arch}", f"holds a {source.name}")

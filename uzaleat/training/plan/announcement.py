@@ -24,7 +24,7 @@ def announce(plan: Plan, options: TrainOptions, monitor: Monitor) -> None:
     for line in data.duplicate_notes():
         monitor.note(line)
     engine = runtime.engine if isinstance(runtime, EngineRuntime) else None
-    is_partial = header.adapter or plan.run.config.freeze
+    is_partial = header.adapter or header.first_state != "zero" or plan.run.config.freeze
     learning = f", of which {engine.learning_parameters:,} learn" if engine and is_partial else ""
     size = f", {header.parameters:,} parameters{learning}, on {runtime.backend.name}" if header.parameters else ""
     monitor.note(f"Model: {header.source.name}{size}.")

@@ -18,6 +18,7 @@ from uzaleat.training.plan.components import ComponentChoice
 
 RATE_AT_64 = 0.003  # for a forward pass that declares none; wider ones get less
 LORA_RATE_AT_8 = 0.001  # a higher rank gets less, as its square root
+STATE_RATE = 0.1
 TUNING_SLOWDOWN = 5  # of all the weights, beside learning from nothing
 TUNING_WARMUP = 0.05
 ODD_RATE = 3  # times an optimiser's own default, or that share of it
@@ -84,7 +85,8 @@ def decide(
         declared = {name: value for name, value in declared.items() if name == "clip"}
         budget = replace(budget, habits=sizing.FINE_TUNING)
         lora = header.adapter and max(LORA_RATE_AT_8, rate) * (8 / header.adapter.rank) ** 0.5
-        values = {"lr": float(f"{lora or rate / TUNING_SLOWDOWN:.2g}"), "warmup": TUNING_WARMUP, "even_rates": True}
+        tuning = STATE_RATE if header.first_state == "learning" else lora or rate / TUNING_SLOWDOWN
+        values = {"lr": float(f"{tuning:.2g}"), "warmup": TUNING_WARMUP, "even_rates": True}
         values |= _of_pretrained(header, options, runtime.context)
     else:
         values = {"weight_decay": sizing.weight_decay_for(budget, sizes, rate)} | _of_new_model(header, vocab)
@@ -118,13 +120,15 @@ def _of_new_model(header: Header, vocab: int | None) -> dict[str, Any]:
 
 def _of_pretrained(header: Header, options: TrainOptions, context: int) -> dict[str, Any]:
     is_first = options.from_ is not None and options.start_path is None
+    tunes_state = header.first_state == "learning"
     is_edited = is_first and options.names_code
     needs_code = is_edited or (header.source.language != "gutr" and not header.source.pack)
     return dict([header.source.option] * needs_code) | {
         "from_": str(options.from_) if is_first else None,
         "sizes": fixed_sizes(replace(options, context=None, vocab=None), {}) if is_edited else {},
-        "lora": header.adapter and header.adapter.rank,
-        "frozen_bits": header.frozen_bits if header.adapter else 32,
+        "lora": None if tunes_state else header.adapter and header.adapter.rank,
+        "state_tuning": tunes_state,
+        "frozen_bits": header.frozen_bits if header.additions.freezes else 32,
         "context": context,
         "settings": {name: value for name, value in options.settings.items() if name in header.settings},
     }

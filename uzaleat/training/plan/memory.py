@@ -60,7 +60,7 @@ class MemoryBudget:
         # A weight gets its first values on the host, before its gradient and moments are in use.
         largest = ITEM_BYTES * max((math.prod(weight.shape) for weight in engine.trace.weights), default=0)
         running = RUNNING_BYTES + limits.host_bytes + INSTRUCTION_BYTES * planned.instructions
-        loading = largest * (COPIES_IN_PACKING if engine.trace.additions.adapter else 1)
+        loading = largest * (COPIES_IN_PACKING if engine.trace.additions.freezes else 1)
         return Need(held + running + max(loading, planned.bytes * limits.shares_memory), planned.bytes)
 
     def _holds(self, need: Need, margin: int = MARGIN_BYTES) -> bool:
@@ -80,7 +80,7 @@ class MemoryBudget:
         A `trained` model comes from a file, which fixes its sizes.
         """
         engine = runtime.engine
-        adapts = bool(engine.trace.additions.adapter)
+        adapts = engine.trace.additions.freezes
         least = engine.parameters + engine.learning_parameters * (MIN_PARAMETER_BYTES - 1)
         if least > max(self._backend.limits.memory_bytes, 2**32):
             need_at_least = Need(least * self._backend.limits.shares_memory, least)
@@ -121,7 +121,7 @@ class MemoryBudget:
         if not on_device and needed <= self._installed:
             ways.append(f"give --memory {needed // MIB}M" if self.asked else "close other programs")
         if runtime.engine.optimizer_settings.even_rates:  # it is pretrained
-            ways += ["add --lora 8"] * (not runtime.engine.trace.additions.adapter)
+            ways += ["add --lora 8"] * (not runtime.engine.trace.additions.freezes)
             ways += ["give a shorter --context"] * (runtime.context > SHORTEST_CONTEXT) + [
                 "start --from a smaller model"
             ]

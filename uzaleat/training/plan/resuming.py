@@ -47,8 +47,8 @@ def why_not_resume(header: Header, data: TrainingData, options: TrainOptions) ->
         return "has finished its training" if header.runs else "holds no run to resume"
     if run.fingerprint != data.fingerprint:
         return f"was being trained on other data{_or_template(options)}"
-    if options.lora and not header.adapter:
-        return "was being trained without --lora"
+    if options.freezing_flag and not (run.config.lora if options.lora else run.config.state_tuning):
+        return f"was being trained without {options.freezing_flag}"
     if options.freeze and set(options.freeze) != set(frozen := run.config.freeze):
         return (
             f"was being trained {'with ' + shlex.join(flags_of({'freeze': frozen})) if frozen else 'without --freeze'}"

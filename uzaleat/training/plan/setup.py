@@ -193,7 +193,7 @@ class Planner:
             memory=self._memory.spare,
             writes=self._writes,
             masked=bool(plugin.masked),
-            pretrained=bool(header and (header.origin or self._options.lora)),
+            pretrained=bool(header and (header.origin or self._options.freezing_flag)),
             takes_usual_holdout=not (plugin.is_forward_pass or runtime.takes_batches) or bool(began_with_usual),
             is_shown=self._has_shown_data,
             day=run.day if run else None,
@@ -213,8 +213,8 @@ class Planner:
 
     def _afresh(self) -> Started:
         options = self._options
-        if options.lora:
-            raise OptionError("--lora adapts trained weights; name them with --from")
+        if options.freezing_flag:
+            raise OptionError(f"{options.freezing_flag} adapts trained weights; name them with --from")
         runtime = self._open_chosen()
         source, plugin, settings = runtime.source, runtime.plugin, self._components.model_settings(())
         plugin.configure(fixed_sizes(options, {}), settings)
@@ -285,7 +285,7 @@ class Planner:
             longest = header.sizes.context  # which a plugin's own functions have been told of
             usual = longest if runtime.plugin.working_hooks else tuning.context_for(data.train, longest)
             runtime.use_context(options.context or usual)
-        if header.quantized and not header.adapter:
+        if header.quantized and not header.additions.freezes:
             self._monitor.note("Its weights go back to fp32 to learn; --lora would leave them as they are.")
         return self._add_run(header, runtime, data, self._budget(runtime, data))
 
@@ -341,7 +341,7 @@ class Planner:
         own = replace(options, settings=self._components.model_settings(("beta1", "beta2")))  # it has no AdamW of ours
         header, runtime = open_foreign(path, own, self._backend, self._monitor)
         self._stack.enter_context(runtime).seed(options.seed or 0)
-        if options.lora or options.from_:
+        if options.freezing_flag or options.from_:
             runtime.require_engine("fine-tuning")
         data = self._load_data(runtime, header)
         self._monitor.note(f"{path} stays in that format; a new run goes on from its weights.")

@@ -9,6 +9,7 @@ from pathlib import Path
 from msgspec import structs
 
 from uzaleat.engine import Additions, Engine
+from uzaleat.engine.state_tuning import is_state
 from uzaleat.engine.trace import SCORER, STEPS
 from uzaleat.errors import UzaleatError
 from uzaleat.graph import Evaluator
@@ -45,7 +46,7 @@ def start_edited(
     has_scorer = old.has_scorer and bool(plugin.masked)
     is_stored = (runtime.source.gutr, runtime.source.digest) == (old.source.gutr, old.source.digest)
     with rounding_allowed() if is_stored else nullcontext():
-        runtime.start(sizes, {**kept, **settings}, options.seed or 0, Additions(scorer=has_scorer))
+        runtime.start(sizes, {**kept, **settings}, options.seed or 0, Additions(None, has_scorer, old.first_state))
     new = structs.replace(
         old, source=runtime.source, sizes=sizes, settings=plugin.settings, has_scorer=has_scorer, plugin_files=None
     )
@@ -72,7 +73,9 @@ class Transfer:
         self._base, self._path, self._name = base, path, runtime.source.name
         self._trace, stored = runtime.engine.trace, base.shapes()
         self._carried = {weight.name for weight in self._trace.weights if stored.get(weight.name) == weight.shape}
-        self._old: Shapes = {name: shape for name, shape in stored.items() if name not in (SCORER, STEPS.name)}
+        self._old: Shapes = {
+            name: shape for name, shape in stored.items() if name not in (SCORER, STEPS.name) and not is_state(name)
+        }
         self._new: Shapes = {weight.name: weight.shape for weight in self._trace.own_weights}
         self._fresh = [name for name in self._new if name not in self._carried]
 
@@ -92,10 +95,10 @@ class Transfer:
             problem = f"no weight of {self._name} has the name and shape of one in {self._path}"
             advice = "give them the old names, or leave out --from to start from nothing"
             raise UzaleatError("\n".join([f"{problem}; {advice}", *self._differences()]))
-        if self._fresh and options.lora:
+        if self._fresh and (freezing := options.freezing_flag):
             raise UzaleatError(
-                f"--lora freezes a model's own weights, and {self._path} has none for {listed(self._fresh)}; "
-                "leave out --lora, and hold the others still with --freeze"
+                f"{freezing} freezes a model's own weights, and {self._path} has none for {listed(self._fresh)}; "
+                f"leave out {freezing}, and hold the others still with --freeze"
             )
 
     def announce(self, freeze: Sequence[str], monitor: Monitor) -> None:

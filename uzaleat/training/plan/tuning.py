@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from uzaleat.data import Documents
 from uzaleat.data.store import token_ids
-from uzaleat.engine import Adapter
+from uzaleat.engine import Adapter, FirstState
 from uzaleat.engine.head import last_matmuls
 from uzaleat.engine.lora import MAX_TOKENS
 from uzaleat.engine.trace import TOKEN_IDS, Trace
@@ -133,19 +133,36 @@ def extended(
     tokenizer, adapter = data.tokenizer, header.adapter or (Adapter(options.lora) if options.lora else None)
     if tokenizer.chat_template != header.tokenizer.chat_template and options.template is None:
         monitor.note("It has no chat template, so it gets ChatML's, and learns the tokens that begin and end a turn.")
-    if adapter:
-        trace = runtime.require_engine("--lora").trace
+    first_state = _first_state(header, options)
+    if freezing := "--state-tuning" if first_state == "learning" else adapter and "--lora":
+        trace = runtime.require_engine(freezing).trace
         new_turns = _new_turns(header, tokenizer) if data.train.dialogue_share else ()
         untrained = untrained_tokens(trace, read, data.train, tokenizer, new_turns)
-        adapter = _with_tokens(adapter, untrained, monitor)
+        if adapter and first_state != "learning":
+            adapter = _with_tokens(adapter, untrained, monitor)
+        elif untrained := untrained - set(adapter.tokens if adapter else ()):
+            monitor.warning(
+                f"it never learned {len(untrained)} of the special tokens in the data, such as those that end a turn, "
+                "and a state cannot teach it them; tune it with --lora first, or give a --template in plain text"
+            )
+    if first_state == "learned" and (options.from_ or options.lora):
+        monitor.note("Its tuned first state stays as it is; --state-tuning would tune that further.")
     return structs.replace(
         header,
         tokenizer=tokenizer,
         sizes=replace(header.sizes, vocab=max(header.sizes.vocab, tokenizer.vocab_size)),
         adapter=adapter,
+        first_state=first_state,
         has_scorer=header.has_scorer or bool(data.train.choices),
-        origin=header.origin or (str(options.start_path) if adapter else None),
+        origin=header.origin or (str(options.start_path) if freezing else None),
     )
+
+
+def _first_state(header: Header, options: TrainOptions) -> FirstState:
+    """A model whose state was learning goes on so, as one with a LoRA does."""
+    if options.state_tuning:
+        return "learning"
+    return "learned" if options.lora and header.first_state == "learning" else header.first_state
 
 
 def _new_turns(header: Header, tokenizer: Tokenizer) -> Iterable[int]:
