@@ -47,7 +47,7 @@ KINDS = {
     "family": Kind(
         "uzaleat.families",
         "FAMILY",
-        "0.1",
+        "0.2",
         "A family of Hugging Face checkpoints",
         [
             _TRAIN,
@@ -147,7 +147,8 @@ class Pack:
         if model := lang if kind == "model" else self.kind.model:
             suffix, target = LANGUAGES[model]
             self.model_file = f"model.{suffix}"
-            self.model_source = f"models/{'five_functions' if five_functions else 'forward'}.{suffix}"
+            stem = "family" if kind == "family" else "five_functions" if five_functions else "forward"
+            self.model_source = f"models/{stem}.{suffix}"
             self.entry_points[KINDS["model"].group] = self.package + target
             self.dependencies += ["numpy>=2.0"] * (five_functions and model == "python")
         self.is_native = model == "cpp"

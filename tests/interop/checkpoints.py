@@ -87,6 +87,20 @@ def sentence_piece():
     return adding(backend, "<s> $A")
 
 
+def like_gemma():
+    """Its normalizer marks the spaces, and puts none first. Runs of spaces and of newlines are added tokens."""
+    layout = json.loads(sentence_piece().to_str())
+    layout["model"]["vocab"]["▁▁"] = len(layout["model"]["vocab"])
+    layout["model"]["merges"].insert(0, ["▁", "▁"])
+    backend = tokenizers.Tokenizer.from_str(json.dumps(layout))
+    backend.normalizer = tokenizers.normalizers.Replace(" ", "▁")
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.Split(" ", "merged_with_previous")
+    decoders = tokenizers.decoders
+    backend.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()])
+    backend.add_tokens([tokenizers.AddedToken(run, normalized=False) for run in ("▁▁", "\n\n")])
+    return backend
+
+
 def adding(backend, layout):
     tokens = [(token, backend.token_to_id(token)) for token in layout.split() if token != "$A"]
     backend.post_processor = tokenizers.processors.TemplateProcessing(layout, special_tokens=tokens)
@@ -105,18 +119,24 @@ def save_tokenizer(folder, backend=None, **options):
     edit(folder / "tokenizer_config.json", **{"tokenizer_class": "PreTrainedTokenizerFast"} | options)
 
 
-def save_checkpoint(folder, model_type, dtype="float32", shard="1GB", **options):
+def randomised(maker, config):
     """No weight keeps its first value of 0 or 1, where it would hide a fault."""
     import torch
-    import transformers
 
-    config = transformers.AutoConfig.for_model(model_type, **SIZES | IDS | USUAL[model_type] | options)
-    maker = transformers.AutoModelForMaskedLM if model_type == "modernbert" else transformers.AutoModelForCausalLM
     torch.manual_seed(0)
     model = maker.from_config(config)
     with torch.no_grad():
         for weight in {x.data_ptr(): x for x in model.state_dict().values()}.values():
             weight += 0.2 * torch.randn_like(weight)
-    model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size=shard)
+    return model
+
+
+def save_checkpoint(folder, model_type, dtype="float32", shard="1GB", **options):
+    import torch
+    import transformers
+
+    config = transformers.AutoConfig.for_model(model_type, **SIZES | IDS | USUAL[model_type] | options)
+    maker = transformers.AutoModelForMaskedLM if model_type == "modernbert" else transformers.AutoModelForCausalLM
+    randomised(maker, config).to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size=shard)
     save_tokenizer(folder, eos_token="<|endoftext|>")
     return folder

@@ -7,7 +7,8 @@ import pytest
 
 import uzaleat
 from tests.engine.samples import loss_and_gradients, next_logits, random_batch
-from tests.interop.checkpoints import USUAL, VOCAB, YARN, letters, save_checkpoint, save_tokenizer
+from tests.interop.checkpoints import IDS as TOKEN_IDS
+from tests.interop.checkpoints import SIZES, USUAL, VOCAB, YARN, letters, randomised, save_checkpoint, save_tokenizer
 from tests.interop.peers import llama_cpp, transformers_logits, transformers_model
 from uzaleat.backends.cpu import CpuBackend
 from uzaleat.engine import Adapter, Additions
@@ -150,3 +151,36 @@ def test_options_that_a_config_leaves_out_are_as_in_transformers(model_type):
 
     family, whole = find_family(model_type, "").family, transformers.AutoConfig.for_model(model_type)
     assert family.values_of(Config({}, "")) == family.values_of(Config(json.loads(whole.to_json_string(False)), ""))
+
+
+SMALL = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+SEEING = {  # the text model's family, and the options of the one that sees
+    "gemma3": ("gemma3_text", SMALL | {"image_size": 28, "patch_size": 14}),
+    "gemma4": ("gemma4_text", SMALL | {"num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 8}),
+    "qwen3_5": ("qwen3_5_text", {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}),
+    "mistral3": ("ministral3", SMALL | {"model_type": "pixtral", "image_size": 28, "patch_size": 14}),
+}
+
+
+@pytest.mark.parametrize("tied", [True, pytest.param(False, marks=pytest.mark.full)])
+@pytest.mark.parametrize("model_type", SEEING)
+def test_the_text_model_is_taken_from_one_that_also_sees(model_type, tied, tmp_path, heard):
+    import transformers
+
+    family, vision = SEEING[model_type]
+    text = SIZES | TOKEN_IDS | USUAL[family] | {"model_type": family, "pad_token_id": 1, "tie_word_embeddings": tied}
+    options = {"text_config": text, "vision_config": dict(vision), "tie_word_embeddings": tied}
+    maker = transformers.AutoModelForImageTextToText
+    whole = randomised(maker, transformers.AutoConfig.for_model(model_type, **options))
+    whole.save_pretrained(tmp_path / "in")
+    save_tokenizer(tmp_path / "in", eos_token="<|endoftext|>")
+    expected = transformers_logits(whole.eval(), IDS)
+
+    uzaleat.import_model(tmp_path / "in", model=tmp_path / "m.uleat", monitor=heard)
+    assert "Taking the text model" in heard.notes and heard.warnings == ""
+    with uzaleat.load(tmp_path / "m.uleat", threads=1) as model:
+        assert (model.info()["arch"], model.info()["settings"]["tied"]) == (family, tied)
+        # One bit in the embedding moves transformers' own logits for this Qwen3.5 by 3e-4.
+        np.testing.assert_allclose(model.logits(IDS), expected, rtol=0, atol=1e-3)
+        model.export(tmp_path / "out", format="hf")
+    np.testing.assert_allclose(transformers_logits(transformers_model(tmp_path / "out"), IDS), expected, atol=1e-5)

@@ -2,17 +2,28 @@
 
 import re
 from dataclasses import replace
+from functools import partial
 
 import gguf
 import pytest
 import tokenizers
 
-from tests.interop.checkpoints import CHATML, adding, byte_level, save_tokenizer, sentence_piece
+from tests.interop.checkpoints import (
+    CHATML,
+    VOCAB,
+    adding,
+    byte_level,
+    like_gemma,
+    save_tokenizer,
+    sentence_piece,
+)
+from tests.interop.checkpoints import TEXT as PROSE
 from tests.interop.peers import llama_cpp
 from tests.tokenizer.chats import prompt_ids
 from uzaleat import UzaleatError
 from uzaleat.interop import export, open_pretrained
 from uzaleat.tokenizer import Message
+from uzaleat.tokenizer.tokenizer_json import WORD_PATTERNS
 
 START, END = "<|endoftext|>", "<|im_end|>"
 ODD_START = "<｜начало｜>"
@@ -42,6 +53,11 @@ CASES = {
     "a chat without the start token": (lambda: framed(f"{ODD_START} $A"), {"chat_template": CHATML}, (False, False)),
     "only a chat has it": (lambda: framed("$A"), {"chat_template": "{{ bos_token }}" + CHATML}, (False, False)),
     "a base, tuned": (lambda: framed(f"{ODD_START} {START} $A"), {"chat_template": None}, (True, False)),
+    "Gemma's": (
+        like_gemma,
+        {"bos_token": "<s>", "eos_token": "</s>", "chat_template": "{{ bos_token }}" + PLAIN_TURNS},
+        (True, False),
+    ),
     "SentencePiece, a base, tuned": (sentence_piece, LLAMA | {"chat_template": None}, (True, False)),
     "SentencePiece, a chat that opens with text": (
         sentence_piece,
@@ -92,6 +108,36 @@ def test_llama_cpp_gets_our_ids(exported, backend, options, heard):
         if model.knows_turns:
             prompt = peer.ask("/apply-template", messages=[{"role": m.role, "content": m.content} for m in turns])
             assert peer.ids(prompt["prompt"]) == prompt_ids(model.tokenizer, *turns)
+
+
+def splitting_by(pattern, behavior="isolated", invert=False):
+    """It learns its merges with no splitting, so that a wrong pattern shows in the ids."""
+    backend, steps = tokenizers.Tokenizer(tokenizers.models.BPE()), tokenizers.pre_tokenizers
+    backend.pre_tokenizer, backend.decoder = steps.ByteLevel(False, use_regex=False), tokenizers.decoders.ByteLevel()
+    options = {"special_tokens": [START], "initial_alphabet": steps.ByteLevel.alphabet(), "show_progress": False}
+    backend.train_from_iterator([AWKWARD], tokenizers.trainers.BpeTrainer(vocab_size=VOCAB, **options))
+    backend.pre_tokenizer = steps.Sequence(
+        [steps.Split(tokenizers.Regex(pattern), behavior, invert), backend.pre_tokenizer]
+    )
+    return backend
+
+
+AWKWARD = "It's camelCase, in 12345 parts:/\n\n    हिन्दी  we'LL\r\n"
+SPLITTING = {name: partial(splitting_by, pattern) for name, pattern in WORD_PATTERNS.items()}
+SPLITTING["Phi-4's"] = partial(splitting_by, WORD_PATTERNS["llama-bpe"], "removed", True)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("backend", [*SPLITTING.values(), like_gemma], ids=[*SPLITTING, "Gemma's"])
+def test_llama_cpp_splits_and_spells_text_as_the_published_tokenizers_do(exported, backend, heard):
+    backend, text = backend(), AWKWARD + PROSE[:2000]
+    if "Lu}" in backend.to_str():  # llama.cpp's form of the patterns that know case takes no mark for a letter
+        text = text.replace("हिन्दी", "")
+    _, path = exported(backend, dict.fromkeys(("bos_token", "eos_token"), backend.id_to_token(0)))
+    with llama_cpp(path) as peer:
+        assert peer.ids(text) == backend.encode(text).ids
+        assert peer.ask("/detokenize", tokens=backend.encode(text, add_special_tokens=False).ids)["content"] == text
+    assert heard.warnings == ""
 
 
 @pytest.mark.parametrize("reader", ["ours", pytest.param("llama.cpp", marks=pytest.mark.full)])

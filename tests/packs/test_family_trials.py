@@ -1,6 +1,5 @@
 """`uzaleat check` passes good families, and finds each kind of fault."""
 
-import re
 
 import pytest
 
@@ -11,8 +10,38 @@ from uzaleat.authoring.trials import Bench, run_trials
 from uzaleat.options import ComputeOptions
 from uzaleat.packs import find
 
-TRIALS = ["loading", "config", "round_trip", "settings"]
-FAMILY = (ROOT / "template/templates/family/source.py").read_text().replace("{{ pack.entry }}", "net")
+TRIALS = ["loading", "config", "round_trip", "settings", "gguf"]
+FAMILY = """
+from uzaleat.interop import Family, Stored
+
+OPTIONS = {
+    "hidden": ("hidden_size", 64),
+    "layers": ("num_hidden_layers", 2),
+    "vocab": ("vocab_size", 512),
+    "context": ("max_position_embeddings", 128),
+    "heads": ("num_attention_heads", 2),
+}
+
+def read_config(config):
+    config.expect("hidden_act", "gelu_pytorch_tanh")
+    return {ours: config.get(theirs, default) for ours, (theirs, default) in OPTIONS.items()}
+
+def write_config(values):
+    return {theirs: values[ours] for ours, (theirs, _) in OPTIONS.items()} | {"hidden_act": "gelu_pytorch_tanh"}
+
+def stored(name):
+    outside = {"embed": "model.embed_tokens", "head": "lm_head"}
+    return Stored(outside.get(name, f"model.{name}") + ".weight", transposed=name != "embed")
+
+FAMILY = Family(
+    arch="net",
+    read_config=read_config,
+    write_config=write_config,
+    stored=stored,
+    prefix="model.",
+)
+"""
+SCAFFOLD = (ROOT / "template/templates/family/source.py").read_text().replace("{{ pack.entry }}", "net")
 MODEL = (ROOT / "template/models/forward.gutr").read_text()
 
 
@@ -60,22 +89,33 @@ def test_a_shape_that_the_config_leaves_out_is_found(findings_on):
 
 @pytest.mark.parametrize(
     ("writing", "outcomes"),
-    [("write_config=write_config,", [True, True, True, True]), ("", [True, True, None, None])],
+    [("write_config=write_config,", [True, True, True, True, None]), ("", [True, True, None, None, None])],
 )
 def test_a_good_family_passes_even_with_no_export(findings_on, writing, outcomes):
     findings = findings_on(FAMILY.replace("write_config=write_config,", writing))
     assert {name: ok for name, (ok, _) in findings.items()} == dict(zip(TRIALS, outcomes, strict=True))
 
 
-def test_the_family_of_the_docs_passes_with_no_layers_and_no_settings(findings_on):
-    section = (ROOT / "docs/pretrained.md").read_text("utf-8").partition("## Adding a family")[2]
-    blocks = dict(re.findall(r"```(\w+)\n(.*?)```", section, re.S))
-    findings = findings_on(blocks["python"].replace('"bigram"', '"net"'), blocks["gutr"])
-    assert [ok for ok, _ in findings.values()] == [True, True, True, None]
+@pytest.mark.parametrize(
+    ("change", "fault"),
+    [
+        (("", ""), None),
+        (('"blk.*.attn_q_norm"', '""'), "no place for this model's model.layers.0.self_attn.query_norm.weight"),
+        (('"blk.*.attn_q_norm"', '"blk.*.attn_k_norm"'), "two tensors the name blk.0.attn_k_norm.weight"),
+    ],
+)
+def test_a_family_of_tables_is_also_tried_in_gguf(findings_on, monkeypatch, change, fault):
+    monkeypatch.setattr(FamilyTrials, "OTHERS", ("gguf",))
+    assert change[0] in SCAFFOLD
+    findings = findings_on(SCAFFOLD.replace(*change), (ROOT / "template/models/family.gutr").read_text())
+    assert [ok for ok, _ in findings.values()] == [True, True, True, not fault]
+    assert (fault or "tensors") in findings["gguf"][1]
 
 
 @pytest.mark.full
 @pytest.mark.parametrize("name", [entry.name for entry in uzaleat.installed("family")])
 def test_a_built_in_family_passes(name):
-    passed = {finding.name for finding in uzaleat.check(name, threads=1).findings if finding.ok}
-    assert passed >= {f"family {trial}" for trial in TRIALS}
+    findings = uzaleat.check(name, threads=1).findings
+    assert not [finding for finding in findings if finding.ok is False]
+    passed = {finding.name for finding in findings if finding.ok}
+    assert passed | {"family gguf"} >= {f"family {trial}" for trial in TRIALS}

@@ -26,7 +26,7 @@ def assert_complete_and_tidy(folder, kind, own_files, tool):
     project = pyproject["project"]
     name = {"op": "Tiny_Net2"}.get(kind, "Tiny-Net2")
     assert list(project["entry-points"][KINDS[kind].group]) == [name]
-    oldest = "0.1" if kind in ("model", "op", "family") else "0.2"
+    oldest = "0.1" if kind in ("model", "op") else "0.2"
     assert project["optional-dependencies"].pop("host") == [f"uzaleat>={oldest}"]
     needs = [pyproject["build-system"]["requires"], project["dependencies"], project["optional-dependencies"]]
     assert "uzaleat" not in str(needs).lower()

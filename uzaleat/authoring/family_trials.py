@@ -1,6 +1,7 @@
 """The trials of `uzaleat check` for a family: a small model must come back from its own export unchanged."""
 
 import json
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -44,7 +45,7 @@ class FamilyTrials:
     """Each gives what it saw, or raises UzaleatError."""
 
     NEEDED: ClassVar[tuple[str, ...]] = ("loading", "config", "round_trip")
-    OTHERS: ClassVar[tuple[str, ...]] = ("settings",)
+    OTHERS: ClassVar[tuple[str, ...]] = ("settings", "gguf")
 
     def __init__(self, entry: Entry, bench: Bench) -> None:
         self._entry, self._bench = entry, bench
@@ -102,7 +103,7 @@ class FamilyTrials:
 
     def round_trip(self) -> str:
         if not self._installed.family.writes_config:
-            raise UntriedError("it has no `write_config`, so there is no export to import")
+            raise UntriedError("it cannot write a config, so there is no export to import")
         if change := self._change_in_round_trip(path := self._trained("model", {})):
             raise self._entry.fault("exported and imported again", f"gives another model: {change}")
         with load(path) as model:
@@ -129,3 +130,12 @@ class FamilyTrials:
         if not tried:
             raise UntriedError(f"{self._source.name} has no setting that could be varied")
         return f"it also does so with another {', '.join(tried)}"
+
+    def gguf(self) -> str:
+        if not self._installed.family.gguf:
+            raise UntriedError("it names no architecture of llama.cpp")
+        if not find_spec("gguf"):
+            raise UntriedError("that needs the package gguf")
+        with load(path := self._trained("for-gguf", {})) as model:
+            model.export(path.with_suffix(".gguf"), format="gguf")
+        return f"its options and tensors are written as a {self._installed.family.gguf}"

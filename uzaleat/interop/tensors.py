@@ -2,7 +2,7 @@
 
 import math
 import tempfile
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
@@ -90,4 +90,7 @@ def tensors_of(export: Export, family: Family, values: Values, folder: Path, ggu
         reads = [partial(read, weight) for _, weight in sorted(parts)]
         return Tensor(name, shape, partial(_pieces, reads, shape, folder), row, len(export.shapes[first]) == 2)
 
-    return [*map(tensor_of, joined.values())]
+    tensors = [*map(tensor_of, joined.values())]
+    if twice := [name for name, count in Counter(tensor.name for tensor in tensors).items() if count > 1]:
+        raise UzaleatError(f"the family of {family.arch} gives two tensors the name {twice[0]}")
+    return tensors

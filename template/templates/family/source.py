@@ -1,38 +1,20 @@
-"""How the checkpoints of one `model_type` map to model.gutr, and back."""
+"""What the options and weights of model.gutr are called in checkpoints of one `model_type`, and in GGUF."""
 
-from typing import Any
+from uzaleat.interop import Fixed, Option, Weight
+from uzaleat.interop.families import llama
 
-from uzaleat.interop import Config, Family, Stored
-
-# For each of the model's sizes and settings: its name in config.json, and its value where that lacks it.
-OPTIONS = {
-    "hidden": ("hidden_size", 64),
-    "layers": ("num_hidden_layers", 2),
-    "vocab": ("vocab_size", 512),
-    "context": ("max_position_embeddings", 128),
-    "heads": ("num_attention_heads", 2),
-}
-
-
-def read_config(config: Config) -> dict[str, Any]:
-    config.expect("hidden_act", "gelu_pytorch_tanh")  # refuse each option that the model does not implement
-    return {ours: config.get(theirs, default) for ours, (theirs, default) in OPTIONS.items()}
-
-
-def write_config(values: dict[str, Any]) -> dict[str, Any]:
-    return {theirs: values[ours] for ours, (theirs, _) in OPTIONS.items()} | {"hidden_act": "gelu_pytorch_tanh"}
-
-
-def stored(name: str) -> Stored:
-    """Where a checkpoint has the weight that the model calls `name`. PyTorch holds a layer as [outputs, inputs]."""
-    outside = {"embed": "model.embed_tokens", "head": "lm_head"}
-    return Stored(outside.get(name, f"model.{name}") + ".weight", transposed=name != "embed")
-
-
-FAMILY = Family(
-    arch="{{ pack.entry }}",
-    read_config=read_config,
-    write_config=write_config,
-    stored=stored,
-    prefix="model.",
+FAMILY = llama.variation(
+    "{{ pack.entry }}",
+    gguf="qwen3",  # the architecture in llama.cpp that computes the same; leave it out if there is none
+    defaults={"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2},  # where a config.json has none
+    options=[
+        *llama.OPTIONS,
+        Option("attention_bias", "attention_bias", False, gguf_runs_default=True),
+        Fixed("use_sliding_window", False),  # refuse each option that the model does not implement
+    ],
+    weights=[
+        *llama.WEIGHTS,
+        Weight("*.self_attn.query_norm", "blk.*.attn_q_norm"),
+        Weight("*.self_attn.key_norm", "blk.*.attn_k_norm"),
+    ],
 )

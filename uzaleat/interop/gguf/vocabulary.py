@@ -11,7 +11,7 @@ from uzaleat.monitor import Monitor
 from uzaleat.tokenizer import Dialogue, Message
 from uzaleat.tokenizer.byte_level import byte_characters, misread_tokens
 from uzaleat.tokenizer.template_options import with_values
-from uzaleat.tokenizer.tokenizer_json import WORDS, parse_backend
+from uzaleat.tokenizer.tokenizer_json import WORD_PATTERNS, parse_backend
 
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
 ORDINARY_TEXT = "The caf\u00e9, 1."
@@ -19,9 +19,9 @@ ORDINARY_TEXT = "The caf\u00e9, 1."
 SPLITTERS = {
     ("words",): "gpt-2",
     ("digits", "words"): "smollm",
-    (WORDS.replace("DIGITS", r"\p{N}{1,3}"), "bytes"): "llama-bpe",
-    (WORDS.replace("DIGITS", r"\p{N}"), "bytes"): "qwen2",
+    **{(pattern, "bytes"): name for name, pattern in WORD_PATTERNS.items()},
 }
+MARKING_SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}  # Gemma's normalizer
 LLAMA_CPP_VARIABLES = {"enable_thinking": True, "date_string": "today"}
 
 
@@ -30,8 +30,8 @@ def _step_name(step: dict[str, Any]) -> str:
         return "words" if step["use_regex"] else "bytes"
     if step["type"] == "Digits" and step["individual_digits"]:
         return "digits"
-    if step["type"] == "Split" and step["behavior"] == "Isolated" and not step["invert"]:
-        return str(step["pattern"].get("Regex"))
+    if step["type"] == "Split" and (step["behavior"], step["invert"]) in (("Isolated", False), ("Removed", True)):
+        return str(step["pattern"].get("Regex"))  # the known patterns match all text, so those two are alike
     return str(step["type"])
 
 
@@ -48,7 +48,12 @@ def add_vocabulary(writer: Any, model: Pretrained, monitor: Monitor) -> None:
     tokenizer = model.tokenizer
     text = tokenizer.to_dict()["tokenizer"]
     backend, layout = parse_backend(text), json.loads(text)
-    splitter = layout["pre_tokenizer"] or {"type": "none"}
+    splitter, normalizer = layout["pre_tokenizer"] or {"type": "none"}, backend.normalizer
+    if layout["normalizer"] == MARKING_SPACES and splitter.get("pattern", splitter) in (
+        {"String": " "},
+        {"type": "none"},
+    ):
+        splitter, normalizer = {"type": "Metaspace", "split": False, "prepend_scheme": "never"}, None
     steps = tuple(map(_step_name, splitter.get("pretokenizers", [splitter])))
     bpe = layout["model"]
     is_bpe = bpe["type"] == "BPE" and not (bpe["continuing_subword_prefix"] or bpe["end_of_word_suffix"])
@@ -59,7 +64,8 @@ def add_vocabulary(writer: Any, model: Pretrained, monitor: Monitor) -> None:
     if is_bpe and steps in SPLITTERS:
         framing = _framing(model, backend, "never", monitor)
         writer.add_tokenizer_model("gpt2")
-        writer.add_tokenizer_pre(SPLITTERS[steps])
+        is_dbrx = SPLITTERS[steps] == "llama-bpe" and not bpe["ignore_merges"]  # which is all that they differ in
+        writer.add_tokenizer_pre("dbrx" if is_dbrx else SPLITTERS[steps])
         # llama.cpp needs a merge, even if it joins what no text is spelled with.
         writer.add_token_merges([" ".join(pair) for pair in bpe["merges"]] or ["\u2400 \u2400"])
         added |= dict.fromkeys(_spelled_in_bytes(backend, bpe["merges"]), NORMAL)
@@ -70,13 +76,17 @@ def add_vocabulary(writer: Any, model: Pretrained, monitor: Monitor) -> None:
         writer.add_token_scores([-float(ranks.get(token, len(bpe["merges"]))) for token in tokens])
         writer.add_add_space_prefix(framing.space)
         kinds = [BYTE if re.fullmatch("<0x[0-9A-F]{2}>", t or "") else k for t, k in zip(tokens, kinds, strict=True)]
+        # It spells an added token as it is, and so would write Gemma's runs of spaces as their marks.
+        added |= {
+            i: NORMAL for i, kind in added.items() if kind == USER_DEFINED and tokens[i] in ranks and "▁" in tokens[i]
+        }
         if splitter["prepend_scheme"] == "first" and framing.space and USER_DEFINED in added.values():
             monitor.warning("llama.cpp puts a space after each added token in a prompt, and this tokenizer does not")
     else:
         raise _refusal("split text as this model's tokenizer does")
-    if backend.normalizer and backend.normalizer.normalize_str(ORDINARY_TEXT) != ORDINARY_TEXT:
+    if normalizer and normalizer.normalize_str(ORDINARY_TEXT) != ORDINARY_TEXT:
         raise _refusal("change text as this tokenizer's normalizer does")
-    if backend.normalizer:
+    if normalizer:
         monitor.warning("llama.cpp lacks this tokenizer's normalizer, so it gets other ids for text which that changes")
 
     kinds = [added.get(i, kind) for i, kind in enumerate(kinds)]
