@@ -36,7 +36,7 @@ class Kind(NamedTuple):
 KINDS = {
     "model": Kind("models", "--arch"),
     "op": Kind("ops"),
-    "family": Kind("families"),
+    "family": Kind("families", replaceable=True),
     "optimizer": Kind("optimizers", "--optimizer"),
     "objective": Kind("objectives", "--objective"),
     "reader": Kind("readers", fold=str.lower, replaceable=True),

@@ -46,6 +46,7 @@ USUAL = {
     "modernbert": {"num_attention_heads": 4, "intermediate_size": 40, "local_attention": 6, "num_hidden_layers": 4},
     "rwkv": {},
 }
+DECODERS = [name for name in USUAL if name not in ("gpt2", "rwkv") and "bert" not in name]
 
 
 @cache

@@ -7,8 +7,18 @@ import pytest
 
 import uzaleat
 from tests.engine.samples import loss_and_gradients, next_logits, random_batch
+from tests.interop.checkpoints import (
+    DECODERS,
+    SIZES,
+    USUAL,
+    VOCAB,
+    YARN,
+    letters,
+    randomised,
+    save_checkpoint,
+    save_tokenizer,
+)
 from tests.interop.checkpoints import IDS as TOKEN_IDS
-from tests.interop.checkpoints import SIZES, USUAL, VOCAB, YARN, letters, randomised, save_checkpoint, save_tokenizer
 from tests.interop.peers import llama_cpp, transformers_logits, transformers_model
 from uzaleat.backends.cpu import CpuBackend
 from uzaleat.engine import Adapter, Additions
@@ -17,7 +27,6 @@ from uzaleat.interop.family import find_family
 from uzaleat.modelfile.weights import fill
 from uzaleat.plugins.engine_runtime import open_runtime
 
-DECODERS = [name for name in USUAL if name not in ("gpt2", "rwkv") and "bert" not in name]
 BATCH = random_batch([41], vocab=VOCAB - 10)
 IDS = BATCH.inputs.tolist()
 BIASED, TIED, UNTIED = {"attention_bias": True}, {"tie_word_embeddings": True}, {"tie_word_embeddings": False}

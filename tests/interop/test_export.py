@@ -17,6 +17,7 @@ import uzaleat
 from tests.conftest import TINY
 from tests.interop.checkpoints import (
     CHATML,
+    DECODERS,
     TEXT,
     VOCAB,
     adding,
@@ -114,9 +115,8 @@ def test_what_the_target_cannot_run_is_refused_with_what_it_can(model, tmp_path,
 
 QUESTIONS = {"Who wrote this?": "A small model did.", "Name a cat": "Кот, of 12 years 🙂", "\nWhy?": "Just so."}
 TRAINED = {
-    "llama": {"arch": "llama"},
+    **{arch: {"arch": arch, "layers": 2} for arch in ["gpt2", *DECODERS]},
     "llama, tied, with rows of 40": {"arch": "llama", "hidden": 40, "settings": {"tied": True, "heads": 2}},
-    "gpt2": {"arch": "gpt2"},
 }
 
 

@@ -1,4 +1,4 @@
-"""A pack adds a family with no change to the host. This one is the manual's."""
+"""A pack adds a family with no change to the host. It may be tables, or three functions."""
 
 import re
 from pathlib import Path
@@ -13,8 +13,23 @@ from tests.sites import write_metadata
 from uzaleat import UzaleatError
 from uzaleat.interop import export, open_pretrained
 
-PAGE = (Path(__file__).parents[2] / "docs/pretrained.md").read_text("utf-8")
-BLOCKS = dict(re.findall(r"```(gutr|python|toml)\n(.*?)```", PAGE.partition("## Adding a family")[2], re.S))
+PAGE = (Path(__file__).parents[2] / "docs/family-packs.md").read_text("utf-8")
+BLOCKS = dict(re.findall(r"```(gutr|python|toml)\n(.*?)```", PAGE, re.S))
+BIGRAM = """fn forward(tokens) { return matmul(embedding(param("embed", [V, H]), tokens), param("out", [H, V])); }"""
+FUNCTIONS = """
+from uzaleat.interop import Family, Stored
+
+def read_config(config):
+    config.expect("activation", "none")
+    return {"hidden": config.get("width", 64), "layers": 1, "vocab": config.get("vocab_size", 256), "context": 128}
+
+FAMILY = Family(
+    "bigram",
+    read_config,
+    write_config=lambda values: {"width": values["hidden"], "vocab_size": values["vocab"]},
+    stored=lambda name: Stored(f"{name}.weight", transposed=name == "out"),
+)
+"""
 
 
 @pytest.fixture
@@ -42,10 +57,24 @@ def checkpoint(tmp_path):
     return folder
 
 
-def test_the_pack_of_the_manual_imports_and_exports(install, checkpoint, tmp_path, heard):
+def test_the_pack_of_the_manual_takes_a_checkpoint_and_gives_it_back(install, llama, tmp_path, heard):
+    install("parallel_pack", BLOCKS["toml"], {"__init__.py": BLOCKS["python"], "parallel.gutr": BLOCKS["gutr"]})
+    tensors = {name: x for name, x in load_file(llama / "model.safetensors").items() if "post_attention" not in name}
+    save_file(tensors, llama / "model.safetensors")
+    edit(llama / "config.json", model_type="parallel", sliding_window=5)
+    export(model := open_pretrained(llama, heard), "hf", tmp_path / "out", None, heard)
+    np.testing.assert_equal(load_file(tmp_path / "out/model.safetensors"), tensors)
+    assert open_pretrained(tmp_path / "out", heard).settings == model.settings and model.settings["window"] == 5
+    with pytest.raises(UzaleatError, match="parallel cannot be exported to a GGUF file"):
+        export(model, "gguf", tmp_path / "m.gguf", None, heard)
+
+
+def test_a_family_of_three_functions_imports_and_exports(install, checkpoint, tmp_path, heard):
     with pytest.raises(UzaleatError, match="`uzaleat new NAME --kind family` starts a pack"):
         open_pretrained(checkpoint, heard)
-    install("bigram_pack", BLOCKS["toml"], {"__init__.py": BLOCKS["python"], "bigram.gutr": BLOCKS["gutr"]})
+    install(
+        "bigram_pack", BLOCKS["toml"].replace("parallel", "bigram"), {"__init__.py": FUNCTIONS, "bigram.gutr": BIGRAM}
+    )
     model, tensors = open_pretrained(checkpoint, heard), load_file(checkpoint / "model.safetensors")
     expected = tensors["embed.weight"][[5, 9, 5]] @ tensors["out.weight"].T
     uzaleat.import_model(checkpoint, model=tmp_path / "m.uleat")
@@ -67,6 +96,9 @@ def test_a_broken_pack_is_named_and_harms_no_other(install, checkpoint, llama, t
         open_pretrained(checkpoint, heard)
     export(open_pretrained(llama, heard), "hf", tmp_path / "out", None, heard)
     assert open_pretrained(tmp_path / "out", heard).source.pack == "uzaleat"
-    install("rival_pack", "[uzaleat.families]\nllama = rival_pack:FAMILY")
-    with pytest.raises(UzaleatError, match="rival_pack and uzaleat each have a family called 'llama'"):
+    install("rival_pack", "[uzaleat.families]\nllama = rival_pack:FAMILY", {"__init__.py": "FAMILY = 1"})
+    with pytest.raises(UzaleatError, match="llama of the pack rival_pack"):  # which takes the place of ours
+        open_pretrained(llama, heard)
+    install("third_pack", "[uzaleat.families]\nllama = third_pack:FAMILY")
+    with pytest.raises(UzaleatError, match="rival_pack and third_pack each have a family called 'llama'"):
         open_pretrained(llama, heard)

@@ -1,6 +1,5 @@
 """`uzaleat check` passes good families, and finds each kind of fault."""
 
-
 import pytest
 
 import uzaleat
