@@ -28,7 +28,7 @@ from uzaleat.plugins.source import shipped_model_file
 from uzaleat.system.cache import file_hash
 from uzaleat.tokenizer import Tokenizer
 
-DEFINING_FILES = "config.json", "tokenizer.json", "*.safetensors"
+DEFINING_FILES = "config.json", "tokenizer.json", "*.safetensors", "pytorch_model*.bin"
 
 
 Shapes = dict[str, tuple[int, ...]]
@@ -45,7 +45,7 @@ def _model_file(path: Path) -> Checkpoint:
         raise UzaleatError(f"{path} does not exist")
     if not is_ours(path):
         folder = f"its folder, {path.parent}" if path.with_name("config.json").exists() else "a Hugging Face folder"
-        raise UzaleatError(f"{path} is no uzaLEAT model file, and no other single file can be imported; name {folder}")
+        raise UzaleatError(f"{path} is no uzaLEAT model file, nor RWKV's .pth or .st; for other models, name {folder}")
     return Checkpoint(path)
 
 
@@ -80,7 +80,8 @@ def is_origin(name: FilePath, header: Header, path: Path) -> bool:
 
 
 def _names_model_file(path: Path) -> bool:
-    return path.is_file() or (path.suffix == ".uleat" and not path.exists())
+    is_rwkv = path.suffix in (".pth", ".st") and path.is_file() and not is_ours(path)
+    return (path.is_file() and not is_rwkv) or (path.suffix == ".uleat" and not path.exists())
 
 
 def open_tokenizer(name: FilePath, monitor: Monitor) -> tuple[Tokenizer, str | None, int]:

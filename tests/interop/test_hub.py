@@ -1,6 +1,7 @@
 """Importing by name, from a hub of our own on the loopback interface."""
 
 import hashlib
+import json
 import threading
 import time
 from email.utils import formatdate
@@ -12,6 +13,7 @@ from huggingface_hub import constants
 
 from tests.hub_client import point_at
 from tests.interop.checkpoints import CHATML, edit
+from tests.interop.rwkv_checkpoints import save_rwkv7
 from uzaleat import UzaleatError
 from uzaleat.interop import open_pretrained
 
@@ -23,7 +25,10 @@ class Handler(BaseHTTPRequestHandler):
         repo, _, rest = self.path.lstrip("/").partition("/resolve/")
         file = self.server.folder / rest.partition("/")[2]
         body, status, headers = b"", 200, {"X-Repo-Commit": COMMIT}
-        if refusals := self.server.busy.get((self.command, file.name)):
+        if self.path.startswith(f"/api/models/{NAME}/"):
+            files = ({"rfilename": one.name} for one in self.server.folder.iterdir())
+            body = json.dumps({"id": NAME, "siblings": list(files)}).encode()
+        elif refusals := self.server.busy.get((self.command, file.name)):
             status, headers = refusals.pop(0)
         elif repo == "maker/gated":
             status, headers = 401, {"X-Error-Code": "GatedRepo"}
@@ -101,6 +106,22 @@ def test_a_name_that_cannot_be_had_is_explained(hub, llama, heard, monkeypatch):
     refused(NAME, "cannot be reached .*refused.*; check the network")
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     refused(NAME, "HF_HUB_OFFLINE is set")
+
+
+def test_a_single_file_is_named_within_its_repository(hub, tmp_path, heard):
+    hub.folder = tmp_path / "rwkv"
+    weights = save_rwkv7(hub.folder)
+    (hub.folder / "config.json").write_text("{}")
+    with pytest.raises(UzaleatError, match=f"name one of its files:\n  {NAME}/tiny-ctx256.pth\n  {NAME}/tiny.st$"):
+        open_pretrained(NAME, heard)
+    with pytest.raises(UzaleatError, match=f"{NAME}/large.pth has no such file"):
+        open_pretrained(f"{NAME}/large.pth", heard)
+    online = open_pretrained(f"{NAME}/tiny.st", heard)
+    assert "tiny-ctx256.pth" not in hub.fetched
+    hub.close()
+    offline = open_pretrained(f"{NAME}/tiny.st", heard)
+    assert offline.tokenizer == online.tokenizer
+    np.testing.assert_array_equal(offline.read("blocks.1.att.w1"), weights["blocks.1.att.w1"])
 
 
 def test_an_option_is_refused_before_anything_else_is_fetched(hub, llama, heard):

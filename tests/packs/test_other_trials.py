@@ -154,7 +154,7 @@ def test_a_fallback_to_the_cpu_fails(edited, plant, device):
 )
 def test_a_built_in_passes(findings, entry, device):
     untried = {"hf": ["weights", "quantizing"], "gguf": ["weights"]}.get(entry.name, [])
-    untried += ["weights", "quantizing"] * entry.name.endswith("-state")
+    untried += ["weights", "quantizing"] * entry.name.endswith(("-state", "pth"))
     untried += ["rows", "records"] * (entry.kind == "reader")  # their libraries only read, so they write no sample
     others = {trial: one for trial, one in findings(entry.kind, entry.name, device).items() if not one[0]}
     assert {trial: ok for trial, (ok, _) in others.items()} == dict.fromkeys(untried), others

@@ -158,7 +158,7 @@ def test_a_base_is_the_same_by_another_path(tune, base, heard):
 def test_other_programs_files_get_advice(here):
     for name in ("config.json", "model.safetensors"):
         (here / name).write_text("{}")
-    with pytest.raises(UzaleatError, match="no other single file can be imported; name its folder"):
+    with pytest.raises(UzaleatError, match="for other models, name its folder"):
         uzaleat.import_model("model.safetensors")
     for name in (here, "some-one/some-model"):
         with pytest.raises(UzaleatError, match=f"first run: uzaleat import {name}"):

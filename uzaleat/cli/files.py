@@ -56,7 +56,7 @@ def import_(source: str, model: str, as_json: bool, **options: Any) -> None:
 )
 @section(
     "Export",
-    flag("--format", "NAME", "hf, gguf for llama.cpp, rwkv-state, ai00-state, or a pack's exporter.", required=True),
+    flag("--format", "NAME", "hf, gguf; for RWKV-7 pth, rwkv-state, ai00-state; or a pack's exporter.", required=True),
     flag("--out", "PATH", "Where to write it.", required=True),
     flag("--quantize", "KIND", "For gguf, int8: Q8_0 in place of fp32."),
 )

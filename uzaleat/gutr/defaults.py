@@ -18,6 +18,7 @@ _DECAY = _Rule("at least 0 and below 1", lambda number: 0 <= number < 1)
 _AMOUNT = _Rule("a number, 0 or more", lambda number: number >= 0)
 RULES = {
     "hidden": _SIZE,
+    "hidden_multiple": _SIZE,
     "layers": _SIZE,
     "context": _SIZE,
     "vocab": _SIZE,

@@ -68,6 +68,7 @@ def token_roles(model: Pretrained, backend: Any) -> dict[str, int]:
 
 
 def end_ids(model: Pretrained, backend: Any) -> list[int]:
-    """The ids of all the stop tokens, with eos_token first."""
+    """The ids of all the stop tokens, with eos_token first. The text that ends a reply counts, if it is one token."""
     first = token_roles(model, backend).get("eos_token")
-    return sorted(model.tokenizer.stop_ids, key=lambda i: i != first)
+    closing = model.tokenizer.encode(model.tokenizer.reply_end) if model.knows_turns else []
+    return sorted([*model.tokenizer.stop_ids, *closing * (len(closing) == 1)], key=lambda i: i != first)

@@ -2,7 +2,7 @@
 
 import math
 import tempfile
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
@@ -16,7 +16,7 @@ from uzaleat.graph.tensor import Array
 from uzaleat.interop.exporting import Export
 from uzaleat.interop.family import Family
 from uzaleat.interop.options import Values
-from uzaleat.interop.weights import Shape, Stored, Weight
+from uzaleat.interop.weights import Shape, Stacked, Stored, Weight
 from uzaleat.modelfile.container import PIECE_BYTES
 
 HELD_AS = {"float32": "float32", "float16": "float16", "bfloat16": "uint16"}  # NumPy's type for each precision
@@ -88,9 +88,19 @@ def tensors_of(export: Export, family: Family, values: Values, folder: Path, ggu
             return tensor
 
         reads = [partial(read, weight) for _, weight in sorted(parts)]
-        return Tensor(name, shape, partial(_pieces, reads, shape, folder), row, len(export.shapes[first]) == 2)
+        is_matrix = len(export.shapes[first]) == 2 and len(shape) > 1
+        return Tensor(name, shape, partial(_pieces, reads, shape, folder), row, is_matrix)
 
-    tensors = [*map(tensor_of, joined.values())]
-    if twice := [name for name, count in Counter(tensor.name for tensor in tensors).items() if count > 1]:
-        raise UzaleatError(f"the family of {family.arch} gives two tensors the name {twice[0]}")
-    return tensors
+    named: dict[str, list[Tensor]] = defaultdict(list)
+    for tensor in map(tensor_of, joined.values()):
+        named[tensor.name].append(tensor)
+    return [some[0] if len(some) == 1 else _stacked(some, family) for some in named.values()]
+
+
+def _stacked(tensors: list[Tensor], family: Family) -> Tensor:
+    if not all(isinstance(tensor.row, Stacked) for tensor in tensors):
+        raise UzaleatError(f"the family of {family.arch} gives two tensors the name {tensors[0].name}")
+    ordered = sorted(tensors, key=lambda tensor: family.weights.index(tensor.row))
+    return tensors[0]._replace(
+        shape=(len(tensors), *tensors[0].shape), pieces=lambda: (piece for one in ordered for piece in one.pieces())
+    )

@@ -136,3 +136,7 @@ class Linear(Weight):
     """A matrix that the model holds as [inputs, outputs], and PyTorch and GGUF the other way."""
 
     transposed = True
+
+
+class Stacked(Weight):
+    """One of several weights that have the same name in GGUF, and lie along a new first axis in the rows' order."""

@@ -14,10 +14,11 @@ END_OF_TEXT = "<|rwkv_tokenizer_end_of_text|>"  # token 0, which the file does n
 FIRST_LINE = re.compile(rb"1 b?['\"]")
 MAX_LINES = 2**18
 
-# A blank line ends a turn, so none may stand within one.
+# A blank line ends a turn, so none may stand within one. Without Jinja, llama.cpp knows the format by the comment.
 TEMPLATE = r"""
+{#- rwkv-world -#}
 {%- macro turn(role, text) -%}
-    {{ role + ': ' + text.replace('\r\n', '\n').split('\n') | select | join('\n') | trim + '\n\n' }}
+    {{ role + ': ' + text.replace('\r\n', '\n').split('\n') | select('ne', '') | join('\n') | trim + '\n\n' }}
 {%- endmacro -%}
 {%- macro answer(message) -%}
     {%- if message.reasoning_content or enable_thinking -%}

@@ -11,7 +11,7 @@ from uzaleat.monitor import Monitor
 from uzaleat.tokenizer import Dialogue, Message
 from uzaleat.tokenizer.byte_level import byte_characters, misread_tokens
 from uzaleat.tokenizer.template_options import with_values
-from uzaleat.tokenizer.tokenizer_json import WORD_PATTERNS, parse_backend
+from uzaleat.tokenizer.tokenizer_json import WORD_PATTERNS, matches_longest, parse_backend
 
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
 ORDINARY_TEXT = "The caf\u00e9, 1."
@@ -61,7 +61,15 @@ def add_vocabulary(writer: Any, model: Pretrained, monitor: Monitor) -> None:
     kinds = [UNUSED if token is None else NORMAL for token in tokens]
     added = {token["id"]: CONTROL if token["special"] else USER_DEFINED for token in layout["added_tokens"]}
 
-    if is_bpe and steps in SPLITTERS:
+    if matches_longest(backend):
+        framing = _framing(model, backend, "never", monitor)
+        writer.add_tokenizer_model("rwkv")
+        as_bytes = {ord(character): byte for byte, character in enumerate(byte_characters())}
+        tokens = [  # with Python's escapes
+            repr(token.translate(as_bytes).encode("latin-1"))[2:-1] if token and i not in added else token
+            for i, token in enumerate(tokens)
+        ]
+    elif is_bpe and steps in SPLITTERS:
         framing = _framing(model, backend, "never", monitor)
         writer.add_tokenizer_model("gpt2")
         is_dbrx = SPLITTERS[steps] == "llama-bpe" and not bpe["ignore_merges"]  # which is all that they differ in

@@ -12,12 +12,13 @@ from uzaleat.graph.tensor import Array
 from uzaleat.interop.config import Config
 from uzaleat.interop.family import Family, InstalledFamily, find_family
 from uzaleat.interop.hf.repository import Repository, local_folder
+from uzaleat.interop.hf.rwkv_files import offer_single_files, single_file_config, with_blends_apart, world_tokenizer
 from uzaleat.interop.hf.tokenizer_files import read_tokenizer
 from uzaleat.interop.hf.weight_files import WeightFile, weight_file_names, weight_files
 from uzaleat.interop.pretrained import LEARNED, Pretrained, declared_by
 from uzaleat.monitor import Monitor
 from uzaleat.options import FilePath, ModelOptions
-from uzaleat.packs import lookup
+from uzaleat.packs import HOST, lookup
 from uzaleat.plugins.sizes import Sizes
 from uzaleat.tokenizer import Tokenizer
 
@@ -29,9 +30,14 @@ TEXT_MODEL = "language_model."  # in the names of a model that also sees images
 def open_pretrained(name_or_folder: FilePath, monitor: Monitor) -> Pretrained:
     """Opens a checkpoint by name or folder. Every weight's presence and shape is checked, but none is read."""
     repository = _repository(os.fspath(name_or_folder), monitor)
-    title, whole = repository.title, _config(repository)
-    installed, config = _text_model(whole, title)
-    family, source = installed.family, installed.source()
+    title = repository.title
+    if repository.single:
+        family, config = single_file_config(repository)
+        installed, whole = find_family(f"{HOST}:rwkv7", title), config
+    else:
+        installed, config = _text_model(whole := _config(repository), title)
+        family = installed.family
+    source = installed.source()
     with installed.blamed():
         values = family.values_of(config)
         settings = dict(values)
@@ -40,11 +46,14 @@ def open_pretrained(name_or_folder: FilePath, monitor: Monitor) -> Pretrained:
         ModelOptions(hidden=sizes.hidden, layers=sizes.layers, context=sizes.context, vocab=sizes.vocab)  # the limits
         declared = declared_by(source, sizes, settings)
     except UzaleatError as error:
-        raise UzaleatError(f"{repository.title_of('config.json')} does not suit {source.name}: {error}") from error
+        raise UzaleatError(
+            f"{repository.title_of(repository.single or 'config.json')} does not suit {source.name}: {error}"
+        ) from error
     names = weight_file_names(repository)
-    tokenizer = read_tokenizer(repository, config, sizes.vocab, declared.is_encoder, monitor)
+    tokenizer = _tokenizer(repository, config, sizes.vocab, declared.is_encoder, monitor)
 
-    tensors = _Tensors(files := weight_files(repository, names), family, title, is_wrapped=config is not whole)
+    files = with_blends_apart(weight_files(repository, names))
+    tensors = _Tensors(files, family, title, is_wrapped=config is not whole)
     if settings.get("tied") and not tensors.tie():
         monitor.warning(f"the config of {title} ties the head to the embedding, but they differ; both are kept")
         declared = declared_by(source, sizes, settings | {"tied": False})
@@ -58,7 +67,10 @@ def open_pretrained(name_or_folder: FilePath, monitor: Monitor) -> Pretrained:
         monitor.note(f"Taking the text model of {title}. Its other parts, such as those for images, are left out.")
     if spare := tensors.unclaimed():
         more = f" and {len(spare) - 1:,} more" * (len(spare) > 1)
-        monitor.warning(f"{title} has tensors that {source.name} does not use: {spare[0]:.100}{more}")
+        unused = f"{title} has tensors that {source.name} does not use: {spare[0]:.100}{more}"
+        if repository.single:  # with no config, they are the only sign of another architecture
+            raise UzaleatError(f"{unused}; it is a variant of RWKV-7, which uzaLEAT does not implement")
+        monitor.warning(unused)
 
     def read(name: str) -> Array:
         one, shape = stored[name], declared.shapes[name]
@@ -73,11 +85,16 @@ def open_pretrained(name_or_folder: FilePath, monitor: Monitor) -> Pretrained:
 def tokenizer_alone(name_or_folder: FilePath, monitor: Monitor) -> tuple[Tokenizer, int]:
     """With the model's context. The model may be of any family, and a folder needs no config.json."""
     repository = _repository(os.fspath(name_or_folder), monitor)
-    config = repository.config("config.json")
+    config = single_file_config(repository)[1] if repository.single else repository.config("config.json")
     config.values = config.section("text_config").values | config.values  # of a model that also sees images
     is_encoder = "ForMaskedLM" in str(config.values.get("architectures"))
-    tokenizer = read_tokenizer(repository, config, config.get("vocab_size", UNKNOWN_SIZE), is_encoder, monitor)
+    tokenizer = _tokenizer(repository, config, config.get("vocab_size", UNKNOWN_SIZE), is_encoder, monitor)
     return tokenizer, config.get("max_position_embeddings", config.get("n_positions", UNKNOWN_SIZE))
+
+
+def _tokenizer(repository: Repository, config: Config, vocab: int, is_encoder: bool, monitor: Monitor) -> Tokenizer:
+    world = world_tokenizer(repository, config, vocab, monitor)
+    return world or read_tokenizer(repository, config, vocab, is_encoder, monitor)
 
 
 def _repository(name: str, monitor: Monitor) -> Repository:
@@ -99,7 +116,9 @@ def _adapter_refusal(title: str, evidence: str) -> UzaleatError:
 def _config(repository: Repository) -> Config:
     if adapter := next(filter(repository.file, ADAPTER_FILES), None):
         raise _adapter_refusal(repository.title, adapter)
-    if not repository.file("config.json"):
+    if not (path := repository.file("config.json")) or path.stat().st_size <= len("{}\r\n"):
+        offer_single_files(repository)  # whose makers may add a blank config, for the hub to count downloads by
+    if not path:
         raise repository.lacks("config.json", "only checkpoints in the layout of transformers can be imported")
     config = repository.config("config.json")
     if config.values.get("quantization_config"):

@@ -5,6 +5,7 @@ from http import HTTPStatus
 from pathlib import Path
 
 from huggingface_hub import (
+    HfApi,
     errors,
     get_hf_file_metadata,
     hf_hub_download,
@@ -23,22 +24,31 @@ class Hub(Repository):
 
     def __init__(self, name: str, monitor: Monitor) -> None:
         self.title, self._monitor = name, monitor
-        self._revision = "main"
+        parts = name.split("/", 2)
+        self._id, self.single = "/".join(parts[:2]), parts[2] if len(parts) > 2 else None
+        self._revision, first = "main", self.single or "config.json"
         self._unreachable: str | None = None  # the reason
         self._retrying = Retries(monitor)
         try:
             with suppress(errors.EntryNotFoundError):  # the repository is there, and may be an adapter's
-                self._ask("config.json")  # which, unlike a download, fails at once with no network
+                self._ask(first)  # which, unlike a download, fails at once with no network
         except Exception as error:  # each version of the client lets those of its HTTP library through
             self._unreachable = reason_of(error)
-            if not self.file("config.json"):
+            if not self.file(first):
                 raise self._refusal(error) from error
             monitor.note(f"Using {name} as it is in the cache, since the hub did not give it: {self._unreachable}")
-        if config := self.file("config.json"):
-            self._revision = config.parent.name
+        if path := self.file(first):
+            self._revision = path.parents[first.count("/")].name
+
+    def names(self) -> list[str]:
+        try:
+            listed = HfApi().model_info(self._id, revision=self._revision, timeout=ANSWER_SECONDS).siblings
+        except Exception:  # a mirror may not list them, and the list only serves an error's advice
+            return []
+        return [file.rfilename for file in listed or []]
 
     def _refusal(self, error: Exception) -> UzaleatError:
-        name = self.title
+        name = self._id
         if isinstance(error, errors.GatedRepoError):
             return UzaleatError(
                 f"{name} is gated; accept its terms on its page at the hub, then run `hf auth login` or set HF_TOKEN"
@@ -60,13 +70,13 @@ class Hub(Repository):
         )
 
     def _ask(self, name: str) -> None:
-        url = hf_hub_url(self.title, name, revision=self._revision)
+        url = hf_hub_url(self._id, name, revision=self._revision)
         self._retrying(lambda: get_hf_file_metadata(url, timeout=ANSWER_SECONDS))
 
     def _cached(self, name: str) -> object:
         """A path, a mark that the file does not exist, or None if the cache does not know."""
         try:
-            return try_to_load_from_cache(self.title, name, revision=self._revision)
+            return try_to_load_from_cache(self._id, name, revision=self._revision)
         except ValueError:  # no valid name
             return None
 
@@ -76,7 +86,7 @@ class Hub(Repository):
         bar = progress_bar(f"Downloading {self.title_of(name)}", self._monitor)
         try:
             return Path(
-                self._retrying(lambda: hf_hub_download(self.title, name, revision=self._revision, tqdm_class=bar))
+                self._retrying(lambda: hf_hub_download(self._id, name, revision=self._revision, tqdm_class=bar))
             )
         except Exception as error:
             self._require_absent(name, error)

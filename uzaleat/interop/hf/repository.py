@@ -9,10 +9,19 @@ from uzaleat.errors import UzaleatError
 from uzaleat.interop.config import Config
 
 HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+HUB_FILE = re.compile(r"(\w[\w.-]*/){2,}\w[\w.+-]*", re.ASCII)
+SINGLE_ENDINGS = ".pth", ".st"
 
 
 class Repository(ABC):
+    """If it is `single`, it is named by one file of RWKV, and has the files beside that too."""
+
     title: str
+    single: str | None = None  # that file's name
+
+    @abstractmethod
+    def names(self) -> list[str]:
+        """Those of its files, as far as they can be found out."""
 
     @abstractmethod
     def file(self, name: str) -> Path | None:
@@ -23,7 +32,7 @@ class Repository(ABC):
         return self.file(name) is not None
 
     def title_of(self, name: str) -> str:
-        return f"{self.title}/{name}"
+        return self.title.removesuffix(self.single) + name if self.single else f"{self.title}/{name}"
 
     def lacks(self, what: str, advice: str = "") -> UzaleatError:
         return UzaleatError(f"{self.title} has no {what}" + f"; {advice}" * bool(advice))
@@ -35,8 +44,12 @@ class Repository(ABC):
 
 
 class Folder(Repository):
-    def __init__(self, path: Path) -> None:
-        self.title, self._path = str(path), path
+    def __init__(self, path: Path, is_single: bool = False) -> None:
+        self.title = str(path)
+        self._path, self.single = (path.parent, path.name) if is_single else (path, None)
+
+    def names(self) -> list[str]:
+        return [path.name for path in self._path.glob("*")]
 
     def file(self, name: str) -> Path | None:
         return self._path / name if os.path.isfile(self._path / name) else None  # noqa: PTH113, for it never raises
@@ -48,10 +61,15 @@ def local_folder(name: str) -> Folder | None:
     if name and os.path.isdir(path):  # noqa: PTH112
         return Folder(path)
     if os.path.isfile(path):  # noqa: PTH113
+        if path.suffix in SINGLE_ENDINGS:
+            return Folder(path, is_single=True)
         beside = f", such as {path.parent}" * (path.parent / "config.json").is_file()
         raise UzaleatError(f"{name} is a file; name a folder with a config.json and safetensors weights{beside}")
     if name.startswith(("http://", "https://")):
         raise UzaleatError(f"{name} is an address; give the model's name, such as openai-community/gpt2")
-    if not HUB_NAME.fullmatch(name) or name.endswith((".uleat", ".safetensors", ".gguf")):
+    if name.endswith(SINGLE_ENDINGS):
+        if not HUB_FILE.fullmatch(name) or os.path.isdir(path.parent):  # noqa: PTH112
+            raise UzaleatError(f"{name} does not exist here; a file on the hub is named as OWNER/REPOSITORY/FILE.pth")
+    elif not HUB_NAME.fullmatch(name) or name.endswith((".uleat", ".safetensors", ".gguf")):
         raise UzaleatError(f"{name!r} does not exist here, and is no model's name, such as openai-community/gpt2")
     return None

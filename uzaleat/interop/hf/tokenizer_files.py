@@ -13,7 +13,7 @@ from uzaleat.monitor import Monitor
 from uzaleat.tokenizer import Tokenizer
 from uzaleat.tokenizer.chatml import END_OF_TEXT
 from uzaleat.tokenizer.tokenizer import MAX_FILE_BYTES, added_around
-from uzaleat.tokenizer.tokenizer_json import check_added, parse_backend, parse_json
+from uzaleat.tokenizer.tokenizer_json import check_added, matches_longest, parse_backend, parse_json
 
 ADDED_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 GPT2_TOKENS = dict.fromkeys(("bos_token", "eos_token", "unk_token"), END_OF_TEXT)
@@ -23,7 +23,7 @@ def read_tokenizer(repository: Repository, config: Config, vocab: int, is_encode
     options = repository.config("tokenizer_config.json")
     if "added_tokens_decoder" not in options.values:
         options.values |= repository.config("special_tokens_map.json").values
-    template = "" if is_encoder else _template(repository, options)
+    template = "" if is_encoder else read_template(repository, options)
     configs = [repository.config("generation_config.json"), config]
     try:
         backend = _backend(repository, options)
@@ -45,7 +45,7 @@ def read_tokenizer(repository: Repository, config: Config, vocab: int, is_encode
     return tokenizer
 
 
-def _template(repository: Repository, options: Config) -> str:
+def read_template(repository: Repository, options: Config) -> str:
     if path := repository.file("chat_template.jinja"):
         return read_text(path, repository.title_of(path.name))
     if not isinstance(listed := options.values.get("chat_template"), list):
@@ -154,6 +154,8 @@ def _tokenizer(backend: Any, options: Config, template: str, configs: list[Confi
     special |= {name: token for name, token in _named(options).items() if backend.token_to_id(token) is not None}
     before, after = added_around(backend)
     ends = [*after[-1:], *ends]
+    if matches_longest(backend):  # an export lists the blank line too, which ends a reply and no other text
+        ends = [i for i in ends if i in backend.get_added_tokens_decoder()]
     start = [*before, *starts, *ends, 0][0]
     mask = backend.token_to_id(special["mask_token"]) if is_encoder and "mask_token" in special else None
     return Tokenizer(backend, template, start, dict.fromkeys(ends), False, [*ends, start][0], mask, special)

@@ -1,5 +1,6 @@
 """A checkpoint's weights, as safetensors or pickled. They are read in pieces, and no file is mapped."""
 
+import itertools
 import math
 import re
 from collections.abc import Iterator
@@ -85,9 +86,16 @@ class WeightFile:
         return self.entries[name].shape
 
     def check(self, name: str, shape: tuple[int, ...]) -> None:
-        if (found := self.shape(name)) != shape:
+        """Axes of length 1 before the others do not count."""
+        if _without_unit_axes(found := self.shape(name)) != _without_unit_axes(shape):
             raise UzaleatError(f"{self.title} holds {name} as {list(found)!s:.80}, and its config needs {list(shape)}")
         self._readable(name)
+
+    def unstack(self, name: str, names: list[str]) -> None:
+        """Gives each row of a matrix a name of its own."""
+        self.check(name, (len(names), *self.shape(name)[-1:]))
+        whole = self.entries.pop(name)
+        self.entries |= {one: _part(whole, -2, slice(row, row + 1)) for row, one in enumerate(names)}
 
     def pieces(self, name: str) -> Iterator[Array]:
         """A tensor in fp32, some rows at a time."""
@@ -125,6 +133,10 @@ class WeightFile:
             into[...] = piece
 
 
+def _without_unit_axes(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(itertools.dropwhile(lambda length: length == 1, shape))
+
+
 def _part(tensor: Strided, axis: int, part: slice) -> Strided:
     """A slice along one axis. A single number has no axes, and stays whole."""
     if not tensor.shape:
@@ -148,6 +160,8 @@ def weight_files(repository: Repository, names: list[str]) -> dict[str, WeightFi
 
 def weight_file_names(repository: Repository) -> list[str]:
     """The names of the shards, without fetching them."""
+    if repository.single:
+        return [repository.single]
     for whole in WHOLE, PICKLED:
         if repository.has(whole):
             return [whole]

@@ -224,7 +224,9 @@ class Planner:
         vocab = fixed.get("vocab") or sizing.vocab_for(self._source, self._memory.spare)
         data = self._load_data(runtime, None, vocab)
         budget = self._budget(runtime, data)
-        sizes = budget.choose_sizes({**fixed, "vocab": data.tokenizer.vocab_size})
+        sizes = budget.choose_sizes(
+            {**fixed, "vocab": data.tokenizer.vocab_size}, plugin.defaults.get("hidden_multiple", 1)
+        )
 
         if (most := plugin.defaults.get("most_dropout")) and "dropout" in plugin.settings:
             settings.setdefault("dropout", min(sizing.dropout_for(budget, sizes), most))

@@ -126,8 +126,11 @@ class Budget:
         text = 2 ** int(math.log2(min(max(sizes.hidden, earned, 64), 512)))
         return max(text, dialogue_context(self.documents))
 
-    def choose_sizes(self, fixed: Mapping[str, int]) -> Sizes:
-        """The largest rung of the ladder that the run can train well, with `fixed` in place of its own sizes."""
+    def choose_sizes(self, fixed: Mapping[str, int], multiple: float = 1) -> Sizes:
+        """The largest rung of the ladder that the run can train well, with `fixed` in place of its own sizes.
+
+        Widths that are no `multiple` are passed over, unless all are.
+        """
 
         def rung(hidden: int, layers: int) -> Sizes:
             sizes = replace(Sizes(hidden, layers, context=128), **fixed)  # a guess, to count the run's tokens by
@@ -138,7 +141,7 @@ class Budget:
             most = min(self.epochs_for(sizes) / TOKENS_PER_WEIGHT, WEIGHTS_PER_DATA_TOKEN) * data
             return weights <= most and training_bytes(sizes) <= self.memory
 
-        ladder = LADDER
+        ladder = [(hidden, layers) for hidden, layers in LADDER if hidden % multiple == 0] or LADDER
         if "hidden" in fixed:  # no deeper than this width calls for
             ladder = [(hidden, layers) for hidden, layers in LADDER if hidden <= fixed["hidden"]] or LADDER[:1]
         rungs = [rung(*sizes) for sizes in ladder]
