@@ -1,9 +1,6 @@
 """The first state of a state-tuned RWKV-7, as the files that RWKV's own programs load beside the model's weights."""
 
-import pickle
-import pickletools
-import struct
-import zipfile
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -12,8 +9,8 @@ from safetensors.numpy import save_file
 from uzaleat.errors import UzaleatError
 from uzaleat.graph.tensor import Array
 from uzaleat.interop.exporting import Export, Exporter
-
-STAMP_FIELD = 0x5A55  # an id of our own among a zip member's extra fields, which readers pass over
+from uzaleat.interop.pth import write_pth
+from uzaleat.interop.tensors import Tensor
 
 
 class _StateExporter(Exporter):
@@ -44,42 +41,12 @@ class Ai00StateExporter(_StateExporter):
         save_file(halves, path, {"format": "pt", "uzaleat.stamp": model.stamp})
 
 
-def _literal(value: object) -> bytes:
-    """The opcodes that push it, without those that begin and end a pickle."""
-    return pickletools.optimize(pickle.dumps(value, 2))[2:-1]
-
-
-def _named(module: str, name: str) -> bytes:
-    return pickle.GLOBAL + f"{module}\n{name}\n".encode()
-
-
-def _tuple(*items: bytes) -> bytes:
-    return pickle.MARK + b"".join(items) + pickle.TUPLE
-
-
-def _tensor(key: str, values: Array) -> bytes:
-    """The opcodes with which PyTorch makes a tensor of the zip member `data/KEY`."""
-    storage = _tuple(_literal("storage"), _named("torch", "FloatStorage"), *map(_literal, (key, "cpu", values.size)))
-    strides = tuple(stride // values.itemsize for stride in values.strides)
-    hooks = _named("collections", "OrderedDict") + _tuple() + pickle.REDUCE
-    arguments = _tuple(storage + pickle.BINPERSID, *map(_literal, (0, values.shape, strides, False)), hooks)
-    return _named("torch._utils", "_rebuild_tensor_v2") + arguments + pickle.REDUCE
-
-
 class RwkvStateExporter(_StateExporter):
     """As RWKV-PEFT saves it, and as the `rwkv` package holds it: a .pth, with a row for each value channel."""
 
     title = "a state for RWKV"
 
     def write(self, model: Export, path: Path) -> None:
-        states = {name: np.ascontiguousarray(state.mT, "<f4") for name, state in self.states(model).items()}
-        items = b"".join(_literal(name) + _tensor(str(key), state) for key, (name, state) in enumerate(states.items()))
-        index = pickle.PROTO + b"\2" + pickle.EMPTY_DICT + pickle.MARK + items + pickle.SETITEMS + pickle.STOP
-        first = zipfile.ZipInfo("state/data.pkl")
-        # The stamp is filled in afterwards, so it must lie outside the content, which has a checksum.
-        first.extra = struct.pack("<HH", STAMP_FIELD, len(model.stamp)) + model.stamp.encode()
-        with zipfile.ZipFile(path, "w") as archive:
-            archive.writestr(first, index)
-            members = {f"data/{key}": state.tobytes() for key, state in enumerate(states.values())}
-            for name, content in (members | {"byteorder": b"little", "version": b"3\n"}).items():
-                archive.writestr(zipfile.ZipInfo(f"state/{name}"), content)
+        states = {name: state.mT for name, state in self.states(model).items()}
+        tensors = [Tensor(name, state.shape, partial(iter, [state])) for name, state in states.items()]
+        write_pth(path, tensors, "float32", model.stamp)
