@@ -16,7 +16,7 @@ from uzaleat.tokenizer.tokenizer_json import WORD_PATTERNS, matches_longest, par
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
 ORDINARY_TEXT = "The caf\u00e9, 1."
 
-SPLITTERS = {
+SPLITTERS: dict[tuple[str, ...], str] = {
     ("words",): "gpt-2",
     ("digits", "words"): "smollm",
     **{(pattern, "bytes"): name for name, pattern in WORD_PATTERNS.items()},
