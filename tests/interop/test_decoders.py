@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import uzaleat
+from tests.backends.vulkan.devices import chosen_device
 from tests.engine.samples import loss_and_gradients, next_logits, random_batch
 from tests.interop.checkpoints import (
     DECODERS,
@@ -24,6 +25,7 @@ from uzaleat.backends.cpu import CpuBackend
 from uzaleat.engine import Adapter, Additions
 from uzaleat.interop import Config, export, open_pretrained
 from uzaleat.interop.family import find_family
+from uzaleat.model import opened
 from uzaleat.modelfile.weights import fill
 from uzaleat.plugins.engine_runtime import open_runtime
 
@@ -193,3 +195,14 @@ def test_the_text_model_is_taken_from_one_that_also_sees(model_type, tied, tmp_p
         np.testing.assert_allclose(model.logits(IDS), expected, rtol=0, atol=1e-3)
         model.export(tmp_path / "out", format="hf")
     np.testing.assert_allclose(transformers_logits(transformers_model(tmp_path / "out"), IDS), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "asked", "expected"),
+    [("gemma3_text", "auto", "fp32"), ("gemma3_text", "half", "half"), ("qwen3", "auto", "half")],
+)
+def test_a_gpu_takes_no_fp16_for_gemma_unless_it_is_asked_to(model_type, asked, expected, saved, tmp_path, monkeypatch):
+    monkeypatch.setattr("uzaleat.backends.vulkan.backend.resolve", lambda *_: "half")
+    uzaleat.import_model(saved(model_type), model=tmp_path / "m.uleat")
+    with uzaleat.load(tmp_path / "m.uleat", device=chosen_device().index, precision=asked) as model:
+        assert opened(model)[0].engine.device.backend.precision == expected

@@ -41,6 +41,15 @@ def framed(layout):
     return adding(backend, layout)
 
 
+def like_phi3():
+    backend = sentence_piece()
+    stripping = [tokenizers.AddedToken(f"<|{name}|>", rstrip=True) for name in ("user", "assistant", "end")]
+    backend.add_special_tokens([START, *stripping])
+    return adding(backend, "$A")
+
+
+PHI3_TURNS = "{% for m in messages %}{{ '<|' + m.role + '|>\n' + m.content + '<|end|>\n' }}{% endfor %}<|assistant|>\n"
+
 # The tokenizer, its options, and then what the file must say: add_bos_token and add_eos_token.
 CASES = {
     "text": (lambda: framed("$A"), {}, (False, False)),
@@ -58,6 +67,7 @@ CASES = {
         {"bos_token": "<s>", "eos_token": "</s>", "chat_template": "{{ bos_token }}" + PLAIN_TURNS},
         (True, False),
     ),
+    "Phi-3's": (like_phi3, LLAMA | {"chat_template": PHI3_TURNS, "legacy": False}, (False, False)),
     "SentencePiece, a base, tuned": (sentence_piece, LLAMA | {"chat_template": None}, (True, False)),
     "SentencePiece, a chat that opens with text": (
         sentence_piece,

@@ -194,6 +194,9 @@ class Backend(Protocol):
     def cpu_fallbacks(self) -> int:
         """The ops that it has run on the CPU so far, for want of a GPU kernel."""
 
+    def avoid_fp16(self) -> None:
+        """Before any plan is loaded, for a model whose activations pass 65,504. A half that was asked for stays."""
+
     def allocate(self, shape: tuple[int, ...], dtype: DType) -> Buffer: ...
 
     def hold(self, values: Array) -> Buffer:

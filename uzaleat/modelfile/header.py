@@ -176,6 +176,8 @@ class Header(Struct, forbid_unknown_fields=True):
             monitor.warning(
                 f"the code of {source.name} has changed since {path} was saved, and may not suit its weights"
             )
+        if self.settings.get("fits_fp16") is False:
+            backend.avoid_fp16()
         runtime = open_runtime(source, backend, monitor.note, options.threads)
         seed = self.runs[-1].config.seed if self.runs else 0
         with rounding_allowed():

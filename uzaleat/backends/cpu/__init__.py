@@ -52,6 +52,9 @@ class CpuBackend:
         self._pool = ffi.gc(pool, self._kernels.uz_pool_destroy)
         self._lock = threading.Lock()
 
+    def avoid_fp16(self) -> None:
+        """Its half is bf16, which has the range of fp32."""
+
     def allocate(self, shape: tuple[int, ...], dtype: DType) -> HostBuffer:
         return HostBuffer.of_zeros(shape, dtype)
 

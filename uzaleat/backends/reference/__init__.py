@@ -59,6 +59,9 @@ class ReferenceBackend:
     def __init__(self, limits: Limits | None = None) -> None:
         self.limits = limits or Limits(memory_bytes=machine_memory().installed)
 
+    def avoid_fp16(self) -> None:
+        """It has none."""
+
     def allocate(self, shape: tuple[int, ...], dtype: DType) -> HostBuffer:
         return HostBuffer.of_zeros(shape, dtype)
 

@@ -79,11 +79,19 @@ class VulkanBackend:
         self._foreign = ForeignShaders(self._memory, self._pipelines)
         self.gpu_calls = 0  # dispatches
         self._check: DriverCheck | None = None
-        self._use(resolve(precision, info, self._matmul_seconds))
+        self._asked, self._trusted = precision, trusted
+        self._settle(resolve(precision, info, self._matmul_seconds))
         self.gpu_calls = 0  # without those that timed the precisions
-        self.name = f"vulkan ({info.name}, {self.precision})"
-        if not trusted:
-            self._check = DriverCheck(self._memory, self._pipelines, self.precision == "half")
+
+    def _settle(self, precision: Precision) -> None:
+        self._use(precision)
+        self.name = f"vulkan ({self.info.name}, {precision})"
+        if not self._trusted:
+            self._check = DriverCheck(self._memory, self._pipelines, precision == "half")
+
+    def avoid_fp16(self) -> None:
+        if self._asked == "auto" and self.precision == "half":
+            self._settle("fp32")
 
     def _use(self, precision: Precision) -> None:
         self.precision = precision

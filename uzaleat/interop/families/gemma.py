@@ -18,6 +18,7 @@ OPTIONS = [
     Fixed("hidden_activation", "gelu_pytorch_tanh", "gelu_new"),
     LayerTypes({SLIDING: "s", FULL: "f"}, every("sliding_window_pattern", 6, "sf")),
     Limit("logit_cap", "final_logit_softcapping", 0.0, "final_logit_softcapping"),
+    Computed(lambda config, values: {"fits_fp16": False}),
 ]
 WEIGHTS = [*llama.WEIGHTS, *llama.POST_NORMS]
 

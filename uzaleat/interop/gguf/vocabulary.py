@@ -22,6 +22,7 @@ SPLITTERS: dict[tuple[str, ...], str] = {
     **{(pattern, "bytes"): name for name, pattern in WORD_PATTERNS.items()},
 }
 MARKING_SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}  # Gemma's normalizer
+PHI3_TOKENS = {"<unk>", "<s>", "</s>", "<|endoftext|>"}
 LLAMA_CPP_VARIABLES = {"enable_thinking": True, "date_string": "today"}
 
 
@@ -96,6 +97,9 @@ def add_vocabulary(writer: Any, model: Pretrained, monitor: Monitor) -> None:
         raise _refusal("change text as this tokenizer's normalizer does")
     if normalizer:
         monitor.warning("llama.cpp lacks this tokenizer's normalizer, so it gets other ids for text which that changes")
+
+    if any(token["rstrip"] for token in layout["added_tokens"]) and set(tokens) >= PHI3_TOKENS:
+        writer.add_name("phi3")  # by which llama.cpp knows to drop the white space after a control token
 
     kinds = [added.get(i, kind) for i, kind in enumerate(kinds)]
     if (unknown := bpe["unk_token"]) in tokens and unknown:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from uzaleat.components import Component
-from uzaleat.compute import open_backend
+from uzaleat.compute import is_gpu, open_backend
 from uzaleat.errors import Dismissed, UzaleatError
 from uzaleat.graph.plan import Backend
 from uzaleat.modelfile import Checkpoint
@@ -54,7 +54,8 @@ def join(network: Network, options: TrainOptions, monitor: Monitor) -> tuple[Tra
         return open_backend(options, monitor, True, earlier)
 
     backend = network.all_of(start)
-    if len(set(network.gather(backend.precision))) > 1:
+    kind = backend.precision, backend.precision == "half" and is_gpu(backend)  # which may yet avoid its fp16
+    if len(set(network.gather(kind))) > 1:
         backend = network.all_of(lambda: open_backend(replace(options, precision="fp32"), Monitor(), True))
     return options, backend
 
