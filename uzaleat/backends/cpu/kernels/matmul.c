@@ -76,6 +76,24 @@ static int64_t block_columns(const product *p, const uz_pool *pool) {
     return floats / (depth_step(p) >> p->half) / TILE_COLUMNS * TILE_COLUMNS;
 }
 
+/* The work of the busiest thread, in rows of one panel. */
+static int64_t longest_share(const product *p, int64_t threads, int64_t row_parts) {
+    int64_t rows = ceil_div(ceil_div(p->m, TILE_ROWS), row_parts) * TILE_ROWS + PACKING_ROWS;
+    return rows * ceil_div(ceil_div(p->n, TILE_COLUMNS), threads / row_parts);
+}
+
+/* For columns that do not share out evenly, as in a narrow model on many cores. Each thread takes rows of its own,
+   unless packing all of b in each costs a tenth more than uneven parts do. */
+static void choose_uneven_parts(product *p, int64_t threads, int64_t blocks) {
+    p->row_parts = min64(ceil_div(p->m, TILE_ROWS), threads);
+    int64_t least = longest_share(p, threads, p->row_parts) * 9 / 10;
+    for (int64_t rows = p->row_parts - 1; rows > 0; rows--) {
+        int64_t share = longest_share(p, threads, rows);
+        if (share < least) least = share, p->row_parts = rows;
+    }
+    p->column_parts = min64(ceil_div(p->n, TILE_COLUMNS), round_up(blocks, threads / p->row_parts));
+}
+
 /* Rows are split first, since the kernels before and after split them too. Each part packs b again, so it needs enough
    rows to pay for that; failing those, the columns are split further. */
 static void choose_parts(product *p, const uz_pool *pool) {
@@ -86,10 +104,8 @@ static void choose_parts(product *p, const uz_pool *pool) {
     while (threads % p->row_parts) p->row_parts--;
     int64_t across = threads / p->row_parts;
     p->column_parts = round_up(blocks, across);
-    if (p->column_parts > panels || (panels % across && panels < TASKS_PER_THREAD * across && strips >= panels)) {
-        p->column_parts = blocks;
-        p->row_parts = min64(strips, threads);
-    }
+    if (p->column_parts > panels || (panels % across && panels < TASKS_PER_THREAD * across && strips >= panels))
+        choose_uneven_parts(p, threads, blocks);
 }
 
 void multiply_filled(uz_pool *pool, const uz_tensor *a, panel_filler *fill, const void *b, int64_t depth_unit,

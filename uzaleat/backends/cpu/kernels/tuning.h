@@ -30,6 +30,7 @@ enum {
     MOST_PACKED = 384 * 256,
     ROW_BLOCK = 8 * TILE_ROWS,     /* rows of a transposed left operand that are packed together */
     ROWS_WORTH_PACKING = 256,      /* a thread packs its own copy of the right operand for this many rows */
+    PACKING_ROWS = 36,             /* packing it takes about as long as multiplying this many by it */
     ROWS_AHEAD = 8,                /* between the row that is packed and the one that is prefetched */
     STREAMS = 8,                   /* in which an unpacked right operand is read side by side */
     STREAM_SLABS = 4,              /* parts of its depth that threads share out */
