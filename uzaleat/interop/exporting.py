@@ -117,6 +117,8 @@ def export(
             f"what --state-tuning learned is left out, since {title} has no place for it, so this export answers "
             "as the model did before; for RWKV-7, --format rwkv-state or ai00-state writes the state by itself"
         )
+    if model.knows_turns and (end := model.tokenizer.reply_end):
+        monitor.note(f"Its replies end with {end!r}, so give other programs that as a stop string.")
     if model.tokenizer.chat_template and not model.knows_turns and model.tokenizer.mask_id is None:
         advice = "; give llama.cpp the flag -no-cnv" * (stamped == "gguf")
         monitor.note(f"The model learned from plain text, so have it continue a prompt, and not chat{advice}.")

@@ -15,7 +15,7 @@ from uzaleat.interop.hf.weight_files import WeightFile
 from uzaleat.monitor import Monitor
 from uzaleat.tokenizer import Tokenizer, world
 
-WORLD_ROWS = 65536  # of the embedding, in all the models of that vocabulary
+WORLD_ROWS = range(65530, 65537)  # of the embedding: its tokens, which published models pad to 65,536
 CONTEXT = 4096  # if the file's name does not say what it learned with
 MAX_LISTED = 30
 OTHER_KINDS = {  # by a part of a tensor's name
@@ -95,7 +95,7 @@ def _packaged_vocabulary() -> Path | None:
 
 def _vocabulary(repository: Repository, vocab: int) -> Path | None:
     """None if a tokenizer.json serves. Beside a single file, either may well be another model's."""
-    is_world = vocab == WORLD_ROWS
+    is_world = vocab in WORLD_ROWS
     if repository.single and not is_world and repository.has("tokenizer.json"):
         return None
     if path := repository.file(world.FILE_NAME):
