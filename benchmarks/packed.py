@@ -74,8 +74,13 @@ def main() -> None:
     parser.add_argument("--device", type=int, help="a Vulkan device's index, in place of the CPU")
     parser.add_argument("--seconds", type=float, default=0.5, help="for each figure")
     parser.add_argument("--best", action="store_true", help="the shortest time, for a busy machine; else the median")
+    parser.add_argument("--precision", choices=["fp32", "half"], default="fp32")
     options = parser.parse_args()
-    backend = CpuBackend(options.threads) if options.device is None else VulkanBackend(options.device, "fp32")
+    backend = (
+        CpuBackend(options.threads, None, options.precision)
+        if options.device is None
+        else VulkanBackend(options.device, options.precision)
+    )
     print(f"{options.model} on {backend.name}\n{'form':16}{'tokens':>7}{'ms':>9}{'GB/s':>8}{'Gop/s':>9}")
     for form in options.forms:
         one = Pass(backend, options.model, form, max(options.tokens))

@@ -3,13 +3,17 @@
 // A slice of the depth lies in shared memory as it did in the buffer, in octets of fp16. A factor that is stored as
 // such is only copied there. Any other is rounded on its way. A slice is multiplied sooner than memory answers, so
 // the next two are already on their way into registers, if they fit.
+//
+// With B_IN_BF16, b is the codes of a packed matrix, whose panels are strides.z apart. An octet is 4 words of a row.
 #version 450
 #extension GL_GOOGLE_include_directive : require
 #include "matrices.glsl"
+#include "packed.glsl"
 #include "product.glsl"
 
 layout(binding = 0) readonly buffer a_octet_block { uvec4 a_octets[]; };
 layout(binding = 1) readonly buffer b_octet_block { uvec4 b_octets[]; };
+layout(binding = 1) readonly buffer b_word_block { uint b_words[]; };
 
 layout(constant_id = 9) const int SUBGROUPS_DOWN = 2;
 layout(constant_id = 10) const int SUBGROUPS_ACROSS = 2;
@@ -17,6 +21,7 @@ layout(constant_id = 11) const int DOWN = 4; // matrices of c, for each subgroup
 layout(constant_id = 12) const int ACROSS = 4;
 layout(constant_id = 13) const int SLICE = 32;
 layout(constant_id = 14) const int MOST_AHEAD = 2;
+layout(constant_id = 15) const bool B_IN_BF16 = false;
 
 const bool A_IN_OCTETS = (IN_OCTETS & 1) != 0, B_IN_OCTETS = (IN_OCTETS & 2) != 0;
 const int AHEAD = A_IN_OCTETS && B_IN_OCTETS ? MOST_AHEAD : 1;
@@ -45,6 +50,11 @@ Sums sums[DOWN * ACROSS];
 ivec2 own_place(int run) { return ivec2(uint(THREAD) % THREADS / run, uint(THREAD) % run); }
 int runs_later(int n) { return n < A_FETCHES ? n * (THREADS / A_RUN) : (n - A_FETCHES) * (THREADS / B_RUN); }
 
+uvec4 packed_octet(int row, int column) {
+    int place = offsets[1] + in_panels(row, column >> 1, strides.z);
+    return uvec4(b_words[place], b_words[place + PANEL], b_words[place + 2 * PANEL], b_words[place + 3 * PANEL]);
+}
+
 // `set` picks the registers.
 void fetch_slice(int set, int first) {
     EACH_FETCH {
@@ -56,8 +66,10 @@ void fetch_slice(int set, int first) {
             int stride = steps.x >> 3, run = corner.x + runs_later(n);
             int place = (own.x * stride + own.y) + ((offsets[of_a ? 0 : 1] + corner.y >> 3) + run * stride);
             fetched[set * FETCHES + n] = uvec4(0);
-            if (own.x < ends.x - run && 8 * own.y < ends.y - corner.y)
-                fetched[set * FETCHES + n] = of_a ? a_octets[place] : b_octets[place];
+            if (own.x < ends.x - run && 8 * own.y < ends.y - corner.y) {
+                if (!of_a && B_IN_BF16) fetched[set * FETCHES + n] = packed_octet(run + own.x, corner.y + 8 * own.y);
+                else fetched[set * FETCHES + n] = of_a ? a_octets[place] : b_octets[place];
+            }
         } else {
             ivec2 at = ivec2(own.x + runs_later(n), 8 * own.y), next = at + ivec2(0, 4);
             at = corner + (along_depth ? at : at.yx), next = corner + (along_depth ? next : next.yx);
@@ -72,6 +84,8 @@ uvec2 rounded(uvec4 bits) {
     return uvec2(packFloat2x16(quad.xy), packFloat2x16(quad.zw));
 }
 
+uvec2 from_bf16(uvec2 words) { return rounded(floatBitsToUint(vec4(bf16_weights(words.x), bf16_weights(words.y)))); }
+
 void share_slice(int set) {
     EACH_FETCH {
         bool of_a = n < A_FETCHES;
@@ -79,6 +93,7 @@ void share_slice(int set) {
         ivec2 at = own_place(run) + ivec2(runs_later(n), 0);
         uvec4 octet = fetched[set * FETCHES + n];
         if (!(of_a ? A_IN_OCTETS : B_IN_OCTETS)) octet = uvec4(rounded(octet), rounded(second_quads[n]));
+        if (!of_a && B_IN_BF16) octet = uvec4(from_bf16(octet.xy), from_bf16(octet.zw));
         if (at.x < (of_a ? A_OCTETS : B_OCTETS) / run) slice[(of_a ? 0 : B_START) + at.x * (run + 1) + at.y] = octet;
     }
 }

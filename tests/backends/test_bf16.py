@@ -5,10 +5,12 @@ import pytest
 
 from tests.engine.samples import built_in, random_batch
 from tests.graph.cases import CASES
+from tests.graph.cases.general import packed
 from tests.graph.jobs import largest_error, new_job
 from uzaleat.backends.cpu import CpuBackend
 from uzaleat.backends.cpu.library import has_bf16, instruction_sets
 from uzaleat.graph import TOKENS
+from uzaleat.graph.ops.quantized import quantized_matmul
 from uzaleat.graph.ops.views import transpose
 
 
@@ -43,6 +45,15 @@ def test_every_operand_is_rounded_to_the_nearest(half, tokens, depth, width, tra
     x, w = job.noise((TOKENS, depth)), job.noise((width, depth) if transposed else (depth, width))
     job.outputs = [x @ (transpose(w) if transposed else w)]
     job.outputs += job.differentiate([x, w])[1]
+    results = job.run(half)
+    assert largest_error(results, job.interpret(with_rounded(job))) < 1e-5 < largest_error(results, job.interpret())
+
+
+@pytest.mark.parametrize(("tokens", "depth", "width"), [(53, 19, 37), (23, 1571, 19), (19, 50, 1571), (19, 70, 531)])
+def test_a_matrix_that_is_held_in_bf16_rounds_only_the_activations(half, tokens, depth, width):
+    job = new_job([tokens])
+    job.outputs = [quantized_matmul(x := job.noise((TOKENS, depth)), *packed("bf16", width, depth), False)]
+    job.outputs += job.differentiate([x])[1]
     results = job.run(half)
     assert largest_error(results, job.interpret(with_rounded(job))) < 1e-5 < largest_error(results, job.interpret())
 

@@ -12,7 +12,7 @@ from tests.engine.agreement import assert_same_to_rounding
 from tests.engine.samples import built_in, loss_and_gradients, random_batch, values_of
 from tests.graph.cases import CASES, Case, f, real, variable
 from tests.graph.cases.attention import EVERY_OPTION, attention_of
-from tests.graph.jobs import largest_error
+from tests.graph.jobs import largest_error, new_job
 from uzaleat.backends.cpu import CpuBackend
 from uzaleat.backends.vulkan import VulkanBackend, tuning
 from uzaleat.backends.vulkan.precision import has_half
@@ -20,6 +20,8 @@ from uzaleat.backends.vulkan.program import launches_of
 from uzaleat.engine import OptimizerSettings
 from uzaleat.engine import engine as engine_module
 from uzaleat.graph import TOKENS
+from uzaleat.graph.ops.leaves import Constant
+from uzaleat.graph.ops.quantized import QuantizedLayout, quantized_matmul
 
 BATCH = random_batch([30, 30, 7])
 
@@ -59,6 +61,21 @@ def test_each_tile_of_the_matmul(half, monkeypatch, tile, copies):
     monkeypatch.setattr(tuning, "HALF_COPY_LINES", 0)
     job = in_fp16(Case(f.matmul, (real(TOKENS, 136), variable(136, 264)), segments=(263,)).job())
     assert {one.half_slots & 0b11 for one in launches_in(job, half) if one.on_matrices} == {0b11 * copies}
+    assert largest_error(job.run(half), job.interpret()) < 1e-5
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("rows", "copies", "longest"), [(149, False, 128), (264, True, tuning.LONGEST_DEPTH)])
+def test_a_matrix_in_bf16_is_multiplied_on_matrices_both_ways(half, monkeypatch, rows, copies, longest):
+    monkeypatch.setattr(tuning, "HALF_COPY_PRODUCTS", 0 if copies else math.inf)
+    monkeypatch.setattr(tuning, "HALF_COPY_LINES", 0)
+    monkeypatch.setattr(tuning, "LONGEST_DEPTH", longest)
+    job, layout = new_job([37]), QuantizedLayout("bf16", rows, 136)
+    parts = [Constant(part)() for part in layout.pack(job.rng.integers(-99, 99, (rows, 136)) / 64).values()]
+    job.outputs = [quantized_matmul(x := job.noise((TOKENS, 136)), layout, parts, False)]
+    job.outputs += job.differentiate([x])[1]
+    products = [one for one in launches_in(in_fp16(job), half) if "matmul" in one.shader]
+    assert all(one.on_matrices for one in products) and any(one.half_slots for one in products) == copies
     assert largest_error(job.run(half), job.interpret()) < 1e-5
 
 

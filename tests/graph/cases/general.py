@@ -191,6 +191,7 @@ _PACKED_SIZES = [
         (9, 131, 65),
     ),
     *((tokens, 70, 149) for tokens in around(tuned("STREAMED_TOKENS"))),
+    (15, 67, 21),
     (23, 2 * max(tuned("DEPTH_BLOCK")) + 5, 41),
     (17, 23, 2 * max(tuned("DEPTH_BLOCK")) + 5),
     (2 * max(tuned("ROUNDED_SHARE")) + 7, 132, 260),

@@ -216,4 +216,5 @@ _CALLS: dict[type[Op], Callable[..., Call]] = {
 def call_for(instruction: Instruction, precision: Precision) -> Call:
     op: Any = instruction.op
     call = _CALLS.get(type(op), _plain)(op, *instruction.views)
-    return replace(call, ints=[*call.ints, precision == "half"]) if call.kernel == "matmul" else call
+    takes_half = call.kernel in ("matmul", "packed_matmul")
+    return replace(call, ints=[*call.ints, precision == "half"]) if takes_half else call

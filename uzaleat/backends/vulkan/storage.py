@@ -14,6 +14,7 @@ from uzaleat.backends.vulkan import tuning
 from uzaleat.backends.vulkan.devices import DeviceInfo
 from uzaleat.backends.vulkan.kernels.attention import half_tiles
 from uzaleat.backends.vulkan.kernels.matmul import streams
+from uzaleat.backends.vulkan.kernels.packed import suits_matrices
 from uzaleat.backends.vulkan.launch import HALF_BYTES, OCTET, Padded, ceil_div, is_half
 from uzaleat.graph.fusion import COPY, Map, MapSum
 from uzaleat.graph.ops.attention import Attention, AttentionGrad
@@ -94,7 +95,7 @@ def _pad_logits(plan: Plan, half: bool) -> None:
 
 
 def _is_tiled(instruction: Instruction) -> bool:
-    return isinstance(instruction.op, Matmul | Contract) and not streams(instruction)
+    return suits_matrices(instruction) or (isinstance(instruction.op, Matmul | Contract) and not streams(instruction))
 
 
 def _may_be_half(uses: Sequence[_Use], device: DeviceInfo) -> bool:
@@ -135,7 +136,7 @@ def _with_half_copies(instructions: Sequence[Instruction], device: DeviceInfo) -
         view
         for view, count in lines.items()
         if count >= tuning.HALF_COPY_LINES and count * math.prod(view.shape) >= tuning.HALF_COPY_PRODUCTS
-        if not is_half(view) and view.shape[-1] % OCTET == 0 and view.lies(Layout.ROWS)
+        if view.dtype == "float32" and not is_half(view) and view.shape[-1] % OCTET == 0 and view.lies(Layout.ROWS)
     ]
     # The copies of weights are all made at once, and kept, if there is memory to spare.
     weights = [view for view in wanted if view.block.variable and view.block not in changed]

@@ -7,6 +7,7 @@
 
 enum { ROW_STRIDE = DEPTH_BLOCK + 16 }; /* a line more, so that rows do not contend for one set of the cache */
 _Static_assert(MOST_PACKED + ROW_BLOCK * ROW_STRIDE <= SCRATCH_FLOATS && ROW_BLOCK % LANES == 0, "the pairs fit");
+_Static_assert(MOST_PACKED + 2 * DEPTH_BLOCK * TILE_COLUMNS <= SCRATCH_FLOATS, "so does an unpaired panel");
 
 /* from[count, depth] to [count, pairs], in rows of ROW_STRIDE. */
 static void pair_along(const float *from, int64_t stride, int64_t count, int64_t depth, float *to) {
@@ -32,6 +33,13 @@ INLINE void pair_across(const float *from, int64_t stride, int64_t count, int64_
 }
 
 static void pair_right(const product *p, int64_t k, int64_t depth, int64_t j, int64_t width, float *to, float *rows) {
+    if (!p->b) {
+        for (int64_t x = 0; x < width; x += TILE_COLUMNS, to += TILE_COLUMNS * ceil_div(depth, 2)) {
+            p->fill(p->filled_from, k, depth, j + x, min64(TILE_COLUMNS, width - x), rows);
+            pair_across(rows, TILE_COLUMNS, min64(TILE_COLUMNS, width - x), depth, TILE_COLUMNS, to);
+        }
+        return;
+    }
     const float *from = p->b + k * p->b_depth_stride + j * p->b_column_stride;
     if (p->b_column_stride == 1) {
         pair_across(from, p->b_depth_stride, width, depth, TILE_COLUMNS, to);

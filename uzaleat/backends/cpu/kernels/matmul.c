@@ -109,7 +109,7 @@ static void choose_parts(product *p, const uz_pool *pool) {
 }
 
 void multiply_filled(uz_pool *pool, const uz_tensor *a, panel_filler *fill, const void *b, int64_t depth_unit,
-                     const uz_tensor *c) {
+                     bool half, const uz_tensor *c) {
     product p = {
         .m = a->shape[0],
         .n = c->shape[1],
@@ -117,6 +117,7 @@ void multiply_filled(uz_pool *pool, const uz_tensor *a, panel_filler *fill, cons
         .a = {a->data, a->strides[0], 1},
         .c = c->data,
         .c_stride = c->strides[0],
+        .half = half,
         .fill = fill,
         .filled_from = b,
         .depth_unit = depth_unit,

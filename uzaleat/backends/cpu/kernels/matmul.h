@@ -9,12 +9,12 @@ typedef void panel_filler(const void *b, int64_t k, int64_t depth, int64_t j, in
 
 /* c = a b, for dense a and c with one row or more. The `k` that `fill` gets is a multiple of `depth_unit`. */
 void multiply_filled(uz_pool *pool, const uz_tensor *a, panel_filler *fill, const void *b, int64_t depth_unit,
-                     const uz_tensor *c);
+                     bool half, const uz_tensor *c);
 
 typedef struct {
     int64_t m, n, k;
     left_matrix a;
-    const float *b;
+    const float *b; /* NULL if only `fill` can read it */
     int64_t b_depth_stride, b_column_stride;
     float *c;
     int64_t c_stride;

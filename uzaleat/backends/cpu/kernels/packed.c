@@ -1,4 +1,4 @@
-/* A packed matrix in fp32 arithmetic. It is unpacked a block at a time, or for a few tokens, in registers. */
+/* A packed matrix in floating-point arithmetic. It is unpacked a block at a time, or for a few tokens, in registers. */
 #include "matmul.h"
 #include "packed.h"
 
@@ -49,7 +49,7 @@ INLINE void stream_panel(bool int8, int tokens, const stream *s, int64_t token, 
     const packed *w = &s->w;
     const uint32_t *from = words_at(w, panel * PANEL, 0);
     const float *x = row(s->x, token);
-    int per_word = int8 ? 4 : 2, chains = tokens * PANEL_VECTORS > 2 ? 1 : 2;
+    int per_word = int8 ? 4 : 2, chains = tokens * PANEL_VECTORS > 4 ? 1 : 2;
     vec totals[UNPACKING_TOKENS][PANEL_VECTORS] = {0};
     for (int64_t k = 0, block = 0; block < w->blocks; block++) {
         vec sums[UNPACKING_TOKENS][PANEL_VECTORS][2] = {0};
@@ -82,6 +82,7 @@ INLINE void stream_tokens(bool int8, const stream *s, int64_t panel) {
     int64_t token = 0, tokens = s->x->shape[0];
     for (; token + UNPACKING_TOKENS <= tokens; token += UNPACKING_TOKENS)
         stream_panel(int8, UNPACKING_TOKENS, s, token, panel);
+    if (UNPACKING_TOKENS > 4 && token + 4 <= tokens) stream_panel(int8, 4, s, token, panel), token += 4;
     if (UNPACKING_TOKENS > 2 && token + 2 <= tokens) stream_panel(int8, 2, s, token, panel), token += 2;
     if (token < tokens) stream_panel(int8, 1, s, token, panel);
 }
@@ -94,15 +95,15 @@ static void streamed_panels(void *context, int64_t begin, int64_t end, float *sc
     }
 }
 
-/* x, the parts; y. With ints[3], x runs along the matrix's rows. */
+/* x, the parts; y. With ints[3], x runs along the matrix's rows. ints[4] is the ints[1] of matmul. */
 void packed_matmul(call *c) {
     stream s = {packed_of(c, &c->t[1]), &c->t[0], &c->t[c->op->tensor_count - 1]};
     bool transposed = c->op->ints[3];
     if (s.x->shape[0] == 0) return;
-    if (s.x->shape[0] <= 2 * UNPACKING_TOKENS && !transposed)
+    if (s.x->shape[0] <= max64(2 * UNPACKING_TOKENS, STREAMED_ROWS) && !transposed)
         parallel_for(c->pool, s.w.panels, stream_grain(c, &s.w), streamed_panels, &s);
     else
-        multiply_filled(c->pool, s.x, transposed ? fill_transposed : fill_forward, &s.w, PANEL, s.y);
+        multiply_filled(c->pool, s.x, transposed ? fill_transposed : fill_forward, &s.w, PANEL, c->op->ints[4], s.y);
 }
 
 static void gather_rows(void *context, int64_t begin, int64_t end, float *scratch) {

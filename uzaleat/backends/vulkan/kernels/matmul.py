@@ -94,7 +94,7 @@ def contract(op: Contract, instruction: Instruction, setting: Setting) -> Iterat
         yield from product(factor(a, True), factor(b, True), c, length_of(c), length_of(a, -1), accumulate, setting)
 
 
-def _kernel(sizes: tuple[int, int, int], setting: Setting) -> Kernel:
+def tiled_kernel(sizes: tuple[int, int, int], setting: Setting) -> Kernel:
     """`sizes` are the rows, the columns and the depth."""
     device = setting.device
     if not setting.half:
@@ -146,7 +146,7 @@ def product(
 ) -> Iterator[Launch]:
     """With `accumulate`, `c` holds the addends already."""
     columns = c.shape[-1]
-    kernel = kernel or _kernel((rows.most, columns, depth.most), setting)
+    kernel = kernel or tiled_kernel((rows.most, columns, depth.most), setting)
     tiles = ceil_div(rows.most, kernel.rows) * ceil_div(columns, kernel.columns)
     parts = _parts(kernel, tiles, depth.most, rows.most * columns, setting.device) if kernel.cuts_depth else 1
     part_length = ceil_div(depth.most, parts * kernel.slice) * kernel.slice

@@ -5,8 +5,26 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from uzaleat.backends.vulkan import tuning
-from uzaleat.backends.vulkan.kernels.matmul import Factor, Kernel, axis_names, choose_tile, factor, product
-from uzaleat.backends.vulkan.launch import FAULT, Arguments, Launch, Length, Setting, ceil_div, groups_for, length_of
+from uzaleat.backends.vulkan.kernels.matmul import (
+    Factor,
+    Kernel,
+    axis_names,
+    choose_tile,
+    factor,
+    product,
+    tiled_kernel,
+)
+from uzaleat.backends.vulkan.launch import (
+    FAULT,
+    OCTET,
+    Arguments,
+    Launch,
+    Length,
+    Setting,
+    ceil_div,
+    groups_for,
+    length_of,
+)
 from uzaleat.backends.vulkan.memory import ALIGNMENT
 from uzaleat.backends.vulkan.windows import MAX_BYTES, windows
 from uzaleat.graph.ops.quantized import Quantize, QuantizedGather, QuantizedMatmul
@@ -30,6 +48,13 @@ def _spans(length: int, longest: int) -> list[range]:
     return [range(start, min(start + longest, length)) for start in range(0, length, longest)]
 
 
+def suits_matrices(instruction: Instruction) -> bool:
+    """Whether it is a product in bf16 that under half takes the kernel of any other matmul of so many tokens."""
+    op = instruction.op
+    is_bf16 = isinstance(op, QuantizedMatmul) and op.layout.form == "bf16" and op.layout.columns % OCTET == 0
+    return is_bf16 and length_of(instruction.outputs[0], -1).most > tuning.FEW_ROWS
+
+
 def packed_matmul(op: QuantizedMatmul, instruction: Instruction, setting: Setting) -> Iterator[Launch]:
     """`windows` cuts the tokens. It cannot cut the matrix, whose parts count its rows and columns in other units."""
     (y,), layout = instruction.outputs, op.layout
@@ -37,6 +62,7 @@ def packed_matmul(op: QuantizedMatmul, instruction: Instruction, setting: Settin
     activations = list(zip(instruction.inputs, [4, BLOCK] if op.rounds else [1], strict=False))
     panels = (min(setting.device.binding_bytes, MAX_BYTES) - ALIGNMENT) // (ITEM_BYTES * parts[0].strides[0])
     most_rows = max(panels, 1) * PANEL
+    multiply = _half_product if setting.half and suits_matrices(instruction) else _product
     for rows in _spans(layout.rows, min(most_rows, tuning.LONGEST_DEPTH) if op.transposed else most_rows):
         for columns in _spans(layout.columns, tuning.LONGEST_DEPTH):
             depth, made = (rows, columns) if op.transposed else (columns, rows)
@@ -45,7 +71,19 @@ def packed_matmul(op: QuantizedMatmul, instruction: Instruction, setting: Settin
             by_token = [*(_cut(x, -1, depth, unit) for x, unit in activations), _cut(y, -1, made, 1)]
             names = [axis_names(y, "m", "-")] * len(by_token) + [""] * len(matrix)
             for views, _ in windows(setting, [*by_token, *matrix], names):
-                yield from _product(op, views[: len(by_token)], matrix, depth, setting)
+                yield from multiply(op, views[: len(by_token)], matrix, depth, setting)
+
+
+def _half_product(
+    op: QuantizedMatmul, by_token: Sequence[View], matrix: Sequence[View], depth: range, setting: Setting
+) -> Iterator[Launch]:
+    (x, y), (codes,) = by_token, matrix
+    tokens = length_of(y, -1)
+    kernel = tiled_kernel((tokens.most, y.shape[-1], len(depth)), setting)
+    kernel = kernel._replace(constants=[*kernel.constants, True])
+    a = factor(x, False)._replace(along_depth=True)
+    b = Factor(codes, (codes.strides[0], 0), not op.transposed, in_quads=False, in_octets=True)
+    yield from product(a, b, y, tokens, Length(None, 0, len(depth), 1), depth.start > 0, setting, kernel)
 
 
 def _product(
