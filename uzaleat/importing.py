@@ -19,10 +19,11 @@ from uzaleat.engine.trace import SCORER
 from uzaleat.errors import UzaleatError
 from uzaleat.graph.tensor import Array
 from uzaleat.modelfile import Checkpoint, CheckpointWriter, is_ours
+from uzaleat.modelfile.filling import stream
 from uzaleat.modelfile.header import Header, new_identity
-from uzaleat.modelfile.weights import FileWeights, Read, fill
+from uzaleat.modelfile.weights import FileWeights, Read
 from uzaleat.monitor import Monitor
-from uzaleat.options import DEFAULT_MODEL, FilePath, LoadOptions, check_quantize
+from uzaleat.options import DEFAULT_MODEL, FilePath, LoadOptions, check_quantize, dtype_named
 from uzaleat.packs import lookup
 from uzaleat.plugins.source import shipped_model_file
 from uzaleat.system.cache import file_hash
@@ -38,6 +39,7 @@ class Base(NamedTuple):
     header: Header  # with no history, and no adapter
     read: Read  # with any adapter merged
     shapes: Callable[[], Shapes]  # of the weights that `read` gives
+    frozen_bits: int  # in which its matrices stay beside a LoRA
 
 
 def _model_file(path: Path) -> Checkpoint:
@@ -79,9 +81,13 @@ def is_origin(name: FilePath, header: Header, path: Path) -> bool:
     return bool(header.origin) and private_origin(os.fspath(name)) == private_origin(header.origin or "")
 
 
+def is_single_checkpoint(path: Path) -> bool:
+    """As RWKV's are published."""
+    return path.suffix in (".pth", ".st") and path.is_file() and not is_ours(path)
+
+
 def _names_model_file(path: Path) -> bool:
-    is_rwkv = path.suffix in (".pth", ".st") and path.is_file() and not is_ours(path)
-    return (path.is_file() and not is_rwkv) or (path.suffix == ".uleat" and not path.exists())
+    return (path.is_file() and not is_single_checkpoint(path)) or (path.suffix == ".uleat" and not path.exists())
 
 
 def open_tokenizer(name: FilePath, monitor: Monitor) -> tuple[Tokenizer, str | None, int]:
@@ -104,8 +110,12 @@ def open_base(name: FilePath, monitor: Monitor) -> Base:
         plain.first_state = "zero" if header.first_state == "zero" else "learned"
         plain.origin, plain.origin_digest = path.name, _digest(path)
         plain.plugin_files = [own for own in header.plugin_files or [] if not _is_blank(file, f"plugin.{own}")] or None
+        bits = 32 if header.adapter and header.frozen_bits == 16 else header.frozen_bits  # bf16 would round the merge
         return Base(
-            plain, lambda weight: weights.merged(weight) if _has(plain, weight) else None, lambda: _shapes_in(weights)
+            plain,
+            lambda weight: weights.merged(weight) if _has(plain, weight) else None,
+            lambda: _shapes_in(weights),
+            bits,
         )
 
     from uzaleat.interop import open_pretrained
@@ -113,13 +123,14 @@ def open_base(name: FilePath, monitor: Monitor) -> Base:
 
     found = open_pretrained(name, monitor)
     plain = Header(found.source, found.sizes, found.settings, None, found.tokenizer, found.knows_turns)
-    plain.origin_digest = _digest(path)
+    plain.dtype, plain.sampling, plain.origin_digest = found.dtype, dict(found.sampling), _digest(path)
     plain.origin = path.expanduser().resolve().name if plain.origin_digest else str(name)
 
     def read(weight: str) -> Array | None:
         return found.read(weight) if _has(plain, weight) else None
 
-    return Base(plain, read, lambda: declared_by(found.source, found.sizes, found.settings).shapes)
+    bits = 16 if found.dtype == "bfloat16" else 32
+    return Base(plain, read, lambda: declared_by(found.source, found.sizes, found.settings).shapes, bits)
 
 
 def _is_blank(file: Checkpoint, name: str) -> bool:
@@ -162,23 +173,30 @@ def import_model(
     with CheckpointWriter(path) as writer:
         if path.exists() and path.stat().st_size:
             raise UzaleatError(f"{path} exists already, and is left as it is; name a new --model")
-        asked, base = LoadOptions.of(options), open_base(source, monitor)
-        base.header.use_template(asked, monitor)
-        with base.header.begin(asked, CpuBackend(), monitor, Path(source)) as runtime:
-            engine = runtime.require_engine("import")
-            engine.frozen_bits = 8 if quantize else 32
-            if quantize and not engine.trace.quantized:
-                monitor.warning("none of this model's matrices can be held in 8 bits, so it stays in fp32")
-            fill(engine, base.read)
-            if engine.trace.quantized and (left := engine.trace.left_whole):
-                monitor.note(f"Matrices left in fp32: {', '.join(left[:8])}{', ...' * (len(left) > 8)}")
-            base.header.parameters, base.header.settings = runtime.parameters, runtime.plugin.settings
-            base.header.draft(writer, runtime, "model")
-            writer.install(writer.drafts / "model")
+        asked = LoadOptions.of(options)
+        write_base(open_base(source, monitor), source, writer, quantize, asked, monitor)
+
+
+def write_base(
+    base: Base, source: FilePath, writer: CheckpointWriter, quantize: str | None, asked: LoadOptions, monitor: Monitor
+) -> None:
+    """A tensor at a time, so a model need not fit the memory."""
+    header = base.header
+    header.use_template(asked, monitor)
+    with header.begin(asked, CpuBackend(), monitor, Path(source)) as runtime:
+        engine = runtime.require_engine("import")
+        engine.frozen_bits = 8 if quantize else 16 if base.frozen_bits == 16 else 32
+        if quantize and not engine.trace.quantized:
+            monitor.warning("none of this model's matrices can be held in 8 bits, so it stays in fp32")
+        header.parameters, header.settings = runtime.parameters, runtime.plugin.settings
+        stream(engine, base.read, lambda weights: header.draft(writer, runtime, "model", weights=weights), monitor)
+        if quantize and engine.trace.quantized and (left := engine.trace.left_whole):
+            monitor.note(f"Matrices left in fp32: {', '.join(left[:8])}{', ...' * (len(left) > 8)}")
+        writer.install(writer.drafts / "model")
 
 
 def export_model(
-    header: Header, file: Checkpoint, out: Path, format: str, quantize: str | None, monitor: Monitor
+    header: Header, file: Checkpoint, out: Path, format: str, quantize: str | None, dtype: str | None, monitor: Monitor
 ) -> None:
     from uzaleat.interop import Pretrained, export
 
@@ -187,8 +205,8 @@ def export_model(
         header.source, header.sizes, header.settings, header.tokenizer, header.knows_turns, read, header.identity
     )
     states = takewhile(lambda name: f"weights.{name}" in file, map(state_name, count()))
-    model = dataclasses.replace(model, first_states=[*map(read, states)])
-    export(model, format, out, quantize, monitor)
+    model = dataclasses.replace(model, dtype=header.dtype, sampling=header.sampling, first_states=[*map(read, states)])
+    export(model, format, out, quantize, monitor, None if dtype is None else dtype_named(dtype))
     if header.system:
         monitor.note(f"It learned with a system message, which other programs must be given: {header.system}")
     if header.has_scorer:

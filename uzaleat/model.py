@@ -1,5 +1,6 @@
 """A trained model, as the Python API presents it."""
 
+import os
 from collections.abc import Iterable, Sequence
 from copy import deepcopy
 from dataclasses import asdict
@@ -10,6 +11,7 @@ from typing import Any, Self
 import numpy as np
 from msgspec import to_builtins
 
+from uzaleat.checkpoints import model_file_of
 from uzaleat.compute import open_backend
 from uzaleat.engine.quantization import FORMS
 from uzaleat.errors import UzaleatError
@@ -36,8 +38,12 @@ from uzaleat.training.plan.datasets import source_of, tokenize, weights_of, with
 class Model:
     """Made by `load`. Its plugin starts, and its weights are read, when they are first needed."""
 
-    def __init__(self, path: Path, options: LoadOptions, monitor: Monitor) -> None:
-        self.path, self._options, self._monitor = path, options, monitor
+    def __init__(self, name: FilePath, options: LoadOptions, monitor: Monitor) -> None:
+        self.path = path = Path(name) if is_foreign(Path(name), options) else model_file_of(name, monitor)
+        is_cached = path != Path(name)
+        self._typed = os.fspath(name) if is_cached else str(path)  # for messages
+        self.name = self._typed.rstrip("/") if is_cached else path.name
+        self._options, self._monitor = options, monitor
         self._started: Runtime | None = None
         self._file: Checkpoint | None = None
         self._closed = False
@@ -47,7 +53,7 @@ class Model:
             self._started.another = lambda: open_foreign(path, options, backend, Monitor())[1]
         else:
             self._header, self._file = Header.read(file := Checkpoint(path)).chosen(file, monitor)
-            check_agrees(self._header, options, path)
+            check_agrees(self._header, options, Path(name))
         self._header.use_template(options, monitor)
 
     def __enter__(self) -> Self:
@@ -65,7 +71,7 @@ class Model:
     @property
     def _runtime(self) -> Runtime:
         if self._closed:
-            raise UzaleatError(f"{self.path} has been closed; load it again")
+            raise UzaleatError(f"{self._typed} has been closed; load it again")
         if self._started is None:
             assert self._file
             start = partial(self._header.start, self._file, self._options, open_backend(self._options, self._monitor))
@@ -77,7 +83,9 @@ class Model:
     @property
     def _decoder(self) -> Runtime:
         if not self._runtime.plugin.writes:
-            raise UzaleatError(f"{self.path} is an encoder, which reads text and writes none; it can learn to `choose`")
+            raise UzaleatError(
+                f"{self._typed} is an encoder, which reads text and writes none; it can learn to `choose`"
+            )
         return self._runtime
 
     def info(self) -> dict[str, Any]:
@@ -90,6 +98,7 @@ class Model:
             "parameters": header.parameters,
             "has_weights": bool(header.parameters) or header.plugin_files != [],
             "weights": FORMS.get(header.frozen_bits, "fp32") if header.parameters else None,
+            "dtype": header.dtype,
             "from": header.origin,
             "lora": header.adapter and header.adapter.rank,
             "has_state": header.first_state != "zero",
@@ -99,6 +108,7 @@ class Model:
             "sizes": asdict(header.sizes),
             "settings": dict(header.settings),
             "dialogue": header.knows_turns,
+            "sampling": dict(header.sampling),
             "system": header.system,
             "template_variables": deepcopy(header.tokenizer.template_variables),
             "needs": sorted({f"{one.pack} {one.version}" for one in header.unfinished.config.packs()})
@@ -139,7 +149,7 @@ class Model:
             self._monitor.warning(
                 f"--seed has no effect, since {runtime.source.name} has no model_seed or model_logits"
             )
-        return options
+        return options.with_defaults(self._header.sampling)
 
     def choose(self, prompt: str, options: Sequence[str]) -> list[float]:
         """A probability for each option."""
@@ -174,13 +184,16 @@ class Model:
         """[tokens, vocabulary]: what a decoder expects after each token, or an encoder in its place."""
         return states_of(self._runtime, self._header.tokenizer, [text], "logits")[0]
 
-    def export(self, out: FilePath, *, format: str, quantize: str | None = None) -> None:
-        """For transformers (`hf`), llama.cpp (`gguf`) or a pack's exporter, with any LoRA merged."""
+    def export(self, out: FilePath, *, format: str, quantize: str | None = None, dtype: str | None = None) -> None:
+        """For transformers (`hf`), llama.cpp (`gguf`) or a pack's exporter, with any LoRA merged.
+
+        `dtype` is by default the precision that the model came in.
+        """
         if not self._file:
-            raise UzaleatError(f"{self.path} is in its plugin's own format, and cannot be exported")
+            raise UzaleatError(f"{self._typed} is in its plugin's own format, and cannot be exported")
         if self._options.plugin or self._options.model_so:
             self._header.source = self._header.source.found(self._options, self.path)
-        export_model(self._header, self._file, Path(out), format, quantize, self._monitor)
+        export_model(self._header, self._file, Path(out), format, quantize, dtype, self._monitor)
 
     def evaluate(self, data: Paths, **options: Any) -> Evaluation:
         """Scores every target in the data once. The options say how it is read, as in `train`."""
@@ -203,10 +216,11 @@ def opened(model: Model) -> tuple[Runtime, Header]:
 
 
 def load(path: FilePath | None = None, *, monitor: Monitor | None = None, **options: Any) -> Model:
-    """Opens a model file: by default the one that the pack of `arch` ships, else model.uleat.
+    """Opens a model file, or a Hugging Face name or folder.
 
+    By default it is the file that the pack of `arch` ships, else model.uleat.
     The options are the compute flags, and `model_so` or `plugin` for a model whose code is not installed.
     """
     asked = LoadOptions.of(options)
     shipped = shipped_model_file(asked.arch) if path is None and asked.arch else None
-    return Model(shipped or Path(DEFAULT_MODEL if path is None else path), asked, monitor or Monitor())
+    return Model(shipped or (DEFAULT_MODEL if path is None else path), asked, monitor or Monitor())

@@ -24,6 +24,9 @@ Setting = bool | int | float | str
 DEFAULT_MODEL, DEFAULT_REPORT = "model.uleat", "report.html"
 MAX_SYSTEM_CHARS = 2**16  # it is repeated in every dialogue
 SCHEDULES = "constant", "linear", "cosine", "wsd"
+DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+CUTS = "top_k", "top_p", "min_p", "typical_p"
+MODEL_SAMPLING = "temperature", *CUTS, "repetition_penalty"  # the options for which a model can have its own defaults
 PLUGIN_MODULE = "uzaleat_plugin_"  # and a number: the name under which a plugin's file is run
 NO_FILE = "FILE.py"  # stands for the file of a class that has none
 _LARGEST = 2**31 - 1
@@ -97,6 +100,12 @@ def bytes_of(size: str, name: str) -> int:
 def check_quantize(quantize: str | None) -> None:
     if quantize not in (None, "int8"):
         raise OptionError(f"--quantize must be int8, not {quantize!r}")
+
+
+def dtype_named(name: str) -> str:
+    if not isinstance(name, str) or (dtype := DTYPES.get(name, name)) not in DTYPES.values():
+        raise OptionError(f"--dtype must be float32, bfloat16 or float16, not {name!r:.60}")
+    return dtype
 
 
 def size_text(size: int) -> str:
@@ -376,6 +385,7 @@ class SamplingOptions(Options):
     typical_p: float | None = _real(most=1, above=True)
     mirostat_tau: float | None = _real(most=32, above=True)
     mirostat_rate: float | None = _real(most=1, above=True)
+    repetition_penalty: float | None = _real(least=0.01, most=100)
     presence_penalty: float | None = _real(least=-100, most=100)
     frequency_penalty: float | None = _real(least=-100, most=100)
     cfg_scale: float | None = _real(most=100)
@@ -393,3 +403,9 @@ class SamplingOptions(Options):
             raise OptionError(f"--negative-prompt must be text, not {self.negative_prompt!r:.80}")
         if self.negative_prompt is not None and self.cfg_scale is None:
             raise OptionError("--negative-prompt needs --cfg-scale, which says how hard to steer away from it; try 1.5")
+
+    def with_defaults(self, defaults: Mapping[str, Any]) -> "SamplingOptions":
+        """A model's own values where none is given. Mirostat makes its own cut, in place of the model's."""
+        is_steered = self.mirostat_tau or self.mirostat_rate
+        names = [name for name in defaults if getattr(self, name) is None and not (is_steered and name in CUTS)]
+        return dataclasses.replace(self, **{name: defaults[name] for name in names})

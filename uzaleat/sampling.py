@@ -5,7 +5,7 @@ A truncation rule takes weights, which need not sum to 1, and gives the indices 
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -99,10 +99,13 @@ class Sampler:
     mirostat: Mirostat | None = None
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    prompt: Sequence[int] = ()  # whose tokens that last penalty counts too, as in transformers
 
     def __post_init__(self) -> None:
         self._random = np.random.default_rng(self.seed)
         self._counts: Counter[int] = Counter()
+        self._seen = np.array(list(set(self.prompt)), np.intp)
         self._mu = 2 * self.mirostat.tau if self.mirostat else math.inf
 
     def draw(self, logits: Reals) -> int:
@@ -113,10 +116,16 @@ class Sampler:
         if self.temperature:
             with np.errstate(over="ignore"):
                 token = self._draw(np.exp((logits - logits[token]) * min(1 / self.temperature, _LARGEST)))
+        if token not in self._counts:
+            self._seen = np.append(self._seen, token)
         self._counts[token] += 1
         return token
 
     def _penalised(self, logits: Reals) -> Reals:
+        if (factor := self.repetition_penalty) != 1:
+            logits, seen = logits.copy(), logits[self._seen]
+            with np.errstate(over="ignore"):
+                logits[self._seen] = np.where(seen < 0, seen * factor, seen / factor)
         if self._counts and (self.presence_penalty or self.frequency_penalty):
             logits, counts = logits.copy(), np.array(list(self._counts.values()))
             logits[list(self._counts)] -= self.presence_penalty + self.frequency_penalty * counts

@@ -17,7 +17,7 @@ from uzaleat.graph.ops.creation import param
 from uzaleat.graph.ops.quantized import QuantizedMatmul
 from uzaleat.graph.tensor import nodes_behind
 from uzaleat.gutr import parse
-from uzaleat.modelfile.weights import fill
+from uzaleat.modelfile.filling import fill
 
 BATCH = random_batch([7, 41, 1, 33], unscored=0.2)
 TERNARY = EXAMPLES / "gutr/ternary.gutr"

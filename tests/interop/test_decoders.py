@@ -26,7 +26,7 @@ from uzaleat.engine import Adapter, Additions
 from uzaleat.interop import Config, export, open_pretrained
 from uzaleat.interop.family import find_family
 from uzaleat.model import opened
-from uzaleat.modelfile.weights import fill
+from uzaleat.modelfile.filling import fill
 from uzaleat.plugins.engine_runtime import open_runtime
 
 BATCH = random_batch([41], vocab=VOCAB - 10)

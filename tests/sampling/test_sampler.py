@@ -87,6 +87,19 @@ def test_penalties_follow_from_what_has_been_written(presence, frequency):
     assert np.array_equal(given, logits)
 
 
+@pytest.mark.parametrize("penalty", [1.3, 0.7])
+def test_the_repetition_penalty_is_that_of_transformers(penalty):
+    rng, ids = np.random.default_rng(4), [3, 7, 3, 11]
+    sampler = Sampler(0, repetition_penalty=penalty, prompt=ids)
+    theirs, changed = transformers.RepetitionPenaltyLogitsProcessor(penalty), 0
+    for step in range(60):
+        logits = rng.normal(3 * (-1) ** step, 0.5, 200).astype(np.float32)
+        expected = int(theirs(torch.tensor([ids]), torch.tensor(logits)[None]).argmax())
+        assert sampler.draw(logits) == expected
+        ids, changed = [*ids, expected], changed + (expected != logits.argmax())
+    assert changed > 3
+
+
 def mirostat_surprises(tau, rate, steps):
     """Follows the definition beside the sampler, on changing distributions with long tails."""
     sampler, mu, rng = Sampler(1, mirostat=Mirostat(tau, rate)), 2 * tau, np.random.default_rng(3)

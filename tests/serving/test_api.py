@@ -10,6 +10,7 @@ import openai
 import pytest
 
 import uzaleat
+from tests.interop.checkpoints import edit
 from tests.serving.conftest import ANSWERS
 from tests.serving.servers import serving, user
 
@@ -37,6 +38,18 @@ def test_models(server):
     assert server.client.models.retrieve("animals").context_length == 192
     with pytest.raises(openai.NotFoundError, match="only 'animals'"):
         server.client.models.retrieve("gpt-4")
+
+
+def test_a_checkpoint_is_served_by_the_name_given_and_with_its_sampling(talker, here):
+    uzaleat.load(talker).export("maker/animals", format="hf")
+    own, asked = {"temperature": 3, "top_k": 3, "repetition_penalty": 1.5}, {"seed": 5, "max_tokens": 30}
+    edit(here / "maker/animals/generation_config.json", **own)
+    plain = uzaleat.load(talker, threads=1)
+    with serving("maker/animals") as server:
+        assert server.client.models.retrieve("maker/animals").sampling == own
+        for given, meant in [({}, own), ({"top_k": -1}, own | {"top_k": 0})]:
+            reply = server.client.completions.create(model="any", prompt="A c", extra_body=asked | given)
+            assert reply.choices[0].text == plain.generate("A c", **asked, **meant).text
 
 
 def test_a_greedy_reply_is_the_same_alone_streamed_and_among_eight(chat):

@@ -160,9 +160,8 @@ def test_other_programs_files_get_advice(here):
         (here / name).write_text("{}")
     with pytest.raises(UzaleatError, match="for other models, name its folder"):
         uzaleat.import_model("model.safetensors")
-    for name in (here, "some-one/some-model"):
-        with pytest.raises(UzaleatError, match=f"first run: uzaleat import {name}"):
-            uzaleat.load(name)
+    with pytest.raises(UzaleatError, match=f"first run: uzaleat import {here}"):
+        uzaleat.report(here)
 
 
 def test_a_model_with_its_own_learning_rule_is_refused(tune, train):

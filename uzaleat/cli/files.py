@@ -50,7 +50,7 @@ def import_(source: str, model: str, as_json: bool, **options: Any) -> None:
 @click.command(cls=flags.Command)
 @section(
     "Model",
-    flags.MODEL_FILE,
+    flags.ANY_MODEL,
     flag("--plugin", "FILE", "The Python file that it was trained with."),
     flag("--model-so", "FILE", "The library that it was trained with."),
 )
@@ -58,17 +58,18 @@ def import_(source: str, model: str, as_json: bool, **options: Any) -> None:
     "Export",
     flag("--format", "NAME", "hf, gguf; for RWKV-7 pth, rwkv-state, ai00-state; or a pack's exporter.", required=True),
     flag("--out", "PATH", "Where to write it.", required=True),
-    flag("--quantize", "KIND", "For gguf, int8: Q8_0 in place of fp32."),
+    flag("--dtype", "TYPE", "float32, bfloat16 or float16.  [default: what the model came in]"),
+    flag("--quantize", "KIND", "For gguf, int8: its matrices in Q8_0."),
 )
 @flags.template
 @flags.debug
-def export(model: str, format: str, out: str, quantize: str | None, **code: Any) -> None:
+def export(model: str, format: str, out: str, quantize: str | None, dtype: str | None, **code: Any) -> None:
     """Write a model for transformers, llama.cpp or another program.
 
     Its tokenizer and chat template go along, and its LoRA is merged.
     """
     with Display() as display:
-        uzaleat.load(model, monitor=display, **code).export(out, format=format, quantize=quantize)
+        uzaleat.load(model, monitor=display, **code).export(out, format=format, quantize=quantize, dtype=dtype)
     show_fields({"Saved": out})
 
 
@@ -162,11 +163,12 @@ def _weights(facts: dict[str, Any]) -> str | None:
 
 
 @click.command(cls=flags.Command)
-@section("Model", flags.MODEL_FILE)
+@section("Model", flags.ANY_MODEL)
 @flags.output
 def info(model: str, as_json: bool) -> None:
     """Show a model's architecture and history."""
-    facts = uzaleat.load(model).info()
+    with Display() as display:
+        facts = uzaleat.load(model, monitor=display).info()
     if as_json:
         show_json(facts)
         return
@@ -175,10 +177,12 @@ def info(model: str, as_json: bool) -> None:
             "Architecture": facts["arch"] + (f" (from {facts['pack']})" if facts["pack"] else ""),
             "Parameters": f"{facts['parameters']:,}" if facts["parameters"] else None,
             "Weights": _weights(facts),
+            "Exports as": facts["dtype"] if facts["dtype"] != "float32" else None,
             "Started from": facts["from"],
             "Sizes": ", ".join(f"{name} {facts['sizes'][name]}" for name in ("hidden", "layers", "context", "vocab")),
             "Settings": ", ".join(f"{name} {value}" for name, value in facts["settings"].items()) or None,
             "Learned from": "choices" if facts["has_scorer"] else "dialogue" if facts["dialogue"] else "plain text",
+            "Sampling": ", ".join(f"{name} {value:g}" for name, value in facts["sampling"].items()) or None,
             "System": facts["system"],
             "Template": ", ".join(f"{name}={json.dumps(x)}" for name, x in facts["template_variables"].items()) or None,
             "To resume": ", ".join(facts["needs"]) or None,

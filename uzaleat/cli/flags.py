@@ -76,6 +76,8 @@ def _pairs(ctx: click.Context, parameter: click.Parameter, given: tuple[str, ...
 
 
 MODEL_FILE = flag("--model", "FILE", "The model file.", default=DEFAULT_MODEL, show_default=True)
+_ANY = "A model file, or a Hugging Face folder or OWNER/NAME."
+ANY_MODEL = flag("--model", "FILE|NAME", _ANY, default=DEFAULT_MODEL, show_default=True)
 _PLUGIN = (
     flag("--arch", "NAME", "An installed architecture.  [default: gpt]"),
     flag("--plugin", "FILE", "A model of your own, in a .gutr or .py file. FILE.py:CLASS picks one class."),
@@ -132,7 +134,7 @@ trial_sizes = section(
 # Sizes are stored in a model's file. The flags that made it are accepted, and must agree with it.
 trained_model = section(
     "Model",
-    flag("--model", "FILE", f"The model file.  [default: the one that the pack of --arch ships, else {DEFAULT_MODEL}]"),
+    flag("--model", "FILE|NAME", f"{_ANY}  [default: the one that the pack of --arch ships, else {DEFAULT_MODEL}]"),
     flag("--arch", "NAME", "An installed model that comes trained."),
     flag("--plugin", "FILE", "The Python file that the model was trained with."),
     flag("--model-so", "FILE", "The library that the model was trained with."),
@@ -154,13 +156,14 @@ SAMPLES = (
     flag("--top-p", float, "Draw from the likeliest tokens that make up this share.  [default: 0.9]"),
 )
 sampling = section(
-    "Sampling",
+    "Sampling (a model's own defaults come first; `info` shows them)",
     *SAMPLES,
     flag("--top-k", int, "Draw from this many of the likeliest tokens."),
     flag("--min-p", float, "Draw from the tokens that are at least this share as likely as the best."),
     flag("--typical-p", float, "Draw from the tokens of most usual surprise that make up this share."),
     flag("--mirostat-tau", float, "Steer the mean surprise to this many bits.  [default with --mirostat-rate: 3]"),
     flag("--mirostat-rate", float, "How fast Mirostat steers.  [default with --mirostat-tau: 0.1]"),
+    flag("--repetition-penalty", float, "Above 1, shrink the logit of each token in the prompt or the reply so far."),
     flag("--presence-penalty", float, "Taken from the logit of each token that has been written."),
     flag("--frequency-penalty", float, "Likewise, for each time that it has been written."),
     flag("--cfg-scale", float, "Guidance: above 1, follow the prompt more closely.  [default: 1, which is off]"),

@@ -15,6 +15,11 @@ from uzaleat.cli.terminal import show, show_fields, show_json, show_stream, tell
 from uzaleat.options import DataOptions, SamplingOptions, ServeOptions
 
 
+def _load(model: str | None, options: dict[str, Any]) -> "uzaleat.Model":
+    with Display() as display:  # which clears the bar of a download or an import
+        return uzaleat.load(model, monitor=display, **options)
+
+
 def _typed_lines() -> Iterator[str]:
     from prompt_toolkit import PromptSession
     from prompt_toolkit.validation import Validator
@@ -54,11 +59,11 @@ def chat(model: str | None, system: str | None, **options: Any) -> None:
     /clear forgets the conversation, and Ctrl-C cuts a reply short. quit, or the end of the input, ends it.
     """
     sampling = flags.take(options, SamplingOptions)
-    loaded = uzaleat.load(model, monitor=Display(), **options)
+    loaded = _load(model, options)
     conversation = loaded.chat(system, **sampling)
     interactive = sys.stdin.isatty()
     manner = "answers you" if loaded.info()["dialogue"] else "learned from plain text, so it continues what you type"
-    tell(f"{loaded.path.name} {manner}. Seed {conversation.seed}; /clear starts afresh, and quit ends.")
+    tell(f"{loaded.name} {manner}. Seed {conversation.seed}; /clear starts afresh, and quit ends.")
     for line in map(str.strip, _typed_lines() if interactive and sys.stdout.isatty() else _piped_lines()):
         if line.lower() in ("quit", "/quit", "exit", "/exit"):
             break
@@ -80,8 +85,8 @@ def chat(model: str | None, system: str | None, **options: Any) -> None:
 def generate(model: str | None, prompt: str, as_json: bool, **options: Any) -> None:
     """Print a model's continuation of some text."""
     sampling = flags.take(options, SamplingOptions)
-    completion = uzaleat.load(model, monitor=Display(), **options).stream(prompt, **sampling)
-    if sampling["seed"] is None and sampling["temperature"] != 0:
+    completion = _load(model, options).stream(prompt, **sampling)
+    if sampling["seed"] is None and completion.temperature:
         tell(f"Seed {completion.seed}.")
     if as_json:
         fields = ("text", "token_ids", "prompt_tokens_per_s", "tokens_per_s", "seed", "stopped")
@@ -108,7 +113,8 @@ def serve(model: str | None, **options: Any) -> None:
 
     Ctrl-C ends it.
     """
-    uzaleat.serve(model, monitor=Display(), **options)
+    with Display() as display:
+        uzaleat.serve(model, monitor=display, **options)
 
 
 @click.command(cls=flags.Command)
@@ -127,7 +133,7 @@ def choose(model: str | None, prompt: str, choices: tuple[str, ...], as_json: bo
     A decoder goes by how likely it is to write each. An encoder reads them all at once, with the scorer that it was
     trained to have.
     """
-    probabilities = uzaleat.load(model, monitor=Display(), **options).choose(prompt, choices)
+    probabilities = _load(model, options).choose(prompt, choices)
     if as_json:
         show_json({"probabilities": probabilities})
         return

@@ -138,20 +138,21 @@ class Engine:
             self.device.variable(*holder).write(part)
 
     def unquantize_sensitive(self, values_of: Callable[[Weight], Array]) -> None:
-        """Holds again in fp32 the weights whose rounding an expression magnifies, as `1 / w` does near 0."""
-        quantized = {weight.variable: weight for weight in self.trace.weights if weight.name in self.trace.quantized}
-        sensitive: dict[str, Weight] = {}
-        for one in self.trace.expressions if quantized else []:
-            sources = [quantized[w.name] for w in find_weights(nodes_behind([one.exact.node])) if w.name in quantized]
-            if sources:
-                exact = self.device.read(one.exact_on({weight.variable: values_of(weight) for weight in sources}))
-                if not np.linalg.norm(self.device.read(one.value) - exact) <= MAX_DRIFT * np.linalg.norm(exact):
-                    sensitive |= {weight.name: weight for weight in sources}
-        for holder in (holder for weight in sensitive.values() for holder in self.trace.holders(weight)):
-            self.device.forget(holder.name)
+        """Keeps in fp32 the weights whose rounding an expression magnifies, as `1 / w` does near 0.
+
+        It is for before the weights are set. Those of one expression at a time take memory.
+        """
+        weights, sensitive = {weight.variable: weight for weight in self.trace.weights}, set[str]()
+        for one in self.trace.expressions if self.trace.quantized else []:
+            sources = [weights[found.name] for found in find_weights(nodes_behind([one.exact.node]))]
+            if rounded := self.trace.quantized.keys() & {weight.name for weight in sources}:
+                trial, values = self.twin(Device(self.device.backend)), {w.variable: values_of(w) for w in sources}
+                for weight in sources:
+                    trial.set_weight(weight, values[weight.variable])
+                exact = trial.device.read(one.exact_on(values))
+                if not np.linalg.norm(trial.device.read(one.value) - exact) <= MAX_DRIFT * np.linalg.norm(exact):
+                    sensitive |= rounded
         self.trace = self.trace.keeping_whole(sensitive)
-        for weight in sensitive.values():
-            self.set_weight(weight, values_of(weight))
 
     def optimizer_state(self) -> dict[str, Buffer]:
         states = states_of(self.trace, self.trace.learning_weights, self.optimizer_settings, self.optimizer_bits)

@@ -1,7 +1,7 @@
 """Weights that do not learn, held in 16 or 8 bits."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -41,6 +41,9 @@ class Quantized:
 
     def pack(self, values: Array) -> dict[str, Array]:
         return self.layout.pack(values.T if self.transposed else values)
+
+    def packed_pieces(self, values: Array) -> Iterator[tuple[str, slice, Array]]:
+        return self.layout.packed_pieces(values.T if self.transposed else values)
 
     def unpack(self, parts: Mapping[str, Array]) -> Array:
         matrix = self.layout.unpack(parts)

@@ -30,7 +30,7 @@ from uzaleat.graph.ops.leaves import Initial, Input, Number, Parameter, Variable
 from uzaleat.graph.ops.sequence import Positions, traced_context
 from uzaleat.graph.ops.training import IS_TRAINING, TRAINING_STEP, Metric, Targets, collecting_metrics, traced_vocab
 from uzaleat.graph.ops.updates import assign
-from uzaleat.graph.ops.views import Transpose, broadcast_to, reshape
+from uzaleat.graph.ops.views import Transpose, broadcast_to, is_view, reshape
 from uzaleat.graph.quantization import Form
 from uzaleat.graph.rewrite import Rule, merge_repeats, rewrite
 from uzaleat.graph.shapes import fixed_size
@@ -204,6 +204,7 @@ class Trace:
         """With the model's own matrices in that form, as far as their uses allow. They cannot learn then.
 
         A matrix that is an expression of weights takes that form too, and so do the weights that it is made from.
+        But bf16 must lose nothing of a checkpoint's, so there it stays in fp32 unless it is only a view of a weight.
         """
         trace = self.keeping_whole(self.quantized)
         trace._form, trace._quantized_stand_ins = form, {}
@@ -217,7 +218,8 @@ class Trace:
                 and value.dtype == "float32"
                 and (held := quantized_as(form, weight, inferring[weight.name], self.vocab))
             ):
-                trace._quantized_stand_ins[weight.name] = held
+                if form != "bf16" or all(is_view(node) for node in nodes_behind([value.node]) if node.inputs):
+                    trace._quantized_stand_ins[weight.name] = held
                 uses |= {one.name.removeprefix("weights."): inferring[weight.name] for one in _weights_behind([value])}
         uses |= inferring
         forms = {w.name: form and quantized_as(form, w, uses[w.name], self.vocab) for w in self.own_weights}

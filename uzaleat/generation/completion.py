@@ -26,7 +26,8 @@ _NEEDING_LOGITS = (
 def check_samplers(runtime: Runtime, options: SamplingOptions, *others: str) -> None:
     """`others` name whatever else is asked for that works on logits."""
     asked = [flag(name) for name in _NEEDING_LOGITS if getattr(options, name)]
-    asked += [flag("cfg_scale")] * (options.cfg_scale not in (None, 1)) + list(others)
+    asked += [flag(name) for name in ("cfg_scale", "repetition_penalty") if getattr(options, name) not in (None, 1)]
+    asked += others
     if asked and not runtime.can_stream:
         raise UzaleatError(f"{asked[0]} needs the function model_logits, which the plugin {runtime.source.name} lacks")
 
@@ -94,6 +95,7 @@ class Completion:
     ) -> None:
         sequence = SequenceState(tokenizer, prompt, options, usual_tokens(runtime), is_reply=is_reply)
         self.text, self.token_ids, self.seed = "", sequence.token_ids, sequence.seed
+        self.temperature = sequence.sampler.temperature
         self.stopped = False  # by the model itself or a stop string, not by the limit on tokens
         self.prompt_tokens_per_s = self.tokens_per_s = 0.0
         self._pieces = self._follow(Writer(runtime, sequence, kept), sequence)

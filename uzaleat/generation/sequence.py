@@ -45,7 +45,7 @@ def fresh_seed() -> int:
     return secrets.randbelow(10**6)
 
 
-def sampler_for(options: SamplingOptions, seed: int) -> Sampler:
+def sampler_for(options: SamplingOptions, seed: int, prompt: Sequence[int]) -> Sampler:
     """The default top-p applies only without Mirostat, min-p and typical sampling, which replace it."""
     mirostat = None
     if options.mirostat_tau or options.mirostat_rate:
@@ -60,6 +60,8 @@ def sampler_for(options: SamplingOptions, seed: int) -> Sampler:
         mirostat=mirostat,
         presence_penalty=options.presence_penalty or 0,
         frequency_penalty=options.frequency_penalty or 0,
+        repetition_penalty=options.repetition_penalty or 1,
+        prompt=prompt,
     )
 
 
@@ -90,7 +92,6 @@ class SequenceState:
         self.token_ids: list[int] = []
         self.max_tokens = usual_tokens if options.max_tokens is None else options.max_tokens
         self.seed = fresh_seed() if options.seed is None else options.seed
-        self.sampler = sampler_for(options, self.seed)
         self.stopped = False  # by the model itself, a stop string or a logits processor, not by the limit on tokens
         self.is_finished = not self.max_tokens
         self._scale = 1 if options.cfg_scale is None else options.cfg_scale
@@ -98,6 +99,7 @@ class SequenceState:
         negative = [tokenizer.encode_prompt(unwanted)] if self._scale != 1 else []
         # What the model must read: the text so far and, under guidance, the same after the negative prompt.
         self.readings = [_left_open(opening, tokenizer) or [tokenizer.start_id] for opening in (prompt, *negative)]
+        self.sampler = sampler_for(options, self.seed, self.readings[0])
         self._tokenizer, self._processors = tokenizer, processors
         self._reply_end = tokenizer.reply_end if is_reply else ""
         self._stream, self._stops = tokenizer.stream(), StopStrings([*options.stop, *filter(None, [self._reply_end])])

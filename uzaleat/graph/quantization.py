@@ -41,10 +41,19 @@ def padded(x: Array, *multiples: int) -> Array:
 def bf16_bits(rows: Array) -> Array:
     """Rounded to the nearest, and at a tie to the even. Rounding would carry some NaNs into numbers."""
     bits = rows.view(np.uint32)
+    if is_bf16(rows):
+        return (bits >> 16).astype(np.uint16)
     return np.where(np.isnan(rows), 0x7FC0, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(np.uint16)
 
 
-def _int8(rows: Array) -> tuple[Array, Array]:
+def is_bf16(values: Array) -> bool:
+    """Whether that form holds these fp32 numbers exactly."""
+    return not np.bitwise_or.reduce(np.asarray(values, np.float32).view(np.uint32), None) & 0xFFFF
+
+
+@np.errstate(all="ignore")
+def _int8(rows: Array, columns: Array | None) -> tuple[Array, Array]:
+    rows = padded(rows if columns is None else (rows - columns[0]) / columns[1], PANEL, BLOCK)
     blocks = rows.reshape(len(rows), -1, BLOCK)
     # Scales keep 11 bits, so that weights which were unpacked, with a rounding error, give the same scales again.
     fractions, exponents = np.frexp(abs(blocks).max(-1) / np.float32(MAX_CODE))
@@ -54,6 +63,7 @@ def _int8(rows: Array) -> tuple[Array, Array]:
     return codes.astype(np.uint8).reshape(rows.shape), scales
 
 
+@np.errstate(all="ignore")
 def _centres_and_factors(pieces: Sequence[Array]) -> Array:
     """Only a column that varies less than half as much as most gets a factor. The values are coarse, so that the
     unpacked matrix gives them again unless a column lies on the very edge between two."""
@@ -109,22 +119,27 @@ class QuantizedLayout:
         for first in range(0, self.panels, step):
             yield slice(first, first + step), slice(first * PANEL, (first + step) * PANEL)
 
-    @np.errstate(all="ignore")
     def pack(self, matrix: Array) -> dict[str, Array]:
+        parts: dict[str, Array] = {name: np.empty(np.array(shape), kind) for name, (shape, kind) in self.parts.items()}
+        for name, place, piece in self.packed_pieces(matrix):
+            parts[name][place] = piece
+        return parts
+
+    def packed_pieces(self, matrix: Array) -> Iterator[tuple[str, slice, Array]]:
+        """The parts, a piece at a time and each in order: its name, a range of its first axis, and the values there."""
         if matrix.shape != (self.rows, self.columns):
             raise ValueError(f"expected a matrix of shape {[self.rows, self.columns]}, and got {list(matrix.shape)}")
-        parts: dict[str, Array] = {name: np.empty(np.array(shape), kind) for name, (shape, kind) in self.parts.items()}
-        if "columns" in parts:
-            parts["columns"] = _centres_and_factors([matrix[rows] for _, rows in self._pieces()])
+        columns = None
+        if "columns" in self.parts:
+            columns = _centres_and_factors([matrix[rows] for _, rows in self._pieces()])
+            yield "columns", slice(None), columns
         for panels, rows in self._pieces():
-            piece = (matrix[rows] - parts["columns"][0]) / parts["columns"][1] if "columns" in parts else matrix[rows]
             if self.form == "bf16":
-                codes = bf16_bits(padded(piece, PANEL, 2))
+                codes = bf16_bits(padded(matrix[rows], PANEL, 2))
             else:
-                codes, scales = _int8(padded(piece, PANEL, BLOCK))
-                parts["scales"][panels] = _into_panels(scales)
-            parts["codes"][panels] = _into_panels(codes.view(np.int32))
-        return parts
+                codes, scales = _int8(matrix[rows], columns)
+                yield "scales", panels, _into_panels(scales)
+            yield "codes", panels, _into_panels(codes.view(np.int32))
 
     @np.errstate(all="ignore")
     def unpack(self, parts: Mapping[str, Array]) -> Array:

@@ -26,7 +26,7 @@ from uzaleat.modelfile.migration import migrated, migrated_tokenizer
 from uzaleat.modelfile.run import Count, Run
 from uzaleat.modelfile.weights import FileWeights, content_of
 from uzaleat.monitor import Monitor
-from uzaleat.options import LoadOptions, Setting, TemplateOptions, TrainOptions
+from uzaleat.options import DTYPES, MODEL_SAMPLING, LoadOptions, SamplingOptions, Setting, TemplateOptions, TrainOptions
 from uzaleat.plugins.engine_runtime import EngineRuntime, open_runtime
 from uzaleat.plugins.plugin import check_settings
 from uzaleat.plugins.runtime import Runtime
@@ -63,6 +63,8 @@ class Header(Struct, forbid_unknown_fields=True):
     has_scorer: bool = False
     system: str | None = None  # that its dialogues were given in training, and so its chats are
     identity: str = field(default_factory=new_identity)  # it stays through all the runs in one file
+    dtype: str = "float32"  # of the checkpoint that it began as, and its exports
+    sampling: dict[str, int | float] = {}  # its own defaults, by the options' names
 
     @classmethod
     def read(cls, file: Checkpoint) -> "Header":
@@ -78,6 +80,11 @@ class Header(Struct, forbid_unknown_fields=True):
         """What the annotations cannot say."""
         self.source.check_stored()
         TrainOptions.of(vars(self.sizes) | {"system": self.system})
+        if self.dtype not in DTYPES.values():
+            raise ValueError(f"{self.dtype!r:.60} is no dtype")
+        if unknown := sorted(self.sampling.keys() - MODEL_SAMPLING):
+            raise ValueError(f"{unknown[0]!r:.60} is no sampling default")
+        SamplingOptions.of(self.sampling)
         if self.tokenizer.vocab_size > self.sizes.vocab:
             raise ValueError("its tokenizer has more tokens than its model")
         for name in (names := self.plugin_files or []):
@@ -212,10 +219,18 @@ class Header(Struct, forbid_unknown_fields=True):
         return runtime
 
     def draft(
-        self, writer: CheckpointWriter, runtime: Runtime, name: str, others: Mapping[str, Content] | None = None
+        self,
+        writer: CheckpointWriter,
+        runtime: Runtime,
+        name: str,
+        others: Mapping[str, Content] | None = None,
+        weights: Mapping[str, Content] | None = None,
     ) -> None:
-        """Writes it to the file `name` among the writer's drafts. `others` are more tensors for that file."""
-        with self._tensors(writer, runtime) as tensors:
+        """Writes it to the file `name` among the writer's drafts.
+
+        `others` are more tensors for that file, and `weights` stand in for those of a runtime that holds none.
+        """
+        with self._tensors(writer, runtime, weights) as tensors:
             writer.write_draft(name, self.facts(), {**(others or {}), **tensors})
 
     def sizes_on_disk(self, writer: CheckpointWriter, runtime: Runtime) -> tuple[int, int]:
@@ -225,11 +240,13 @@ class Header(Struct, forbid_unknown_fields=True):
             return whole, sum(content.size for name, content in tensors.items() if name.startswith("optimizer."))
 
     @contextlib.contextmanager
-    def _tensors(self, writer: CheckpointWriter, runtime: Runtime) -> Iterator[dict[str, Content]]:
+    def _tensors(
+        self, writer: CheckpointWriter, runtime: Runtime, weights: Mapping[str, Content] | None = None
+    ) -> Iterator[dict[str, Content]]:
         """A finished run is never resumed, so its optimiser's state, two thirds of the file, is left out."""
         tokenizer = np.frombuffer(self.tokenizer.stored, np.uint8)
         _check_tokenizer_size(writer.shown, len(tokenizer))
-        tensors = {name: content_of(buffer) for name, buffer in runtime.buffers(bool(self.unfinished)).items()}
+        tensors = dict(weights or {name: content_of(x) for name, x in runtime.buffers(bool(self.unfinished)).items()})
         tensors["tokenizer"], self.quantized = Content.of(tokenizer), runtime.quantized()
         saves_itself = "model_save" in runtime.plugin
         with writer.saving(), contextlib.ExitStack() as stack:

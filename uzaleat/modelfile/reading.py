@@ -57,8 +57,10 @@ class Checkpoint:
                 what = "is not a file" if path.exists() else "does not exist; train it first, or name another --model"
                 if path.name and (near := path.with_name(f"{path.name}.uleat")).is_file():
                     what = f"is not a model file; did you mean {near}?"
-                elif (path / "config.json").exists() or (len(path.parts) == 2 and path.suffix != ".uleat"):
+                elif (path / "config.json").exists():
                     what += f". For a Hugging Face model, first run: uzaleat import {shlex.quote(str(path))}"
+                elif path.is_dir():
+                    what += ", and has no config.json, as a Hugging Face folder would"
                 raise UzaleatError(f"{path} {what}")
             self._file = OpenFile(path.open("rb"))
             self._size = self._file.size()

@@ -8,11 +8,9 @@ import numpy as np
 
 from uzaleat.engine import Adapter, Engine
 from uzaleat.engine.quantization import Quantized
-from uzaleat.engine.trace import Trace
 from uzaleat.engine.updating import states_of
 from uzaleat.engine.weights import Holder, Weight
 from uzaleat.errors import UzaleatError
-from uzaleat.graph import Evaluator
 from uzaleat.graph.ops.quantized_adamw import pack
 from uzaleat.graph.ops.updates import AdamW
 from uzaleat.graph.plan import ITEM_BYTES, Buffer
@@ -85,7 +83,7 @@ class FileWeights:
         holders: list[Holder] = []
         if self.quantized:  # then what it has in fp32 was left so on purpose
             engine.trace = engine.trace.keeping_whole(engine.trace.quantized.keys() - self.quantized.keys())
-        for weight in _largest_first(engine):
+        for weight in largest_first(engine):
             if self.quantized.get(weight.name) == engine.trace.quantized.get(weight.name):
                 holders += engine.trace.holders(weight)
             elif (values := self.read(weight.name)) is None or values.shape != weight.shape:
@@ -100,39 +98,9 @@ class FileWeights:
             engine.device.adopt(holder.name, values)
 
 
-def _largest_first(engine: Engine) -> list[Weight]:
+def largest_first(engine: Engine) -> list[Weight]:
     """A weight passes through fp32 on its way in, and the largest does so before the others take memory."""
     return sorted(engine.trace.weights, key=lambda weight: -math.prod(weight.shape))
-
-
-def _grown(values: Array, weight: Weight, trace: Trace, is_own: bool) -> Array:
-    """A token that is new to the model starts as the mean of the others. One new to the adapter starts unchanged."""
-    if values.shape == weight.shape:
-        return values
-    adapter = trace.additions.adapter
-    tokens = {trace.vocab} if is_own or not adapter else {trace.vocab, len(adapter.tokens)}
-    if values.ndim != len(weight.shape) or not all(
-        had == has or (had < has and has in tokens) for had, has in zip(values.shape, weight.shape, strict=True)
-    ):
-        raise UzaleatError(f"the weight {weight.name!r} has shape {list(values.shape)}, not {list(weight.shape)}")
-    widths = [(0, has - had) for had, has in zip(values.shape, weight.shape, strict=True)]
-    return np.pad(values, widths, "mean") if is_own else np.pad(values, widths)
-
-
-def fill(engine: Engine, read: Read) -> None:
-    """From a model that may have fewer tokens, and lack the adapter or the scorer, which then start afresh."""
-    own, evaluator = {weight.name for weight in engine.trace.own_weights}, Evaluator(engine.device.backend)
-
-    def values_of(weight: Weight) -> Array:
-        if (values := read(weight.name)) is None:
-            if weight.name in own:
-                raise UzaleatError(f"the weight {weight.name!r} is missing; the model's file may be damaged")
-            values = weight.first_values(engine.seed, evaluator)
-        return _grown(values, weight, engine.trace, weight.name in own)
-
-    for weight in _largest_first(engine):
-        engine.set_weight(weight, values_of(weight))
-    engine.unquantize_sensitive(values_of)
 
 
 def load_optimizer_state(file: Checkpoint, engine: Engine, stored_bits: int) -> None:

@@ -79,6 +79,8 @@ class CheckpointWriter:
         return (self.path if self.shown.is_symlink() else self.shown).with_name(name)
 
     def _check_replaceable(self) -> None:
+        if (self.path / "config.json").is_file():
+            raise UzaleatError(f"--model is the file to write; to tune the checkpoint {self.shown}, give it as --from")
         if self.path.is_dir():
             raise UzaleatError(f"--model {self.shown} is a folder; name a file, such as {self.shown / 'model.uleat'}")
         if self.path.exists() and not self.path.is_file():

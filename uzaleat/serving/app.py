@@ -134,7 +134,7 @@ class _Api:
     def _card(self) -> Json:
         served = self._served
         usual = {"id": served.name, "object": "model", "created": served.created, "owned_by": "uzaleat"}
-        return usual | {"context_length": served.context, "kind": served.kind}
+        return usual | {"context_length": served.context, "kind": served.kind, "sampling": served.sampling}
 
     async def models(self) -> Response:
         return _json({"object": "list", "data": [self._card()]})

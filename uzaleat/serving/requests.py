@@ -96,7 +96,7 @@ class Writing(Body):
         if given.get("top_p") == 0:
             given |= {"top_p": None, "temperature": 0}
         if given.get("top_k") == -1:  # other servers' way of switching it off
-            del given["top_k"]
+            given["top_k"] = 0
         given["max_tokens"] = self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
         given["seed"] = None if self.seed is None else (self.seed + choice) % 2**63
         given["stop"] = [stop for stop in self.stop if stop and self.response_format.type == "text"]

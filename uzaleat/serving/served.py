@@ -56,9 +56,10 @@ class Served:
     def __init__(self, model: Model, slots: int | None, monitor: Monitor) -> None:
         self._model, header = opened(model)
         self._tokenizer, self._knows_turns, self._system = header.tokenizer, header.knows_turns, header.system
+        self.sampling = header.sampling
         self._schemas, plugin = Schemas(self._tokenizer), self._model.plugin
         self._is_encoder, self._writes = bool(plugin.masked), plugin.writes
-        self.name, self.created = model.path.name.removesuffix(".uleat"), int(model.path.stat().st_mtime)
+        self.name, self.created = model.name.removesuffix(".uleat"), int(model.path.stat().st_mtime)
         self.context = self._model.context if self._is_encoder else min(self._model.reach, limits.MAX_PROMPT_TOKENS)
         self.kind = "encoder" if not self._writes else "dialogue" if self._knows_turns else "text"
         self._slots = 2  # that guidance needs; a plugin starts a second instance of itself
@@ -140,7 +141,7 @@ class Served:
         self._ids(choices[0].negative_prompt or "", "negative_prompt")
         if choices[0].cfg_scale not in (None, 1) and self._slots < 2:
             raise ApiError(400, "cfg_scale needs a server with two slots or more", "invalid_value", "cfg_scale")
-        pairs = itertools.product(prompts, choices)
+        pairs = itertools.product(prompts, [choice.with_defaults(self.sampling) for choice in choices])
         is_reply = isinstance(body, ChatBody) and self._knows_turns
         return [SequenceState(self._tokenizer, *pair, usual_tokens, self._processors(body), is_reply) for pair in pairs]
 

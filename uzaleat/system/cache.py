@@ -1,4 +1,4 @@
-"""The cache folder, all of whose content can be made again. It has small files, and entries for prepared data.
+"""The cache folder, all of whose content can be made again. It has small files, and entries for data and models.
 
 An entry is a folder that is named by a hash of all it depends on, and appears only whole. Its manifest, a small file,
 holds a hash of each of its other files, so an entry that is damaged counts as absent.
@@ -58,12 +58,16 @@ class CacheFile:
 
 def unusable(error: OSError) -> UzaleatError:
     return UzaleatError(
-        f"Cannot use the token cache in {cache_folder()}: {error.strerror}. Set XDG_CACHE_HOME to another folder."
+        f"Cannot use the cache in {cache_folder()}: {error.strerror}. Set XDG_CACHE_HOME to another folder."
     )
 
 
+def key_of(*key: Any) -> str:
+    return hashlib.sha256(json.dumps([VERSION, *key]).encode()).hexdigest()[:32]
+
+
 def entry_path(*key: Any) -> Path:
-    return cache_folder().absolute() / "data" / hashlib.sha256(json.dumps([VERSION, *key]).encode()).hexdigest()[:32]
+    return cache_folder().absolute() / "data" / key_of(*key)
 
 
 def read_entry(entry: Path) -> Any:
@@ -93,7 +97,7 @@ def remembered(entry: Path, make: Callable[[Path], Any]) -> Any:
     """The facts of an entry, computed once. On a miss `make` returns them, and may fill the folder that it gets."""
     try:
         if (facts := read_entry(entry)) is None:
-            with draft_folder() as draft:
+            with draft_folder(entry.parent) as draft:
                 (folder := draft / "entry").mkdir()
                 publish(folder, entry, facts := make(folder))
     except OSError as error:
@@ -102,9 +106,9 @@ def remembered(entry: Path, make: Callable[[Path], Any]) -> Any:
 
 
 @contextmanager
-def draft_folder() -> Iterator[Path]:
+def draft_folder(entries: Path | None = None) -> Iterator[Path]:
     """A place to build entries, on the cache's own file system."""
-    entries = entry_path().parent
+    entries = entries or entry_path().parent
     entries.mkdir(mode=0o700, parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=_DRAFT, dir=entries, ignore_cleanup_errors=True) as folder:
         yield Path(folder)
@@ -142,10 +146,10 @@ def _hash(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def evict(keep: list[Path]) -> None:
-    """Removes the least recently used entries above the limit. A run that has one mapped goes on reading it."""
+def evict(keep: list[Path], most_bytes: int) -> None:
+    """Removes the least recently used entries beside those to `keep`. A run that has one mapped goes on reading it."""
     found = []
-    for entry in entry_path().parent.iterdir():
+    for entry in keep[0].parent.iterdir():
         with suppress(OSError):  # another run may be evicting too
             used = entry.stat().st_mtime
             if not entry.name.startswith(_DRAFT):
@@ -155,5 +159,5 @@ def evict(keep: list[Path]) -> None:
     total = 0
     for kept, _, size, entry in sorted(found, reverse=True):
         total += size
-        if total > MAX_BYTES and not kept:
+        if total > most_bytes and not kept:
             shutil.rmtree(entry, ignore_errors=True)

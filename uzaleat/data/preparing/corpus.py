@@ -100,7 +100,7 @@ def prepare(
                     entry = _tokens_entry(content, stored, day)
                     cache.publish(draft / "tokenizer", trimmed if new["word_bytes"] > most else whole, new)
                 cache.publish(draft / "tokens", entry, facts)
-            cache.evict(keep=[entry, whole, trimmed])
+            cache.evict([entry, whole, trimmed], cache.MAX_BYTES)
         tokenizer = tokenizer or Tokenizer.from_dict(json.loads(stored))
         documents = Documents(TokenStore(entry, tokenizer), read_index(entry))
     except OSError as error:

@@ -11,6 +11,7 @@ from uzaleat.errors import UzaleatError
 from uzaleat.interop.exporting import Export, Exporter
 from uzaleat.interop.family import working_families
 from uzaleat.interop.gguf.vocabulary import add_vocabulary
+from uzaleat.interop.hf.generation_config import gguf_keys_of
 from uzaleat.interop.tensors import Tensor, narrowed, tensors_of
 
 BLOCK = 32  # Q8_0 has a scale for so many weights of a row
@@ -44,6 +45,8 @@ class GgufExporter(Exporter):
                 tensors.append(Tensor(key, value.shape, partial(iter, [value])))
             else:
                 _add(writer, f"{family.gguf}.{key}", value)
+        for key, number in gguf_keys_of(model.pretrained.sampling).items():
+            (writer.add_int32 if isinstance(number, int) else writer.add_float32)(key, number)
         add_vocabulary(writer, model.pretrained, model.monitor)
 
         precisions = _precisions(model, tensors)

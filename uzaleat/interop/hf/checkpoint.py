@@ -11,6 +11,7 @@ from uzaleat.errors import UzaleatError
 from uzaleat.graph.tensor import Array
 from uzaleat.interop.config import Config
 from uzaleat.interop.family import Family, InstalledFamily, find_family
+from uzaleat.interop.hf.generation_config import read_sampling
 from uzaleat.interop.hf.repository import Repository, local_folder
 from uzaleat.interop.hf.rwkv_files import offer_single_files, single_file_config, with_blends_apart, world_tokenizer
 from uzaleat.interop.hf.tokenizer_files import read_tokenizer
@@ -79,7 +80,8 @@ def open_pretrained(name_or_folder: FilePath, monitor: Monitor) -> Pretrained:
 
     file, largest = tensors.find(stored[max(stored, key=lambda name: math.prod(declared.shapes[name]))].name)
     knows_turns = bool(tokenizer.chat_template) and not tensors.learned_plain_text
-    return Pretrained(source, sizes, declared.settings, tokenizer, knows_turns, read, dtype=file.dtype(largest))
+    dtype, sampling = file.dtype(largest), read_sampling(repository, monitor)
+    return Pretrained(source, sizes, declared.settings, tokenizer, knows_turns, read, dtype=dtype, sampling=sampling)
 
 
 def tokenizer_alone(name_or_folder: FilePath, monitor: Monitor) -> tuple[Tokenizer, int]:

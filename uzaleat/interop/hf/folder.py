@@ -10,6 +10,7 @@ import tokenizers
 
 from uzaleat.interop.exporting import Export, Exporter
 from uzaleat.interop.family import InstalledFamily, working_families
+from uzaleat.interop.hf.generation_config import generation_config_of
 from uzaleat.interop.hf.weight_files import WHOLE
 from uzaleat.interop.options import Values
 from uzaleat.interop.pretrained import end_ids, token_roles
@@ -49,7 +50,8 @@ def _write(export: Export, folder: Path, installed: InstalledFamily, values: Val
     ids["eos_token_id"] = ends if len(ends) > 1 else next(iter(ends), None)
     _write_json(folder / "config.json", {"model_type": installed.model_type, "dtype": export.dtype} | ids | config)
     padding = list(range(tokenizer.vocab_size, model.sizes.vocab))  # rows that are no token, which we never draw
-    _write_json(folder / "generation_config.json", ids | ({"suppress_tokens": padding} if padding else {}))
+    generation = ids | generation_config_of(model.sampling) | ({"suppress_tokens": padding} if padding else {})
+    _write_json(folder / "generation_config.json", generation)
     options = {
         "tokenizer_class": "PreTrainedTokenizerFast",  # which takes tokenizer.json as it is
         "model_input_names": ["input_ids", "attention_mask"],

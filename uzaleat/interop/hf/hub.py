@@ -26,23 +26,23 @@ class Hub(Repository):
         self.title, self._monitor = name, monitor
         parts = name.split("/", 2)
         self._id, self.single = "/".join(parts[:2]), parts[2] if len(parts) > 2 else None
-        self._revision, first = "main", self.single or "config.json"
-        self._unreachable: str | None = None  # the reason
+        self.revision, first = "main", self.single or "config.json"
+        self.unreachable: str | None = None  # the reason
         self._retrying = Retries(monitor)
         try:
             with suppress(errors.EntryNotFoundError):  # the repository is there, and may be an adapter's
                 self._ask(first)  # which, unlike a download, fails at once with no network
         except Exception as error:  # each version of the client lets those of its HTTP library through
-            self._unreachable = reason_of(error)
+            self.unreachable = reason_of(error)
             if not self.file(first):
                 raise self._refusal(error) from error
-            monitor.note(f"Using {name} as it is in the cache, since the hub did not give it: {self._unreachable}")
+            monitor.note(f"Using {name} as it is in the cache, since the hub did not give it: {self.unreachable}")
         if path := self.file(first):
-            self._revision = path.parents[first.count("/")].name
+            self.revision = path.parents[first.count("/")].name
 
     def names(self) -> list[str]:
         try:
-            listed = HfApi().model_info(self._id, revision=self._revision, timeout=ANSWER_SECONDS).siblings
+            listed = HfApi().model_info(self._id, revision=self.revision, timeout=ANSWER_SECONDS).siblings
         except Exception:  # a mirror may not list them, and the list only serves an error's advice
             return []
         return [file.rfilename for file in listed or []]
@@ -65,35 +65,33 @@ class Hub(Repository):
                 "or if it is private, run `hf auth login` or set HF_TOKEN"
             )
         return UzaleatError(
-            f"{name} is no folder here, and the Hugging Face hub cannot be reached ({self._unreachable}); "
+            f"{name} is no folder here, and the Hugging Face hub cannot be reached ({self.unreachable}); "
             "check the network, or name a folder with the model's files"
         )
 
     def _ask(self, name: str) -> None:
-        url = hf_hub_url(self._id, name, revision=self._revision)
+        url = hf_hub_url(self._id, name, revision=self.revision)
         self._retrying(lambda: get_hf_file_metadata(url, timeout=ANSWER_SECONDS))
 
     def _cached(self, name: str) -> object:
         """A path, a mark that the file does not exist, or None if the cache does not know."""
         try:
-            return try_to_load_from_cache(self._id, name, revision=self._revision)
+            return try_to_load_from_cache(self._id, name, revision=self.revision)
         except ValueError:  # no valid name
             return None
 
     def file(self, name: str) -> Path | None:
-        if self._unreachable or (self._revision != "main" and self._cached(name)):
+        if self.unreachable or (self.revision != "main" and self._cached(name)):
             return Path(path) if isinstance(path := self._cached(name), str) else None
         bar = progress_bar(f"Downloading {self.title_of(name)}", self._monitor)
         try:
-            return Path(
-                self._retrying(lambda: hf_hub_download(self._id, name, revision=self._revision, tqdm_class=bar))
-            )
+            return Path(self._retrying(lambda: hf_hub_download(self._id, name, revision=self.revision, tqdm_class=bar)))
         except Exception as error:
             self._require_absent(name, error)
             return None
 
     def has(self, name: str) -> bool:
-        if self._unreachable or self._cached(name):
+        if self.unreachable or self._cached(name):
             return super().has(name)
         try:
             self._ask(name)
@@ -110,9 +108,9 @@ class Hub(Repository):
             ) from error
 
     def lacks(self, what: str, advice: str = "") -> UzaleatError:
-        if not self._unreachable:
+        if not self.unreachable:
             return super().lacks(what, advice)
         return UzaleatError(
             f"the cache has no {what} of {self.title}, and the Hugging Face hub cannot be reached "
-            f"({self._unreachable}); check the network"
+            f"({self.unreachable}); check the network"
         )

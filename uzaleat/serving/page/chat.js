@@ -148,6 +148,7 @@ async function introduce() {
     const { data: [model] } = await (await call("models")).json();
     document.title = $("name").textContent = model.id;
     $("about").textContent = ABOUT[model.kind];
+    for (const [name, value] of Object.entries(model.sampling)) $("settings").elements[name].placeholder = value;
     $("compose").hidden = model.kind === "encoder";
     $("unlock").hidden = true;
     $("text").focus();

@@ -128,7 +128,6 @@ def _of_pretrained(header: Header, options: TrainOptions, context: int) -> dict[
         "sizes": fixed_sizes(replace(options, context=None, vocab=None), {}) if is_edited else {},
         "lora": None if tunes_state else header.adapter and header.adapter.rank,
         "state_tuning": tunes_state,
-        "frozen_bits": header.frozen_bits if header.additions.freezes else 32,
         "context": context,
         "settings": {name: value for name, value in options.settings.items() if name in header.settings},
     }

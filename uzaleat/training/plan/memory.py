@@ -102,7 +102,9 @@ class MemoryBudget:
         if not (config := first_fitting(first, rows, engine.context, fits, adapts)):
             raise self._refusal(runtime, need(leanest(engine.context, adapts)), "about", decodes, trained)
         if config != first:
-            monitor.note(f"To stay within {self._limit(need(first))}, it {_savings(config, rows, engine.context)}.")
+            monitor.note(
+                f"To stay within {self._limit(need(first))}, it {_savings(config, first, rows, engine.context)}."
+            )
         engine.memory_config = config
         return need(config)
 
@@ -164,10 +166,10 @@ def _smaller(sizes: Sizes) -> Iterator[Sizes]:
         yield from (candidate for candidate in candidates if candidate != sizes)
 
 
-def _savings(config: MemoryConfig, rows: int, context: int) -> str:
+def _savings(config: MemoryConfig, first: MemoryConfig, rows: int, context: int) -> str:
     at_once = config.micro_batch // context
     ways = [f"runs a batch of {rows:,} rows {at_once:,} at a time"] * (at_once < rows)
     ways += ["recomputes activations"] * config.recomputes
-    ways += [f"holds the frozen weights in {config.frozen_bits} bits"] * (config.frozen_bits < 32)
+    ways += [f"holds the frozen weights in {config.frozen_bits} bits"] * (config.frozen_bits < first.frozen_bits)
     ways += ["holds the optimiser's state in 8 bits"] * (config.optimizer_bits == 8)
     return " and ".join(filter(None, [", ".join(ways[:-1]), *ways[-1:]]))

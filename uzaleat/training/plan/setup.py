@@ -17,10 +17,11 @@ from uzaleat.graph.plan import Backend
 from uzaleat.importing import Base, open_base
 from uzaleat.legacy.model_file import is_foreign, open_foreign
 from uzaleat.modelfile import Checkpoint
+from uzaleat.modelfile.filling import fill
 from uzaleat.modelfile.header import Header
 from uzaleat.modelfile.run import Run
 from uzaleat.modelfile.siblings import last_path
-from uzaleat.modelfile.weights import Read, fill, load_optimizer_state
+from uzaleat.modelfile.weights import Read, load_optimizer_state
 from uzaleat.monitor import Monitor
 from uzaleat.objectives import Objective, usual_objective
 from uzaleat.optimizers import AdamW, Optimizer
@@ -253,8 +254,8 @@ class Planner:
                 f"{own[0]}; {naming_advice(header.source)}"
             )
         runtime.require_engine("--from")
-        self._load_weights = partial(fill, read=base.read)
-        return self._new_run(header, runtime, self._load_data(runtime, header), base.read)
+        self._load_weights = partial(fill, read=base.read, from_bf16=base.frozen_bits == 16)
+        return self._new_run(header, runtime, self._load_data(runtime, header), base.read, base.frozen_bits)
 
     def _from_edited(self, base: Base, name: Path) -> Started:
         """The options name the code, which need not be that of the base."""
@@ -268,19 +269,19 @@ class Planner:
         transfer = Transfer(base, name, runtime)
         transfer.check(options)
         transfer.announce(options.freeze, self._monitor)
-        started = self._new_run(header, runtime, self._load_data(runtime, header), transfer.read)
+        started = self._new_run(header, runtime, self._load_data(runtime, header), transfer.read, base.frozen_bits)
         self._load_weights = transfer.load
         return started
 
-    def _new_run(self, before: Header, runtime: Runtime, data: TrainingData, read: Read) -> Started:
-        """From trained weights, which `read` gives. `runtime` runs them as they were."""
+    def _new_run(self, before: Header, runtime: Runtime, data: TrainingData, read: Read, bits: int) -> Started:
+        """From trained weights, which `read` gives and a LoRA leaves in `bits`. `runtime` runs them as they were."""
         options, header = self._options, tuning.extended(before, runtime, read, data, self._options, self._monitor)
         if header != before:
             if before.plugin_files is not None:  # what it saved for itself suits only the model as it was
                 runtime.require_engine("this data")
             runtime.close()
             runtime = self._stack.enter_context(header.begin(options, self._backend, self._monitor, options.model_path))
-            self._load_weights = partial(fill, read=read)
+            self._load_weights = partial(fill, read=read, from_bf16=bits == 16)
         header.parameters, header.settings = runtime.parameters, runtime.plugin.settings
         runtime.seed(options.seed or 0)
         if header.origin:
@@ -289,7 +290,9 @@ class Planner:
             runtime.use_context(options.context or usual)
         if header.quantized and not header.additions.freezes:
             self._monitor.note("Its weights go back to fp32 to learn; --lora would leave them as they are.")
-        return self._add_run(header, runtime, data, self._budget(runtime, data))
+        started = self._add_run(header, runtime, data, self._budget(runtime, data))
+        header.runs[-1].config = header.runs[-1].config.changed(frozen_bits=bits if header.additions.freezes else 32)
+        return started
 
     def _from_file(self, path: Path) -> Started:
         options, header = self._options, Header.read(file := Checkpoint(path))
@@ -317,7 +320,7 @@ class Planner:
             if best is not file:
                 runtime.close()
                 runtime = self._start(header, best)
-            return self._new_run(header, runtime, data, header.weights_in(best).read)
+            return self._new_run(header, runtime, data, header.weights_in(best).read, header.frozen_bits)
         run = header.runs[-1]
         config = self._components.resumed(run.config, runtime, header.settings)
         self._resumed_bits = run.config.optimizer_bits

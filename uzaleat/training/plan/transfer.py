@@ -16,8 +16,8 @@ from uzaleat.graph import Evaluator
 from uzaleat.graph.intervals import rounding_allowed
 from uzaleat.graph.tensor import Array
 from uzaleat.importing import Base, Shapes
+from uzaleat.modelfile.filling import fill
 from uzaleat.modelfile.header import Header
-from uzaleat.modelfile.weights import fill
 from uzaleat.monitor import Monitor
 from uzaleat.options import Setting, TrainOptions, flag
 from uzaleat.plugins.engine_runtime import EngineRuntime
@@ -118,6 +118,8 @@ class Transfer:
     def load(self, engine: Engine) -> None:
         fresh = {weight.name: weight for weight in engine.trace.weights if weight.name in self._fresh}
         evaluator = Evaluator(engine.device.backend)
-        fill(
-            engine, lambda name: fresh[name].first_values(engine.seed, evaluator) if name in fresh else self.read(name)
-        )
+
+        def read(name: str) -> Array | None:
+            return fresh[name].first_values(engine.seed, evaluator) if name in fresh else self.read(name)
+
+        fill(engine, read, from_bf16=self._base.frozen_bits == 16)

@@ -1,0 +1,111 @@
+"""Gives a model the weights of another, one at a time: into its engine, or straight into its file."""
+
+import math
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from uzaleat.engine import Engine
+from uzaleat.engine.trace import Trace
+from uzaleat.engine.weights import Weight
+from uzaleat.errors import UzaleatError
+from uzaleat.graph import Evaluator
+from uzaleat.graph.quantization import is_bf16
+from uzaleat.graph.tensor import Array
+from uzaleat.modelfile.container import PIECE_BYTES, Content
+from uzaleat.modelfile.weights import Read, largest_first
+from uzaleat.monitor import Monitor
+
+
+def _grown(values: Array, weight: Weight, trace: Trace, is_own: bool) -> Array:
+    """A token that is new to the model starts as the mean of the others. One new to the adapter starts unchanged."""
+    if values.shape == weight.shape:
+        return values
+    adapter = trace.additions.adapter
+    tokens = {trace.vocab} if is_own or not adapter else {trace.vocab, len(adapter.tokens)}
+    if values.ndim != len(weight.shape) or not all(
+        had == has or (had < has and has in tokens) for had, has in zip(values.shape, weight.shape, strict=True)
+    ):
+        raise UzaleatError(f"the weight {weight.name!r} has shape {list(values.shape)}, not {list(weight.shape)}")
+    widths = [(0, has - had) for had, has in zip(values.shape, weight.shape, strict=True)]
+    return np.pad(values, widths, "mean") if is_own else np.pad(values, widths)
+
+
+class _Incoming:
+    """From a model that may have fewer tokens, and lack the adapter or the scorer, which then start afresh."""
+
+    def __init__(self, engine: Engine, read: Read) -> None:
+        self._engine, self._read = engine, read
+        self._own, self._evaluator = {w.name for w in engine.trace.own_weights}, Evaluator(engine.device.backend)
+        self.inexact: set[str] = set()  # of the weights read so far, those that bf16 is to hold and would round
+
+    def __call__(self, weight: Weight) -> Array:
+        trace, is_own = self._engine.trace, weight.name in self._own
+        if (values := self._read(weight.name)) is None:
+            if is_own:
+                raise UzaleatError(f"the weight {weight.name!r} is missing; the model's file may be damaged")
+            values = weight.first_values(self._engine.seed, self._evaluator)
+        if (held := trace.quantized.get(weight.name)) and held.form == "bf16" and not is_bf16(values):
+            self.inexact.add(weight.name)
+        return _grown(values, weight, trace, is_own)
+
+
+def fill(engine: Engine, read: Read, from_bf16: bool = False) -> None:
+    """A checkpoint in bf16 may have some matrices in fp32. With `from_bf16`, those stay so, and nothing is rounded."""
+    values_of = _Incoming(engine, read)
+    engine.unquantize_sensitive(values_of)
+    for weight in largest_first(engine):
+        values = values_of(weight)
+        if from_bf16 and weight.name in values_of.inexact:
+            engine.trace = engine.trace.keeping_whole([weight.name])
+        engine.set_weight(weight, values)
+        del values
+
+
+def stream(engine: Engine, read: Read, write: Callable[[dict[str, Content]], None], monitor: Monitor) -> None:
+    """As `fill` from bf16, but the engine takes no memory: each weight is read as `write` comes to its tensors.
+
+    A file names its tensors before their values, so it is written again if bf16 turns out not to hold some.
+    """
+    values_of = _Incoming(engine, read)
+    engine.unquantize_sensitive(values_of)
+    write(_contents(engine.trace, values_of, monitor))
+    if values_of.inexact:
+        engine.trace = engine.trace.keeping_whole(values_of.inexact)
+        write(_contents(engine.trace, values_of, monitor))
+
+
+def _contents(trace: Trace, values_of: Callable[[Weight], Array], monitor: Monitor) -> dict[str, Content]:
+    total, done = sum(math.prod(weight.shape) for weight in trace.weights), 0
+
+    def taken(weight: Weight) -> Array:
+        nonlocal done
+        monitor.preparing("Importing", done / total)
+        done += math.prod(weight.shape)
+        return values_of(weight)
+
+    def whole(weight: Weight) -> Iterator[Array]:
+        """In pieces, since the writer copies a transposed view."""
+        values = np.atleast_1d(taken(weight))
+        yield from np.array_split(values, min(len(values), values.nbytes // PIECE_BYTES + 1))
+
+    def packed(weight: Weight, part: str, later: dict[str, list[Array]]) -> Iterator[Array]:
+        """The codes come first in a file. The other parts are small, and wait in `later` for their turn."""
+        if part != "codes":
+            yield from later.pop(part)
+            return
+        for name, _, piece in trace.quantized[weight.name].packed_pieces(taken(weight)):
+            if name == "codes":
+                yield piece
+            else:
+                later.setdefault(name, []).append(piece)
+
+    contents: dict[str, Content] = {}
+    for weight in trace.weights:
+        if quantized := trace.quantized.get(weight.name):
+            later: dict[str, list[Array]] = {}
+            for part, holder in quantized.holders(weight.name).items():
+                contents[holder.name] = Content(holder.dtype, holder.shape, packed(weight, part, later))
+        else:
+            contents[weight.variable] = Content("float32", weight.shape, whole(weight))
+    return contents
