@@ -162,3 +162,10 @@ def test_an_impossible_token_is_never_drawn():
 def test_scores_that_are_not_finite_are_refused(logits, temperature):
     with pytest.raises(UzaleatError, match="not finite"):
         Sampler(temperature).draw(np.float32(logits))
+
+
+def test_equal_tokens_are_kept_in_the_order_of_their_ids():
+    weights = np.random.default_rng(0).choice(np.array([0, 1e-42, 0.25, 1], np.float32), 2**18)
+    expected = sorted(range(len(weights)), key=(-weights).tolist().__getitem__)
+    assert uzaleat.sampling.top_k(weights, len(weights)).tolist() == expected
+    assert (kept := uzaleat.sampling.top_p(weights, 0.9).tolist()) == expected[: len(kept)]
