@@ -235,3 +235,10 @@ def test_scoring_takes_memory_for_the_longest_text():
     assert len(long.scorer_for(batch).losses(batch)) == 3005
     with pytest.raises(TextTooLongError, match="reading up to 524,288 tokens at once takes"):
         long.scorer_for(random_batch([300_000]))
+
+
+def test_a_model_with_the_longest_context_starts_with_little():
+    engine = built_in("llama", CpuBackend(1), context=2**20, kv_heads=3, head_dim=256)  # 12 GiB in a slot
+    slots = engine.decoder_with(8)
+    assert_same_to_rounding(slots.logits([Continuation(7, 0, TEXT)])[0], full_pass(engine, TEXT)[-1])
+    assert engine.device.bytes < 2**28

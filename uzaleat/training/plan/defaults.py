@@ -18,7 +18,7 @@ from uzaleat.training.plan.components import ComponentChoice
 
 RATE_AT_64 = 0.003  # for a forward pass that declares none; wider ones get less
 LORA_RATE_AT_8 = 0.001  # a higher rank gets less, as its square root
-STATE_RATE = 0.1
+STATE_RATE = 0.3  # docs/state-tuning.md has the sweep
 TUNING_SLOWDOWN = 5  # of all the weights, beside learning from nothing
 TUNING_WARMUP = 0.05
 ODD_RATE = 3  # times an optimiser's own default, or that share of it

@@ -140,7 +140,7 @@ def extended(
         untrained = untrained_tokens(trace, read, data.train, tokenizer, new_turns)
         if adapter and first_state != "learning":
             adapter = _with_tokens(adapter, untrained, monitor)
-        elif untrained := untrained - set(adapter.tokens if adapter else ()):
+        elif data.train.dialogue_share and (untrained := untrained - set(adapter.tokens if adapter else ())):
             monitor.warning(
                 f"it never learned {len(untrained)} of the special tokens in the data, such as those that end a turn, "
                 "and a state cannot teach it them; tune it with --lora first, or give a --template in plain text"
