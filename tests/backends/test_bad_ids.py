@@ -52,6 +52,14 @@ def test_position_or_slot_outside_the_cache(backend, column, value):
         job.run(backend)
 
 
+@pytest.mark.parametrize(("place", "value"), [(0, -1), (1, 2), (4, 531)])
+def test_a_ring_outside_the_cache(backend, place, value):
+    job = CASES["cached attention in a window of 0"].job()
+    job.outputs[0].node.inputs[6].node.op.array[place] = value
+    with pytest.raises(GraphError, match="outside its table"):
+        job.run(backend)
+
+
 @pytest.mark.parametrize(
     "name",
     [

@@ -84,10 +84,10 @@ def cached_case(name, segments, firsts, places, width, value_width=None, **optio
     def attend(*operands):
         node = whole.function(*operands[:-2]).node
         return node.op.for_inference(
-            node.inputs, SimpleNamespace(cache=lambda *_: [Constant(bounds)(), *operands[-2:]])
+            node.inputs, SimpleNamespace(cache=lambda *_: [Constant(bounds.copy())(), *operands[-2:]])
         )
 
-    bounds = np.cumsum([2, places, places, places, places + 3], dtype=np.int32)
+    bounds = np.cumsum([2, places + 3, places, places, places], dtype=np.int32)
     caches = [variable(bounds[-1].item() + 1, 2, size) for size in (width, value_width or width)]
     case(f"cached attention {name}", attend, *whole.operands, *caches, segments=segments, firsts=firsts, backward=False)
 
