@@ -24,6 +24,7 @@ from uzaleat.engine import Adapter
 from uzaleat.importing import open_tokenizer
 from uzaleat.interop import export, open_pretrained
 from uzaleat.tokenizer import world
+from uzaleat.training.plan import sizing
 
 pytestmark = pytest.mark.xdist_group("rwkv7")
 
@@ -161,7 +162,7 @@ def test_a_trained_model_chats_and_stops_here_and_in_llama_cpp(begins, saved, js
         replies = {question: model.chat(temperature=0).reply(question).finish() for question in ANSWERS}
         assert {question: reply.text for question, reply in replies.items() if reply.stopped} == ANSWERS
         for format in "gguf", "hf", "pth":
-            model.export(f"out.{format}", format=format)
+            model.export(f"out.{format}", format=format, dtype="float32")
         ids = [token % 256 for token in IDS]
         expected = model.logits(ids)
     np.testing.assert_allclose(logits_of(rwkv, here / "out.pth", ids)[:, : expected.shape[1]], expected, atol=1e-3)
@@ -177,7 +178,9 @@ def test_the_vocabulary_is_found_or_asked_for(copy, monkeypatch, heard):
     with pytest.raises(UzaleatError, match=r"has 400 tokens, .* put its tokenizer\.json beside it"):
         open_pretrained(copy / PTH, heard)
     letters().save(str(copy / "tokenizer.json"))
+    edit(copy / "generation_config.json", temperature=0.1)
     model = open_pretrained(copy / PTH, heard)
+    assert not model.sampling
     assert (model.tokenizer.encode("ab"), model.tokenizer.stop_ids, model.knows_turns) == ([28], (0,), False)
 
     torch.save(random_weights(**SHAPE | {"vocab": 65536, "hidden": 8, "width": 8, "layers": 1}), copy / PTH)
@@ -245,3 +248,10 @@ def test_heads_of_another_width_go_only_where_they_run_the_same(tmp_path, heard)
         for format in refused, "gguf":
             with pytest.raises(UzaleatError, match=r"heads of 32|head_eps"):
                 export(model, format, tmp_path / "out", None, heard)
+
+
+def test_a_width_that_is_chosen_has_whole_heads(here, notes, monkeypatch):
+    monkeypatch.setattr(sizing, "LADDER", [(96, 1), (128, 1)])
+    for arch, width in ("rnn", 96), ("rwkv7", 128):
+        uzaleat.train(notes, model=f"{arch}.uleat", arch=arch, vocab=300, steps=1, threads=1, sample_every=0)
+        assert uzaleat.load(f"{arch}.uleat", threads=1).info()["sizes"]["hidden"] == width

@@ -22,6 +22,8 @@ Sampling = dict[str, int | float]
 
 def read_sampling(repository: Repository, monitor: Monitor) -> Sampling:
     """What cannot be used is left out with a warning, since the model runs without it."""
+    if repository.single:  # a config beside it may be any model's
+        return {}
     values, sampling = repository.config(FILE).values, Sampling()
     for name in MODEL_SAMPLING:
         try:
