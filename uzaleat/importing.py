@@ -16,7 +16,7 @@ from uzaleat.config import private_origin
 from uzaleat.engine.lora import adapted_name
 from uzaleat.engine.state_tuning import is_state, state_name
 from uzaleat.engine.trace import SCORER
-from uzaleat.errors import UzaleatError
+from uzaleat.errors import OptionError, UzaleatError
 from uzaleat.graph.tensor import Array
 from uzaleat.modelfile import Checkpoint, CheckpointWriter, is_ours
 from uzaleat.modelfile.filling import stream
@@ -102,7 +102,7 @@ def open_tokenizer(name: FilePath, monitor: Monitor) -> tuple[Tokenizer, str | N
     return tokenizer, None, context
 
 
-def open_base(name: FilePath, monitor: Monitor) -> Base:
+def open_base(name: FilePath, monitor: Monitor, context: int | None = None) -> Base:
     if _names_model_file(path := base_path(name)):
         header, file = Header.read(file := _model_file(path)).chosen(file, monitor)
         weights = header.weights_in(file)
@@ -121,7 +121,7 @@ def open_base(name: FilePath, monitor: Monitor) -> Base:
     from uzaleat.interop import open_pretrained
     from uzaleat.interop.pretrained import declared_by
 
-    found = open_pretrained(name, monitor)
+    found = open_pretrained(name, monitor, context)
     plain = Header(found.source, found.sizes, found.settings, None, found.tokenizer, found.knows_turns)
     plain.dtype, plain.sampling, plain.origin_digest = found.dtype, dict(found.sampling), _digest(path)
     plain.origin = path.expanduser().resolve().name if plain.origin_digest else str(name)
@@ -166,7 +166,7 @@ def import_model(
     """Writes the file `model`, from a Hugging Face name or folder, an installed model or another model file.
 
     A LoRA is merged. The options are `model_so` or `plugin`, for a model file whose code is not installed;
-    and `template` and `template_set`.
+    `template` and `template_set`; and `context`, for LongRoPE.
     """
     check_quantize(quantize)
     path, monitor = Path(model), monitor or Monitor()
@@ -174,7 +174,13 @@ def import_model(
         if path.exists() and path.stat().st_size:
             raise UzaleatError(f"{path} exists already, and is left as it is; name a new --model")
         asked = LoadOptions.of(options)
-        write_base(open_base(source, monitor), source, writer, quantize, asked, monitor)
+        base = open_base(source, monitor, asked.context)
+        if asked.context not in (None, own := base.header.sizes.context):
+            raise OptionError(
+                f"{source} has a context of {own:,}; --context only lengthens that of a checkpoint with LongRoPE, "
+                "up to its max_position_embeddings"
+            )
+        write_base(base, source, writer, quantize, asked, monitor)
 
 
 def write_base(

@@ -206,3 +206,17 @@ def test_a_gpu_takes_no_fp16_for_gemma_unless_it_is_asked_to(model_type, asked, 
     uzaleat.import_model(saved(model_type), model=tmp_path / "m.uleat")
     with uzaleat.load(tmp_path / "m.uleat", device=chosen_device().index, precision=asked) as model:
         assert opened(model)[0].engine.device.backend.precision == expected
+
+
+def test_longrope_takes_its_long_divisors_for_a_longer_context(tmp_path):
+    folder = save_checkpoint(
+        tmp_path / "in", "phi3", rope_parameters=dict(LONGROPE), original_max_position_embeddings=16
+    )
+    theirs = transformers_model(folder)
+    for context, ids in (None, IDS[:16]), (48, IDS):
+        uzaleat.import_model(folder, model=(path := tmp_path / f"{context}.uleat"), context=context)
+        with uzaleat.load(path, threads=1) as model:
+            assert model.info()["sizes"]["context"] == (context or 16)
+            np.testing.assert_allclose(model.logits(ids), transformers_logits(theirs, ids), rtol=0, atol=1e-4)
+    with pytest.raises(uzaleat.UzaleatError, match="has a context of 16; --context only lengthens"):
+        uzaleat.import_model(folder, model=tmp_path / "longer.uleat", context=65)

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     "Model",
     flags.MODEL_FILE,
     flag("--quantize", "int8", "Hold the matrices in 8 bits: under a third of the size, and faster."),
+    flag("--context", int, "For a model with LongRoPE, such as Phi-4-mini: more than its first 4,096 tokens."),
     flag("--plugin", "FILE", "The Python file that FILE was trained with."),
     flag("--model-so", "FILE", "The library that FILE was trained with."),
 )

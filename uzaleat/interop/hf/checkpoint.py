@@ -28,8 +28,11 @@ ADAPTER_FILES = "adapter_config.json", "adapter_model.safetensors", "adapter_mod
 TEXT_MODEL = "language_model."  # in the names of a model that also sees images
 
 
-def open_pretrained(name_or_folder: FilePath, monitor: Monitor) -> Pretrained:
-    """Opens a checkpoint by name or folder. Every weight's presence and shape is checked, but none is read."""
+def open_pretrained(name_or_folder: FilePath, monitor: Monitor, context: int | None = None) -> Pretrained:
+    """Opens a checkpoint by name or folder. Every weight's presence and shape is checked, but none is read.
+
+    A family may start with less than its longest context, as under LongRoPE. A `context` between the two is taken.
+    """
     repository = _repository(os.fspath(name_or_folder), monitor)
     title = repository.title
     if repository.single:
@@ -41,6 +44,8 @@ def open_pretrained(name_or_folder: FilePath, monitor: Monitor) -> Pretrained:
     source = installed.source()
     with installed.blamed():
         values = family.values_of(config)
+        if context and values["context"] < context <= config.get("max_position_embeddings", 0):
+            values["context"] = context
         settings = dict(values)
         sizes = Sizes(**{name: settings.pop(name) for name in ("hidden", "layers", "vocab", "context")})
     try:

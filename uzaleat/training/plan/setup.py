@@ -240,7 +240,7 @@ class Planner:
         began, self._has_shown_data = time.monotonic(), True
         show_data(self._source, self._options, self._memory.spare, self._monitor)
         self.data_seconds += time.monotonic() - began
-        options, base = self._options, open_base(self._options.from_ or name, self._monitor)
+        options, base = self._options, open_base(self._options.from_ or name, self._monitor, self._options.context)
         if options.names_code:
             return self._from_edited(base, name)
         header = base.header
