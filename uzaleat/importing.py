@@ -124,6 +124,7 @@ def open_base(name: FilePath, monitor: Monitor, context: int | None = None) -> B
     found = open_pretrained(name, monitor, context)
     plain = Header(found.source, found.sizes, found.settings, None, found.tokenizer, found.knows_turns)
     plain.dtype, plain.sampling, plain.origin_digest = found.dtype, dict(found.sampling), _digest(path)
+    plain.has_head, plain.pooling, plain.carried = found.has_head, found.pooling, dict(found.carried)
     plain.origin = path.expanduser().resolve().name if plain.origin_digest else str(name)
 
     def read(weight: str) -> Array | None:
@@ -212,6 +213,7 @@ def export_model(
     )
     states = takewhile(lambda name: f"weights.{name}" in file, map(state_name, count()))
     model = dataclasses.replace(model, dtype=header.dtype, sampling=header.sampling, first_states=[*map(read, states)])
+    model = dataclasses.replace(model, has_head=header.has_head, pooling=header.pooling, carried=header.carried)
     export(model, format, out, quantize, monitor, None if dtype is None else dtype_named(dtype))
     if header.system:
         monitor.note(f"It learned with a system message, which other programs must be given: {header.system}")

@@ -17,7 +17,7 @@ from uzaleat.engine.quantization import FORMS
 from uzaleat.errors import UzaleatError
 from uzaleat.generation import Chat, Completion
 from uzaleat.generation.completion import check_samplers
-from uzaleat.generation.scoring import Question, Text, by_likelihood, by_scorer, check_question, states_of
+from uzaleat.generation.scoring import Embedder, Question, Text, by_likelihood, by_scorer, check_question, states_of
 from uzaleat.generation.sequence import checked
 from uzaleat.importing import export_model
 from uzaleat.legacy.model_file import is_foreign, open_foreign
@@ -86,7 +86,15 @@ class Model:
             raise UzaleatError(
                 f"{self._typed} is an encoder, which reads text and writes none; it can learn to `choose`"
             )
+        self._require_head("write")
         return self._runtime
+
+    def _require_head(self, purpose: str) -> None:
+        if not self._header.has_head:
+            raise UzaleatError(
+                f"{self._typed} came with no head for tokens, so it cannot {purpose}; it gives embeddings and hidden "
+                "states, and `train` on text teaches it a new head"
+            )
 
     def info(self) -> dict[str, Any]:
         """The architecture, its sizes and settings, and the history of its training."""
@@ -103,6 +111,8 @@ class Model:
             "lora": header.adapter and header.adapter.rank,
             "has_state": header.first_state != "zero",
             "has_scorer": header.has_scorer,
+            "has_head": header.has_head,
+            "pooling": to_builtins(header.pooling),
             "mask_id": header.tokenizer.mask_id,
             "step": header.step,
             "sizes": asdict(header.sizes),
@@ -165,6 +175,7 @@ class Model:
         if model.plugin.masked:
             chances = by_scorer(model, tokenizer, questions, warn)
         else:
+            self._require_head("choose")
             chances = by_likelihood(model, tokenizer, self._header.knows_turns, self._header.system, questions, warn)
         return [np.exp(logarithms).tolist() for logarithms in chances]
 
@@ -180,8 +191,18 @@ class Model:
         """[tokens, width] for each text or list of ids: the last layer's output. The texts are packed together."""
         return states_of(self._runtime, self._header.tokenizer, texts, "hidden")
 
+    def embed(self, texts: Iterable[Text], *, prompt_name: str | None = None) -> Reals:
+        """[texts, width]: by the model's own pooling, or for an encoder that has none, the mean as a unit vector.
+
+        `prompt_name`, such as "query", picks what the model expects before that kind of text.
+        """
+        if not (embedder := embedder_of(self)):
+            raise UzaleatError(f"{self._typed} is a decoder with no pooling of its own; pool its `hidden_states`")
+        return embedder.embed(texts, embedder.pooling.prompt(prompt_name), self._monitor.warning)
+
     def logits(self, text: Text) -> Reals:
         """[tokens, vocabulary]: what a decoder expects after each token, or an encoder in its place."""
+        self._require_head("give logits")
         return states_of(self._runtime, self._header.tokenizer, [text], "logits")[0]
 
     def export(self, out: FilePath, *, format: str, quantize: str | None = None, dtype: str | None = None) -> None:
@@ -205,6 +226,8 @@ class Model:
         documents = tokenize(
             source, tokenizer, None, self._options.threads, self._monitor, machine_memory().free
         ).documents.sequences()
+        if not documents.choices:
+            self._require_head("be scored on text")
         if 0 < documents.choices < len(documents):
             self._monitor.warning(f"{len(documents) - documents.choices:,} records have no options, and are not scored")
         return usual_objective(self._runtime, documents).evaluate(self._runtime, tokenizer, documents)
@@ -213,6 +236,13 @@ class Model:
 def opened(model: Model) -> tuple[Runtime, Header]:
     """For the server, which drives the plugin itself."""
     return model._runtime, model._header
+
+
+def embedder_of(model: Model) -> Embedder | None:
+    """None for a model that is made to write text, and not to embed it."""
+    runtime, header = opened(model)
+    embeds = header.pooling or runtime.plugin.masked or not header.has_head
+    return Embedder(runtime, header.tokenizer, header.pooling, header.carried) if embeds else None
 
 
 def load(path: FilePath | None = None, *, monitor: Monitor | None = None, **options: Any) -> Model:

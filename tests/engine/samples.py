@@ -28,7 +28,7 @@ def engine_of(forward, backend, vocab=VOCAB, context=CONTEXT, masked=False):
 
 
 def module_of(name, vocab=VOCAB, context=CONTEXT, hidden=HIDDEN, layers=LAYERS, **settings):
-    source = (files("uzaleat.models") / f"{name}.gutr").read_text()
+    source = (files("uzaleat.models") / f"{name.replace('-', '_')}.gutr").read_text()
     sizes = {"V": vocab, "ctx_len": context, "H": hidden, "L": layers}
     return parse(source, f"{name}.gutr").run(sizes, {"heads": HEADS} | settings, print)
 

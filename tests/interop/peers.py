@@ -69,13 +69,17 @@ class LlamaCpp:
         """Has the new text as `content`, and its ids, with any end token, as `tokens`."""
         return self.ask("/completion", prompt=prompt, n_predict=count, temperature=0, return_tokens=True)
 
+    def embedding(self, text):
+        """As a unit vector."""
+        return self.ask("/v1/embeddings", input=text)["data"][0]["embedding"]
+
     def reply(self, text, count):
         """Through the file's chat template."""
         return self.greedy(self.ask("/apply-template", messages=[{"role": "user", "content": text}])["prompt"], count)
 
 
 @contextmanager
-def llama_cpp(gguf, context=512):
+def llama_cpp(gguf, context=512, *more):
     if not (program := shutil.which("llama-server", path=os.environ.get("LLAMA_CPP"))):
         pytest.skip("llama-server is not on PATH, nor in a folder that LLAMA_CPP names")
     with socket.create_server(("127.0.0.1", 0)) as spare:
@@ -84,7 +88,7 @@ def llama_cpp(gguf, context=512):
     flags += "--cache-type-k f32 --cache-type-v f32 --flash-attn off"
     with (
         tempfile.TemporaryFile() as log,
-        subprocess.Popen([program, "--model", gguf, *flags.split()], stdout=log, stderr=log) as server,
+        subprocess.Popen([program, "--model", gguf, *flags.split(), *more], stdout=log, stderr=log) as server,
     ):
         try:
             peer, deadline = LlamaCpp(port), time.monotonic() + 120

@@ -25,6 +25,7 @@ _MERGED_TOGETHER = 1024  # rows
 class Adapter:
     rank: int
     tokens: list[int] = field(default_factory=list)  # untrained, so they learn whole in the embedding and the head
+    whole: list[str] = field(default_factory=list)  # the weights of a new head, which learn as they are
 
     def merge(self, name: str, values: Array, read: Callable[[str], Array | None]) -> None:
         """Adds its change to a weight's `values`. `read` gives the adapter's own weights, or None for no such."""

@@ -153,6 +153,12 @@ class Trace:
     def metric_names(self) -> list[str]:
         return list(self._metrics)
 
+    @property
+    def head_weights(self) -> list[Weight]:
+        """Those of its own that only the logits need, and not the hidden states."""
+        body = {weight.name for weight in _weights_behind([self._results.get("hidden", self._results["logits"])])}
+        return [weight for weight in self.own_weights if weight.name not in body]
+
     def _find_roles(self) -> dict[str, Role]:
         """The weights that are looked up by id, and those of the last matmuls. One that is both is a head."""
         tables = (found[0] for found in map(use_in, self._nodes) if found and found[1] is Use.TABLE)
@@ -175,8 +181,9 @@ class Trace:
             return node.again(stored).outputs
 
         results = rewrite(self._all_results, [], unseen)[0]
-        self._replace_results(adapted(results, self.weights, heads, adapter, self.vocab))
-        self._freeze({weight.name for weight in self.weights})
+        held = [weight for weight in self.weights if weight.name not in adapter.whole]
+        self._replace_results(adapted(results, held, heads, adapter, self.vocab))
+        self._freeze({weight.name for weight in held})
 
     def _replace_results(self, results: Sequence[Tensor]) -> None:
         self._metrics = dict(zip(self._metrics, results[len(self._results) :], strict=True))
@@ -223,7 +230,8 @@ class Trace:
                 uses |= {one.name.removeprefix("weights."): inferring[weight.name] for one in _weights_behind([value])}
         uses |= inferring
         forms = {w.name: form and quantized_as(form, w, uses[w.name], self.vocab) for w in self.own_weights}
-        trace.quantized = {name: quantized for name, quantized in forms.items() if quantized}
+        whole = self.additions.adapter.whole if self.additions.adapter else []
+        trace.quantized = {name: quantized for name, quantized in forms.items() if quantized and name not in whole}
         return trace
 
     def keeping_whole(self, names: Collection[str]) -> "Trace":

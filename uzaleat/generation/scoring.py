@@ -1,7 +1,7 @@
-"""Reads whole texts and generates nothing: their hidden states or logits, or a probability for each option."""
+"""Reads whole texts and generates nothing: their hidden states, embeddings or logits, or the chances of options."""
 
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from numbers import Integral
 from typing import Literal
 
@@ -13,12 +13,15 @@ from uzaleat.generation.sequence import checked
 from uzaleat.objectives.choice import at_markers, encode_choice
 from uzaleat.plugins.hookspecs import Reals
 from uzaleat.plugins.runtime import Runtime
+from uzaleat.pooling import Pooling
 from uzaleat.sampling import log_softmax
 from uzaleat.tokenizer import Tokenizer
 from uzaleat.tokenizer.dialogue import exchange
 
 Text = str | Sequence[int]
 Question = tuple[str, Sequence[str]]  # a prompt and its options
+
+EMBEDDED_TOGETHER = 2**14  # tokens
 
 
 def _ids(runtime: Runtime, tokenizer: Tokenizer, text: Text) -> list[int]:
@@ -45,6 +48,57 @@ def states_of(
     inputs = np.array([token for ids in encoded for token in ids], np.int32)
     batch = Batch(inputs, np.zeros_like(inputs), np.unique(ends).astype(np.int32))  # an empty text is no segment
     return np.split(runtime.outputs(result, batch), ends[1:])[:-1]
+
+
+class Embedder:
+    """Makes a vector of each text. `pooling` is the model's own; an encoder that has none gets the usual one."""
+
+    def __init__(
+        self, runtime: Runtime, tokenizer: Tokenizer, pooling: Pooling | None, tensors: Mapping[str, Reals]
+    ) -> None:
+        self._runtime, self._tokenizer, self._tensors = runtime, tokenizer, tensors
+        self.pooling = pooling or Pooling()
+        self.width = self.pooling.width(runtime.sizes.hidden, tensors)
+        self.max_tokens = self.pooling.max_tokens and min(self.pooling.max_tokens, runtime.context)
+
+    def cut(self, text: str) -> tuple[list[int], bool]:
+        """The ids of as much of its start as `max_tokens` allows, and whether there is more, which is not encoded."""
+        assert self.max_tokens
+        tokenizer, (before, after) = self._tokenizer, self._tokenizer.prompt_edges
+        room, pieces, count = max(self.max_tokens - len(before) - len(after), 0), [], 0
+        for piece in tokenizer.cut(checked(text, "a text")):
+            pieces.append(piece)
+            if (count := count + len(ids := tokenizer.encode(piece))) > room + len(pieces):
+                break
+        ids = ids if len(pieces) == 1 else tokenizer.encode("".join(pieces))
+        return [*before, *ids[:room], *after], len(ids) > room
+
+    def vectors(self, texts: Sequence[Sequence[int]], prompt: str) -> Reals:
+        """[texts, width], for ids that begin with those of the `prompt`."""
+        if not all(map(len, texts)):
+            raise UzaleatError("a text has no tokens, and so no embedding")
+        tokenizer = self._tokenizer
+        skipped = len(tokenizer.prompt_edges[0]) + len(tokenizer.encode(prompt)) if prompt else 0
+        states = states_of(self._runtime, tokenizer, texts, "hidden")
+        return np.array([self.pooling(one, self._tensors, skipped) for one in states], np.float32)
+
+    def embed(self, texts: Iterable[Text], prompt: str, warn: Callable[[str], None]) -> Reals:
+        """Some texts at a time, so that the hidden states of many need not fit the memory."""
+        if isinstance(texts, str):
+            raise UzaleatError("expected a list of texts; put this one in a list")
+        parts, waiting, tokens, cut = [np.zeros((0, self.width), np.float32)], [], 0, 0
+        for text in texts:
+            if isinstance(text, str) and self.max_tokens:
+                ids, was_cut = self.cut(prompt + text)
+                cut += was_cut
+            else:
+                ids = _ids(self._runtime, self._tokenizer, prompt + text if isinstance(text, str) else text)
+            waiting.append(ids)
+            if (tokens := tokens + len(ids)) >= EMBEDDED_TOGETHER:
+                parts, waiting, tokens = [*parts, self.vectors(waiting, prompt)], [], 0
+        if cut:
+            warn(f"this model embeds only the first {self.max_tokens:,} tokens of a text, so {cut:,} had to be cut")
+        return np.concatenate([*parts, self.vectors(waiting, prompt)] if waiting else parts)
 
 
 def check_question(prompt: str, options: Sequence[str]) -> None:

@@ -54,6 +54,16 @@ class Export:
         return self._declared.shapes
 
     @property
+    def is_encoder(self) -> bool:
+        return self._declared.is_encoder
+
+    def leave_out_head(self) -> None:
+        """From `shapes` and `weights`: all that the hidden states do not need."""
+        head = {weight.name for weight in self._declared.head}
+        shapes = {name: shape for name, shape in self.shapes.items() if name not in head}
+        self._declared = self._declared._replace(shapes=shapes)
+
+    @property
     def tokenizer_json(self) -> str:
         return str(self.pretrained.tokenizer.to_dict()["tokenizer"])
 
@@ -119,7 +129,9 @@ def export(
         )
     if model.knows_turns and (end := model.tokenizer.reply_end):
         monitor.note(f"Its replies end with {end!r}, so give other programs that as a stop string.")
-    if model.tokenizer.chat_template and not model.knows_turns and model.tokenizer.mask_id is None:
+    if not (model.has_head or is_ours):
+        monitor.warning("this model came with no head, so the export's has never learned; use only its hidden states")
+    if model.has_head and model.tokenizer.chat_template and not model.knows_turns and model.tokenizer.mask_id is None:
         advice = "; give llama.cpp the flag -no-cnv" * (stamped == "gguf")
         monitor.note(f"The model learned from plain text, so have it continue a prompt, and not chat{advice}.")
 

@@ -37,6 +37,8 @@ class Family:
     architecture: str = ""  # its class in transformers
     gguf: str = ""  # its architecture in llama.cpp; without one, there is no such export
     code: str = ""  # a pattern for the classes in `auto_map` that do only what `arch` does
+    twins: Mapping[str, str] = field(default_factory=dict)  # a tensor's second name, which counts if both are there
+    carried: Sequence[str] = ()  # tensors that `arch` does not run, such as BERT's pooler, and that exports get back
 
     @property
     def _rows(self) -> list[Row]:

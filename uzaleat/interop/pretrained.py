@@ -6,12 +6,14 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from uzaleat.backends.reference import ReferenceBackend
+from uzaleat.engine.weights import Weight
 from uzaleat.graph.tensor import Array
 from uzaleat.options import Setting
-from uzaleat.plugins.engine_runtime import open_runtime
+from uzaleat.plugins.engine_runtime import EngineRuntime, open_runtime
 from uzaleat.plugins.plugin import check_settings
 from uzaleat.plugins.sizes import Sizes
 from uzaleat.plugins.source import PluginSource
+from uzaleat.pooling import Pooling
 from uzaleat.tokenizer import Tokenizer
 
 LEARNED = "uzaleat.learned"  # in an export's metadata: "dialogues", or plain "text"
@@ -29,6 +31,9 @@ class Pretrained:
     dtype: str = "float32"  # the precision that it came in; or bfloat16, or float16
     sampling: Mapping[str, Any] = field(default_factory=dict)  # its own defaults, by the names of our options
     first_states: Sequence[Array] = ()  # from state tuning: [heads, key channels, value channels] for each recurrence
+    has_head: bool = True  # else the weights of its head have their first values, or are its embedding
+    pooling: Pooling | None = None
+    carried: Mapping[str, Array] = field(default_factory=dict)  # tensors that are no part of its forward pass
 
     def metadata(self, stamp: str) -> dict[str, str]:
         """The provenance that an export records. People publish exports, so it names no path and no run."""
@@ -39,6 +44,7 @@ class Declared(NamedTuple):
     settings: dict[str, Setting]  # all that the model has
     shapes: dict[str, tuple[int, ...]]  # of its weights
     is_encoder: bool
+    head: list[Weight]  # what only its logits need
 
 
 def declared_by(source: PluginSource, sizes: Sizes, settings: Mapping[str, Setting], purpose: str = "") -> Declared:
@@ -51,7 +57,8 @@ def declared_by(source: PluginSource, sizes: Sizes, settings: Mapping[str, Setti
         if purpose:
             model.require_engine(purpose)
         check_settings(source.name, settings, model.plugin.settings)
-        return Declared(model.plugin.settings, model.weight_shapes(), bool(model.plugin.masked))
+        head = model.engine.trace.head_weights if isinstance(model, EngineRuntime) else []
+        return Declared(model.plugin.settings, model.weight_shapes(), bool(model.plugin.masked), head)
 
 
 def token_roles(model: Pretrained, backend: Any) -> dict[str, int]:

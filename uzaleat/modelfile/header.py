@@ -32,11 +32,13 @@ from uzaleat.plugins.plugin import check_settings
 from uzaleat.plugins.runtime import Runtime
 from uzaleat.plugins.sizes import Sizes
 from uzaleat.plugins.source import PluginSource
+from uzaleat.pooling import Pooling
 from uzaleat.tokenizer import Tokenizer
 from uzaleat.tokenizer.template_options import with_template_options
 from uzaleat.tokenizer.tokenizer_json import parse_json
 
 BEST = "best"  # the tensor that holds a whole model file, with the best weights so far
+CARRIED = "carried."  # before the names of those tensors
 PROBE_TEXT = "A cat, \u043a\u043e\u0442\n\t\U0010fffd 1"
 
 
@@ -45,7 +47,7 @@ def new_identity() -> str:
 
 
 class Header(Struct, forbid_unknown_fields=True):
-    """Each field but the tokenizer, which is a tensor, is one of the file's facts. A `name` is its key there."""
+    """Each field but the tensors `tokenizer` and `carried` is one of the file's facts. A `name` is its key there."""
 
     source: PluginSource = field(name="plugin")
     sizes: Sizes
@@ -61,6 +63,9 @@ class Header(Struct, forbid_unknown_fields=True):
     adapter: Adapter | None = None
     first_state: FirstState = "zero"
     has_scorer: bool = False
+    has_head: bool = True  # else it came with none, and its logits mean nothing until it has learned from text
+    pooling: Pooling | None = None  # if it came with its own way to embed a text
+    carried: dict[str, Any] = {}  # arrays that are no part of its forward pass: a pooler's, and Dense modules'
     system: str | None = None  # that its dialogues were given in training, and so its chats are
     identity: str = field(default_factory=new_identity)  # it stays through all the runs in one file
     dtype: str = "float32"  # of the checkpoint that it began as, and its exports
@@ -69,8 +74,10 @@ class Header(Struct, forbid_unknown_fields=True):
     @classmethod
     def read(cls, file: Checkpoint) -> "Header":
         tokenizer = _read_tokenizer(file)
+        names = [name for name in file.contents() if name.startswith(CARRIED)]
+        carried = {name.removeprefix(CARRIED): file.tensor(name, "float32") for name in names}
         with _as_damage(file):
-            header = msgspec.convert(_facts_of(file) | {"tokenizer": tokenizer}, cls)
+            header = msgspec.convert(_facts_of(file) | {"tokenizer": tokenizer, "carried": carried}, cls)
             header._check()
         for name in header.plugin_files or []:
             file.shape(f"plugin.{name}", "uint8")
@@ -95,6 +102,8 @@ class Header(Struct, forbid_unknown_fields=True):
             raise ValueError("plugin_files names a file twice")
         if not all(0 < one.rows < 2**31 and 0 < one.columns < 2**31 for one in self.quantized.values()):
             raise ValueError("a quantized weight has not the shape of a matrix")
+        if self.pooling:
+            self.pooling.width(self.sizes.hidden, self.carried)
         if adapter := self.adapter:
             TrainOptions(lora=adapter.rank)
             if len(adapter.tokens) > MAX_TOKENS or not all(0 <= token < self.sizes.vocab for token in adapter.tokens):
@@ -116,8 +125,8 @@ class Header(Struct, forbid_unknown_fields=True):
             source, place=None, filename=source.filename if source.pack else file_name(source.filename)
         )
         private = replace(self, source=source, origin=origin, runs=[run.private() for run in self.runs], tokenizer=None)
-        facts: dict[str, Any] = msgspec.to_builtins(private)
-        del facts["tokenizer"], facts["plugin"]["place"]
+        facts: dict[str, Any] = msgspec.to_builtins(replace(private, carried={}))
+        del facts["tokenizer"], facts["carried"], facts["plugin"]["place"]
         for run in facts["runs"]:
             run["recipe"] = {name: value for name, value in run["recipe"].items() if name not in UNSTORED}
         return facts
@@ -248,6 +257,7 @@ class Header(Struct, forbid_unknown_fields=True):
         _check_tokenizer_size(writer.shown, len(tokenizer))
         tensors = dict(weights or {name: content_of(x) for name, x in runtime.buffers(bool(self.unfinished)).items()})
         tensors["tokenizer"], self.quantized = Content.of(tokenizer), runtime.quantized()
+        tensors |= {CARRIED + name: Content.of(array) for name, array in self.carried.items()}
         saves_itself = "model_save" in runtime.plugin
         with writer.saving(), contextlib.ExitStack() as stack:
             files = stack.enter_context(runtime.plugin.saved_files(writer.drafts)) if saves_itself else {}

@@ -5,17 +5,14 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-import numpy as np
-
 from uzaleat.data.records import texts_of
 from uzaleat.engine import Engine
 from uzaleat.engine.memory import slot_bytes
 from uzaleat.generation.chat import CONTINUATION_TOKENS, REPLY_TOKENS, growing_text
 from uzaleat.generation.completion import Writer, check_samplers
 from uzaleat.generation.logits_processors import Bias, Schemas
-from uzaleat.generation.scoring import states_of
 from uzaleat.generation.sequence import LogitsProcessor, SequenceState
-from uzaleat.model import Model, opened
+from uzaleat.model import Model, embedder_of, opened
 from uzaleat.monitor import Monitor
 from uzaleat.options import size_text
 from uzaleat.plugins.engine_runtime import EngineRuntime
@@ -46,8 +43,8 @@ def _fitting_slots(engine: Engine, monitor: Monitor) -> int:
 
 
 class Embedding:
-    def __init__(self, texts: list[list[int]]) -> None:
-        self.texts, self.vectors = texts, list[Reals]()
+    def __init__(self, texts: list[list[int]], prompt: str) -> None:
+        self.texts, self.prompt, self.vectors = texts, prompt, list[Reals]()
 
 
 class Served:
@@ -58,13 +55,13 @@ class Served:
         self._tokenizer, self._knows_turns, self._system = header.tokenizer, header.knows_turns, header.system
         self.sampling = header.sampling
         self._schemas, plugin = Schemas(self._tokenizer), self._model.plugin
-        self._is_encoder, self._writes = bool(plugin.masked), plugin.writes
+        self._embedder, self._writes = embedder_of(model), plugin.writes and header.has_head
         self.name, self.created = model.name.removesuffix(".uleat"), int(model.path.stat().st_mtime)
-        self.context = self._model.context if self._is_encoder else min(self._model.reach, limits.MAX_PROMPT_TOKENS)
+        self.context = self._model.context if self._embedder else min(self._model.reach, limits.MAX_PROMPT_TOKENS)
         self.kind = "encoder" if not self._writes else "dialogue" if self._knows_turns else "text"
         self._slots = 2  # that guidance needs; a plugin starts a second instance of itself
         self.queue: RequestQueue[Any]
-        if self._is_encoder:
+        if self._embedder:
             self.queue = RequestQueue(InTurn(self._embed_or_write, lambda request: 0), 1)
             self.manner = "embeddings" + ", and a reply at a time" * self._writes
         elif isinstance(self._model, EngineRuntime) and self._model.decodes:
@@ -83,18 +80,17 @@ class Served:
         yield from pieces if self._model.can_stream else ["".join(pieces)]
 
     def _embed(self, embedding: Embedding) -> Iterator[str]:
-        """The mean of each text's hidden states, as a unit vector."""
+        assert self._embedder
         while rest := embedding.texts[len(embedding.vectors) :]:
             texts = rest[: max(1, bisect.bisect(list(itertools.accumulate(map(len, rest))), EMBEDDED_TOGETHER))]
-            means = [states.mean(0) for states in states_of(self._model, self._tokenizer, texts, "hidden")]
-            embedding.vectors += [mean / (np.linalg.norm(mean) or np.float32(1)) for mean in means]
+            embedding.vectors += list(self._embedder.vectors(texts, embedding.prompt))
             yield ""
 
     def _embed_or_write(self, request: Embedding | SequenceState) -> Iterator[str]:
         return self._embed(request) if isinstance(request, Embedding) else self._write(request)
 
     def _require_kind(self, encoder: bool) -> None:
-        if not (self._is_encoder if encoder else self._writes):
+        if not (self._embedder if encoder else self._writes):
             what = "writes text; embeddings need an encoder" if encoder else "is an encoder; it gives only embeddings"
             raise ApiError(400, f"{self.name} {what}", "model_not_supported", "model")
 
@@ -171,15 +167,24 @@ class Served:
 
     def embedding(self, body: EmbeddingBody) -> list[Embedding]:
         self._require_kind(encoder=True)
-        if body.dimensions not in (None, width := self._model.sizes.hidden):
+        embedder = self._embedder
+        assert embedder
+        if body.dimensions not in (None, width := embedder.width):
             raise ApiError(400, f"dimensions can only be {width:,}", "invalid_value", "dimensions")
         texts, left = [], limits.MAX_EMBEDDED_TOKENS
+        opening = embedder.pooling.prompt(None)
+
+        def ids_of(prompt: Prompt, param: str) -> list[int]:
+            if isinstance(prompt, str) and embedder.max_tokens:
+                return embedder.cut(opening + prompt)[0]
+            return self._ids(opening + prompt if isinstance(prompt, str) else prompt, param)
+
         for index, prompt in enumerate(body.input):
             param = f"input[{index}]" if len(body.input) > 1 else "input"
-            if not prompt or not (ids := self._ids(prompt, param)):
+            if not prompt or not (ids := ids_of(prompt, param)):
                 raise ApiError(400, f"{param} is empty", "invalid_value", param)
             if (left := left - len(ids)) < 0:
                 message = f"input is over the limit of {limits.MAX_EMBEDDED_TOKENS:,} tokens in all; send it in parts"
                 raise ApiError(400, message, "max_tokens_per_request", "input")
             texts.append(ids)
-        return [Embedding(texts)]
+        return [Embedding(texts, opening)]

@@ -4,6 +4,7 @@ The library sets no limits, and cannot be interrupted. So a vocabulary's sizes a
 rules that are not known to be cheap run on each text in the sandbox first.
 """
 
+import hashlib
 import itertools
 import json
 import os
@@ -59,7 +60,10 @@ _USUAL_TYPES = (
     "BertProcessing RobertaProcessing TemplateProcessing ByteFallback Fuse WordPiece"
 )
 _SPACES = [" ", "▁"]
+RUNS_OF_SPACES: dict[str, Any] = {"type": "Replace", "pattern": {"Regex": " {2,}"}, "content": " "}
+NMT_NFKC = "ce10d747170c5e102c99b841d1cdea976d54405ebc44791f9c3636741a894d8f"  # SHA-256 of SentencePiece's usual table
 _PATTERNS = [
+    RUNS_OF_SPACES["pattern"],
     *({"Regex": one} for one in (*WORD_PATTERNS.values(), SHORT_WORDS)),
     *({"String": space} for space in _SPACES),
 ]
@@ -119,16 +123,21 @@ def _check_model(model: dict[str, Any], text: str) -> int:
     return highest
 
 
-def _steps(layout: dict[str, Any], stage: str) -> list[dict[str, Any]]:
+def steps_of(layout: dict[str, Any], stage: str) -> list[dict[str, Any]]:
     rule = layout.get(stage)
     return [] if rule is None else rule[_STAGES[stage]] if rule.get("type") == "Sequence" else [rule]
+
+
+def is_nmt_nfkc(step: dict[str, Any]) -> bool:
+    table = str(step.get("precompiled_charsmap")).encode(errors="replace")
+    return step.get("type") == "Precompiled" and hashlib.sha256(table).hexdigest() == NMT_NFKC
 
 
 def _usual_steps(layout: dict[str, Any], stage: str) -> list[dict[str, Any]]:
     """The steps that need no sandbox: known to be linear, and to lengthen text little. Each type counts once."""
     usual: dict[str, dict[str, Any]] = {}
-    for step in _steps(layout, stage):
-        if (
+    for step in steps_of(layout, stage):
+        if is_nmt_nfkc(step) or (
             step.get("type") in _USUAL_TYPES.split()
             and len(json.dumps(step)) <= MAX_STEP_CHARS
             and all(step[key] in values for key, values in _USUAL_VALUES.items() if key in step)
@@ -139,7 +148,7 @@ def _usual_steps(layout: dict[str, Any], stage: str) -> list[dict[str, Any]]:
 
 
 def _unusual(layout: dict[str, Any]) -> set[str]:
-    return {stage for stage in _STAGES if _usual_steps(layout, stage) != _steps(layout, stage)}
+    return {stage for stage in _STAGES if _usual_steps(layout, stage) != steps_of(layout, stage)}
 
 
 def with_usual_rules(text: str) -> str:

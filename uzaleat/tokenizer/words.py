@@ -8,7 +8,7 @@ import tokenizers
 
 from uzaleat.tokenizer.longest_match import spans_words
 from uzaleat.tokenizer.text import WORD_END
-from uzaleat.tokenizer.tokenizer_json import WORD_PATTERNS, before_spaces, matches_longest
+from uzaleat.tokenizer.tokenizer_json import RUNS_OF_SPACES, WORD_PATTERNS, before_spaces, is_nmt_nfkc, matches_longest
 
 # The patterns match all of any text, so keeping only the matches is the same as isolating them.
 _SPLITS = [
@@ -19,6 +19,9 @@ _SPLITS = [
 _SPELLING = ["▁", *(f"<0x{byte:02X}>" for byte in range(256))]  # with these, no character is unknown
 _MARKING = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
 _IDLE_SPLIT = {"type": "Split", "pattern": {"String": " "}, "behavior": "MergedWithPrevious", "invert": False}
+_BY_CHARACTER = {"BertNormalizer", "Lowercase", "StripAccents", "NFC", "NFD", "NFKC", "NFKD"}  # normalizers
+_DROPPING_SPACES = {"BertPreTokenizer", "Whitespace", "WhitespaceSplit"}  # pre-tokenizers
+_LETTER_END = re.compile(r"[!-~\w](?= )")  # a normalizer may turn any other character into a space, or drop it
 
 
 def _state(rule: Any) -> dict[str, Any]:
@@ -59,6 +62,21 @@ def _is_sentencepiece(backend: Any) -> bool:
     )
 
 
+def _splits_at_spaces(backend: Any) -> bool:
+    """Whether it encodes the words between spaces one by one, as those of BERT and XLM-RoBERTa do."""
+    normalizer, splitter = _state(backend.normalizer), _state(backend.pre_tokenizer)
+    normalizers = normalizer.get("normalizers", [normalizer] * bool(normalizer))
+    *first, last = splitter.get("pretokenizers") or [splitter]
+    is_marking = (last.get("type"), last.get("prepend_scheme"), last.get("split")) == ("Metaspace", "always", True)
+    added = [token for token in backend.get_added_tokens_decoder().values() if not token.special]
+    return (
+        all(step["type"] in _BY_CHARACTER or step == RUNS_OF_SPACES or is_nmt_nfkc(step) for step in normalizers)
+        and all(step["type"] in _DROPPING_SPACES for step in first)
+        and (is_marking or last.get("type") in _DROPPING_SPACES)
+        and not any(_looks_around(token) or re.search(r"\s", token.content) for token in added)
+    )
+
+
 def word_end(backend: Any) -> re.Pattern[str] | None:
     """Matches a character before a space that no token reaches across, or None if there may be no such place.
 
@@ -67,7 +85,9 @@ def word_end(backend: Any) -> re.Pattern[str] | None:
     if word_pattern(backend) or (matches_longest(backend) and not spans_words(backend.get_vocab(False))):
         return WORD_END
     added = backend.get_added_tokens_decoder().values()
-    if not _is_sentencepiece(backend) or any(_looks_around(token) and not token.special for token in added):
+    if not _is_sentencepiece(backend):
+        return _LETTER_END if _splits_at_spaces(backend) else None
+    if any(_looks_around(token) and not token.special for token in added):
         return None
     learned = getattr(backend, "before_spaces", None)
     joined = before_spaces(backend.get_vocab(False)) if learned is None else learned

@@ -1,85 +1,84 @@
-"""ModernBERT, with its head for masked tokens."""
+"""ModernBERT."""
 
-from typing import Any
-
-from uzaleat.interop import Config, Family, Stored
+from uzaleat.interop import Computed, Config, Family, Fixed, Linear, Option, Weight
+from uzaleat.interop.options import Keys, Values
 from uzaleat.interop.rotary import rope_type
 
 GLOBAL, LOCAL = "full_attention", "sliding_attention"
 
 
-def _global_every(config: Config, layers: int) -> int:
-    kinds: list[str] = config.get("layer_types", [])
-    if not kinds:
-        return config.get("global_attn_every_n_layers", 3)
+def _read_layers(config: Config, values: Values) -> Values:
+    if not (kinds := config.get("layer_types", list[str]())):
+        return {}
     every = [*kinds, GLOBAL].index(GLOBAL, 1)
-    if len(kinds) != layers or kinds != [LOCAL if layer % every else GLOBAL for layer in range(layers)]:
+    if len(kinds) != values["layers"] or kinds != [LOCAL if layer % every else GLOBAL for layer in range(len(kinds))]:
         config.refuse("layer_types", "the layers with full attention must be evenly spaced, from the first")
-    return every
+    return {"global_every": every}
 
 
-def _rope_base(config: Config, kind: str, old_name: str, default: float) -> float:
-    rope = config.section("rope_parameters").section(kind)
-    rope_type(rope)
-    return rope.get("rope_theta", config.get(old_name, default))
-
-
-def read_config(config: Config) -> dict[str, Any]:
-    config.expect("hidden_activation", "gelu")
-    config.expect("classifier_activation", "gelu")
+def _read_bases(config: Config, values: Values) -> Values:
+    """New configs have them within rope_parameters."""
     rope_type(config.section("rope_scaling"))
-    layers = config.get("num_hidden_layers", 22)
-    return {
-        "hidden": config.get("hidden_size", 768),
-        "layers": layers,
-        "vocab": config.get("vocab_size", 50368),
-        "context": config.get("max_position_embeddings", 8192),
-        "heads": config.get("num_attention_heads", 12),
-        "intermediate": config.get("intermediate_size", 1152),
-        "global_every": _global_every(config, layers),
-        "window": config.get("sliding_window", config.get("local_attention", 128) // 2),
-        "rope_base": _rope_base(config, GLOBAL, "global_rope_theta", 160000.0),
-        "local_rope_base": _rope_base(config, LOCAL, "local_rope_theta", 10000.0),
-        "attention_bias": config.get("attention_bias", False),
-        "mlp_bias": config.get("mlp_bias", False),
-        "norm_bias": config.get("norm_bias", False),
-        "head_bias": config.get("classifier_bias", False),
-        "decoder_bias": config.get("decoder_bias", True),
-        "norm_eps": config.get("norm_eps", 1e-5),
-        "tied": config.get("tie_word_embeddings", True),
-    }
+    bases = {}
+    for setting, kind in ("rope_base", GLOBAL), ("local_rope_base", LOCAL):
+        rope_type(rope := config.section("rope_parameters").section(kind))
+        bases[setting] = rope.get("rope_theta", values[setting])
+    return bases
 
 
-def write_config(values: dict[str, Any]) -> dict[str, Any]:
-    return {
-        "architectures": ["ModernBertForMaskedLM"],
-        "hidden_size": values["hidden"],
-        "num_hidden_layers": values["layers"],
-        "vocab_size": values["vocab"],
-        "max_position_embeddings": values["context"],
-        "num_attention_heads": values["heads"],
-        "intermediate_size": values["intermediate"],
-        "global_attn_every_n_layers": values["global_every"],
-        "local_attention": 2 * values["window"],
-        "global_rope_theta": values["rope_base"],
-        "local_rope_theta": values["local_rope_base"],
-        "attention_bias": values["attention_bias"],
-        "mlp_bias": values["mlp_bias"],
-        "norm_bias": values["norm_bias"],
-        "classifier_bias": values["head_bias"],
-        "decoder_bias": values["decoder_bias"],
-        "norm_eps": values["norm_eps"],
-        "tie_word_embeddings": values["tied"],
-        "cls_token_id": None,  # else the published model's, which a small vocabulary lacks
-        "sep_token_id": None,
-    }
+def _read_window(config: Config, values: Values) -> Values:
+    return {"window": config.get("sliding_window", config.get("local_attention", 128) // 2)}
+
+
+def _gguf_window(values: Values) -> Keys:
+    """llama.cpp takes 0 for none, and fails on a window that no layer has."""
+    has_local = min(values["global_every"], values["layers"]) > 1
+    return {"attention.sliding_window": max(2 * values["window"], 1) if has_local else 0}
+
+
+def _no_ids(values: Values) -> Keys:
+    """Else they would be the published model's, which a small vocabulary lacks."""
+    return {"cls_token_id": None, "sep_token_id": None}
 
 
 FAMILY = Family(
     "modernbert",
-    read_config,
-    write_config,
-    stored=lambda name: Stored(name, name.endswith((".Wqkv.weight", ".Wi.weight", ".Wo.weight", ".dense.weight"))),
+    architecture="ModernBertForMaskedLM",
+    gguf="modern-bert",
+    options=[
+        Option("hidden", "hidden_size", 768, "embedding_length"),
+        Option("layers", "num_hidden_layers", 22, "block_count"),
+        Option("vocab", "vocab_size", 50368),
+        Option("context", "max_position_embeddings", 8192, "context_length"),
+        Option("heads", "num_attention_heads", 12, "attention.head_count"),
+        Option("intermediate", "intermediate_size", 1152, "feed_forward_length"),
+        Option("global_every", "global_attn_every_n_layers", 3, "attention.sliding_window_pattern"),
+        Computed(_read_layers),
+        Computed(_read_window, lambda values: {"local_attention": 2 * values["window"]}, _gguf_window),
+        Option("rope_base", "global_rope_theta", 160000.0, "rope.freq_base"),
+        Option("local_rope_base", "local_rope_theta", 10000.0, "rope.freq_base_swa"),
+        Computed(_read_bases),
+        *(Option(name, name, False, gguf_runs_default=True) for name in ("attention_bias", "mlp_bias", "norm_bias")),
+        Option("head_bias", "classifier_bias", False),
+        Option("decoder_bias", "decoder_bias", True),
+        Option("norm_eps", "norm_eps", 1e-5, "attention.layer_norm_epsilon"),
+        Option("tied", "tie_word_embeddings", True),
+        Fixed("hidden_activation", "gelu"),
+        Fixed("classifier_activation", "gelu"),
+        Computed(writer=_no_ids, gguf=lambda values: {"attention.causal": False}),
+    ],
+    weights=[
+        Weight("tok_embeddings", "token_embd"),
+        Weight("embeddings.norm", "token_embd_norm"),
+        Weight("*.attn_norm", "blk.*.attn_norm"),
+        Linear("*.attn.Wqkv", "blk.*.attn_qkv"),
+        Linear("*.attn.Wo", "blk.*.attn_output"),
+        Weight("*.mlp_norm", "blk.*.ffn_norm"),
+        Linear("*.mlp.Wi", "blk.*.ffn_up"),
+        Linear("*.mlp.Wo", "blk.*.ffn_down"),
+        Weight("final_norm", "output_norm"),
+        Linear("head.dense"),
+    ],
     prefix="model.",
     tie=("model.embeddings.tok_embeddings.weight", "decoder.weight"),
 )

@@ -12,10 +12,13 @@ from uzaleat.interop.exporting import Export, Exporter
 from uzaleat.interop.family import working_families
 from uzaleat.interop.gguf.vocabulary import add_vocabulary
 from uzaleat.interop.hf.generation_config import gguf_keys_of
+from uzaleat.interop.options import Keys, llama_cpp_refusal
 from uzaleat.interop.tensors import Tensor, narrowed, tensors_of
+from uzaleat.pooling import Pooling
 
 BLOCK = 32  # Q8_0 has a scale for so many weights of a row
 TYPES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16", "int8": "Q8_0"}
+POOLING_TYPES: dict[tuple[str, ...], int] = {("mean",): 1, ("cls",): 2, ("lasttoken",): 3}
 ADDED_WHOLE = ("position_embd.weight", "token_types.weight")  # matrices that llama.cpp takes only in fp32
 
 
@@ -30,8 +33,11 @@ class GgufExporter(Exporter):
             raise UzaleatError("--format gguf needs the package gguf; install it with `pip install gguf`") from error
 
         family, precision = installed.family, model.quantize or model.dtype
+        if model.is_encoder:
+            model.leave_out_head()
         with installed.blamed():
             keys, tensors = family.gguf_keys(values), tensors_of(model, family, values, path.parent, gguf=True)
+        keys |= _pooling_keys(model)
         if (context := keys.get("context_length", values["context"])) < values["context"]:
             model.monitor.warning(f"llama.cpp runs this model rightly for {context:,} tokens, so that is its context")
 
@@ -44,7 +50,7 @@ class GgufExporter(Exporter):
             if isinstance(value, np.ndarray):
                 tensors.append(Tensor(key, value.shape, partial(iter, [value])))
             else:
-                _add(writer, f"{family.gguf}.{key}", value)
+                _add(writer, key if key.startswith("tokenizer.") else f"{family.gguf}.{key}", value)
         for key, number in gguf_keys_of(model.pretrained.sampling).items():
             (writer.add_int32 if isinstance(number, int) else writer.add_float32)(key, number)
         add_vocabulary(writer, model.pretrained, model.monitor)
@@ -67,6 +73,25 @@ class GgufExporter(Exporter):
                 convert = q8 if precisions[name] == "int8" else partial(narrowed, name, precisions[name])
                 file.writelines(np.ascontiguousarray(convert(piece)).data for piece in pieces())
             file.write(bytes(-file.tell() % writer.data_alignment))
+
+
+def _pooling_keys(model: Export) -> Keys:
+    """llama.cpp scales embeddings to unit length unless it is asked not to, whatever the file says."""
+    if not (pooling := model.pretrained.pooling or (Pooling() if model.is_encoder else None)):
+        if not model.pretrained.has_head:
+            model.monitor.warning("this model has no head, so take only embeddings from it, with llama.cpp's --pooling")
+        return {}
+    if pooling.modes not in POOLING_TYPES:
+        raise llama_cpp_refusal(f"the pooling {' and '.join(pooling.modes)}")
+    if set(pooling.steps) - {"normalize"}:
+        raise llama_cpp_refusal("a Dense module")
+    if not pooling.pools_prompt and any(pooling.prompts.values()):
+        raise llama_cpp_refusal("a pooling that leaves out the prompt")
+    if prompt := pooling.prompt(None):
+        model.monitor.note(f"llama.cpp knows no default prompt, so begin each text with {prompt!r:.200}.")
+    if model.is_encoder or not model.pretrained.has_head:
+        model.monitor.note("In llama.cpp it gives only embeddings: run `llama-server --embeddings`.")
+    return {"pooling_type": POOLING_TYPES[pooling.modes]}
 
 
 def _add(writer: Any, key: str, value: Any) -> None:

@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from uzaleat.errors import UzaleatError
+from uzaleat.interop.gguf.encoder_vocabulary import add_unigram, add_wordpiece
 from uzaleat.interop.pretrained import Pretrained, end_ids, token_roles
 from uzaleat.monitor import Monitor
 from uzaleat.tokenizer import Dialogue, Message
@@ -91,6 +92,12 @@ def add_vocabulary(writer: Any, model: Pretrained, monitor: Monitor) -> None:
         }
         if splitter["prepend_scheme"] == "first" and framing.space and USER_DEFINED in added.values():
             monitor.warning("llama.cpp puts a space after each added token in a prompt, and this tokenizer does not")
+    elif bpe["type"] == "WordPiece":
+        framing, normalizer = _framing(model, backend, "never", monitor), None
+        tokens = add_wordpiece(writer, layout, tokens, tokenizer.prompt_edges)
+    elif bpe["type"] == "Unigram":
+        framing, normalizer = _framing(model, backend, "never", monitor), None
+        add_unigram(writer, layout, tokens, monitor)
     else:
         raise _refusal("split text as this model's tokenizer does")
     if normalizer and normalizer.normalize_str(ORDINARY_TEXT) != ORDINARY_TEXT:
@@ -102,9 +109,9 @@ def add_vocabulary(writer: Any, model: Pretrained, monitor: Monitor) -> None:
         writer.add_name("phi3")  # by which llama.cpp knows to drop the white space after a control token
 
     kinds = [added.get(i, kind) for i, kind in enumerate(kinds)]
-    if (unknown := bpe["unk_token"]) in tokens and unknown:
-        kinds[tokens.index(unknown)] = UNKNOWN
-        writer.add_unk_token_id(tokens.index(unknown))
+    if (unknown := backend.token_to_id(bpe["unk_token"]) if bpe.get("unk_token") else bpe.get("unk_id")) is not None:
+        kinds[unknown] = UNKNOWN
+        writer.add_unk_token_id(unknown)
     writer.add_token_list([f"[PAD{i}]" if token is None else token for i, token in enumerate(tokens)])
     writer.add_token_types(kinds)
     _add_roles(writer, model, backend, framing, monitor)
@@ -137,7 +144,7 @@ def _framing(model: Pretrained, backend: Any, spacing: str, monitor: Monitor) ->
     if not (opening := _chat_opening(model)):
         if len(raw.before) > 1 or len(raw.after) > 1:
             raise _refusal("put more than one token before or after a prompt, as this tokenizer does")
-        if raw.after:
+        if raw.after and tokenizer.mask_id is None and model.has_head:
             monitor.warning("this tokenizer ends each prompt with a token; llama-server can, but not llama-completion")
         return raw
 
@@ -165,7 +172,7 @@ def _pinned_template(model: Pretrained) -> str:
 
 def _chat_opening(model: Pretrained) -> list[int]:
     """The first id of a chat; none if the model does not chat."""
-    if model.knows_turns:
+    if model.knows_turns and model.has_head:
         with suppress(UzaleatError):  # its template does not work
             return model.tokenizer.chat_prompt(Dialogue((Message("user", "a"),))).ids[:1]
     return []

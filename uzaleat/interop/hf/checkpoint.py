@@ -4,14 +4,18 @@ import math
 import os
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 
+from uzaleat.backends.reference import ReferenceBackend
 from uzaleat.errors import UzaleatError
+from uzaleat.graph import Evaluator
 from uzaleat.graph.tensor import Array
 from uzaleat.interop.config import Config
-from uzaleat.interop.family import Family, InstalledFamily, find_family
+from uzaleat.interop.family import Family, InstalledFamily, find_family, working_families
 from uzaleat.interop.hf.generation_config import read_sampling
+from uzaleat.interop.hf.pooling_files import read_pooling
 from uzaleat.interop.hf.repository import Repository, local_folder
 from uzaleat.interop.hf.rwkv_files import offer_single_files, single_file_config, with_blends_apart, world_tokenizer
 from uzaleat.interop.hf.tokenizer_files import read_tokenizer
@@ -26,6 +30,8 @@ from uzaleat.tokenizer import Tokenizer
 UNKNOWN_SIZE = 2**24
 ADAPTER_FILES = "adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"
 TEXT_MODEL = "language_model."  # in the names of a model that also sees images
+OTHER_TASK = re.compile(r"\w{1,60}For(\w{1,20}Classification|QuestionAnswering|MultipleChoice|NextSentencePrediction)")
+HEAD_OF_TASK = re.compile(r"(classifier|pre_classifier|qa_outputs|score|head)\.")
 
 
 def open_pretrained(name_or_folder: FilePath, monitor: Monitor, context: int | None = None) -> Pretrained:
@@ -58,17 +64,32 @@ def open_pretrained(name_or_folder: FilePath, monitor: Monitor, context: int | N
     names = weight_file_names(repository)
     tokenizer = _tokenizer(repository, config, sizes.vocab, declared.is_encoder, monitor)
 
+    pooling, carried = read_pooling(repository, sizes.hidden, sizes.context)
+
     files = with_blends_apart(weight_files(repository, names))
     tensors = _Tensors(files, family, title, is_wrapped=config is not whole)
-    if settings.get("tied") and not tensors.tie():
+    with installed.blamed():
+        head = [family.stored_as(weight.name, values).name for weight in declared.head]
+    has_head = _has_head(whole, family, tensors, head, may_lack=declared.is_encoder, embeds=bool(pooling))
+    if not has_head and "tied" in settings:  # the embedding stands in for it, and takes no more room
+        declared = declared_by(source, sizes, settings | {"tied": True})
+    elif settings.get("tied") and not tensors.tie():
         monitor.warning(f"the config of {title} ties the head to the embedding, but they differ; both are kept")
         declared = declared_by(source, sizes, settings | {"tied": False})
     if adapter := next((name for name in files if ".lora_" in name), None):
         raise _adapter_refusal(title, adapter)
     with installed.blamed():
-        stored = {name: family.stored_as(name, values) for name in declared.shapes}
-    for name, shape in declared.shapes.items():
-        tensors.claim(stored[name].name, stored[name].whole_shape(shape))
+        fresh = {} if has_head else {weight.name: weight for weight in declared.head}
+        stored = {name: family.stored_as(name, values) for name in declared.shapes if name not in fresh}
+    for name, one in stored.items():
+        tensors.claim(one.name, one.whole_shape(declared.shapes[name]))
+    carried |= {name: tensors.take(name) for name in family.carried if name in tensors}
+    if not has_head:
+        other = OTHER_TASK.search(str(whole.values.get("architectures")))
+        why = f"has the head of a {other[0]}, which is left out, and none" if other else "has no head"
+        uses = "gives embeddings, and can learn to choose" if declared.is_encoder else "gives embeddings, and no text"
+        (monitor.warning if other else monitor.note)(f"{title} {why} for tokens. So it {uses}" + "." * (not other))
+        tensors.claimed.update(name for name in files if other and HEAD_OF_TASK.match(name))
     if config is not whole:
         monitor.note(f"Taking the text model of {title}. Its other parts, such as those for images, are left out.")
     if spare := tensors.unclaimed():
@@ -79,6 +100,8 @@ def open_pretrained(name_or_folder: FilePath, monitor: Monitor, context: int | N
         monitor.warning(unused)
 
     def read(name: str) -> Array:
+        if name in fresh:
+            return fresh[name].first_values(0, Evaluator(ReferenceBackend()))
         one, shape = stored[name], declared.shapes[name]
         (file, held_as), width = tensors.find(one.name), math.prod(one.shape(shape)[-1:])
         return file.read(held_as, one.transposed, slice(one.part * width, (one.part + 1) * width)).reshape(shape)
@@ -86,7 +109,20 @@ def open_pretrained(name_or_folder: FilePath, monitor: Monitor, context: int | N
     file, largest = tensors.find(stored[max(stored, key=lambda name: math.prod(declared.shapes[name]))].name)
     knows_turns = bool(tokenizer.chat_template) and not tensors.learned_plain_text
     dtype, sampling = file.dtype(largest), read_sampling(repository, monitor)
-    return Pretrained(source, sizes, declared.settings, tokenizer, knows_turns, read, dtype=dtype, sampling=sampling)
+    model = Pretrained(source, sizes, declared.settings, tokenizer, knows_turns, read, dtype=dtype, sampling=sampling)
+    return replace(model, has_head=has_head, pooling=pooling, carried=carried)
+
+
+def _has_head(
+    config: Config, family: Family, tensors: "_Tensors", head: list[str], may_lack: bool, embeds: bool
+) -> bool:
+    """Whether it was saved to predict tokens. One that says so and lacks its `head` is damaged, and refused later."""
+    classes = str(config.values.get("architectures"))
+    if OTHER_TASK.search(classes):
+        return False
+    if any(name in tensors for name in [*head, *(family.tie or ())[1:]]):
+        return True
+    return not (embeds or (head and (may_lack or family.architecture not in classes)))
 
 
 def tokenizer_alone(name_or_folder: FilePath, monitor: Monitor) -> tuple[Tokenizer, int]:
@@ -94,7 +130,7 @@ def tokenizer_alone(name_or_folder: FilePath, monitor: Monitor) -> tuple[Tokeniz
     repository = _repository(os.fspath(name_or_folder), monitor)
     config = single_file_config(repository)[1] if repository.single else repository.config("config.json")
     config.values = config.section("text_config").values | config.values  # of a model that also sees images
-    is_encoder = "ForMaskedLM" in str(config.values.get("architectures"))
+    is_encoder = bool(re.search("ForMaskedLM|[Bb]ert", str([*map(config.values.get, ("architectures", "model_type"))])))
     tokenizer = _tokenizer(repository, config, config.get("vocab_size", UNKNOWN_SIZE), is_encoder, monitor)
     return tokenizer, config.get("max_position_embeddings", config.get("n_positions", UNKNOWN_SIZE))
 
@@ -133,9 +169,19 @@ def _config(repository: Repository) -> Config:
     return config
 
 
+def _unnamed_type(config: Config) -> str:
+    """The oldest configs have no model_type. Some name their class, and those of Google's own BERTs do not."""
+    classes = str(config.values.get("architectures") or "")
+    for one in working_families():
+        if (stem := one.family.architecture.partition("For")[0]) and re.search(f"'{stem}(For|Model)", classes):
+            return one.model_type
+    return "bert" if not classes and config.values.get("type_vocab_size") == 2 else ""
+
+
 def _text_model(whole: Config, title: str) -> tuple[InstalledFamily, Config]:
     """The family and its options, which in a model that also sees images are those of its `text_config`."""
-    model_type, config = whole.get("model_type", ""), whole
+    whole.values["model_type"] = whole.get("model_type", "") or _unnamed_type(whole)
+    model_type, config = whole.values["model_type"], whole
     if "text_config" in whole.values and not lookup("family", model_type):
         config = whole.section("text_config")
         named = config.get("model_type", f"{model_type}_text")
@@ -157,22 +203,30 @@ def _text_model(whole: Config, title: str) -> tuple[InstalledFamily, Config]:
     return installed, config
 
 
+def _renamed(name: str) -> str:
+    """From the names that checkpoints converted from TensorFlow have."""
+    return name.replace("LayerNorm.gamma", "LayerNorm.weight").replace("LayerNorm.beta", "LayerNorm.bias")
+
+
 class _Tensors:
     """A checkpoint's tensors, by their full names."""
 
     def __init__(self, files: Mapping[str, WeightFile], family: Family, title: str, is_wrapped: bool) -> None:
         self._files, self._family, self._title = files, family, title
-        self._names = {name: name for name in files}  # as they are held, by the text model's own names
+        self._names = {_renamed(name): name for name in files}  # as they are held, by the text model's own names
         if is_wrapped:
             ours = (name for name in files if TEXT_MODEL in name or name in (family.tie or ()))
             self._names = {name.replace(TEXT_MODEL, ""): name for name in ours}
         self._aliases: dict[str, str] = {}
-        self._claimed: set[str | None] = set()
+        self.claimed: set[str | None] = set()
         self.learned_plain_text = any(file.metadata.get(LEARNED) == "text" for file in files.values())
 
     def _held_as(self, name: str) -> str | None:
-        names = (name, name.removeprefix(self._family.prefix), self._aliases.get(name))
+        names = (self._family.twins.get(name), name, name.removeprefix(self._family.prefix), self._aliases.get(name))
         return next((self._names[one] for one in names if one in self._names), None)
+
+    def __contains__(self, name: str) -> bool:
+        return self._held_as(name) is not None
 
     def find(self, name: str) -> tuple[WeightFile, str]:
         if not (held_as := self._held_as(name)):
@@ -182,7 +236,12 @@ class _Tensors:
     def claim(self, name: str, shape: tuple[int, ...]) -> None:
         file, held_as = self.find(name)
         file.check(held_as, shape)
-        self._claimed.add(held_as)
+        self.claimed |= {held_as, self._names.get(name)}  # which differ if it has a twin
+
+    def take(self, name: str) -> Array:
+        file, held_as = self.find(name)
+        self.claimed.add(held_as)
+        return file.read(held_as)
 
     def tie(self) -> bool:
         """A tied weight may be stored under either name, or under both. False if those two then differ."""
@@ -200,4 +259,4 @@ class _Tensors:
 
     def unclaimed(self) -> list[str]:
         unused = re.compile(f"({self._family.unused or '(?!)'})$")
-        return sorted(name for name in self._names.values() if name not in self._claimed and not unused.search(name))
+        return sorted(name for name in self._names.values() if name not in self.claimed and not unused.search(name))

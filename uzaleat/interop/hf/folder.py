@@ -1,6 +1,7 @@
 """A model as a folder that transformers loads."""
 
 import json
+import re
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
@@ -9,12 +10,13 @@ from typing import Any
 import tokenizers
 
 from uzaleat.interop.exporting import Export, Exporter
-from uzaleat.interop.family import InstalledFamily, working_families
+from uzaleat.interop.family import Family, InstalledFamily, working_families
 from uzaleat.interop.hf.generation_config import generation_config_of
+from uzaleat.interop.hf.pooling_files import write_pooling
 from uzaleat.interop.hf.weight_files import WHOLE
 from uzaleat.interop.options import Values
 from uzaleat.interop.pretrained import end_ids, token_roles
-from uzaleat.interop.tensors import HELD_AS, narrowed, tensors_of
+from uzaleat.interop.tensors import HELD_AS, Tensor, narrowed, tensors_of
 from uzaleat.modelfile.container import Content, header_of, write_container
 from uzaleat.tokenizer.tokenizer import added_around
 from uzaleat.tokenizer.tokenizer_json import parse_backend
@@ -31,7 +33,14 @@ class HuggingFaceExporter(Exporter):
 def _write(export: Export, folder: Path, installed: InstalledFamily, values: Values) -> None:
     model, family, tokenizer = export.pretrained, installed.family, export.pretrained.tokenizer
     with installed.blamed():
-        config, laid_out = family.config_of(values), tensors_of(export, family, values, folder)
+        config, laid_out = family.config_of(values), _tensors(export, family, values, folder)
+    if not model.has_head:
+        ending = "TextModel" if installed.model_type.endswith("_text") else "Model"
+        config["architectures"] = [re.sub(r"For[A-Z]\w+|LMHeadModel", ending, family.architecture)]
+        if not export.is_encoder:  # or its embedding would be taken for a head
+            config["tie_word_embeddings"] = False
+    if model.pooling:
+        write_pooling(folder, model.pooling, model.sizes.hidden, model.carried)
     tensors = {}
     for one in laid_out:
         dtype = "float32" if one.row and one.row.is_float32 else export.dtype
@@ -52,9 +61,10 @@ def _write(export: Export, folder: Path, installed: InstalledFamily, values: Val
     padding = list(range(tokenizer.vocab_size, model.sizes.vocab))  # rows that are no token, which we never draw
     generation = ids | generation_config_of(model.sampling) | ({"suppress_tokens": padding} if padding else {})
     _write_json(folder / "generation_config.json", generation)
+    has_types = config.get("type_vocab_size", 1) > 1  # which tell the texts of a pair apart
     options = {
         "tokenizer_class": "PreTrainedTokenizerFast",  # which takes tokenizer.json as it is
-        "model_input_names": ["input_ids", "attention_mask"],
+        "model_input_names": ["input_ids", *["token_type_ids"] * has_types, "attention_mask"],
         "model_max_length": model.sizes.context,
         "clean_up_tokenization_spaces": False,
         **{role: backend.id_to_token(i) for role, i in roles.items()},
@@ -62,6 +72,20 @@ def _write(export: Export, folder: Path, installed: InstalledFamily, values: Val
     if tokenizer.chat_template and tokenizer.mask_id is None:
         options["chat_template"] = export.chat_template
     _write_json(folder / "tokenizer_config.json", options)
+
+
+def _tensors(export: Export, family: Family, values: Values, folder: Path) -> list[Tensor]:
+    """A model with no head is written as transformers saves such a one, with no prefix."""
+    model = export.pretrained
+    if not model.has_head:
+        export.leave_out_head()
+    tensors = tensors_of(export, family, values, folder)
+    if not values.get("tied"):
+        tensors += [one._replace(name=family.twins[one.name]) for one in tensors if one.name in family.twins]
+    tensors += [
+        Tensor(name, x.shape, partial(iter, [x])) for name, x in model.carried.items() if name in family.carried
+    ]
+    return [one if model.has_head else one._replace(name=one.name.removeprefix(family.prefix)) for one in tensors]
 
 
 def _adding(backend: Any, before: list[int], after: list[int]) -> Any:

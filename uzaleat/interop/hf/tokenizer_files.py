@@ -8,15 +8,30 @@ import tokenizers
 
 from uzaleat.errors import UzaleatError
 from uzaleat.interop.config import Config, read_text
+from uzaleat.interop.hf.pooling_files import MODULES, TEXT_OPTIONS
 from uzaleat.interop.hf.repository import Repository
 from uzaleat.monitor import Monitor
 from uzaleat.tokenizer import Tokenizer
 from uzaleat.tokenizer.chatml import END_OF_TEXT
 from uzaleat.tokenizer.tokenizer import MAX_FILE_BYTES, added_around
-from uzaleat.tokenizer.tokenizer_json import check_added, matches_longest, parse_backend, parse_json
+from uzaleat.tokenizer.tokenizer_json import (
+    MAX_JSON_VALUES,
+    check_added,
+    check_size,
+    matches_longest,
+    parse_backend,
+    parse_json,
+)
 
 ADDED_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 GPT2_TOKENS = dict.fromkeys(("bos_token", "eos_token", "unk_token"), END_OF_TEXT)
+BERT_TOKENS = {f"{role}_token": f"[{role.upper()}]" for role in ("cls", "sep", "pad", "unk", "mask")}
+ROBERTA_TOKENS = {f"{role}_token": f"<{role}>" for role in ("pad", "unk", "mask")}
+ROBERTA_TOKENS |= {"bos_token": "<s>", "cls_token": "<s>", "eos_token": "</s>", "sep_token": "</s>"}
+# The special tokens of transformers' classes, which their files need not name.
+CLASS_TOKENS = {"bert": BERT_TOKENS, "distilbert": BERT_TOKENS, "roberta": ROBERTA_TOKENS, "xlmroberta": ROBERTA_TOKENS}
+BERT_OPTIONS = {"do_lower_case": "lowercase", "tokenize_chinese_chars": "handle_chinese_chars"}  # and its normalizer's
+BERT_OPTIONS |= {"strip_accents": "strip_accents"}
 
 
 def read_tokenizer(repository: Repository, config: Config, vocab: int, is_encoder: bool, monitor: Monitor) -> Tokenizer:
@@ -26,7 +41,9 @@ def read_tokenizer(repository: Repository, config: Config, vocab: int, is_encode
     template = "" if is_encoder else read_template(repository, options)
     configs = [repository.config("generation_config.json"), config]
     try:
-        backend = _backend(repository, options)
+        backend = _backend(repository, options, _class_of(options, config))
+        if repository.has(MODULES) and repository.config(TEXT_OPTIONS).get("do_lower_case", False):
+            _lowercase(backend)
         _add_tokens(backend, options, template, configs)
         backend = _within(vocab, backend, repository.title, monitor)
         tokenizer = _tokenizer(backend, options, template, configs, is_encoder)
@@ -56,7 +73,15 @@ def read_template(repository: Repository, options: Config) -> str:
     return template
 
 
-def _backend(repository: Repository, options: Config) -> Any:
+def _class_of(options: Config, config: Config) -> str:
+    """The tokenizer's class in transformers, as `bert` for BertTokenizerFast."""
+    name = options.get("tokenizer_class", config.get("tokenizer_class", config.get("model_type", "")))
+    return re.sub("-|tokenizer(fast)?$", "", name.lower())
+
+
+def _backend(repository: Repository, options: Config, kind: str) -> Any:
+    usual = CLASS_TOKENS.get(kind, {})
+    named = usual | _named(options)
     if path := repository.file("tokenizer.json"):
         backend = parse_backend(read_text(path, repository.title_of(path.name), MAX_FILE_BYTES))
     elif (vocab := repository.file("vocab.json")) and (merges := repository.file("merges.txt")):
@@ -65,17 +90,28 @@ def _backend(repository: Repository, options: Config) -> Any:
         backend = parse_backend(json.dumps({"model": {"type": "BPE", "vocab": parse_json(words), "merges": pairs}}))
         backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(options.get("add_prefix_space", False))
         backend.decoder = tokenizers.decoders.ByteLevel()
-        added = repository.config("added_tokens.json").values
-        check_added(list(added))
-        backend.add_tokens(sorted(added, key=added.__getitem__))
-        options.values = GPT2_TOKENS | options.values
-        if options.get("add_bos_token", False) and (start := _content(options.values["bos_token"])):
+        _add_listed(backend, repository)
+        options.values = (usual or GPT2_TOKENS) | options.values
+        if usual:
+            backend.post_processor = tokenizers.processors.RobertaProcessing(*_frame(backend, named))
+        elif options.get("add_bos_token", False) and (start := _content(options.values["bos_token"])):
             backend.add_special_tokens([start])
             opening = [(start, backend.token_to_id(start))]
             backend.post_processor = tokenizers.processors.TemplateProcessing([start, "$A"], special_tokens=opening)
+    elif usual is BERT_TOKENS and (path := repository.file("vocab.txt")):
+        backend = _wordpiece(read_text(path, repository.title_of(path.name), MAX_FILE_BYTES), named)
+        _add_listed(backend, repository)
     else:
         advice = "load its tokenizer with transformers and call save_pretrained, which writes one"
         raise repository.lacks("tokenizer.json, nor vocab.json and merges.txt", advice)
+    options.values = {
+        role: text for role, text in usual.items() if backend.token_to_id(text) is not None
+    } | options.values
+    if usual is BERT_TOKENS and isinstance(backend.normalizer, tokenizers.normalizers.BertNormalizer):
+        for option in BERT_OPTIONS.keys() & {name for name, value in options.values.items() if value is not None}:
+            setattr(backend.normalizer, BERT_OPTIONS[option], options.get(option, False))
+    if usual is ROBERTA_TOKENS and isinstance(splitter := backend.pre_tokenizer, tokenizers.pre_tokenizers.ByteLevel):
+        splitter.add_prefix_space = options.get("add_prefix_space", splitter.add_prefix_space)
     backend.no_padding()
     backend.no_truncation()
     if isinstance(backend.model, tokenizers.models.BPE):
@@ -83,6 +119,43 @@ def _backend(repository: Repository, options: Config) -> Any:
         if options.get("tokenizer_class", "").startswith("LlamaTokenizer") and backend.model.byte_fallback:
             _space_as_llama(backend, options)
     return backend
+
+
+def _add_listed(backend: Any, repository: Repository) -> None:
+    added = repository.config("added_tokens.json").values
+    check_added(list(added))
+    backend.add_tokens(sorted(added, key=added.__getitem__))
+
+
+def _frame(backend: Any, named: dict[str, str]) -> tuple[tuple[str, int], tuple[str, int]]:
+    """The tokens after and before a text, with their ids."""
+    frame = [(named[role], backend.token_to_id(named[role])) for role in ("sep_token", "cls_token")]
+    if missing := [token for token, i in frame if i is None]:
+        raise ValueError(f"its vocabulary lacks {missing[0]}")
+    return frame[0], frame[1]
+
+
+def _wordpiece(text: str, named: dict[str, str]) -> Any:
+    """From a vocab.txt, which has a token on each line."""
+    check_size("lines in its vocab.txt", text.count("\n"), MAX_JSON_VALUES)
+    vocab = {token: i for i, token in enumerate(text.removesuffix("\n").split("\n"))}
+    model: dict[str, Any] = {"type": "WordPiece", "vocab": vocab, "unk_token": named["unk_token"]}
+    model |= {"continuing_subword_prefix": "##", "max_input_chars_per_word": 100}
+    if named["unk_token"] not in vocab:
+        raise ValueError(f"its vocabulary lacks {named['unk_token']}")
+    backend = parse_backend(json.dumps({"model": model}))
+    backend.normalizer, backend.decoder = tokenizers.normalizers.BertNormalizer(), tokenizers.decoders.WordPiece()
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.BertPreTokenizer()
+    backend.post_processor = tokenizers.processors.BertProcessing(*_frame(backend, named))
+    return backend
+
+
+def _lowercase(backend: Any) -> None:
+    """For sentence-transformers, which puts that before the tokenizer's own normalizers unless one does it."""
+    own, kinds = backend.normalizer, tokenizers.normalizers
+    steps = list(own) if type(own).__name__ == "Sequence" else [own] * (own is not None)
+    if not any(isinstance(step, kinds.Lowercase) or getattr(step, "lowercase", False) for step in steps):
+        backend.normalizer = kinds.Sequence([kinds.Lowercase(), *steps])
 
 
 def _space_as_llama(backend: Any, options: Config) -> None:

@@ -50,6 +50,8 @@ def start_edited(
     new = structs.replace(
         old, source=runtime.source, sizes=sizes, settings=plugin.settings, has_scorer=has_scorer, plugin_files=None
     )
+    if sizes.hidden != old.sizes.hidden:  # whose tensors would not fit
+        new.pooling, new.carried = None, {}
 
     changes = [(flag(name), size, vars(sizes)[name]) for name, size in vars(old.sizes).items()]
     changes += [(name, value, new.settings[name]) for name, value in old.settings.items() if name in new.settings]

@@ -134,6 +134,8 @@ def extended(
     if tokenizer.chat_template != header.tokenizer.chat_template and options.template is None:
         monitor.note("It has no chat template, so it gets ChatML's, and learns the tokens that begin and end a turn.")
     first_state = _first_state(header, options)
+    if gains_head := not (header.has_head or data.train.choices):
+        adapter = _with_head(adapter, runtime, monitor)
     if freezing := "--state-tuning" if first_state == "learning" else adapter and "--lora":
         trace = runtime.require_engine(freezing).trace
         new_turns = _new_turns(header, tokenizer) if data.train.dialogue_share else ()
@@ -153,9 +155,21 @@ def extended(
         sizes=replace(header.sizes, vocab=max(header.sizes.vocab, tokenizer.vocab_size)),
         adapter=adapter,
         first_state=first_state,
+        has_head=header.has_head or gains_head,
         has_scorer=header.has_scorer or bool(data.train.choices),
         origin=header.origin or (str(options.start_path) if freezing else None),
     )
+
+
+def _with_head(adapter: Adapter | None, runtime: Runtime, monitor: Monitor) -> Adapter | None:
+    """A model that came with no head has one that has never learned, so a LoRA must not freeze that."""
+    monitor.warning(
+        "it came with no head for tokens, so a new one learns from this data. Its loss starts high, "
+        "and its hidden states, and so its embeddings, will change"
+    )
+    if not adapter:
+        return None
+    return replace(adapter, whole=[weight.name for weight in runtime.require_engine("--lora").trace.head_weights])
 
 
 def _first_state(header: Header, options: TrainOptions) -> FirstState:
