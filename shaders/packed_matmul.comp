@@ -17,7 +17,8 @@ READS(5, float, steps)
 
 layout(constant_id = 11) const bool INT8 = true;
 layout(constant_id = 12) const bool ROUNDED = false;
-layout(constant_id = 13) const int FEW = 4; // so few tokens take the stream
+layout(constant_id = 13) const int FEW = 4; // tokens that share one reading of a panel
+layout(constant_id = 14) const int STREAMED = 8; // so few tokens take the stream
 
 uint word_at(int row, int word) { return b_words[offsets[1] + in_panels(row, word, strides.z)]; }
 float scale_at(int row, int column) { return INT8 ? scales(in_panels(row, column / BLOCK, strides.w)) : 1; }
@@ -65,12 +66,12 @@ void make_rounded_tile() {
     put_tile();
 }
 
-// A workgroup reads one panel, once. A thread takes a block of a row, and then adds up a row for one token.
+// A workgroup reads one panel for FEW tokens. A thread takes a block of a row, and then adds up a row for one token.
 const int LANES = THREADS / PANEL;
 shared float terms[FEW * THREADS];
 
-void stream_panel() {
-    int row = GROUP * PANEL + THREAD % PANEL, lane = THREAD / PANEL;
+void stream_panel(int first_token) {
+    int row = GROUP * PANEL + THREAD % PANEL, lane = THREAD / PANEL, tokens = min(FEW, rows - first_token);
     precise float total = 0;
     for (int first = 0; first < end_depth; first += LANES * BLOCK) {
         int own = first + lane * BLOCK;
@@ -78,28 +79,29 @@ void stream_panel() {
             vec4 quads[BLOCK_WORDS];
             [[unroll]] for (int i = 0; i < BLOCK_WORDS; i++) quads[i] = weights(row, own + 4 * i, end_depth);
             float scale = scale_at(row, own);
-            for (int token = 0; token < rows; token++) {
+            for (int token = first_token; token < first_token + tokens; token++) {
                 vec4 sum = vec4(0);
                 [[unroll]] for (int i = 0; i < BLOCK_WORDS; i++)
                     sum = fma(quads[i], activations(token, own + 4 * i), sum);
                 precise float term = (sum.x + sum.y + sum.z + sum.w) * (scale * step_at(token, own));
-                terms[token * THREADS + THREAD] = term;
+                terms[(token - first_token) * THREADS + THREAD] = term;
             }
         }
         barrier();
         [[unroll]] for (int i = 0; i < LANES; i++)
-            if (lane < rows && first + i * BLOCK < end_depth)
+            if (lane < tokens && first + i * BLOCK < end_depth)
                 total += terms[lane * THREADS + i * PANEL + THREAD % PANEL];
         barrier();
     }
-    if (lane < rows && row < columns)
-        set_c(lane * c_stride + row, ADDENDS > 0 ? first_addend(lane * addend_strides.x + row) + total : total);
+    int token = first_token + lane;
+    if (lane < tokens && row < columns)
+        set_c(token * c_stride + row, ADDENDS > 0 ? first_addend(token * addend_strides.x + row) + total : total);
 }
 
 void main() {
     bool has_tile = find_tile(TILE_ROWS, TILE_COLUMNS);
-    if (B_ALONG_DEPTH && rows <= FEW) {
-        if (rows > 0 && GROUP * PANEL < columns) stream_panel();
+    if (B_ALONG_DEPTH && rows <= STREAMED) {
+        for (int token = 0; token < rows && GROUP * PANEL < columns; token += FEW) stream_panel(token);
     } else if (has_tile) {
         if (ROUNDED) make_rounded_tile();
         else make_tile();

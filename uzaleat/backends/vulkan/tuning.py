@@ -94,7 +94,7 @@ HALF_KEY_WIDTH, HALF_VALUE_WIDTH = 192, 128  # a wider head would not fit a subg
 
 FEW_ROWS, FEW_COLUMNS, FEW_AHEAD = 8, 8, 2  # so few rows stream an fp32 matrix, so many columns to a workgroup
 DECODING_THREADS = 512  # with few rows there are few workgroups, so each must have many loads under way
-STREAMED_TOKENS = 4  # so few stream a packed matrix, without tiles; the smallest tile has 16 threads for each
+STREAMED_TOKENS = 4  # of FEW_ROWS share one reading of a packed matrix; the smallest tile has 16 threads for each
 STREAM_SHARED_BYTES = 4 * STREAMED_TOKENS * max(tile.threads for tile in TILES)
 SHORTEST_PART, USUAL_PART = 128, 512  # of a matmul's depth, when it is cut so that more workgroups share it
 PART_COST, HALF_PART_COST = 48, 192  # writing a part and adding it up take as long as so much depth

@@ -96,7 +96,7 @@ def _product(
     device = replace(device, shared_bytes=device.shared_bytes - tuning.STREAM_SHARED_BYTES)
     device = replace(device, workgroup_threads=tuning.THREADS) if op.rounds else device
     tile = choose_tile(tokens.most, y.shape[-1], len(depth) if op.transposed else 1, device)
-    constants = [*tile, op.layout.form == "int8", op.rounds, tuning.STREAMED_TOKENS]
+    constants = [*tile, op.layout.form == "int8", op.rounds, tuning.STREAMED_TOKENS, tuning.FEW_ROWS]
     kernel = Kernel("packed_matmul", *tile[:3], tile.threads, constants, [scales, steps], op.transposed)
     a = factor(x, False)._replace(along_depth=True)
     b = Factor(codes, (codes.strides[0], scales.strides[0]), not op.transposed, False)
