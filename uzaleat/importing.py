@@ -215,6 +215,8 @@ def export_model(
     model = dataclasses.replace(model, dtype=header.dtype, sampling=header.sampling, first_states=[*map(read, states)])
     model = dataclasses.replace(model, has_head=header.has_head, pooling=header.pooling, carried=header.carried)
     export(model, format, out, quantize, monitor, None if dtype is None else dtype_named(dtype))
+    if header.step and header.dtype == "bfloat16" and not (dtype or quantize):
+        monitor.note("It came in bfloat16, which rounds off some of a short run's changes; --dtype float32 keeps all.")
     if header.system:
         monitor.note(f"It learned with a system message, which other programs must be given: {header.system}")
     if header.has_scorer:

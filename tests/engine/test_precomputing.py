@@ -110,6 +110,19 @@ def test_the_memory_plan_counts_it_once():
     assert slot_bytes(engine, CONTEXT) == slot_bytes(plain, CONTEXT)
 
 
+@pytest.mark.parametrize(
+    "product", ["matmul(x, w / sqrt(sum(square(w), 0)))", 'matmul(x, param("s", [64, 256])[:, :128])']
+)
+def test_bf16_rounds_no_expression_of_weights_that_it_holds(product):
+    whole, engine = (Engine(forward_with(product), VOCAB, CONTEXT, CpuBackend(1)) for _ in range(2))
+    rng, engine.frozen_bits = np.random.default_rng(0), 16
+    values = {w.name: rng.integers(-99, 99, w.shape).astype(np.float32) / 512 for w in whole.trace.weights}
+    for one in whole, engine:
+        fill(one, values.get, from_bf16=True)
+    assert not engine.trace.left_whole
+    assert_same_to_rounding(outside_training(engine), outside_training(whole))
+
+
 def in_8_bits(product, backend, adapter=None):
     whole = engine_of(forward_with(product), backend)
     engine = Engine(forward_with(product), VOCAB, CONTEXT, backend, additions=Additions(adapter))

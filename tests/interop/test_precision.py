@@ -88,11 +88,11 @@ def test_a_matrix_in_fp32_among_those_in_bf16_is_not_rounded(bf16, here, notes):
     assert in_bf16("lora.uleat") == in_bf16() == in_bf16(bf16) - {DOWN} != in_bf16(bf16)
 
 
-@pytest.mark.parametrize("source", ["folder", "file", "the file itself"])
+@pytest.mark.parametrize("source", ["folder", pytest.param("file", marks=pytest.mark.full), "the file itself"])
 def test_lora_leaves_the_base_in_bf16_and_learns_what_it_does_in_fp32(bf16, here, notes, source):
     exported(bf16, "wide", dtype="float32")
     expected = uzaleat.train(notes, from_="wide", model="wide.uleat", lora=2, **TUNE)
-    uzaleat.import_model(bf16, model="base.uleat" if source == "file" else "model.uleat" if source != "folder" else "x")
+    uzaleat.import_model(bf16, model="model.uleat" if source == "the file itself" else "base.uleat")
     found = uzaleat.train(notes, from_={"folder": bf16, "file": "base.uleat"}.get(source), lora=2, **TUNE)
     assert found.loss == pytest.approx(expected.loss, 1e-5)
     assert in_bf16() == in_bf16(bf16) and not in_bf16("wide.uleat")
@@ -111,8 +111,10 @@ def test_a_merged_lora_is_not_rounded_until_it_is_exported(bf16, here, notes):
     assert torch.equal(exported()[DOWN], merged.bfloat16()) and not torch.equal(merged.bfloat16().float(), merged)
 
 
-def test_full_tuning_is_in_fp32_and_exports_as_the_model_came(bf16, here, notes):
+def test_full_tuning_is_in_fp32_and_exports_as_the_model_came(bf16, here, notes, heard):
     uzaleat.train(notes, from_=bf16, **TUNE)
+    uzaleat.load(monitor=heard).export("told", format="hf")
+    assert "--dtype float32 keeps all" in heard.notes
     assert uzaleat.load().info()["weights"] == "fp32"
     assert dtypes(exported()) == {"bfloat16"}
 

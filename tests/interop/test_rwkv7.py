@@ -59,8 +59,7 @@ def test_each_layout_gives_the_logits_of_the_package_whole_and_from_the_cache(na
     assert (model.dtype, model.sizes.context, model.knows_turns) == (dtype, 4096 if ".st" in name else 256, True)
     assert (model.tokenizer.stop_ids, model.tokenizer.chat_template) == ((0,), world.TEMPLATE)
     assert open_tokenizer(saved / name, heard) == (model.tokenizer, None, model.sizes.context)
-    uzaleat.import_model(saved / name, model="m.uleat")
-    np.testing.assert_allclose(uzaleat.load("m.uleat", threads=1).logits(IDS), expected, rtol=0, atol=1e-4)
+    np.testing.assert_allclose(uzaleat.load(saved / name, threads=1).logits(IDS), expected, rtol=0, atol=1e-4)
     with engine_of(model) as runtime:
         decoded = [next_logits(runtime.engine, BATCH.inputs[:7])]
         decoded += [next_logits(runtime.engine, BATCH.inputs[i : i + 1], i) for i in range(7, len(IDS))]
