@@ -57,7 +57,7 @@ class LlamaCpp:
         self._port = port
 
     def ask(self, path, **request):
-        with closing(http.client.HTTPConnection("127.0.0.1", self._port, timeout=120)) as connection:
+        with closing(http.client.HTTPConnection("127.0.0.1", self._port, timeout=600)) as connection:
             connection.request("POST" if request else "GET", path, json.dumps(request) if request else None)
             return json.load(connection.getresponse())
 
