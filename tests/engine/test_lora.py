@@ -8,11 +8,14 @@ from tests.engine.agreement import assert_same_to_rounding
 from tests.engine.samples import CONTEXT, VOCAB, loss_and_gradients, module_of, next_logits, random_batch, values_of
 from tests.models.roster import started
 from uzaleat.backends.cpu import CpuBackend
-from uzaleat.engine import Adapter, Additions, Engine
+from uzaleat.engine import Adapter, Additions, Engine, feeding
+from uzaleat.engine.memory import footprint
 from uzaleat.errors import UzaleatError
 from uzaleat.graph import ForwardResult
 from uzaleat.graph.ops.creation import param
+from uzaleat.graph.ops.elementwise import tanh
 from uzaleat.graph.ops.indexing import embedding
+from uzaleat.graph.ops.views import transpose
 from uzaleat.plugins.sizes import Sizes
 
 TOKENS = [3, 50]
@@ -132,3 +135,33 @@ def test_frozen_weights_stay_and_have_no_optimizer_state():
     engine.train_step(BATCH, 0.01)
     assert {name for name, now in values_of(engine.weights()).items() if (now == before[name]).all()} == set(frozen)
     assert not any(key.endswith(frozen) for key in engine.optimizer_state())
+
+
+def with_new_tokens(backend, tokens, vocab=VOCAB, context=CONTEXT, tied=True, cap=None):
+    def forward(ids):
+        table = param("table", [vocab, 8], std=1)
+        hidden = embedding(table, ids) @ param("inner", [8, 8], std=1)
+        logits = hidden @ (transpose(table) if tied else param("head", [8, vocab], std=1))
+        return ForwardResult(cap * tanh(logits / cap) if cap else logits)
+
+    return Engine(forward, vocab, context, backend, additions=Additions(Adapter(2, tokens)))
+
+
+@pytest.mark.parametrize(("tied", "cap"), [(True, None), (False, 3)])
+def test_new_tokens_learn_in_chunks_on_each_backend(backend, monkeypatch, tied, cap):
+    def results(backend):
+        engine = with_new_tokens(backend, TOKENS[::-1], tied=tied, cap=cap)
+        randomise(engine, engine.trace.weights)
+        return loss_and_gradients(engine, BATCH)
+
+    whole = results(CpuBackend(1))
+    monkeypatch.setattr(feeding, "CHUNK_ROWS", 7)
+    monkeypatch.setattr(feeding, "CHUNK_LOGITS", 0)
+    assert_same_to_rounding(results(backend), whole)
+
+
+@pytest.mark.parametrize(("cap", "chunks"), [(None, 1), (30, 2)])
+def test_at_gemmas_vocabulary_the_logits_take_a_chunk_whatever_tokens_are_new(cap, chunks):
+    """A soft cap keeps its tanh for the gradient."""
+    engine = with_new_tokens(CpuBackend(1), list(range(64)), vocab=2**18, context=4096, cap=cap)
+    assert footprint(engine, engine.memory_config, decodes=False).bytes < (chunks + 0.05) * feeding.CHUNK_ROWS * 2**20

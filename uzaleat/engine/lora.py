@@ -11,8 +11,10 @@ from uzaleat.engine.weights import Use, Weight, find_uses, use_in
 from uzaleat.errors import UzaleatError
 from uzaleat.graph import Tensor
 from uzaleat.graph.ops.creation import param
-from uzaleat.graph.ops.indexing import Gather
+from uzaleat.graph.ops.elementwise import equal
+from uzaleat.graph.ops.indexing import AddToColumns, Gather
 from uzaleat.graph.ops.leaves import Constant, Parameter
+from uzaleat.graph.ops.matmul import Matmul
 from uzaleat.graph.ops.views import reshape, transpose
 from uzaleat.graph.rewrite import rewrite
 from uzaleat.graph.tensor import Array, Node
@@ -30,13 +32,14 @@ class Adapter:
     def merge(self, name: str, values: Array, read: Callable[[str], Array | None]) -> None:
         """Adds its change to a weight's `values`. `read` gives the adapter's own weights, or None for no such."""
         left, right = read(f"{name}:left"), read(f"{name}:right")
-        if left is None and right is None:
-            return
-        matrix = values.reshape(-1, values.shape[-1])
-        left = _one_hot(self.tokens, len(matrix)) if left is None else left
-        right = _one_hot(self.tokens, matrix.shape[1]).T if right is None else right
-        for start in range(0, len(matrix), _MERGED_TOGETHER):
-            matrix[start : start + _MERGED_TOGETHER] += left[start : start + _MERGED_TOGETHER] @ right
+        if left is not None and right is not None:
+            matrix = values.reshape(-1, values.shape[-1])
+            for start in range(0, len(matrix), _MERGED_TOGETHER):
+                matrix[start : start + _MERGED_TOGETHER] += left[start : start + _MERGED_TOGETHER] @ right
+        elif right is not None:
+            np.add.at(values, self.tokens, right)
+        elif left is not None:
+            np.add.at(values.T, self.tokens, left.T)
 
 
 def adapted_name(name: str) -> str:
@@ -45,14 +48,14 @@ def adapted_name(name: str) -> str:
 
 
 class _Change(NamedTuple):
-    """Of a weight, seen as a matrix whose columns are its last axis: left times right."""
+    """Of a weight, seen as a matrix whose columns are its last axis: left times right. None is the tokens' one-hot."""
 
-    left: Tensor
-    right: Tensor
+    left: Tensor | None
+    right: Tensor | None
 
 
-def _one_hot(tokens: Sequence[int], vocab: int) -> Array:
-    return np.equal.outer(np.arange(vocab), tokens).astype(np.float32)
+def _one_hot(ids: Tensor, tokens: Sequence[int]) -> Tensor:
+    return equal(ids[..., None], Constant(np.array(tokens, np.int32))())
 
 
 def _low_rank(weight: Weight, uses: set[Use], rank: int) -> _Change:
@@ -68,12 +71,10 @@ def _low_rank(weight: Weight, uses: set[Use], rank: int) -> _Change:
 def _of_tokens(weight: Weight, uses: set[Use], tokens: Sequence[int], vocab: int) -> _Change | None:
     rows, columns = weight.shape
     if Use.PRODUCT in uses and columns == vocab:
-        return _Change(
-            param(f"{weight.name}:left", [rows, len(tokens)], std=0), Constant(_one_hot(tokens, vocab).T.copy())()
-        )
+        return _Change(param(f"{weight.name}:left", [rows, len(tokens)], std=0), None)
     if rows != vocab:
         return None
-    return _Change(Constant(_one_hot(tokens, vocab))(), param(f"{weight.name}:right", [len(tokens), columns], std=0))
+    return _Change(None, param(f"{weight.name}:right", [len(tokens), columns], std=0))
 
 
 def adapted(
@@ -92,12 +93,27 @@ def adapted(
     # A product is changed on the side, at the cost of the rank. Any other use, as in a scan, needs the sum itself.
     summed = {name: changes.pop(name) for name in list(changes) if Use.OTHER in uses[name]}
 
+    def spelled_out(change: _Change) -> tuple[Tensor, Tensor]:
+        left, right = change
+        if left is not None and right is not None:
+            return left, right
+        one_hot = _one_hot(Constant(np.arange(vocab, dtype=np.int32))(), adapter.tokens)
+        return one_hot if left is None else left, transpose(one_hot) if right is None else right
+
     def rule(node: Node, inputs: Sequence[Tensor]) -> Sequence[Tensor] | None:
         if isinstance(op := node.op, Parameter) and op.name in summed:
-            return [op() + reshape(summed[op.name].left @ summed[op.name].right, op.shape)]
+            return [op() + reshape(Matmul()(*spelled_out(summed[op.name])), op.shape)]
         if not (found := use_in(node)) or found[0] not in changes:
             return None
-        (left, right), use = changes[found[0]], found[1]
+        # An embedding and a head are spared a one-hot matrix as long as the vocabulary, and its products.
+        match found[1], changes[found[0]]:
+            case Use.TABLE, (None, Tensor() as rows):
+                return [op(*inputs) + _one_hot(inputs[1], adapter.tokens) @ rows]
+            case Use.TRANSPOSED, (None, Tensor() as rows):
+                return [AddToColumns(tuple(adapter.tokens))(op(*inputs), inputs[0] @ transpose(rows))]
+            case Use.PRODUCT, (Tensor() as columns, None):
+                return [AddToColumns(tuple(adapter.tokens))(op(*inputs), inputs[0] @ columns)]
+        (left, right), use = spelled_out(changes[found[0]]), found[1]
         if use is Use.TABLE:
             return [op(*inputs) + Gather()(left, inputs[1]) @ right]
         first, second = (left, right) if use is Use.PRODUCT else (transpose(right), transpose(left))

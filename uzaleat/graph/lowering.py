@@ -10,7 +10,7 @@ from uzaleat.graph.fusion import ADD, COPY, ZERO, Map, MapReduce
 from uzaleat.graph.loops.body import Slot
 from uzaleat.graph.loops.kernels import Put, Repeat, Take
 from uzaleat.graph.loops.loop import Loop
-from uzaleat.graph.ops.indexing import ScatterAdd
+from uzaleat.graph.ops.indexing import AddToColumns, ScatterAdd
 from uzaleat.graph.ops.leaves import Constant, Input, Number, Variable
 from uzaleat.graph.ops.updates import AddTo, Assign
 from uzaleat.graph.ops.views import Broadcast, Concat, Reshape, Slice, Transpose
@@ -112,6 +112,10 @@ class _Lowering:
             whole = self.wanted.setdefault(node.outputs[0], self.fresh(node.outputs[0]))
             for part, cut in zip(node.inputs, node.op.slices(node.inputs), strict=True):
                 self.offer(part, whole.sliced(cut.axis, cut.start, cut.stop))
+        elif isinstance(node.op, AddToColumns):
+            whole = self.wanted.setdefault(node.outputs[0], self.fresh(node.outputs[0]))
+            if self.uses[node.inputs[0]] == 1:
+                self.offer(node.inputs[0], whole)
 
     def copy(self, source: View, target: View, node: Node) -> None:
         if source != target:
@@ -139,6 +143,8 @@ class _Lowering:
             whole = self.views[node.outputs[0]] = self.wanted[node.outputs[0]]
             for part, cut in zip(node.inputs, node.op.slices(node.inputs), strict=True):
                 self.copy(self.views[part], whole.sliced(cut.axis, cut.start, cut.stop), node)
+        elif isinstance(node.op, AddToColumns):
+            self.add_to_columns(node, node.op.columns)
         elif isinstance(node.op, AddTo):
             variable, value = (self.views[tensor] for tensor in node.inputs)
             if value.block is not variable.block:
@@ -147,6 +153,14 @@ class _Lowering:
             self.copy(self.views[node.inputs[1]], self.variable(node.inputs[0]), node)
         else:
             self.kernel(node)
+
+    def add_to_columns(self, node: Node, columns: Sequence[int]) -> None:
+        whole = self.views[node.outputs[0]] = self.wanted[node.outputs[0]]
+        (x, amounts), last = (self.views[tensor] for tensor in node.inputs), len(whole.shape) - 1
+        self.copy(x, whole, node)
+        for at, column in enumerate(columns):
+            place, amount = whole.sliced(last, column, column + 1), amounts.sliced(last, at, at + 1)
+            self.plan.instructions.append(Instruction(Map(ADD), (place, amount), (place,), False, node.origin))
 
     def leaf(self, tensor: Tensor) -> View:
         op = tensor.node.op

@@ -9,6 +9,7 @@ from tests.graph.cases.table import WIDTHS, Operand, around, case, f, given, ids
 from uzaleat.engine.head import PICKED
 from uzaleat.graph import TOKENS as T
 from uzaleat.graph.ops.elementwise import elementwise
+from uzaleat.graph.ops.indexing import AddToColumns
 from uzaleat.graph.ops.leaves import Constant, Variable
 from uzaleat.graph.ops.quantized import QuantizedLayout, quantized_embedding, quantized_matmul
 from uzaleat.graph.ops.quantized_adamw import QuantizedAdamW
@@ -94,6 +95,13 @@ case("slices with steps", lambda x: [x[..., ::2], x[:, 1::3, None, 1:6:4], x[...
 case("concat", lambda a, b: [f.concat([a, b, a]), f.concat([f.exp(a), f.sin(b)])], real(T, 3, 5), real(T, 3, 1))
 case("concat of concats", lambda a, b: f.concat([f.concat([a * 2, b], 0), f.concat([b, a], 0)]), real(3, 5), real(2, 5))
 case("concat of whole and real", lambda i, x: [f.concat([i, x]), f.concat([i, i])], ids(T, 2, below=9), real(T, 3))
+case("add to columns", lambda x, a: AddToColumns((6, 0, 3))(f.exp(x), a), real(T, 7), real(T, 3))
+case(
+    "add to columns of what is used again",
+    lambda x, a: [AddToColumns((1, 1))(y := f.sin(x), a), y * 2, f.concat([a, AddToColumns((4, 0))(x * 3, a)])],
+    real(T, 3, 5),
+    real(T, 3, 2),
+)
 case("constants", lambda x: [x * f.arange(3) + f.tensor([[1, 2, 4]]), f.full([T, 2], 1.5)], real(T, 3))
 case("zeros and ones", lambda x: f.concat([f.zeros([T, 2]), x, f.ones([T, 1])]), real(T, 3))
 case("param", lambda w: f.param(w.node.op.name, [3, 5]) * 2, variable(3, 5), backward=False)

@@ -7,6 +7,7 @@ import numpy as np
 
 from uzaleat.graph.intervals import Interval
 from uzaleat.graph.ops.leaves import require_float
+from uzaleat.graph.ops.views import Concat, Slice
 from uzaleat.graph.origin import GraphError
 from uzaleat.graph.public import public
 from uzaleat.graph.shapes import Spec
@@ -54,6 +55,25 @@ class ScatterAdd(ShapedOp):
         check_ids(ids, len(table))
         np.add.at(table, ids, rows)
         return table
+
+
+@dataclass(frozen=True)
+class AddToColumns(Op):
+    """`x`, with each of the columns of `amounts` added to one of its own. It works in place where `x` ends here."""
+
+    columns: tuple[int, ...]
+
+    def infer(self, x: Tensor, amounts: Tensor) -> list[Spec]:
+        return [Spec(x.shape)]
+
+    def gradient(self, node: Node, grad: Tensor) -> Gradients:
+        last = len(grad.shape) - 1
+        return [grad, Concat(last)(*(Slice(last, column, column + 1)(grad) for column in self.columns))]
+
+    def reference(self, x: Array, amounts: Array) -> Array:
+        result = x.copy()
+        np.add.at(result.T, list(self.columns), amounts.T)
+        return result
 
 
 @public
