@@ -4,6 +4,7 @@ import json
 import re
 from typing import Any
 
+import msgspec
 import tokenizers
 
 from uzaleat.errors import UzaleatError
@@ -187,13 +188,15 @@ def _declared_ids(name: str, backend: Any, options: Config, configs: list[Config
     return [i for i in given if type(i) is int and 0 <= i < 2**31 and backend.id_to_token(i) is not None]
 
 
+def _added_token(listed: dict[str, Any]) -> tokenizers.AddedToken:
+    return tokenizers.AddedToken(listed["content"], **{flag: listed[flag] for flag in ADDED_FLAGS if flag in listed})
+
+
 def _add_tokens(backend: Any, options: Config, template: str, configs: list[Config]) -> None:
     """Adds the extra tokens. One that ends a text or frames a turn is made special, even if its file omits that."""
     listed = options.section("added_tokens_decoder").values
     check_added([token["content"] for token in listed.values()])
-    for _, token in sorted(listed.items(), key=lambda item: int(item[0])):
-        flags = {flag: token[flag] for flag in ADDED_FLAGS if flag in token}
-        backend.add_tokens([tokenizers.AddedToken(token["content"], **flags)])
+    backend.add_tokens([_added_token(listed[i]) for i in sorted(listed, key=int)])  # each call indexes them all again
     added = {token.content: token for token in backend.get_added_tokens_decoder().values()}
     extras = options.values.get("extra_special_tokens") or options.values.get("additional_special_tokens") or []
     controls = [*_named(options).values(), *map(_content, extras.values() if isinstance(extras, dict) else extras)]
@@ -216,9 +219,9 @@ def _within(vocab: int, backend: Any, title: str, monitor: Monitor) -> Any:
     if not (beyond := [token.content for i, token in sorted(backend.get_added_tokens_decoder().items()) if i >= vocab]):
         return backend
     monitor.warning(f"{title} has tokens that its model has no weights for, so they are left out: {beyond!s:.200}")
-    layout = json.loads(backend.to_str())
-    layout["added_tokens"] = [token for token in layout["added_tokens"] if token["id"] < vocab]
-    return parse_backend(json.dumps(layout))
+    layout: dict[str, Any] = msgspec.json.decode(backend.to_str(), type=dict[str, msgspec.Raw])
+    layout["added_tokens"] = [token for token in msgspec.json.decode(layout["added_tokens"]) if token["id"] < vocab]
+    return parse_backend(msgspec.json.encode(layout).decode())
 
 
 def _tokenizer(backend: Any, options: Config, template: str, configs: list[Config], is_encoder: bool) -> Tokenizer:
