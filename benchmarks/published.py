@@ -1,5 +1,6 @@
 """The published models that are timed, in each form, made when first asked for."""
 
+import tempfile
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -19,7 +20,9 @@ def model_file(name: str, form: str) -> Path:
     path = KEPT / f"{name}-{form}.uleat"
     if not path.exists():
         KEPT.mkdir(parents=True, exist_ok=True)
-        uzaleat.import_model(REPOSITORIES[name], model=path, quantize=FORMS[form])
+        with tempfile.TemporaryDirectory(dir=KEPT) as folder:  # imported directly, a checkpoint in bf16 stays so
+            uzaleat.load(REPOSITORIES[name]).export(widened := Path(folder, name), format="hf", dtype="float32")
+            uzaleat.import_model(widened, model=path, quantize=FORMS[form])
     return path
 
 

@@ -88,7 +88,7 @@ def test_its_exports(real, tmp_path):
         shutil.rmtree(folder)
         if real.name not in (GPT2, SMOL):
             return
-        model.export(file := tmp_path / "model.gguf", format="gguf")
+        model.export(file := tmp_path / "model.gguf", format="gguf", dtype="float32")
         try:
             with llama_cpp(file) as peer:
                 assert peer.ids(PASSAGE) == ids
@@ -97,7 +97,8 @@ def test_its_exports(real, tmp_path):
                 reply = model.chat(temperature=0, max_tokens=64).reply("What is the capital of France?").finish()
                 assert reply.stopped and "Paris" in reply.text
                 assert llama_cpp_greedy(file, "What is the capital of France?", 64, chat=True) == reply.text
-                model.export(file, format="gguf", quantize="int8")  # whose rounding may tip a close choice
-                assert "is Paris" in llama_cpp_greedy(file, "What is the capital of France?", 8, chat=True)
+                for quantize in None, "int8":  # in bf16 too llama.cpp rounds activations, which may tip a close choice
+                    model.export(file, format="gguf", quantize=quantize)
+                    assert "is Paris" in llama_cpp_greedy(file, "What is the capital of France?", 8, chat=True)
         finally:
             file.unlink()
