@@ -2,9 +2,12 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
+import tokenizers
+from tokenizers import normalizers
 
 import uzaleat
 from tests.engine.samples import loss_and_gradients, random_batch
@@ -13,10 +16,15 @@ from tests.interop.encoders import ENCODERS, TEXTS, VOCABULARIES, hidden_states,
 from tests.interop.peers import llama_cpp, transformers_logits, transformers_tokenizer
 from tests.interop.test_decoders import engine_of
 from tests.interop.test_import import change_tensors
+from tests.tokenizer.test_words import random_texts
+from uzaleat.data.preparing.tokenizing import SpanEncoder
 from uzaleat.engine import Adapter
 from uzaleat.errors import UzaleatError
 from uzaleat.interop import Config, export, open_pretrained
 from uzaleat.interop.family import find_family
+from uzaleat.tokenizer import Tokenizer
+from uzaleat.tokenizer.chat_template import Span
+from uzaleat.tokenizer.tokenizer_json import parse_backend
 
 FULL = pytest.mark.full
 BATCH = random_batch([41], vocab=VOCAB - 15)
@@ -129,6 +137,38 @@ def test_one_that_learned_from_nothing_runs_in_both(case, train, here):
     model.export("m.gguf", format="gguf")
     with llama_cpp("m.gguf", 32, "--embeddings") as peer:
         np.testing.assert_allclose(peer.embedding(text), model.embed([text])[0], rtol=0, atol=1e-3)
+
+
+@FULL
+def test_from_nothing_it_learns_to_read_a_tokens_neighbours(here, english):
+    """How common each token is gives 5.1, where it stays if its attention starts as noise."""
+    (here / "text.txt").write_text(english, "utf-8")
+    sizes = {"hidden": 64, "layers": 2, "context": 64, "vocab": 512, "batch": 16}
+    uzaleat.train("text.txt", arch="bert", steps=800, threads=1, **sizes)
+    assert uzaleat.load().info()["runs"][0]["validations"][-1]["loss"] < 4.6
+
+
+@pytest.mark.parametrize("folder", ["format-1", "format-4"])
+def test_a_modernbert_of_an_earlier_format_exports(folder, here):
+    model = uzaleat.load(Path(__file__).parents[1] / "fixtures" / folder / "encoder.uleat", threads=1)
+    model.export("out", format="hf")
+    model.export("m.gguf", format="gguf")
+    ids = model.encode("the cow?")
+    np.testing.assert_allclose(transformers_logits(loaded(here / "out"), ids), model.logits(ids), rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("case", ["bert", "xlm-roberta"])
+def test_prepared_data_is_encoded_by_the_word_with_the_ids_of_the_whole(case):
+    library = tokenizers.Tokenizer.from_str(VOCABULARIES[case]().to_str())
+    if case != "bert":  # as in the newer ones
+        squeezing = normalizers.Replace(tokenizers.Regex(" {2,}"), " ")
+        library.normalizer = normalizers.Sequence([normalizers.NFKC(), squeezing])
+        library.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace()
+    tokenizer = Tokenizer(parse_backend(library.to_str()), "", 0, [])
+    assert tokenizer.word_end
+    for text in random_texts():
+        (ids,) = SpanEncoder(tokenizer, 1000).encode([Span(text, True)])
+        assert np.frombuffer(ids, np.int32).tolist() == library.encode(text, add_special_tokens=False).ids, text
 
 
 @pytest.mark.parametrize("model_type", ENCODERS)

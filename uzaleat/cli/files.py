@@ -183,6 +183,8 @@ def info(model: str, as_json: bool) -> None:
             "Sizes": ", ".join(f"{name} {facts['sizes'][name]}" for name in ("hidden", "layers", "context", "vocab")),
             "Settings": ", ".join(f"{name} {value}" for name, value in facts["settings"].items()) or None,
             "Learned from": "choices" if facts["has_scorer"] else "dialogue" if facts["dialogue"] else "plain text",
+            "Head": None if facts["has_head"] else "none; it gives embeddings and hidden states",
+            "Pooling": facts["pooling"] and ", ".join([*facts["pooling"]["modes"], *facts["pooling"]["steps"]]),
             "Sampling": ", ".join(f"{name} {value:g}" for name, value in facts["sampling"].items()) or None,
             "System": facts["system"],
             "Template": ", ".join(f"{name}={json.dumps(x)}" for name, x in facts["template_variables"].items()) or None,

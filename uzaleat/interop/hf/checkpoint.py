@@ -86,9 +86,9 @@ def open_pretrained(name_or_folder: FilePath, monitor: Monitor, context: int | N
     carried |= {name: tensors.take(name) for name in family.carried if name in tensors}
     if not has_head:
         other = OTHER_TASK.search(str(whole.values.get("architectures")))
-        why = f"has the head of a {other[0]}, which is left out, and none" if other else "has no head"
+        why = f"has the head of a {other[0]}, which is left out" if other else "has no head for tokens"
         uses = "gives embeddings, and can learn to choose" if declared.is_encoder else "gives embeddings, and no text"
-        (monitor.warning if other else monitor.note)(f"{title} {why} for tokens. So it {uses}" + "." * (not other))
+        (monitor.warning if other else monitor.note)(f"{title} {why}; it {uses}" + "." * (not other))
         tensors.claimed.update(name for name in files if other and HEAD_OF_TASK.match(name))
     if config is not whole:
         monitor.note(f"Taking the text model of {title}. Its other parts, such as those for images, are left out.")
