@@ -62,7 +62,7 @@ def bert(saved, tmp_path):
     return shutil.copytree(saved("bert"), tmp_path / "bert")
 
 
-@cases(CASES)
+@cases(CASES, quick=["bert", "distilbert", "xlm-roberta"])
 def test_outputs_are_those_of_transformers_packed_and_after_export(case, saved, tmp_path, heard):
     theirs, parts = loaded(saved(case)), [IDS, IDS[3:9], IDS[:1], IDS[7:]]
     expected = transformers_logits(theirs, IDS)
@@ -86,7 +86,7 @@ def test_outputs_are_those_of_transformers_packed_and_after_export(case, saved, 
     assert heard.warnings == ""
 
 
-@cases(ENCODERS, quick=["bert", "distilbert"])
+@cases(ENCODERS, quick=["bert"])
 def test_lora_adapts_what_peft_does_with_the_same_gradients(case, saved, heard):
     import peft
     import torch
@@ -126,7 +126,7 @@ def test_llama_cpp_gives_the_same_ids_and_embeddings(case, saved, tmp_path, hear
     assert heard.warnings == ""
 
 
-@cases(ENCODERS, quick=["roberta"])
+@cases(ENCODERS, quick=[])
 def test_one_that_learned_from_nothing_runs_in_both(case, train, here):
     train(arch=case)
     model = uzaleat.load(threads=1)
@@ -148,7 +148,7 @@ def test_from_nothing_it_learns_to_read_a_tokens_neighbours(here, english):
     assert uzaleat.load().info()["runs"][0]["validations"][-1]["loss"] < 4.6
 
 
-@pytest.mark.parametrize("folder", ["format-1", "format-4"])
+@pytest.mark.parametrize("folder", [pytest.param("format-1", marks=FULL), "format-4"])
 def test_a_modernbert_of_an_earlier_format_exports(folder, here):
     model = uzaleat.load(Path(__file__).parents[1] / "fixtures" / folder / "encoder.uleat", threads=1)
     model.export("out", format="hf")

@@ -106,6 +106,7 @@ def test_the_first_token_as_a_unit_vector(bare, heard):
     assert_same_in_llama_cpp(assert_same_embeddings(bare, heard, prompt_name="query"))
 
 
+@pytest.mark.full
 def test_lowercasing_and_two_modes_in_the_old_layout(bare, heard):
     edit(bare / "tokenizer_config.json", do_lower_case=False)
     with_modules(bare, {"pooling_mode_mean_tokens": True, "pooling_mode_max_tokens": True}, do_lower_case=True)

@@ -17,12 +17,15 @@ def _refusal(what: str) -> UzaleatError:
     return UzaleatError(f"llama.cpp {what}, and this model's tokenizer does not; use --format hf")
 
 
-def add_wordpiece(writer: Any, layout: Layout, tokens: list[Any], edges: tuple[list[int], list[int]]) -> list[Any]:
+def add_wordpiece(
+    writer: Any, layout: Layout, tokens: list[Any], edges: tuple[list[int], list[int]], monitor: Monitor
+) -> list[Any]:
     """Returns the tokens as llama.cpp spells them: it marks those that begin a word, and not those that go on."""
     if steps_of(layout, "normalizer") not in ([UNCASED | {"strip_accents": strips}] for strips in (None, True)):
         raise _refusal("lowercases all text for WordPiece and strips its accents")
     if steps_of(layout, "pre_tokenizer") != [{"type": "BertPreTokenizer"}] or [*map(len, edges)] != [1, 1]:
         raise _refusal("splits and frames all text for WordPiece as BERT does")
+    monitor.note("llama.cpp strips accents in its own way, so it gets other ids for Korean and for combining marks.")
     writer.add_tokenizer_model("bert")
     writer.add_sep_token_id(edges[1][0])
     prefix, added = layout["model"]["continuing_subword_prefix"], {token["id"] for token in layout["added_tokens"]}

@@ -94,7 +94,7 @@ def add_vocabulary(writer: Any, model: Pretrained, monitor: Monitor) -> None:
             monitor.warning("llama.cpp puts a space after each added token in a prompt, and this tokenizer does not")
     elif bpe["type"] == "WordPiece":
         framing, normalizer = _framing(model, backend, "never", monitor), None
-        tokens = add_wordpiece(writer, layout, tokens, tokenizer.prompt_edges)
+        tokens = add_wordpiece(writer, layout, tokens, tokenizer.prompt_edges, monitor)
     elif bpe["type"] == "Unigram":
         framing, normalizer = _framing(model, backend, "never", monitor), None
         add_unigram(writer, layout, tokens, monitor)
