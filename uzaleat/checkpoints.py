@@ -36,6 +36,7 @@ def model_file_of(name: FilePath, monitor: Monitor) -> Path:
             str(path), str(path.resolve()), [[cache.file_hash(path), _hashes(path.parent, BESIDE_WEIGHTS)]], monitor
         )
     if not (on_hub := _hub_name(name)):
+        _refuse_near_miss(os.fspath(name), path)
         return Path(name)
 
     from uzaleat.interop.hf.hub import Hub
@@ -46,6 +47,20 @@ def model_file_of(name: FilePath, monitor: Monitor) -> Path:
         # Now a file that was never fetched passes for absent, so what is made is not trusted once the hub answers.
         versions.append([hub.revision, sorted(map(str, first.parent.rglob("*")))])
     return _imported(on_hub, on_hub, versions, monitor)
+
+
+def _refuse_near_miss(name: str, path: Path) -> None:
+    """What people give in a checkpoint's place."""
+    if found := re.match(r"https?://[^/]+/([\w.-]+/[\w.-]+)", name):
+        raise UzaleatError(f"{name} is an address; give the model's name, {found[1]}")
+    if os.path.isdir(path):  # noqa: PTH112
+        inner = [
+            *(file.parent for file in path.glob("snapshots/*/config.json")),
+            *path.glob("*.pth"),
+            *path.glob("*.st"),
+        ]
+        if inner:
+            raise UzaleatError(f"{name} has no config.json; name what is in it, such as {min(inner)}")
 
 
 def _hub_name(name: FilePath) -> str | None:

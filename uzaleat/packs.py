@@ -187,7 +187,9 @@ def find(kind: str, name: str, advice: str = "") -> Entry:
     if entry := lookup(kind, name):
         return entry
     names = [entry.name for entry in installed(kind)]
-    advice = advice or "".join(f"; did you mean {near}?" for near in difflib.get_close_matches(name, names, 1))
+    longer = [other for other in names if other.startswith(name.replace(".", "_") + "_")]
+    nearest = longer[:1] or difflib.get_close_matches(name, names, 1)
+    advice = advice or "".join(f"; did you mean {near}?" for near in nearest)
     raise UzaleatError(f"no {kind} called {name!r} is installed (there are: {', '.join(names) or 'none'}){advice}")
 
 

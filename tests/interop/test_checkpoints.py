@@ -120,6 +120,26 @@ def test_a_mistyped_path_is_not_looked_for_on_the_hub(here, monkeypatch, name, m
         uzaleat.load(name)
 
 
+def test_what_is_given_in_the_place_of_a_checkpoint_is_explained(llama, here):
+    (here / "m.gguf").write_bytes(b"GGUF" + bytes(60))
+    (here / "cached/snapshots/abc").mkdir(parents=True)
+    (here / "cached/snapshots/abc/config.json").write_text("{}")
+    for name, message in [
+        ("https://example.invalid/maker/small/tree/main", "give the model's name, maker/small$"),
+        (llama / "model.safetensors", f"name its folder, {llama}$"),
+        (llama / "config.json", f"name its folder, {llama}$"),
+        ("m.gguf", "is a GGUF file"),
+        ("cached", "such as cached/snapshots/abc$"),
+    ]:
+        with pytest.raises(uzaleat.UzaleatError, match=message):
+            uzaleat.load(name)
+
+
+def test_a_template_may_lie_in_the_file_of_a_processor(llama):
+    edit(llama / "chat_template.json", chat_template=CHATML)
+    assert uzaleat.load(llama).info()["dialogue"]
+
+
 def test_messages_name_what_was_typed(llama):
     assert "llama learned from plain text" in CliRunner().invoke(chat, ["--model", "llama/"], input="").stderr
     with pytest.raises(UzaleatError, match="--hidden is 8, but llama has 32"):

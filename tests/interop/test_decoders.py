@@ -169,6 +169,7 @@ SEEING = {  # the text model's family, and the options of the one that sees
     "gemma3": ("gemma3_text", SMALL | {"image_size": 28, "patch_size": 14}),
     "gemma4": ("gemma4_text", SMALL | {"num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 8}),
     "qwen3_5": ("qwen3_5_text", {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}),
+    "gemma4_unified": ("gemma4_text", {"mm_embed_dim": 16, "output_proj_dims": 16, "mm_posemb_size": 8}),
     "mistral3": ("ministral3", SMALL | {"model_type": "pixtral", "image_size": 28, "patch_size": 14}),
 }
 
@@ -180,6 +181,8 @@ def test_the_text_model_is_taken_from_one_that_also_sees(model_type, tied, tmp_p
 
     family, vision = SEEING[model_type]
     text = SIZES | TOKEN_IDS | USUAL[family] | {"model_type": family, "pad_token_id": 1, "tie_word_embeddings": tied}
+    if model_type == "gemma4_unified":
+        text = {key: value for key, value in text.items() if "per_layer" not in key and key != "model_type"}
     options = {"text_config": text, "vision_config": dict(vision), "tie_word_embeddings": tied}
     maker = transformers.AutoModelForImageTextToText
     whole = randomised(maker, transformers.AutoConfig.for_model(model_type, **options))
@@ -218,5 +221,8 @@ def test_longrope_takes_its_long_divisors_for_a_longer_context(tmp_path):
         with uzaleat.load(path, threads=1) as model:
             assert model.info()["sizes"]["context"] == (context or 16)
             np.testing.assert_allclose(model.logits(ids), transformers_logits(theirs, ids), rtol=0, atol=1e-4)
+            model.export(out := tmp_path / f"{context}-hf", format="hf")
+            exported = transformers_logits(transformers_model(out), IDS[:9])
+            np.testing.assert_allclose(model.logits(IDS[:9]), exported, rtol=0, atol=1e-4)
     with pytest.raises(uzaleat.UzaleatError, match="has a context of 16; --context only lengthens"):
         uzaleat.import_model(folder, model=tmp_path / "longer.uleat", context=65)

@@ -91,11 +91,11 @@ def test_what_the_target_cannot_run_is_refused_with_what_it_can(model, tmp_path,
         return PluginSource.chosen_by(ModelOptions(**options))
 
     refused(
-        "gpt cannot be exported .* --arch .*gpt2, .*llama, .*modernbert, .*rwkv4",
+        "gpt cannot be exported .* --arch .*gpt2 or .*llama or .*modernbert or .*rwkv4",
         "hf",
         source=source(arch="gpt"),
     )
-    refused("rwkv4 cannot be exported to a GGUF file.* --arch .*gpt2, .*llama", source=source(arch="rwkv4"))
+    refused("rwkv4 cannot be exported to a GGUF file.* --arch .*gpt2 or .*llama", source=source(arch="rwkv4"))
     refused("with activation = relu", source=source(arch="gpt2"), settings={"activation": "relu"})
     refused("a multiple of its heads", "hf", settings={"heads": 3, "head_dim": 8})
     refused("hf cannot be quantized; leave out --quantize, or use --format gguf", "hf", "int8")

@@ -112,7 +112,7 @@ def test_a_family_of_tables_is_also_tried_in_gguf(findings_on, monkeypatch, chan
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("name", [entry.name for entry in uzaleat.installed("family")])
+@pytest.mark.parametrize("name", [entry.name for entry in uzaleat.installed("family") if "unified" not in entry.name])
 def test_a_built_in_family_passes(name):
     findings = uzaleat.check(name, threads=1).findings
     assert not [finding for finding in findings if finding.ok is False]

@@ -26,11 +26,14 @@ def read_text(path: Path, title: str, most_bytes: int = MAX_BYTES) -> str:
     try:
         if path.stat().st_size > most_bytes:
             raise UzaleatError(f"{title} is above its limit of {most_bytes >> 20} MiB")
-        return path.read_text("utf-8-sig")
+        text = path.read_text("utf-8-sig")
     except OSError as error:
         raise UzaleatError(f"cannot read {title}: {error.strerror}") from error
     except UnicodeDecodeError as error:
         raise UzaleatError(f"{title} is cut off or damaged: it is not UTF-8 text") from error
+    if text.startswith("version https://git-lfs"):
+        raise UzaleatError(f"{title} is only a pointer of Git LFS; fetch it with `git lfs pull`")
+    return text
 
 
 class Config:

@@ -170,4 +170,4 @@ def _family_of(model: Pretrained, families: list[InstalledFamily], title: str) -
     archs = sorted({one.family.arch for one in families})
     stem = Path(ours.name).stem
     what = f"this {stem}, which is not the built-in model of that name," if stem in archs else ours.name
-    raise UzaleatError(f"{what} cannot be exported to {title}; that needs one of --arch {', '.join(archs)}")
+    raise UzaleatError(f"{what} cannot be exported to {title}; that needs --arch {' or '.join(archs)}")

@@ -100,7 +100,7 @@ class Rotary(Row):
         if kind not in self.scalings or (kind == "yarn" and "longrope" in self.scalings):
             raise UzaleatError(f"transformers cannot run this model with rotary positions of the type {kind}")
         first, gain = {FIRST_CONTEXT: values["rope_context"]}, {"attention_factor": values["rope_gain"]}
-        short, long = json.loads(values["rope_divisors"] or "[[], []]")
+        short, long = _divisors(values)
         others = {
             "linear": {},
             "llama3": first | {"low_freq_factor": low, "high_freq_factor": high},
@@ -131,13 +131,19 @@ class Rotary(Row):
             return keys | {"rope.scaling.type": kind, "rope.scaling.factor": factor}
         keys["rope.scaling.original_context_length"] = first
         if kind == "longrope":
-            short, long = map(np.array, json.loads(values["rope_divisors"]))
+            short, long = map(np.array, _divisors(values))
             keys |= {"rope_factors_short.weight": short, "rope_factors_long.weight": long}
             return keys | {"rope.scaling.attn_factor": values["rope_gain"]}
         if (values["rope_low"], values["rope_high"]) != (1, 32):
             raise llama_cpp_refusal("YaRN and a rope_low or rope_high other than 1 and 32")
         gain = values["rope_gain"] / _yarn_gain(factor)  # it applies the usual gain by itself
         return keys | {"rope.scaling.type": kind, "rope.scaling.factor": factor, "rope.scaling.attn_factor": gain}
+
+
+def _divisors(values: Values) -> tuple[list[float], list[float]]:
+    """LongRoPE's, for short and long texts. A model with a long context has learned to use the long ones for both."""
+    short, long = json.loads(values["rope_divisors"] or "[[], []]")
+    return long if values["context"] > values["rope_context"] else short, long
 
 
 def _longest(values: Values) -> int:

@@ -44,7 +44,17 @@ def _unreadable(path: Path) -> UzaleatError:
     if path.suffix in (".gutr", ".py", ".so"):
         flag = "--model-so" if path.suffix == ".so" else "--plugin"
         return UzaleatError(f"{path} is not a uzaLEAT model file, but a model's code; use {flag} {path}")
-    return UzaleatError(f"{path} is not a uzaLEAT model file; name another --model, or its plugin with --model-so")
+    with path.open("rb") as file:
+        if file.read(4) == b"GGUF":
+            return UzaleatError(
+                f"{path} is a GGUF file, which uzaLEAT cannot read; name the model that it was made from"
+            )
+    return UzaleatError(f"{path} is not a uzaLEAT model file; {_instead(path, ', or its plugin with --model-so')}")
+
+
+def _instead(path: Path, more: str = "") -> str:
+    is_part = path.suffix in (".json", ".safetensors") and path.with_name("config.json").is_file()
+    return f"name its folder, {path.parent}" if is_part else f"name another --model{more}"
 
 
 class Checkpoint:
@@ -78,7 +88,7 @@ class Checkpoint:
         with self._reading():
             metadata = self._read_header()
         if VERSION_KEY not in metadata:
-            raise UzaleatError(f"{path} is a safetensors file, but not a uzaLEAT model; name another --model")
+            raise UzaleatError(f"{path} is a safetensors file, but not a uzaLEAT model; {_instead(path)}")
         if metadata[VERSION_KEY] not in map(str, range(1, FORMAT_VERSION + 1)):
             raise UzaleatError(
                 f"{path} has format version {metadata[VERSION_KEY][:20]}, and this uzaLEAT reads up to version "

@@ -167,3 +167,10 @@ GEMMA4 = llama.variation(
     ],
     unused=r"\.self_attn\.[kv]_(proj|norm)\.weight",  # of the layers that share, in the first published files
 )
+
+# The 12B model's. It is exported as the other, which computes the same.
+GEMMA4_UNIFIED = replace(
+    GEMMA4,
+    defaults={**GEMMA4.defaults, "hidden_size_per_layer_input": 0, "max_position_embeddings": 262144}
+    | {"sliding_window": 1024},
+)

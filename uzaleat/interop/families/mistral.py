@@ -12,8 +12,8 @@ SHARPENING = "llama_4_scaling_beta"
 
 
 def _refuse_mixed_layers(config: Config, values: Values) -> Values:
-    if config.get("layer_types", []):  # transformers then takes it for another family
-        config.refuse("layer_types")
+    if "full_attention" in config.get("layer_types", []) and 0 < values["window"] < values["context"]:
+        config.refuse("layer_types", "either all layers have the window, or none")
     return {}
 
 

@@ -103,7 +103,10 @@ def add_vocabulary(writer: Any, model: Pretrained, monitor: Monitor) -> None:
     if normalizer and normalizer.normalize_str(ORDINARY_TEXT) != ORDINARY_TEXT:
         raise _refusal("change text as this tokenizer's normalizer does")
     if normalizer:
-        monitor.warning("llama.cpp lacks this tokenizer's normalizer, so it gets other ids for text which that changes")
+        monitor.warning(
+            f"llama.cpp lacks this tokenizer's normalizer, {type(normalizer).__name__}. Most text gets our ids; "
+            "normalize other text, such as one with loose accents, before you send it"
+        )
 
     if any(token["rstrip"] for token in layout["added_tokens"]) and set(tokens) >= PHI3_TOKENS:
         writer.add_name("phi3")  # by which llama.cpp knows to drop the white space after a control token

@@ -67,7 +67,7 @@ def read_template(repository: Repository, options: Config) -> str:
     if path := repository.file("chat_template.jinja"):
         return read_text(path, repository.title_of(path.name))
     if not isinstance(listed := options.values.get("chat_template"), list):
-        return options.get("chat_template", "")
+        return options.get("chat_template", "") or repository.config("chat_template.json").get("chat_template", "")
     named = {str(one.get("name")): one.get("template") for one in listed if isinstance(one, dict)}
     if not isinstance(template := named.get("default"), str):
         options.refuse("chat_template", "one of its templates must have the name default")

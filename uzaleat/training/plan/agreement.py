@@ -89,7 +89,10 @@ def check_agrees(header: Header, options: LoadOptions, path: Path) -> None:
         asked = getattr(options, name)
         is_shorter = name == "context" and header.origin and asked and asked < size
         if asked not in (None, size) and not is_shorter and not (name == "vocab" and _was_asked_for(header, asked)):
-            raise refuse(f"{flag(name)} is {asked}", f"has {size}", can_change=name != "vocab")
+            more = ", or more by `import --context`" * (
+                name == "context" and bool(header.settings.get("rope_divisors"))
+            )
+            raise refuse(f"{flag(name)} is {asked}", f"has {size}{more}", can_change=name != "vocab")
     check_settings(source.name, options.settings, header.settings)
     for name, value in options.settings.items():
         if _plain(value) != _plain(header.settings[name]):
