@@ -24,13 +24,15 @@ HUB_FILE = re.compile(r"(\w[\w.-]*)/(?:\w[\w.-]*/)+\w[\w.+-]*\.(?:pth|st)", re.A
 FILE_SUFFIXES = ".uleat", ".gguf", ".gutr", ".py", ".so", ".json", ".safetensors", ".bin", ".pth", ".st"
 BESIDE_WEIGHTS = "*.json", "*.jinja", "*.txt", "*.model"
 IN_A_FOLDER = *BESIDE_WEIGHTS, "*/*.json", "*/*.jinja", "*.safetensors", "*.bin"
+IN_MODULES = "*/*.safetensors", "*/*.bin"  # of sentence-transformers; elsewhere those may be earlier checkpoints
 
 
 def model_file_of(name: FilePath, monitor: Monitor) -> Path:
     """A name that is no checkpoint's is given back as a path, which need not exist."""
     path = Path(os.path.expanduser(name))  # noqa: PTH111, for it never raises
     if os.path.isfile(path / "config.json"):  # noqa: PTH113, likewise
-        return _imported(str(path), str(path.resolve()), [_hashes(path, IN_A_FOLDER)], monitor)
+        patterns = IN_A_FOLDER + IN_MODULES * (path / "modules.json").is_file()
+        return _imported(str(path), str(path.resolve()), [_hashes(path, patterns)], monitor)
     if is_single_checkpoint(path):
         return _imported(
             str(path), str(path.resolve()), [[cache.file_hash(path), _hashes(path.parent, BESIDE_WEIGHTS)]], monitor

@@ -84,7 +84,7 @@ class Model:
     def _decoder(self) -> Runtime:
         if not self._runtime.plugin.writes:
             raise UzaleatError(
-                f"{self._typed} is an encoder, which reads text and writes none; it can learn to `choose`"
+                f"{self._typed} is an encoder, which reads text and writes none; it can embed, and `choose`"
             )
         self._require_head("write")
         return self._runtime
@@ -181,6 +181,8 @@ class Model:
 
     def encode(self, text: str) -> list[int]:
         """The ids that `generate`, `logits` and `hidden_states` read for a text."""
+        if not isinstance(text, str):
+            raise UzaleatError(f"`encode` gives the ids of one text, not of {text!r:.60}; for vectors, use `embed`")
         return self._header.tokenizer.encode_prompt(text)
 
     def decode(self, ids: Iterable[int]) -> str:

@@ -284,3 +284,15 @@ def test_with_no_head_it_learns_to_choose_and_from_text_a_new_head(saved, here, 
     theirs = loaded(here / "out", spare={"bert.pooler.dense.weight", "bert.pooler.dense.bias"})
     assert theirs.cls.predictions.bias.abs().min() > 0  # which starts at zero, and which no LoRA changes
     np.testing.assert_allclose(transformers_logits(theirs, IDS), model.logits(IDS), rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("model_type", ["bert", "roberta", "xlm-roberta"])
+def test_text_that_spells_a_special_token_stays_text(model_type, tmp_path, heard):
+    backend = VOCABULARIES[model_type]()
+    special = {
+        i: token.content
+        for i, token in backend.get_added_tokens_decoder().items()
+        if "unk" not in token.content.lower()
+    }
+    tokenizer = open_pretrained(save_encoder(tmp_path, model_type), heard).tokenizer
+    assert len(special) > 3 and not special.keys() & set(tokenizer.encode(" a".join(special.values())))

@@ -5,6 +5,7 @@ import shutil
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 
 import uzaleat
 from tests.interop.checkpoints import TEXT, adding, byte_level, edit, save_checkpoint, save_tokenizer
@@ -99,6 +100,10 @@ def test_every_mode_and_dense_modules_as_the_library_saves_them_now(bare, here, 
     with serving("new") as server:
         found = server.client.embeddings.create(model="any", input=ALL_TEXTS, dimensions=7).data
     np.testing.assert_allclose([one.embedding for one in found], model.embed(ALL_TEXTS), rtol=0, atol=1e-6)
+
+    dense = here / "new/4_Dense/model.safetensors"  # which the cache of imports must notice
+    save_file({name: -x for name, x in load_file(dense).items()}, dense)
+    np.testing.assert_allclose(uzaleat.load("new").embed(ALL_TEXTS), theirs("new"), rtol=0, atol=1e-4)
 
 
 def test_the_first_token_as_a_unit_vector(bare, heard):

@@ -24,10 +24,21 @@ Question = tuple[str, Sequence[str]]  # a prompt and its options
 EMBEDDED_TOGETHER = 2**14  # tokens
 
 
+def _require_list(texts: object) -> None:
+    if isinstance(texts, str):
+        raise UzaleatError("expected a list of texts; put this one in a list")
+    if not isinstance(texts, Iterable):
+        raise UzaleatError(f"expected a list of texts, not {texts!r:.60}")
+
+
 def _ids(runtime: Runtime, tokenizer: Tokenizer, text: Text) -> list[int]:
     if isinstance(text, str):
         ids = tokenizer.encode_prompt(checked(text, "a text"))
-    elif isinstance(text, Iterable) and all(isinstance(i, Integral) and 0 <= i < runtime.sizes.vocab for i in text):
+    elif (
+        isinstance(text, Iterable)
+        and not isinstance(text, bytes)
+        and all(isinstance(i, Integral) and 0 <= i < runtime.sizes.vocab for i in text)
+    ):
         ids = list(text)
     else:
         raise UzaleatError(f"expected text, or a list of ids from 0 to {runtime.sizes.vocab - 1:,}, not {text!r:.60}")
@@ -41,8 +52,7 @@ def _ids(runtime: Runtime, tokenizer: Tokenizer, text: Text) -> list[int]:
 def states_of(
     runtime: Runtime, tokenizer: Tokenizer, texts: Iterable[Text], result: Literal["hidden", "logits"]
 ) -> list[Reals]:
-    if isinstance(texts, str):
-        raise UzaleatError("expected a list of texts; put this one in a list")
+    _require_list(texts)
     encoded = [_ids(runtime, tokenizer, text) for text in texts]
     ends = np.cumsum([0, *map(len, encoded)])
     inputs = np.array([token for ids in encoded for token in ids], np.int32)
@@ -84,8 +94,7 @@ class Embedder:
 
     def embed(self, texts: Iterable[Text], prompt: str, warn: Callable[[str], None]) -> Reals:
         """Some texts at a time, so that the hidden states of many need not fit the memory."""
-        if isinstance(texts, str):
-            raise UzaleatError("expected a list of texts; put this one in a list")
+        _require_list(texts)
         parts, waiting, tokens, cut = [np.zeros((0, self.width), np.float32)], [], 0, 0
         for text in texts:
             if isinstance(text, str) and self.max_tokens:

@@ -99,6 +99,10 @@ def _run(
 ) -> TrainResult:
     (source := source_of(asked.data, asked)).download(monitor)
     source.find()  # a missing file is named before anything is made
+    if len((path := asked.model_path).parts) == 2 and not (
+        path.is_absolute() or path.suffix == ".uleat" or path.parent.exists() or asked.from_
+    ):
+        monitor.warning(f"--model is the file to write, so {path} starts from nothing; for one on the hub, use --from")
     with Stopwatch(began) as stopwatch, CheckpointWriter(asked.model_path) as writer, ExitStack() as stack:
         backend = backend or open_backend(asked, monitor, True, unfinished_precision(asked))
         planner = Planner(asked, backend, monitor, stack, group=group)

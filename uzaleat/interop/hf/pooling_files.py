@@ -101,7 +101,8 @@ def _max_tokens(repository: Repository, context: int) -> int:
     options.expect("processing_kwargs", {})
     for name in "query_length", "document_length":
         options.expect(name, None)
-    own = repository.config("tokenizer_config.json").values.get("model_max_length")  # which may be 10 ** 30
+    (tokenizer := repository.config("tokenizer_config.json")).expect("truncation_side", "right")
+    own = tokenizer.values.get("model_max_length")  # which may be 10 ** 30
     return min(options.get("max_seq_length", own if type(own) is int and own > 0 else context), context)
 
 

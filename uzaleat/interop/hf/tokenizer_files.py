@@ -24,6 +24,7 @@ from uzaleat.tokenizer.tokenizer_json import (
     parse_json,
 )
 
+WORST_SCORE = -1e4
 ADDED_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 GPT2_TOKENS = dict.fromkeys(("bos_token", "eos_token", "unk_token"), END_OF_TEXT)
 BERT_TOKENS = {f"{role}_token": f"[{role.upper()}]" for role in ("cls", "sep", "pad", "unk", "mask")}
@@ -46,7 +47,7 @@ def read_tokenizer(repository: Repository, config: Config, vocab: int, is_encode
         if repository.has(MODULES) and repository.config(TEXT_OPTIONS).get("do_lower_case", False):
             _lowercase(backend)
         _add_tokens(backend, options, template, configs)
-        backend = _within(vocab, backend, repository.title, monitor)
+        backend = _unspellable(_within(vocab, backend, repository.title, monitor))
         tokenizer = _tokenizer(backend, options, template, configs, is_encoder)
     except (UzaleatError, KeyboardInterrupt, MemoryError):
         raise
@@ -104,7 +105,7 @@ def _backend(repository: Repository, options: Config, kind: str) -> Any:
         _add_listed(backend, repository)
     else:
         advice = "load its tokenizer with transformers and call save_pretrained, which writes one"
-        raise repository.lacks("tokenizer.json, nor vocab.json and merges.txt", advice)
+        raise repository.lacks("tokenizer.json, nor vocab.json and merges.txt, nor BERT's vocab.txt", advice)
     options.values = {
         role: text for role, text in usual.items() if backend.token_to_id(text) is not None
     } | options.values
@@ -210,6 +211,18 @@ def _add_tokens(backend: Any, options: Config, template: str, configs: list[Conf
         if not token.special:
             token.special = True
             backend.add_special_tokens([token])
+
+
+def _unspellable(backend: Any) -> Any:
+    """Unigram has its special tokens among its pieces, with the best score. With the worst, no text spells one."""
+    if not isinstance(backend.model, tokenizers.models.Unigram):
+        return backend
+    layout = json.loads(backend.to_str())
+    special = {token["content"] for token in layout["added_tokens"] if token["special"]}
+    layout["model"]["vocab"] = [
+        [piece, WORST_SCORE if piece in special else score] for piece, score in layout["model"]["vocab"]
+    ]
+    return parse_backend(json.dumps(layout))
 
 
 def _within(vocab: int, backend: Any, title: str, monitor: Monitor) -> Any:
