@@ -152,7 +152,7 @@ def test_a_setting_goes_to_the_model_first_and_its_owners_name_settles_a_tie(tra
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"momentun": 1}, r"no setting 'momentun'; it has heads, dropout, muon\.beta1"),
+        ({"momentun": 1}, r"no setting 'momentun'; it has dropout, heads, muon\.beta1"),
         ({"iterations": "2.5"}, "muon.iterations cannot be '2.5'"),
         ({"momentum": "nan"}, "finite"),
         ({"beta2": 1}, "muon.beta2 cannot be 1"),

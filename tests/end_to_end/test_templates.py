@@ -114,7 +114,7 @@ def test_a_chat_that_outgrows_the_context_sees_what_training_sees(base, jsonl, m
     uzaleat.import_model(base("gemma3"))
     texts, prompts = [f"{n}." for n in range(24)], []
 
-    def replying(runtime, tokenizer, prompt, options, kept):
+    def replying(runtime, tokenizer, prompt, *_):
         prompts.append(prompt)
         return SimpleNamespace(text=(text := texts[2 * len(prompts) - 1]), token_ids=[*tokenizer.encode(text), 0])
 

@@ -50,6 +50,7 @@ def test_other_kinds_of_graph(backend, seed, kind):
 def test_the_graphs_have_every_op_that_a_forward_and_backward_pass_can():
     used = {type(node.op) for seed in OTHER_SEEDS for node in solved(seed, KINDS["every op"])[0].nodes()}
     others = ("Kept", "Cached", "Map", "Adam", "Assign", "Pack", "Quant")  # of decoding, fusion, updates and packs
+    others += ("AddToColumns",)  # which only LoRA's rewrite makes
     assert [name for name, op in OPS.items() if op not in used and not name.startswith(others)] == []
 
 

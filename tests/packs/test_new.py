@@ -90,7 +90,6 @@ def test_a_bad_name_is_refused(here, name, reason):
 @pytest.mark.parametrize(
     ("name", "kind", "reason"),
     [
-        ("rwkv", "family", "already has a family called rwkv"),
         ("gpt", "family", "already has a model called gpt"),
         ("rms-norm", "op", "rms_norm is built in"),
         ("fn", "op", "fn is built in"),

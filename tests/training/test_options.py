@@ -40,7 +40,7 @@ def test_numbers_may_be_numpys(train):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"haeds": 2}, "no setting 'haeds'; it has heads"),
+        ({"haeds": 2}, "no setting 'haeds'; it has dropout, heads"),
         ({"hidden": "wide"}, "use --hidden"),
         ({"heads": "x"}, "heads"),
     ],

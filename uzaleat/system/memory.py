@@ -6,7 +6,8 @@ import os
 import re
 import resource
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
@@ -91,11 +92,16 @@ class MemoryCap:
             yield item
 
 
-def trim_heap() -> None:
-    """Gives freed memory back to the system. glibc would keep what other threads freed."""
+@cache
+def _malloc_trim() -> Callable[[int], int] | None:
     import ctypes
 
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+    return getattr(ctypes.CDLL(None), "malloc_trim", None)
+
+
+def trim_heap() -> None:
+    """Gives freed memory back to the system. glibc would keep what other threads freed."""
+    if trim := _malloc_trim():
         trim(0)
 
 
