@@ -1,6 +1,7 @@
 """Each family of decoders beside transformers, PEFT and llama.cpp, on a tiny model whose every weight is random."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -21,6 +22,7 @@ from tests.interop.checkpoints import (
 )
 from tests.interop.checkpoints import IDS as TOKEN_IDS
 from tests.interop.peers import llama_cpp, transformers_logits, transformers_model
+from tests.serving.servers import serving
 from uzaleat.backends.cpu import CpuBackend
 from uzaleat.engine import Adapter, Additions
 from uzaleat.interop import Config, export, open_pretrained
@@ -154,6 +156,24 @@ def test_llama_cpp_writes_the_same_tokens_with_the_same_chances(case, saved, tmp
         found = {one["id"]: one["logprob"] for one in step["top_logprobs"]}
         np.testing.assert_allclose([*found.values()], expected[[*found]], rtol=0, atol=0.01)  # its GELU is in fp16
     assert heard.warnings == ""
+
+
+@pytest.mark.full
+@cases(DECODERS)
+def test_its_folder_is_served_to_several_at_once_with_the_text_of_transformers(case, saved):
+    prompts = [IDS[:length] for length in (23, 5, 12)]
+
+    def reply(ids):
+        return server.client.completions.create(model="any", prompt=ids, max_tokens=9, temperature=0).choices[0].text
+
+    with serving(saved(case)) as server, ThreadPoolExecutor() as pool:
+        texts = [*pool.map(reply, prompts)]
+    theirs = transformers_model(saved(case))
+    for ids, text in zip(prompts, texts, strict=True):
+        written = []
+        while len(written) < 9 and (token := transformers_logits(theirs, ids + written)[-1, : VOCAB - 10].argmax()):
+            written.append(int(token))
+        assert text == "".join(map(letters().id_to_token, written))
 
 
 @pytest.mark.parametrize("model_type", [name for name in USUAL if name != "gpt2"])
