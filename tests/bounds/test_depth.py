@@ -1,6 +1,5 @@
 """Every built-in model works at the stated depth, and is refused before it trains where that is too deep."""
 
-from importlib.resources import files
 from pathlib import Path
 
 import pytest
@@ -8,7 +7,7 @@ import pytest
 import uzaleat
 from tests.docs.test_limits import stated
 
-MODELS = sorted(x.name.removesuffix(".gutr") for x in files("uzaleat.models").iterdir() if x.name.endswith(".gutr"))
+MODELS = [model.name for model in uzaleat.installed("model") if model.pack == "uzaleat"]
 
 
 @pytest.mark.parametrize("arch", [x if x == "rnn" else pytest.param(x, marks=pytest.mark.full) for x in MODELS])

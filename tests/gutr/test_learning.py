@@ -153,4 +153,7 @@ def test_grad_through_an_imported_model_is_the_engines_gradient(here, name):
     for key, weight in engine.weights().items():
         model.engine.weights()[key].write(weight.read())
     results = {"loss": model.step(batch, 1), **values_of(model.engine.weights())}
+    for weight in engine.trace.weights:
+        if not weight.initial.lr:  # the engine takes no gradient for one that does not learn
+            del results[weight.name]
     assert_same_to_rounding(results, loss_and_gradients(engine, batch))
