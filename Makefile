@@ -19,6 +19,7 @@ $(VENV)/built: pyproject.toml
 	touch $@
 
 $(VENV)/tested: $(VENV)/built
+	$(BIN)/pip install --quiet 'setuptools>=70.1'  # odfpy comes as source, and older ones cannot build a wheel
 	$(BIN)/pip install --quiet --no-compile --no-build-isolation --editable '.[test]'
 	$(BIN)/pip install --quiet --no-compile --no-deps trl==1.21.0  # only for its chat templates
 	touch $@
