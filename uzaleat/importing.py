@@ -14,10 +14,10 @@ from safetensors.numpy import save
 from uzaleat.backends.cpu import CpuBackend
 from uzaleat.config import private_origin
 from uzaleat.engine.lora import adapted_name
+from uzaleat.engine.quantization import Values
 from uzaleat.engine.state_tuning import is_state, state_name
 from uzaleat.engine.trace import SCORER
 from uzaleat.errors import OptionError, UzaleatError
-from uzaleat.graph.tensor import Array
 from uzaleat.modelfile import Checkpoint, CheckpointWriter, is_ours
 from uzaleat.modelfile.filling import stream
 from uzaleat.modelfile.header import Header, new_identity
@@ -113,7 +113,11 @@ def open_base(name: FilePath, monitor: Monitor, context: int | None = None) -> B
         bits = 32 if header.adapter and header.frozen_bits == 16 else header.frozen_bits  # bf16 would round the merge
         return Base(
             plain,
-            lambda weight: weights.merged(weight) if _has(plain, weight) else None,
+            lambda weight: (
+                ((not header.adapter and weights.stored(weight)) or weights.merged(weight))
+                if _has(plain, weight)
+                else None
+            ),
             lambda: _shapes_in(weights),
             bits,
         )
@@ -127,8 +131,10 @@ def open_base(name: FilePath, monitor: Monitor, context: int | None = None) -> B
     plain.has_head, plain.pooling, plain.carried = found.has_head, found.pooling, dict(found.carried)
     plain.origin = path.expanduser().resolve().name if plain.origin_digest else str(name)
 
-    def read(weight: str) -> Array | None:
-        return found.read(weight) if _has(plain, weight) else None
+    plain.quantized = {weight: stored.held for weight, stored in found.stored.items()}
+
+    def read(weight: str) -> Values | None:
+        return (found.stored.get(weight) or found.read(weight)) if _has(plain, weight) else None
 
     bits = 16 if found.dtype == "bfloat16" else 32
     return Base(plain, read, lambda: declared_by(found.source, found.sizes, found.settings).shapes, bits)
@@ -192,6 +198,7 @@ def write_base(
     header.use_template(asked, monitor)
     with header.begin(asked, CpuBackend(), monitor, Path(source)) as runtime:
         engine = runtime.require_engine("import")
+        engine.keep_forms({} if quantize else header.forms)
         engine.frozen_bits = 8 if quantize else 16 if base.frozen_bits == 16 else 32
         if quantize and not engine.trace.quantized:
             monitor.warning("none of this model's matrices can be held in 8 bits, so it stays in fp32")
@@ -207,13 +214,15 @@ def export_model(
 ) -> None:
     from uzaleat.interop import Pretrained, export
 
-    read = header.weights_in(file).merged
+    weights = header.weights_in(file)
+    read, stored = weights.merged, {name: one for name in header.quantized if (one := weights.stored(name))}
     model = Pretrained(
         header.source, header.sizes, header.settings, header.tokenizer, header.knows_turns, read, header.identity
     )
     states = takewhile(lambda name: f"weights.{name}" in file, map(state_name, count()))
     model = dataclasses.replace(model, dtype=header.dtype, sampling=header.sampling, first_states=[*map(read, states)])
     model = dataclasses.replace(model, has_head=header.has_head, pooling=header.pooling, carried=header.carried)
+    model = dataclasses.replace(model, stored=stored, adapter=header.adapter, read_factor=weights.read)
     export(model, format, out, quantize, monitor, None if dtype is None else dtype_named(dtype))
     if header.step and header.dtype == "bfloat16" and not (dtype or quantize):
         monitor.note("It came in bfloat16, which rounds off some of a short run's changes; --dtype float32 keeps all.")

@@ -138,7 +138,7 @@ def test_what_does_not_fit_is_refused():
     x, (layout, parts) = f.ones([3, 70]), packed("int8", 5, 70)
     with pytest.raises(GraphError, match="matmul takes"):
         quantized_matmul(x[:, 1:], layout, parts, True)
-    with pytest.raises(GraphError, match="only for a matrix in int8"):
+    with pytest.raises(GraphError, match="only for a matrix of integers"):
         quantized_matmul(x, *packed("bf16", 5, 70), True)
     with pytest.raises(GraphError, match="has codes int32"):
         quantized_matmul(x, QuantizedLayout("int8", 17, 70), parts, False)

@@ -22,6 +22,12 @@ Commit 5e63de0 wrote those of format 4, from the data of format 1.
     lora-unfinished  the same run, stopped after step 190
     encoder          a modernbert that has learned private/quiz.jsonl
     unfinished       a gpt of sounds.jsonl, with dropout, stopped after step 390 of 400
+
+Commit d147861 wrote those of format 5.
+
+    bf16             format 4's llama, exported in bfloat16 and imported again
+    lora             that file, tuned on private/homes.jsonl with --lora 4 for 200 steps
+    lora-unfinished  the same run, stopped after step 190
 """
 
 import math
@@ -34,7 +40,7 @@ from safetensors.numpy import load_file
 import uzaleat
 
 FIXTURE = Path(__file__).parents[1] / "fixtures/format-1"
-FORMAT_4 = FIXTURE.with_name("format-4")
+FORMAT_4, FORMAT_5 = FIXTURE.with_name("format-4"), FIXTURE.with_name("format-5")
 SOUNDS = {"cat": "Meow", "dog": "Woof", "cow": "Moo", "owl": "Hoot", "bee": "Buzz"}
 
 
@@ -151,3 +157,17 @@ def test_format_4_resumes(here, heard, name, data, options, tokens, loss):
     result = uzaleat.train(FIXTURE / data, model=f"{name}.uleat", monitor=heard, threads=1, **options)
     assert f"Resuming {name}.uleat after step" in heard.notes
     assert (result.tokens, result.loss) == (tokens, pytest.approx(loss, 1e-3))
+
+
+@pytest.mark.parametrize(("name", "loss"), [("bf16", 8.952325), ("lora", 2.198444), ("lora-unfinished", 2.198474)])
+def test_format_5_gives_what_it_gave(name, loss):
+    model = uzaleat.load(FORMAT_5 / f"{name}.uleat", threads=1)
+    assert model.evaluate(FIXTURE / "private/homes.jsonl").loss == pytest.approx(loss, 1e-5)
+
+
+def test_format_5_resumes(here, heard):
+    shutil.copytree(FORMAT_5, here, dirs_exist_ok=True, copy_function=shutil.copyfile)
+    options = {"from_": "bf16.uleat", "lora": 4, "model": "lora-unfinished.uleat", "threads": 1}
+    result = uzaleat.train(FIXTURE / "private/homes.jsonl", monitor=heard, **options)
+    assert "Resuming lora-unfinished.uleat after step 190" in heard.notes
+    assert (result.tokens, result.loss) == (67_647, pytest.approx(2.208577, 1e-4))

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -14,12 +14,13 @@ from uzaleat.engine.decoder import UNBOUNDED, Decoder
 from uzaleat.engine.device import Device
 from uzaleat.engine.diagnosis import Diagnosis, diagnose, diagnose_scoring
 from uzaleat.engine.feeding import Readout, suitable_tokens
-from uzaleat.engine.quantization import FORMS
+from uzaleat.engine.quantization import FORMS, Values
 from uzaleat.engine.scoring import Accumulator, Loss, Scorer, TrainingPass, Whole, clear_gradients
 from uzaleat.engine.trace import STEPS, Additions, Forward, Result, Trace
 from uzaleat.engine.updating import OptimizerSettings, Updater, states_of
 from uzaleat.engine.weights import Weight, find_weights
 from uzaleat.graph import Evaluator
+from uzaleat.graph.formats import Form
 from uzaleat.graph.plan import Backend, Buffer
 from uzaleat.graph.tensor import Array, nodes_behind
 
@@ -64,6 +65,7 @@ class Engine:
         self.loss_scale = FIRST_LOSS_SCALE  # used only under half
         self.recomputes = False
         self.optimizer_bits = self._frozen_bits = 32
+        self.keeps_forms = False  # its matrices stay in the forms that they came in, whatever `frozen_bits` is
         self.loss = Loss()
         self.grad_norm = 0.0  # of the last step, before clipping
         self.metrics: dict[str, float] = {}  # that the model logged in the last step
@@ -101,8 +103,14 @@ class Engine:
 
     @frozen_bits.setter
     def frozen_bits(self, bits: int) -> None:
-        if bits != self._frozen_bits:
-            self._frozen_bits, self.trace = bits, self.trace.quantized_as(FORMS.get(bits))
+        if bits != self._frozen_bits and not self.keeps_forms:
+            self.trace = self.trace.quantized_as(FORMS.get(bits))
+        self._frozen_bits = bits
+
+    def keep_forms(self, forms: Mapping[str, Form]) -> None:
+        """Holds the matrices of those names in these forms, if there are any, and the others in fp32."""
+        if forms:
+            self.keeps_forms, self.trace = True, self.trace.quantized_in(forms)
 
     @property
     def memory_config(self) -> MemoryConfig:
@@ -130,14 +138,14 @@ class Engine:
         holders = (holder for weight in self.trace.weights for holder in self.trace.holders(weight))
         return {holder.name: self.device.variable(*holder) for holder in holders}
 
-    def set_weight(self, weight: Weight, values: Array) -> None:
+    def set_weight(self, weight: Weight, values: Values) -> None:
         """In the form in which it is held."""
         quantized = self.trace.quantized.get(weight.name)
-        parts = quantized.pack(values).values() if quantized else [values]
+        parts = quantized.pack(values).values() if quantized else [np.asarray(values)]
         for holder, part in zip(self.trace.holders(weight), parts, strict=True):
             self.device.variable(*holder).write(part)
 
-    def unquantize_sensitive(self, values_of: Callable[[Weight], Array]) -> None:
+    def unquantize_sensitive(self, values_of: Callable[[Weight], Values]) -> None:
         """Keeps in fp32 the weights whose rounding an expression magnifies, as `1 / w` does near 0.
 
         It is for before the weights are set. Those of one expression at a time take memory.
@@ -146,7 +154,10 @@ class Engine:
         for one in self.trace.expressions if self.trace.quantized else []:
             sources = [weights[found.name] for found in find_weights(nodes_behind([one.exact.node]))]
             if rounded := self.trace.quantized.keys() & {weight.name for weight in sources}:
-                trial, values = self.twin(Device(self.device.backend)), {w.variable: values_of(w) for w in sources}
+                trial, values = (
+                    self.twin(Device(self.device.backend)),
+                    {w.variable: np.asarray(values_of(w)) for w in sources},
+                )
                 for weight in sources:
                     trial.set_weight(weight, values[weight.variable])
                 exact = trial.device.read(one.exact_on(values))

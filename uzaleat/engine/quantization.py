@@ -1,4 +1,4 @@
-"""Weights that do not learn, held in 16 or 8 bits."""
+"""Weights that do not learn, held in fewer bits."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -8,10 +8,11 @@ import numpy as np
 
 from uzaleat.engine.weights import Holder, Use, Weight, use_in
 from uzaleat.graph import Tensor
+from uzaleat.graph.formats import Form
 from uzaleat.graph.ops.leaves import Constant, Variable
 from uzaleat.graph.ops.quantized import quantized_embedding, quantized_matmul
 from uzaleat.graph.ops.views import transpose
-from uzaleat.graph.quantization import Form, QuantizedLayout
+from uzaleat.graph.quantization import Parts, QuantizedLayout, Rows, StoredMatrix
 from uzaleat.graph.rewrite import Rule
 from uzaleat.graph.shapes import fixed_dims
 from uzaleat.graph.tensor import Array, Node
@@ -39,15 +40,43 @@ class Quantized:
             for part, (shape, dtype) in self.layout.parts.items()
         }
 
-    def pack(self, values: Array) -> dict[str, Array]:
-        return self.layout.pack(values.T if self.transposed else values)
+    def _rows_of(self, values: "Values") -> Rows:
+        if isinstance(values, StoredWeight) and values.transposed == self.transposed:
+            return values.matrix
+        return np.asarray(values).T if self.transposed else np.asarray(values)
 
-    def packed_pieces(self, values: Array) -> Iterator[tuple[str, slice, Array]]:
-        return self.layout.packed_pieces(values.T if self.transposed else values)
+    def pack(self, values: "Values") -> Parts:
+        return self.layout.pack(self._rows_of(values))
+
+    def packed_pieces(self, values: "Values") -> Iterator[tuple[str, slice, Array]]:
+        return self.layout.packed_pieces(self._rows_of(values))
 
     def unpack(self, parts: Mapping[str, Array]) -> Array:
         matrix = self.layout.unpack(parts)
         return matrix.T if self.transposed else matrix
+
+
+@dataclass(frozen=True)
+class StoredWeight:
+    """A weight that a file holds in fewer bits, and that is not read yet. `np.asarray` gives it whole, in fp32."""
+
+    matrix: StoredMatrix
+    transposed: bool
+
+    @property
+    def held(self) -> Quantized:
+        layout = self.matrix.layout
+        return Quantized(layout.form, layout.rows, layout.columns, self.transposed)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.matrix.shape[::-1] if self.transposed else self.matrix.shape
+
+    def __array__(self, dtype: object = None, copy: object = None) -> Array:
+        return self.matrix[:].T if self.transposed else self.matrix[:]
+
+
+Values = Array | StoredWeight
 
 
 def is_large_matrix(shape: Sequence[int]) -> bool:
@@ -90,6 +119,7 @@ def quantization_rule(quantized: Mapping[str, Quantized], training: bool) -> Rul
             return None
         if found[1] is Use.TABLE:
             return [quantized_embedding(held.layout, parts_of(name), inputs[1])]
-        return [quantized_matmul(inputs[0], held.layout, parts_of(name), rounds=held.form == "int8" and not training)]
+        rounds = not (training or held.layout.format.is_float)
+        return [quantized_matmul(inputs[0], held.layout, parts_of(name), rounds)]
 
     return rule

@@ -3,7 +3,7 @@
 import copy
 import itertools
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
@@ -19,6 +19,7 @@ from uzaleat.engine.state_tuning import is_state, with_first_states
 from uzaleat.engine.weights import Holder, Use, Weight, find_uses, find_weights, use_in
 from uzaleat.errors import UzaleatError
 from uzaleat.graph import TOKENS, ForwardResult, Tensor
+from uzaleat.graph.formats import Form
 from uzaleat.graph.intervals import Interval
 from uzaleat.graph.loops.body import refuse_slots
 from uzaleat.graph.loops.lanes import Lanes, Scan
@@ -31,7 +32,6 @@ from uzaleat.graph.ops.sequence import Positions, traced_context
 from uzaleat.graph.ops.training import IS_TRAINING, TRAINING_STEP, Metric, Targets, collecting_metrics, traced_vocab
 from uzaleat.graph.ops.updates import assign
 from uzaleat.graph.ops.views import Transpose, broadcast_to, is_view, reshape
-from uzaleat.graph.quantization import Form
 from uzaleat.graph.rewrite import Rule, merge_repeats, rewrite
 from uzaleat.graph.shapes import fixed_size
 from uzaleat.graph.tensor import DecodeState, Node, Op, nodes_behind, within
@@ -233,6 +233,24 @@ class Trace:
         whole = self.additions.adapter.whole if self.additions.adapter else []
         trace.quantized = {name: quantized for name, quantized in forms.items() if quantized and name not in whole}
         return trace
+
+    def quantized_in(self, forms: Mapping[str, Form]) -> "Trace":
+        """With each of those matrices in a form of its own, as far as its uses allow. Expressions stay in fp32."""
+        trace = self.quantized_as(None) if self._form else self.keeping_whole(self.quantized)
+        trace.quantized = {
+            name: replace(held, form=forms[name]) for name, held in trace.matrices.items() if name in forms
+        }
+        return trace
+
+    @property
+    def matrices(self) -> dict[str, Quantized]:
+        """Those of its own weights that are only multiplied by or looked up in, and how each would lie in bf16."""
+        uses, whole = (
+            find_uses([*self._results.values()]),
+            self.additions.adapter.whole if self.additions.adapter else [],
+        )
+        found = {w.name: quantized_as("bf16", w, uses[w.name], self.vocab) for w in self.own_weights}
+        return {name: held for name, held in found.items() if held and name not in whole}
 
     def keeping_whole(self, names: Collection[str]) -> "Trace":
         """With those weights in fp32."""

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from uzaleat.backends.reference import ReferenceBackend
+from uzaleat.engine.lora import Adapter
+from uzaleat.engine.quantization import StoredWeight
 from uzaleat.engine.weights import Weight
 from uzaleat.graph.tensor import Array
 from uzaleat.options import Setting
@@ -34,6 +36,9 @@ class Pretrained:
     has_head: bool = True  # else the weights of its head have their first values, or are its embedding
     pooling: Pooling | None = None
     carried: Mapping[str, Array] = field(default_factory=dict)  # tensors that are no part of its forward pass
+    stored: Mapping[str, StoredWeight] = field(default_factory=dict)  # its matrices in fewer bits, with no LoRA merged
+    adapter: Adapter | None = None  # whose change `read` adds
+    read_factor: Callable[[str], Array | None] = lambda name: None  # of that adapter: NAME:left or NAME:right
 
     def metadata(self, stamp: str) -> dict[str, str]:
         """The provenance that an export records. People publish exports, so it names no path and no run."""

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from uzaleat.engine import Engine
+from uzaleat.engine.quantization import StoredWeight, Values
 from uzaleat.engine.trace import Trace
 from uzaleat.engine.weights import Weight
 from uzaleat.errors import UzaleatError
@@ -17,18 +18,22 @@ from uzaleat.modelfile.weights import Read, largest_first
 from uzaleat.monitor import Monitor
 
 
-def _grown(values: Array, weight: Weight, trace: Trace, is_own: bool) -> Array:
+def _grown(values: Values, weight: Weight, trace: Trace, is_own: bool) -> Values:
     """A token that is new to the model starts as the mean of the others. One new to the adapter starts unchanged."""
     if values.shape == weight.shape:
         return values
     adapter = trace.additions.adapter
     tokens = {trace.vocab} if is_own or not adapter else {trace.vocab, len(adapter.tokens)}
-    if values.ndim != len(weight.shape) or not all(
+    if len(values.shape) != len(weight.shape) or not all(
         had == has or (had < has and has in tokens) for had, has in zip(values.shape, weight.shape, strict=True)
     ):
         raise UzaleatError(f"the weight {weight.name!r} has shape {list(values.shape)}, not {list(weight.shape)}")
     widths = [(0, has - had) for had, has in zip(values.shape, weight.shape, strict=True)]
     return np.pad(values, widths, "mean") if is_own else np.pad(values, widths)
+
+
+def _is_bf16(values: Values) -> bool:
+    return (isinstance(values, StoredWeight) and values.held.form == "bf16") or is_bf16(np.asarray(values))
 
 
 class _Incoming:
@@ -39,13 +44,13 @@ class _Incoming:
         self._own, self._evaluator = {w.name for w in engine.trace.own_weights}, Evaluator(engine.device.backend)
         self.inexact: set[str] = set()  # of the weights read so far, those that bf16 is to hold and would round
 
-    def __call__(self, weight: Weight) -> Array:
+    def __call__(self, weight: Weight) -> Values:
         trace, is_own = self._engine.trace, weight.name in self._own
         if (values := self._read(weight.name)) is None:
             if is_own:
                 raise UzaleatError(f"the weight {weight.name!r} is missing; the model's file may be damaged")
             values = weight.first_values(self._engine.seed, self._evaluator)
-        if (held := trace.quantized.get(weight.name)) and held.form == "bf16" and not is_bf16(values):
+        if (held := trace.quantized.get(weight.name)) and held.form == "bf16" and not _is_bf16(values):
             self.inexact.add(weight.name)
         return _grown(values, weight, trace, is_own)
 
@@ -75,10 +80,10 @@ def stream(engine: Engine, read: Read, write: Callable[[dict[str, Content]], Non
         write(_contents(engine.trace, values_of, monitor))
 
 
-def _contents(trace: Trace, values_of: Callable[[Weight], Array], monitor: Monitor) -> dict[str, Content]:
+def _contents(trace: Trace, values_of: Callable[[Weight], Values], monitor: Monitor) -> dict[str, Content]:
     total, done = sum(math.prod(weight.shape) for weight in trace.weights), 0
 
-    def taken(weight: Weight) -> Array:
+    def taken(weight: Weight) -> Values:
         nonlocal done
         monitor.preparing("Importing", done / total)
         done += math.prod(weight.shape)
@@ -86,7 +91,7 @@ def _contents(trace: Trace, values_of: Callable[[Weight], Array], monitor: Monit
 
     def whole(weight: Weight) -> Iterator[Array]:
         """In pieces, since the writer copies a transposed view."""
-        values = np.atleast_1d(taken(weight))
+        values = np.atleast_1d(np.asarray(taken(weight)))
         yield from np.array_split(values, min(len(values), values.nbytes // PIECE_BYTES + 1))
 
     def packed(weight: Weight, part: str, later: dict[str, list[Array]]) -> Iterator[Array]:

@@ -18,6 +18,7 @@ from uzaleat.engine import Adapter, Additions, FirstState
 from uzaleat.engine.lora import MAX_TOKENS
 from uzaleat.engine.quantization import FORMS, Quantized
 from uzaleat.errors import OptionError, UzaleatError
+from uzaleat.graph.formats import Form
 from uzaleat.graph.intervals import rounding_allowed
 from uzaleat.graph.plan import Backend
 from uzaleat.modelfile import Checkpoint, CheckpointWriter, Content
@@ -148,6 +149,12 @@ class Header(Struct, forbid_unknown_fields=True):
         forms = {quantized.form for quantized in self.quantized.values()}
         return min((bits for bits, form in FORMS.items() if form in forms), default=32)
 
+    @property
+    def forms(self) -> dict[str, Form]:
+        """Of each matrix in fewer bits, if any is in a format of GGUF's. Otherwise `frozen_bits` tells them all."""
+        forms = {name: quantized.form for name, quantized in self.quantized.items()}
+        return forms if set(forms.values()) - set(FORMS.values()) else {}
+
     def use_template(self, options: TemplateOptions, monitor: Monitor) -> None:
         """Outside training, where the model can gain no token."""
         tokenizer = with_template_options(self.tokenizer, options, monitor)
@@ -216,6 +223,7 @@ class Header(Struct, forbid_unknown_fields=True):
                 f"{source.name} declares {now} parameters, and {file.path} holds {then}; has it changed?"
             )
         if weights and isinstance(runtime, EngineRuntime):
+            runtime.engine.keep_forms(self.forms)
             runtime.engine.frozen_bits = self.frozen_bits
             self.weights_in(file).load(runtime.engine, maps=True)
         if self.plugin_files:

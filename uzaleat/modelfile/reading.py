@@ -2,6 +2,7 @@
 
 import copy
 import json
+import math
 import shlex
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -25,7 +26,7 @@ from uzaleat.modelfile.container import (
 )
 from uzaleat.system.files import OpenFile
 
-FORMAT_VERSION = 5
+FORMAT_VERSION = 6
 VERSION_KEY, FACTS_KEY = "uzaleat.format", "uzaleat.facts"
 
 
@@ -171,13 +172,20 @@ class Checkpoint:
                 raise self.damaged("it was cut off while it was being read")
             yield np.frombuffer(piece, dtype)
 
-    def tensor(self, name: str, dtype: str, shape: tuple[int, ...] | None = None) -> Array:
+    def tensor(self, name: str, dtype: str, shape: tuple[int, ...] | None = None, rows: slice = slice(None)) -> Array:
+        """Or that range of its first axis."""
         shape = self.shape(name, dtype, shape)
-        values, start = np.empty(shape, dtype), 0
-        for piece in self.pieces(name, dtype):
-            values.reshape(-1)[start : start + len(piece)] = piece
-            start += len(piece)
+        first, stop, _ = rows.indices(math.prod(shape[:1]))
+        values = np.empty((stop - first, *shape[1:]) if shape else (), dtype)
+        self.read_into(name, first * byte_count(dtype, shape[1:]), values)
         return values
+
+    def read_into(self, name: str, offset: int, values: Array) -> None:
+        """Fills a dense array with a tensor's bytes from `offset` on."""
+        with self._reading():
+            count = self._file.read_into(self._data_start + self._entries[name].start + offset, values.reshape(-1).data)
+        if count < values.nbytes:
+            raise self.damaged("it was cut off while it was being read")
 
     def mapped(self, tensors: Iterable[tuple[str, tuple[int, ...], str]]) -> Iterator[Array]:
         """For each name, shape and type, the file's own pages. Writing to them changes only this process's copy."""

@@ -7,13 +7,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from uzaleat.engine import Adapter, Engine
-from uzaleat.engine.quantization import Quantized
+from uzaleat.engine.quantization import Quantized, StoredWeight, Values
 from uzaleat.engine.updating import states_of
 from uzaleat.engine.weights import Holder, Weight
 from uzaleat.errors import UzaleatError
 from uzaleat.graph.ops.quantized_adamw import pack
 from uzaleat.graph.ops.updates import AdamW
 from uzaleat.graph.plan import ITEM_BYTES, Buffer
+from uzaleat.graph.quantization import Parts, StoredMatrix
 from uzaleat.graph.tensor import Array
 from uzaleat.modelfile.container import PIECE_BYTES, Content
 from uzaleat.modelfile.reading import Checkpoint
@@ -21,7 +22,7 @@ from uzaleat.packs import HOST
 
 _PIECE = PIECE_BYTES // ITEM_BYTES
 
-Read = Callable[[str], Array | None]  # a weight in fp32 by its name; None for one that the model did not have
+Read = Callable[[str], Values | None]  # a weight by its name; None for one that the model did not have
 
 
 def content_of(buffer: Buffer) -> Content:
@@ -58,13 +59,35 @@ class FileWeights:
     quantized: Mapping[str, Quantized]
     adapter: Adapter | None
 
-    def _tensor(self, name: str, shape: tuple[int, ...] | None = None, dtype: str = "float32") -> Array:
-        require_finite(self.file, name, values := self.file.tensor(name, dtype, shape))
+    def _tensor(self, name: str) -> Array:
+        require_finite(self.file, name, values := self.file.tensor(name, "float32"))
         return values
 
+    def stored(self, name: str) -> StoredWeight | None:
+        """One that the file has in fewer bits."""
+        if not (quantized := self.quantized.get(name)):
+            return None
+
+        def some(part: str, holder: Holder, panels: slice) -> Array:
+            values = self.file.tensor(
+                holder.name, holder.dtype, holder.shape, slice(None) if part == "columns" else panels
+            )
+            require_finite(self.file, holder.name, values)
+            return values
+
+        def read(panels: slice) -> Parts:
+            return {part: some(part, holder, panels) for part, holder in holders.items()}
+
+        for holder in (holders := quantized.holders(name)).values():
+            self.file.shape(holder.name, holder.dtype, holder.shape)
+        return StoredWeight(StoredMatrix(quantized.layout, read), quantized.transposed)
+
+    def lazily(self, name: str) -> Values | None:
+        return self.stored(name) or self.read(name)
+
     def read(self, name: str) -> Array | None:
-        if quantized := self.quantized.get(name):
-            return quantized.unpack({part: self._tensor(*holder) for part, holder in quantized.holders(name).items()})
+        if stored := self.stored(name):
+            return np.asarray(stored)
         return self._tensor(f"weights.{name}") if f"weights.{name}" in self.file else None
 
     def merged(self, name: str) -> Array:
@@ -86,7 +109,7 @@ class FileWeights:
         for weight in largest_first(engine):
             if self.quantized.get(weight.name) == engine.trace.quantized.get(weight.name):
                 holders += engine.trace.holders(weight)
-            elif (values := self.read(weight.name)) is None or values.shape != weight.shape:
+            elif (values := self.lazily(weight.name)) is None or values.shape != weight.shape:
                 raise self.file.damaged(f"it has no weight {weight.name!r} of shape {list(weight.shape)}")
             else:
                 engine.set_weight(weight, values)

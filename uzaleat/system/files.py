@@ -29,6 +29,13 @@ class OpenFile:
     def read(self, start: int, count: int) -> bytes:
         return os.pread(self._descriptor, count, start)
 
+    def read_into(self, start: int, memory: memoryview) -> int:
+        """Returns how many bytes it read, which fill the memory unless the file ends first."""
+        memory, done = memory.cast("B") if memory.nbytes else memory, 0
+        while done < memory.nbytes and (count := os.preadv(self._descriptor, [memory[done:]], start + done)):
+            done += count
+        return done
+
     def mapped(self, copy_on_write: bool = False) -> mmap.mmap:
         return mmap.mmap(self._descriptor, 0, access=mmap.ACCESS_COPY if copy_on_write else mmap.ACCESS_READ)
 

@@ -8,13 +8,14 @@ import numpy as np
 from tests.graph.cases.table import WIDTHS, Operand, around, case, f, given, ids, positive, real, tuned, variable, whole
 from uzaleat.engine.head import PICKED
 from uzaleat.graph import TOKENS as T
+from uzaleat.graph.formats import BLOCK
 from uzaleat.graph.ops.elementwise import elementwise
 from uzaleat.graph.ops.indexing import AddToColumns
 from uzaleat.graph.ops.leaves import Constant, Variable
 from uzaleat.graph.ops.quantized import QuantizedLayout, quantized_embedding, quantized_matmul
 from uzaleat.graph.ops.quantized_adamw import QuantizedAdamW
 from uzaleat.graph.ops.updates import AdamW, add_to, assign
-from uzaleat.graph.quantization import BLOCK, padded
+from uzaleat.graph.quantization import padded
 
 # Elementwise
 

@@ -5,11 +5,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from uzaleat.graph.formats import BLOCK, Form
 from uzaleat.graph.ops.indexing import check_ids
 from uzaleat.graph.ops.leaves import require_float
 from uzaleat.graph.ops.reductions import sum_
 from uzaleat.graph.origin import GraphError
-from uzaleat.graph.quantization import BLOCK, MAX_CODE, ZERO_CODE, Form, QuantizedLayout, padded
+from uzaleat.graph.quantization import QuantizedLayout, padded
 from uzaleat.graph.shapes import Spec, fixed_length, show
 from uzaleat.graph.tensor import Array, Gradients, Layout, Node, Op, Tensor
 
@@ -23,6 +24,7 @@ __all__ = [
     "quantized_matmul",
 ]
 
+MAX_CODE, ZERO_CODE = 127, 128
 MIN_REACH = np.float32(1e-30)
 
 
@@ -121,8 +123,8 @@ def quantized_matmul(x: Tensor, layout: QuantizedLayout, parts: Sequence[Tensor]
         raise GraphError(
             f"matmul takes [..., K] and [K, N], and got {show(x.shape)} and {[layout.columns, layout.rows]}"
         )
-    if rounds and layout.form != "int8":
-        raise GraphError(f"activations are rounded only for a matrix in int8, not in {layout.form}")
+    if rounds and layout.format.is_float:
+        raise GraphError(f"activations are rounded only for a matrix of integers, not for one in {layout.form}")
 
     def product(x: Tensor) -> Tensor:
         return QuantizedMatmul(layout, rounds)(*(Quantize().node(x).outputs if rounds else [x]), *parts[:2])

@@ -288,7 +288,9 @@ class Planner:
             longest = header.sizes.context  # which a plugin's own functions have been told of
             usual = longest if runtime.plugin.working_hooks else tuning.context_for(data.train, longest)
             runtime.use_context(options.context or usual)
-        if header.quantized and not header.additions.freezes:
+        if header.additions.freezes:
+            runtime.require_engine("--lora").keep_forms(header.forms)
+        elif header.quantized:
             self._monitor.note("Its weights go back to fp32 to learn; --lora would leave them as they are.")
         started = self._add_run(header, runtime, data, self._budget(runtime, data))
         header.runs[-1].config = header.runs[-1].config.changed(frozen_bits=bits if header.additions.freezes else 32)
@@ -322,6 +324,8 @@ class Planner:
                 runtime = self._start(header, best)
             return self._new_run(header, runtime, data, header.weights_in(best).read, header.frozen_bits)
         run = header.runs[-1]
+        if isinstance(runtime, EngineRuntime):
+            runtime.engine.keep_forms(header.forms)
         config = self._components.resumed(run.config, runtime, header.settings)
         self._resumed_bits = run.config.optimizer_bits
         self._monitor.note(f"Resuming {path} after step {run.step:,}.")

@@ -9,12 +9,12 @@ from pathlib import Path
 from msgspec import structs
 
 from uzaleat.engine import Additions, Engine
+from uzaleat.engine.quantization import Values
 from uzaleat.engine.state_tuning import is_state
 from uzaleat.engine.trace import SCORER, STEPS
 from uzaleat.errors import UzaleatError
 from uzaleat.graph import Evaluator
 from uzaleat.graph.intervals import rounding_allowed
-from uzaleat.graph.tensor import Array
 from uzaleat.importing import Base, Shapes
 from uzaleat.modelfile.filling import fill
 from uzaleat.modelfile.header import Header
@@ -114,14 +114,14 @@ class Transfer:
         if self._base.header.plugin_files:
             monitor.warning(f"what the plugin of {self._path} saved for itself is left behind")
 
-    def read(self, name: str) -> Array | None:
+    def read(self, name: str) -> Values | None:
         return self._base.read(name) if name in self._carried else None
 
     def load(self, engine: Engine) -> None:
         fresh = {weight.name: weight for weight in engine.trace.weights if weight.name in self._fresh}
         evaluator = Evaluator(engine.device.backend)
 
-        def read(name: str) -> Array | None:
+        def read(name: str) -> Values | None:
             return fresh[name].first_values(engine.seed, evaluator) if name in fresh else self.read(name)
 
         fill(engine, read, from_bf16=self._base.frozen_bits == 16)

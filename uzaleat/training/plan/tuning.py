@@ -121,7 +121,9 @@ def untrained_tokens(
         tokens = [token for token in tokenizer.added_ids if token < trace.vocab and is_used[token]]
         values = read(name) if set(tokens) - found else None
         if values is not None and values.shape == shapes[name]:  # a damaged file is refused when it is loaded
-            found.update(_Rows(values.T if use is Use.PRODUCT else values).untrained(tokens, references))
+            found.update(
+                _Rows(np.asarray(values).T if use is Use.PRODUCT else np.asarray(values)).untrained(tokens, references)
+            )
         del values
     return found
 

@@ -27,9 +27,10 @@ from uzaleat.backends.vulkan.launch import (
 )
 from uzaleat.backends.vulkan.memory import ALIGNMENT
 from uzaleat.backends.vulkan.windows import MAX_BYTES, windows
+from uzaleat.graph.formats import BLOCK
 from uzaleat.graph.ops.quantized import Quantize, QuantizedGather, QuantizedMatmul
 from uzaleat.graph.plan import ITEM_BYTES, Instruction, View
-from uzaleat.graph.quantization import BLOCK, PANEL
+from uzaleat.graph.quantization import PANEL
 
 
 def quantize(op: Quantize, instruction: Instruction, setting: Setting) -> Iterator[Launch]:
