@@ -140,10 +140,12 @@ class Engine:
 
     def set_weight(self, weight: Weight, values: Values) -> None:
         """In the form in which it is held."""
-        quantized = self.trace.quantized.get(weight.name)
-        parts = quantized.pack(values).values() if quantized else [np.asarray(values)]
-        for holder, part in zip(self.trace.holders(weight), parts, strict=True):
-            self.device.variable(*holder).write(part)
+        if not (quantized := self.trace.quantized.get(weight.name)):
+            self.device.variable(weight.variable, weight.shape).write(np.asarray(values))
+            return
+        buffers = {part: self.device.variable(*holder) for part, holder in quantized.holders(weight.name).items()}
+        for part, place, piece in quantized.packed_pieces(values):
+            buffers[part].write_part((place.start or 0) * piece[0].size, piece.ravel())
 
     def unquantize_sensitive(self, values_of: Callable[[Weight], Values]) -> None:
         """Keeps in fp32 the weights whose rounding an expression magnifies, as `1 / w` does near 0.

@@ -40,16 +40,11 @@ class Quantized:
             for part, (shape, dtype) in self.layout.parts.items()
         }
 
-    def _rows_of(self, values: "Values") -> Rows:
-        if isinstance(values, StoredWeight) and values.transposed == self.transposed:
-            return values.matrix
-        return np.asarray(values).T if self.transposed else np.asarray(values)
-
     def pack(self, values: "Values") -> Parts:
-        return self.layout.pack(self._rows_of(values))
+        return self.layout.pack(rows_of(values, self.transposed))
 
     def packed_pieces(self, values: "Values") -> Iterator[tuple[str, slice, Array]]:
-        return self.layout.packed_pieces(self._rows_of(values))
+        return self.layout.packed_pieces(rows_of(values, self.transposed))
 
     def unpack(self, parts: Mapping[str, Array]) -> Array:
         matrix = self.layout.unpack(parts)
@@ -57,16 +52,11 @@ class Quantized:
 
 
 @dataclass(frozen=True)
-class StoredWeight:
-    """A weight that a file holds in fewer bits, and that is not read yet. `np.asarray` gives it whole, in fp32."""
+class LazyWeight:
+    """A matrix that is not read yet, and can be read some rows at a time. `np.asarray` gives it whole, in fp32."""
 
-    matrix: StoredMatrix
-    transposed: bool
-
-    @property
-    def held(self) -> Quantized:
-        layout = self.matrix.layout
-        return Quantized(layout.form, layout.rows, layout.columns, self.transposed)
+    matrix: Rows
+    transposed: bool  # the weight is the transpose of that
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -76,7 +66,26 @@ class StoredWeight:
         return self.matrix[:].T if self.transposed else self.matrix[:]
 
 
-Values = Array | StoredWeight
+@dataclass(frozen=True)
+class StoredWeight(LazyWeight):
+    """One that a file holds in fewer bits."""
+
+    matrix: StoredMatrix
+
+    @property
+    def held(self) -> Quantized:
+        layout = self.matrix.layout
+        return Quantized(layout.form, layout.rows, layout.columns, self.transposed)
+
+
+Values = Array | LazyWeight
+
+
+def rows_of(values: Values, transposed: bool) -> Rows:
+    """Of a weight, or of its transpose. It is read whole only if it is stored the other way round."""
+    if isinstance(values, LazyWeight) and values.transposed == transposed:
+        return values.matrix
+    return np.asarray(values).T if transposed else np.asarray(values)
 
 
 def is_large_matrix(shape: Sequence[int]) -> bool:

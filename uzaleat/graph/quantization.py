@@ -41,6 +41,17 @@ class Rows(Protocol):
     def __getitem__(self, rows: slice, /) -> Array: ...
 
 
+@dataclass(frozen=True)
+class RowsOf:
+    """A matrix whose rows a function gives."""
+
+    shape: tuple[int, ...]
+    read: Callable[[slice], Array]  # a range within its rows
+
+    def __getitem__(self, rows: slice) -> Array:
+        return self.read(slice(*rows.indices(self.shape[0])[:2]))
+
+
 def padded(x: Array, *multiples: int) -> Array:
     """A copy in fp32, with zeros that fill each of its last axes to a multiple."""
     units = (1,) * (x.ndim - len(multiples)) + multiples
