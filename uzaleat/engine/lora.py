@@ -11,6 +11,7 @@ from uzaleat.engine.weights import Use, Weight, find_uses, use_in
 from uzaleat.errors import UzaleatError
 from uzaleat.graph import Tensor
 from uzaleat.graph.ops.creation import param
+from uzaleat.graph.ops.dropout import dropout
 from uzaleat.graph.ops.elementwise import equal
 from uzaleat.graph.ops.indexing import AddToColumns, Gather
 from uzaleat.graph.ops.leaves import Constant, Parameter
@@ -23,23 +24,45 @@ MAX_TOKENS = 64
 _MERGED_TOGETHER = 1024  # rows
 
 
+ReadFactor = Callable[[str], Array | None]  # NAME:left or NAME:right; None for no such
+
+
 @dataclass(frozen=True)
 class Adapter:
     rank: int
     tokens: list[int] = field(default_factory=list)  # untrained, so they learn whole in the embedding and the head
-    whole: list[str] = field(default_factory=list)  # the weights of a new head, which learn as they are
+    whole: list[str] = field(default_factory=list)  # weights that learn as they are, such as those of a new head
+    alpha: float | None = None  # the change is scaled by this over the rank; None for the rank itself
+    dropout: float = 0.0  # of what goes into the factors
+    targets: list[str] = field(default_factory=list)  # that chose the `matrices`
+    matrices: dict[str, tuple[int, float]] | None = None  # the rank and scale of each; None for all the inner ones
+    origin: str | None = None  # of one that was read: the digest of its weights
 
-    def merge(self, name: str, values: Array, read: Callable[[str], Array | None]) -> None:
-        """Adds its change to a weight's `values`. `read` gives the adapter's own weights, or None for no such."""
+    @property
+    def scale(self) -> float:
+        return 1.0 if self.alpha is None else self.alpha / self.rank
+
+    def scale_of(self, name: str) -> float:
+        """Of a weight's two factors. The rows of tokens have none."""
+        return self.matrices[name][1] if self.matrices and name in self.matrices else self.scale
+
+    def factors(self, name: str, shape: Sequence[int], read: ReadFactor) -> tuple[Array, Array] | None:
+        """Two matrices whose product is its change to a weight of that shape, scale and all. None for no change."""
         left, right = read(f"{name}:left"), read(f"{name}:right")
         if left is not None and right is not None:
-            matrix = values.reshape(-1, values.shape[-1])
+            return left, right * np.float32(self.scale_of(name))
+        if left is None and right is None:
+            return None
+        one_hot = np.zeros((shape[0 if left is None else -1], len(self.tokens)), np.float32)
+        one_hot[self.tokens, np.arange(len(self.tokens))] = 1
+        return one_hot if left is None else left, one_hot.T if right is None else right
+
+    def merge(self, name: str, values: Array, read: ReadFactor) -> None:
+        """Adds its change to a weight's `values`."""
+        if factors := self.factors(name, values.shape, read):
+            (left, right), matrix = factors, values.reshape(-1, values.shape[-1])
             for start in range(0, len(matrix), _MERGED_TOGETHER):
                 matrix[start : start + _MERGED_TOGETHER] += left[start : start + _MERGED_TOGETHER] @ right
-        elif right is not None:
-            np.add.at(values, self.tokens, right)
-        elif left is not None:
-            np.add.at(values.T, self.tokens, left.T)
 
 
 def adapted_name(name: str) -> str:
@@ -52,19 +75,26 @@ class _Change(NamedTuple):
 
     left: Tensor | None
     right: Tensor | None
+    scale: float = 1.0
+
+    def scaled(self, x: Tensor) -> Tensor:
+        return x if self.scale == 1 else x * self.scale
 
 
 def _one_hot(ids: Tensor, tokens: Sequence[int]) -> Tensor:
     return equal(ids[..., None], Constant(np.array(tokens, np.int32))())
 
 
-def _low_rank(weight: Weight, uses: set[Use], rank: int) -> _Change:
+def _low_rank(weight: Weight, uses: set[Use], adapter: Adapter) -> _Change:
     """The factor on the side of the outputs starts at zero, so that the model starts as it was."""
     rows, columns = math.prod(weight.shape[:-1]), weight.shape[-1]
-    rank = min(rank, rows, columns)
-    left, right = (0, columns**-0.5) if uses == {Use.TRANSPOSED} else (weight.shape[-2] ** -0.5, 0)
+    rank = adapter.matrices[weight.name][0] if adapter.matrices else min(adapter.rank, rows, columns)
+    rows_start_at_zero = uses == {Use.TRANSPOSED} or (adapter.matrices and Use.TABLE in uses)
+    left, right = (0, columns**-0.5) if rows_start_at_zero else (weight.shape[-2] ** -0.5, 0)
     return _Change(
-        param(f"{weight.name}:left", [rows, rank], std=left), param(f"{weight.name}:right", [rank, columns], std=right)
+        param(f"{weight.name}:left", [rows, rank], std=left),
+        param(f"{weight.name}:right", [rank, columns], std=right),
+        adapter.scale_of(weight.name),
     )
 
 
@@ -77,24 +107,34 @@ def _of_tokens(weight: Weight, uses: set[Use], tokens: Sequence[int], vocab: int
     return _Change(None, param(f"{weight.name}:right", [len(tokens), columns], std=0))
 
 
+def is_adaptable(weight: Weight) -> bool:
+    return sum(length > 1 for length in weight.shape) > 1 and bool(weight.initial.lr)
+
+
 def adapted(
     results: Sequence[Tensor], weights: Sequence[Weight], heads: Collection[str], adapter: Adapter, vocab: int
 ) -> list[Tensor]:
-    """The results with a change to each matrix but the embeddings and the `heads`, unless there is no other."""
+    """The results with its changes. By default those are to all but embeddings and `heads`, unless that is none."""
     uses = find_uses(results)
-    matrices = [weight for weight in weights if sum(length > 1 for length in weight.shape) > 1 and weight.initial.lr]
+    matrices = list(filter(is_adaptable, weights))
     inner = [weight for weight in matrices if Use.TABLE not in uses[weight.name] and weight.name not in heads]
     if not matrices:
         raise UzaleatError("this model has no matrix for --lora to adapt; leave that out, and all its weights learn")
-    changes = {weight.name: _low_rank(weight, uses[weight.name], adapter.rank) for weight in inner or matrices}
-    for weight in matrices if adapter.tokens else []:
-        if weight.name not in changes and (change := _of_tokens(weight, uses[weight.name], adapter.tokens, vocab)):
+    chosen = (inner or matrices) if adapter.matrices is None else [w for w in matrices if w.name in adapter.matrices]
+    changes = {weight.name: _low_rank(weight, uses[weight.name], adapter) for weight in chosen}
+    for weight in [w for w in matrices if adapter.tokens and len(w.shape) == 2 and w.name not in changes]:
+        if change := _of_tokens(weight, uses[weight.name], adapter.tokens, vocab):
             changes[weight.name] = change
     # A product is changed on the side, at the cost of the rank. Any other use, as in a scan, needs the sum itself.
     summed = {name: changes.pop(name) for name in list(changes) if Use.OTHER in uses[name]}
+    if adapter.dropout and (undropped := [weight.name for weight in chosen if weight.name in summed]):
+        raise UzaleatError(
+            f"--lora-dropout drops what goes into a product, and {undropped[0]} is used in another way, as in a "
+            "scan; leave it out, or add --lora-targets all-linear"
+        )
 
     def spelled_out(change: _Change) -> tuple[Tensor, Tensor]:
-        left, right = change
+        left, right, _ = change
         if left is not None and right is not None:
             return left, right
         one_hot = _one_hot(Constant(np.arange(vocab, dtype=np.int32))(), adapter.tokens)
@@ -102,21 +142,24 @@ def adapted(
 
     def rule(node: Node, inputs: Sequence[Tensor]) -> Sequence[Tensor] | None:
         if isinstance(op := node.op, Parameter) and op.name in summed:
-            return [op() + reshape(Matmul()(*spelled_out(summed[op.name])), op.shape)]
+            left, right = spelled_out(change := summed[op.name])
+            return [op() + reshape(Matmul()(left, change.scaled(right)), op.shape)]
         if not (found := use_in(node)) or found[0] not in changes:
             return None
         # An embedding and a head are spared a one-hot matrix as long as the vocabulary, and its products.
-        match found[1], changes[found[0]]:
-            case Use.TABLE, (None, Tensor() as rows):
+        match found[1], (change := changes[found[0]]):
+            case Use.TABLE, (None, Tensor() as rows, _):
                 return [op(*inputs) + _one_hot(inputs[1], adapter.tokens) @ rows]
-            case Use.TRANSPOSED, (None, Tensor() as rows):
+            case Use.TRANSPOSED, (None, Tensor() as rows, _):
                 return [AddToColumns(tuple(adapter.tokens))(op(*inputs), inputs[0] @ transpose(rows))]
-            case Use.PRODUCT, (Tensor() as columns, None):
+            case Use.PRODUCT, (Tensor() as columns, None, _):
                 return [AddToColumns(tuple(adapter.tokens))(op(*inputs), inputs[0] @ columns)]
-        (left, right), use = spelled_out(changes[found[0]]), found[1]
+        (left, right), use = spelled_out(change), found[1]
         if use is Use.TABLE:
-            return [op(*inputs) + Gather()(left, inputs[1]) @ right]
+            return [op(*inputs) + change.scaled(Gather()(left, inputs[1])) @ right]
         first, second = (left, right) if use is Use.PRODUCT else (transpose(right), transpose(left))
-        return [op(*inputs) + inputs[0] @ first @ second]
+        is_dropped = adapter.dropout and change.left is not None and change.right is not None
+        x = dropout(inputs[0], adapter.dropout) if is_dropped else inputs[0]
+        return [op(*inputs) + change.scaled(x @ first) @ second]
 
     return rewrite(results, [], rule)[0]
