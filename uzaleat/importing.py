@@ -14,6 +14,7 @@ from safetensors.numpy import save
 from uzaleat.backends.cpu import CpuBackend
 from uzaleat.config import private_origin
 from uzaleat.engine.lora import adapted_name
+from uzaleat.engine.mixtures import MIXTURES, QUANTIZATIONS, mixture, rounded_again
 from uzaleat.engine.quantization import Values
 from uzaleat.engine.state_tuning import is_state, state_name
 from uzaleat.engine.trace import SCORER
@@ -23,7 +24,7 @@ from uzaleat.modelfile.filling import stream
 from uzaleat.modelfile.header import Header, new_identity
 from uzaleat.modelfile.weights import FileWeights, Read
 from uzaleat.monitor import Monitor
-from uzaleat.options import DEFAULT_MODEL, FilePath, LoadOptions, check_quantize, dtype_named
+from uzaleat.options import DEFAULT_MODEL, FilePath, LoadOptions, dtype_named, quantization_named
 from uzaleat.packs import lookup
 from uzaleat.plugins.source import shipped_model_file
 from uzaleat.system.cache import file_hash
@@ -172,10 +173,11 @@ def import_model(
 ) -> None:
     """Writes the file `model`, from a Hugging Face name or folder, an installed model or another model file.
 
-    A LoRA is merged. The options are `model_so` or `plugin`, for a model file whose code is not installed;
+    A LoRA is merged. `quantize` is int8, or one of GGUF's mixtures: q8_0, q6_k, q5_k_m, q4_k_m or q4_0.
+    The options are `model_so` or `plugin`, for a model file whose code is not installed;
     `template` and `template_set`; and `context`, for LongRoPE.
     """
-    check_quantize(quantize)
+    quantize = None if quantize is None else quantization_named(quantize, QUANTIZATIONS)
     path, monitor = Path(model), monitor or Monitor()
     with CheckpointWriter(path) as writer:
         if path.exists() and path.stat().st_size:
@@ -198,10 +200,13 @@ def write_base(
     header.use_template(asked, monitor)
     with header.begin(asked, CpuBackend(), monitor, Path(source)) as runtime:
         engine = runtime.require_engine("import")
-        engine.keep_forms({} if quantize else header.forms)
+        engine.keep_forms(mixture(quantize, engine.trace) if quantize in MIXTURES else {} if quantize else header.forms)
         engine.frozen_bits = 8 if quantize else 16 if base.frozen_bits == 16 else 32
         if quantize and not engine.trace.quantized:
-            monitor.warning("none of this model's matrices can be held in 8 bits, so it stays in fp32")
+            monitor.warning("none of this model's matrices can be held in fewer bits, so it stays in fp32")
+        before, after = ({name: one.form for name, one in x.quantized.items()} for x in (header, engine.trace))
+        if quantize and (warning := rounded_again(before, after)):
+            monitor.warning(warning)
         header.parameters, header.settings = runtime.parameters, runtime.plugin.settings
         stream(engine, base.read, lambda weights: header.draft(writer, runtime, "model", weights=weights), monitor)
         if quantize and engine.trace.quantized and (left := engine.trace.left_whole):

@@ -97,9 +97,12 @@ def bytes_of(size: str, name: str) -> int:
     return count
 
 
-def check_quantize(quantize: str | None) -> None:
-    if quantize not in (None, "int8"):
-        raise OptionError(f"--quantize must be int8, not {quantize!r}")
+def quantization_named(name: str, choices: Sequence[str], where: str = "") -> str:
+    """One of the `choices`, which may be given in any case."""
+    if not (found := [one for one in choices if isinstance(name, str) and one.lower() == name.lower()]):
+        listed = " or ".join(filter(None, [", ".join(choices[:-1]), choices[-1]]))
+        raise OptionError(f"--quantize must be {listed}{where}, not {name!r:.60}")
+    return name if name in found else found[0]
 
 
 def dtype_named(name: str) -> str:

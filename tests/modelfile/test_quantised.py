@@ -53,6 +53,6 @@ def test_the_weights_are_the_files_own_pages(files, which):
 
 
 def test_only_int8_is_known(files, here):
-    with pytest.raises(UzaleatError, match="--quantize must be int8, not 'int4'"):
+    with pytest.raises(UzaleatError, match="--quantize must be int8, q8_0, q6_k, q5_k_m, q4_k_m or q4_0, not 'int4'"):
         uzaleat.import_model(files[0], quantize="int4")
     assert not list(here.iterdir())

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 @section(
     "Model",
     flags.MODEL_FILE,
-    flag("--quantize", "int8", "Hold the matrices in 8 bits: under a third of the size, and faster."),
+    flag("--quantize", "KIND", "Hold the matrices in fewer bits: int8, q8_0, q6_k, q5_k_m, q4_k_m or q4_0."),
     flag("--context", int, "For a model with LongRoPE, such as Phi-4-mini: more than its first 4,096 tokens."),
     flag("--plugin", "FILE", "The Python file that FILE was trained with."),
     flag("--model-so", "FILE", "The library that FILE was trained with."),
@@ -60,7 +60,7 @@ def import_(source: str, model: str, as_json: bool, **options: Any) -> None:
     flag("--format", "NAME", "hf, gguf; for RWKV-7 pth, rwkv-state, ai00-state; or a pack's exporter.", required=True),
     flag("--out", "PATH", "Where to write it.", required=True),
     flag("--dtype", "TYPE", "float32, bfloat16 or float16.  [default: what the model came in]"),
-    flag("--quantize", "KIND", "For gguf, int8: its matrices in Q8_0."),
+    flag("--quantize", "KIND", "For gguf: q8_0 (or int8), q6_k, q5_k_m, q4_k_m or q4_0.  [default: as the model is]"),
 )
 @flags.template
 @flags.debug

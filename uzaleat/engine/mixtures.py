@@ -4,6 +4,7 @@ They are chosen as llama-quantize chooses, but from the weights' own names, so t
 """
 
 import re
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from uzaleat.engine.trace import Trace
@@ -23,6 +24,7 @@ MIXTURES = {
     "q4_k_m": Mixture("q4_k", "q6_k", "q6_k"),
     "q4_0": Mixture("q4_0", "q4_0", "q6_k"),
 }
+QUANTIZATIONS = ("int8", *MIXTURES)  # what --quantize takes
 # For rows that are no multiple of 256 long. Rows that are no multiple of 32 take f16.
 FALLBACKS: dict[Form, Form] = {"q2_k": "q4_0", "q3_k": "q4_0", "q4_k": "q5_0", "q5_k": "q5_1", "q6_k": "q8_0"}
 
@@ -57,3 +59,14 @@ def mixture(name: str, trace: Trace) -> dict[str, Form]:
     forms |= {one: chosen.head for one in matrices if trace.roles.get(one) == "head"}
     forms |= {one: "f16" for one in matrices if _ends_in(NEVER_IN_BLOCKS, one)}
     return {one: suited(form, matrices[one].columns) for one, form in forms.items()}
+
+
+def rounded_again(before: Mapping[str, Form], after: Mapping[str, Form]) -> str | None:
+    """A warning, if matrices that are in blocks already are to take another form."""
+    again = [form for name, form in before.items() if after.get(name, form) != form and not FORMATS[form].is_float]
+    if not again:
+        return None
+    return (
+        f"{len(again)} of its matrices are in {' and '.join(sorted(set(again)))} already, and are quantized again, "
+        "which adds to their error; start from the unquantized model if you have it"
+    )
