@@ -97,12 +97,14 @@ class Tokenizer:
         special_tokens: Mapping[str, str] | None = None,
         template_variables: Mapping[str, Any] | None = None,
         apart: bool = False,
+        origin: Mapping[str, Any] | None = None,
     ) -> None:
         backend.no_padding()
         backend.no_truncation()
         backend.encode_special_tokens = True  # which means: as ordinary text
         self._backend = backend
         self.bare, self.apart = bare, apart
+        self.origin = origin  # what its GGUF said that a tokenizer.json cannot, for an export
         self.imported = special_tokens is not None
         self.special_tokens = dict(special_tokens or {})  # by the names that templates use, such as bos_token
         self.chat_template = chat_template  # a base model has none
@@ -180,7 +182,7 @@ class Tokenizer:
             named = None if named is None else {name: token + "" for name, token in named.items()}
             check_size("stop tokens", len(stored["stop_ids"]), MAX_STOP_IDS)
             end, mask = stored.get("end_id"), stored.get("mask_id")
-            chats = {**stored.get("template_variables", {})}, bool(stored.get("apart"))
+            chats = {**stored.get("template_variables", {})}, bool(stored.get("apart")), stored.get("origin")
             tokenizer = cls(backend, template, stored["start_id"], stored["stop_ids"], bare, end, mask, named, *chats)
         except UzaleatError:
             raise
@@ -203,6 +205,7 @@ class Tokenizer:
             **({"special_tokens": self.special_tokens} if self.imported else {}),
             **({"template_variables": self.template_variables} if self.template_variables else {}),
             **({"apart": True} if self.apart else {}),
+            **({"origin": self.origin} if self.origin else {}),
         }
 
     @functools.cached_property
@@ -238,6 +241,9 @@ class Tokenizer:
             return changed
         return changed._changed(stop_ids=[*self.stop_ids, closing[0]])
 
+    def without_template(self) -> "Tokenizer":
+        return self._changed(chat_template="", template_variables={})
+
     def _gaining(self, *controls: str) -> tuple[Any, list[str]]:
         """A new backend with these special tokens added, and their names. One that is learned too is renamed."""
         backend = parse_backend(self._backend.to_str())
@@ -247,7 +253,7 @@ class Tokenizer:
         return backend, names
 
     def _changed(self, **changes: Any) -> "Tokenizer":
-        kept = "chat_template start_id stop_ids bare end_id mask_id template_variables apart"
+        kept = "chat_template start_id stop_ids bare end_id mask_id template_variables apart origin"
         own = {"backend": self._backend, "special_tokens": self.special_tokens if self.imported else None}
         return Tokenizer(**own | {name: getattr(self, name) for name in kept.split()} | changes)
 
