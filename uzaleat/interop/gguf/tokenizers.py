@@ -70,7 +70,8 @@ class _Vocabulary:
             i, token = next((i, token) for i, token in enumerate(self.tokens) if self.ids[token] != i)
             raise ValueError(f"tokens {i:,} and {self.ids[token]:,} are both {self.listed[i]!r:.60}")
         usual = {key: i for key, i in self.model.ids.items() if i < size}
-        self.roles = {role: i for role, key in rules.ROLES.items() if (i := (usual | self.keys).get(key)) is not None}
+        ids = usual | self.keys
+        self.roles: dict[str, int] = {role: ids[key] for role, key in rules.ROLES.items() if key in ids}
         self.ends = [] if self.is_encoder else self._ends(usual)
 
     def _is_padding(self, i: int) -> bool:
@@ -140,7 +141,7 @@ class _Vocabulary:
 
     @property
     def scores(self) -> np.ndarray[Any, Any]:
-        return np.nan_to_num(self.numbers("scores", "iuf", 0.0).astype("<f4"))
+        return self.numbers("scores", "iuf", 0.0).clip(-1e38, 1e38).astype("<f4")
 
     def merges(self) -> Layout:
         """The vocab and merges of BPE."""
@@ -236,7 +237,7 @@ def _gemma4(vocabulary: _Vocabulary) -> Layout:
 def _wordpiece(vocabulary: _Vocabulary) -> Layout:
     if (unknown := vocabulary.roles.get("unk_token")) is None:
         raise ValueError(f"it lacks {PREFIX}unknown_token_id")
-    model = {"type": "WordPiece", "vocab": vocabulary.ids, "unk_token": vocabulary.tokens[unknown]}
+    model: Layout = {"type": "WordPiece", "vocab": vocabulary.ids, "unk_token": vocabulary.tokens[unknown]}
     model |= {"continuing_subword_prefix": "##", "max_input_chars_per_word": MAX_WORDPIECE_CHARS}
     lowers = vocabulary.flag("normalizer.lowercase", True)
     normalizer = {"lowercase": lowers, "strip_accents": vocabulary.flag("normalizer.strip_accents", lowers)}

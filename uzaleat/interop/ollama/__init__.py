@@ -1,0 +1,1 @@
+"""Ollama: the models in its store, and a folder for `ollama create`."""
