@@ -27,6 +27,7 @@ DECAYS: dict[str, Callable[[float, float], float]] = {
 HUB_PREFIX = "hf://"
 KEYS = "text_key", "input_key", "output_key", "prompt_format", "answer_format", "speaker"  # which choose columns
 DATA = "data", *KEYS, "encoding", "strict", "system", "template", "template_set", "holdout", "tokenizer"
+LORA = "lora_alpha", "lora_targets", "lora_dropout"
 PATHS = "template", "holdout", "tokenizer", "continue_from", "plugin", "model_so", "from_"
 # What each command says for itself. It decides no weight, and is not stored.
 UNSTORED = "model", "threads", "sample_every", "max_tokens", "temperature", "top_p", "save_every", "log", "callbacks"
@@ -81,6 +82,9 @@ class TrainConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True)
     plugin: str | None = None
     model_so: str | None = None
     lora: int | None = None
+    lora_alpha: float | None = None
+    lora_targets: tuple[str, ...] = ()
+    lora_dropout: float | None = None
     state_tuning: bool = False
     freeze: tuple[str, ...] = ()
     sizes: dict[str, int] = {}  # of a pretrained model, only those that differ from its base's
@@ -165,7 +169,8 @@ class TrainConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True)
             return {name: getattr(self, name) for name in names if is_shown(name)}
 
         options = taken(*DATA, "shuffle_buffer", "continue_from", "keep_samples", "from_", "arch", "plugin", "model_so")
-        options |= self.sizes | (taken("lora", "state_tuning", "context") if self.context else {}) | taken("freeze")
+        options |= self.sizes | (taken("lora", *LORA, "state_tuning", "context") if self.context else {})
+        options |= taken("freeze")
         options["settings"] = self.settings | {
             f"{one.name}.{name}": value
             for one in self.components

@@ -98,7 +98,7 @@ class Model:
 
     def info(self) -> dict[str, Any]:
         """The architecture, its sizes and settings, and the history of its training."""
-        header, runs = self._header, self._header.runs
+        header, runs, adapter = self._header, self._header.runs, self._header.adapter
         kept = "step tokens epochs seconds finished stopped loss device losses validations samples"
         return {
             "arch": header.source.name,
@@ -108,7 +108,10 @@ class Model:
             "weights": FORMS.get(header.frozen_bits, "fp32") if header.parameters else None,
             "dtype": header.dtype,
             "from": header.origin,
-            "lora": header.adapter and header.adapter.rank,
+            "lora": adapter and adapter.rank,
+            "lora_alpha": adapter and (adapter.alpha or float(adapter.rank)),
+            "lora_targets": [*adapter.targets] if adapter else [],
+            "lora_dropout": adapter and adapter.dropout,
             "has_state": header.first_state != "zero",
             "has_scorer": header.has_scorer,
             "has_head": header.has_head,

@@ -27,6 +27,7 @@ SCHEDULES = "constant", "linear", "cosine", "wsd"
 DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 CUTS = "top_k", "top_p", "min_p", "typical_p"
 MODEL_SAMPLING = "temperature", *CUTS, "repetition_penalty"  # the options for which a model can have its own defaults
+ALL_LINEAR = "all-linear"  # among --lora-targets
 PLUGIN_MODULE = "uzaleat_plugin_"  # and a number: the name under which a plugin's file is run
 NO_FILE = "FILE.py"  # stands for the file of a class that has none
 _LARGEST = 2**31 - 1
@@ -109,6 +110,21 @@ def dtype_named(name: str) -> str:
     if not isinstance(name, str) or (dtype := DTYPES.get(name, name)) not in DTYPES.values():
         raise OptionError(f"--dtype must be float32, bfloat16 or float16, not {name!r:.60}")
     return dtype
+
+
+def _targets_in(given: Any) -> tuple[str, ...]:
+    """A comma within braces belongs to a regular expression."""
+    if not all(isinstance(text, str) for text in as_tuple(given)):
+        raise OptionError(f"--lora-targets must be names such as q_proj,v_proj, not {given!r:.80}")
+    targets = [target.strip() for text in as_tuple(given) for target in re.split(r",(?!\d*})", text)]
+    for target in targets:
+        try:
+            re.compile(target or "(")
+        except (re.error, OverflowError, RecursionError):
+            raise OptionError(
+                f"--lora-targets must be names such as q_proj,v_proj, or regular expressions, not {target!r:.80}"
+            ) from None
+    return tuple(dict.fromkeys(targets))
 
 
 def size_text(size: int) -> str:
@@ -287,6 +303,9 @@ class TrainOptions(LoadOptions, PlannedOptions, DataOptions):
     continue_from: FilePath | None = None
     from_: FilePath | None = None
     lora: int | None = _whole(most=1024)
+    lora_alpha: float | None = _real(above=True)
+    lora_targets: str | Sequence[str] = ()  # each may be several, with commas between them
+    lora_dropout: float | None = _real(most=0.99)
     state_tuning: bool = False
     freeze: str | Sequence[str] = ()
     holdout: FilePath | None = None
@@ -327,6 +346,7 @@ class TrainOptions(LoadOptions, PlannedOptions, DataOptions):
                 f"--freeze must be a pattern such as 'embed*', or a list of such, not {self.freeze!r:.80}"
             )
         object.__setattr__(self, "freeze", tuple(dict.fromkeys(as_tuple(self.freeze))))
+        object.__setattr__(self, "lora_targets", _targets_in(self.lora_targets))
         outputs = [Path(path).resolve() for path in (self.model_path, self.log) if path is not None]
         if self.write_config is not None and Path(self.write_config).resolve() in outputs:
             raise OptionError("--write-config needs a file of its own, and names that of --model or --log")

@@ -165,3 +165,17 @@ def test_at_gemmas_vocabulary_the_logits_take_a_chunk_whatever_tokens_are_new(ca
     """A soft cap keeps its tanh for the gradient."""
     engine = with_new_tokens(CpuBackend(1), list(range(64)), vocab=2**18, context=4096, cap=cap)
     assert footprint(engine, engine.memory_config, decodes=False).bytes < (chunks + 0.05) * feeding.CHUNK_ROWS * 2**20
+
+
+def test_dropout_thins_only_what_goes_into_the_factors():
+    """With the second factors at zero it changes nothing. After that, the loss differs in training alone."""
+    dropping, plain = engine_of("llama", Adapter(4, dropout=0.5)), engine_of("llama", Adapter(4))
+    for engine in (dropping, plain):
+        randomise(engine, engine.trace.own_weights)
+    assert dropping.train_step(BATCH, 0) == plain.train_step(BATCH, 0)
+    for engine in (dropping, plain):
+        randomise(engine, engine.trace.weights)
+    assert np.array_equal(dropping.scorer.losses(BATCH), plain.scorer.losses(BATCH))
+    assert dropping.train_step(BATCH, 0) != plain.train_step(BATCH, 0)
+    with pytest.raises(UzaleatError, match=r"--lora-dropout .* is used in another way"):
+        engine_of("lstm", Adapter(4, dropout=0.5))

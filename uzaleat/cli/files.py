@@ -155,10 +155,17 @@ def _show_run(number: int, run: dict[str, Any]) -> None:
     )
 
 
+def _lora(facts: dict[str, Any]) -> str:
+    unusual = [f"alpha {facts['lora_alpha']:g}"] * (facts["lora_alpha"] != facts["lora"])
+    unusual += [f"dropout {facts['lora_dropout']:g}"] * bool(facts["lora_dropout"])
+    unusual += [f"on {','.join(facts['lora_targets'])}"] * bool(facts["lora_targets"])
+    return f"LoRA of rank {facts['lora']}" + f" ({', '.join(unusual)})" * bool(unusual)
+
+
 def _weights(facts: dict[str, Any]) -> str | None:
     if not facts["has_weights"]:
         return "none, since the plugin's model_save wrote nothing"
-    extras = [f"LoRA of rank {facts['lora']}"] * bool(facts["lora"])
+    extras = [_lora(facts)] if facts["lora"] else []
     extras += ["a tuned first state"] * facts["has_state"] + ["a scorer of options"] * facts["has_scorer"]
     return ", with ".join([facts["weights"], *extras]) if facts["weights"] else None
 

@@ -45,6 +45,14 @@ SWITCHES = "gpu", "strict", "cluster", "keep-samples", "state-tuning"
         "Start from trained weights: a model file, an installed model, or a Hugging Face name or folder.",
     ),
     flag("--lora", int, "Freeze those weights, and learn a change of this rank, such as 8. It needs far less memory."),
+    flag("--lora-alpha", float, "Scale that change by this over the rank, as PEFT does.  [default: the rank]"),
+    flag(
+        "--lora-targets",
+        "NAMES",
+        "The matrices that get it, as in q_proj,v_proj or all-linear.  [default: all but the embeddings and the head]",
+        multiple=True,
+    ),
+    flag("--lora-dropout", float, "The share of a LoRA's inputs that training drops.  [default: 0]"),
     flag("--state-tuning", bool, "Freeze those weights, and learn only the first state of each recurrent layer."),
     flag(
         "--freeze",

@@ -106,7 +106,9 @@ class Header(Struct, forbid_unknown_fields=True):
         if self.pooling:
             self.pooling.width(self.sizes.hidden, self.carried)
         if adapter := self.adapter:
-            TrainOptions(lora=adapter.rank)
+            TrainOptions(lora=adapter.rank, lora_alpha=adapter.alpha, lora_dropout=adapter.dropout)
+            for rank, scale in set((adapter.matrices or {}).values()):
+                TrainOptions(lora=rank, lora_alpha=scale)
             if len(adapter.tokens) > MAX_TOKENS or not all(0 <= token < self.sizes.vocab for token in adapter.tokens):
                 raise ValueError(f"the adapter's tokens are not up to {MAX_TOKENS} of the model's")
         for run in self.runs:

@@ -12,6 +12,7 @@ from uzaleat.options import FilePath, LoadOptions, Setting, TrainOptions, flag
 from uzaleat.plugins.plugin import check_settings
 from uzaleat.plugins.source import PluginSource
 from uzaleat.tokenizer import Tokenizer
+from uzaleat.training.plan.lora import contradictions
 
 
 def _plain(value: Setting) -> float | str:
@@ -61,8 +62,8 @@ def check_agrees(header: Header, options: LoadOptions, path: Path) -> None:
             raise refuse(f"--from is {options.from_}", f"exists already, and began as {namesake or 'a new model'}")
         if (start := options.continue_from) is not None and Path(start) != path and not _is_underway(header, start):
             raise refuse(f"--continue-from is {start}", "exists already, and holds no unfinished run from that file")
-        if header.adapter and options.lora not in (None, header.adapter.rank):
-            raise refuse(f"--lora is {options.lora}", f"has a LoRA of rank {header.adapter.rank}")
+        if header.adapter and (found := next(contradictions(header.adapter, options), None)):
+            raise refuse(*found)
         if options.from_ and not options.freezing_flag and header.additions.freezes:
             held = f"has a LoRA of rank {header.adapter.rank}" if header.adapter else "has only its state tuned"
             raise refuse("--from alone trains every weight", held)

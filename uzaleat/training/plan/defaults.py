@@ -6,7 +6,7 @@ from typing import Any
 
 from uzaleat.config import DATA, UNSTORED, Length, Origin, TrainConfig
 from uzaleat.data import Source
-from uzaleat.engine import OptimizerSettings
+from uzaleat.engine import Adapter, OptimizerSettings
 from uzaleat.modelfile.header import Header
 from uzaleat.monitor import Monitor
 from uzaleat.optimizers import AdamW, Optimizer
@@ -118,6 +118,17 @@ def _of_new_model(header: Header, vocab: int | None) -> dict[str, Any]:
     }
 
 
+def _of_lora(adapter: Adapter) -> dict[str, Any]:
+    """A dropout of 0 is shown only where it overrules that of an adapter that was read."""
+    dropout = adapter.dropout if adapter.dropout or adapter.origin else None
+    return {
+        "lora": adapter.rank,
+        "lora_alpha": adapter.alpha,
+        "lora_targets": (*adapter.targets,),
+        "lora_dropout": dropout,
+    }
+
+
 def _of_pretrained(header: Header, options: TrainOptions, context: int) -> dict[str, Any]:
     is_first = options.from_ is not None and options.start_path is None
     tunes_state = header.first_state == "learning"
@@ -126,7 +137,7 @@ def _of_pretrained(header: Header, options: TrainOptions, context: int) -> dict[
     return dict([header.source.option] * needs_code) | {
         "from_": str(options.from_) if is_first else None,
         "sizes": fixed_sizes(replace(options, context=None, vocab=None), {}) if is_edited else {},
-        "lora": None if tunes_state else header.adapter and header.adapter.rank,
+        **(_of_lora(header.adapter) if header.adapter and not tunes_state else {}),
         "state_tuning": tunes_state,
         "context": context,
         "settings": {name: value for name, value in options.settings.items() if name in header.settings},

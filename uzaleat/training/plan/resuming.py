@@ -49,6 +49,8 @@ def why_not_resume(header: Header, data: TrainingData, options: TrainOptions) ->
         return f"was being trained on other data{_or_template(options)}"
     if options.freezing_flag and not (run.config.lora if options.lora else run.config.state_tuning):
         return f"was being trained without {options.freezing_flag}"
+    if run.config.lora and options.lora_dropout not in (None, dropout := run.config.lora_dropout or 0):
+        return f"was being trained with --lora-dropout {dropout:g}"
     if options.freeze and set(options.freeze) != set(frozen := run.config.freeze):
         return (
             f"was being trained {'with ' + shlex.join(flags_of({'freeze': frozen})) if frozen else 'without --freeze'}"

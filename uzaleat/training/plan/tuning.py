@@ -29,6 +29,7 @@ from uzaleat.options import TrainOptions
 from uzaleat.plugins.runtime import Runtime
 from uzaleat.tokenizer import Tokenizer
 from uzaleat.training.plan.datasets import TrainingData
+from uzaleat.training.plan.lora import adapter_for
 from uzaleat.training.plan.sizing import dialogue_context
 
 # A distance between rows, as a share of the matrix's spread. From their nearest, the turn tokens of SmolLM2-135M lie
@@ -132,7 +133,7 @@ def extended(
     header: Header, runtime: Runtime, read: Read, data: TrainingData, options: TrainOptions, monitor: Monitor
 ) -> Header:
     """The same model with all that this run adds to it. `model` runs it as it was, and `read` gives its weights."""
-    tokenizer, adapter = data.tokenizer, header.adapter or (Adapter(options.lora) if options.lora else None)
+    tokenizer, adapter = data.tokenizer, adapter_for(header.adapter, runtime, options)
     if tokenizer.chat_template != header.tokenizer.chat_template and options.template is None:
         monitor.note("It has no chat template, so it gets ChatML's, and learns the tokens that begin and end a turn.")
     first_state = _first_state(header, options)

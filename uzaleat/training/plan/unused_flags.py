@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 
-from uzaleat.config import KEYS
+from uzaleat.config import KEYS, LORA
 from uzaleat.data import Source, holds_export, prepare
 from uzaleat.data.readers.formats import DOCUMENT_FORMATS
 from uzaleat.errors import UzaleatError
@@ -44,6 +44,8 @@ def check_flags(
 ) -> None:
     """Of a run that is ready. `loaded_tokenizer` says that the --tokenizer file was there before it."""
     reasons = dict([*_of_data(source, options), *_of_learning(runtime, options), *_of_records(runtime, data, options)])
+    if not header.runs[-1].config.lora:
+        reasons |= dict.fromkeys(LORA, "this run trains no LoRA (--lora 8 adds one)")
     excused = _excused(runtime, options, bool(header.origin))
     if (run := header.runs[-1]).step:  # the command that began a run resumes it
         excused |= {name for name in reasons if run.config.origins.get(name) == "user" and name not in CHANGEABLE}
@@ -80,7 +82,7 @@ def _excused(runtime: Runtime, options: ModelOptions, is_pretrained: bool = Fals
     """The flags of commands that are written alike for every model. They are accepted, with a note."""
     given = set(options.given())
     if given >= {"context", "batch", "lr", "seed"} and (is_pretrained or given >= SHAPE):  # as `Repeat` prints it
-        return given - {"optimizer", "objective", "system", "freeze"}
+        return given - {"optimizer", "objective", "system", "freeze", *LORA}
     if runtime.plugin.declares_nothing and runtime.source.language == "native":  # a command of the C++ uzaLEAT
         return {*vars(Sizes()), *KEYS, "holdout"}
     return {"hidden", "layers"} if given >= SHAPE else set()
