@@ -1,4 +1,5 @@
-// x [tokens, width]; codes [tokens, blocks * 16]; steps and offsets [tokens, blocks]. A thread makes one word.
+// x [tokens, width]; codes [tokens, blocks * 16]; steps [tokens, blocks]; sums [tokens, blocks * 4].
+// A thread makes one word.
 #version 450
 #extension GL_GOOGLE_include_directive : require
 #include "kernel.glsl"
@@ -27,11 +28,11 @@ void main() {
     vec2 found = over_row(vec2(max(pairs.x, pairs.y), !all(is_finite(values))), true);
     float reach = max(found.x, 1e-30);
     ivec4 rounded = ivec4(roundEven(values * (MOST_CODE / reach)));
-    float sum = row_sum(rounded.x + rounded.y + rounded.z + rounded.w);
+    vec4 shares = (rounded.x + rounded.y + rounded.z + rounded.w) * step(vec4(LANE / 4), vec4(0, 1, 2, 3));
+    vec2 early = over_row(shares.xy, false), late = over_row(shares.zw, false);
     if (!is_live) return;
     uvec4 bytes = uvec4(rounded & 255) << uvec4(0, 8, 16, 24);
     set_codes(ELEMENT, bytes.x | bytes.y | bytes.z | bytes.w);
-    if (LANE != 0) return;
-    set_steps(ROW, found.y > 0 ? NAN : reach / MOST_CODE);
-    set_sums(ROW, -ZERO_CODE * int(sum));
+    if (LANE < 4) set_sums(4 * ROW + LANE, int(vec4(early, late)[LANE]));
+    if (LANE == 0) set_steps(ROW, found.y > 0 ? NAN : reach / MOST_CODE);
 }

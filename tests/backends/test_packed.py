@@ -154,3 +154,17 @@ def test_the_host_holds_the_memory_itself(host):
 def test_what_kernels_cannot_read_is_not_held(backend, values):
     with pytest.raises(ValueError, match="dense, aligned float32 or int32"):
         backend.hold(values)
+
+
+@pytest.mark.parametrize("kind", PACKED_PRODUCTS)
+@pytest.mark.parametrize("tokens", [1, 3, 23])
+def test_ranges_of_rows_are_joined_and_cut_in_place(backend, kind, tokens):
+    (form, rounds), job = PACKED_PRODUCTS[kind], new_job([tokens])
+    x = job.leaf((TOKENS, 75), job.rng.choice([-5.0, 0.0, 5.0], (tokens, 75)) * (np.arange(75) % 2))
+    x = x if rounds else x[:, 3:70]
+    products = [quantized_matmul(x, *packed(form, rows, x.shape[-1]), rounds) for rows in (19, 32, 5)]
+    job.outputs = [f.concat(products, -1)]
+    job.outputs += [] if rounds else job.differentiate([x])[1]
+    steps = [one for one in job.plan(backend.limits).instructions if isinstance(one.op, QuantizedMatmul)]
+    assert {(one.inputs if one.op.transposed else one.outputs)[0].strides[0] for one in steps} == {56}
+    assert largest_error(job.run(backend), job.interpret()) < 1e-5

@@ -88,6 +88,8 @@ class View:
             return True
         if layout is Layout.ROWS:
             return len(self.shape) > 1 and self._is_dense_from(1)
+        if layout is Layout.TABLE:
+            return len(self.shape) == 2 and self._is_dense_from(1)
         return layout is Layout.MATRIX and len(self.shape) == 2 and 1 in self.strides
 
     def reshaped(self, shape: tuple[int, ...]) -> View | None:

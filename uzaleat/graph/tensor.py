@@ -44,6 +44,7 @@ class Layout(Enum):
     ANY = auto()
     ROWS = auto()  # any stride along the first axis, dense after it
     MATRIX = auto()  # dense, or two axes of which one is dense
+    TABLE = auto()  # dense, or two axes of which the last is dense
     DENSE = auto()
 
 

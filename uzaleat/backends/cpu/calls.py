@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+from uzaleat.graph.formats import FORMATS
 from uzaleat.graph.fusion import FusedProgram, Map, MapReduce, MapSum
 from uzaleat.graph.loops.kernels import MapLoop, Repeat
 from uzaleat.graph.ops.dropout import Dropout, Noise
@@ -105,7 +106,7 @@ def _by_token(view: View) -> Operand:
 
 
 def _packing(layout: QuantizedLayout) -> list[int]:
-    return [layout.form == "int8", layout.rows, layout.columns]
+    return [list(FORMATS).index(layout.form), layout.rows, layout.columns]
 
 
 def _quantize(op: Quantize, *views: View) -> Call:
@@ -114,7 +115,7 @@ def _quantize(op: Quantize, *views: View) -> Call:
 
 def _packed_matmul(op: QuantizedMatmul, *views: View) -> Call:
     first_part = -1 - len(op.layout.panel_parts)
-    operands = [*map(_by_token, views[:first_part]), *map(_as_is, views[first_part:-1]), _by_token(views[-1])]
+    operands = [*map(_matrix, views[:first_part]), *map(_as_is, views[first_part:-1]), _matrix(views[-1])]
     return Call("rounded_matmul" if op.rounds else "packed_matmul", operands, [*_packing(op.layout), op.transposed])
 
 

@@ -24,7 +24,8 @@ __all__ = [
     "quantized_matmul",
 ]
 
-MAX_CODE, ZERO_CODE = 127, 128
+MAX_CODE = 127
+SUMMED = 16  # columns, which is the smallest group
 MIN_REACH = np.float32(1e-30)
 
 
@@ -32,8 +33,8 @@ MIN_REACH = np.float32(1e-30)
 class Quantize(Op):
     """Rounds x [..., K] in blocks of 64 along its last axis, which zeros fill. It gives:
 
-    codes [..., blocks * 16], four signed bytes to a word; steps [..., blocks], the worth of one code; and offsets
-    [..., blocks], which take the weights' zero code back out of a block's sum of products.
+    codes [..., blocks * 16], four signed bytes to a word; steps [..., blocks], the worth of one code; and sums
+    [..., blocks * 4], of a block's first 16, 32, 48 and 64 codes, which multiply the weights' zero and minimum.
 
     127 steps reach the block's largest value, and also the largest sum of a pair x[2 i] + x[2 i + 1]. Then a pair's
     products with any two bytes fit 16 bits, which is what x86 without VNNI sums them in.
@@ -44,7 +45,8 @@ class Quantize(Op):
 
     def infer(self, x: Tensor) -> list[Spec]:
         rows, blocks = x.shape[:-1], -(-fixed_length(x.shape, -1, "quantize") // BLOCK)
-        return [Spec((*rows, blocks * BLOCK // 4), "int32"), Spec((*rows, blocks)), Spec((*rows, blocks), "int32")]
+        codes, sums = (Spec((*rows, blocks * BLOCK // columns), "int32") for columns in (4, SUMMED))
+        return [codes, Spec((*rows, blocks)), sums]
 
     def reference(self, x: Array) -> tuple[Array, Array, Array]:
         x = padded(x, BLOCK)
@@ -52,7 +54,8 @@ class Quantize(Op):
         reach = np.maximum(abs(blocks).max(-1), abs(blocks[..., ::2] + blocks[..., 1::2]).max(-1))
         reach = np.maximum(reach, MIN_REACH)
         codes = np.rint(blocks * (MAX_CODE / reach)[..., None]).astype(np.int8)
-        return codes.reshape(x.shape).view(np.int32), reach / MAX_CODE, -ZERO_CODE * codes.sum(-1, dtype=np.int32)
+        sums = codes.cumsum(-1, np.int32)[..., SUMMED - 1 :: SUMMED].reshape(*x.shape[:-1], x.shape[-1] // SUMMED)
+        return codes.reshape(x.shape).view(np.int32), reach / MAX_CODE, sums
 
 
 def _unpacked(layout: QuantizedLayout, parts: Sequence[Array]) -> Array:
@@ -63,14 +66,14 @@ def _unpacked(layout: QuantizedLayout, parts: Sequence[Array]) -> Array:
 class QuantizedMatmul(Op):
     """x [..., columns] and the panel parts to [..., rows]; or if `transposed`, x [..., rows] to [..., columns].
 
-    With `rounds`, the three outputs of `Quantize` stand for x, and each block's products are summed exactly.
+    With `rounds`, the three outputs of `Quantize` stand for x, and each group's products are summed exactly.
     """
 
     layout: QuantizedLayout
     rounds: bool = False
     transposed: bool = False
 
-    reads = Layout.DENSE
+    reads = writes = Layout.TABLE
 
     def infer(self, x: Tensor, *rest: Tensor) -> list[Spec]:
         return [Spec((*x.shape[:-1], self.layout.columns if self.transposed else self.layout.rows))]

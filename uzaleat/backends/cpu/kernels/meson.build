@@ -30,7 +30,7 @@ sources = files(
 )
 
 if host_machine.cpu_family() == 'x86_64'
-  avx2 = ['-mavx2', '-mfma', '-mtune=haswell']
+  avx2 = ['-mavx2', '-mfma', '-mf16c', '-mtune=haswell']
   instruction_sets = {
     'baseline': [],
     'avx2': avx2,

@@ -1,24 +1,126 @@
 /* A packed matrix in floating-point arithmetic. It is unpacked a block at a time, or for a few tokens, in registers. */
-#include "matmul.h"
 #include "packed.h"
 
+#include "matmul.h"
+
+const uz_format *uz_format_numbered(int number) { return number >= 0 && number < FORMS ? &FORMATS[number] : NULL; }
+
 /* to[count, LANES]: a vector of rows for each column from `first` on, which starts a word. */
-INLINE void unpack_as(bool int8, const packed *m, int64_t row, int64_t first, int64_t count, float *to,
-                      int64_t stride) {
-    int per_word = int8 ? 4 : 2;
-    const uint32_t *from = words_at(m, row, first / per_word);
-    const float *scales = int8 ? scales_at(m, row, 0) : NULL;
-    for (int64_t k = 0; k < count; k += per_word, from += PANEL) {
-        uvec words = load_words(from);
-        vec scale = int8 ? load(scales + (first + k) / BLOCK * PANEL) : splat(1);
-        UNROLL for (int i = 0; i < per_word; i++)
-            if (k + i < count) store(to + (k + i) * stride, column_of(int8, words, i) * scale);
+INLINE void unpack_floats(format f, const packed *m, int64_t row, int64_t first, int64_t count, float *to,
+                          int64_t stride) {
+    const uint32_t *from = codes_at(f, m, row, first / 2);
+    for (int64_t k = 0; k < count; k += 2, from += PANEL)
+        UNROLL for (int i = 0; i < 2; i++)
+            if (k + i < count) store(to + (k + i) * stride, float_in(f, load_words(from), i));
+}
+
+/* Likewise, for whole runs. Where there is a minimum, the product is exact, so fusing the sum changes no bit. */
+INLINE void unpack_runs(format f, const packed *m, int64_t row, int64_t first, int64_t count, float *to,
+                        int64_t stride) {
+    for (size_t column = first; column < (size_t)(first + count); column += RUN) {
+        const uint32_t *codes = codes_at(f, m, row, column / f->block), *scales = scales_at(f, m, row, column / f->block);
+        unsigned within = column % f->block;
+        vec step = {0}, minimum = {0};
+        UNROLL for (int q = 0; q < RUN_QUADS; q++) {
+            if (4 * q % f->group == 0) {
+                step = step_of(f, scales, (within + 4 * q) / f->group, false);
+                if (f->has_minimum) minimum = step_of(f, scales, (within + 4 * q) / f->group, true);
+            }
+            uvec quad = quad_of(f, codes, within / RUN, q, 0);
+            UNROLL for (int i = 0; i < 4; i++, to += stride)
+                store(to, f->has_minimum ? level_in(quad, i) * step + minimum : level_in(quad, i) * step);
+        }
     }
 }
 
+APART void write_panel(const uz_tensor *y, int64_t token, int tokens, int64_t panel, const float *from, int64_t stride) {
+    int64_t count = min64(PANEL, y->shape[1] - panel * PANEL);
+    for (int t = 0; t < tokens; t++) copy_floats(row(y, token + t) + panel * PANEL, from + t * stride, count);
+}
+
+typedef struct {
+    packed w;
+    const uz_tensor *x, *y;
+} stream;
+
+/* One panel for `tokens`, a constant. Even and odd columns have sums of their own, so as not to wait for each other. */
+INLINE void stream_panel(format f, int tokens, const stream *s, int64_t token, int64_t panel) {
+    const packed *w = &s->w;
+    const float *x = row(s->x, token);
+    const int64_t x_stride = s->x->strides[0], columns = w->columns;
+    const int at_once = is_float(f) ? 2 : 4, span = is_float(f) ? BLOCK : f->group;
+    const int chains = tokens * PANEL_VECTORS > 4 ? 1 : 2;
+    vec totals[UNPACKING_TOKENS][PANEL_VECTORS] = {0};
+    for (size_t start = 0; start < (size_t)columns; start += span) {
+        const uint32_t *codes = codes_at(f, w, panel * PANEL, start / f->block);
+        unsigned quad = start % f->block / 4;
+        vec sums[UNPACKING_TOKENS][PANEL_VECTORS][2] = {0}, steps[PANEL_VECTORS], minima[PANEL_VECTORS] = {0};
+        UNROLL for (int v = 0; v < PANEL_VECTORS; v++) {
+            steps[v] = splat(1);
+            if (is_float(f)) continue;
+            const uint32_t *scales = scales_at(f, w, panel * PANEL, start / f->block) + v * LANES;
+            steps[v] = step_of(f, scales, start % f->block / f->group, false);
+            if (f->has_minimum) minima[v] = step_of(f, scales, start % f->block / f->group, true);
+        }
+#define ADD_COLUMNS(wanted)                                                                                            \
+    UNROLL for (int v = 0; v < PANEL_VECTORS; v++) {                                                                   \
+        uvec words = is_float(f) ? load_words(codes + quad * PANEL + v * LANES)                                        \
+                                 : quad_of(f, codes + v * LANES, 0, quad, 0);                                          \
+        UNROLL for (int i = 0; i < at_once; i++) {                                                                     \
+            vec column = is_float(f) ? float_in(f, words, i) : level_in(words, i);                                     \
+            if (f->has_minimum) column = column * steps[v] + minima[v];                                                \
+            UNROLL for (int t = 0; t < tokens; t++)                                                                    \
+                if (wanted) sums[t][v][i % chains] += column * x[t * x_stride + k + i];                                \
+        }                                                                                                              \
+    }
+        int64_t k = start, end = min64(k + span, columns);
+        ROLLED for (; k + at_once <= end; k += at_once, quad++) {
+            fetch_ahead(codes + quad * at_once * code_bits(f) / 32 * PANEL, STREAM_AHEAD);
+            ADD_COLUMNS(true)
+        }
+        if (k < end) ADD_COLUMNS(i + 1 < at_once && k + i < end)
+        UNROLL for (int v = 0; v < PANEL_VECTORS; v++)
+            UNROLL for (int t = 0; t < tokens; t++)
+                totals[t][v] += (sums[t][v][0] + sums[t][v][1]) * (f->has_minimum ? splat(1) : steps[v]);
+    }
+    float results[UNPACKING_TOKENS][PANEL];
+    UNROLL for (int t = 0; t < tokens; t++)
+        UNROLL for (int v = 0; v < PANEL_VECTORS; v++) store(results[t] + v * LANES, totals[t][v]);
+    write_panel(s->y, token, tokens, panel, results[0], PANEL);
+}
+
+INLINE void stream_tokens(format f, const stream *s, int64_t panel) {
+    int64_t token = 0, tokens = s->x->shape[0];
+    for (; token + UNPACKING_TOKENS <= tokens; token += UNPACKING_TOKENS)
+        stream_panel(f, UNPACKING_TOKENS, s, token, panel);
+    if (UNPACKING_TOKENS > 4 && token + 4 <= tokens) stream_panel(f, 4, s, token, panel), token += 4;
+    if (UNPACKING_TOKENS > 2 && token + 2 <= tokens) stream_panel(f, 2, s, token, panel), token += 2;
+    if (token < tokens) stream_panel(f, 1, s, token, panel);
+}
+
+#define COMPILED(form, ...)                                                                                            \
+    static void unpack_##form(const packed *m, int64_t row, int64_t first, int64_t count, float *to, int64_t stride) { \
+        if (is_float(FORMAT(form))) unpack_floats(FORMAT(form), m, row, first, count, to, stride);                     \
+        else unpack_runs(FORMAT(form), m, row, first, count, to, stride);                                              \
+    }                                                                                                                  \
+    static void stream_##form(void *context, int64_t begin, int64_t end, float *scratch) {                             \
+        for (int64_t panel = begin; panel < end; panel++) stream_tokens(FORMAT(form), context, panel);                 \
+    }
+#define LISTED(form, ...) {unpack_##form, stream_##form},
+EACH_FORMAT(COMPILED)
+static const struct {
+    void (*unpack)(const packed *m, int64_t row, int64_t first, int64_t count, float *to, int64_t stride);
+    range_body *stream;
+} ROUTINES[FORMS] = {EACH_FORMAT(LISTED)};
+
+/* As `unpack_floats`, in any format. `first` starts a run. */
 static void unpack(const packed *m, int64_t row, int64_t first, int64_t count, float *to, int64_t stride) {
-    if (m->scales) unpack_as(true, m, row, first, count, to, stride);
-    else unpack_as(false, m, row, first, count, to, stride);
+    int64_t whole = m->scales ? count / RUN * RUN : count;
+    ROUTINES[m->form].unpack(m, row, first, whole, to, stride);
+    if (whole == count) return;
+    float last[RUN * LANES];
+    ROUTINES[m->form].unpack(m, row, first + whole, RUN, last, LANES);
+    copy_padded(count - whole, LANES, last, LANES, to + whole * stride, stride);
 }
 
 /* The depth runs along the matrix's columns. */
@@ -29,81 +131,28 @@ static void fill_forward(const void *matrix, int64_t k, int64_t depth, int64_t j
 
 /* The depth runs along its rows. */
 static void fill_transposed(const void *matrix, int64_t k, int64_t depth, int64_t j, int64_t width, float *to) {
-    float strip[TILE_COLUMNS * LANES];
+    enum { STRIP = 2 * BLOCK };
+    _Static_assert(STRIP % TILE_COLUMNS == 0, "no tile lies across two strips");
+    float strip[STRIP * LANES] __attribute__((aligned(64)));
     for (int64_t d = 0; d < depth; d += LANES)
-        for (int64_t x = 0; x < width; x += TILE_COLUMNS) {
-            int64_t columns = min64(TILE_COLUMNS, width - x);
-            unpack(matrix, k + d, j + x, columns, strip, LANES);
-            transpose(columns, min64(LANES, depth - d), strip, LANES, to + x * depth + d * TILE_COLUMNS, TILE_COLUMNS,
-                      true);
+        for (int64_t first = j / BLOCK * BLOCK; first < j + width; first += STRIP) {
+            int64_t end = min64(first + STRIP, j + width), skipped = max64(j - first, 0) / RUN * RUN;
+            unpack(matrix, k + d, first + skipped, end - first - skipped, strip + skipped * LANES, LANES);
+            for (int64_t x = max64(first, j); x < end; x += TILE_COLUMNS)
+                transpose(min64(TILE_COLUMNS, end - x), min64(LANES, depth - d), strip + (x - first) * LANES, LANES,
+                          to + (x - j) * depth + d * TILE_COLUMNS, TILE_COLUMNS, true);
         }
-}
-
-typedef struct {
-    packed w;
-    const uz_tensor *x, *y;
-} stream;
-
-/* One panel for `tokens`, a constant. Even and odd columns have sums of their own, so as not to wait for each other. */
-INLINE void stream_panel(bool int8, int tokens, const stream *s, int64_t token, int64_t panel) {
-    const packed *w = &s->w;
-    const uint32_t *from = words_at(w, panel * PANEL, 0);
-    const float *x = row(s->x, token);
-    int per_word = int8 ? 4 : 2, chains = tokens * PANEL_VECTORS > 4 ? 1 : 2;
-    vec totals[UNPACKING_TOKENS][PANEL_VECTORS] = {0};
-    for (int64_t k = 0, block = 0; block < w->blocks; block++) {
-        vec sums[UNPACKING_TOKENS][PANEL_VECTORS][2] = {0};
-#define ADD_WORD(wanted)                                                                     \
-    UNROLL for (int v = 0; v < PANEL_VECTORS; v++)                                           \
-        UNROLL for (int i = 0; i < per_word; i++) {                                          \
-            vec column = column_of(int8, load_words(from + v * LANES), i);                   \
-            UNROLL for (int t = 0; t < tokens; t++)                                          \
-                if (wanted) sums[t][v][i % chains] += column * x[t * w->columns + k + i];    \
-        }
-        int64_t end = min64(k + BLOCK, w->columns);
-        for (; k + per_word <= end; k += per_word, from += PANEL) {
-            fetch_ahead(from, STREAM_AHEAD);
-            ADD_WORD(true)
-        }
-        if (k < end) ADD_WORD(k + i < end)
-        UNROLL for (int v = 0; v < PANEL_VECTORS; v++) {
-            vec scale = int8 ? load(scales_at(w, panel * PANEL, block) + v * LANES) : splat(1);
-            UNROLL for (int t = 0; t < tokens; t++) totals[t][v] += (sums[t][v][0] + sums[t][v][1]) * scale;
-        }
-    }
-    UNROLL for (int t = 0; t < tokens; t++)
-        UNROLL for (int v = 0; v < PANEL_VECTORS; v++) {
-            int64_t j = panel * PANEL + v * LANES;
-            if (j < w->rows) store_upto(row(s->y, token + t) + j, w->rows - j, totals[t][v]);
-        }
-}
-
-INLINE void stream_tokens(bool int8, const stream *s, int64_t panel) {
-    int64_t token = 0, tokens = s->x->shape[0];
-    for (; token + UNPACKING_TOKENS <= tokens; token += UNPACKING_TOKENS)
-        stream_panel(int8, UNPACKING_TOKENS, s, token, panel);
-    if (UNPACKING_TOKENS > 4 && token + 4 <= tokens) stream_panel(int8, 4, s, token, panel), token += 4;
-    if (UNPACKING_TOKENS > 2 && token + 2 <= tokens) stream_panel(int8, 2, s, token, panel), token += 2;
-    if (token < tokens) stream_panel(int8, 1, s, token, panel);
-}
-
-static void streamed_panels(void *context, int64_t begin, int64_t end, float *scratch) {
-    const stream *s = context;
-    for (int64_t panel = begin; panel < end; panel++) {
-        if (s->w.scales) stream_tokens(true, s, panel);
-        else stream_tokens(false, s, panel);
-    }
 }
 
 /* x, the parts; y. With ints[3], x runs along the matrix's rows. ints[4] is the ints[1] of matmul. */
 void packed_matmul(call *c) {
     stream s = {packed_of(c, &c->t[1]), &c->t[0], &c->t[c->op->tensor_count - 1]};
-    bool transposed = c->op->ints[3];
+    bool transposed = c->op->ints[3], half = c->op->ints[4];
     if (s.x->shape[0] == 0) return;
-    if (s.x->shape[0] <= max64(2 * UNPACKING_TOKENS, STREAMED_ROWS) && !transposed)
-        parallel_for(c->pool, s.w.panels, stream_grain(c, &s.w), streamed_panels, &s);
-    else
-        multiply_filled(c->pool, s.x, transposed ? fill_transposed : fill_forward, &s.w, PANEL, c->op->ints[4], s.y);
+    if (transposed) multiply_filled(c->pool, s.x, fill_transposed, &s.w, PANEL, half, s.y);
+    else if (s.x->shape[0] > max64(2 * UNPACKING_TOKENS, STREAMED_ROWS))
+        multiply_filled(c->pool, s.x, fill_forward, &s.w, s.w.scales ? RUN : PANEL, half, s.y);
+    else parallel_for(c->pool, s.w.panels, stream_grain(c, &s.w), ROUTINES[s.w.form].stream, &s);
 }
 
 static void gather_rows(void *context, int64_t begin, int64_t end, float *scratch) {
@@ -111,16 +160,11 @@ static void gather_rows(void *context, int64_t begin, int64_t end, float *scratc
     const int32_t *ids = c->t[0].data;
     packed m = packed_of(c, &c->t[1]);
     for (int64_t i = begin; i < end; i++) {
-        const uint32_t *words = words_at(&m, ids[i], 0);
         float *to = row(&c->t[c->op->tensor_count - 1], i);
-        for (int64_t k = 0; k < m.columns; k++) {
-            if (m.scales) {
-                int code = words[k / 4 * PANEL] >> k % 4 * 8 & 255;
-                to[k] = (code - ZERO_CODE) * *scales_at(&m, ids[i], k / BLOCK);
-            } else {
-                uint32_t bits = words[k / 2 * PANEL] >> k % 2 * 16 << 16;
-                memcpy(to + k, &bits, sizeof bits);
-            }
+        for (int64_t first = 0, lane = ids[i] % LANES; first < m.columns; first += DEPTH_BLOCK) {
+            int64_t count = min64(DEPTH_BLOCK, m.columns - first);
+            unpack(&m, ids[i] - lane, first, count, scratch, LANES);
+            for (int64_t k = 0; k < count; k++) to[first + k] = scratch[k * LANES + lane];
         }
     }
 }

@@ -1,46 +1,38 @@
-/* A matrix [rows, columns] in bf16 or int8, as graph/quantization.py lays it out. Any bits are valid. */
+/* A matrix [rows, columns] in fewer bits, as graph/quantization.py lays it out. Any bits are valid. */
 #pragma once
 
-#include "kernel.h"
+#include "formats.h"
 
-enum { PANEL = 16, BLOCK = 64, BLOCK_WORDS = BLOCK / 4, ZERO_CODE = 128, MOST_CODE = 127 };
-enum { PANEL_VECTORS = PANEL / LANES };
+enum { BLOCK = 64 }; /* columns of activations that are rounded together */
 
 typedef struct {
-    const uint32_t *codes; /* [panels, words, PANEL] */
-    const float *scales;   /* [panels, blocks, PANEL]; NULL in bf16 */
-    int64_t rows, columns, panels, words, blocks;
+    int form;
+    const uint32_t *codes;  /* [panels, words, PANEL] */
+    const uint32_t *scales; /* likewise; NULL in a format of floats */
+    int64_t rows, columns, panels, code_stride, scale_stride;
 } packed;
 
-/* From its parts, which start at `codes`. ints: whether it is in int8, rows, columns. */
+/* From its parts, which start at `codes`. ints: the number of its format, rows, columns. */
 static inline packed packed_of(const call *c, const uz_tensor *codes) {
     const int64_t *ints = c->op->ints;
-    return (packed){codes->data,     ints[0] ? codes[1].data : NULL, ints[1], ints[2], codes->shape[0],
-                    codes->shape[1], ceil_div(ints[2], BLOCK)};
+    packed m = {ints[0], codes->data, NULL, ints[1], ints[2], codes->shape[0], codes->strides[0], 0};
+    if (!is_float(&FORMATS[m.form])) m.scales = codes[1].data, m.scale_stride = codes[1].strides[0];
+    return m;
 }
 
-INLINE const uint32_t *words_at(const packed *m, int64_t row, int64_t word) {
-    return m->codes + (row / PANEL * m->words + word) * PANEL + row % PANEL;
+/* The first words of a block of that row, and of the rows after it. */
+INLINE const uint32_t *codes_at(format f, const packed *m, size_t row, int64_t block) {
+    return m->codes + row / PANEL * m->code_stride + block * code_words(f) * PANEL + row % PANEL;
 }
 
-INLINE const float *scales_at(const packed *m, int64_t row, int64_t block) {
-    return m->scales + (row / PANEL * m->blocks + block) * PANEL + row % PANEL;
-}
-
-/* Where the `v`th vector of rows lies from a panel's first, in a part that has `length` entries for a row. */
-INLINE int64_t vector_offset(int v, int64_t length) {
-    return v / PANEL_VECTORS * length * PANEL + v % PANEL_VECTORS * LANES;
-}
-
-INLINE uvec load_words(const uint32_t *p) { return (uvec)load((const float *)p); }
-
-/* Column `i` of each word, before any scale. */
-INLINE vec column_of(bool int8, uvec words, int i) {
-    if (int8) return to_real((ivec)((words ^ 0x80808080) << (24 - 8 * i)) >> 24);
-    return (vec)(i ? words & 0xffff0000 : words << 16);
+INLINE const uint32_t *scales_at(format f, const packed *m, size_t row, int64_t block) {
+    return m->scales + row / PANEL * m->scale_stride + block * scale_words(f) * PANEL + row % PANEL;
 }
 
 /* For reading all the panels once: a range for each thread keeps its reads long. */
 static inline int64_t stream_grain(const call *c, const packed *m) {
-    return max64(m->panels / pool_threads(c->pool), ceil_div(TASK_ELEMENTS, m->words * PANEL));
+    return max64(m->panels / pool_threads(c->pool), ceil_div(TASK_ELEMENTS, max64(m->code_stride, 1)));
 }
+
+/* A panel's results, from[tokens, PANEL], into the rows of y from `token` on. */
+void write_panel(const uz_tensor *y, int64_t token, int tokens, int64_t panel, const float *from, int64_t stride);

@@ -78,6 +78,16 @@ typedef struct uz_instruction {
     int64_t body_count;
 } uz_instruction;
 
+/* A Format of graph/formats.py. */
+typedef struct {
+    const char *name;
+    int low_bits, high_bits, zero, group, block, has_minimum, factor_bits, factor_zero, scale_bits;
+    const int8_t *table; /* of 16 levels, or NULL */
+} uz_format;
+
+/* The format that kernels know by that number, or NULL. */
+const uz_format *uz_format_numbered(int number);
+
 /* The number of the kernel of that name, or -1. */
 int32_t uz_kernel_number(const char *name);
 

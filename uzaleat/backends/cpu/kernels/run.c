@@ -1,6 +1,10 @@
 /* Runs a plan. */
 #include <signal.h>
 
+#if defined(__x86_64__)
+#include <cpuid.h>
+#endif
+
 #include "kernel.h"
 
 #define NAMED(name) {#name, name},
@@ -46,7 +50,9 @@ int64_t uz_run(uz_pool *pool, uz_instruction *instructions, int64_t count, const
 /* Ask only the baseline library: the others may not run here at all. */
 int uz_cpu_features(void) {
 #if defined(__x86_64__)
-    bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+    unsigned a, b, c, d;
+    bool f16c = __get_cpuid(1, &a, &b, &c, &d) && c & bit_F16C; /* older compilers have no name for it */
+    bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && f16c;
     bool avx512 = avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
                   __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512bw");
     return avx2 * UZ_HAS_AVX2 | avx512 * UZ_HAS_AVX512;
