@@ -1,4 +1,4 @@
-"""What --model names outside training: a model file, or a Hugging Face checkpoint, which is imported into the cache.
+"""What --model names outside training: a model file, or a checkpoint or GGUF file, which is imported into the cache.
 
 An entry there is named by the checkpoint and by its version, which covers its files and the code that read them.
 """
@@ -8,15 +8,19 @@ import re
 import shutil
 from importlib.util import find_spec
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from uzaleat.config import HUB_PREFIX
 from uzaleat.errors import UzaleatError
-from uzaleat.importing import is_single_checkpoint, open_base, write_base
+from uzaleat.importing import is_model_file, is_single_checkpoint, open_base, write_base
 from uzaleat.modelfile import CheckpointWriter
 from uzaleat.monitor import Monitor
 from uzaleat.options import DEFAULT_MODEL, FilePath, LoadOptions
 from uzaleat.packs import HOST, installed
 from uzaleat.system import cache
+
+if TYPE_CHECKING:
+    from uzaleat.interop.gguf.naming import NamedGguf
 
 MAX_BYTES = 16 << 30  # of all the entries; the one in use stays, whatever its size
 HUB_NAME = re.compile(r"(?:(\w[\w.-]*)/)?\w[\w.-]*", re.ASCII)
@@ -30,6 +34,17 @@ IN_MODULES = "*/*.safetensors", "*/*.bin"  # of sentence-transformers; elsewhere
 def model_file_of(name: FilePath, monitor: Monitor) -> Path:
     """A name that is no checkpoint's is given back as a path, which need not exist."""
     path = Path(os.path.expanduser(name))  # noqa: PTH111, for it never raises
+    if is_model_file(path):
+        return Path(name)
+
+    from uzaleat.interop.gguf.naming import find_gguf, gguf_in, local_gguf
+
+    if (
+        gguf := find_gguf(name.removeprefix(HUB_PREFIX), monitor)
+        if isinstance(name, str)
+        else local_gguf(str(name), monitor)
+    ):
+        return _imported_gguf(gguf, monitor)
     if os.path.isfile(path / "config.json"):  # noqa: PTH113, likewise
         patterns = IN_A_FOLDER + IN_MODULES * (path / "modules.json").is_file()
         return _imported(str(path), str(path.resolve()), [_hashes(path, patterns)], monitor)
@@ -44,11 +59,17 @@ def model_file_of(name: FilePath, monitor: Monitor) -> Path:
     from uzaleat.interop.hf.hub import Hub
 
     hub = Hub(on_hub, monitor)
+    if gguf := gguf_in(hub, monitor):
+        return _imported_gguf(gguf, monitor)
     versions: list[object] = [hub.revision]
     if hub.unreachable and (first := hub.file(hub.single or "config.json")):
         # Now a file that was never fetched passes for absent, so what is made is not trusted once the hub answers.
         versions.append([hub.revision, sorted(map(str, first.parent.rglob("*")))])
     return _imported(on_hub, on_hub, versions, monitor)
+
+
+def _imported_gguf(gguf: "NamedGguf", monitor: Monitor) -> Path:
+    return _imported(gguf.title, str(gguf.path.resolve()), [[*map(cache.file_hash, gguf.paths)]], monitor)
 
 
 def _refuse_near_miss(name: str, path: Path) -> None:

@@ -1,6 +1,7 @@
 """Every choice of a training run, decided. `training.plan` makes it, and all that follows only reads it."""
 
 import math
+import os
 from collections.abc import Callable, Mapping
 from pathlib import Path, PurePath
 from typing import Annotated, Any, Literal
@@ -24,7 +25,7 @@ DECAYS: dict[str, Callable[[float, float], float]] = {
 }
 
 # Each is both a field and an option, in the order in which a command shows them.
-HUB_PREFIX = "hf://"
+HUB_PREFIX, OLLAMA_PREFIX = "hf://", "ollama:"
 KEYS = "text_key", "input_key", "output_key", "prompt_format", "answer_format", "speaker"  # which choose columns
 DATA = "data", *KEYS, "encoding", "strict", "system", "template", "template_set", "holdout", "tokenizer"
 LORA = "lora_alpha", "lora_targets", "lora_dropout"
@@ -210,10 +211,15 @@ def file_name(path: str) -> str:
 
 
 def private_origin(name: str) -> str:
-    """A name on the hub stays whole."""
+    """A name on the hub or in Ollama stays whole."""
     path = Path(name)
-    is_on_hub = len(path.parts) == 2 and name[0].isalnum() and path.suffix != ".uleat" and not path.is_dir()
-    return name if is_on_hub else file_name(name)
+    is_on_hub = (
+        len(path.parts) == 2
+        and name[0].isalnum()
+        and path.suffix not in (".uleat", ".gguf")
+        and not os.path.lexists(name)
+    )
+    return name if is_on_hub or name.startswith(OLLAMA_PREFIX) else file_name(name)
 
 
 def flags_of(options: Mapping[str, Any]) -> list[str]:

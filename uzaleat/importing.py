@@ -4,6 +4,7 @@ import dataclasses
 import hashlib
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from itertools import count, takewhile
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -48,7 +49,9 @@ def _model_file(path: Path) -> Checkpoint:
         raise UzaleatError(f"{path} does not exist")
     if not is_ours(path):
         folder = f"its folder, {path.parent}" if path.with_name("config.json").exists() else "a Hugging Face folder"
-        raise UzaleatError(f"{path} is no uzaLEAT model file, nor RWKV's .pth or .st; for other models, name {folder}")
+        raise UzaleatError(
+            f"{path} is no uzaLEAT model file, nor a GGUF, nor RWKV's .pth or .st; for other models, name {folder}"
+        )
     return Checkpoint(path)
 
 
@@ -67,9 +70,14 @@ def base_path(name: FilePath) -> Path:
 
 
 def _digest(path: Path) -> str | None:
-    """Of a model file, or of what defines the model in a Hugging Face folder. None for a name on the hub."""
+    """Of a model file, a GGUF's shards, or what defines the model in a folder. None for a name on the hub."""
     path = Path(os.path.expanduser(path))  # noqa: PTH111, for it never raises
     files = [path] if path.is_file() else sorted(file for name in DEFINING_FILES for file in path.glob(name))
+    if not is_model_file(path):
+        from uzaleat.interop.gguf.naming import local_gguf
+
+        with suppress(UzaleatError):  # it is no longer there
+            files = gguf.paths if (gguf := local_gguf(str(path), Monitor())) else files
     return hashlib.sha256(str([file_hash(file) for file in files]).encode()).hexdigest()[:32] if files else None
 
 
@@ -82,13 +90,26 @@ def is_origin(name: FilePath, header: Header, path: Path) -> bool:
     return bool(header.origin) and private_origin(os.fspath(name)) == private_origin(header.origin or "")
 
 
+def is_model_file(path: Path) -> bool:
+    """Such a name needs none of the code for other formats."""
+    with suppress(OSError, ValueError):
+        return path.is_file() and is_ours(path)
+    return False
+
+
 def is_single_checkpoint(path: Path) -> bool:
     """As RWKV's are published."""
     return path.suffix in (".pth", ".st") and path.is_file() and not is_ours(path)
 
 
 def _names_model_file(path: Path) -> bool:
-    return (path.is_file() and not is_single_checkpoint(path)) or (path.suffix == ".uleat" and not path.exists())
+    if not path.is_file():
+        return path.suffix == ".uleat" and not path.exists()
+    if is_model_file(path):
+        return True
+    from uzaleat.interop.gguf.container import is_gguf
+
+    return not (is_single_checkpoint(path) or path.suffix == ".gguf" or is_gguf(path))
 
 
 def open_tokenizer(name: FilePath, monitor: Monitor) -> tuple[Tokenizer, str | None, int]:
@@ -130,6 +151,7 @@ def open_base(name: FilePath, monitor: Monitor, context: int | None = None) -> B
     plain = Header(found.source, found.sizes, found.settings, None, found.tokenizer, found.knows_turns)
     plain.dtype, plain.sampling, plain.origin_digest = found.dtype, dict(found.sampling), _digest(path)
     plain.has_head, plain.pooling, plain.carried = found.has_head, found.pooling, dict(found.carried)
+    plain.gguf_type = found.gguf_type
     plain.origin = path.expanduser().resolve().name if plain.origin_digest else str(name)
 
     plain.quantized = {weight: stored.held for weight, stored in found.stored.items()}
@@ -227,6 +249,7 @@ def export_model(
     states = takewhile(lambda name: f"weights.{name}" in file, map(state_name, count()))
     model = dataclasses.replace(model, dtype=header.dtype, sampling=header.sampling, first_states=[*map(read, states)])
     model = dataclasses.replace(model, has_head=header.has_head, pooling=header.pooling, carried=header.carried)
+    model = dataclasses.replace(model, gguf_type=header.gguf_type)
     model = dataclasses.replace(model, stored=stored, adapter=header.adapter, read_factor=weights.read)
     export(model, format, out, quantize, monitor, None if dtype is None else dtype_named(dtype))
     if header.step and header.dtype == "bfloat16" and not (dtype or quantize):

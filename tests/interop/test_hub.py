@@ -46,7 +46,7 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_GET(self):
         name, body = self.do_HEAD()
-        self.server.fetched.append(name)
+        self.server.fetched += [name] * ("/resolve/" in self.path)  # a listing is no file
         self.wfile.write(body[: len(body) // 2] if name == self.server.breaks_off else body)
 
     def log_message(self, *arguments):

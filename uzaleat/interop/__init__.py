@@ -3,8 +3,9 @@
 from uzaleat.interop.config import Config
 from uzaleat.interop.exporting import export
 from uzaleat.interop.family import Family
+from uzaleat.interop.gguf.keys import GgufKeys
 from uzaleat.interop.hf.checkpoint import open_pretrained
-from uzaleat.interop.options import Computed, Fixed, HeadWidth, LayerTypes, Limit, Option
+from uzaleat.interop.options import Computed, Fixed, HeadWidth, Ignored, LayerTypes, Limit, Option
 from uzaleat.interop.pretrained import Pretrained
 from uzaleat.interop.rotary import Rotary
 from uzaleat.interop.weights import (
@@ -12,6 +13,7 @@ from uzaleat.interop.weights import (
     Linear,
     NegatedExp,
     PlusOne,
+    Reordered,
     Reshaped,
     Stored,
     Transform,
@@ -24,7 +26,9 @@ __all__ = [
     "Config",
     "Family",
     "Fixed",
+    "GgufKeys",
     "HeadWidth",
+    "Ignored",
     "Interleaved",
     "LayerTypes",
     "Limit",
@@ -33,6 +37,7 @@ __all__ = [
     "Option",
     "PlusOne",
     "Pretrained",
+    "Reordered",
     "Reshaped",
     "Rotary",
     "Stored",

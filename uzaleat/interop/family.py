@@ -8,6 +8,7 @@ from typing import Any
 
 from uzaleat.errors import UzaleatError
 from uzaleat.interop.config import Config
+from uzaleat.interop.gguf.keys import GgufKeys
 from uzaleat.interop.options import Computed, Keys, Row, Values
 from uzaleat.interop.weights import Stored, Weight
 from uzaleat.options import ModelOptions
@@ -35,7 +36,7 @@ class Family:
     weights: Sequence[Weight] = ()  # of the rows that match a name, the last counts
     defaults: Mapping[str, Any] = field(default_factory=dict)  # for the keys that a config.json leaves out
     architecture: str = ""  # its class in transformers
-    gguf: str = ""  # its architecture in llama.cpp; without one, there is no such export
+    gguf: str = ""  # its architecture in llama.cpp; without one, GGUF is neither read nor written
     code: str = ""  # a pattern for the classes in `auto_map` that do only what `arch` does
     twins: Mapping[str, str] = field(default_factory=dict)  # a tensor's second name, which counts if both are there
     carried: Sequence[str] = ()  # tensors that `arch` does not run, such as BERT's pooler, and that exports get back
@@ -53,6 +54,12 @@ class Family:
         config, values = config.over(self.defaults), Values()
         for row in self._rows:
             values |= row.read(config, values)
+        return values
+
+    def values_in(self, keys: GgufKeys) -> Values:
+        keys.blank, values = keys.blank.over(self.defaults), Values()
+        for row in self._rows:
+            values |= row.read_gguf(keys, values)
         return values
 
     def config_of(self, values: Values) -> Keys:

@@ -1,11 +1,12 @@
 """The rows of a family's table of options. Each ties settings of the model to keys of config.json and of GGUF."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from uzaleat.errors import UzaleatError
 from uzaleat.interop.config import Config
+from uzaleat.interop.gguf.keys import GgufKeys
 
 Values = dict[str, Any]  # hidden, layers, vocab and context, and the model's settings
 Keys = dict[str, Any]  # of config.json, or of GGUF without its architecture's name
@@ -32,6 +33,10 @@ class Row:
         """An array among the result is written as a tensor."""
         return {}
 
+    def read_gguf(self, keys: GgufKeys, values: Values) -> Values:
+        """By default, what no earlier row has read is as in a config.json that says nothing."""
+        return self.read(keys.blank, values) | values
+
 
 @dataclass(frozen=True)
 class Option(Row):
@@ -42,6 +47,9 @@ class Option(Row):
     default: Any  # where the key is absent or null: a value, or a function of the values so far
     gguf: str = ""
     gguf_runs_default: bool = False  # llama.cpp has no key for it, and runs no other value
+    _: KW_ONLY
+    gguf_optional: bool = False  # a GGUF file may lack its key, and then has the default
+    gguf_tensor: str = ""  # it is true if a GGUF file has this tensor
 
     @property
     def _keys(self) -> tuple[str, ...]:
@@ -64,6 +72,17 @@ class Option(Row):
         if self.gguf_runs_default and value != self._default(values):
             raise llama_cpp_refusal(f"{self.setting} = {str(value).lower()}")
         return {self.gguf: value} if self.gguf else {}
+
+    def read_gguf(self, keys: GgufKeys, values: Values) -> Values:
+        default = self._default(values)
+        if self.gguf:
+            if isinstance(keys.values.get(self.gguf), list):  # by layer, for a later row; the shapes tell if it is not
+                return {self.setting: max(*keys.by_layer(self.gguf, values.get("layers", 0)), 1)}
+            read = keys.get if self.gguf_optional or callable(self.default) else keys.need
+            return {self.setting: read(self.gguf, default)}
+        if self.gguf_tensor:
+            return {self.setting: self.gguf_tensor in keys.tensors}
+        return {self.setting: default} if self.gguf_runs_default else super().read_gguf(keys, values)
 
 
 class Limit(Option):
@@ -94,6 +113,7 @@ class Computed(Row):
     reader: Callable[[Config, Values], Values] | None = None
     writer: Callable[[Values], Keys] | None = None
     gguf: Callable[[Values], Keys] | None = None
+    gguf_reader: Callable[[GgufKeys, Values], Values] | None = None
 
     def read(self, config: Config, values: Values) -> Values:
         return self.reader(config, values) if self.reader else {}
@@ -103,6 +123,21 @@ class Computed(Row):
 
     def write_gguf(self, values: Values) -> Keys:
         return self.gguf(values) if self.gguf else {}
+
+    def read_gguf(self, keys: GgufKeys, values: Values) -> Values:
+        return (self.gguf_reader or super().read_gguf)(keys, values)
+
+
+@dataclass(frozen=True)
+class Ignored(Row):
+    """Keys and tensors of GGUF files that llama.cpp leaves unused, as regular expressions for their whole names."""
+
+    keys: str = ""
+    tensors: str = ""
+
+    def read_gguf(self, keys: GgufKeys, values: Values) -> Values:
+        keys.ignore(self.keys, self.tensors)
+        return {}
 
 
 class HeadWidth(Row):
@@ -117,6 +152,15 @@ class HeadWidth(Row):
 
     def write_gguf(self, values: Values) -> Keys:
         return dict.fromkeys(("attention.key_length", "attention.value_length"), head_width(values))
+
+    def read_gguf(self, keys: GgufKeys, values: Values) -> Values:
+        width = keys.get("attention.key_length", 0)
+        return {"head_dim": 0 if width * values["heads"] == values["hidden"] else width}
+
+
+def shortest_pattern(types: str) -> str:
+    """That which, repeated, gives these letters."""
+    return types[: next(n for n in range(1, len(types) + 1) if types[n:] == types[: len(types) - n])]
 
 
 def layer_types(values: Values) -> str:
@@ -139,8 +183,7 @@ class LayerTypes(Row):
         if listed and (len(listed) != layers or not all(item in [*self.letters] for item in listed)):
             config.refuse(self.key, f"each of the {layers} layers must be {' or '.join(map(str, self.letters))}")
         types = "".join(self.letters[item] for item in listed) or (self.default(config, layers) * layers)[:layers]
-        period = next(n for n in range(1, layers + 1) if types[n:] == types[: layers - n])
-        return {"layer_types": types[:period]}
+        return {"layer_types": shortest_pattern(types)}
 
     def write(self, values: Values) -> Keys:
         items = {letter: item for item, letter in self.letters.items()}
@@ -150,6 +193,11 @@ class LayerTypes(Row):
 def every(key: str, interval: int, letters: str) -> Callable[[Config, int], str]:
     """The pattern in which the last layer of so many is of the second type. The option `key` may say how many."""
     return lambda config, layers: letters[0] * min(config.get(key, interval) - 1, layers) + letters[1]
+
+
+def pattern_of(interval: int, letters: str, values: Values) -> str:
+    """The same pattern, from GGUF's interval."""
+    return shortest_pattern("".join(letters[(layer + 1) % interval == 0] for layer in range(values["layers"])))
 
 
 def interval_of(values: Values, letters: str, only: int = 0) -> int:

@@ -39,6 +39,7 @@ class Pretrained:
     stored: Mapping[str, StoredWeight] = field(default_factory=dict)  # its matrices in fewer bits, with no LoRA merged
     adapter: Adapter | None = None  # whose change `read` adds
     read_factor: Callable[[str], Array | None] = lambda name: None  # of that adapter: NAME:left or NAME:right
+    gguf_type: str | None = None  # of the GGUF file that it came from, such as Q4_K_M
 
     def metadata(self, stamp: str) -> dict[str, str]:
         """The provenance that an export records. People publish exports, so it names no path and no run."""

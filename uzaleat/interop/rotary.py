@@ -8,11 +8,15 @@ from typing import Any
 import numpy as np
 
 from uzaleat.errors import UzaleatError
+from uzaleat.graph.tensor import Array
 from uzaleat.interop.config import Config
+from uzaleat.interop.gguf.keys import GgufKeys
 from uzaleat.interop.options import Keys, Row, Values, head_width, llama_cpp_refusal
 
 FIRST_CONTEXT = "original_max_position_embeddings"
 SHARE = "partial_rotary_factor"
+GGUF_FIRST_CONTEXT = "rope.scaling.original_context_length"
+LLAMA3_CONTEXT = 8192
 
 
 def rope_section(config: Config) -> Config:
@@ -129,7 +133,7 @@ class Rotary(Row):
             return keys | {"rope_freqs.weight": _llama3_divisors(values)}
         if kind == "linear":
             return keys | {"rope.scaling.type": kind, "rope.scaling.factor": factor}
-        keys["rope.scaling.original_context_length"] = first
+        keys[GGUF_FIRST_CONTEXT] = first
         if kind == "longrope":
             short, long = map(np.array, _divisors(values))
             keys |= {"rope_factors_short.weight": short, "rope_factors_long.weight": long}
@@ -138,6 +142,57 @@ class Rotary(Row):
             raise llama_cpp_refusal("YaRN and a rope_low or rope_high other than 1 and 32")
         gain = values["rope_gain"] / _yarn_gain(factor)  # it applies the usual gain by itself
         return keys | {"rope.scaling.type": kind, "rope.scaling.factor": factor, "rope.scaling.attn_factor": gain}
+
+    def read_gguf(self, keys: GgufKeys, values: Values) -> Values:
+        found: Values = {"rope_base": keys.get("rope.freq_base", 10000.0), "rope_share": 1.0}
+        if self.is_partial and (width := head_width(values)):
+            turning = keys.get("rope.dimension_count", width)
+            is_exact = int(width * (turning / width)) == turning
+            found["rope_share"] = (turning if is_exact else turning + 0.5) / width
+        kind = keys.expect("rope.scaling.type", "linear", "none", *{"yarn", "longrope"} & {*self.gguf_scalings})
+        factor = keys.number("rope.scaling.factor", keys.number("rope.scale_linear", 1.0))
+        first = keys.get(GGUF_FIRST_CONTEXT, 0) or values["context"]
+        short, long = (keys.numbers(f"rope_factors_{length}.weight") for length in ("short", "long"))
+        if "longrope" in self.gguf_scalings and short is not None and long is not None:
+            listed = [[float(str(np.float32(x))) for x in divisors] for divisors in (short, long)]
+            rope = keys.blank.over(dict(zip(("short_factor", "long_factor"), listed, strict=True)))
+            found |= _read_longrope(rope, 1, first, _turning(values | found) // 2)
+            found |= {"rope_context": first, "rope_factor": values["context"] / first}
+            return found | {"rope_gain": keys.get("rope.scaling.attn_factor", 1.0)}
+        if kind == "yarn":
+            keys.ignore(r"rope\.scaling\.yarn_(attn|ext)_factor")
+            gain = _yarn_gain(factor) / _yarn_gain(factor, keys.get("rope.scaling.yarn_log_multiplier", 0.0))
+            found |= {"rope_yarn": True, "rope_context": first, "rope_factor": factor, "rope_low": 1.0}
+            return found | {"rope_high": 32.0, "rope_gain": gain * keys.get("rope.scaling.attn_factor", 1.0)}
+        if kind != "none" and factor != 1:
+            return found | {"rope_factor": factor}
+        if "llama3" in self.gguf_scalings and (divisors := keys.numbers("rope_freqs.weight")) is not None:
+            if (divisors == 1).all():
+                keys.ignore(tensors=r"rope_freqs\.weight")
+            return found | _llama3_scaling(divisors, values | found)
+        return found
+
+
+@np.errstate(all="ignore")
+def _llama3_scaling(divisors: Array, values: Values) -> Values:
+    """GGUF has only the result. The share that a channel keeps is a ramp in its turns, so its steepest step is on it.
+
+    Whether these settings give the same divisors again is checked with the other keys.
+    """
+    width, factor = _turning(values), float(divisors.max())
+    if len(divisors) != width // 2 or len(divisors) < 2 or factor <= 1:
+        return {}
+    turns = values["rope_base"] ** (-np.arange(0, width, 2) / width) * LLAMA3_CONTEXT / (2 * np.pi)
+    kept = (factor / divisors - 1) / (factor - 1)
+    steepest = np.argmax(slopes := np.diff(kept) / np.diff(turns))
+    low = turns[steepest] - kept[steepest] / slopes[steepest]
+    found = {"rope_factor": factor, "rope_low": low, "rope_high": low + 1 / slopes[steepest]}
+    if not np.isfinite([*found.values()]).all():
+        return {}
+    exact = {name: float(number) for name, number in found.items()} | {"rope_context": LLAMA3_CONTEXT}
+    neat = exact | {name: float(f"{number:.4g}") for name, number in found.items()}
+    is_neat = neat["rope_low"] < neat["rope_high"] and np.allclose(_llama3_divisors(values | neat), divisors, 1e-5, 0)
+    return neat if is_neat else exact
 
 
 def _divisors(values: Values) -> tuple[list[float], list[float]]:

@@ -72,7 +72,7 @@ def tensors_of(export: Export, family: Family, values: Values, folder: Path, ggu
         name, row, shape = stored.name, family.row_of(first), stored.whole_shape(export.shapes[first])
         if gguf and not (row and row.gguf):
             raise UzaleatError(f"llama.cpp has no place for this model's {first}; use --format hf")
-        steps = row.to_gguf if gguf and row else ()
+        steps = row.transforms(values, gguf) if row else ()
         for step in steps:
             shape = step.shape(shape, values)
         if gguf and row:

@@ -52,10 +52,32 @@ class Transform(ABC):
     def shape(self, shape: Shape, values: Values) -> Shape:
         return shape
 
+    def inverse(self, tensor: Array, values: Values) -> Array:
+        """The step back, whose result is then given its shape. Without it, the family's GGUF files are refused."""
+        raise NotImplementedError
+
+
+class Reordered(Transform):
+    """Another order along one axis. A quantized matrix whose rows are reordered keeps its blocks."""
+
+    axis = 0
+
+    @abstractmethod
+    def order(self, length: int, values: Values) -> Array:
+        """For each place in GGUF, that in the checkpoint."""
+
+    def __call__(self, tensor: Array, values: Values) -> Array:
+        return tensor.take(self.order(tensor.shape[self.axis], values), self.axis)
+
+    def inverse(self, tensor: Array, values: Values) -> Array:
+        return tensor.take(np.argsort(self.order(tensor.shape[self.axis], values)), self.axis)
+
 
 class Transposed(Transform):
     def __call__(self, tensor: Array, values: Values) -> Array:
         return tensor.T
+
+    inverse = __call__
 
     def shape(self, shape: Shape, values: Values) -> Shape:
         return shape[::-1]
@@ -71,15 +93,18 @@ class Reshaped(Transform):
     def shape(self, shape: Shape, values: Values) -> Shape:
         return _reshaped(shape, _lengths(self._dims, values))
 
+    def inverse(self, tensor: Array, values: Values) -> Array:
+        return tensor
+
 
 @dataclass(frozen=True)
-class Interleaved(Transform):
+class Interleaved(Reordered):
     """For the architectures in which llama.cpp rotates neighbouring channels, where we pair the halves of a head."""
 
     heads: str  # the setting that counts them
 
-    def __call__(self, tensor: Array, values: Values) -> Array:
-        return tensor.reshape(values[self.heads], 2, -1, *tensor.shape[1:]).swapaxes(1, 2).reshape(tensor.shape)
+    def order(self, length: int, values: Values) -> Array:
+        return np.arange(length).reshape(values[self.heads], 2, -1).swapaxes(1, 2).flatten()
 
 
 class PlusOne(Transform):
@@ -88,12 +113,19 @@ class PlusOne(Transform):
     def __call__(self, tensor: Array, values: Values) -> Array:
         return tensor + 1
 
+    def inverse(self, tensor: Array, values: Values) -> Array:
+        return tensor - 1
+
 
 class NegatedExp(Transform):
     """From the logarithm of a state space's rate of decay."""
 
     def __call__(self, tensor: Array, values: Values) -> Array:
         return -np.exp(tensor)
+
+    def inverse(self, tensor: Array, values: Values) -> Array:
+        """A rate of 0 has no logarithm, so it is taken as the least that fp32 has."""
+        return np.log(np.where(tensor == 0, np.finfo(np.float32).tiny, -tensor))
 
 
 @dataclass(frozen=True)
@@ -127,6 +159,10 @@ class Weight:
         if "*" in self.name and self.hf and "*" not in self.hf and (found := self.match(name)):
             stored = stored._replace(part=int(found["layer"]), parts=values["layers"])
         return stored if name.endswith(".bias") else stored._replace(dims=_lengths(self.dims, values))
+
+    def transforms(self, values: Values, gguf: bool) -> Sequence[Transform]:
+        """From the tensor that `stored` describes to that in GGUF, or else to that in a checkpoint."""
+        return self.to_gguf if gguf else ()
 
     def gguf_name(self, name: str) -> str:
         return self._renamed(name, self.gguf)

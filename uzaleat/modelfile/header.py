@@ -71,6 +71,7 @@ class Header(Struct, forbid_unknown_fields=True):
     identity: str = field(default_factory=new_identity)  # it stays through all the runs in one file
     dtype: str = "float32"  # of the checkpoint that it began as, and its exports
     sampling: dict[str, int | float] = {}  # its own defaults, by the options' names
+    gguf_type: str | None = None  # of the GGUF file that it began as, such as Q4_K_M
 
     @classmethod
     def read(cls, file: Checkpoint) -> "Header":
@@ -153,9 +154,10 @@ class Header(Struct, forbid_unknown_fields=True):
 
     @property
     def forms(self) -> dict[str, Form]:
-        """Of each matrix in fewer bits, if any is in a format of GGUF's. Otherwise `frozen_bits` tells them all."""
+        """Of each matrix in fewer bits, if they are a GGUF's or in its formats. Else `frozen_bits` tells them all."""
         forms = {name: quantized.form for name, quantized in self.quantized.items()}
-        return forms if set(forms.values()) - set(FORMS.values()) else {}
+        kept = set(forms.values()) - set(FORMS.values()) or (self.gguf_type and "int8" not in forms.values())
+        return forms if kept else {}
 
     def use_template(self, options: TemplateOptions, monitor: Monitor) -> None:
         """Outside training, where the model can gain no token."""

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from uzaleat.errors import UzaleatError
 from uzaleat.graph.tensor import Array
-from uzaleat.interop import Computed, Config, Family, Fixed, Linear, Option, Transform, Weight
+from uzaleat.interop import Computed, Config, Family, Fixed, GgufKeys, Linear, Option, Transform, Weight
 from uzaleat.interop.families.gpt2 import TANH_FORMS
 from uzaleat.interop.options import Keys, Row, Values, llama_cpp_refusal
 from uzaleat.interop.weights import Shape
@@ -52,6 +52,10 @@ class FromFirstPosition(Transform):
     def shape(self, shape: Shape, values: Values) -> Shape:
         return (values["context"], *shape[1:])
 
+    def inverse(self, tensor: Array, values: Values) -> Array:
+        """GGUF files are read as BERT, whose positions begin at once."""
+        return tensor
+
 
 def _write_types(values: Values) -> Keys:
     if not values["token_types"]:
@@ -70,6 +74,11 @@ def _gguf_keys(values: Values) -> Keys:
     return keys | {"tokenizer.ggml.token_type_count": values.get("token_types") or 1}
 
 
+def _read_gguf(keys: GgufKeys, values: Values) -> Values:
+    types = keys.tensors.get("token_types.weight")
+    return {"norm_eps": keys.need("attention.layer_norm_epsilon", 1e-12), "token_types": types.rows if types else 0}
+
+
 SHARED = [
     Option("vocab", "vocab_size", 30522),
     Option("context", "max_position_embeddings", 512, "context_length"),
@@ -83,7 +92,7 @@ OPTIONS = [
     Option("heads", "num_attention_heads", 12, "attention.head_count"),
     Option("intermediate", "intermediate_size", 3072, "feed_forward_length"),
     Option("token_types", "type_vocab_size", 2),
-    Computed(writer=_write_types),
+    Computed(writer=_write_types, gguf_reader=_read_gguf),
     Option("norm_eps", "layer_norm_eps", 1e-12),
     Activation("hidden_act"),
     Fixed("position_embedding_type", "absolute", written=False),

@@ -4,12 +4,36 @@ from dataclasses import replace
 
 import numpy as np
 
-from uzaleat.interop import Computed, Config, Fixed, LayerTypes, Limit, Linear, Option, PlusOne, Rotary, Weight
+from uzaleat.interop import (
+    Computed,
+    Config,
+    Fixed,
+    GgufKeys,
+    Ignored,
+    LayerTypes,
+    Limit,
+    Linear,
+    Option,
+    PlusOne,
+    Rotary,
+    Weight,
+)
 from uzaleat.interop.families import llama
-from uzaleat.interop.options import Keys, Values, every, head_width, interval_of, layer_types, llama_cpp_refusal
+from uzaleat.interop.options import (
+    Keys,
+    Values,
+    every,
+    head_width,
+    interval_of,
+    layer_types,
+    llama_cpp_refusal,
+    pattern_of,
+    shortest_pattern,
+)
 from uzaleat.interop.rotary import SHARE, rope_type
 
 SLIDING, FULL = "sliding_attention", "full_attention"
+GGUF_PATTERN = "attention.sliding_window_pattern"
 DEFAULTS = {"hidden_size": 2304, "intermediate_size": 9216, "num_attention_heads": 8, "num_key_value_heads": 4}
 DEFAULTS |= {"head_dim": 256, "max_position_embeddings": 131072, "tie_word_embeddings": True}
 OPTIONS = [
@@ -17,7 +41,7 @@ OPTIONS = [
     llama.NO_GGUF_BIAS,
     Fixed("hidden_activation", "gelu_pytorch_tanh", "gelu_new"),
     LayerTypes({SLIDING: "s", FULL: "f"}, every("sliding_window_pattern", 6, "sf")),
-    Limit("logit_cap", "final_logit_softcapping", 0.0, "final_logit_softcapping"),
+    Limit("logit_cap", "final_logit_softcapping", 0.0, "final_logit_softcapping", gguf_optional=True),
     Computed(lambda config, values: {"fits_fp16": False}),
 ]
 WEIGHTS = [*llama.WEIGHTS, *llama.POST_NORMS]
@@ -42,13 +66,32 @@ class TwoBases(Rotary):
     def write_gguf(self, values: Values) -> Keys:
         return super().write_gguf(values) | {"rope.freq_base_swa": values["local_rope_base"]}
 
+    def read_gguf(self, keys: GgufKeys, values: Values) -> Values:
+        return super().read_gguf(keys, values) | {"local_rope_base": keys.get("rope.freq_base_swa", 10000.0)}
+
+
+def _gguf_divisor(values: Values) -> int:
+    """llama.cpp has no key for the scale of the scores, and knows the 27B model's by its layers."""
+    return int(values["hidden"] // values["heads"] if values["layers"] == 62 else head_width(values))
+
 
 def _gemma3_keys(values: Values) -> Keys:
-    """llama.cpp has no key for the scale of the scores, and knows the 27B model's by its layers."""
-    usual = values["hidden"] // values["heads"] if values["layers"] == 62 else head_width(values)
-    if (values["score_divisor"] or head_width(values)) != usual:
+    if (values["score_divisor"] or head_width(values)) != (usual := _gguf_divisor(values)):
         raise llama_cpp_refusal(f"a score_divisor other than {usual}")
-    return {"attention.sliding_window_pattern": interval_of(values, "sf")}
+    return {GGUF_PATTERN: interval_of(values, "sf")}
+
+
+def _listed_types(keys: GgufKeys, values: Values) -> str:
+    return "".join("s" if slides else "f" for slides in keys.by_layer(GGUF_PATTERN, values["layers"]))
+
+
+def _gemma3_in(keys: GgufKeys, values: Values) -> Values:
+    if type(keys.values.get(GGUF_PATTERN, 6)) is int:
+        types = pattern_of(keys.get(GGUF_PATTERN, 6), "sf", values)
+    else:
+        types = shortest_pattern(_listed_types(keys, values))
+    has_window = "attention.sliding_window" in keys.values
+    return {"score_divisor": _gguf_divisor(values), "layer_types": types if has_window else "f"}
 
 
 GEMMA3 = llama.variation(
@@ -60,13 +103,14 @@ GEMMA3 = llama.variation(
         *OPTIONS,
         llama.DIVIDING_HEADS,
         TwoBases(),
-        Option("window", "sliding_window", 4096, "attention.sliding_window"),
+        Option("window", "sliding_window", 4096, "attention.sliding_window", gguf_optional=True),
         Fixed("use_bidirectional_attention", False),
         Fixed("attn_logit_softcapping", None),
         Computed(
             lambda config, _: {"score_divisor": config.get("query_pre_attn_scalar", 256)},
             lambda values: {"query_pre_attn_scalar": values["score_divisor"] or head_width(values)},
             _gemma3_keys,
+            _gemma3_in,
         ),
     ],
     weights=[replace(row, to_gguf=[PlusOne()]) if "norm" in row.name else row for row in WEIGHTS],
@@ -126,7 +170,7 @@ def _gemma4_keys(values: Values) -> Keys:
     return {
         "feed_forward_length": widths,
         "attention.head_count_kv": [keys if kind == "f" else values["kv_heads"] for kind in types],
-        "attention.sliding_window_pattern": [kind == "s" for kind in types],
+        GGUF_PATTERN: [kind == "s" for kind in types],
         **dict.fromkeys(("attention.key_length", "attention.value_length", "rope.dimension_count"), width),
         **dict.fromkeys(
             ("attention.key_length_swa", "attention.value_length_swa", "rope.dimension_count_swa"), head_width(values)
@@ -134,6 +178,31 @@ def _gemma4_keys(values: Values) -> Keys:
         "rope.freq_base": values["rope_base"],
         "rope.freq_base_swa": values["local_rope_base"],
         "rope_freqs.weight": np.where(is_turning, 1, 1e30),
+    }
+
+
+def _gemma4_in(keys: GgufKeys, values: Values) -> Values:
+    """The lists of widths need no check here, since the tensors' shapes are checked."""
+    types = _listed_types(keys, values)
+    if not types.endswith("f"):
+        keys.refuse(GGUF_PATTERN, "the last layer must have full attention")
+    heads, widths = (keys.by_layer(key, len(types)) for key in ("attention.head_count_kv", "feed_forward_length"))
+    width, local_width = keys.need("attention.key_length", 1), keys.need("attention.key_length_swa", 1)
+    local_heads, divisors = heads[max(types.find("s"), 0)], keys.numbers("rope_freqs.weight")
+    turning = width // 2 if divisors is None else int((divisors == 1).sum())
+    is_exact = int(2 * turning / width * width / 2) == turning
+    return {
+        "layer_types": shortest_pattern(types),
+        "intermediate": widths[0],
+        "wide_shared_layers": widths[-1] != widths[0],
+        "head_dim": local_width,
+        "kv_heads": local_heads,
+        "full_head_dim": width,
+        "full_kv_heads": 0 if heads[-1] == local_heads else heads[-1],
+        "keys_are_values": f"blk.{types.index('f')}.attn_v.weight" not in keys.tensors,
+        "rope_base": keys.get("rope.freq_base", 10000.0),
+        "local_rope_base": keys.get("rope.freq_base_swa", 10000.0),
+        "rope_share": (2 * turning + (not is_exact)) / width,
     }
 
 
@@ -148,12 +217,15 @@ GEMMA4 = llama.variation(
         *OPTIONS,
         Option("window", "sliding_window", 512, "attention.sliding_window"),
         Option("keys_are_values", "attention_k_eq_v", False),
-        Option("shared_layers", "num_kv_shared_layers", 0, "attention.shared_kv_layers"),
+        Option("shared_layers", "num_kv_shared_layers", 0, "attention.shared_kv_layers", gguf_optional=True),
         Option("wide_shared_layers", "use_double_wide_mlp", False),
-        Option("layer_embedding", "hidden_size_per_layer_input", 0, "embedding_length_per_layer_input"),
+        Option(
+            "layer_embedding", "hidden_size_per_layer_input", 0, "embedding_length_per_layer_input", gguf_optional=True
+        ),
         Fixed("use_bidirectional_attention", None, "vision"),
         Fixed("enable_moe_block", False),
-        Computed(_read_full_layers, _write_full_layers, _gemma4_keys),
+        Computed(_read_full_layers, _write_full_layers, _gemma4_keys, _gemma4_in),
+        Ignored(tensors=r"blk\.\d+\.attn_[kv](_norm)?\.weight"),  # of the layers that share
     ],
     weights=[
         *WEIGHTS,

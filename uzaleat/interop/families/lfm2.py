@@ -1,8 +1,8 @@
 """LFM2."""
 
-from uzaleat.interop import Computed, Config, LayerTypes, Linear, Option, Reshaped, Rotary, Weight
+from uzaleat.interop import Computed, Config, GgufKeys, LayerTypes, Linear, Option, Reshaped, Rotary, Weight
 from uzaleat.interop.families import llama
-from uzaleat.interop.options import Keys, Values, layer_types
+from uzaleat.interop.options import Keys, Values, layer_types, shortest_pattern
 
 
 def _attending(config: Config, layers: int) -> str:
@@ -29,6 +29,11 @@ def _attending_keys(values: Values) -> Keys:
     return {"attention.head_count_kv": [values["kv_heads"] * (kind == "f") for kind in layer_types(values)]}
 
 
+def _attending_in(keys: GgufKeys, values: Values) -> Values:
+    heads = keys.by_layer("attention.head_count_kv", values["layers"])
+    return {"layer_types": shortest_pattern("".join("f" if count else "c" for count in heads))}
+
+
 FAMILY = llama.variation(
     "lfm2",
     architecture="Lfm2ForCausalLM",
@@ -44,7 +49,7 @@ FAMILY = llama.variation(
         Option("taps", "conv_L_cache", 3, "shortconv.l_cache"),
         Option("conv_bias", "conv_bias", False, gguf_runs_default=True),
         LayerTypes({"conv": "c", "full_attention": "f"}, _attending),
-        Computed(_read_width, _write_width, _attending_keys),
+        Computed(_read_width, _write_width, _attending_keys, _attending_in),
     ],
     weights=[
         *llama.WEIGHTS,

@@ -10,6 +10,7 @@ from uzaleat.interop import (
     Family,
     Fixed,
     HeadWidth,
+    Ignored,
     Interleaved,
     Limit,
     Linear,
@@ -38,7 +39,10 @@ SHAPE = [
 ]
 SILU = Fixed("hidden_act", "silu", "swish")
 OPTIONS = [*SHAPE, SILU, Rotary()]
-BIASES = [Option("attention_bias", "attention_bias", False), Option("mlp_bias", "mlp_bias", False)]
+BIASES = [
+    Option("attention_bias", "attention_bias", False, gguf_tensor="blk.0.attn_q.bias"),
+    Option("mlp_bias", "mlp_bias", False, gguf_tensor="blk.0.ffn_up.bias"),
+]
 NO_GGUF_BIAS = Option("attention_bias", "attention_bias", False, gguf_runs_default=True)
 GGUF_UNTIED = Option("tied", "tie_word_embeddings", False, gguf_runs_default=True)
 
@@ -94,7 +98,8 @@ def _within_window(values: Values) -> Keys:
 
 DIVIDING_HEADS = Computed(writer=_require_dividing_heads)
 WHOLE_HEADS = Computed(gguf=_require_whole_heads)
-WINDOW = [Limit("window", "sliding_window", 0), Computed(gguf=_within_window)]  # which llama.cpp would ignore
+IGNORED_WINDOW = Ignored(r"attention\.sliding_window")
+WINDOW = [Limit("window", "sliding_window", 0), Computed(gguf=_within_window), IGNORED_WINDOW]
 
 FAMILY = Family(
     "llama",
@@ -104,6 +109,7 @@ FAMILY = Family(
         *SHAPE,
         SILU,
         Computed(_refuse_window),
+        IGNORED_WINDOW,
         Rotary(gguf_scalings=("linear", "llama3", "yarn")),
         *BIASES,
         DIVIDING_HEADS,

@@ -2,7 +2,7 @@
 
 import math
 
-from uzaleat.interop import Computed, Family, Fixed, Linear, NegatedExp, Option, Reshaped, Weight
+from uzaleat.interop import Computed, Family, Fixed, GgufKeys, Ignored, Linear, NegatedExp, Option, Reshaped, Weight
 from uzaleat.interop.families import llama
 from uzaleat.interop.options import Keys, Values, llama_cpp_refusal
 
@@ -15,6 +15,11 @@ def _gguf_keys(values: Values) -> Keys:
     keys = {"ssm.inner_size": inner, "feed_forward_length": 0}
     keys["attention.head_count"] = values["heads"]  # some versions take the heads from here
     return keys | {"context_length": max(values["context"], 2**20)}  # it has no limit
+
+
+def _read_gguf(keys: GgufKeys, values: Values) -> Values:
+    """A file that states no limit gets the context of a checkpoint that states none."""
+    return {"context": 2048} if values["context"] >= 2**20 else {}
 
 
 FAMILY = Family(
@@ -37,7 +42,8 @@ FAMILY = Family(
         Fixed("time_step_limit", *NO_LIMITS, written=False),
         Fixed("rms_norm", True, written=False),
         Computed(writer=lambda values: {"head_dim": values["expand"] * values["hidden"] // values["heads"]}),
-        Computed(gguf=_gguf_keys),
+        Computed(gguf=_gguf_keys, gguf_reader=_read_gguf),
+        Ignored(r"attention\.head_count"),
     ],
     weights=[
         Weight("embeddings", "token_embd"),

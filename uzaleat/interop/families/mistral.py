@@ -1,9 +1,9 @@
 """Mistral and Ministral 3."""
 
-from uzaleat.interop import Computed, Config, Rotary
+from uzaleat.interop import Computed, Config, GgufKeys, Rotary
 from uzaleat.interop.families import llama
 from uzaleat.interop.options import Keys, Values
-from uzaleat.interop.rotary import FIRST_CONTEXT, rope_section
+from uzaleat.interop.rotary import FIRST_CONTEXT, GGUF_FIRST_CONTEXT, rope_section
 
 DEFAULTS = {"intermediate_size": 14336, "num_key_value_heads": 8}
 ROTARY = Rotary(gguf_scalings=("linear", "llama3", "yarn"))
@@ -42,7 +42,13 @@ def _write_sharpening(values: Values) -> Keys:
 
 def _sharpening_keys(values: Values) -> Keys:
     keys = {"attention.temperature_scale": values["sharpening"]}
-    return keys | {"rope.scaling.original_context_length": values["rope_context"]} if values["sharpening"] else {}
+    return keys | {GGUF_FIRST_CONTEXT: values["rope_context"]} if values["sharpening"] else {}
+
+
+def _sharpening_in(keys: GgufKeys, values: Values) -> Values:
+    if not (beta := keys.get("attention.temperature_scale", 0.0)):
+        return {}
+    return {"sharpening": beta, "rope_context": keys.get(GGUF_FIRST_CONTEXT, values["context"])}
 
 
 YARN = {"type": "yarn", "rope_theta": 1e6, "factor": 16.0, FIRST_CONTEXT: 16384, "mscale": 1.0, "mscale_all_dim": 1.0}
@@ -53,6 +59,6 @@ MINISTRAL3 = llama.variation(
     defaults=DEFAULTS
     | {"vocab_size": 131072, "num_hidden_layers": 34, "head_dim": 128, "max_position_embeddings": 262144}
     | {"rms_norm_eps": 1e-5, "rope_parameters": YARN | {SHARPENING: 0.1}},
-    options=[*OPTIONS, Computed(_read_sharpening, _write_sharpening, _sharpening_keys)],
+    options=[*OPTIONS, Computed(_read_sharpening, _write_sharpening, _sharpening_keys, _sharpening_in)],
     weights=llama.INTERLEAVED,
 )

@@ -1,6 +1,6 @@
 """ModernBERT."""
 
-from uzaleat.interop import Computed, Config, Family, Fixed, Linear, Option, Weight
+from uzaleat.interop import Computed, Config, Family, Fixed, GgufKeys, Linear, Option, Weight
 from uzaleat.interop.options import Keys, Values
 from uzaleat.interop.rotary import rope_type
 
@@ -36,6 +36,12 @@ def _gguf_window(values: Values) -> Keys:
     return {"attention.sliding_window": max(2 * values["window"], 1) if has_local else 0}
 
 
+def _window_in(keys: GgufKeys, values: Values) -> Values:
+    keys.expect("hidden_activation", "gelu")
+    span = keys.get("attention.sliding_window", 0)
+    return {"window": span // 2} if span else {"global_every": 1}
+
+
 def _no_ids(values: Values) -> Keys:
     """Else they would be the published model's, which a small vocabulary lacks."""
     return {"cls_token_id": None, "sep_token_id": None}
@@ -52,11 +58,11 @@ FAMILY = Family(
         Option("context", "max_position_embeddings", 8192, "context_length"),
         Option("heads", "num_attention_heads", 12, "attention.head_count"),
         Option("intermediate", "intermediate_size", 1152, "feed_forward_length"),
-        Option("global_every", "global_attn_every_n_layers", 3, "attention.sliding_window_pattern"),
+        Option("global_every", "global_attn_every_n_layers", 3, "attention.sliding_window_pattern", gguf_optional=True),
         Computed(_read_layers),
-        Computed(_read_window, lambda values: {"local_attention": 2 * values["window"]}, _gguf_window),
+        Computed(_read_window, lambda values: {"local_attention": 2 * values["window"]}, _gguf_window, _window_in),
         Option("rope_base", "global_rope_theta", 160000.0, "rope.freq_base"),
-        Option("local_rope_base", "local_rope_theta", 10000.0, "rope.freq_base_swa"),
+        Option("local_rope_base", "local_rope_theta", 10000.0, "rope.freq_base_swa", gguf_optional=True),
         Computed(_read_bases),
         *(Option(name, name, False, gguf_runs_default=True) for name in ("attention_bias", "mlp_bias", "norm_bias")),
         Option("head_bias", "classifier_bias", False),

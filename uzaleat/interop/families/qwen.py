@@ -1,5 +1,6 @@
 """Qwen2, Qwen3 and Qwen3.5."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -8,18 +9,21 @@ from uzaleat.graph.tensor import Array
 from uzaleat.interop import (
     Computed,
     Fixed,
+    GgufKeys,
+    Ignored,
     LayerTypes,
     Linear,
     NegatedExp,
     Option,
     PlusOne,
+    Reordered,
     Reshaped,
     Rotary,
     Transform,
     Weight,
 )
 from uzaleat.interop.families import llama
-from uzaleat.interop.options import Keys, Values, every, head_width, interval_of, llama_cpp_refusal
+from uzaleat.interop.options import Keys, Values, every, head_width, interval_of, llama_cpp_refusal, pattern_of
 
 DEFAULTS = {"vocab_size": 151936, "intermediate_size": 22016, "num_key_value_heads": 32}
 DEFAULTS |= {"max_position_embeddings": 32768}
@@ -44,18 +48,29 @@ QWEN3 = llama.variation(
 
 
 @dataclass(frozen=True)
-class Tiled(Transform):
+class Tiled(Reordered):
     """Value heads that share a key head are neighbours here. llama.cpp has the first of each group, then the second."""
 
     axis: int = 0
     after_keys: bool = False  # the channels of q and k come first
+    is_undone: bool = False
 
-    def __call__(self, tensor: Array, values: Values) -> Array:
+    def order(self, length: int, values: Values) -> Array:
         groups, heads = values["linear_key_heads"], values["linear_value_heads"]
         first = 2 * groups * values["linear_key_dim"] * self.after_keys
-        order = np.arange(tensor.shape[self.axis])
+        order = np.arange(length)
         order[first:] = order[first:].reshape(groups, heads // groups, -1).swapaxes(0, 1).flatten()
-        return tensor.take(order, self.axis)
+        return np.argsort(order) if self.is_undone else order
+
+
+class HeadsOutput(Linear):
+    """Its columns are the value heads', so GGUF's blocks cut across them. A model from such a file therefore keeps
+    that order in this matrix, by its setting `tiled_output`."""
+
+    def transforms(self, values: Values, gguf: bool) -> Sequence[Transform]:
+        if values.get("tiled_output"):
+            return [] if gguf else [Tiled(axis=1, is_undone=True)]
+        return super().transforms(values, gguf)
 
 
 def _delta_net_keys(values: Values) -> Keys:
@@ -67,6 +82,22 @@ def _delta_net_keys(values: Values) -> Keys:
         "full_attention_interval": interval_of(values, "lf"),
         "rope.dimension_sections": [(pairs + 2) // 3, (pairs + 1) // 3, pairs // 3, 0],  # for time, height and width
     }
+
+
+def _delta_net_in(keys: GgufKeys, values: Values) -> Values:
+    keys.expect("ssm.v_head_reordered", True)
+    return {
+        "linear_value_dim": values["linear_key_dim"],
+        "layer_types": pattern_of(keys.get("full_attention_interval", 4), "lf", values),
+        "tiled_output": values["linear_value_heads"] != values["linear_key_heads"],
+    }
+
+
+def _without_drafting_layers(keys: GgufKeys, values: Values) -> Values:
+    """GGUF counts those of the head that drafts the token after the next."""
+    layers = max(values["layers"] - keys.get("nextn_predict_layers", 0), 1)
+    keys.ignore(tensors="|".join(rf"blk\.{layer}\..*" for layer in range(layers, values["layers"])))
+    return {"layers": layers}
 
 
 QWEN3_5 = llama.variation(
@@ -86,7 +117,9 @@ QWEN3_5 = llama.variation(
         Option("linear_value_heads", "linear_num_value_heads", 32, "ssm.time_step_rank"),
         Option("linear_key_dim", "linear_key_head_dim", 128, "ssm.state_size"),
         Option("linear_value_dim", "linear_value_head_dim", 128),
-        Computed(gguf=_delta_net_keys),
+        Computed(gguf_reader=_without_drafting_layers),
+        Computed(gguf=_delta_net_keys, gguf_reader=_delta_net_in),
+        Ignored(r"rope\.dimension_sections", r"mtp\..*"),  # in text, the sections all have the same position
     ],
     weights=[
         *(replace(row, to_gguf=[PlusOne()]) if "norm" in row.name else row for row in llama.WEIGHTS),
@@ -95,7 +128,7 @@ QWEN3_5 = llama.variation(
         Linear("*.linear_attn.in_proj_z", "blk.*.attn_gate", [Tiled()]),
         Linear("*.linear_attn.in_proj_a", "blk.*.ssm_alpha", [Tiled()]),
         Linear("*.linear_attn.in_proj_b", "blk.*.ssm_beta", [Tiled()]),
-        Linear("*.linear_attn.out_proj", "blk.*.ssm_out", [Tiled(axis=1)]),
+        HeadsOutput("*.linear_attn.out_proj", "blk.*.ssm_out", [Tiled(axis=1)]),
         Weight(
             "*.linear_attn.conv1d",
             "blk.*.ssm_conv1d",

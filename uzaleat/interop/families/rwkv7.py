@@ -7,7 +7,8 @@ import numpy as np
 from uzaleat.errors import UzaleatError
 from uzaleat.interop.config import Config
 from uzaleat.interop.family import Family
-from uzaleat.interop.options import Computed, Fixed, Keys, Option, Values, head_width, llama_cpp_refusal
+from uzaleat.interop.gguf.keys import GgufKeys
+from uzaleat.interop.options import Computed, Fixed, Ignored, Keys, Option, Values, head_width, llama_cpp_refusal
 from uzaleat.interop.weights import Linear, Reshaped, Stacked, Weight
 
 HEAD_WIDTH, NORM_EPS = 64, 1e-5
@@ -65,6 +66,13 @@ def _gguf_keys(values: Values) -> Keys:
     }
 
 
+def _widths_in(keys: GgufKeys, values: Values) -> Values:
+    keys.expect("attention.layer_norm_epsilon", NORM_EPS)
+    keys.expect("token_shift_count", 2)
+    heads = max(values["hidden"] // keys.need("wkv.head_size", 1), 1)
+    return {"heads": heads, "intermediate": keys.need("feed_forward_length", 1), "head_eps": HEAD_EPS}
+
+
 def _time_mix(kind: type[Weight], name: str, gguf: str, hf: str = "") -> Weight:
     return kind(f"*.att.{name}", f"blk.*.time_mix_{gguf}", hf=f"model.layers.*.attn.{hf or name}")
 
@@ -83,7 +91,8 @@ FAMILY = Family(
         Option("rate_rank", RANKS["a"], 64, "attention.iclr_lora_rank"),
         Option("value_rank", RANKS["v"], 16, "attention.value_residual_mix_lora_rank"),
         Option("gate_rank", RANKS["g"], 128, "attention.gate_lora_rank"),
-        Computed(_read_widths, _write_widths, _gguf_keys),
+        Computed(_read_widths, _write_widths, _gguf_keys, _widths_in),
+        Ignored(r"attention\.head_count", r"blk\.0\.time_mix_v[012]\.weight"),
         Fixed("hidden_act", "sqrelu"),
         Fixed("norm_eps", NORM_EPS),
         Fixed("norm_first", True),

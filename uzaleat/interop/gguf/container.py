@@ -83,11 +83,14 @@ class GgufTensor:
 
     def values(self, rows: slice = slice(None)) -> Array:
         """A range of its rows in fp32, [rows, columns]."""
+        return self.values_of(self.read(rows))
+
+    def values_of(self, raw: Array) -> Array:
         import gguf
 
         try:
             with np.errstate(all="ignore"):
-                values: Array = gguf.dequantize(self.read(rows), gguf.GGMLQuantizationType[self.type])
+                values: Array = gguf.dequantize(raw, gguf.GGMLQuantizationType[self.type])
         except NotImplementedError:
             raise UzaleatError(
                 f"{self.title} has the tensor {visible(self.name):.100} in the type {self.type}, which cannot be read"

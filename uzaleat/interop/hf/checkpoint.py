@@ -11,6 +11,8 @@ from uzaleat.graph import Evaluator
 from uzaleat.graph.tensor import Array
 from uzaleat.interop.config import Config
 from uzaleat.interop.family import Family
+from uzaleat.interop.gguf.checkpoint import gguf_tokenizer, open_gguf
+from uzaleat.interop.gguf.naming import NamedGguf, find_gguf, gguf_in
 from uzaleat.interop.hf.checkpoint_tensors import CheckpointTensors
 from uzaleat.interop.hf.generation_config import read_sampling
 from uzaleat.interop.hf.model_config import adapter_refusal, model_config
@@ -31,11 +33,12 @@ HEAD_OF_TASK = re.compile(r"(classifier|pre_classifier|qa_outputs|score|head)\."
 
 
 def open_pretrained(name_or_folder: FilePath, monitor: Monitor, context: int | None = None) -> Pretrained:
-    """Opens a checkpoint by name or folder. Every weight's presence and shape is checked, but none is read.
+    """Opens a checkpoint or a GGUF file. Every weight's presence and shape is checked, but none is read.
 
     A family may start with less than its longest context, as under LongRoPE. A `context` between the two is taken.
     """
-    repository = _repository(os.fspath(name_or_folder), monitor)
+    if isinstance(repository := _repository(os.fspath(name_or_folder), monitor), NamedGguf):
+        return open_gguf(repository, monitor, context)
     title = repository.title
     installed, family, config, whole = model_config(repository)
     source = installed.source()
@@ -125,7 +128,8 @@ def _tell_of_spare(tensors: CheckpointTensors, repository: Repository, arch: str
 
 def tokenizer_alone(name_or_folder: FilePath, monitor: Monitor) -> tuple[Tokenizer, int]:
     """With the model's context. The model may be of any family, and a folder needs no config.json."""
-    repository = _repository(os.fspath(name_or_folder), monitor)
+    if isinstance(repository := _repository(os.fspath(name_or_folder), monitor), NamedGguf):
+        return gguf_tokenizer(repository, monitor)
     config = single_file_config(repository)[1] if repository.single else repository.config("config.json")
     config.values = config.section("text_config").values | config.values  # of a model that also sees images
     is_encoder = bool(re.search("ForMaskedLM|[Bb]ert", str([*map(config.values.get, ("architectures", "model_type"))])))
@@ -138,9 +142,11 @@ def _tokenizer(repository: Repository, config: Config, vocab: int, is_encoder: b
     return world or read_tokenizer(repository, config, vocab, is_encoder, monitor)
 
 
-def _repository(name: str, monitor: Monitor) -> Repository:
+def _repository(name: str, monitor: Monitor) -> Repository | NamedGguf:
+    if gguf := find_gguf(name, monitor):
+        return gguf
     if folder := local_folder(name):
         return folder
     from uzaleat.interop.hf.hub import Hub
 
-    return Hub(name, monitor)
+    return gguf_in(hub := Hub(name, monitor), monitor) or hub

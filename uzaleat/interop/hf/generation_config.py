@@ -21,16 +21,22 @@ Sampling = dict[str, int | float]
 
 
 def read_sampling(repository: Repository, monitor: Monitor) -> Sampling:
-    """What cannot be used is left out with a warning, since the model runs without it."""
     if repository.single:  # a config beside it may be any model's
         return {}
-    values, sampling = repository.config(FILE).values, Sampling()
+    values = repository.config(FILE).values
+    sampling = usable_sampling(values, repository.title_of(FILE), monitor)
+    return sampling | ({"temperature": 0.0} if values.get("do_sample") is False else {})
+
+
+def usable_sampling(values: Mapping[str, Any], title: str, monitor: Monitor) -> Sampling:
+    """What cannot be used is left out with a warning, since the model runs without it."""
+    sampling = Sampling()
     for name in MODEL_SAMPLING:
         try:
             sampling |= SamplingOptions.of({name: values.get(name)}).given()
         except OptionError as error:
-            monitor.warning(f"the {name} in {repository.title_of(FILE)} is left out: {error!s:.200}")
-    return sampling | ({"temperature": 0.0} if values.get("do_sample") is False else {})
+            monitor.warning(f"the {name} in {title} is left out: {error!s:.200}")
+    return sampling
 
 
 def generation_config_of(sampling: Mapping[str, int | float]) -> dict[str, Any]:

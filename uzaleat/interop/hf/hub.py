@@ -1,11 +1,13 @@
 """Files from the Hugging Face hub, each fetched into its cache when it is first needed."""
 
 from contextlib import suppress
+from functools import partial
 from http import HTTPStatus
 from pathlib import Path
 
 from huggingface_hub import (
     HfApi,
+    constants,
     errors,
     get_hf_file_metadata,
     hf_hub_download,
@@ -34,18 +36,26 @@ class Hub(Repository):
                 self._ask(first)  # which, unlike a download, fails at once with no network
         except Exception as error:  # each version of the client lets those of its HTTP library through
             self.unreachable = reason_of(error)
-            if not self.file(first):
+            if not (self.file(first) or any(name.endswith(".gguf") for name in self._cached_names())):
                 raise self._refusal(error) from error
             monitor.note(f"Using {name} as it is in the cache, since the hub did not give it: {self.unreachable}")
         if path := self.file(first):
             self.revision = path.parents[first.count("/")].name
 
     def names(self) -> list[str]:
-        try:
-            listed = HfApi().model_info(self._id, revision=self.revision, timeout=ANSWER_SECONDS).siblings
-        except Exception:  # a mirror may not list them, and the list only serves an error's advice
-            return []
-        return [file.rfilename for file in listed or []]
+        if not self.unreachable:
+            with suppress(Exception):  # a mirror may not list them
+                ask = partial(HfApi().model_info, self._id, revision=self.revision, timeout=ANSWER_SECONDS)
+                return [file.rfilename for file in self._retrying(ask).siblings or []]
+        return self._cached_names()
+
+    def _cached_names(self) -> list[str]:
+        """Those of the commit that was fetched last."""
+        folder = Path(constants.HF_HUB_CACHE, "--".join(["models", *self._id.split("/")]))
+        with suppress(OSError, ValueError):
+            snapshot = folder / "snapshots" / (folder / "refs" / "main").read_text().strip()
+            return [str(path.relative_to(snapshot)) for path in snapshot.rglob("*") if path.is_file()]
+        return []
 
     def _refusal(self, error: Exception) -> UzaleatError:
         name = self._id
@@ -85,10 +95,12 @@ class Hub(Repository):
             return Path(path) if isinstance(path := self._cached(name), str) else None
         bar = progress_bar(f"Downloading {self.title_of(name)}", self._monitor)
         try:
-            return Path(self._retrying(lambda: hf_hub_download(self._id, name, revision=self.revision, tqdm_class=bar)))
+            path = Path(self._retrying(lambda: hf_hub_download(self._id, name, revision=self.revision, tqdm_class=bar)))
         except Exception as error:
             self._require_absent(name, error)
             return None
+        self.revision = path.parents[name.count("/")].name
+        return path
 
     def has(self, name: str) -> bool:
         if self.unreachable or self._cached(name):

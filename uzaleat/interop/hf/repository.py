@@ -70,6 +70,8 @@ def local_folder(name: str) -> Folder | None:
     if name.endswith(SINGLE_ENDINGS):
         if not HUB_FILE.fullmatch(name) or os.path.isdir(path.parent):  # noqa: PTH112
             raise UzaleatError(f"{name} does not exist here; a file on the hub is named as OWNER/REPOSITORY/FILE.pth")
-    elif not HUB_NAME.fullmatch(name) or name.endswith((".uleat", ".safetensors", ".gguf")):
+    elif name.endswith(".gguf"):
+        raise UzaleatError(f"{name} does not exist here; a file on the hub is named as OWNER/REPOSITORY/FILE.gguf")
+    elif not HUB_NAME.fullmatch(name) or name.endswith((".uleat", ".safetensors")):
         raise UzaleatError(f"{name!r} does not exist here, and is no model's name, such as openai-community/gpt2")
     return None
