@@ -1,9 +1,22 @@
-// The layout of graph/quantization.py, and the rounding of graph/ops/quantized.py.
-const int PANEL = 16, BLOCK = 64, BLOCK_WORDS = BLOCK / 4, ZERO_CODE = 128, MOST_CODE = 127;
+// The rounding of activations in graph/ops/quantized.py.
+const int BLOCK = 64, BLOCK_WORDS = BLOCK / 4, MOST_CODE = 127;
+const float MIN_REACH = 1e-30;
 
-// Where entry `i` of a row lies in the codes or the scales, whose panels are `stride` apart.
-int in_panels(int row, int i, int stride) { return (row >> 4) * stride + i * PANEL + (row & 15); }
+// A reach is compared by its bits, in which a NaN is larger than any number.
+float wider(float a, float b) { return uintBitsToFloat(max(floatBitsToUint(a), floatBitsToUint(b))); }
 
-vec4 signed_bytes(uint word) { return vec4(ivec4(word) << ivec4(24, 16, 8, 0) >> 24); }
-vec4 int8_weights(uint word) { return signed_bytes(word ^ 0x80808080u); }
-vec2 bf16_weights(uint word) { return uintBitsToFloat(uvec2(word << 16, word & 0xffff0000u)); }
+float reach_of(vec4 x) {
+    uvec4 each = floatBitsToUint(x) & 0x7fffffffu;
+    uvec2 pairs = max(max(each.xz, each.yw), floatBitsToUint(x.xz + x.yw) & 0x7fffffffu);
+    return uintBitsToFloat(max(pairs.x, pairs.y));
+}
+
+vec4 codes_for(vec4 x, float reach) {
+    precise vec4 scaled = x * (MOST_CODE / reach);
+    return roundEven(scaled);
+}
+
+float step_for(float reach) {
+    precise float step = reach / MOST_CODE;
+    return floatBitsToUint(reach) < 0x7f800000u ? step : uintBitsToFloat(0x7fc00000u);
+}

@@ -24,15 +24,15 @@ void main() {
     vec4 values;
     [[unroll]] for (int i = 0; i < 4; i++)
         values[i] = is_live && column + i < width ? x(token * width + column + i) : 0;
-    vec2 pairs = max(max(abs(values.xz), abs(values.yw)), abs(values.xz + values.yw));
-    vec2 found = over_row(vec2(max(pairs.x, pairs.y), !all(is_finite(values))), true);
-    float reach = max(found.x, 1e-30);
-    ivec4 rounded = ivec4(roundEven(values * (MOST_CODE / reach)));
+    float own = reach_of(values);
+    vec2 found = over_row(vec2(own, !is_finite(vec4(own)).x), true);
+    float reach = found.y > 0 ? NAN : max(found.x, MIN_REACH);
+    ivec4 rounded = ivec4(codes_for(values, reach));
     vec4 shares = (rounded.x + rounded.y + rounded.z + rounded.w) * step(vec4(LANE / 4), vec4(0, 1, 2, 3));
     vec2 early = over_row(shares.xy, false), late = over_row(shares.zw, false);
     if (!is_live) return;
     uvec4 bytes = uvec4(rounded & 255) << uvec4(0, 8, 16, 24);
     set_codes(ELEMENT, bytes.x | bytes.y | bytes.z | bytes.w);
     if (LANE < 4) set_sums(4 * ROW + LANE, int(vec4(early, late)[LANE]));
-    if (LANE == 0) set_steps(ROW, found.y > 0 ? NAN : reach / MOST_CODE);
+    if (LANE == 0) set_steps(ROW, step_for(reach));
 }

@@ -1,4 +1,5 @@
-// The fp32 tile of a product. The including shader has product.glsl, and `factors`, which gives what `fetch` does.
+// The fp32 tile of a product. The including shader has product.glsl, and says how a block of a or b is read:
+// `fetch_block` asks memory for a `Fetched`, and `values_in` later makes that four quads, each as `fetch` would give it.
 //
 // A workgroup makes a tile of c. It takes a slice of the depth at a time through shared memory, and fetches the next
 // slice into registers while it multiplies this one. Everything moves in blocks of 4 x 4, which transpose for free.
@@ -17,7 +18,7 @@ const int THREADS_DOWN = A_QUADS / BLOCKS_DOWN, THREADS_ACROSS = B_QUADS / BLOCK
 shared vec4 slice[SLICE * (A_QUADS + B_QUADS) + 2 * DEPTH_QUADS];
 int in_slice(int depth, int quad) { return depth * (A_QUADS + B_QUADS) + (depth >> 2) * 2 + quad; }
 
-mat4 fetched[FETCHES];
+Fetched fetched[FETCHES];
 
 // The quad of lines and the quad of depths that a block of a's or b's slice covers.
 ivec2 corner(bool of_a, int block) {
@@ -26,15 +27,13 @@ ivec2 corner(bool of_a, int block) {
     return along_depth ? ivec2(block / DEPTH_QUADS, block % DEPTH_QUADS) : ivec2(block % quads, block / quads);
 }
 
-mat4 fetch_block(bool of_a, int block, int depth) {
-    ivec2 first = 4 * corner(of_a, block) + ivec2(of_a ? first_row : first_column, depth);
-    ivec2 step = (of_a ? A_ALONG_DEPTH : B_ALONG_DEPTH) ? ivec2(1, 0) : ivec2(0, 1);
-    mat4 values;
-    [[unroll]] for (int i = 0; i < 4; i++) values[i] = factors(of_a, first.x + i * step.x, first.y + i * step.y);
-    return values;
+// Its first line and depth.
+ivec2 first_of(bool of_a, int block, int depth) {
+    return 4 * corner(of_a, block) + ivec2(of_a ? first_row : first_column, depth);
 }
 
-void share_block(bool of_a, int block, mat4 values) {
+void share_block(bool of_a, int block, int depth, Fetched words) {
+    mat4 values = values_in(words, of_a, first_of(of_a, block, depth));
     ivec2 at = corner(of_a, block);
     if (of_a ? A_ALONG_DEPTH : B_ALONG_DEPTH) values = transpose(values);
     [[unroll]] for (int i = 0; i < 4; i++) slice[in_slice(4 * at.y + i, at.x + (of_a ? 0 : A_QUADS))] = values[i];
@@ -43,16 +42,16 @@ void share_block(bool of_a, int block, mat4 values) {
 void fetch_slice(int depth) {
     [[unroll]] for (int i = 0; i < FETCHES; i++) {
         int block = i * THREADS + THREAD % THREADS;
-        if (block < A_BLOCKS) fetched[i] = fetch_block(true, block, depth);
-        else if (block < BLOCKS) fetched[i] = fetch_block(false, block - A_BLOCKS, depth);
+        if (block < A_BLOCKS) fetched[i] = fetch_block(true, first_of(true, block, depth));
+        else if (block < BLOCKS) fetched[i] = fetch_block(false, first_of(false, block - A_BLOCKS, depth));
     }
 }
 
-void share_slice() {
+void share_slice(int depth) {
     [[unroll]] for (int i = 0; i < FETCHES; i++) {
         int block = i * THREADS + THREAD % THREADS;
-        if (block < A_BLOCKS) share_block(true, block, fetched[i]);
-        else if (block < BLOCKS) share_block(false, block - A_BLOCKS, fetched[i]);
+        if (block < A_BLOCKS) share_block(true, block, depth, fetched[i]);
+        else if (block < BLOCKS) share_block(false, block - A_BLOCKS, depth, fetched[i]);
     }
 }
 
@@ -67,7 +66,7 @@ int column_of(int j) { return first_column + 4 * (j * THREADS_ACROSS + ACROSS); 
 
 // The slice from `depth` on has been fetched.
 void add_slice(int depth) {
-    share_slice();
+    share_slice(depth);
     barrier();
     fetch_slice(depth + SLICE);
     [[unroll]] for (int k = 0; k < SLICE; k++) {

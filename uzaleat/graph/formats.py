@@ -114,6 +114,23 @@ class Blocks(NamedTuple):
     factors: Array | None = None  # uint8, one for each group
     minimum_factors: Array | None = None
 
+    @staticmethod
+    def drawn(format: Format, rows: int, blocks: int, random: np.random.Generator) -> "Blocks":
+        """Its weights are up to about 1. A tenth of its floats are subnormal in fp16, as many are in real files."""
+        largest = max(map(abs, format.table or [2**format.bits]))
+        fields: dict[str, Array] = {
+            "codes": random.integers(2**format.bits, size=(rows, blocks * format.block), dtype=np.uint8)
+        }
+        for name, (_, length, bits) in format.fields.items():
+            shape = rows, blocks * length
+            if bits <= 8:
+                fields[name] = random.integers(2**bits, size=shape, dtype=np.uint8)
+            else:
+                size = 2.0**-format.factor_bits / (largest if name == "scales" else 1)
+                sizes = np.where(random.random(shape) < 0.1, 2.0**-16, size)
+                fields[name] = (random.uniform(-1, 1, shape) * sizes).astype(f"f{bits // 8}")
+        return Blocks(**fields)
+
     def steps(self, format: Format) -> tuple[Array, Array | None]:
         """For each group, in fp32: what multiplies its levels, and what is then added. Both are exact."""
         times = format.block // format.group if format.factor_bits else 1

@@ -5,21 +5,30 @@ The kernel's instruction takes the program's operands after its own:
     Matmul               x, w, up to two addends             y
     Normalize            x, a gain, perhaps a bias           y, factors, y * gain + bias
     FoldedNormalizeGrad  grad, y, factors, gain, an addend   the result; either of the last two may be absent
+    QuantizedMatmul      its own, up to two addends          y
+
+And for a few tokens, a `Quantize` goes into the products that read it, as `RoundingMatmul`.
 """
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 import numpy as np
 
+from uzaleat.backends.vulkan.launch import length_of
+from uzaleat.backends.vulkan.tuning import FEW_ROWS
 from uzaleat.graph.fusion import Map
 from uzaleat.graph.ops.matmul import Matmul
 from uzaleat.graph.ops.norms import Normalize, NormalizeGrad
+from uzaleat.graph.ops.quantized import Quantize, QuantizedMatmul
 from uzaleat.graph.plan import Block, Instruction, Plan, View
 from uzaleat.graph.tensor import Array, Layout, Op
 
 MAX_ADDENDS = 2  # as product.glsl has them
+
+Operand = TypeVar("Operand")
 
 
 @dataclass(frozen=True)
@@ -29,11 +38,29 @@ class FoldedNormalizeGrad(NormalizeGrad):
     overwrites = ()  # so that it can run beside the sums that make the gain's gradient
 
 
+@dataclass(frozen=True)
+class RoundingMatmul(QuantizedMatmul):
+    """It takes its activations as they are, and rounds them itself."""
+
+    def reference(self, x: Array, *rest: Array) -> Array:
+        return QuantizedMatmul(self.layout, rounds=True).reference(*Quantize().reference(x), *rest)
+
+
+def operands_of(op: QuantizedMatmul, inputs: Sequence[Operand]) -> list[Sequence[Operand]]:
+    """Those that are its activations, its matrix's parts, and its addends."""
+    first = 3 if op.rounds else 1
+    end = first + len(op.layout.panel_parts)
+    return [inputs[:first], inputs[first:end], inputs[end:]]
+
+
 def folded_reference(op: Op, inputs: Sequence[Array]) -> Array | tuple[Array, ...]:
     """`op.reference`, on the operands that its instruction may have gained."""
     match op, inputs:
         case Matmul(), [x, w, *addends]:
             return np.asarray(sum(addends, op.reference(x, w)))
+        case QuantizedMatmul() as product, _:
+            activations, parts, more = operands_of(product, inputs)
+            return np.asarray(sum(more, product.reference(*activations, *parts)))
         case Normalize(), [x, gain, *bias]:
             y, factors = op.reference(x)
             return y, factors, sum(bias, y * gain)
@@ -103,6 +130,8 @@ class _Folding:
             op, room = kernel.op, 0
             if isinstance(op, Matmul):
                 room = 2 + MAX_ADDENDS - len(kernel.inputs)
+            elif isinstance(op, QuantizedMatmul):
+                room = MAX_ADDENDS - len(operands_of(op, kernel.inputs)[2])
             elif isinstance(op, NormalizeGrad):
                 op = op if isinstance(op, FoldedNormalizeGrad) else FoldedNormalizeGrad(op.center)
                 room = 4 + op.has_gain - len(kernel.inputs)
@@ -110,6 +139,20 @@ class _Folding:
             if len(addends) <= room and all(view.block is not one.outputs[0].block for view in inputs):
                 self.merge(maker, index, replace(kernel, op=op, inputs=inputs, outputs=one.outputs))
                 return
+
+    def fold_rounding(self, index: int, one: Instruction, op: QuantizedMatmul) -> None:
+        """Each of its workgroups then rounds the activations again, which costs less than a launch."""
+        (codes, *_), parts, _ = operands_of(op, one.inputs)
+        if length_of(codes, -1).most > FEW_ROWS or (maker := self.maker(codes, index, alone=False)) is None:
+            return
+        rounding = self.instructions[maker]
+        if isinstance(rounding.op, Quantize) and not any(view.block.pinned for view in rounding.outputs):
+            folded = replace(one, op=RoundingMatmul(op.layout), inputs=(*rounding.inputs, *parts))
+            self.reads.subtract(view.block for view in one.inputs)
+            self.reads.update(view.block for view in folded.inputs)
+            self.instructions[index] = folded
+            if not any(self.reads[view.block] for view in rounding.outputs):
+                del self.instructions[maker]
 
     def fold_gain(self, index: int, one: Instruction) -> None:
         """The norm stays where it is, since others read its own result."""
@@ -134,6 +177,8 @@ def fold(plan: Plan) -> None:
     for index, one in enumerate(plan.instructions):
         if isinstance(one.op, NormalizeGrad):
             folding.fold_gain_of_gradient(index, one, one.op)
+        elif isinstance(one.op, QuantizedMatmul) and one.op.rounds:
+            folding.fold_rounding(index, one, one.op)
         elif isinstance(one.op, Map):
             folding.fold_sum(index, one)
             folding.fold_gain(index, one)

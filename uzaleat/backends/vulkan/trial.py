@@ -9,10 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from uzaleat.backends.vulkan.folding import folded_reference
+from uzaleat.backends.vulkan.folding import RoundingMatmul, folded_reference, operands_of
 from uzaleat.backends.vulkan.launch import OCTET, Padded, ceil_div, is_half, with_padding
 from uzaleat.backends.vulkan.windows import span
 from uzaleat.graph import TOKENS
+from uzaleat.graph.formats import BLOCK, Blocks
 from uzaleat.graph.fusion import FusedProgram, Map, MapReduce
 from uzaleat.graph.intervals import MAX_EXACT
 from uzaleat.graph.loops.kernels import MapLoop, Put, Take
@@ -23,12 +24,13 @@ from uzaleat.graph.ops.indexing import Gather, ScatterAdd
 from uzaleat.graph.ops.loss import CrossEntropy, CrossEntropyGrad
 from uzaleat.graph.ops.matmul import Contract, Matmul
 from uzaleat.graph.ops.norms import Normalize, NormalizeGrad
-from uzaleat.graph.ops.quantized import Quantize, QuantizedGather, QuantizedMatmul
+from uzaleat.graph.ops.quantized import MAX_CODE, Quantize, QuantizedGather, QuantizedMatmul
 from uzaleat.graph.ops.quantized_adamw import QuantizedAdamW
 from uzaleat.graph.ops.sequence import SEGMENTS
 from uzaleat.graph.ops.updates import AdamW
 from uzaleat.graph.origin import GraphError
 from uzaleat.graph.plan import ITEM_BYTES, Buffer, Instruction, Plan, Program, View
+from uzaleat.graph.quantization import QuantizedLayout
 from uzaleat.graph.tensor import Array, Op, ShapedOp
 
 MANY_ROWS, FEW_ROWS = 137, 3  # live ones: more than a tile holds, and so few that kernels stream them
@@ -91,11 +93,13 @@ def _halved(instruction: Instruction) -> Iterator[Instruction]:
         yield with_shapes([*shapes[:-3], *caches, shapes[-1]])
     if isinstance(op, QuantizedMatmul | QuantizedGather):
         layout = replace(op.layout, rows=_half_of(op.layout.rows))
-        for place in range(count - len(layout.panel_parts), count):
-            shapes[place] = (layout.panels, *shapes[place][1:])
+        parts: Sequence[int] = range(1, count)
         if isinstance(op, QuantizedMatmul):
-            place = 0 if op.transposed else -1
-            shapes[place] = (*shapes[place][:-1], layout.rows)
+            activations, parts, addends = operands_of(op, range(count))
+            for place in activations if op.transposed else [*addends, count]:
+                shapes[place] = (*shapes[place][:-1], layout.rows)
+        for place in parts:
+            shapes[place] = (layout.panels, *shapes[place][1:])
         yield with_shapes(shapes, replace(op, layout=layout))
 
 
@@ -145,6 +149,15 @@ def _segments(tokens: int, count: int) -> Array:
     return np.stack([ends - lengths, lengths, np.zeros_like(ends), np.arange(count)], axis=1)
 
 
+def _draw_matrix(layout: QuantizedLayout, parts: Sequence[Array], random: np.random.Generator) -> None:
+    if layout.format.is_float:
+        drawn = layout.pack(random.random((layout.rows, layout.columns), np.float32) - 0.5)
+    else:
+        drawn = layout.of_blocks(Blocks.drawn(layout.format, layout.rows, layout.blocks, random))
+    for part, name in zip(parts, layout.panel_parts, strict=True):
+        part[...] = drawn[name]
+
+
 def _make_valid(op: Op, x: Sequence[Array], inputs: int, random: np.random.Generator) -> None:
     """Replaces those of the random operands and results `x` that the op could never meet."""
 
@@ -179,16 +192,18 @@ def _make_valid(op: Op, x: Sequence[Array], inputs: int, random: np.random.Gener
                 positive[...] = abs(positive) + 0.1
             if isinstance(op, QuantizedAdamW):
                 below(2**31, x[2])
-        case QuantizedMatmul() | QuantizedGather():
-            layout = op.layout
-            parts = layout.pack(random.random((layout.rows, layout.columns), np.float32) - 0.5)
-            for part, name in zip(x[-1 - len(layout.panel_parts) :], layout.panel_parts, strict=False):
-                part[...] = parts[name]
-            if isinstance(op, QuantizedGather):
-                below(layout.rows, x[0])
-            elif op.rounds:
-                activations = random.standard_normal((*x[0].shape[:-1], layout.columns))
+        case QuantizedGather():
+            below(op.layout.rows, x[0])
+            _draw_matrix(op.layout, x[1:inputs], random)
+        case QuantizedMatmul():
+            _draw_matrix(op.layout, operands_of(op, x)[1], random)
+            if op.rounds:
+                activations = random.standard_normal((*x[0].shape[:-1], op.layout.columns))
                 x[0][...], x[1][...], x[2][...] = Quantize().reference(activations)
+            elif isinstance(op, RoundingMatmul):  # near codes, since halfway between two the last bit would decide
+                codes = random.integers(-(MAX_CODE // 2), MAX_CODE // 2, x[0].shape) + 0.2 * x[0]
+                codes[..., ::BLOCK], codes[..., 1::BLOCK] = MAX_CODE, 0
+                x[0][...] = codes / BLOCK
 
 
 def _widened(x: Array) -> Array:

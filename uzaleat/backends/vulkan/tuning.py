@@ -53,9 +53,9 @@ class HalfTile(NamedTuple):
     def fits(self, device: DeviceInfo) -> bool:
         rows, columns = self.sides(device)
         slices = 2 * (self.slice + 8) * (rows + columns)
-        strips = 4 * rows // self.down * (columns + 8 * self.subgroups_across)
-        whole_rounds = rows * columns // self.down % (4 * self.threads(device)) == 0  # in which the strips leave
-        has_room = self.threads(device) <= device.workgroup_threads and max(slices, strips) <= device.shared_bytes
+        bands = 4 * rows // self.down * (columns + 8 * self.subgroups_across)
+        whole_rounds = rows * columns // self.down % (4 * self.threads(device)) == 0  # in which the bands leave
+        has_room = self.threads(device) <= device.workgroup_threads and max(slices, bands) <= device.shared_bytes
         return whole_rounds and has_room
 
 
@@ -94,8 +94,9 @@ HALF_KEY_WIDTH, HALF_VALUE_WIDTH = 192, 128  # a wider head would not fit a subg
 
 FEW_ROWS, FEW_COLUMNS, FEW_AHEAD = 8, 8, 2  # so few rows stream an fp32 matrix, so many columns to a workgroup
 DECODING_THREADS = 512  # with few rows there are few workgroups, so each must have many loads under way
-STREAMED_TOKENS = 4  # of FEW_ROWS share one reading of a packed matrix; the smallest tile has 16 threads for each
-STREAM_SHARED_BYTES = 4 * STREAMED_TOKENS * max(tile.threads for tile in TILES)
+STREAMED_TOKENS = 4  # share one reading of a quantized matrix; a workgroup has 16 threads to add up each
+STREAM_BYTES = 24  # of shared memory, for each of those tokens and each thread
+FEW_ROUNDED_ROWS = 32  # so few stream it too, since the rounded tile cannot share out its depth
 SHORTEST_PART, USUAL_PART = 128, 512  # of a matmul's depth, when it is cut so that more workgroups share it
 PART_COST, HALF_PART_COST = 48, 192  # writing a part and adding it up take as long as so much depth
 PART_ROUNDS = 4  # the parts keep the device busy at most so many times over
@@ -147,6 +148,13 @@ def decoding_threads(device: DeviceInfo) -> int:
     """A thread needs up to 32 bytes of shared memory."""
     fits = device.workgroup_threads >= DECODING_THREADS and device.shared_bytes >= 32 * DECODING_THREADS
     return DECODING_THREADS if fits and device.kind == "discrete" else THREADS
+
+
+def stream_threads(device: DeviceInfo, tokens: int, panels: int, columns: int) -> int:
+    """A thread takes four columns in a round. Few panels leave the device idle, unless each has many threads."""
+    wide = decoding_threads(device)
+    fits = STREAM_BYTES * tokens * wide <= device.shared_bytes
+    return wide if fits and columns > 4 * THREADS and panels <= 2 * busy_groups(device) else THREADS
 
 
 # Watchdogs reset a GPU after 500 ms at the soonest. Work is counted in operations, with this many for an element moved.

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from uzaleat.backends.vulkan.folding import FoldedNormalizeGrad
+from uzaleat.backends.vulkan.folding import FoldedNormalizeGrad, RoundingMatmul
 from uzaleat.backends.vulkan.kernels import (
     attention,
     batched,
@@ -56,6 +56,7 @@ KERNELS: dict[type[Op], Callable[[Any, Instruction, Setting], Iterator[Launch]]]
     Cumsum: batched.cumsum,
     Quantize: packed.quantize,
     QuantizedMatmul: packed.packed_matmul,
+    RoundingMatmul: packed.packed_matmul,
     QuantizedGather: packed.packed_gather,
     TopK: experts.top_k,
     OrderByExpert: experts.order_by_expert,

@@ -1,10 +1,14 @@
 """Products with, and rows of, a matrix that is held in fewer bits."""
 
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+import numpy as np
+
 from uzaleat.backends.vulkan import tuning
+from uzaleat.backends.vulkan.folding import RoundingMatmul, operands_of
 from uzaleat.backends.vulkan.kernels.matmul import (
     Factor,
     Kernel,
@@ -16,21 +20,24 @@ from uzaleat.backends.vulkan.kernels.matmul import (
 )
 from uzaleat.backends.vulkan.launch import (
     FAULT,
-    OCTET,
     Arguments,
     Launch,
     Length,
     Setting,
     ceil_div,
     groups_for,
+    in_quads,
     length_of,
+    power_of_two,
 )
 from uzaleat.backends.vulkan.memory import ALIGNMENT
 from uzaleat.backends.vulkan.windows import MAX_BYTES, windows
-from uzaleat.graph.formats import BLOCK
+from uzaleat.graph.formats import BLOCK, FORMATS, Form
 from uzaleat.graph.ops.quantized import Quantize, QuantizedGather, QuantizedMatmul
 from uzaleat.graph.plan import ITEM_BYTES, Instruction, View
 from uzaleat.graph.quantization import PANEL
+
+FORMAT_CONSTANTS = 16  # the number of the first specialization constant that describes a format
 
 
 def quantize(op: Quantize, instruction: Instruction, setting: Setting) -> Iterator[Launch]:
@@ -39,70 +46,93 @@ def quantize(op: Quantize, instruction: Instruction, setting: Setting) -> Iterat
         yield Launch("quantize", [x], results, arguments, groups_for(math.prod(results[0].shape)))
 
 
-def _cut(view: View, axis: int, span: range, unit: int) -> View:
-    """The entries of an axis that hold `span`, if each holds `unit` of it."""
+@functools.cache
+def _format_constants(form: Form) -> list[int]:
+    """As unpacking.glsl has them."""
+    format = FORMATS[form]
+    zero = -min(format.table) if format.table else format.zero
+    table = np.array([level + zero for level in format.table] or [0] * 16, np.uint8).view(np.int32).tolist()
+    fields = (format.fields.get(name) for name in ("minima", "factors", "minimum_factors"))
+    return [
+        *(format.planes[0], sum(format.planes[1:]), zero, format.group, format.block),
+        *(format.scale_bits, format.scale_words, format.factor_bits, format.factor_zero),
+        *(field.first_bit if field else 0 for field in fields),
+        *(form == "bf16", *table),
+    ]
+
+
+def _with_format(launch: Launch, form: Form) -> Launch:
+    own = [*launch.constants, *[0] * FORMAT_CONSTANTS][: FORMAT_CONSTANTS - 1]
+    return replace(launch, constants=[*own, *_format_constants(form)])
+
+
+def _cut(view: View, axis: int, span: range, unit: int, entries: int = 1) -> View:
+    """The part of an axis that holds `span`, if so many `entries` hold each `unit` of it."""
     axis %= len(view.shape)
-    return view.sliced(axis, span.start // unit, min(ceil_div(span.stop, unit), view.shape[axis]))
+    stop = min(ceil_div(span.stop, unit) * entries, view.shape[axis])
+    return view.sliced(axis, span.start // unit * entries, stop)
 
 
-def _spans(length: int, longest: int) -> list[range]:
+def _spans(length: int, longest: int, unit: int) -> list[range]:
+    """Each begins at a multiple of `unit`."""
+    longest = max(longest // unit, 1) * unit
     return [range(start, min(start + longest, length)) for start in range(0, length, longest)]
 
 
 def suits_matrices(instruction: Instruction) -> bool:
-    """Whether it is a product in bf16 that under half takes the kernel of any other matmul of so many tokens."""
+    """Whether it is a quantized product that under half takes the tiles of any other matmul of so many tokens."""
     op = instruction.op
-    is_bf16 = isinstance(op, QuantizedMatmul) and op.layout.form == "bf16" and op.layout.columns % OCTET == 0
-    return is_bf16 and length_of(instruction.outputs[0], -1).most > tuning.FEW_ROWS
+    is_unrounded = type(op) is QuantizedMatmul and not op.rounds
+    return is_unrounded and length_of(instruction.outputs[0], -1).most > tuning.FEW_ROWS
 
 
 def packed_matmul(op: QuantizedMatmul, instruction: Instruction, setting: Setting) -> Iterator[Launch]:
     """`windows` cuts the tokens. It cannot cut the matrix, whose parts count its rows and columns in other units."""
-    (y,), layout = instruction.outputs, op.layout
-    parts, per_word = instruction.inputs[-len(layout.panel_parts) :], 4 if layout.form == "int8" else 2
-    activations = list(zip(instruction.inputs, [4, BLOCK] if op.rounds else [1], strict=False))
+    (y,), layout, format = instruction.outputs, op.layout, op.layout.format
+    activations, parts, addends = operands_of(op, instruction.inputs)
+    units = [4, BLOCK] if op.rounds else [1]
     panels = (min(setting.device.binding_bytes, MAX_BYTES) - ALIGNMENT) // (ITEM_BYTES * parts[0].strides[0])
-    most_rows = max(panels, 1) * PANEL
-    multiply = _half_product if setting.half and suits_matrices(instruction) else _product
-    for rows in _spans(layout.rows, min(most_rows, tuning.LONGEST_DEPTH) if op.transposed else most_rows):
-        for columns in _spans(layout.columns, tuning.LONGEST_DEPTH):
+    most_rows = min(panels * PANEL, tuning.LONGEST_DEPTH) if op.transposed else panels * PANEL
+    for rows in _spans(layout.rows, most_rows, PANEL):
+        for columns in _spans(layout.columns, tuning.LONGEST_DEPTH, max(format.block, BLOCK)):
             depth, made = (rows, columns) if op.transposed else (columns, rows)
-            units = zip(parts, [per_word, BLOCK], strict=False)
-            matrix = [_cut(_cut(part, 0, rows, PANEL), 1, columns, unit) for part, unit in units]
-            by_token = [*(_cut(x, -1, depth, unit) for x, unit in activations), _cut(y, -1, made, 1)]
+            words = zip(parts, [format.code_words, format.scale_words], strict=False)
+            matrix = [_cut(_cut(part, 0, rows, PANEL), 1, columns, format.block, count) for part, count in words]
+            by_token = [_cut(x, -1, depth, unit) for x, unit in zip(activations, units, strict=False)]
+            by_token += [_cut(view, -1, made, 1) for view in (*addends, y)]
             names = [axis_names(y, "m", "-")] * len(by_token) + [""] * len(matrix)
             for views, _ in windows(setting, [*by_token, *matrix], names):
-                yield from multiply(op, views[: len(by_token)], matrix, depth, setting)
+                views = views[: len(by_token)]
+                kernel = _kernel(instruction, op, views[-1], len(depth), setting)
+                yield from _product(op, kernel, views, matrix, depth, setting)
 
 
-def _half_product(
-    op: QuantizedMatmul, by_token: Sequence[View], matrix: Sequence[View], depth: range, setting: Setting
-) -> Iterator[Launch]:
-    (x, y), (codes,) = by_token, matrix
-    tokens = length_of(y, -1)
-    kernel = tiled_kernel((tokens.most, y.shape[-1], len(depth)), setting)
-    kernel = kernel._replace(constants=[*kernel.constants, True])
-    a = factor(x, False)._replace(along_depth=True)
-    b = Factor(codes, (codes.strides[0], 0), not op.transposed, in_quads=False, in_octets=True)
-    yield from product(a, b, y, tokens, Length(None, 0, len(depth), 1), depth.start > 0, setting, kernel)
+def _kernel(instruction: Instruction, op: QuantizedMatmul, y: View, depth: int, setting: Setting) -> Kernel:
+    tokens, device, rounds_itself = length_of(y, -1).most, setting.device, isinstance(op, RoundingMatmul)
+    if setting.half and suits_matrices(instruction):
+        return tiled_kernel((tokens, y.shape[-1], depth), setting)._replace(shader="packed_matmul_half")
+    if rounds_itself or (tokens <= (tuning.FEW_ROUNDED_ROWS if op.rounds else tuning.FEW_ROWS) and not op.transposed):
+        tokens = min(power_of_two(tokens), tuning.STREAMED_TOKENS)
+        threads = tuning.stream_threads(device, tokens, ceil_div(y.shape[-1], PANEL), depth)
+        return Kernel("packed_few", tokens, PANEL, BLOCK, threads, [tokens, op.rounds, rounds_itself], cuts_depth=False)
+    if op.rounds:  # its tile has twice the sums
+        device, depth = replace(device, workgroup_threads=tuning.THREADS), 1
+    tile = choose_tile(tokens, y.shape[-1], depth, device)
+    return Kernel("packed_matmul", *tile[:3], tile.threads, [*tile, op.rounds], cuts_depth=not op.rounds)
 
 
 def _product(
-    op: QuantizedMatmul, by_token: Sequence[View], matrix: Sequence[View], depth: range, setting: Setting
+    op: QuantizedMatmul, kernel: Kernel, views: Sequence[View], matrix: Sequence[View], depth: range, setting: Setting
 ) -> Iterator[Launch]:
-    """A form that has no scales or no steps binds something else in their place."""
-    x, steps, y, codes, scales = by_token[0], by_token[-2], by_token[-1], matrix[0], matrix[-1]
-    tokens, device = length_of(y, -1), setting.device
-    # Its stream has shared memory of its own, and its rounded tile has twice the sums.
-    device = replace(device, shared_bytes=device.shared_bytes - tuning.STREAM_SHARED_BYTES)
-    device = replace(device, workgroup_threads=tuning.THREADS) if op.rounds else device
-    tile = choose_tile(tokens.most, y.shape[-1], len(depth) if op.transposed else 1, device)
-    constants = [*tile, op.layout.form == "int8", op.rounds, tuning.STREAMED_TOKENS, tuning.FEW_ROWS]
-    kernel = Kernel("packed_matmul", *tile[:3], tile.threads, constants, [scales, steps], op.transposed)
+    """A form that has no scales, or a product that has no steps, binds something else in their place."""
+    x, steps, (*addends, y) = views[0], views[op.rounds], views[1 + op.rounds :]
+    codes, scales = matrix[0], matrix[-1]
     a = factor(x, False)._replace(along_depth=True)
-    b = Factor(codes, (codes.strides[0], scales.strides[0]), not op.transposed, False)
-    for launch in product(a, b, y, tokens, Length(None, 0, len(depth), 1), depth.start > 0, setting, kernel):
-        yield launch if op.transposed else replace(launch, groups=max(launch.groups, codes.shape[0]))
+    b = Factor(codes, (codes.strides[0], scales.strides[0]), not op.transposed, all(map(in_quads, matrix)), True)
+    lengths = length_of(y, -1), Length(None, 0, len(depth), 1)
+    kernel = kernel._replace(more_reads=[scales, steps])
+    for launch in product(a, b, y, *lengths, depth.start > 0, setting, kernel, addends):
+        yield _with_format(launch, op.layout.form) if launch.shader == kernel.shader else launch
 
 
 def packed_gather(op: QuantizedGather, instruction: Instruction, setting: Setting) -> Iterator[Launch]:
@@ -111,7 +141,8 @@ def packed_gather(op: QuantizedGather, instruction: Instruction, setting: Settin
     views = [ids, parts[0], parts[-1], *instruction.outputs]
     for (ids, codes, scales, rows), starts in windows(setting, views, [by_id, "t", "t", by_id]):
         arguments: Arguments = [
-            *(length_of(ids, None), layout.form == "int8", layout.rows, layout.columns),
+            *(length_of(ids, None), layout.rows, layout.columns),
             *(starts["t"] * PANEL, codes.shape[0] * PANEL, codes.strides[0], scales.strides[0], setting.number),
         ]
-        yield Launch("packed_gather", [ids, codes, scales], [rows, FAULT], arguments, groups_for(math.prod(rows.shape)))
+        groups = groups_for(math.prod(rows.shape))
+        yield _with_format(Launch("packed_gather", [ids, codes, scales], [rows, FAULT], arguments, groups), layout.form)
