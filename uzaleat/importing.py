@@ -9,6 +9,7 @@ from itertools import count, takewhile
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 from msgspec.structs import replace
 from safetensors.numpy import save
 
@@ -20,6 +21,7 @@ from uzaleat.engine.quantization import Values
 from uzaleat.engine.state_tuning import is_state, state_name
 from uzaleat.engine.trace import SCORER
 from uzaleat.errors import OptionError, UzaleatError
+from uzaleat.graph.tensor import Array
 from uzaleat.modelfile import Checkpoint, CheckpointWriter, is_ours
 from uzaleat.modelfile.filling import stream
 from uzaleat.modelfile.header import Header, new_identity
@@ -135,11 +137,7 @@ def open_base(name: FilePath, monitor: Monitor, context: int | None = None) -> B
         bits = 32 if header.adapter and header.frozen_bits == 16 else header.frozen_bits  # bf16 would round the merge
         return Base(
             plain,
-            lambda weight: (
-                ((not header.adapter and weights.stored(weight)) or weights.merged(weight))
-                if _has(plain, weight)
-                else None
-            ),
+            lambda weight: weights.merged(weight) if _has(plain, weight) else None,
             lambda: _shapes_in(weights),
             bits,
         )
@@ -242,7 +240,11 @@ def export_model(
     from uzaleat.interop import Pretrained, export
 
     weights = header.weights_in(file)
-    read, stored = weights.merged, {name: one for name in header.quantized if (one := weights.stored(name))}
+    stored = {name: one for name in header.quantized if (one := weights.stored(name))}
+
+    def read(name: str) -> Array:
+        return np.asarray(weights.merged(name))
+
     model = Pretrained(
         header.source, header.sizes, header.settings, header.tokenizer, header.knows_turns, read, header.identity
     )
@@ -251,9 +253,8 @@ def export_model(
     model = dataclasses.replace(model, has_head=header.has_head, pooling=header.pooling, carried=header.carried)
     model = dataclasses.replace(model, gguf_type=header.gguf_type)
     model = dataclasses.replace(model, stored=stored, adapter=header.adapter, read_factor=weights.read)
+    model = dataclasses.replace(model, read_lazily=weights.merged)
     export(model, format, out, quantize, monitor, None if dtype is None else dtype_named(dtype))
-    if header.step and header.dtype == "bfloat16" and not (dtype or quantize):
-        monitor.note("It came in bfloat16, which rounds off some of a short run's changes; --dtype float32 keeps all.")
     if header.system:
         monitor.note(f"It learned with a system message, which other programs must be given: {header.system}")
     if header.has_scorer:

@@ -52,7 +52,7 @@ def test_an_adapter_gives_the_losses_and_gradients_of_the_sum(name):
     values = values_of(adapted.weights())
     for weight in plain.trace.weights:
         summed = values[weight.name] + np.matmul(*factors(values, weight.name)).reshape(weight.shape)
-        Adapter(4, TOKENS).merge(weight.name, merged := values[weight.name].copy(), values.get)
+        merged = Adapter(4, TOKENS).merged(weight.name, values[weight.name].copy(), values.get)
         assert_same_to_rounding(merged, summed)
         plain.set_weight(weight, summed)
     assert_same_to_rounding(next_logits(adapted, BATCH.inputs[:9]), next_logits(plain, BATCH.inputs[:9]))

@@ -108,13 +108,12 @@ def test_a_merged_lora_is_not_rounded_until_it_is_exported(bf16, here, notes):
     assert not in_bf16() and not in_bf16("again.uleat")
     merged = exported(dtype="float32")[DOWN]
     assert torch.equal(merged, exported("lora.uleat", "direct", dtype="float32")[DOWN])
-    assert torch.equal(exported()[DOWN], merged.bfloat16()) and not torch.equal(merged.bfloat16().float(), merged)
+    below, rounded = merged.view(torch.int32) >> 16, exported()[DOWN].view(torch.int16)
+    assert set((rounded - below).flatten().tolist()) == {0, 1} and not torch.equal(merged.bfloat16().float(), merged)
 
 
-def test_full_tuning_is_in_fp32_and_exports_as_the_model_came(bf16, here, notes, heard):
+def test_full_tuning_is_in_fp32_and_exports_as_the_model_came(bf16, here, notes):
     uzaleat.train(notes, from_=bf16, **TUNE)
-    uzaleat.load(monitor=heard).export("told", format="hf")
-    assert "--dtype float32 keeps all" in heard.notes
     assert uzaleat.load().info()["weights"] == "fp32"
     assert dtypes(exported()) == {"bfloat16"}
 

@@ -7,9 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from uzaleat.engine.quantization import LazyWeight, Values
 from uzaleat.engine.weights import Use, Weight, find_uses, use_in
 from uzaleat.errors import UzaleatError
 from uzaleat.graph import Tensor
+from uzaleat.graph.merging import MergedMatrix, seed_of
 from uzaleat.graph.ops.creation import param
 from uzaleat.graph.ops.dropout import dropout
 from uzaleat.graph.ops.elementwise import equal
@@ -17,6 +19,7 @@ from uzaleat.graph.ops.indexing import AddToColumns, Gather
 from uzaleat.graph.ops.leaves import Constant, Parameter
 from uzaleat.graph.ops.matmul import Matmul
 from uzaleat.graph.ops.views import reshape, transpose
+from uzaleat.graph.quantization import RowsOf
 from uzaleat.graph.rewrite import rewrite
 from uzaleat.graph.tensor import Array, Node
 
@@ -57,12 +60,25 @@ class Adapter:
         one_hot[self.tokens, np.arange(len(self.tokens))] = 1
         return one_hot if left is None else left, one_hot.T if right is None else right
 
-    def merge(self, name: str, values: Array, read: ReadFactor) -> None:
-        """Adds its change to a weight's `values`."""
-        if factors := self.factors(name, values.shape, read):
-            (left, right), matrix = factors, values.reshape(-1, values.shape[-1])
-            for start in range(0, len(matrix), _MERGED_TOGETHER):
-                matrix[start : start + _MERGED_TOGETHER] += left[start : start + _MERGED_TOGETHER] @ right
+    def merged(self, name: str, values: Values, read: ReadFactor) -> Values:
+        """A weight with its change. An array is changed in place, and a matrix that is not read yet stays so."""
+        if not (factors := self.factors(name, values.shape, read)):
+            return values
+        left, right = factors
+        if (len(left), right.shape[1:], left.shape[1:]) != (
+            math.prod(values.shape[:-1]),
+            values.shape[-1:],
+            right.shape[:1],
+        ):
+            raise ValueError("the factors have not the weight's shape")
+        if isinstance(values, LazyWeight):
+            left, right = (right.T, left.T) if values.transposed else factors
+            change = RowsOf(values.matrix.shape, lambda rows: left[rows] @ right)
+            return LazyWeight(MergedMatrix(values.matrix, change, seed_of(name)), values.transposed)
+        matrix = values.reshape(-1, values.shape[-1])
+        for start in range(0, len(matrix), _MERGED_TOGETHER):
+            matrix[start : start + _MERGED_TOGETHER] += left[start : start + _MERGED_TOGETHER] @ right
+        return values
 
 
 def adapted_name(name: str) -> str:

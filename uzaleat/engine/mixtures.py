@@ -50,15 +50,15 @@ def suited(form: Form, columns: int) -> Form:
     return next((one for one in (form, FALLBACKS.get(form, form)) if FORMATS[one].suits(columns)), "f16")
 
 
-def mixture(name: str, trace: Trace) -> dict[str, Form]:
-    """The form of each of `trace.matrices`, by the weight's name."""
-    chosen, matrices = MIXTURES[name], trace.matrices
+def mixture(name: str, trace: Trace, columns: Mapping[str, int] | None = None) -> dict[str, Form]:
+    """The form of each of `trace.matrices`, by the weight's name; or of the weights whose `columns` are given."""
+    chosen, matrices = MIXTURES[name], columns or {one: held.columns for one, held in trace.matrices.items()}
     forms = dict.fromkeys(matrices, chosen.usual)
     for projection in VALUES, DOWN:
         forms |= dict.fromkeys(_favoured([one for one in matrices if _ends_in(projection, one)]), chosen.favoured)
     forms |= {one: chosen.head for one in matrices if trace.roles.get(one) == "head"}
     forms |= {one: "f16" for one in matrices if _ends_in(NEVER_IN_BLOCKS, one)}
-    return {one: suited(form, matrices[one].columns) for one, form in forms.items()}
+    return {one: suited(form, matrices[one]) for one, form in forms.items()}
 
 
 def rounded_again(before: Mapping[str, Form], after: Mapping[str, Form]) -> str | None:

@@ -9,6 +9,7 @@ import numpy as np
 from uzaleat.engine.weights import Holder, Use, Weight, use_in
 from uzaleat.graph import Tensor
 from uzaleat.graph.formats import Form
+from uzaleat.graph.merging import ready_for
 from uzaleat.graph.ops.leaves import Constant, Variable
 from uzaleat.graph.ops.quantized import quantized_embedding, quantized_matmul
 from uzaleat.graph.ops.views import transpose
@@ -41,10 +42,10 @@ class Quantized:
         }
 
     def pack(self, values: "Values") -> Parts:
-        return self.layout.pack(rows_of(values, self.transposed))
+        return self.layout.pack(ready_for(self.layout, rows_of(values, self.transposed)))
 
     def packed_pieces(self, values: "Values") -> Iterator[tuple[str, slice, Array]]:
-        return self.layout.packed_pieces(rows_of(values, self.transposed))
+        return self.layout.packed_pieces(ready_for(self.layout, rows_of(values, self.transposed)))
 
     def unpack(self, parts: Mapping[str, Array]) -> Array:
         matrix = self.layout.unpack(parts)

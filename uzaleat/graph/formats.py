@@ -131,6 +131,9 @@ class Blocks(NamedTuple):
                 fields[name] = (random.uniform(-1, 1, shape) * sizes).astype(f"f{bits // 8}")
         return Blocks(**fields)
 
+    def rows(self, which: slice | Array) -> "Blocks":
+        return Blocks(*(None if field is None else field[which] for field in self))  # type: ignore[arg-type]
+
     def steps(self, format: Format) -> tuple[Array, Array | None]:
         """For each group, in fp32: what multiplies its levels, and what is then added. Both are exact."""
         times = format.block // format.group if format.factor_bits else 1

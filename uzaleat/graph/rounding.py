@@ -41,7 +41,7 @@ def _dot(x: Array, y: Array) -> Array:
 def _extreme(x: Array, axis: int) -> Array:
     """The value that is farthest from zero."""
     low, high = x.min(axis), x.max(axis)
-    return np.where(-low > high, low, high)
+    return np.asarray(np.where(-low > high, low, high))
 
 
 def in_float16(x: Array) -> Array:

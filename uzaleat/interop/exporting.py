@@ -10,6 +10,8 @@ from pathlib import Path
 
 import numpy as np
 
+from uzaleat.engine.quantization import LazyWeight
+from uzaleat.engine.trace import Trace
 from uzaleat.errors import OptionError, UzaleatError
 from uzaleat.graph.intervals import rounding_allowed
 from uzaleat.graph.tensor import Array
@@ -18,7 +20,7 @@ from uzaleat.interop.options import Values
 from uzaleat.interop.outputs import Format, writing_output
 from uzaleat.interop.pretrained import Declared, Pretrained, declared_by
 from uzaleat.monitor import Monitor
-from uzaleat.options import ModelOptions, Setting
+from uzaleat.options import ModelOptions, Setting, quantization_named
 from uzaleat.packs import HOST, Entry, installed, lookup
 from uzaleat.tokenizer.template_options import with_values
 
@@ -26,9 +28,12 @@ from uzaleat.tokenizer.template_options import with_values
 class Export:
     """A model as an exporter sees it. Its weights are read one at a time, in fp32, with any LoRA merged."""
 
-    def __init__(self, pretrained: Pretrained, stamp: str, quantize: str | None, dtype: str, monitor: Monitor) -> None:
+    def __init__(
+        self, pretrained: Pretrained, stamp: str, quantize: str | None, dtype: str | None, monitor: Monitor
+    ) -> None:
         self.pretrained, self.stamp, self.quantize, self.monitor = pretrained, stamp, quantize, monitor
-        self.dtype = dtype  # the precision to write in
+        self.dtype = dtype or pretrained.dtype  # the precision to write in
+        self.is_dtype_chosen = dtype is not None
         self.arch = pretrained.source.name
         self.sizes: dict[str, int] = asdict(pretrained.sizes)
         tokenizer = pretrained.tokenizer
@@ -57,6 +62,11 @@ class Export:
     def is_encoder(self) -> bool:
         return self._declared.is_encoder
 
+    @property
+    def trace(self) -> Trace:
+        assert self._declared.trace
+        return self._declared.trace
+
     def leave_out_head(self) -> None:
         """From `shapes` and `weights`: all that the hidden states do not need."""
         head = {weight.name for weight in self._declared.head}
@@ -69,11 +79,16 @@ class Export:
 
     def read(self, name: str) -> Array:
         """One weight, which is read anew on each call."""
+        return np.asarray(self.lazily(name), np.float32)
+
+    def lazily(self, name: str) -> Array | LazyWeight:
+        """For the built-in exporters: as `read`, but a matrix may be left to be read some rows at a time."""
         if name not in self.shapes:
             raise KeyError(f"the model has no weight {name!r}")
         self.monitor.preparing("Exporting", len(self._done) / len(self.shapes))
         self._done.add(name)
-        return np.asarray(self.pretrained.read(name), np.float32)
+        model = self.pretrained
+        return model.read_lazily(name) if model.read_lazily else model.stored.get(name) or model.read(name)
 
     def weights(self) -> Iterator[tuple[str, Array]]:
         return ((name, self.read(name)) for name in self.shapes)
@@ -110,17 +125,16 @@ def export(
     with entry.blamed("as it was made"):
         exporter: Exporter = kind()
         takes, title = tuple(exporter.quantizations), exporter.title or f"an export in {entry.name}"
-    if quantize is not None and quantize not in takes:
-        if takes:
-            raise OptionError(f"--quantize must be {' or '.join(takes)} for --format {format}, not {quantize!r}")
+    if quantize is not None and not takes:
         raise OptionError(f"--format {format} cannot be quantized; leave out --quantize, or use --format gguf")
+    quantize = None if quantize is None else quantization_named(quantize, takes, f" for --format {format}")
     is_ours = entry.pack == HOST
     stamped = entry.name if is_ours else re.sub(r"[^\w-]", "_", f"{entry.pack}-{entry.name}", flags=re.ASCII)
     with writing_output(out, Format(stamped, title, exporter.is_folder), [model.identity]) as draft:
         if exporter.is_folder:
             draft.path.mkdir()
         with nullcontext() if is_ours else entry.blamed("in write", passing=(UzaleatError, MemoryError)):
-            exporter.write(Export(model, draft.stamp, quantize, dtype or model.dtype, monitor), draft.path)
+            exporter.write(Export(model, draft.stamp, quantize, dtype, monitor), draft.path)
         _check_written(entry, draft.path, exporter.is_folder)
     if model.first_states and not exporter.holds_states:
         monitor.warning(

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 from uzaleat.backends.reference import ReferenceBackend
 from uzaleat.engine.lora import Adapter
-from uzaleat.engine.quantization import StoredWeight
+from uzaleat.engine.quantization import StoredWeight, Values
+from uzaleat.engine.trace import Trace
 from uzaleat.engine.weights import Weight
 from uzaleat.graph.tensor import Array
 from uzaleat.options import Setting
@@ -37,6 +38,7 @@ class Pretrained:
     pooling: Pooling | None = None
     carried: Mapping[str, Array] = field(default_factory=dict)  # tensors that are no part of its forward pass
     stored: Mapping[str, StoredWeight] = field(default_factory=dict)  # its matrices in fewer bits, with no LoRA merged
+    read_lazily: Callable[[str], Values] | None = None  # as `read`, but it may leave a matrix to be read by rows
     adapter: Adapter | None = None  # whose change `read` adds
     read_factor: Callable[[str], Array | None] = lambda name: None  # of that adapter: NAME:left or NAME:right
     gguf_type: str | None = None  # of the GGUF file that it came from, such as Q4_K_M
@@ -51,6 +53,7 @@ class Declared(NamedTuple):
     shapes: dict[str, tuple[int, ...]]  # of its weights
     is_encoder: bool
     head: list[Weight]  # what only its logits need
+    trace: Trace | None = None  # of a forward pass
 
 
 def declared_by(source: PluginSource, sizes: Sizes, settings: Mapping[str, Setting], purpose: str = "") -> Declared:
@@ -63,8 +66,9 @@ def declared_by(source: PluginSource, sizes: Sizes, settings: Mapping[str, Setti
         if purpose:
             model.require_engine(purpose)
         check_settings(source.name, settings, model.plugin.settings)
-        head = model.engine.trace.head_weights if isinstance(model, EngineRuntime) else []
-        return Declared(model.plugin.settings, model.weight_shapes(), bool(model.plugin.masked), head)
+        trace = model.engine.trace if isinstance(model, EngineRuntime) else None
+        head = trace.head_weights if trace else []
+        return Declared(model.plugin.settings, model.weight_shapes(), bool(model.plugin.masked), head, trace)
 
 
 def token_roles(model: Pretrained, backend: Any) -> dict[str, int]:

@@ -90,16 +90,14 @@ class FileWeights:
             return np.asarray(stored)
         return self._tensor(f"weights.{name}") if f"weights.{name}" in self.file else None
 
-    def merged(self, name: str) -> Array:
+    def merged(self, name: str) -> Values:
         """With its adapter's change."""
-        if (values := self.read(name)) is None:
+        if (values := self.lazily(name)) is None:
             raise self.file.damaged(f"it has no weight {name!r}")
         try:
-            if self.adapter:
-                self.adapter.merge(name, values, self.read)
+            return self.adapter.merged(name, values, self.read) if self.adapter else values
         except (ValueError, IndexError) as error:
             raise self.file.damaged(f"the adapter of {name!r} does not fit it") from error
-        return values
 
     def load(self, engine: Engine, maps: bool = False) -> None:
         """Into an engine of the same model. With `maps`, the system reads them as they are used, and may drop them."""

@@ -7,23 +7,22 @@ from typing import Any
 
 import numpy as np
 
+from uzaleat.engine.mixtures import QUANTIZATIONS
 from uzaleat.errors import UzaleatError
 from uzaleat.interop.exporting import Export, Exporter
 from uzaleat.interop.family import working_families
+from uzaleat.interop.gguf.tensor_types import bytes_in, types_of
 from uzaleat.interop.gguf.vocabulary import add_vocabulary
 from uzaleat.interop.hf.generation_config import gguf_keys_of
 from uzaleat.interop.options import Keys, llama_cpp_refusal
-from uzaleat.interop.tensors import Tensor, narrowed, tensors_of
+from uzaleat.interop.tensors import Tensor, tensors_of
 from uzaleat.pooling import Pooling
 
-BLOCK = 32  # Q8_0 has a scale for so many weights of a row
-TYPES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16", "int8": "Q8_0"}
 POOLING_TYPES: dict[tuple[str, ...], int] = {("mean",): 1, ("cls",): 2, ("lasttoken",): 3}
-ADDED_WHOLE = ("position_embd.weight", "token_types.weight")  # matrices that llama.cpp takes only in fp32
 
 
 class GgufExporter(Exporter):
-    title, quantizations = "a GGUF file", ("int8",)
+    title, quantizations = "a GGUF file", QUANTIZATIONS
 
     def write(self, model: Export, path: Path) -> None:
         installed, values = model.as_family([one for one in working_families() if one.family.gguf], self.title)
@@ -32,7 +31,7 @@ class GgufExporter(Exporter):
         except ImportError as error:
             raise UzaleatError("--format gguf needs the package gguf; install it with `pip install gguf`") from error
 
-        family, precision = installed.family, model.quantize or model.dtype
+        family = installed.family
         if model.is_encoder:
             model.leave_out_head()
         with installed.blamed():
@@ -41,23 +40,23 @@ class GgufExporter(Exporter):
         if (context := keys.get("context_length", values["context"])) < values["context"]:
             model.monitor.warning(f"llama.cpp runs this model rightly for {context:,} tokens, so that is its context")
 
+        arrays = {key: keys.pop(key) for key in list(keys) if isinstance(keys[key], np.ndarray)}
+        tensors += [Tensor(key, array.shape, partial(iter, [array])) for key, array in arrays.items()]
+        types, file_type = types_of(model, tensors)
+
         writer = gguf.GGUFWriter(path, family.gguf)
         for key, text in model.pretrained.metadata(model.stamp).items():
             writer.add_string(key, text)
-        writer.add_file_type(gguf.LlamaFileType["ALL_F32" if precision == "float32" else f"MOSTLY_{TYPES[precision]}"])
+        writer.add_file_type(gguf.LlamaFileType["ALL_F32" if file_type == "F32" else f"MOSTLY_{file_type}"])
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
         for key, value in keys.items():
-            if isinstance(value, np.ndarray):
-                tensors.append(Tensor(key, value.shape, partial(iter, [value])))
-            else:
-                _add(writer, key if key.startswith("tokenizer.") else f"{family.gguf}.{key}", value)
+            _add(writer, key if key.startswith("tokenizer.") else f"{family.gguf}.{key}", value)
         for key, number in gguf_keys_of(model.pretrained.sampling).items():
             (writer.add_int32 if isinstance(number, int) else writer.add_float32)(key, number)
         add_vocabulary(writer, model.pretrained, model.monitor)
 
-        precisions = _precisions(model, tensors)
         for name, shape, *_ in tensors:
-            kind = gguf.GGMLQuantizationType[TYPES[precisions[name]]]
+            kind = gguf.GGMLQuantizationType[types[name]]
             block, size = gguf.GGML_QUANT_SIZES[kind]
             writer.add_tensor_info(name, shape, np.dtype(np.float32), math.prod(shape) // block * size, kind)
         try:
@@ -66,12 +65,10 @@ class GgufExporter(Exporter):
             writer.write_ti_data_to_file()
         finally:
             writer.close()
-        q8 = partial(gguf.quantize, qtype=gguf.GGMLQuantizationType.Q8_0)
         with path.open("ab") as file:  # the library would take each tensor whole
-            for name, _, pieces, *_ in tensors:
+            for tensor in tensors:
                 file.write(bytes(-file.tell() % writer.data_alignment))
-                convert = q8 if precisions[name] == "int8" else partial(narrowed, name, precisions[name])
-                file.writelines(np.ascontiguousarray(convert(piece)).data for piece in pieces())
+                file.writelines(np.ascontiguousarray(x).data for x in bytes_in(model, tensor, types[tensor.name]))
             file.write(bytes(-file.tell() % writer.data_alignment))
 
 
@@ -97,17 +94,3 @@ def _pooling_keys(model: Export) -> Keys:
 def _add(writer: Any, key: str, value: Any) -> None:
     adders = {bool: "bool", int: "uint32", float: "float32", str: "string", list: "array"}
     getattr(writer, f"add_{adders[type(value)]}")(key, value)
-
-
-def _precisions(model: Export, tensors: list[Tensor]) -> dict[str, str]:
-    """Only matrices are narrowed."""
-    matrices = [t for t in tensors if t.is_matrix and t.name not in ADDED_WHOLE and not (t.row and t.row.is_float32)]
-    precisions = {t.name: "float32" for t in tensors} | {t.name: model.quantize or model.dtype for t in matrices}
-    if model.quantize and (wide := [t for t in matrices if t.shape[-1] % BLOCK]):
-        lengths = " and ".join(map(str, sorted({t.shape[-1] for t in wide})))
-        model.monitor.warning(
-            f"{len(wide)} of {len(matrices)} matrices stay in {model.dtype}: Q8_0 needs rows that are a multiple of "
-            f"{BLOCK} long, and theirs are {lengths}"
-        )
-        precisions |= {t.name: model.dtype for t in wide}
-    return precisions

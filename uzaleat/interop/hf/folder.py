@@ -16,7 +16,7 @@ from uzaleat.interop.hf.pooling_files import write_pooling
 from uzaleat.interop.hf.weight_files import WHOLE
 from uzaleat.interop.options import Values
 from uzaleat.interop.pretrained import end_ids, token_roles
-from uzaleat.interop.tensors import HELD_AS, Tensor, narrowed, tensors_of
+from uzaleat.interop.tensors import HELD_AS, Tensor, narrowed_pieces, tensors_of
 from uzaleat.modelfile.container import Content, header_of, write_container
 from uzaleat.tokenizer.tokenizer import added_around
 from uzaleat.tokenizer.tokenizer_json import parse_backend
@@ -44,7 +44,7 @@ def _write(export: Export, folder: Path, installed: InstalledFamily, values: Val
     tensors = {}
     for one in laid_out:
         dtype = "float32" if one.row and one.row.is_float32 else export.dtype
-        tensors[one.name] = Content(HELD_AS[dtype], one.shape, map(partial(narrowed, one.name, dtype), one.pieces()))
+        tensors[one.name] = Content(HELD_AS[dtype], one.shape, narrowed_pieces(export, one, dtype))
     metadata = {"format": "pt"} | model.metadata(export.stamp)
     with (folder / WHOLE).open("wb") as file:
         write_container(file, header_of(metadata, tensors), tensors)
