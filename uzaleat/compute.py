@@ -3,20 +3,21 @@
 import time
 from contextlib import suppress
 from dataclasses import asdict, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from uzaleat.backends.cpu import CpuBackend, fastest_precision
 from uzaleat.backends.cpu.library import chosen_instruction_set, has_bf16, instruction_sets
-from uzaleat.errors import UzaleatError
+from uzaleat.errors import OptionError, UzaleatError
 from uzaleat.graph import Tensor
 from uzaleat.graph.ops.leaves import Variable
 from uzaleat.graph.ops.matmul import matmul
 from uzaleat.graph.plan import Backend
 from uzaleat.graph.planner import make_plan
 from uzaleat.monitor import Monitor
-from uzaleat.options import ComputeOptions
+from uzaleat.options import ComputeOptions, bytes_of
 from uzaleat.system.processes import usable_cores
 
 PROBE_SECONDS = 0.02
@@ -48,6 +49,8 @@ def open_backend(
 ) -> Backend:
     """Under `auto`, a CPU takes half only for `training`, and a resumed run keeps its `earlier_precision` if it can."""
     index = options.device
+    if options.gpu_memory and index is None and not options.gpu:
+        raise OptionError("--gpu-memory is for a run on a GPU; add --gpu, or leave it out")
     if index is None and options.gpu:
         try:
             index = best_gpu()
@@ -62,10 +65,14 @@ def open_backend(
 
     from uzaleat.backends.vulkan import VulkanBackend
 
+    most = bytes_of(options.gpu_memory, "gpu_memory") if options.gpu_memory else 2**62
+    start = partial(
+        VulkanBackend, index, restrict=lambda info: replace(info, memory_bytes=min(info.memory_bytes, most))
+    )
     if options.precision == "auto" and earlier_precision:
         with suppress(UzaleatError):  # any other reason than the precision comes again below
-            return VulkanBackend(index, earlier_precision)
-    return VulkanBackend(index, options.precision)
+            return start(earlier_precision)
+    return start(options.precision)
 
 
 def devices() -> dict[str, Any]:

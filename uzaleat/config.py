@@ -106,13 +106,16 @@ class TrainConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True)
     eval_every: int | None = None
     patience: int | None = None
 
-    memory: str | None = None  # the --memory that leads to the next four
+    memory: str | None = None  # the --memory that leads to the next six
     micro_batch: Annotated[int, Meta(ge=0, le=2**53)] = 0  # tokens; 0 for a plugin with no forward pass
     recomputes: bool = False
     optimizer_bits: Literal[8, 32] = 32
-    frozen_bits: Literal[8, 16, 32] = 32
+    frozen_bits: Literal[4, 8, 16, 32] = 32
+    small_chunks: bool = False
+    streamed_bytes: Annotated[int, Meta(ge=0, le=2**53)] = 0
     gpu: bool = False
     device: int | None = None
+    gpu_memory: str | None = None
     precision: Literal["fp32", "half"] = "fp32"
     cluster: bool = False
     sync_every: int | None = None
@@ -139,6 +142,11 @@ class TrainConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True)
     @property
     def on_gpu(self) -> bool:
         return self.gpu or self.device is not None
+
+    @property
+    def samples_every(self) -> int | None:
+        """With streamed weights there are none unless they are asked for, since each token reads all those again."""
+        return self.sample_every or 0 if self.streamed_bytes else self.sample_every
 
     @property
     def has_own_loss(self) -> bool:
@@ -180,7 +188,8 @@ class TrainConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True)
         }
         options |= {kind: one and one.name for kind, one in taken("objective", "optimizer").items()}
         options |= taken("batch", "lr", "schedule", "warmup", "weight_decay", "clip", "seed") | self.length.option
-        options |= taken("eval_every", "patience", "memory", "gpu", "device", "precision", "cluster", "sync_every")
+        options |= taken("eval_every", "patience", "memory", "gpu", "device", "gpu_memory", "precision")
+        options |= taken("cluster", "sync_every")
         options |= {"callback": [one.name for one in self.callbacks]} | (taken(*UNSTORED[:-1]) if every else {})
         return {
             name: value for name, value in options.items() if value is not False and value not in (None, [], (), {})

@@ -16,7 +16,7 @@ MAX_BYTES = 2**20
 RIVALS = [
     ({"steps", "epochs", "time"},) * 2,
     ({"arch", "plugin", "model_so"},) * 2,
-    ({"gpu", "device"}, {"gpu", "device", "precision"}),
+    ({"gpu", "device"}, {"gpu", "device", "gpu_memory", "precision"}),
     ({"text_key"}, {"input_key", "output_key", "prompt_format", "answer_format"}),
     ({"input_key", "prompt_format"}, {"input_key", "prompt_format", "text_key"}),
     ({"output_key", "answer_format"}, {"output_key", "answer_format", "text_key"}),

@@ -3,7 +3,7 @@
 import dataclasses
 import hashlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from itertools import count, takewhile
 from pathlib import Path
@@ -44,6 +44,7 @@ class Base(NamedTuple):
     read: Read  # with any adapter merged
     shapes: Callable[[], Shapes]  # of the weights that `read` gives
     frozen_bits: int  # in which its matrices stay beside a LoRA
+    lazy: Collection[str]  # the weights that `read` gives without reading them whole
 
 
 def _model_file(path: Path) -> Checkpoint:
@@ -140,6 +141,7 @@ def open_base(name: FilePath, monitor: Monitor, context: int | None = None) -> B
             lambda weight: weights.merged(weight) if _has(plain, weight) else None,
             lambda: _shapes_in(weights),
             bits,
+            header.quantized,
         )
 
     from uzaleat.interop import open_pretrained
@@ -152,13 +154,14 @@ def open_base(name: FilePath, monitor: Monitor, context: int | None = None) -> B
     plain.gguf_type = found.gguf_type
     plain.origin = path.expanduser().resolve().name if plain.origin_digest else str(name)
 
+    lazy = {**found.lazy, **found.stored}
     plain.quantized = {weight: stored.held for weight, stored in found.stored.items()}
 
     def read(weight: str) -> Values | None:
-        return (found.stored.get(weight) or found.read(weight)) if _has(plain, weight) else None
+        return (lazy.get(weight) or found.read(weight)) if _has(plain, weight) else None
 
     bits = 16 if found.dtype == "bfloat16" else 32
-    return Base(plain, read, lambda: declared_by(found.source, found.sizes, found.settings).shapes, bits)
+    return Base(plain, read, lambda: declared_by(found.source, found.sizes, found.settings).shapes, bits, lazy)
 
 
 def _is_blank(file: Checkpoint, name: str) -> bool:

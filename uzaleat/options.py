@@ -191,10 +191,13 @@ class ComputeOptions(Options):
     threads: int | None = _whole(most=1024)
     gpu: bool = False
     device: int | None = _whole(least=0)
+    gpu_memory: str | None = None
     precision: str = "auto"
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.gpu_memory is not None:
+            bytes_of(self.gpu_memory, "gpu_memory")
         if self.precision not in ("auto", "fp32", "half"):
             raise OptionError(f"--precision must be auto, fp32 or half, not {self.precision!r}")
 

@@ -210,7 +210,7 @@ def test_lora_narrows_the_frozen_weights_as_far_as_it_must_and_never_the_only_co
     forms = [held_as(limit, from_="base.uleat", model=f"{limit}.uleat") for limit in (140, 110, 92)]
     assert forms == ["fp32", "bf16", "int8"]
     assert re.findall(r"frozen weights in (\d+) bits", heard.notes) == ["16", "8"]
-    with pytest.raises(uzaleat.UzaleatError, match=r"would be rounded for good; keep them with --from base\.uleat"):
+    with pytest.raises(uzaleat.UzaleatError, match=r"a copy of its weights be rounded, with --from base\.uleat"):
         held_as(110, model="base.uleat")
     with pytest.raises(uzaleat.UzaleatError, match="add --lora 8"):
         uzaleat.train(notes, from_="base.uleat", memory="140M")

@@ -58,7 +58,7 @@ def _time_steps(runtime: Runtime, asked: BenchOptions, monitor: Monitor) -> Benc
     if isinstance(runtime, EngineRuntime):
         runtime.engine.optimizer_settings = optimizer_settings(runtime)
         runtime.engine.micro_batch = min(runtime.engine.micro_batch, rows * sizes.context)
-        MemoryBudget(asked, runtime.backend).fit(runtime, rows, monitor, decodes=False)
+        MemoryBudget(asked, runtime.backend).fit(runtime, rows, monitor, sample_every=0)
         runtime.engine.initialize()
     elif asked.memory:
         monitor.warning(f"{runtime.source.name} keeps its own weights, so --memory holds for all but those")

@@ -148,6 +148,7 @@ compute = section(
     flag("--threads", int, "CPU threads.  [default: the cores that this process may use]"),
     flag("--gpu", bool, "Use the best GPU. With none, warn and use the CPU."),
     flag("--device", int, "Use exactly this Vulkan device, as `uzaleat devices` numbers them."),
+    flag("--gpu-memory", "500M|2G", "Take the GPU to have only so much memory.  [default: all that it has]"),
     flag("--precision", "auto|fp32|half", "half: 16-bit matrix inputs.  [default: auto, where it is faster]"),
 )
 SAMPLES = (

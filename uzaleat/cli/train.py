@@ -156,12 +156,14 @@ def _show_forecast(data: tuple[str, ...], as_json: bool, options: dict[str, Any]
         show_json(result)
         return
     pace = f"{result.steps:,} steps at {result.tokens_per_s:,.0f} tokens/s"
+    disk = f"{result.streamed_mb:,.0f} MiB of weights; reading them takes up to {clock(result.disk_seconds)} meanwhile"
     show_fields(
         {
             "Parameters": result.parameters and f"{result.parameters:,}",
             "Peak memory": f"{result.peak_mb:,.0f} MiB",
             "On the GPU": result.gpu_mb and f"{result.gpu_mb:,.0f} MiB",
             "Expected time": f"{clock(result.seconds)}, for {pace}",
+            "From the disk": disk if result.streamed_mb else None,
         }
     )
 

@@ -7,6 +7,8 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from uzaleat.engine.precomputing import Expression, Precomputed
+from uzaleat.engine.streaming import WINDOWS, Stream
+from uzaleat.engine.weights import Holder, bytes_in
 from uzaleat.errors import UzaleatError
 from uzaleat.graph import Axis, GraphError, Tensor
 from uzaleat.graph.ops.leaves import Variable
@@ -49,6 +51,13 @@ class Device:
         self._expressions: list[Expression] = []  # that its plans read
         self._fillers: list[Program] = []  # which compute those in fp32
         self._is_fresh = False  # they are of the weights as they are
+        self.stream, self.small_chunks = Stream(backend), False
+
+    def leave_on_disk(self, matrices: Sequence[Sequence[Holder]]) -> None:
+        """Before they are given values. Each is the parts of a quantized matrix that never changes."""
+        self.bytes -= self.stream.window_bytes
+        self.stream = Stream(self.backend, matrices)
+        self.bytes += self.stream.window_bytes
 
     def _require_room(self, size: int) -> None:
         """A system may grant memory that it lacks, and end the process without a word when that is first written."""
@@ -75,7 +84,7 @@ class Device:
     def variable(self, name: str, shape: tuple[int, ...], dtype: DType = "float32") -> Buffer:
         """Zeros, the first time that it is asked for. The caller may write it, until a plan next runs."""
         self.changed()
-        return self._variable(name, shape, dtype)
+        return self.stream.buffers.get(name) or self._variable(name, shape, dtype)
 
     def changed(self) -> None:
         """The weights may have, so what was precomputed from them is computed again when it is next needed."""
@@ -141,6 +150,9 @@ class Device:
     ) -> Planned:
         """A `temporary` plan works in the scratch that there is, and what more it takes is freed with it."""
         limits, plan = self.backend.limits, None
+        if self.stream.buffers:
+            outputs, effects = rewrite(outputs, effects, self.stream.rule)
+            limits = replace(limits, last_stage=self._last_stage)
         if temporary and self._scratch:
             with suppress(GraphError):  # one tensor is larger than that
                 within = replace(limits, arena_bytes=self._scratch[0].shape[0] * ITEM_BYTES)
@@ -149,6 +161,11 @@ class Device:
         ops = (node.op for node in nodes_behind([*(y.node for y in outputs), *effects]))
         return Planned(plan, [*dict.fromkeys(op.expression for op in ops if isinstance(op, Precomputed))], temporary)
 
+    def _last_stage(self, plan: Plan) -> None:
+        if own := self.backend.limits.last_stage:
+            own(plan)
+        self.stream.add_stages(plan)
+
     def bytes_to_start(self, plan: Plan) -> int:
         """Of its own arenas, and of the scratch that it needs larger."""
         held = {index: arena.shape[0] * ITEM_BYTES for index, arena in self._scratch.items()}
@@ -156,10 +173,13 @@ class Device:
 
     def start(self, planned: Planned) -> Program:
         plan, read, temporary = planned
-        variables = {name: self._variable(name, view.shape, view.dtype) for name, view in plan.variables.items()}
+        variables = {
+            name: self.stream.windows[name] if name in WINDOWS else self._variable(name, view.shape, view.dtype)
+            for name, view in plan.variables.items()
+        }
         scratch = [self._scratch_arena(*arena, temporary) for arena in enumerate(plan.arenas[plan.own_arenas :])]
         self._require_room(sum(plan.arenas[: plan.own_arenas]))
-        program = self.backend.load(plan, variables, scratch)
+        program = self.stream.feeding(self.backend.load(plan, variables, scratch), plan)
         if not read:
             return program
         self._add_expressions([one for one in read if one not in self._expressions])
@@ -180,7 +200,7 @@ class Device:
         for one in expressions:
             self.changed()
             self._expressions.append(one)
-            self.precomputed_bytes += ITEM_BYTES * sum(math.prod(holder.shape) for holder in one.holders)
+            self.precomputed_bytes += bytes_in(one.holders)
 
     def _refresh(self) -> None:
         if self._is_fresh:

@@ -1,10 +1,12 @@
 """From a forward pass to a model that trains, scores and decodes."""
 
+import bisect
 import copy
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property
+from itertools import accumulate
 
 import numpy as np
 
@@ -14,11 +16,12 @@ from uzaleat.engine.decoder import UNBOUNDED, Decoder
 from uzaleat.engine.device import Device
 from uzaleat.engine.diagnosis import Diagnosis, diagnose, diagnose_scoring
 from uzaleat.engine.feeding import Readout, suitable_tokens
+from uzaleat.engine.mixtures import mixture
 from uzaleat.engine.quantization import FORMS, Values
 from uzaleat.engine.scoring import Accumulator, Loss, Scorer, TrainingPass, Whole, clear_gradients
 from uzaleat.engine.trace import STEPS, Additions, Forward, Result, Trace
 from uzaleat.engine.updating import OptimizerSettings, Updater, states_of
-from uzaleat.engine.weights import Weight, find_weights
+from uzaleat.engine.weights import Weight, bytes_in, find_weights
 from uzaleat.graph import Evaluator
 from uzaleat.graph.formats import Form
 from uzaleat.graph.plan import Backend, Buffer
@@ -42,6 +45,8 @@ class MemoryConfig:
     recomputes: bool = False  # gradient checkpointing
     optimizer_bits: int = 32
     frozen_bits: int = 32  # of the model's own matrices, beside an adapter
+    small_chunks: bool = False  # of logits
+    streamed_bytes: int = 0  # at least so many of the frozen weights stay on the disk, or else all that can
 
 
 class Engine:
@@ -94,6 +99,7 @@ class Engine:
         for name in ("accumulator", "updater", "decoder", "paired_decoder"):
             vars(twin).pop(name, None)
         twin.device, twin._readouts, twin._scorer = device, {}, None
+        twin.small_chunks, twin.streamed_bytes = self.small_chunks, self.streamed_bytes
         return twin
 
     @property
@@ -104,7 +110,10 @@ class Engine:
     @frozen_bits.setter
     def frozen_bits(self, bits: int) -> None:
         if bits != self._frozen_bits and not self.keeps_forms:
-            self.trace = self.trace.quantized_as(FORMS.get(bits))
+            trace = self.trace
+            self.trace = (
+                trace.quantized_in(mixture("q4_k_m", trace)) if bits == 4 else trace.quantized_as(FORMS.get(bits))
+            )
         self._frozen_bits = bits
 
     def keep_forms(self, forms: Mapping[str, Form]) -> None:
@@ -113,8 +122,25 @@ class Engine:
             self.keeps_forms, self.trace = True, self.trace.quantized_in(forms)
 
     @property
+    def small_chunks(self) -> bool:
+        return self.device.small_chunks
+
+    @small_chunks.setter
+    def small_chunks(self, are_small: bool) -> None:
+        self.device.small_chunks = are_small
+
+    @property
+    def streamed_bytes(self) -> int:
+        return self.device.stream.bytes
+
+    @streamed_bytes.setter
+    def streamed_bytes(self, least: int) -> None:
+        matrices = self.trace.streamable if least else []
+        self.device.leave_on_disk(matrices[: bisect.bisect_left([0, *accumulate(map(bytes_in, matrices))], least)])
+
+    @property
     def memory_config(self) -> MemoryConfig:
-        return MemoryConfig(self.micro_batch, self.recomputes, self.optimizer_bits, self.frozen_bits)
+        return MemoryConfig(**{field.name: getattr(self, field.name) for field in fields(MemoryConfig)})
 
     @memory_config.setter
     def memory_config(self, memory_config: MemoryConfig) -> None:

@@ -106,6 +106,7 @@ class MicroBatches:
         limits = device.backend.limits
         logits = max(CHUNK_LOGITS * limits.breadth, limits.chunk_bytes // ITEM_BYTES)
         rows = max(CHUNK_ROWS, logits // self._vocab // CHUNK_TILE * CHUNK_TILE)
+        rows = CHUNK_TILE if device.small_chunks else rows
         capacities = dict.fromkeys([TOKENS, PICKED, SEGMENTS], self.capacity)
         planned = device.plan(outputs, effects, capacities, (PICKED, rows), recomputes, temporary)
         # Training has a memory plan. Reading takes what its text needs, and the system would grant more than it has.

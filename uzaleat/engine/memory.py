@@ -13,10 +13,14 @@ from uzaleat.graph.plan import Backend, Buffer, Plan, held_dtype
 from uzaleat.graph.shapes import DType
 from uzaleat.graph.tensor import Array
 
+EVERYTHING = 2**53  # bytes
+
 
 class Footprint(NamedTuple):
     bytes: int  # on the device
-    instructions: int  # in all its plans
+    instructions: int = 0  # in all its plans
+    streamed: int = 0  # bytes of weights that stay on the disk
+    staging: int = 0  # bytes of the host's, through which those pass to a GPU
 
 
 @dataclass
@@ -71,7 +75,8 @@ def footprint(engine: Engine, config: MemoryConfig, decodes: bool) -> Footprint:
     twin.memory_config = config
     _ = twin.weights(), twin.optimizer_state(), twin.updater, decodes and not twin.trace.masked and twin.decoder
     twin.validator()
-    return Footprint(twin.device.bytes + tally.plan_bytes, tally.instructions)
+    stream = twin.device.stream
+    return Footprint(twin.device.bytes + tally.plan_bytes, tally.instructions, stream.bytes, stream.window_bytes)
 
 
 def state_bytes(engine: Engine, config: MemoryConfig) -> int:
@@ -91,30 +96,42 @@ def slot_bytes(engine: Engine, length: int) -> int:
     return twin.device.bytes + further - weights - twin.device.precomputed_bytes
 
 
-def leanest(context: int, adapts: bool = False) -> MemoryConfig:
-    return MemoryConfig(context, recomputes=True, optimizer_bits=8, frozen_bits=8 if adapts else 32)
+def _levels(first: MemoryConfig, adapts: bool, rounds: bool) -> Iterator[MemoryConfig]:
+    """Fewer bits cost no time, and streaming little, so each is tried first without recomputing."""
+    frozen = [first.frozen_bits, *(bits for bits in (16, 8) if rounds and bits < first.frozen_bits)]
+    ways = [replace(first, frozen_bits=bits) for bits in frozen]
+    ways.append(replace(ways[-1], optimizer_bits=8))
+    if rounds:
+        ways += [replace(first, frozen_bits=4), replace(first, frozen_bits=4, optimizer_bits=8)]
+    if adapts:
+        ways += [replace(way, small_chunks=True, streamed_bytes=EVERYTHING) for way in ways[-2:]]
+    for way in ways:
+        yield from (way, replace(way, recomputes=True), replace(way, recomputes=True, small_chunks=True))
 
 
-def _levels(first: MemoryConfig, adapts: bool) -> Iterator[MemoryConfig]:
-    """Fewer bits cost no time, so each is tried without recomputing before it is tried with it."""
-    frozen = [bits for bits in (32, 16, 8) if bits <= first.frozen_bits] if adapts else [first.frozen_bits]
-    for bits, optimizer_bits in dict.fromkeys([*((bits, first.optimizer_bits) for bits in frozen), (frozen[-1], 8)]):
-        for recomputes in dict.fromkeys([first.recomputes, True]):
-            yield replace(first, recomputes=recomputes, optimizer_bits=optimizer_bits, frozen_bits=bits)
+def leanest(first: MemoryConfig, context: int, adapts: bool = False, rounds: bool = False) -> MemoryConfig:
+    *_, last = _levels(first, adapts, rounds)
+    return replace(last, micro_batch=context)
 
 
 def first_fitting(
-    first: MemoryConfig, rows: int, context: int, fits: Callable[[MemoryConfig], bool], adapts: bool = False
+    first: MemoryConfig,
+    rows: int,
+    context: int,
+    fits: Callable[[MemoryConfig], bool],
+    adapts: bool = False,
+    rounds: bool = False,
 ) -> MemoryConfig | None:
     """`first` if it fits. Else it splits a batch of `rows`, then recomputes, then holds the optimiser in 8 bits.
 
-    If it `adapts` frozen weights, those go to 16 and then 8 bits before the optimiser does.
+    If it `rounds` frozen weights, those go to 16 and 8 bits before the optimiser does, and to 4 after it. If it
+    `adapts` any, the last resort is to stream them.
     """
     if fits(first):
         return first
     even_splits = {math.ceil(rows / parts) * context for parts in range(1, rows + 1)}
     sizes = sorted({size for size in even_splits if size < first.micro_batch} | {first.micro_batch})
-    for level in _levels(first, adapts):
+    for level in dict.fromkeys(_levels(first, adapts, rounds)):
         choices = [replace(level, micro_batch=size) for size in sizes]
         if fits(choices[0]):
             return choices[bisect.bisect(choices, False, lo=1, key=lambda choice: not fits(choice)) - 1]

@@ -16,7 +16,7 @@ from uzaleat.engine.lora import Adapter, adapted
 from uzaleat.engine.precomputing import Expression, precomputed, with_expressions
 from uzaleat.engine.quantization import Quantized, is_large_matrix, quantization_rule, quantized_as
 from uzaleat.engine.state_tuning import is_state, with_first_states
-from uzaleat.engine.weights import Holder, Use, Weight, find_uses, find_weights, use_in
+from uzaleat.engine.weights import Holder, Use, Weight, bytes_in, find_uses, find_weights, use_in
 from uzaleat.errors import UzaleatError
 from uzaleat.graph import TOKENS, ForwardResult, Tensor
 from uzaleat.graph.formats import Form
@@ -28,6 +28,7 @@ from uzaleat.graph.ops.creation import param
 from uzaleat.graph.ops.dropout import RandomOp
 from uzaleat.graph.ops.elementwise import Elementwise, compute
 from uzaleat.graph.ops.leaves import Initial, Input, Number, Parameter, Variable
+from uzaleat.graph.ops.quantized import QuantizedGather
 from uzaleat.graph.ops.sequence import Positions, traced_context
 from uzaleat.graph.ops.training import IS_TRAINING, TRAINING_STEP, Metric, Targets, collecting_metrics, traced_vocab
 from uzaleat.graph.ops.updates import assign
@@ -255,7 +256,8 @@ class Trace:
     def keeping_whole(self, names: Collection[str]) -> "Trace":
         """With those weights in fp32."""
         trace = copy.copy(self)
-        vars(trace).pop("expressions", None)
+        for name in ("expressions", "streamable"):
+            vars(trace).pop(name, None)
         trace.quantized = {name: held for name, held in self.quantized.items() if name not in names}
         return trace
 
@@ -333,6 +335,17 @@ class Trace:
             )
             found.append(Expression(value, stand_ins[weight], holders, held))
         return found
+
+    @cached_property
+    def streamable(self) -> list[list[Holder]]:
+        """The panel parts of each quantized matrix that is only multiplied by, or looked up by token; largest first."""
+        results = [x for x in self.for_training() if x is not None] + [one.value for one in self.expressions]
+        lookups = (node for node in nodes_behind(x.node for x in results) if isinstance(node.op, QuantizedGather))
+        needed = {node.inputs[1].node.op for node in lookups if not isinstance(node.inputs[0].node.op, Input)}
+        matrices = [
+            [held.holders(name)[part] for part in held.layout.panel_parts] for name, held in self.quantized.items()
+        ]
+        return sorted((parts for parts in matrices if Variable(*parts[0]) not in needed), key=bytes_in, reverse=True)
 
     def for_training(
         self, lanes: Lanes | None = None, result: Result = "logits"

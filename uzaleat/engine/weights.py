@@ -1,8 +1,9 @@
 """A model's weights: how they start, and how the graph uses each, which decides its quantization and its LoRA."""
 
+import math
 import zlib
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import NamedTuple
@@ -15,6 +16,7 @@ from uzaleat.graph.ops.indexing import Gather
 from uzaleat.graph.ops.leaves import Initial, Parameter
 from uzaleat.graph.ops.matmul import Matmul
 from uzaleat.graph.ops.views import Transpose
+from uzaleat.graph.plan import ITEM_BYTES
 from uzaleat.graph.shapes import DType, fixed_dims, show
 from uzaleat.graph.tensor import Array, Node, nodes_behind
 
@@ -27,6 +29,10 @@ class Holder(NamedTuple):
     name: str
     shape: tuple[int, ...]
     dtype: DType = "float32"
+
+
+def bytes_in(holders: Iterable[Holder]) -> int:
+    return ITEM_BYTES * sum(math.prod(holder.shape) for holder in holders)
 
 
 @dataclass(frozen=True)

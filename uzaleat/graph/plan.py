@@ -114,6 +114,13 @@ class View:
 
 
 @dataclass(frozen=True)
+class Pause(Op):
+    """Once all before it has run, the host gets a turn, in which it may write the variables that are its outputs."""
+
+    turn: Callable[[Mapping[Axis, int]], None]  # given the live counts
+
+
+@dataclass(frozen=True)
 class Instruction:
     op: Op
     inputs: tuple[View, ...]

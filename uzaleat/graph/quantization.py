@@ -52,6 +52,12 @@ class RowsOf:
         return self.read(slice(*rows.indices(self.shape[0])[:2]))
 
 
+def row_pieces(matrix: Rows) -> Iterator[tuple[int, Array]]:
+    """Some rows at a time, each with the number of its first."""
+    step = PANEL * max(2, _PIECE // (PANEL * matrix.shape[1]))
+    return ((first, matrix[first : first + step]) for first in range(0, matrix.shape[0], step))
+
+
 def padded(x: Array, *multiples: int) -> Array:
     """A copy in fp32, with zeros that fill each of its last axes to a multiple."""
     units = (1,) * (x.ndim - len(multiples)) + multiples
@@ -78,11 +84,11 @@ def is_bf16(values: Array) -> bool:
 
 
 @np.errstate(all="ignore")
-def _centres_and_factors(pieces: Callable[[], Iterator[Array]], rows: int) -> Array:
+def _centres_and_factors(matrix: Rows) -> Array:
     """Only a column that varies less than half as much as most gets a factor. The values are coarse, so that the
     unpacked matrix gives them again unless a column lies on the very edge between two."""
-    means = sum(piece.sum(0, dtype=np.float64) for piece in pieces()) / rows
-    spreads = np.sqrt(sum(np.square(piece - means).sum(0) for piece in pieces()) / rows)
+    means = sum(piece.sum(0, dtype=np.float64) for _, piece in row_pieces(matrix)) / matrix.shape[0]
+    spreads = np.sqrt(sum(np.square(piece - means).sum(0) for _, piece in row_pieces(matrix)) / matrix.shape[0])
     unit = np.exp2(np.floor(np.log2(np.median(spreads))))
     factors = np.exp2(np.ceil(np.log2(spreads / unit))).clip(2**-8, 1)
     centres = np.rint(means / (factors * unit)) * factors * unit + 0.0  # which leaves no negative zero
@@ -246,11 +252,7 @@ class QuantizedLayout:
             raise ValueError(f"expected a matrix of shape {[self.rows, self.columns]}, and got {list(matrix.shape)}")
         stored, columns = matrix if isinstance(matrix, StoredMatrix) and matrix.layout == self else None, None
         if "columns" in self.parts:
-            columns = (
-                stored.read(slice(0, 1))["columns"]
-                if stored
-                else _centres_and_factors(lambda: (matrix[rows] for _, rows in self.pieces()), self.rows)
-            )
+            columns = stored.read(slice(0, 1))["columns"] if stored else _centres_and_factors(matrix)
             yield "columns", slice(None), columns
         for panels, rows in self.pieces():
             if stored:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from uzaleat.backends.reference import ReferenceBackend
 from uzaleat.engine.lora import Adapter
-from uzaleat.engine.quantization import StoredWeight, Values
+from uzaleat.engine.quantization import LazyWeight, StoredWeight, Values
 from uzaleat.engine.trace import Trace
 from uzaleat.engine.weights import Weight
 from uzaleat.graph.tensor import Array
@@ -39,6 +39,7 @@ class Pretrained:
     carried: Mapping[str, Array] = field(default_factory=dict)  # tensors that are no part of its forward pass
     stored: Mapping[str, StoredWeight] = field(default_factory=dict)  # its matrices in fewer bits, with no LoRA merged
     read_lazily: Callable[[str], Values] | None = None  # as `read`, but it may leave a matrix to be read by rows
+    lazy: Mapping[str, LazyWeight] = field(default_factory=dict)  # other matrices that need not be read whole
     adapter: Adapter | None = None  # whose change `read` adds
     read_factor: Callable[[str], Array | None] = lambda name: None  # of that adapter: NAME:left or NAME:right
     gguf_type: str | None = None  # of the GGUF file that it came from, such as Q4_K_M

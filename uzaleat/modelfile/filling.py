@@ -2,20 +2,46 @@
 
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 import numpy as np
 
 from uzaleat.engine import Engine
-from uzaleat.engine.quantization import StoredWeight, Values
+from uzaleat.engine.quantization import LazyWeight, StoredWeight, Values, rows_of
 from uzaleat.engine.trace import Trace
 from uzaleat.engine.weights import Weight
 from uzaleat.errors import UzaleatError
 from uzaleat.graph import Evaluator
-from uzaleat.graph.quantization import is_bf16
+from uzaleat.graph.quantization import PANEL, Parts, Rows, RowsOf, StoredMatrix, is_bf16, row_pieces
 from uzaleat.graph.tensor import Array
 from uzaleat.modelfile.container import PIECE_BYTES, Content
 from uzaleat.modelfile.weights import Read, largest_first
 from uzaleat.monitor import Monitor
+
+
+def _with_mean_rows(matrix: Rows, count: int) -> Rows:
+    """Those that it has keep their bits, unless all their columns are scaled together, as a tall int8 matrix's are."""
+    had, columns = matrix.shape
+    mean = np.float32(sum(piece.sum(0, dtype=np.float64) for _, piece in row_pieces(matrix)) / had)
+
+    def rows(some: slice) -> Array:
+        old = matrix[min(some.start, had) : min(some.stop, had)]
+        return np.vstack([old, np.broadcast_to(mean, (some.stop - some.start - len(old), columns))])
+
+    if not isinstance(matrix, StoredMatrix) or "columns" in (layout := replace(matrix.layout, rows=count)).parts:
+        return RowsOf((count, columns), rows)
+
+    def parts(panels: slice) -> Parts:
+        if panels.stop * PANEL <= had:
+            return matrix.read(panels)
+        grown = layout.of_values(rows(slice(panels.start * PANEL, panels.stop * PANEL)))
+        if (kept := had - panels.start * PANEL) > 0:
+            for name, old in matrix.read(slice(panels.start, matrix.layout.panels)).items():
+                is_old = np.arange(len(old) * PANEL).reshape(-1, 1, PANEL) < kept
+                np.copyto(grown[name][: len(old)], old, where=is_old)
+        return grown
+
+    return StoredMatrix(layout, parts)
 
 
 def _grown(values: Values, weight: Weight, trace: Trace, is_own: bool) -> Values:
@@ -28,12 +54,14 @@ def _grown(values: Values, weight: Weight, trace: Trace, is_own: bool) -> Values
         had == has or (had < has and has in tokens) for had, has in zip(values.shape, weight.shape, strict=True)
     ):
         raise UzaleatError(f"the weight {weight.name!r} has shape {list(values.shape)}, not {list(weight.shape)}")
+    if (
+        is_own
+        and isinstance(values, LazyWeight)
+        and (shape := weight.shape[:: -1 if values.transposed else 1])[1] == values.matrix.shape[1]
+    ):
+        return replace(values, matrix=_with_mean_rows(values.matrix, shape[0]))
     widths = [(0, has - had) for had, has in zip(values.shape, weight.shape, strict=True)]
     return np.pad(values, widths, "mean") if is_own else np.pad(values, widths)
-
-
-def _is_bf16(values: Values) -> bool:
-    return (isinstance(values, StoredWeight) and values.held.form == "bf16") or is_bf16(np.asarray(values))
 
 
 class _Incoming:
@@ -50,9 +78,19 @@ class _Incoming:
             if is_own:
                 raise UzaleatError(f"the weight {weight.name!r} is missing; the model's file may be damaged")
             values = weight.first_values(self._engine.seed, self._evaluator)
-        if (held := trace.quantized.get(weight.name)) and held.form == "bf16" and not _is_bf16(values):
-            self.inexact.add(weight.name)
+        held = trace.quantized.get(weight.name)
+        is_exact = isinstance(values, StoredWeight) and values.held.form == "bf16"
+        if held and held.form == "bf16" and not is_exact and len(values.shape) == 2:
+            values = self._watched(weight.name, rows_of(values, held.transposed), held.transposed)
         return _grown(values, weight, trace, is_own)
+
+    def _watched(self, name: str, matrix: Rows, transposed: bool) -> LazyWeight:
+        def rows(some: slice) -> Array:
+            if not is_bf16(values := matrix[some]):
+                self.inexact.add(name)
+            return values
+
+        return LazyWeight(RowsOf(matrix.shape, rows), transposed)
 
 
 def fill(engine: Engine, read: Read, from_bf16: bool = False) -> None:
@@ -60,11 +98,12 @@ def fill(engine: Engine, read: Read, from_bf16: bool = False) -> None:
     values_of = _Incoming(engine, read)
     engine.unquantize_sensitive(values_of)
     for weight in largest_first(engine):
-        values = values_of(weight)
+        engine.set_weight(weight, values_of(weight))
         if from_bf16 and weight.name in values_of.inexact:
+            for holder in engine.trace.holders(weight):
+                engine.device.forget(holder.name)
             engine.trace = engine.trace.keeping_whole([weight.name])
-        engine.set_weight(weight, values)
-        del values
+            engine.set_weight(weight, values_of(weight))
 
 
 def stream(engine: Engine, read: Read, write: Callable[[dict[str, Content]], None], monitor: Monitor) -> None:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -111,6 +112,11 @@ class FileWeights:
                 raise self.file.damaged(f"it has no weight {weight.name!r} of shape {list(weight.shape)}")
             else:
                 engine.set_weight(weight, values)
+        for name, shape, dtype in holders:
+            if streamed := engine.device.stream.buffers.get(name):
+                self.file.shape(name, dtype, shape)
+                streamed.read_into = partial(self.file.read_into, name)
+        holders = [holder for holder in holders if holder.name not in engine.device.stream.buffers]
         if not maps:
             load_tensors(self.file, {holder.name: engine.device.variable(*holder) for holder in holders})
             return

@@ -6,6 +6,7 @@ import os
 import shutil
 import sys
 import tempfile
+import time
 import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -36,8 +37,41 @@ class OpenFile:
             done += count
         return done
 
+    def write(self, start: int, memory: memoryview) -> None:
+        memory, done = memory.cast("B"), 0
+        while done < memory.nbytes:
+            done += os.pwrite(self._descriptor, memory[done:], start + done)
+
+    def sync(self) -> None:
+        os.fsync(self._descriptor)
+
+    def lock_shared(self) -> None:
+        """Until it is closed. It waits for any `lock_alone`."""
+        with suppress(OSError):  # where there are no locks, nobody has that one either
+            fcntl.flock(self._descriptor, fcntl.LOCK_SH)
+
+    def lock_alone(self) -> bool:
+        """Whether a change would reach nobody else: none has it locked, and it has no second name."""
+        with suppress(OSError):
+            fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return os.fstat(self._descriptor).st_nlink == 1
+        return False
+
     def mapped(self, copy_on_write: bool = False) -> mmap.mmap:
         return mmap.mmap(self._descriptor, 0, access=mmap.ACCESS_COPY if copy_on_write else mmap.ACCESS_READ)
+
+
+def cold_read_rate(folder: Path, size: int = 2**26) -> float:
+    """The bytes a second that the disk of that folder gives, past the system's cache. It writes a file with no name."""
+    with tempfile.TemporaryFile(dir=folder) as opened:
+        file, piece = OpenFile(opened), memoryview(bytearray(os.urandom(2**22)))  # which no file system can compress
+        for start in range(0, size, len(piece)):
+            file.write(start, piece)
+        file.sync()
+        with suppress(AttributeError):
+            os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        began = time.perf_counter()
+        return sum(file.read_into(start, piece) for start in range(0, size, len(piece))) / (time.perf_counter() - began)
 
 
 def _opened(path: Path, stack: ExitStack) -> int:

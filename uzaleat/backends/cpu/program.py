@@ -11,7 +11,7 @@ from uzaleat.backends.cpu.library import ffi
 from uzaleat.backends.cpu.pack_ops import PackOps
 from uzaleat.backends.host_memory import HostMemory
 from uzaleat.graph.fusion import FusedProgram
-from uzaleat.graph.plan import Instruction, Plan, Precision
+from uzaleat.graph.plan import Instruction, Pause, Plan, Precision
 from uzaleat.graph.shapes import Axis
 from uzaleat.graph.tensor import Array
 from uzaleat.system.signals import call_interruptibly
@@ -29,6 +29,7 @@ class CpuProgram:
         self._pack_ops = PackOps(self._memory)
         self._structs: list[Any] = []  # C points into these
         self._instructions = ffi.new("uz_instruction[]", [self._instruction(one) for one in plan.instructions])
+        self._pauses = {place: one.op for place, one in enumerate(plan.instructions) if isinstance(one.op, Pause)}
         self._counts = ffi.new("int64_t[]", len(plan.axes))
         self._is_quick: dict[tuple[int, ...], bool] = {}  # by the rough size of each count
 
@@ -51,12 +52,17 @@ class CpuProgram:
             self._memory.feed(feeds)
             for index, axis in enumerate(self.plan.axes):
                 self._counts[index] = counts[axis]
-            timings = ffi.NULL if seconds is None else ffi.from_buffer("double[]", seconds.data)
-            instructions = self._instructions
-            failed = self._kernels.uz_run(self._pool, instructions, len(instructions), self._counts, timings, cancelled)
-            if failed >= 0:
-                self._pack_ops.raise_error()
-                raise self.plan.instructions[failed].index_error()
+            first = 0
+            for stop in [*self._pauses, len(self._instructions)]:
+                timings = ffi.NULL if seconds is None else ffi.from_buffer("double[]", seconds[first:].data)
+                instructions = self._instructions + first
+                failed = self._kernels.uz_run(self._pool, instructions, stop - first, self._counts, timings, cancelled)
+                if failed >= 0:
+                    self._pack_ops.raise_error()
+                    raise self.plan.instructions[first + failed].index_error()
+                if pause := self._pauses.get(stop):
+                    pause.turn(counts)
+                first = stop + 1
             return self._memory.results(counts)
 
     def _kept(self, c_type: str, value: object) -> Any:
@@ -67,6 +73,8 @@ class CpuProgram:
         return int(getattr(self._kernels, f"UZ_{name.upper()}"))
 
     def _instruction(self, instruction: Instruction) -> dict[str, object]:
+        if isinstance(instruction.op, Pause):
+            return {}
         call = call_for(instruction, self._precision)
         kernel = self._kernels.uz_kernel_number(call.kernel.encode())
         assert kernel >= 0, f"kernel.h does not list {call.kernel}"

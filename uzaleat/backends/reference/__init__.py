@@ -6,7 +6,7 @@ import numpy as np
 
 from uzaleat.backends.host_memory import HostBuffer, HostMemory
 from uzaleat.graph.loops.kernels import Put, Repeat, Take
-from uzaleat.graph.plan import Buffer, Instruction, Limits, Plan, Precision
+from uzaleat.graph.plan import Buffer, Instruction, Limits, Pause, Plan, Precision
 from uzaleat.graph.shapes import Axis, DType
 from uzaleat.graph.tensor import Array, ShapedOp
 from uzaleat.system.memory import machine_memory
@@ -31,6 +31,9 @@ class _ReferenceProgram:
         ]
         inputs, outputs = arrays[: len(instruction.inputs)], arrays[len(instruction.inputs) :]
         op = instruction.op
+        if isinstance(op, Pause):
+            op.turn(counts)
+            return
         if isinstance(op, Repeat):
             for inner_turn in op.turns:
                 for inner in op.instructions:

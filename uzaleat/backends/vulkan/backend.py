@@ -36,7 +36,7 @@ def _last_stage(plan: Plan, device: DeviceInfo, half: bool) -> None:
 class VulkanBackend:
     """It loads a plan only when the driver has computed the right numbers with each of the plan's pipelines.
 
-    For tests, `trusted` leaves that check out, `restrict` makes the device seem weaker, and `validate` raises the
+    `restrict` makes the device seem weaker. For tests, `trusted` leaves that check out, and `validate` raises the
     validation layer's messages.
     """
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from uzaleat.backends.vulkan.devices import DeviceInfo
 from uzaleat.backends.vulkan.tuning import ELEMENT_WORK, ROW_ELEMENTS, THREADS
 from uzaleat.graph.packs.call import PackCall
-from uzaleat.graph.plan import Block, View, dense_strides
+from uzaleat.graph.plan import Block, Pause, View, dense_strides
 from uzaleat.graph.shapes import Axis
 
 FAULT = View(Block(1), (), (), "int32")  # the word in which kernels report an id outside its table
@@ -72,7 +72,7 @@ class Launch:
     operations: float = 0  # besides moving its views
     advances: Sequence[int] = ()  # in a loop: how many elements each binding moves on with every turn
     spirv: bytes | None = None  # of a shader from a pack
-    on_host: PackCall | None = None  # with this there is no shader: the plan pauses, and the CPU computes it
+    on_host: PackCall | Pause | None = None  # with this there is no shader: the plan pauses, and the CPU runs it
     on_matrices: bool = False  # cooperative ones
     instruction: int = 0  # its number in the plan
 

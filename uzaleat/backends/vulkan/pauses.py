@@ -1,29 +1,36 @@
-"""Between two submissions, the CPU computes an op from a pack that has no shader."""
+"""Between two submissions, the CPU computes an op from a pack that has no shader, or takes its turn in a plan."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-from uzaleat.backends.vulkan.launch import Launch
+from uzaleat.backends.vulkan.launch import Launch, Setting
 from uzaleat.backends.vulkan.memory import Memory
 from uzaleat.backends.vulkan.placement import Placement
-from uzaleat.graph.plan import ITEM_BYTES, View
+from uzaleat.graph.plan import ITEM_BYTES, Instruction, Pause, View
 from uzaleat.graph.shapes import Axis
 from uzaleat.graph.tensor import Array
 
 
-class Pause:
+def pause(op: Pause, instruction: Instruction, setting: Setting) -> Iterator[Launch]:
+    yield Launch("pause", [], instruction.outputs, [0], 1, on_host=op)
+
+
+class OnHost:
     def __init__(self, launch: Launch, memory: Memory, placement: Placement) -> None:
         assert launch.on_host
         self._launch, self._memory, self._placement = launch, memory, placement
         self._op = launch.on_host
-        if self._op.definition.kernel:
+        if not isinstance(self._op, Pause) and self._op.definition.kernel:
             from uzaleat.backends.pack_kernel import PackKernel  # which takes over the signals of a crash
 
             self._op = replace(self._op, native=PackKernel(self._op))
 
     def run(self, counts: Mapping[Axis, int]) -> bool:
-        """Whether it had any live rows."""
+        """Whether it has computed any rows in the GPU's place."""
+        if isinstance(self._op, Pause):
+            self._op.turn(counts)
+            return False
         result, *kept = self._launch.writes
         if not result.live_shape(counts)[0]:
             return False

@@ -15,7 +15,7 @@ from uzaleat.backends.vulkan.gpu import CommandPool, Commands
 from uzaleat.backends.vulkan.kernels import KERNELS
 from uzaleat.backends.vulkan.launch import FAULT, Launch, Setting
 from uzaleat.backends.vulkan.memory import Memory, Region, aligned, record_copy
-from uzaleat.backends.vulkan.pauses import Pause
+from uzaleat.backends.vulkan.pauses import OnHost
 from uzaleat.backends.vulkan.pipelines import Pipelines, built_in
 from uzaleat.backends.vulkan.placement import Placement
 from uzaleat.backends.vulkan.schedule import Dispatch, Piece, Repeated, in_order, submissions
@@ -45,7 +45,7 @@ class _Port(NamedTuple):
 class _Recording(NamedTuple):
     budget: float
     submissions: list[Commands]
-    pauses: list[Pause | None]  # what follows each submission
+    pauses: list[OnHost | None]  # what follows each submission
     dispatches: int
 
 
@@ -158,7 +158,7 @@ class VulkanProgram:
                     for port in (self._fault, *self._outputs):
                         record_copy(handle, port.device, port.host)
         lasts = [pieces[-1].dispatch.launch if pieces else None for pieces in runs]
-        pauses = [Pause(last, self._memory, self._placement) if last and last.on_host else None for last in lasts]
+        pauses = [OnHost(last, self._memory, self._placement) if last and last.on_host else None for last in lasts]
         return _Recording(budget, recorded, pauses, sum(map(len, runs)) - sum(map(bool, pauses)))
 
     def run(self, feeds: Mapping[str, Array], counts: Mapping[Axis, int], seconds: Array | None = None) -> list[Array]:

@@ -6,6 +6,7 @@ import re
 from dataclasses import replace
 
 from uzaleat.backends.reference import ReferenceBackend
+from uzaleat.engine.quantization import LazyWeight
 from uzaleat.errors import UzaleatError
 from uzaleat.graph import Evaluator
 from uzaleat.graph.tensor import Array
@@ -90,11 +91,18 @@ def open_pretrained(name_or_folder: FilePath, monitor: Monitor, context: int | N
         (file, held_as), width = tensors.find(one.name), math.prod(one.shape(shape)[-1:])
         return file.read(held_as, one.transposed, slice(one.part * width, (one.part + 1) * width)).reshape(shape)
 
+    lazy = {}
+    for name, one in stored.items():
+        (file, held_as), shape = tensors.find(one.name), declared.shapes[name]
+        if len(shape) == len(file.shape(held_as)) == 2 and not (one.dims or one.unit_axes):
+            width = one.shape(shape)[-1]
+            lazy[name] = LazyWeight(file.rows(held_as, slice(one.part * width, (one.part + 1) * width)), one.transposed)
+
     file, largest = tensors.find(stored[max(stored, key=lambda name: math.prod(declared.shapes[name]))].name)
     knows_turns = bool(tokenizer.chat_template) and not tensors.learned_plain_text
     dtype, sampling = file.dtype(largest), read_sampling(repository, monitor)
     model = Pretrained(source, sizes, declared.settings, tokenizer, knows_turns, read, dtype=dtype, sampling=sampling)
-    return replace(model, has_head=has_head, pooling=pooling, carried=carried)
+    return replace(model, has_head=has_head, pooling=pooling, carried=carried, lazy=lazy)
 
 
 def _has_head(

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from uzaleat.errors import UzaleatError
+from uzaleat.graph.quantization import Rows, RowsOf
 from uzaleat.graph.tensor import Array
 from uzaleat.interop.hf.pickles import RefusedError, Strided, is_pickled, pickled_tensors
 from uzaleat.interop.hf.repository import Repository
@@ -110,6 +111,11 @@ class WeightFile:
         if transposed:
             tensor = tensor._replace(shape=tensor.shape[::-1], strides=tensor.strides[::-1])
         return self._values(name, tensor)
+
+    def rows(self, name: str, columns: slice) -> Rows:
+        """A matrix, or those columns of it, that is read only as its rows are asked for."""
+        tensor = _part(self._readable(name), -1, columns)
+        return RowsOf(tensor.shape, lambda rows: self._values(name, _part(tensor, 0, rows)))
 
     def _values(self, name: str, tensor: Strided) -> Array:
         self._copy(name, tensor, values := np.empty(tensor.shape, np.float32))

@@ -61,7 +61,7 @@ class Samples(Callback):
     def on_step_end(self, trainer: Trainer, step: int) -> None:
         """A sample waits until the weights are settled, and so are those of a whole cluster."""
         config, data = trainer.config, trainer.plan.data
-        every = config.sample_every
+        every = config.samples_every
         if every is None and trainer.runtime.plugin.declares_nothing:
             every = PLAIN_SAMPLE_EVERY
         self._is_owed |= trainer.is_due(SAMPLES) if every is None else bool(every) and step % every == 0

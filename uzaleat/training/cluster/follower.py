@@ -107,7 +107,7 @@ class Follower:
         if isinstance(runtime, EngineRuntime):
             engine = runtime.engine
             runtime.use_context(run.config.context or runtime.context)
-            configure_engine(engine, run, objective_of(run.config, Component("objective", task).build(Objective)))
+            configure_engine(engine, header, objective_of(run.config, Component("objective", task).build(Objective)))
             header.weights_in(file).load(engine)
             if run.step:
                 load_optimizer_state(file, engine, run.config.optimizer_bits)

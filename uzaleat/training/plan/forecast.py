@@ -6,7 +6,8 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,14 +16,16 @@ from uzaleat.batch import Batch
 from uzaleat.compute import is_gpu, open_backend
 from uzaleat.config_file import train_options
 from uzaleat.engine import Continuation, Device, Engine
-from uzaleat.errors import OptionError
+from uzaleat.engine.weights import bytes_in
+from uzaleat.errors import OptionError, UzaleatError
 from uzaleat.graph.plan import ITEM_BYTES, Buffer
 from uzaleat.graph.shapes import DType
 from uzaleat.monitor import Monitor
 from uzaleat.options import Paths, seconds_of
 from uzaleat.plugins.engine_runtime import EngineRuntime
 from uzaleat.plugins.runtime import Runtime
-from uzaleat.system.memory import peak_megabytes
+from uzaleat.system.files import cold_read_rate
+from uzaleat.system.memory import machine_memory, peak_megabytes, resident_bytes
 from uzaleat.training.callbacks.progress import SAMPLE_TOKENS, SAMPLES
 from uzaleat.training.callbacks.validation import MAX_VALIDATION_SHARE, VALIDATIONS
 from uzaleat.training.plan.announcement import announce
@@ -30,6 +33,7 @@ from uzaleat.training.plan.resuming import unfinished_precision
 from uzaleat.training.plan.setup import Plan, Planner
 
 REHEARSAL_SECONDS = 1.0  # for training, and a tenth of that for each of the rest
+LONG_SECONDS = 10.0
 BATCHES = 8  # that are looked at
 LOADING_RATE, SAVING_RATE = 4e8, 4e8  # bytes a second: drawing or reading weights, and writing them to an SSD
 
@@ -45,6 +49,8 @@ class Forecast:
     steps: int
     tokens_per_s: float
     device: str
+    streamed_mb: float = 0.0  # of frozen weights that stay on the disk
+    disk_seconds: float = 0.0  # in which the steps read those, if the system caches none; they compute meanwhile
 
 
 class _Pace(NamedTuple):
@@ -53,6 +59,7 @@ class _Pace(NamedTuple):
     step: float
     scored_token: float = 0.0
     sampled_token: float = 0.0
+    reading: float = 0.0  # in a step, from the disk
 
 
 class _Stage(Device):
@@ -68,7 +75,10 @@ class _Stage(Device):
 
 def _seconds(work: Callable[[], object], budget: float) -> float:
     """The mean over about `budget` seconds, after a first run that pays for fresh memory and cold caches."""
+    began = time.perf_counter()
     work()
+    if (first := time.perf_counter() - began) > LONG_SECONDS:  # then those hardly count
+        return first
     began, runs = time.perf_counter(), 0
     while not runs or time.perf_counter() - began < budget:
         work()
@@ -76,18 +86,34 @@ def _seconds(work: Callable[[], object], budget: float) -> float:
     return (time.perf_counter() - began) / runs
 
 
-def _engine_pace(engine: Engine, batch: Batch, tokens: float, samples: bool) -> _Pace:
-    """`tokens` are those of a mean step."""
+def _engine_pace(engine: Engine, batch: Batch, tokens: float, samples: bool, folder: Path) -> _Pace:
+    """`tokens` are those of a mean step. Any streamed weights will lie in `folder`."""
     twin = engine.twin(_Stage(engine.device.backend))
-    part = next(batch.split(engine.micro_batch))
-    per_token = _seconds(lambda: twin.accumulator.accumulate(part, 0, 0), REHEARSAL_SECONDS) / len(part.inputs)
+    part, stream, accumulator = next(batch.split(engine.micro_batch)), twin.device.stream, twin.accumulator
+
+    def train() -> None:
+        stream.bytes_read = 0
+        accumulator.accumulate(part, 0, 0)
+
+    parts = tokens / len(part.inputs)
+    computing = parts * _seconds(train, REHEARSAL_SECONDS)
+    reading = stream.bytes_read and max(parts, 1) * stream.bytes_read / _disk_rate(folder)
+    is_cached = machine_memory().free - resident_bytes() > stream.bytes
     brief, token = REHEARSAL_SECONDS / 10, [Continuation(0, 0, part.inputs[:1])]
     score = twin.validator()
     return _Pace(
-        tokens * per_token + _seconds(lambda: twin.updater.update(0, 1), brief),
+        max(computing, 0 if is_cached else reading) + _seconds(lambda: twin.updater.update(0, 1), brief),
         _seconds(lambda: score(part), brief) / len(part.inputs),
         _seconds(lambda: twin.decoder.logits(token), brief) if samples else 0,
+        reading,
     )
+
+
+def _disk_rate(folder: Path) -> float:
+    try:
+        return cold_read_rate(next(one for one in (folder, *folder.parents) if one.exists()))
+    except OSError as error:
+        raise UzaleatError(f"cannot write in {folder}: {error.strerror}; name another --model") from error
 
 
 def _plugin_pace(runtime: Runtime, batch: Batch, rate: float) -> _Pace:
@@ -105,22 +131,28 @@ def _besides_steps(plan: Plan, pace: _Pace, steps: float, tokens: float) -> floa
         validations = float(config.eval_every and steps // config.eval_every)
     else:
         validations = min(VALIDATIONS - 1, steps - 1, 1 + MAX_VALIDATION_SHARE * stepping // max(validation, 1e-9))
-    every = config.sample_every
+    every = config.samples_every
     samples = min(SAMPLES, steps) - 1 if every is None else every and steps // every
     sample = (SAMPLE_TOKENS if config.max_tokens is None else config.max_tokens) * pace.sampled_token
     saves = stepping // seconds_of(config.save_every, "save_every")
-    weights = ITEM_BYTES * (plan.header.parameters or 0)
-    files = weights / LOADING_RATE + (3 * saves + 1) * weights / SAVING_RATE
+    whole = learning = ITEM_BYTES * (plan.header.parameters or 0)
+    if isinstance(plan.runtime, EngineRuntime):
+        trace = plan.runtime.engine.trace
+        whole, learning = (
+            bytes_in(chain(*map(trace.holders, some))) for some in (trace.weights, trace.learning_weights)
+        )
+    files = whole / LOADING_RATE + (3 * saves * learning + (1 + bool(saves)) * whole) / SAVING_RATE
     return validations * validation + (held + (saves + 1) * tokens) * pace.scored_token + samples * sample + files
 
 
-def _rehearse(plan: Plan, starting: float) -> Forecast:
+def _rehearse(plan: Plan, starting: float, folder: Path) -> Forecast:
     runtime, run, config, length = plan.runtime, plan.run, plan.run.config, plan.run.config.length
     source = plan.batches(from_start=True)
     batches = list(islice(source, BATCHES))
     tokens, epoch_steps = statistics.mean(len(batch.inputs) for batch in batches), BATCHES / source.epoch
     if isinstance(runtime, EngineRuntime):
-        pace = _engine_pace(runtime.engine, batches[0], tokens, config.sample_every != 0 and not runtime.plugin.masked)
+        samples = config.samples_every != 0 and not runtime.plugin.masked
+        pace = _engine_pace(runtime.engine, batches[0], tokens, samples, folder)
     else:
         pace = _plugin_pace(runtime, batches[0], config.lr)
 
@@ -135,7 +167,8 @@ def _rehearse(plan: Plan, starting: float) -> Forecast:
     need = plan.need
     peak_mb = max(need.host / 2**20, plan.peak_mb) if need else peak_megabytes()
     gpu_mb = need.device / 2**20 if need and is_gpu(runtime.backend) else None
-    return Forecast(plan.header.parameters, peak_mb, gpu_mb, seconds, steps, tokens / pace.step, run.device)
+    disk = config.streamed_bytes / 2**20, steps * pace.reading
+    return Forecast(plan.header.parameters, peak_mb, gpu_mb, seconds, steps, tokens / pace.step, run.device, *disk)
 
 
 def forecast(
@@ -154,4 +187,4 @@ def forecast(
         planner = Planner(asked, backend, monitor, stack, writes=False)
         plan = planner.plan()
         announce(plan, asked, monitor)
-        return _rehearse(plan, time.monotonic() - began - planner.data_seconds)
+        return _rehearse(plan, time.monotonic() - began - planner.data_seconds, asked.model_path.resolve().parent)

@@ -1,14 +1,16 @@
 """Keeps a run within its memory: the command's on the host, and on a GPU the device's too."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache
+from pathlib import Path
 from typing import NamedTuple
 
 from uzaleat.compute import is_gpu
 from uzaleat.engine import Engine, MemoryConfig
+from uzaleat.engine.feeding import CHUNK_TILE
 from uzaleat.engine.memory import Footprint, first_fitting, footprint, leanest, state_bytes
 from uzaleat.errors import UzaleatError
 from uzaleat.graph.plan import ITEM_BYTES, Backend
@@ -24,6 +26,7 @@ RUNNING_BYTES = 8 * MIB  # that a run adds besides its plans: batches, the displ
 INSTRUCTION_BYTES = 2048  # as Python objects and C structs
 MARGIN_BYTES = 6 * MIB  # two commands differ by less, so a resumed run has room for what it began with
 DEVICE_SHARE = 0.9  # of a GPU's memory; the rest is the desktop's
+RESIDENT_SHARE = 0.9  # of the host's memory, up to which a run that streams keeps some of its weights
 MIN_PARAMETER_BYTES = 10  # itself, its gradient, and two moments in 8 bits
 SHORTEST_CONTEXT = 32
 COPIES_IN_PACKING = 3  # of a weight that is read, perhaps grown, and then packed
@@ -32,6 +35,15 @@ COPIES_IN_PACKING = 3  # of a weight that is read, perhaps grown, and then packe
 class Need(NamedTuple):
     host: int  # the command's peak resident memory
     device: int
+
+
+class Start(NamedTuple):
+    """What a run starts from."""
+
+    file: Path | None = None  # of a model that it trains further, which fixes its sizes
+    resumes: bool = False
+    rounds: bool = False  # its frozen weights may be held in fewer bits
+    lazy: Collection[str] = ()  # the weights that come some rows at a time
 
 
 class MemoryBudget:
@@ -55,58 +67,61 @@ class MemoryBudget:
         limits = self._backend.limits
         return int(min(self._on_device, max(0, self.spare - limits.host_bytes) if limits.shares_memory else math.inf))
 
-    def _need(self, engine: Engine, planned: Footprint, held: int) -> Need:
-        limits = self._backend.limits
+    def _need(self, engine: Engine, planned: Footprint, held: int, lazy: Collection[str] = ()) -> Need:
+        limits, freezes = self._backend.limits, engine.trace.additions.freezes
         # A weight gets its first values on the host, before its gradient and moments are in use.
-        largest = ITEM_BYTES * max((math.prod(weight.shape) for weight in engine.trace.weights), default=0)
+        whole = (weight for weight in engine.trace.weights if not (freezes and weight.name in lazy))
+        largest = ITEM_BYTES * max((math.prod(weight.shape) for weight in whole), default=0)
         running = RUNNING_BYTES + limits.host_bytes + INSTRUCTION_BYTES * planned.instructions
-        loading = largest * (COPIES_IN_PACKING if engine.trace.additions.freezes else 1)
+        running += planned.staging * is_gpu(self._backend)
+        loading = largest * (COPIES_IN_PACKING if freezes else 1)
         return Need(held + running + max(loading, planned.bytes * limits.shares_memory), planned.bytes)
 
     def _holds(self, need: Need, margin: int = MARGIN_BYTES) -> bool:
         return need.host + margin <= self.total and need.device <= self._on_device
 
     def fit(
-        self,
-        runtime: EngineRuntime,
-        rows: int,
-        monitor: Monitor,
-        decodes: bool,
-        trained: bool = False,
-        resumes: bool = False,
+        self, runtime: EngineRuntime, rows: int, monitor: Monitor, sample_every: int | None, start: Start | None = None
     ) -> Need:
-        """Makes the engine as lean as it must be, before its memory is taken.
-
-        A `trained` model comes from a file, which fixes its sizes.
-        """
-        engine = runtime.engine
-        adapts = engine.trace.additions.freezes
-        least = engine.parameters + engine.learning_parameters * (MIN_PARAMETER_BYTES - 1)
+        """Makes the engine as lean as it must be, before its memory is taken."""
+        engine, start = runtime.engine, start or Start()
+        adapts, decodes = engine.trace.additions.freezes, sample_every != 0
+        least = engine.learning_parameters * (MIN_PARAMETER_BYTES - 1) + (0 if adapts else engine.parameters)
         if least > max(self._backend.limits.memory_bytes, 2**32):
             need_at_least = Need(least * self._backend.limits.shares_memory, least)
-            raise self._refusal(runtime, need_at_least, "over", decodes, trained)
+            raise self._refusal(runtime, need_at_least, "over", decodes, start)
 
-        first = engine.memory_config
-        planned = cache(lambda config: footprint(engine, config, decodes))
-        planned(first)  # planning itself takes memory, which the process keeps
+        @cache
+        def planned(config: MemoryConfig) -> Footprint:
+            return footprint(engine, config, bool(sample_every) if config.streamed_bytes else decodes)
+
+        planned(first := engine.memory_config)  # planning itself takes memory, which the process keeps
         held = resident_bytes()
 
         def need(config: MemoryConfig) -> Need:
-            return self._need(engine, planned(config), held)
+            return self._need(engine, planned(config), held, start.lazy)
 
         def fits(config: MemoryConfig) -> bool:
-            margin = 0 if resumes and config == first else MARGIN_BYTES
-            unplanned = self._need(engine, Footprint(state_bytes(engine, config), 0), held)
+            margin = 0 if start.resumes and config == first else MARGIN_BYTES
+            unplanned = self._need(engine, Footprint(state_bytes(engine, config)), held, start.lazy)
             return self._holds(unplanned, margin) and self._holds(need(config), margin)
 
-        if not (config := first_fitting(first, rows, engine.context, fits, adapts)):
-            raise self._refusal(runtime, need(leanest(engine.context, adapts)), "about", decodes, trained)
-        if config != first:
-            monitor.note(
-                f"To stay within {self._limit(need(first))}, it {_savings(config, first, rows, engine.context)}."
-            )
+        if not (config := first_fitting(first, rows, engine.context, fits, adapts, start.rounds)):
+            last = leanest(first, engine.context, adapts, start.rounds)
+            raise self._refusal(runtime, need(last), "about", decodes, start)
+        if config.streamed_bytes > first.streamed_bytes:
+            kept = self._left_over(need(config))
+            config = replace(config, streamed_bytes=max(planned(config).streamed - kept, first.streamed_bytes, 1))
         engine.memory_config = config
+        if config != first:
+            savings = _savings(engine.memory_config, first, rows, engine.context)
+            monitor.note(f"To stay within {self._limit(need(first))}, it {savings}.")
         return need(config)
+
+    def _left_over(self, need: Need) -> int:
+        """For weights that need not be streamed. To keep one gains little, so this is not the last byte."""
+        on_host = RESIDENT_SHARE * self.total - need.host if self._backend.limits.shares_memory else math.inf
+        return int(max(0, min(on_host, self._on_device - need.device)))
 
     def _limit(self, need: Need) -> str:
         """The one that `need` is over."""
@@ -116,19 +131,21 @@ class MemoryBudget:
             return f"--memory {self._options.memory}"
         return f"the {size_text(self.total)} that this machine {'has' if self.asked else 'has free'}"
 
-    def _refusal(self, runtime: EngineRuntime, need: Need, bound: str, decodes: bool, trained: bool) -> UzaleatError:
+    def _refusal(self, runtime: EngineRuntime, need: Need, bound: str, decodes: bool, start: Start) -> UzaleatError:
         on_device = need.device > self._on_device
         needed = need.device if on_device else MIB * math.ceil((need.host + 2 * MARGIN_BYTES) / MIB)
         ways = ["leave out --gpu and --device"] * on_device
         if not on_device and needed <= self._installed:
             ways.append(f"give --memory {needed // MIB}M" if self.asked else "close other programs")
         if runtime.engine.optimizer_settings.even_rates:  # it is pretrained
-            ways += ["add --lora 8"] * (not runtime.engine.trace.additions.freezes)
-            ways += ["give a shorter --context"] * (runtime.context > SHORTEST_CONTEXT) + [
-                "start --from a smaller model"
-            ]
+            if not runtime.engine.trace.additions.freezes:
+                ways.append("add --lora 8")
+            elif start.file and not (start.rounds or runtime.engine.trace.quantized):
+                ways.append(f"let a copy of its weights be rounded, with --from {start.file} and a new --model")
+            ways += ["give a shorter --context"] * (runtime.context > SHORTEST_CONTEXT)
+            ways.append("start --from a smaller model")
         elif fitting := self._sizes_that_fit(runtime, decodes):
-            ways.append(f"train {'a new --model ' * trained}with {fitting}, which fits")
+            ways.append(f"train {'a new --model ' * bool(start.file)}with {fitting}, which fits")
         return UzaleatError(
             f"training {runtime.parameters:,} parameters needs {bound} {size_text(needed)}, which is more than "
             f"{self._limit(need)}; {', or '.join(ways) or 'choose a smaller --hidden, --layers or --vocab'}"
@@ -145,7 +162,7 @@ class MemoryBudget:
                 if (engine := smaller.engine).parameters * MIN_PARAMETER_BYTES > self.room:
                     continue
                 engine.optimizer_settings = runtime.engine.optimizer_settings
-                planned = footprint(engine, leanest(sizes.context), decodes)
+                planned = footprint(engine, leanest(engine.memory_config, sizes.context), decodes)
                 if self._holds(self._need(engine, planned, resident_bytes()), 2 * MARGIN_BYTES):
                     return f"--hidden {sizes.hidden} --layers {sizes.layers} --context {sizes.context}"
         return None
@@ -170,6 +187,9 @@ def _savings(config: MemoryConfig, first: MemoryConfig, rows: int, context: int)
     at_once = config.micro_batch // context
     ways = [f"runs a batch of {rows:,} rows {at_once:,} at a time"] * (at_once < rows)
     ways += ["recomputes activations"] * config.recomputes
+    ways += [f"scores {CHUNK_TILE} tokens at a time"] * config.small_chunks
     ways += [f"holds the frozen weights in {config.frozen_bits} bits"] * (config.frozen_bits < first.frozen_bits)
     ways += ["holds the optimiser's state in 8 bits"] * (config.optimizer_bits == 8)
+    if config.streamed_bytes:
+        ways.append(f"streams {size_text(config.streamed_bytes)} of frozen weights from the disk")
     return " and ".join(filter(None, [", ".join(ways[:-1]), *ways[-1:]]))

@@ -1,9 +1,9 @@
 """Plans a run, and makes its model ready: afresh, from an unfinished run, or from trained weights."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import partial
 from pathlib import Path
 
@@ -36,7 +36,7 @@ from uzaleat.training.plan import defaults, sizing, tuning
 from uzaleat.training.plan.agreement import check_agrees, naming_advice
 from uzaleat.training.plan.components import ComponentChoice, objective_of
 from uzaleat.training.plan.datasets import TrainingData, load_training_data, show_data, source_of
-from uzaleat.training.plan.memory import MemoryBudget, Need
+from uzaleat.training.plan.memory import MemoryBudget, Need, Start
 from uzaleat.training.plan.resuming import apply_changes, check_goes_on, unfinished_config, why_not_resume
 from uzaleat.training.plan.transfer import Transfer, start_edited
 from uzaleat.training.plan.unused_flags import check_flags, check_sizes
@@ -67,8 +67,11 @@ class Plan:
 Started = tuple[Header, Runtime, TrainingData]
 
 
-def configure_engine(engine: Engine, run: Run, objective: Objective) -> None:
-    config = run.config
+def configure_engine(engine: Engine, header: Header, objective: Objective) -> None:
+    """For the last of its runs."""
+    run, config = header.runs[-1], header.runs[-1].config
+    if header.additions.freezes:
+        engine.keep_forms(header.forms)
     if config.freeze:
         engine.trace = frozen(engine.trace, config.freeze)
     optimizer = config.optimizer.build(Optimizer) if config.optimizer else AdamW()
@@ -76,7 +79,8 @@ def configure_engine(engine: Engine, run: Run, objective: Objective) -> None:
     engine.loss = Loss(objective.checked_loss, objective.output)
     engine.seed, engine.step, engine.loss_scale = config.seed, run.updates, run.loss_scale or engine.loss_scale
     micro_batch = min(config.micro_batch, engine.micro_batch, -(-config.batch // run.ranks) * engine.context)
-    engine.memory_config = MemoryConfig(micro_batch, config.recomputes, config.optimizer_bits, config.frozen_bits)
+    savings = {field.name: getattr(config, field.name) for field in fields(MemoryConfig)}
+    engine.memory_config = replace(MemoryConfig(**savings), micro_batch=micro_batch)
 
 
 class Planner:
@@ -97,6 +101,7 @@ class Planner:
         self._components = ComponentChoice(options, unfinished_config(options), monitor)
         self._memory = MemoryBudget(options, backend)
         self._load_weights: Callable[[Engine], None] = Engine.initialize
+        self._lazy: Collection[str] = ()  # the weights that it does not read whole
         self._file: Checkpoint | None = None  # that the run goes on from
         self._resumed_bits: int | None = None  # of the optimiser's state in that file, if its run resumes
         self._keeps_earlier, self._has_shown_data, self.data_seconds = True, False, 0.0
@@ -115,12 +120,13 @@ class Planner:
         check_flags(header, runtime, data, self._source, options, loads_tokenizer, self._monitor)
         objective = objective_of(header.runs[-1].config, usual_objective(runtime, data.train))
         self._place(header.runs[-1], runtime)
-        need, file = self._fit(header.runs[-1], runtime, objective), self._file if self._resumed_bits else None
+        need, file = self._fit(header, runtime, objective), self._file if self._resumed_bits else None
         return Plan(header, runtime, data, objective, need, peak_megabytes(), file, self._keeps_earlier)
 
     def load(self, plan: Plan) -> None:
         """Gives the model its weights and builds its plans, so that the first step's time is its own."""
         if isinstance(runtime := plan.runtime, EngineRuntime):
+            runtime.engine.device.stream.spill.folder = self._options.model_path.resolve().parent
             self._load_weights(runtime.engine)
             if self._file and self._resumed_bits:
                 load_optimizer_state(self._file, runtime.engine, self._resumed_bits)
@@ -137,28 +143,24 @@ class Planner:
         if is_elsewhere and isinstance(runtime, EngineRuntime):
             config = config.changed(micro_batch=min(runtime.engine.micro_batch, config.batch * runtime.context))
         compute = {"gpu": is_gpu(backend) and device is None, "device": device, "precision": backend.precision}
+        config = config.changed(gpu_memory=self._options.gpu_memory if is_gpu(backend) else None)
         run.config = config.changed(**compute, **self._group.options)
         run.device, run.ranks = backend.name, self._group.ranks
 
-    def _fit(self, run: Run, runtime: Runtime, objective: Objective) -> Need | None:
-        config, path = run.config, self._options.model_path
+    def _fit(self, header: Header, runtime: Runtime, objective: Objective) -> Need | None:
+        run, config = header.runs[-1], header.runs[-1].config
         if not isinstance(runtime, EngineRuntime):
             if self._options.memory:
                 self._monitor.warning(
                     f"{runtime.source.name} keeps its own weights, so --memory holds for all but those"
                 )
             return None
-        configure_engine(runtime.engine, run, objective)
-        rows, before = -(-config.batch // run.ranks), runtime.engine.memory_config
-        need = self._memory.fit(
-            runtime, rows, self._monitor, config.sample_every != 0, bool(self._file), bool(self._resumed_bits)
-        )
-        if (fitted := runtime.engine.memory_config).frozen_bits < before.frozen_bits and self._is_only_copy:
-            raise UzaleatError(
-                f"to fit the memory, the weights in {path} would be rounded for good; "
-                f"keep them with --from {path} and a new --model"
-            )
-        if fitted != before:
+        configure_engine(engine := runtime.engine, header, objective)
+        before, is_rounded = engine.memory_config, engine.keeps_forms or engine.frozen_bits < 16
+        rounds = header.additions.freezes and not (is_rounded or self._is_only_copy)
+        start = Start(self._file.path if self._file else None, bool(self._resumed_bits), rounds, self._lazy)
+        need = self._memory.fit(runtime, -(-config.batch // run.ranks), self._monitor, config.sample_every, start)
+        if (fitted := engine.memory_config) != before:
             free = {} if self._options.memory else {"memory": f"{self._memory.total >> 20}M"}
             run.config = config.changed("memory", **vars(fitted), **free)
         return need
@@ -241,6 +243,7 @@ class Planner:
         show_data(self._source, self._options, self._memory.spare, self._monitor)
         self.data_seconds += time.monotonic() - began
         options, base = self._options, open_base(self._options.from_ or name, self._monitor, self._options.context)
+        self._lazy = base.lazy
         if options.names_code:
             return self._from_edited(base, name)
         header = base.header
@@ -288,9 +291,7 @@ class Planner:
             longest = header.sizes.context  # which a plugin's own functions have been told of
             usual = longest if runtime.plugin.working_hooks else tuning.context_for(data.train, longest)
             runtime.use_context(options.context or usual)
-        if header.additions.freezes:
-            runtime.require_engine("--lora").keep_forms(header.forms)
-        elif header.quantized:
+        if header.quantized and not header.additions.freezes:
             self._monitor.note("Its weights go back to fp32 to learn; --lora would leave them as they are.")
         started = self._add_run(header, runtime, data, self._budget(runtime, data))
         header.runs[-1].config = header.runs[-1].config.changed(frozen_bits=bits if header.additions.freezes else 32)
@@ -322,10 +323,8 @@ class Planner:
             if best is not file:
                 runtime.close()
                 runtime = self._start(header, best)
-            return self._new_run(header, runtime, data, header.weights_in(best).read, header.frozen_bits)
+            return self._new_run(header, runtime, data, header.weights_in(best).lazily, header.frozen_bits)
         run = header.runs[-1]
-        if isinstance(runtime, EngineRuntime):
-            runtime.engine.keep_forms(header.forms)
         config = self._components.resumed(run.config, runtime, header.settings)
         self._resumed_bits = run.config.optimizer_bits
         self._monitor.note(f"Resuming {path} after step {run.step:,}.")
@@ -338,7 +337,7 @@ class Planner:
         return header, runtime, data
 
     def _start(self, header: Header, file: Checkpoint) -> Runtime:
-        self._file, self._load_weights = file, header.weights_in(file).load
+        self._file, self._load_weights, self._lazy = file, header.weights_in(file).load, header.quantized
         return self._stack.enter_context(header.start(file, self._options, self._backend, self._monitor, weights=False))
 
     def _from_foreign(self, path: Path) -> Started:

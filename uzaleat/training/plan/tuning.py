@@ -7,6 +7,7 @@ alike, or still random. LoRA leaves those matrices frozen, so it could not teach
 import math
 from collections.abc import Iterable
 from dataclasses import replace
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
@@ -18,10 +19,12 @@ from uzaleat.data.store import token_ids
 from uzaleat.engine import Adapter, FirstState
 from uzaleat.engine.head import last_matmuls
 from uzaleat.engine.lora import MAX_TOKENS
+from uzaleat.engine.quantization import rows_of
 from uzaleat.engine.trace import TOKEN_IDS, Trace
 from uzaleat.engine.weights import Use, use_in
 from uzaleat.errors import UzaleatError
-from uzaleat.graph.tensor import Array, nodes_behind
+from uzaleat.graph.quantization import Rows, row_pieces
+from uzaleat.graph.tensor import nodes_behind
 from uzaleat.modelfile.header import Header
 from uzaleat.modelfile.weights import Read
 from uzaleat.monitor import Monitor
@@ -53,36 +56,38 @@ class _Usage(NamedTuple):
 
 
 class _Rows:
-    """An embedding or a head, as [vocab, width]. `einsum` takes no threads or buffers, which BLAS would keep."""
+    """An embedding or a head, as [vocab, width], which is read a piece at a time.
 
-    def __init__(self, rows: Array) -> None:
-        self._rows, self._mean = rows, rows.mean(0)
-        self._squares = np.einsum("vw,vw->v", rows, rows)
-        self._variance = self._squares.mean() - self._mean @ self._mean
+    `einsum` takes no threads or buffers, which BLAS would keep.
+    """
+
+    def __init__(self, rows: Rows) -> None:
+        self._rows, (vocab, width) = rows, rows.shape
         # Whatever the other rows are, the cosine of each with a random row has a variance of 1 / width.
-        self._chance = math.sqrt(2 * math.log(len(rows) / FALSE_NEIGHBOUR) / rows.shape[1])
+        self._chance = math.sqrt(2 * math.log(vocab / FALSE_NEIGHBOUR) / width)
 
-    def _products(self, token: int) -> Array:
-        products: Array = np.einsum("vw,w->v", self._rows, self._rows[token])
-        return products
-
-    def is_alike(self, token: int) -> bool:
-        """Whether its row is next to another, or to zero, or to the mean, where added tokens usually start."""
-        distances = self._squares + self._squares[token] - 2 * self._products(token)
-        distances[token] = min(self._squares[token], np.square(self._rows[token] - self._mean).sum())
-        return bool(distances.min() <= ALIKE**2 * self._variance)
-
-    def is_random(self, token: int) -> bool:
-        """Whether no other row points its way more than one would by chance."""
-        related = np.abs(self._products(token)) > self._chance * np.sqrt(self._squares * self._squares[token])
-        return not np.delete(related, token).any()
+    def _judged(self, tokens: list[int]) -> tuple[Mask, Mask]:
+        """Whether each one's row is next to another, or to zero, or to the mean, where added tokens usually start;
+        and whether it is random: no other row points its way more than one would by chance."""
+        own = np.vstack([self._rows[token : token + 1] for token in tokens])
+        own_squares = np.einsum("tw,tw->t", own, own)
+        nearest, is_related = own_squares, np.zeros(len(own), np.bool)
+        total, total_squares = np.zeros(own.shape[1]), 0.0
+        for first, piece in row_pieces(self._rows):
+            squares, products = np.einsum("vw,vw->v", piece, piece)[:, None], np.einsum("vw,tw->vt", piece, own)
+            is_other = np.arange(first, first + len(piece))[:, None] != tokens
+            nearest = np.minimum(nearest, (squares + own_squares - 2 * products).min(0, where=is_other, initial=np.inf))
+            is_related |= (is_other & (abs(products) > self._chance * np.sqrt(squares * own_squares))).any(0)
+            total, total_squares = total + piece.sum(0), total_squares + float(squares.sum())
+        mean = total / self._rows.shape[0]
+        variance = total_squares / self._rows.shape[0] - mean @ mean
+        return np.minimum(nearest, np.square(own - mean).sum(1)) <= ALIKE**2 * variance, ~is_related
 
     def untrained(self, tokens: list[int], references: list[int]) -> list[int]:
         """`references` are ordinary tokens. In a narrow model even those look random, and then that tells nothing."""
-        random = [token for token in tokens if self.is_random(token)]
-        if random and 2 * sum(map(self.is_random, references)) >= len(references):
-            random = []
-        return [token for token in tokens if token in random or self.is_alike(token)]
+        is_alike, is_random = self._judged(tokens + references)
+        tells = 2 * is_random[len(tokens) :].sum() < len(references)
+        return list(compress(tokens, is_alike | is_random & tells))
 
 
 def _usage(documents: Documents, tokenizer: Tokenizer, masked: bool) -> _Usage:
@@ -122,9 +127,7 @@ def untrained_tokens(
         tokens = [token for token in tokenizer.added_ids if token < trace.vocab and is_used[token]]
         values = read(name) if set(tokens) - found else None
         if values is not None and values.shape == shapes[name]:  # a damaged file is refused when it is loaded
-            found.update(
-                _Rows(np.asarray(values).T if use is Use.PRODUCT else np.asarray(values)).untrained(tokens, references)
-            )
+            found.update(_Rows(rows_of(values, use is Use.PRODUCT)).untrained(tokens, references))
         del values
     return found
 

@@ -21,6 +21,7 @@ from uzaleat.backends.vulkan.kernels import (
     wkv7,
 )
 from uzaleat.backends.vulkan.launch import Launch, Setting
+from uzaleat.backends.vulkan.pauses import pause
 from uzaleat.graph.fusion import Map, MapReduce, MapSum
 from uzaleat.graph.loops.kernels import MapLoop, Put, Take
 from uzaleat.graph.ops.attention import Attention, AttentionGrad, CachedAttention
@@ -40,7 +41,7 @@ from uzaleat.graph.ops.sequence import Positions, Rotate
 from uzaleat.graph.ops.updates import AdamW
 from uzaleat.graph.ops.wkv7 import Wkv7
 from uzaleat.graph.packs.call import PackCall, PackRecurrence
-from uzaleat.graph.plan import Instruction
+from uzaleat.graph.plan import Instruction, Pause
 from uzaleat.graph.tensor import Op
 
 KERNELS: dict[type[Op], Callable[[Any, Instruction, Setting], Iterator[Launch]]] = {
@@ -80,6 +81,7 @@ KERNELS: dict[type[Op], Callable[[Any, Instruction, Setting], Iterator[Launch]]]
     Noise: rows.noise,
     PackCall: packs.pack_op,
     PackRecurrence: packs.pack_op,
+    Pause: pause,
     CrossEntropy: rows.cross_entropy,
     CrossEntropyGrad: rows.cross_entropy_grad,
     AdamW: updates.adamw,
