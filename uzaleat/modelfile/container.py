@@ -85,11 +85,19 @@ def _widest_first(tensors: Mapping[str, Content]) -> list[tuple[str, Content]]:
     return sorted(tensors.items(), key=order)
 
 
+def container_pieces(header: bytes, tensors: Mapping[str, Content]) -> Iterator[Array]:
+    """The bytes of a whole file."""
+    yield np.frombuffer(len(header).to_bytes(LENGTH_BYTES, "little") + header, np.uint8)
+    for name, content in _widest_first(tensors):
+        size = 0
+        for piece in content.pieces:
+            yield (data := np.ascontiguousarray(piece, content.dtype).reshape(-1).view(np.uint8))
+            size += len(data)
+        assert size == content.size, f"the pieces of {name} do not add up to its shape"
+
+
 def write_container(file: BinaryIO, header: bytes, tensors: Mapping[str, Content]) -> None:
-    file.write(len(header).to_bytes(LENGTH_BYTES, "little") + header)
-    for name, (dtype, shape, pieces) in _widest_first(tensors):
-        written = sum(file.write(np.ascontiguousarray(piece, dtype).data) for piece in pieces)
-        assert written == byte_count(dtype, shape), f"the pieces of {name} do not add up to its shape"
+    file.writelines(piece.data for piece in container_pieces(header, tensors))
 
 
 def parse_header(header: bytes, data_bytes: int) -> tuple[dict[str, str], dict[str, Entry]]:

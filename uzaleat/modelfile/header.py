@@ -251,20 +251,14 @@ class Header(Struct, forbid_unknown_fields=True):
 
         `others` are more tensors for that file, and `weights` stand in for those of a runtime that holds none.
         """
-        with self._tensors(writer, runtime, weights) as tensors:
+        with self.tensors(writer, runtime, weights) as tensors:
             writer.write_draft(name, self.facts(), {**(others or {}), **tensors})
 
-    def sizes_on_disk(self, writer: CheckpointWriter, runtime: Runtime) -> tuple[int, int]:
-        """The bytes of its file, and of the optimiser's state in that. A plugin that saves itself does so to tell."""
-        with self._tensors(writer, runtime) as tensors:
-            whole = len(writer.header(self.facts(), tensors)) + sum(content.size for content in tensors.values())
-            return whole, sum(content.size for name, content in tensors.items() if name.startswith("optimizer."))
-
     @contextlib.contextmanager
-    def _tensors(
+    def tensors(
         self, writer: CheckpointWriter, runtime: Runtime, weights: Mapping[str, Content] | None = None
     ) -> Iterator[dict[str, Content]]:
-        """A finished run is never resumed, so its optimiser's state, two thirds of the file, is left out."""
+        """All those of its file. A finished run is never resumed, so its optimiser's state is left out."""
         tokenizer = np.frombuffer(self.tokenizer.stored, np.uint8)
         _check_tokenizer_size(writer.shown, len(tokenizer))
         tensors = dict(weights or {name: content_of(x) for name, x in runtime.buffers(bool(self.unfinished)).items()})
@@ -275,6 +269,15 @@ class Header(Struct, forbid_unknown_fields=True):
             files = stack.enter_context(runtime.plugin.saved_files(writer.drafts)) if saves_itself else {}
             self.plugin_files = list(files) if saves_itself else None
             yield tensors | {f"plugin.{name}": Content.of_file(file) for name, file in files.items()}
+
+
+def take_base(runtime: Runtime, tensors: dict[str, Content]) -> dict[str, Content]:
+    """Removes and returns those that a LoRA or a tuned state leaves as they are."""
+    if not (isinstance(runtime, EngineRuntime) and (trace := runtime.engine.trace).additions.freezes):
+        return {}
+    frozen = {weight.name for weight in trace.own_weights} - {weight.name for weight in trace.learning_weights}
+    holders = (holder for weight in trace.weights if weight.name in frozen for holder in trace.holders(weight))
+    return {holder.name: tensors.pop(holder.name) for holder in holders}
 
 
 def read_runs(file: Checkpoint) -> list[Run]:

@@ -4,8 +4,11 @@ import copy
 import json
 import math
 import shlex
+import struct
+import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +24,7 @@ from uzaleat.modelfile.container import (
     MAX_TENSORS,
     PIECE_BYTES,
     Content,
+    Entry,
     byte_count,
     parse_header,
 )
@@ -28,6 +32,8 @@ from uzaleat.system.files import OpenFile
 
 FORMAT_VERSION = 6
 VERSION_KEY, FACTS_KEY = "uzaleat.format", "uzaleat.facts"
+SLOTS = "checkpoint.0", "checkpoint.1"
+STAMP = struct.Struct("<QQI")  # that ends a slot: its number, and the length and CRC-32 of its content
 
 
 def is_ours(path: Path) -> bool:
@@ -75,13 +81,29 @@ class Checkpoint:
                 raise UzaleatError(f"{path} {what}")
             self._file = OpenFile(path.open("rb"))
             self._size = self._file.size()
+        self._entries: dict[str, Entry] = {}  # their bytes count from the start of the file
         self._open(0, self._size)
+        if SLOTS[0] in self:
+            self._file.lock_shared()
+            self._open(*self._latest_slot())
+
+    def _latest_slot(self) -> tuple[int, int]:
+        stamped = []
+        for name in SLOTS:
+            if math.prod(self.shape(name, "uint8")) >= STAMP.size:
+                _, _, start, stop = self._entries[name]
+                stamped.append((*STAMP.unpack(self._file.read(stop - STAMP.size, STAMP.size)), start, stop))
+        for _, length, checksum, start, stop in sorted(stamped, reverse=True):
+            pieces = self._pieces(start, min(start + length, stop), "uint8")
+            if 0 < length < stop - start and reduce(lambda crc, x: zlib.crc32(x.data, crc), pieces, 0) == checksum:
+                return start, start + length
+        raise self.damaged("neither of its checkpoints is whole")
 
     def nested(self, name: str) -> "Checkpoint":
-        """The model file that one of this file's tensors holds."""
+        """The model file that one of this file's tensors holds. Any weight that it lacks is this one's."""
         self.shape(name, "uint8")
         inner, entry = copy.copy(self), self._entries[name]
-        inner._open(self._data_start + entry.start, self._data_start + entry.stop)
+        inner._open(entry.start, entry.stop)
         return inner
 
     def _open(self, start: int, stop: int) -> None:
@@ -111,19 +133,21 @@ class Checkpoint:
 
     def _read_header(self) -> dict[str, str]:
         length = int.from_bytes(self._file.read(self._start, LENGTH_BYTES), "little")
-        self._data_start = self._start + LENGTH_BYTES + length
-        data_bytes = self._stop - self._data_start
+        first = self._start + LENGTH_BYTES + length
+        data_bytes = self._stop - first
         if data_bytes < 0 or (length > MAX_HEADER_BYTES and not is_ours(self.path)):
             raise _unreadable(self.path)
         if length > MAX_HEADER_BYTES:
             raise UzaleatError(f"{self.path} has a header of {length:,} bytes, and the limit is {MAX_HEADER_BYTES:,}")
         try:
             header = self._file.read(self._start + LENGTH_BYTES, length)
-            metadata, self._entries = parse_header(header, data_bytes)
+            metadata, entries = parse_header(header, data_bytes)
         except ValueError as error:
             raise _unreadable(self.path) from error
-        if len(self._entries) > MAX_TENSORS:
-            raise UzaleatError(f"{self.path} has {len(self._entries):,} tensors, and the limit is {MAX_TENSORS:,}")
+        if len(entries) > MAX_TENSORS:
+            raise UzaleatError(f"{self.path} has {len(entries):,} tensors, and the limit is {MAX_TENSORS:,}")
+        self._entries = {name: entry for name, entry in self._entries.items() if name.startswith("weights.")}
+        self._entries |= {name: e._replace(start=first + e.start, stop=first + e.stop) for name, e in entries.items()}
         return metadata
 
     def damaged(self, reason: str) -> UzaleatError:
@@ -148,7 +172,7 @@ class Checkpoint:
         """A tensor's values, flat and in order."""
         self.shape(name, dtype, shape)
         entry = self._entries[name]
-        return self._pieces(self._data_start + entry.start, self._data_start + entry.stop, dtype)
+        return self._pieces(entry.start, entry.stop, dtype)
 
     def contents(self) -> dict[str, Content]:
         """All its tensors, to be written to another file."""
@@ -183,7 +207,7 @@ class Checkpoint:
     def read_into(self, name: str, offset: int, values: Array) -> None:
         """Fills a dense array with a tensor's bytes from `offset` on."""
         with self._reading():
-            count = self._file.read_into(self._data_start + self._entries[name].start + offset, values.reshape(-1).data)
+            count = self._file.read_into(self._entries[name].start + offset, values.reshape(-1).data)
         if count < values.nbytes:
             raise self.damaged("it was cut off while it was being read")
 
@@ -195,4 +219,4 @@ class Checkpoint:
             pages = self._file.mapped(copy_on_write=True)
         for name, shape, dtype in tensors:
             self.shape(name, dtype, shape)
-            yield np.require(np.ndarray(shape, dtype, pages, self._data_start + self._entries[name].start), None, "A")
+            yield np.require(np.ndarray(shape, dtype, pages, self._entries[name].start), None, "A")

@@ -2,6 +2,7 @@
 
 import math
 import shutil
+from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
@@ -11,10 +12,11 @@ from msgspec import convert
 from uzaleat.batch import Batch
 from uzaleat.errors import UzaleatError
 from uzaleat.legacy.model_file import ForeignHeader
-from uzaleat.modelfile import CheckpointWriter
-from uzaleat.modelfile.header import BEST
+from uzaleat.modelfile import CheckpointWriter, Content
+from uzaleat.modelfile.header import BEST, take_base
 from uzaleat.modelfile.run import Position
 from uzaleat.modelfile.siblings import earlier_path, last_path, original_path
+from uzaleat.modelfile.slots import Slots
 from uzaleat.options import seconds_of
 from uzaleat.plugins.engine_runtime import EngineRuntime
 from uzaleat.system.files import keep
@@ -28,6 +30,10 @@ METRIC_BYTES = 20  # that a metric adds to each point of the loss curve, besides
 TRIAL_SECONDS = 5  # after which a plugin that saves itself does so once, to show how much room it needs
 
 
+def _bytes_of(tensors: Mapping[str, Content], prefix: str = "") -> int:
+    return sum(content.size for name, content in tensors.items() if name.startswith(prefix))
+
+
 class Checkpoints(Callback):
     def __init__(self, trainer: Trainer, best: BestWeights) -> None:
         self._header, self._runtime, self._run = trainer.plan.header, trainer.runtime, trainer.run
@@ -36,6 +42,8 @@ class Checkpoints(Callback):
         self._every = seconds_of(trainer.config.save_every, "save_every")
         self._saves_itself = "model_save" in trainer.runtime.plugin
         self._size = 0  # of a checkpoint, once it is known
+        self._slot_size = 0  # of what that has besides a frozen base
+        self._slots, self._is_ending = Slots(trainer.writer), False
         self._batch: Batch | None = None  # of the last step
 
     def on_train_begin(self, trainer: Trainer) -> None:
@@ -51,6 +59,7 @@ class Checkpoints(Callback):
             self._reserve()
 
     def on_last_step(self, trainer: Trainer) -> None:
+        self._is_ending = True
         trainer.is_saved = self._checkpoint(trainer)
 
     def _start_period(self) -> None:
@@ -62,11 +71,15 @@ class Checkpoints(Callback):
         """Takes the disk's room for the next checkpoint, or says at once that there is none."""
         writer, self._reserve_at = self._writer, math.inf
         if not self._size:
-            whole, state = self._header.sizes_on_disk(writer, self._runtime)
+            with self._header.tensors(writer, self._runtime) as tensors:  # a plugin that saves itself does so to tell
+                rest, base = len(writer.header(self._header.facts(), tensors)), take_base(self._runtime, tensors)
             names = self._runtime.engine.trace.metric_names if isinstance(self._runtime, EngineRuntime) else []
-            whole += HISTORY_BYTES + LOSS_POINTS * sum(len(ascii(name)) + METRIC_BYTES for name in names)
-            best = (whole - state) * self._best.are_sought
-            self._size = whole * (1 + self._saves_itself) + best  # a plugin's files are copied in
+            rest += HISTORY_BYTES + LOSS_POINTS * sum(len(ascii(name)) + METRIC_BYTES for name in names)
+            rest, frozen = rest + _bytes_of(tensors), _bytes_of(base)
+            best = (rest - _bytes_of(tensors, "optimizer.")) * self._best.are_sought
+            self._slot_size = rest * (1 + self._saves_itself) + best  # a plugin's files are copied in
+            # A file with a base has a second slot; or at the end, the best weights and the last each have a file.
+            self._size = self._slot_size + (frozen and frozen + max(self._slot_size, frozen * self._best.are_sought))
             writer.reserve(self._size + best * (not self._best.file))  # the best weights have a draft of their own
         writer.reserve(self._size)
 
@@ -116,9 +129,18 @@ class Checkpoints(Callback):
         ends_on_best = bool(best and run.finished and run.chosen)
         if best and ends_on_best:
             header.forked().with_last_run(best=None).draft(writer, self._runtime, "last")
-            writer.write_draft("model", header.with_weights_of(best).facts(), best.contents())
-        else:
-            header.draft(writer, self._runtime, "model", {BEST: best.as_tensor()} if best and not run.finished else {})
+        with header.tensors(writer, self._runtime) as tensors:
+            base, facts = take_base(self._runtime, tensors), header.facts()
+            if best and ends_on_best:
+                facts, tensors = header.with_weights_of(best).facts(), best.contents()
+            elif best and not run.finished:
+                tensors[BEST] = best.as_tensor()
+            if not base or run.finished or (self._is_ending and not self._slots):
+                writer.write_draft("model", facts, base | tensors)
+            elif self._slots.update(facts, tensors):
+                return
+            else:
+                self._slots.draft("model", facts, tensors, base, self._slot_size)
         with writer.saving():
             if kept:
                 keep(writer.path, kept)

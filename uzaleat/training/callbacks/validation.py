@@ -10,7 +10,7 @@ from uzaleat.engine import NotFiniteError
 from uzaleat.errors import UzaleatError
 from uzaleat.legacy.model_file import ForeignHeader
 from uzaleat.modelfile import Checkpoint
-from uzaleat.modelfile.header import BEST, read_runs
+from uzaleat.modelfile.header import BEST, read_runs, take_base
 from uzaleat.modelfile.run import Best, Run, Validation
 from uzaleat.modelfile.siblings import named_after
 from uzaleat.objectives import Evaluation
@@ -102,7 +102,7 @@ class BestWeights:
         # Weights that have not learned this data are no result of training on it, however well they score.
         self._first_step = 0 if earlier and _went_on_alike(earlier[-1], self._run) else 1
         self._told = False
-        self.file: Checkpoint | None = None  # a whole model with those weights; it stays readable whatever its path
+        self.file: Checkpoint | None = None  # with those weights, and perhaps no base; it is readable whatever its path
         if plan.resumed_from and (best := self._run.best):
             if self.are_sought and best.step >= self._first_step:
                 with suppress(UzaleatError):
@@ -146,7 +146,10 @@ class BestWeights:
         trainer = self._trainer
         (trainer.writer.drafts / BEST).unlink(missing_ok=True)
         try:
-            trainer.plan.header.with_last_run(finished=True).draft(trainer.writer, trainer.runtime, BEST)
+            header = trainer.plan.header.with_last_run(finished=True)
+            with header.tensors(trainer.writer, trainer.runtime) as tensors:
+                take_base(trainer.runtime, tensors)
+                trainer.writer.write_draft(BEST, header.facts(), tensors)
             self.file = Checkpoint(trainer.writer.drafts / BEST)
         except UzaleatError as error:  # the run matters more than this file
             trainer.monitor.warning(f"the best weights so far are not kept: {error}")
