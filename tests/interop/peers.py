@@ -105,6 +105,16 @@ def _is_ready(peer):
         return peer.ask("/health").get("status") == "ok"
 
 
+def llama_cpp_ids(gguf, text):
+    """Of a raw prompt, in which control tokens are only text. The file needs no tensors."""
+    if not (program := shutil.which("llama-tokenize", path=os.environ.get("LLAMA_CPP"))):
+        pytest.skip("llama-tokenize is not on PATH, nor in a folder that LLAMA_CPP names")
+    command = [program, "--model", gguf, "--stdin", "--ids", "--no-escape", "--no-parse-special"]
+    done = subprocess.run(command, input=text.encode(), capture_output=True)
+    assert done.returncode == 0, done.stderr[-2000:]
+    return json.loads(done.stdout)
+
+
 def llama_cpp_greedy(gguf, prompt, count, chat=False):
     """The text that follows raw text, in which control tokens count; with `chat`, the reply to a user's message."""
     with llama_cpp(gguf) as peer:

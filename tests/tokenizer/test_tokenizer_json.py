@@ -8,7 +8,7 @@ import tokenizers
 from uzaleat import UzaleatError
 from uzaleat.tokenizer import Tokenizer, tokenizer_json
 from uzaleat.tokenizer.tokenizer import MAX_WHOLE_CHARS
-from uzaleat.tokenizer.tokenizer_json import WORDS, parse_backend, parse_json, with_usual_rules
+from uzaleat.tokenizer.tokenizer_json import WORDS, json_of, parse_backend, parse_json, with_usual_rules
 
 LETTERS = ["?", *"abcdefghijklmnopqrstuvwxyz ▁", "▁a", "he", "▁t", "▁the"]
 BPE = {"type": "BPE", "vocab": {token: i for i, token in enumerate(LETTERS)}, "unk_token": "?"}
@@ -168,3 +168,14 @@ def test_leaving_out_the_merges_hides_nothing_else(style, form):
     awkward = [form(pair) for pair in (['"merges":[', "\\"], ['"],["', "}"], ["a", "b"])]
     text = json.dumps({"model": {"merges": awkward, "vocab": {'"merges":[': 0}}, "after": awkward}, **style)
     assert parse_json(text) == {"model": {"merges": awkward[-1:], "vocab": {'"merges":[': 0}}, "after": awkward}
+
+
+@pytest.mark.parametrize("more", [[], [" "], ["#version"]])
+def test_merges_are_stored_as_lines_where_those_read_back(more):
+    parts = ['"', "\\", ",", "],[", '","', "]]}}", '"merges":[["', "é", "\n", *more]
+    pairs = [(left, right) for left in parts for right in parts]
+    vocab = {token: i for i, token in enumerate(dict.fromkeys([*parts, *map("".join, pairs)]))}
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocab, pairs))
+    text = json_of(backend)
+    assert isinstance(json.loads(text)["model"]["merges"][0], list if more else str)
+    assert parse_backend(text).to_str() == backend.to_str()

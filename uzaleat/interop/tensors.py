@@ -112,7 +112,8 @@ def tensors_of(export: Export, family: Family, values: Values, folder: Path, ggu
             shape = step.shape(shape, values)
         if gguf and row:
             name = row.gguf_name(first)
-            if name.endswith("token_embd.weight") or name == "output.weight":
+            by_token = name.endswith("token_embd.weight") or name == "output.weight"
+            if by_token and not export.pretrained.tokenizer.origin:  # one from a GGUF keeps its padding
                 shape = (export.pretrained.tokenizer.vocab_size, *shape[1:])  # it would draw rows that are no token
 
         is_matrix = len(export.shapes[first]) == 2 and len(shape) > 1

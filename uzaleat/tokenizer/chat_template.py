@@ -11,7 +11,7 @@ from uzaleat.system.sandbox import MAX_SECONDS, Sandbox
 from uzaleat.tokenizer import chatml, rendering
 from uzaleat.tokenizer.dialogue import ROLES, Dialogue, Message, ToolCall, exchange
 from uzaleat.tokenizer.text import cut_text, well_formed
-from uzaleat.tokenizer.words import word_end, word_pattern
+from uzaleat.tokenizer.words import prepends_space, word_end, word_pattern
 
 MAX_TEMPLATE_CHARS = 2**17
 SECONDS_PER_MESSAGE, SECONDS_PER_CHAR = 0.05, 0.000002  # several times what the slowest real template takes
@@ -140,6 +140,7 @@ class Joiner:
         self._pattern, self._word_end = word_pattern(backend), word_end(backend)
         splitter = backend.pre_tokenizer
         self._marks_opening = splitter is not None and b'"prepend_scheme":"first"' in splitter.__getstate__()
+        self._marks_pieces = self._marks_opening or prepends_space(backend)
         self._remembered = functools.lru_cache(maxsize=256)(self._shared_out)
 
     def join(self, spans: list[Span]) -> list[Span]:
@@ -193,7 +194,7 @@ class Joiner:
         """Ids, their offsets, and what those count from. SentencePiece puts a space before the text that opens all."""
         first = 0
         for piece in cut_text(text, PIECE_CHARS, 2 * PIECE_CHARS, self._word_end):
-            lead = NO_WORD * (self._marks_opening and not (opens and first == 0))
+            lead = NO_WORD * (self._marks_pieces if first else self._marks_opening and not opens)
             encoded = self._backend.encode(lead + piece, add_special_tokens=False)
             offsets = encoded.offsets
             led = bisect.bisect(offsets, len(lead), key=_end) if lead else 0

@@ -24,8 +24,8 @@ from uzaleat.tokenizer.chat_template import ChatTemplate, Joiner, Layout, Span, 
 from uzaleat.tokenizer.chatml import CHATML, CONTROL_TOKENS, END_OF_TEXT, TURN_END, TURN_START, turns
 from uzaleat.tokenizer.dialogue import Dialogue
 from uzaleat.tokenizer.text import cut_text, well_formed
-from uzaleat.tokenizer.tokenizer_json import check_size, matches_longest, parse_backend, vocab_size
-from uzaleat.tokenizer.words import word_end
+from uzaleat.tokenizer.tokenizer_json import check_size, json_of, matches_longest, parse_backend, vocab_size
+from uzaleat.tokenizer.words import prepends_space, word_end
 
 PIECE_CHARS = 1 << 12
 MAX_WORD_CHARS = 1 << 16
@@ -70,6 +70,10 @@ def added_around(backend: Any) -> tuple[list[int], list[int]]:
     encoded = backend.encode("a")
     ids, own = encoded.ids, [at for at, sequence in enumerate(encoded.sequence_ids) if sequence is not None]
     return (ids[: own[0]], ids[own[-1] + 1 :]) if own else (ids[:1], ids[1:])
+
+
+def as_stored(fields: Mapping[str, Any]) -> bytes:
+    return json.dumps(fields, ensure_ascii=False).encode(errors="backslashreplace")  # JSON's escape of a surrogate
 
 
 class Prompt(NamedTuple):
@@ -195,7 +199,7 @@ class Tokenizer:
 
     def to_dict(self) -> dict[str, Any]:
         return {
-            "tokenizer": self._backend.to_str(),
+            "tokenizer": json_of(self._backend),
             "chat_template": self.chat_template,
             "start_id": self.start_id,
             "stop_ids": list(self.stop_ids),
@@ -211,7 +215,7 @@ class Tokenizer:
     @functools.cached_property
     def stored(self) -> bytes:
         """`to_dict` as JSON. It is kept, since a large one takes half a second and ten times its size to make."""
-        stored = json.dumps(self.to_dict()).encode()
+        stored = as_stored(self.to_dict())
         trim_heap()
         return stored
 
@@ -244,9 +248,13 @@ class Tokenizer:
     def without_template(self) -> "Tokenizer":
         return self._changed(chat_template="", template_variables={})
 
+    def refusing_chats(self, reason: str) -> "Tokenizer":
+        """A copy whose template only fails with that reason, and so is not replaced by ChatML unasked."""
+        return self._changed(chat_template=f"{{{{ raise_exception({json.dumps(reason)}) }}}}", template_variables={})
+
     def _gaining(self, *controls: str) -> tuple[Any, list[str]]:
         """A new backend with these special tokens added, and their names. One that is learned too is renamed."""
-        backend = parse_backend(self._backend.to_str())
+        backend = parse_backend(json_of(self._backend))
         added = {token.content for token in backend.get_added_tokens_decoder().values()}
         names = [t if t in added or backend.token_to_id(t) is None else t.replace("|", "｜") for t in controls]
         backend.add_special_tokens([name for name in names if backend.token_to_id(name) not in self.control_ids])
@@ -275,7 +283,9 @@ class Tokenizer:
         byte_level = isinstance(self._backend.decoder, tokenizers.decoders.ByteLevel)
         anchor = self.encode("a")
         lengths, skipped = np.zeros(self.vocab_size, np.int32), len(self.decode(anchor).encode())
-        for token, index in self._backend.get_vocab().items():
+        for index, token in enumerate(map(self._backend.id_to_token, range(self.vocab_size))):
+            if token is None:
+                continue
             if index in added:
                 lengths[index] = 0 if added[index].special else len(token.encode())
             elif byte_level:
@@ -284,7 +294,6 @@ class Tokenizer:
                 lengths[index] = 1
             else:  # decoded after a word, since these decoders drop the space before the first
                 lengths[index] = len(self._backend.decode([*anchor, index], True).encode()) - skipped
-        trim_heap()
         return lengths
 
     @functools.cached_property
@@ -296,6 +305,20 @@ class Tokenizer:
         if self._seams:
             return self._seams.cut(text, PIECE_CHARS, MAX_SEAMLESS_CHARS)
         return cut_text(text, PIECE_CHARS, MAX_WORD_CHARS, self.word_end)
+
+    def cut_apart(self, text: str) -> Iterator[str]:
+        """As `cut`, but where the tokenizer puts a space before any text, a later piece is left without its own."""
+        if not prepends_space(self._backend):
+            yield from self.cut(text)
+            return
+        held = ""
+        for piece in self.cut(text):
+            if held and piece != " ":
+                yield held
+                held = piece.removeprefix(" ")
+            else:
+                held += piece
+        yield held
 
     def encode(self, text: str) -> list[int]:
         text = well_formed(text)
@@ -418,6 +441,11 @@ class Tokenizer:
             ids += part
             scored += [span.scored] * len(part)
         return ids, scored
+
+    def chat_text(self, dialogue: Dialogue) -> str:
+        """The prompt as the template writes it, with its control tokens spelled."""
+        spans = _bare_spans(dialogue) if self.bare else self._template.prompt(dialogue)
+        return "".join(span.content if isinstance(span.content, str) else self.spell(span.content) for span in spans)
 
     def chat_prompt(self, dialogue: Dialogue) -> Prompt:
         """Up to where the next answer begins."""

@@ -61,6 +61,7 @@ _USUAL_TYPES = (
 )
 _SPACES = [" ", "▁"]
 RUNS_OF_SPACES: dict[str, Any] = {"type": "Replace", "pattern": {"Regex": " {2,}"}, "content": " "}
+SPLIT_AT_SPACES = {"type": "Split", "pattern": {"String": " "}, "behavior": "Removed", "invert": False}
 NMT_NFKC = "ce10d747170c5e102c99b841d1cdea976d54405ebc44791f9c3636741a894d8f"  # SHA-256 of SentencePiece's usual table
 _PATTERNS = [
     RUNS_OF_SPACES["pattern"],
@@ -71,6 +72,7 @@ _USUAL_VALUES: dict[str, list[Any]] = {"content": _SPACES, "prepend": _SPACES, "
 
 _STRING = r'\s*+"[^"\\]*+(?:\\.[^"\\]*+)*+"\s*+'
 _MERGES = re.compile(rf'"merges": ?\[(?:\s*+\[{_STRING},{_STRING}\],|{_STRING},)*+', re.ASCII)  # all but the last
+_PAIR = re.compile(rb'\["((?:[^"\\]|\\.)*+)","((?:[^"\\]|\\.)*+)"\]')
 _BEFORE_SPACE = re.compile("(<0x..>|.)(?=▁)", re.DOTALL)
 
 _sandbox = Sandbox(sandbox_tasks.__file__, "tokenizer")
@@ -184,6 +186,19 @@ def parse_backend(text: str) -> Any:
     backend.matches_longest = longest
     trim_heap()  # the library takes three times as much to parse a vocabulary as to keep it
     return backend
+
+
+def json_of(backend: Any) -> str:
+    """Its tokenizer.json, with each merge as one text where that is plain: pairs take twice the memory to parse."""
+    text = backend.to_str().encode()
+    at = text.rfind(b'"merges":[["')  # they come last
+    if at < 0 or text.find(b" ", at) > 0 or text.find(b'["#version', at) > 0:  # the library would skip that line
+        return str(text.decode())
+    lines = bytearray(text[:at] + b'"merges":[')
+    for pair in _PAIR.finditer(text, len(lines)):
+        lines += b'"%b %b",' % pair.groups()
+    lines[-1:] = b"]}}"
+    return lines.decode()
 
 
 def matches_longest(backend: Any) -> bool:

@@ -8,7 +8,14 @@ import tokenizers
 
 from uzaleat.tokenizer.longest_match import spans_words
 from uzaleat.tokenizer.text import WORD_END
-from uzaleat.tokenizer.tokenizer_json import RUNS_OF_SPACES, WORD_PATTERNS, before_spaces, is_nmt_nfkc, matches_longest
+from uzaleat.tokenizer.tokenizer_json import (
+    RUNS_OF_SPACES,
+    SPLIT_AT_SPACES,
+    WORD_PATTERNS,
+    before_spaces,
+    is_nmt_nfkc,
+    matches_longest,
+)
 
 # The patterns match all of any text, so keeping only the matches is the same as isolating them.
 _SPLITS = [
@@ -30,6 +37,11 @@ def _state(rule: Any) -> dict[str, Any]:
 
 def _looks_around(token: tokenizers.AddedToken) -> bool:
     return bool(token.lstrip or token.rstrip or token.single_word)
+
+
+def prepends_space(backend: Any) -> bool:
+    """Whether it puts a space before each text, even one that begins with a space, as SentencePiece itself does."""
+    return any(step.get("type") == "Prepend" for step in _state(backend.normalizer).get("normalizers", []))
 
 
 def word_pattern(backend: Any) -> Literal["gpt2", "llama3"] | None:
@@ -71,7 +83,7 @@ def _splits_at_spaces(backend: Any) -> bool:
     added = [token for token in backend.get_added_tokens_decoder().values() if not token.special]
     return (
         all(step["type"] in _BY_CHARACTER or step == RUNS_OF_SPACES or is_nmt_nfkc(step) for step in normalizers)
-        and all(step["type"] in _DROPPING_SPACES for step in first)
+        and all(step["type"] in _DROPPING_SPACES or step == SPLIT_AT_SPACES for step in first)
         and (is_marking or last.get("type") in _DROPPING_SPACES)
         and not any(_looks_around(token) or re.search(r"\s", token.content) for token in added)
     )

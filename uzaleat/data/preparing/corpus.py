@@ -29,7 +29,7 @@ from uzaleat.packs import HOST
 from uzaleat.system import cache
 from uzaleat.system.processes import cause_of_death, has_aborted, start_module
 from uzaleat.tokenizer.bpe import DEFAULT_VOCAB, check_vocab
-from uzaleat.tokenizer.tokenizer import Tokenizer
+from uzaleat.tokenizer.tokenizer import Tokenizer, as_stored
 
 Progress = Callable[[str, float], None]
 
@@ -208,7 +208,7 @@ def run_in_child(job: Job | Measuring, progress: Progress | None) -> dict[str, A
 
 def _in_use(trained: dict[str, Any], masked: bool) -> bytes:
     stored = trained["tokenizer"]
-    return Tokenizer.from_dict(stored).with_mask().stored if masked else json.dumps(stored).encode()
+    return Tokenizer.from_dict(stored).with_mask().stored if masked else as_stored(stored)
 
 
 def _tokens_entry(content: str, tokenizer: bytes | None, day: str | None) -> Path:

@@ -60,7 +60,7 @@ def _lay_out(examples: list[Example], tokenizer: Tokenizer, day: str | None) -> 
 def short_spans(spans: list[Span], tokenizer: Tokenizer) -> Iterator[Span]:
     for span in spans:
         if isinstance(span.content, str) and len(span.content) > PIECE_CHARS:
-            for number, piece in enumerate(tokenizer.cut(span.content)):
+            for number, piece in enumerate(tokenizer.cut_apart(span.content)):
                 yield Span(piece, span.scored, None if number else span.role)
         else:
             yield span

@@ -14,6 +14,7 @@ from uzaleat.tokenizer.tokenizer_json import WORD_PATTERNS
 
 PREFIX, TEMPLATE_KEY = "tokenizer.ggml.", "tokenizer.chat_template"
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
+MAX_TOKENS = 2**20
 SPACE = "▁"
 BYTE_TOKEN = re.compile("<0x[0-9A-F]{2}>")
 NO_MERGE = "\u2400 \u2400"  # llama.cpp needs a merge, even if it joins what no text is spelled with
@@ -127,6 +128,7 @@ class Origin(msgspec.Struct, omit_defaults=True):
     """What a GGUF said of its tokenizer that a tokenizer.json has no place for, so that an export says it again."""
 
     keys: dict[str, bool | int | str]  # those with one value, less PREFIX
+    size: int  # of the vocabulary without its padding; later tokens were gained
     kinds: str  # each token's type, packed
     scores: str = ""
     tokens: dict[int, str] = {}  # those that an export would spell otherwise
@@ -141,5 +143,5 @@ def packed(values: np.ndarray[Any, Any]) -> str:
 
 def unpacked(text: str, dtype: str, most: int) -> np.ndarray[Any, Any]:
     size = np.dtype(dtype).itemsize
-    planes = np.frombuffer(zlib.decompressobj().decompress(base64.b64decode(text), most * size), np.uint8)
-    return np.ascontiguousarray(planes.reshape(size, -1).T).view(dtype).ravel()
+    planes = np.frombuffer(zlib.decompressobj().decompress(base64.b64decode(text), 4 * MAX_TOKENS), np.uint8)
+    return np.ascontiguousarray(planes.reshape(size, -1).T).view(dtype).ravel()[:most]

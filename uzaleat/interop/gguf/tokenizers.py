@@ -17,11 +17,17 @@ from uzaleat.system.memory import trim_heap
 from uzaleat.tokenizer import Dialogue, Message, Tokenizer, longest_match, world
 from uzaleat.tokenizer.byte_level import byte_characters
 from uzaleat.tokenizer.tokenizer import MAX_STOP_IDS
-from uzaleat.tokenizer.tokenizer_json import MAX_WORDPIECE_CHARS, RUNS_OF_SPACES, check_size, parse_backend
+from uzaleat.tokenizer.tokenizer_json import (
+    MAX_WORDPIECE_CHARS,
+    RUNS_OF_SPACES,
+    SPLIT_AT_SPACES,
+    check_size,
+    parse_backend,
+)
 
 Layout = dict[str, Any]  # of a tokenizer.json
 
-MAX_TOKENS, MAX_MERGES, MAX_VOCABULARY_CHARS = 2**20, 2**20, 2**24
+MAX_MERGES, MAX_VOCABULARY_CHARS = 2**20, 2**24
 MAX_PIECE_CHARS = 2**10  # of SentencePiece, where each way to split a token is tried
 _PADDING = re.compile(r"\[PAD\d+\]|<dummy\d+>")  # as the converters name the rows that are no token
 _LOOKS_LIKE_CONTROL = re.compile(r"<[|｜].+[|｜]>")
@@ -48,7 +54,7 @@ class _Vocabulary:
                 else f"It has no {PREFIX}model, and so no tokenizer."
             )
         self.model = _MODELS[name]
-        self.listed = self.texts("tokens", MAX_TOKENS)
+        self.listed = self.texts("tokens", rules.MAX_TOKENS)
         if not self.listed:
             raise ValueError(f"{PREFIX}tokens is empty")
         self.kinds = self.numbers("token_type", "iu", NORMAL)
@@ -79,10 +85,11 @@ class _Vocabulary:
 
     def _check_ids(self) -> None:
         """llama.cpp passes over an id that is out of range, which some files have in place of none."""
-        for key in [key for key in self._own if key.endswith("_token_id")]:
-            if type(self.keys.get(key)) is not int:
+        for key in self._own:
+            value, is_id = self.keys.get(key), key.endswith("_token_id")
+            if is_id and type(value) is not int:
                 raise ValueError(f"{PREFIX}{key} is not a whole number")
-            if not 0 <= self.keys[key] < len(self.listed):
+            if type(value) is int and not 0 <= value < (len(self.listed) if is_id else 2**32):
                 del self.keys[key]
 
     def _ends(self, usual: dict[str, int]) -> list[int]:
@@ -268,7 +275,7 @@ def _unigram(vocabulary: _Vocabulary) -> Layout:
     return {
         "model": model,
         "normalizer": {"type": "Sequence", "normalizers": normalizers} if normalizers else None,
-        "pre_tokenizer": {"type": "Sequence", "pretokenizers": [*[{"type": "WhitespaceSplit"}] * splits, marker]},
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": [*[SPLIT_AT_SPACES] * splits, marker]},
         "decoder": marker,
     }
 
@@ -356,7 +363,8 @@ def _origin(vocabulary: _Vocabulary, added: set[int]) -> dict[str, Any]:
     }
     scores = rules.packed(vocabulary.scores) if vocabulary.has("scores") else ""
     name = vocabulary.name if rules.PHI3_NAME.search(vocabulary.name) else ""
-    origin = rules.Origin(vocabulary.keys, rules.packed(vocabulary.kinds.astype(np.uint8)), scores, respelled, name)
+    kinds = rules.packed(vocabulary.kinds.astype(np.uint8))
+    origin = rules.Origin(vocabulary.keys, len(tokens), kinds, scores, respelled, name)
     return dict(msgspec.to_builtins(origin, str_keys=True))
 
 

@@ -1,29 +1,24 @@
-"""A tokenizer in GGUF. llama.cpp reads no tokenizer.json, but has the known ways to split text built in."""
+"""Exports a tokenizer to GGUF. llama.cpp reads no tokenizer.json, but has the known ways to split text built in."""
 
 import json
-import re
+import zlib
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+import msgspec
+
 from uzaleat.errors import UzaleatError
-from uzaleat.interop.gguf.encoder_vocabulary import add_unigram, add_wordpiece
+from uzaleat.interop.gguf import token_rules as rules
+from uzaleat.interop.gguf.encoder_vocabulary import Keys, Layout, charsmap_keys, unigram_keys, wordpiece_tokens
+from uzaleat.interop.gguf.token_rules import BYTE, CONTROL, NORMAL, PREFIX, SPACE, UNKNOWN, UNUSED, USER_DEFINED
 from uzaleat.interop.pretrained import Pretrained, end_ids, token_roles
 from uzaleat.monitor import Monitor
 from uzaleat.tokenizer import Dialogue, Message
 from uzaleat.tokenizer.byte_level import byte_characters, misread_tokens
 from uzaleat.tokenizer.template_options import with_values
-from uzaleat.tokenizer.tokenizer_json import WORD_PATTERNS, matches_longest, parse_backend
+from uzaleat.tokenizer.tokenizer_json import matches_longest, parse_backend, steps_of
 
-NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
 ORDINARY_TEXT = "The caf\u00e9, 1."
-
-SPLITTERS: dict[tuple[str, ...], str] = {
-    ("words",): "gpt-2",
-    ("digits", "words"): "smollm",
-    **{(pattern, "bytes"): name for name, pattern in WORD_PATTERNS.items()},
-}
-MARKING_SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}  # Gemma's normalizer
-PHI3_TOKENS = {"<unk>", "<s>", "</s>", "<|endoftext|>"}
 LLAMA_CPP_VARIABLES = {"enable_thinking": True, "date_string": "today"}
 
 
@@ -47,57 +42,102 @@ class Framing(NamedTuple):
 
 
 def add_vocabulary(writer: Any, model: Pretrained, monitor: Monitor) -> None:
-    tokenizer = model.tokenizer
-    text = tokenizer.to_dict()["tokenizer"]
+    adders = {bool: "bool", int: "uint32", str: "string", list: "array", bytes: "array"}
+    for key, value in vocabulary_keys(model, monitor).items():
+        getattr(writer, f"add_{adders[type(value)]}")(key, value)
+
+
+def vocabulary_keys(model: Pretrained, monitor: Monitor) -> Keys:
+    """All that a GGUF says of the model's tokenizer."""
+    text = model.tokenizer.to_dict()["tokenizer"]
     backend, layout = parse_backend(text), json.loads(text)
+    if merges := layout["model"].get("merges"):
+        layout["model"]["merges"] = [merge.split(" ") if isinstance(merge, str) else merge for merge in merges]
+    if model.tokenizer.origin:
+        keys, spacing, name = _original_keys(model, backend, layout)
+    else:
+        keys, spacing, name = _derived_keys(model, backend, layout, monitor)
+    framing = _framing(model, backend, spacing, monitor)
+    if keys["model"] == "llama":
+        keys["add_space_prefix"] = framing.space
+        if spacing == "first" and framing.space and USER_DEFINED in keys["token_type"]:
+            monitor.warning("llama.cpp puts a space after each added token in a prompt, and this tokenizer does not")
+    _add_roles(keys, model, backend, framing, monitor)
+    others = {"general.name": name, rules.TEMPLATE_KEY: framing.template}
+    return {PREFIX + key: value for key, value in keys.items()} | {key: text for key, text in others.items() if text}
+
+
+def _merges(layout: Layout) -> list[str]:
+    return [" ".join(pair) for pair in layout["model"]["merges"]] or [rules.NO_MERGE]
+
+
+def _original_keys(model: Pretrained, backend: Any, layout: Layout) -> tuple[Keys, str, str]:
+    """As in the GGUF that it came from, with any tokens that it has gained. Also its spacing, and general.name."""
+    size = model.sizes.vocab
+    try:
+        origin = msgspec.convert(model.tokenizer.origin, rules.Origin, str_keys=True)
+        kinds, scores = (rules.unpacked(*one, size).tolist() for one in [(origin.kinds, "u1"), (origin.scores, "<f4")])
+        keys: Keys = {**origin.keys}
+        written = rules.SPELLINGS.get(keys["model"], rules.Spelling()).written
+    except (ValueError, KeyError, zlib.error) as error:
+        raise UzaleatError(f"The stored tokenizer is damaged ({error!r:.200}).") from error
+    added = {token["id"]: CONTROL if token["special"] else USER_DEFINED for token in layout["added_tokens"]}
+    kinds += [UNUSED] * (size - len(kinds))
+    keys["tokens"] = tokens = [origin.tokens.get(i, rules.padding_token(i)) for i in range(size)]
+    for i, token in enumerate(map(backend.id_to_token, range(model.tokenizer.vocab_size))):
+        if i >= origin.size:
+            tokens[i], kinds[i] = token, added[i]
+        elif i not in origin.tokens:
+            tokens[i] = token if i in added else written(token)
+    keys["token_type"] = kinds
+    if scores:
+        keys["scores"] = scores + [0.0] * (size - len(scores))
+    if keys["model"] in ("gpt2", "gemma4"):
+        keys["merges"] = _merges(layout)
+    keys |= charsmap_keys(layout)
+    return keys, "always" if keys["model"] == "llama" and keys.get("add_space_prefix") else "never", origin.name
+
+
+def _derived_keys(model: Pretrained, backend: Any, layout: Layout, monitor: Monitor) -> tuple[Keys, str, str]:
+    """From its tokenizer.json. Also its spacing, which is a prepend_scheme, and general.name."""
     splitter, normalizer = layout["pre_tokenizer"] or {"type": "none"}, backend.normalizer
-    if layout["normalizer"] == MARKING_SPACES and splitter.get("pattern", splitter) in (
-        {"String": " "},
-        {"type": "none"},
-    ):
-        splitter, normalizer = {"type": "Metaspace", "split": False, "prepend_scheme": "never"}, None
+    marks = steps_of(layout, "normalizer")
+    if marks in ([rules.MARKING_SPACES], [rules.PREPENDING_SPACE, rules.MARKING_SPACES]) and splitter.get(
+        "pattern", splitter
+    ) in ({"String": " "}, {"type": "none"}):
+        scheme = "always" if marks[1:] else "never"
+        splitter, normalizer = {"type": "Metaspace", "split": False, "prepend_scheme": scheme}, None
     steps = tuple(map(_step_name, splitter.get("pretokenizers", [splitter])))
-    bpe = layout["model"]
+    bpe, spacing = layout["model"], "never"
     is_bpe = bpe["type"] == "BPE" and not (bpe["continuing_subword_prefix"] or bpe["end_of_word_suffix"])
-    tokens = [backend.id_to_token(i) for i in range(tokenizer.vocab_size)]
+    tokens = [backend.id_to_token(i) for i in range(model.tokenizer.vocab_size)]
     kinds = [UNUSED if token is None else NORMAL for token in tokens]
     added = {token["id"]: CONTROL if token["special"] else USER_DEFINED for token in layout["added_tokens"]}
 
+    keys: Keys
     if matches_longest(backend):
-        framing = _framing(model, backend, "never", monitor)
-        writer.add_tokenizer_model("rwkv")
-        as_bytes = {ord(character): byte for byte, character in enumerate(byte_characters())}
-        tokens = [  # with Python's escapes
-            repr(token.translate(as_bytes).encode("latin-1"))[2:-1] if token and i not in added else token
-            for i, token in enumerate(tokens)
-        ]
-    elif is_bpe and steps in SPLITTERS:
-        framing = _framing(model, backend, "never", monitor)
-        writer.add_tokenizer_model("gpt2")
-        is_dbrx = SPLITTERS[steps] == "llama-bpe" and not bpe["ignore_merges"]  # which is all that they differ in
-        writer.add_tokenizer_pre("dbrx" if is_dbrx else SPLITTERS[steps])
-        # llama.cpp needs a merge, even if it joins what no text is spelled with.
-        writer.add_token_merges([" ".join(pair) for pair in bpe["merges"]] or ["\u2400 \u2400"])
+        keys, written = {"model": "rwkv"}, rules.SPELLINGS["rwkv"].written
+        tokens = [written(token) if token and i not in added else token for i, token in enumerate(tokens)]
+    elif is_bpe and (names := [name for name, known in rules.SPLITTERS.items() if known.steps == steps]):
+        name = min(names, key=lambda name: rules.SPLITTERS[name].ignores_merges != bpe["ignore_merges"])
+        keys = {"model": "gpt2", "pre": name, "merges": _merges(layout)}
         added |= dict.fromkeys(_spelled_in_bytes(backend, bpe["merges"]), NORMAL)
     elif is_bpe and bpe["byte_fallback"] and steps == ("Metaspace",) and not splitter["split"]:
-        framing = _framing(model, backend, splitter["prepend_scheme"], monitor)
-        writer.add_tokenizer_model("llama")
-        ranks = {"".join(pair): rank for rank, pair in reversed(list(enumerate(bpe["merges"])))}
-        writer.add_token_scores([-float(ranks.get(token, len(bpe["merges"]))) for token in tokens])
-        writer.add_add_space_prefix(framing.space)
-        kinds = [BYTE if re.fullmatch("<0x[0-9A-F]{2}>", t or "") else k for t, k in zip(tokens, kinds, strict=True)]
+        spacing, ranks = (
+            splitter["prepend_scheme"],
+            {"".join(pair): at for at, pair in [*enumerate(bpe["merges"])][::-1]},
+        )
+        keys = {"model": "llama", "scores": [-float(ranks.get(token, len(bpe["merges"]))) for token in tokens]}
+        kinds = [BYTE if rules.BYTE_TOKEN.fullmatch(t or "") else k for t, k in zip(tokens, kinds, strict=True)]
         # It spells an added token as it is, and so would write Gemma's runs of spaces as their marks.
         added |= {
-            i: NORMAL for i, kind in added.items() if kind == USER_DEFINED and tokens[i] in ranks and "▁" in tokens[i]
+            i: NORMAL for i, kind in added.items() if kind == USER_DEFINED and tokens[i] in ranks and SPACE in tokens[i]
         }
-        if splitter["prepend_scheme"] == "first" and framing.space and USER_DEFINED in added.values():
-            monitor.warning("llama.cpp puts a space after each added token in a prompt, and this tokenizer does not")
     elif bpe["type"] == "WordPiece":
-        framing, normalizer = _framing(model, backend, "never", monitor), None
-        tokens = add_wordpiece(writer, layout, tokens, tokenizer.prompt_edges, monitor)
+        tokens, normalizer = wordpiece_tokens(layout, tokens, edges := model.tokenizer.prompt_edges, monitor), None
+        keys = {"model": "bert", rules.ROLES["sep_token"]: edges[1][0]}
     elif bpe["type"] == "Unigram":
-        framing, normalizer = _framing(model, backend, "never", monitor), None
-        add_unigram(writer, layout, tokens, monitor)
+        keys, normalizer = unigram_keys(layout, len(tokens), monitor), None
     else:
         raise _refusal("split text as this model's tokenizer does")
     if normalizer and normalizer.normalize_str(ORDINARY_TEXT) != ORDINARY_TEXT:
@@ -108,16 +148,13 @@ def add_vocabulary(writer: Any, model: Pretrained, monitor: Monitor) -> None:
             "normalize other text, such as one with loose accents, before you send it"
         )
 
-    if any(token["rstrip"] for token in layout["added_tokens"]) and set(tokens) >= PHI3_TOKENS:
-        writer.add_name("phi3")  # by which llama.cpp knows to drop the white space after a control token
-
-    kinds = [added.get(i, kind) for i, kind in enumerate(kinds)]
+    keys["token_type"] = kinds = [added.get(i, kind) for i, kind in enumerate(kinds)]
     if (unknown := backend.token_to_id(bpe["unk_token"]) if bpe.get("unk_token") else bpe.get("unk_id")) is not None:
-        kinds[unknown] = UNKNOWN
-        writer.add_unk_token_id(unknown)
-    writer.add_token_list([f"[PAD{i}]" if token is None else token for i, token in enumerate(tokens)])
-    writer.add_token_types(kinds)
-    _add_roles(writer, model, backend, framing, monitor)
+        kinds[unknown], keys[rules.ROLES["unk_token"]] = UNKNOWN, unknown
+    keys["tokens"] = [rules.padding_token(i) if token is None else token for i, token in enumerate(tokens)]
+    # By that name llama.cpp knows to drop the white space after a control token.
+    strips = any(token["rstrip"] for token in layout["added_tokens"]) and {*tokens} >= rules.PHI3_UNSTRIPPED | {"</s>"}
+    return keys, spacing, "phi3" * strips
 
 
 def _refusal(what: str) -> UzaleatError:
@@ -181,19 +218,22 @@ def _chat_opening(model: Pretrained) -> list[int]:
     return []
 
 
-def _add_roles(writer: Any, model: Pretrained, backend: Any, framing: Framing, monitor: Monitor) -> None:
-    """Writes the special tokens' ids. llama.cpp adds to a prompt only its BOS token and its first EOS token."""
+def _add_roles(keys: Keys, model: Pretrained, backend: Any, framing: Framing, monitor: Monitor) -> None:
+    """Adds the special tokens' ids that it lacks. llama.cpp puts around a prompt only its BOS and its first EOS."""
     tokenizer, roles = model.tokenizer, token_roles(model, backend)
-    writer.add_bos_token_id(framing.before[0] if framing.before else roles.get("bos_token", tokenizer.start_id))
-    writer.add_add_bos_token(bool(framing.before))
-    writer.add_add_eos_token(bool(framing.after))
+    if tokenizer.origin and not (model.knows_turns and framing.template):  # all is as its GGUF had it
+        return
+    keys |= {"add_bos_token": bool(framing.before), "add_eos_token": bool(framing.after)}
+    if framing.before or not tokenizer.origin:
+        keys["bos_token_id"] = framing.before[0] if framing.before else roles.get("bos_token", tokenizer.start_id)
     if "pad_token" in roles:
-        writer.add_pad_token_id(roles["pad_token"])
-    ends = list(dict.fromkeys([*framing.after, *end_ids(model, backend)]))
-    adders = writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id
-    for add, end in zip(adders, ends or [tokenizer.end_id], strict=False):
-        add(end)
-    if left := [backend.id_to_token(i) for i in ends[len(adders) :]]:
-        monitor.warning(f"GGUF holds {len(adders)} end tokens, so llama.cpp may not stop at {', '.join(left)}")
-    if framing.template:
-        writer.add_chat_template(framing.template)
+        keys[rules.ROLES["pad_token"]] = roles["pad_token"]
+    ends = list(dict.fromkeys([*framing.after, *end_ids(model, backend)])) or [tokenizer.end_id]
+    if tokenizer.origin:
+        known = rules.llama_cpp_ends(keys, backend.token_to_id)
+        ends = [i for i in ends if i not in known and tokenizer.stop_ids]
+    free = [key for key in rules.END_KEYS if key not in keys]
+    keys |= zip(free, ends, strict=False)
+    known = rules.llama_cpp_ends(keys, backend.token_to_id)
+    if left := [backend.id_to_token(i) for i in ends if i not in known]:
+        monitor.warning(f"GGUF holds {len(rules.END_KEYS)} end tokens, so llama.cpp may not stop at {', '.join(left)}")
