@@ -1,36 +1,21 @@
 """The peer of benchmarks.families: saves a model with random weights as it would be published, and tunes it in PEFT."""
 
 import argparse
-import itertools
 import json
 import time
 from pathlib import Path
-from pydoc_data.topics import topics
 
 import peft
 import tokenizers
 import torch
 import transformers
 
+from benchmarks.random_gguf import END, vocabulary_of
 from benchmarks.torch_gpt2 import train_step
-
-END = "<|endoftext|>"
-LEARNED_TOKENS = 4096
 
 
 def tokenizer_of(size: int) -> transformers.PreTrainedTokenizerFast:
-    """Trained on English, and filled up with pairs of its tokens, so that it takes about a published one's memory."""
-    backend = tokenizers.ByteLevelBPETokenizer()
-    backend.train_from_iterator(topics.values(), LEARNED_TOKENS, special_tokens=[END], show_progress=False)
-    layout = json.loads(backend.to_str())
-    vocab, merges = layout["model"]["vocab"], layout["model"]["merges"]
-    for left, right in itertools.product([token for token in vocab if token.isalpha()], repeat=2):
-        if len(vocab) == size:
-            break
-        if left + right not in vocab:
-            vocab[left + right] = len(vocab)
-            merges.append([left, right])
-    filled = tokenizers.Tokenizer.from_str(json.dumps(layout))
+    filled = tokenizers.Tokenizer.from_str(json.dumps(vocabulary_of(size)))
     return transformers.PreTrainedTokenizerFast(tokenizer_object=filled, eos_token=END)
 
 

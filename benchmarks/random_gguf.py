@@ -1,0 +1,131 @@
+"""Writes a GGUF of a published shape in Q4_K_M's types, with random codes. It takes seconds, and no download."""
+
+import argparse
+import itertools
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from pydoc_data.topics import topics
+from typing import Any, NamedTuple
+
+import gguf
+import numpy as np
+import tokenizers
+from numpy.typing import NDArray
+
+END = "<|endoftext|>"
+LEARNED_TOKENS = 4096
+Q4_K, Q6_K = gguf.GGMLQuantizationType.Q4_K, gguf.GGMLQuantizationType.Q6_K
+TEMPLATE = (
+    "{% for m in messages %}{{ m.role }}\n{{ m.content }}" + END + "{% endfor %}"
+    "{% if add_generation_prompt %}assistant\n{% endif %}"
+)
+
+
+class Shape(NamedTuple):
+    arch: str
+    pre_tokenizer: str
+    vocab: int
+    hidden: int
+    layers: int
+    heads: int
+    key_heads: int
+    head_width: int
+    inner: int
+
+
+SHAPES = {
+    "Qwen3-4B": Shape("qwen3", "qwen2", 151936, 2560, 36, 32, 8, 128, 9728),
+    "Llama-3.2-1B": Shape("llama", "llama-bpe", 128256, 2048, 16, 32, 8, 64, 8192),
+}
+
+
+def vocabulary_of(size: int) -> Any:
+    """A tokenizer.json that is trained on English, and filled up with pairs of its tokens to a published size."""
+    backend = tokenizers.ByteLevelBPETokenizer()
+    backend.train_from_iterator(topics.values(), LEARNED_TOKENS, special_tokens=[END], show_progress=False)
+    layout = json.loads(backend.to_str())
+    vocab, merges = layout["model"]["vocab"], layout["model"]["merges"]
+    for left, right in itertools.product([token for token in vocab if token.isalpha()], repeat=2):
+        if len(vocab) == size:
+            break
+        if left + right not in vocab:
+            vocab[left + right] = len(vocab)
+            merges.append([left, right])
+    return layout
+
+
+def blocks(kind: gguf.GGMLQuantizationType, rows: int, columns: int, random: np.random.Generator) -> NDArray[np.uint8]:
+    """Weights with a mean of 0 and a spread of about 0.02."""
+    length, size = gguf.GGML_QUANT_SIZES[kind]
+    data = np.frombuffer(bytearray(random.bytes(rows * columns // length * size)), np.uint8).reshape(-1, size)
+    if kind == Q4_K:  # two scales, and the groups' factors
+        data[:, :4], data[:, 4:16] = np.array([7e-5, 7.5 * 7e-5], np.float16).view(np.uint8), 255
+    else:
+        data[:, -18:-2], data[:, -2:] = 16, np.array([7e-5], np.float16).view(np.uint8)
+    return data.reshape(rows, -1)
+
+
+def matrices(shape: Shape) -> Iterator[tuple[str, gguf.GGMLQuantizationType, int, int]]:
+    """Half of the layers have two matrices in more bits, as the embedding is, which is also the head."""
+    hidden, queries, keys = shape.hidden, shape.heads * shape.head_width, shape.key_heads * shape.head_width
+    yield "token_embd", Q6_K, shape.vocab, hidden
+    for layer in range(shape.layers):
+        better = Q6_K if layer % 2 else Q4_K
+        yield f"blk.{layer}.attn_q", Q4_K, queries, hidden
+        yield f"blk.{layer}.attn_k", Q4_K, keys, hidden
+        yield f"blk.{layer}.attn_v", better, keys, hidden
+        yield f"blk.{layer}.attn_output", Q4_K, hidden, queries
+        yield f"blk.{layer}.ffn_gate", Q4_K, shape.inner, hidden
+        yield f"blk.{layer}.ffn_up", Q4_K, shape.inner, hidden
+        yield f"blk.{layer}.ffn_down", better, hidden, shape.inner
+
+
+def write(path: Path, shape: Shape) -> None:
+    writer, random = gguf.GGUFWriter(path, shape.arch), np.random.default_rng(0)
+    writer.add_file_type(gguf.LlamaFileType.MOSTLY_Q4_K_M)
+    writer.add_context_length(32768)
+    writer.add_embedding_length(shape.hidden)
+    writer.add_block_count(shape.layers)
+    writer.add_feed_forward_length(shape.inner)
+    writer.add_head_count(shape.heads)
+    writer.add_head_count_kv(shape.key_heads)
+    writer.add_key_length(shape.head_width)
+    writer.add_value_length(shape.head_width)
+    writer.add_rope_freq_base(1e6)
+    writer.add_layer_norm_rms_eps(1e-6)
+
+    model = vocabulary_of(shape.vocab)["model"]
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre(shape.pre_tokenizer)
+    writer.add_token_list(tokens := sorted(model["vocab"], key=model["vocab"].get))
+    writer.add_token_types([gguf.TokenType.CONTROL if token == END else gguf.TokenType.NORMAL for token in tokens])
+    writer.add_token_merges([" ".join(pair) for pair in model["merges"]])
+    writer.add_bos_token_id(0)
+    writer.add_eos_token_id(0)
+    writer.add_chat_template(TEMPLATE)
+
+    norms = {"attn_norm": shape.hidden, "ffn_norm": shape.hidden}
+    norms |= dict.fromkeys(["attn_q_norm", "attn_k_norm"] * (shape.arch == "qwen3"), shape.head_width)
+    writer.add_tensor("output_norm.weight", np.ones(shape.hidden, np.float32))
+    for layer in range(shape.layers):
+        for name, width in norms.items():
+            writer.add_tensor(f"blk.{layer}.{name}.weight", np.ones(width, np.float32))
+    for name, kind, rows, columns in matrices(shape):
+        writer.add_tensor(f"{name}.weight", blocks(kind, rows, columns, random), raw_dtype=kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("shape", choices=SHAPES)
+    parser.add_argument("path", type=Path)
+    options = parser.parse_args()
+    write(options.path, SHAPES[options.shape])
+
+
+if __name__ == "__main__":
+    main()
