@@ -6,21 +6,26 @@ a whole `uzaleat train --from FOLDER --lora 8`, with its validation, a sample an
 
 import argparse
 import json
-import os
-import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
-from pydoc_data.topics import topics
 from typing import Any
 
-from benchmarks.measuring import UZALEAT, Figures, in_turns, parser_for, print_heading, print_method, print_row
+from benchmarks.measuring import (
+    TRAINING_TEXT,
+    Figures,
+    in_turns,
+    parser_for,
+    print_heading,
+    print_method,
+    print_row,
+    run_alone,
+    timed_training,
+)
 from uzaleat.backends.cpu import fastest_precision
 
 RANK = 8
-HELD_OUT_CHARS = 1000
 # Of each published config.json, what differs from the defaults of its class and bears on the work.
 SHAPES: dict[str, dict[str, Any]] = {
     "Qwen3-0.6B": {
@@ -74,46 +79,27 @@ SHAPES: dict[str, dict[str, Any]] = {
 PEER = [sys.executable, "-m", "benchmarks.peft_lora"]
 
 
-def run_alone(command: Sequence[object]) -> tuple[Any, float]:
-    """The JSON that it prints, and its peak resident memory in MiB."""
-    words = list(map(str, command))
-    with tempfile.TemporaryFile("w+") as log, subprocess.Popen(words, stdout=subprocess.PIPE, stderr=log) as process:
-        assert process.stdout
-        printed, (_, status, usage) = process.stdout.read(), os.wait4(process.pid, 0)
-        if status:
-            log.seek(0)
-            sys.exit(f"{' '.join(words)} failed:\n{log.read()}")
-    return json.loads(printed), usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
-
-
 def our_turn(folder: Path, flags: list[str], steps: int, precision: str) -> Figures:
     with tempfile.TemporaryDirectory(dir=folder.parent) as own:
-        log, held_out = Path(own, "log.jsonl"), Path(own, "held.txt")
-        held_out.write_text(topics["execmodel"][:HELD_OUT_CHARS], "utf-8")
-        files = [f"--from={folder}", f"--model={own}/tuned.uleat", f"--log={log}", f"--holdout={held_out}"]
-        once = ["--eval-every=0", f"--sample-every={steps}", "--max-tokens=8"]
-        result, peak = run_alone([UZALEAT, "train", "--json", *files, *flags, *once, f"--precision={precision}"])
-        first, *_, last = (line for line in map(json.loads, log.read_text().splitlines()) if "tokens_per_s" in line)
-    seconds = last["tokens"] / last["tokens_per_s"] - first["tokens"] / first["tokens_per_s"]
-    speed = (last["tokens"] - first["tokens"]) / seconds
-    return {"tokens_per_s": speed, "parameters": result["parameters"], "peak_mb": peak}
+        more = [f"--from={folder}", f"--sample-every={steps}", "--max-tokens=8", f"--precision={precision}"]
+        return timed_training(Path(own, "tuned.uleat"), flags + more)
 
 
 def their_turn(folder: Path, flags: list[str]) -> Figures:
-    result, peak = run_alone([*PEER, "train", folder, *flags])
-    return {**result, "peak_mb": peak}
+    result, usage = run_alone([*PEER, "train", folder, *flags])
+    return {**result, **usage}
 
 
 def compare(config: dict[str, Any], precisions: list[str], options: argparse.Namespace) -> list[str]:
     """The cells of a shape's row, after its name."""
     with tempfile.TemporaryDirectory() as scratch:
         folder, text = Path(scratch, "model"), Path(scratch, "text.txt")
-        text.write_text(topics["specialnames"] + topics["types"], "utf-8")
+        text.write_text(TRAINING_TEXT, "utf-8")
         run_alone([*PEER, "save", folder, json.dumps(config)])
         given = {name: getattr(options, name) for name in ("context", "batch", "steps", "threads")}
-        flags = [f"--{name}={value}" for name, value in (given | {"data": text, "lora": RANK}).items()]
+        flags = [f"--{name}={value}" for name, value in (given | {"lora": RANK}).items()]
         sides = [partial(our_turn, folder, flags, options.steps, precision) for precision in precisions]
-        *ours, theirs = in_turns([*sides, partial(their_turn, folder, flags)], options.rounds)
+        *ours, theirs = in_turns([*sides, partial(their_turn, folder, [*flags, f"--data={text}"])], options.rounds)
     if (own := ours[0]["parameters"]) != theirs["parameters"]:
         sys.exit(f"the models differ: ours has {own:,} parameters with its LoRA, and PEFT's {theirs['parameters']:,}")
     return [

@@ -156,8 +156,8 @@ class Planner:
                 )
             return None
         configure_engine(engine := runtime.engine, header, objective)
-        before, is_rounded = engine.memory_config, engine.keeps_forms or engine.frozen_bits < 16
-        rounds = header.additions.freezes and not (is_rounded or self._is_only_copy)
+        before, is_kept = engine.memory_config, engine.keeps_forms or engine.frozen_bits < 16 or header.gguf_type
+        rounds = header.additions.freezes and not (is_kept or self._is_only_copy)
         start = Start(self._file.path if self._file else None, bool(self._resumed_bits), rounds, self._lazy)
         need = self._memory.fit(runtime, -(-config.batch // run.ranks), self._monitor, config.sample_every, start)
         if (fitted := engine.memory_config) != before:
