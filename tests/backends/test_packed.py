@@ -27,11 +27,11 @@ def test_a_rounded_token_gives_the_same_bits_among_any_others(backend):
     x, matrix = np.random.default_rng(0).standard_normal((41, 700)), packed("int8", 83, 700)
     x[::2] *= 1000
     together = rounded(backend, x, *matrix)
-    for tokens in (slice(40, 41), slice(3, 6), slice(1, 10), slice(7, 20)):
+    for tokens in (slice(40, 41), slice(3, 6), slice(1, 10), slice(7, 26)):
         np.testing.assert_array_equal(rounded(backend, x[tokens], *matrix), together[tokens])
 
 
-@pytest.mark.parametrize("tokens", [4, 16])
+@pytest.mark.parametrize("tokens", [4, 20])
 def test_the_largest_codes_sum_exactly(backend, tokens):
     """A pair of products must not saturate 16 bits. With steps and scales of 1, the result is the integer sum."""
     pairs = np.array([[127, -127], [127, 0], [64, 63], [-64, -63]] * (tokens // 4))
@@ -58,7 +58,7 @@ def test_rounding_keeps_zeros_and_hides_no_overflow(backend):
 
 
 @pytest.mark.parametrize("kind", PACKED_PRODUCTS)
-@pytest.mark.parametrize("tokens", [1, 13])
+@pytest.mark.parametrize("tokens", [1, 19])
 def test_any_bits_are_a_matrix(backend, kind, tokens):
     """Its padding too is noise, and in bf16 NaN. Only the exponents of the weights themselves are kept moderate."""
     (form, rounds), job = PACKED_PRODUCTS[kind], new_job([tokens])
@@ -120,7 +120,7 @@ def barely_aligned(values):
         "embedding of many",
         "layer_norm of width 263",
         "expert_matmul by 49x65",
-        *(f"{kind} matmul {size}" for kind in PACKED_PRODUCTS for size in ("1x577x301", "12x70x149")),
+        *(f"{kind} matmul {size}" for kind in PACKED_PRODUCTS for size in ("1x577x301", "17x70x149")),
         "int8 embedding 37x67",
     ],
 )

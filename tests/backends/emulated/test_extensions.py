@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.backends import test_bf16, test_packed
+from tests.backends import test_bf16, test_formats, test_packed
 from tests.backends.test_compilers import ROOT, require
 from tests.graph.cases import CASES
 from tests.graph.jobs import largest_error
@@ -17,7 +17,10 @@ from uzaleat.backends.cpu.library import ffi, instruction_sets
 pytestmark = [pytest.mark.full, pytest.mark.xdist_group("extensions")]
 
 KERNELS = ROOT / "uzaleat/backends/cpu/kernels"
-FLAGS = {"avx2": ["-mavx2", "-mfma"], "avx512": ["-mfma", "-mavx512f", "-mavx512dq", "-mavx512vl", "-mavx512bw"]}
+FLAGS = {
+    "avx2": ["-mavx2", "-mfma", "-mf16c"],
+    "avx512": ["-mfma", "-mavx512f", "-mavx512dq", "-mavx512vl", "-mavx512bw"],
+}
 LANES = {"avx2": 8, "avx512": 16}
 OPTIMISED = ("rounded.c", "tile.c")  # those that hold the instructions
 
@@ -78,6 +81,8 @@ def test_op_cases(backend):
 
 test_alone = test_packed.test_a_rounded_token_gives_the_same_bits_among_any_others
 test_largest_codes = test_packed.test_the_largest_codes_sum_exactly
+test_formats_in_any_tile = test_formats.test_a_rounded_product_is_right_and_the_same_in_any_tile
+test_largest_codes_of_formats = test_formats.test_no_sum_of_the_largest_codes_saturates
 test_exact_in_bf16 = test_bf16.test_products_of_what_bf16_holds_are_as_exact_as_in_fp32
 test_rounding_to_bf16 = test_bf16.test_every_operand_is_rounded_to_the_nearest
 test_threads_in_bf16 = test_bf16.test_threads_do_not_change_the_bits

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from tests.backends import test_bf16, test_packed
+from tests.backends import test_bf16, test_formats, test_packed
 from tests.backends.test_compilers import ROOT, build_for_arm, require
 from tests.graph.cases import CASES
 from tests.graph.jobs import largest_error
@@ -101,6 +101,9 @@ def test_op_cases(backend, request):
 
 test_alone = test_packed.test_a_rounded_token_gives_the_same_bits_among_any_others
 test_largest_codes = test_packed.test_the_largest_codes_sum_exactly
+test_formats_in_any_tile = test_formats.test_a_rounded_product_is_right_and_the_same_in_any_tile
+test_largest_codes_of_formats = test_formats.test_no_sum_of_the_largest_codes_saturates
+test_unpacking = test_formats.test_every_kernel_unpacks_the_exact_values
 test_overflow = test_packed.test_rounding_keeps_zeros_and_hides_no_overflow
 test_any_bits = test_packed.test_any_bits_are_a_matrix
 

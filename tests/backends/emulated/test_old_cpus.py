@@ -44,6 +44,12 @@ def test_op_cases(cpu):
     assert run_on(cpu, "-c", OP_CASES) == "[]\n"
 
 
+@pytest.mark.parametrize("cpu", ["Nehalem", "Haswell"])
+def test_every_format(cpu):
+    tests = "tests/backends/test_formats.py", "-k", f"{BUILDS[cpu]} and not threads"
+    assert " passed" in run_on(cpu, "-m", "pytest", "-q", "-p", "no:cacheprovider", *tests)
+
+
 def test_training_from_the_command_line(here, notes, tiny_flags):
     flags = ["--data", notes, *tiny_flags, "--steps=3", "--json"]
     result = json.loads(run_on("Nehalem", "-m", "uzaleat", "train", *flags, cwd=here))

@@ -205,6 +205,7 @@ _PACKED_SIZES = [
     (17, 23, 2 * max(tuned("DEPTH_BLOCK")) + 5),
     (2 * max(tuned("ROUNDED_SHARE")) + 7, 132, 260),
     (max(tuned("ROUNDED_BYTES")) // 4096 + 3, 4093, 70),
+    (8 * max(tuned("ROUNDED_PART")) + 1, 5, 3),  # in one part, their totals would outgrow the scratch
 ]
 for m, k, n in _PACKED_SIZES:
     packed_cases(f"{m}x{k}x{n}", (T, k), n, segments=(m,))

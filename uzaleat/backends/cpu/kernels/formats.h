@@ -37,7 +37,7 @@ static const uz_format FORMATS[FORMS] = {EACH_FORMAT(DESCRIBED)};
 typedef const uz_format *format;
 
 /* A quad is four neighbouring columns. A run of columns fills whole words in every plane. */
-enum { PANEL = 16, PANEL_VECTORS = PANEL / LANES, RUN = 32, RUN_QUADS = RUN / 4, EACH_BYTE = 0x01010101 };
+enum { PANEL = 16, PANEL_VECTORS = PANEL / LANES, RUN = 32, MIN_GROUP = 16, EACH_BYTE = 0x01010101 };
 
 INLINE bool is_float(format f) { return !f->scale_bits; }
 INLINE int code_bits(format f) { return f->low_bits + f->high_bits; }
@@ -123,3 +123,16 @@ INLINE uvec quad_of(format f, const uint32_t *codes, unsigned run, unsigned quad
 
 /* One column of a quad of signed levels. */
 INLINE vec level_in(uvec quad, int which) { return to_real((ivec)(quad << (24 - 8 * which)) >> 24); }
+
+/* A vector of signed levels that lie side by side. */
+INLINE vec load_levels(const int8_t *p) {
+#if LANES == 16
+    return to_real((ivec)_mm512_cvtepi8_epi32(_mm_loadu_si128((const __m128i *)p)));
+#elif LANES == 8
+    return to_real((ivec)_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i *)p)));
+#else
+    uint32_t word;
+    memcpy(&word, p, sizeof word);
+    return to_real((ivec)(((uvec){0} + word) * (uvec){1 << 24, 1 << 16, 1 << 8, 1}) >> 24);
+#endif
+}

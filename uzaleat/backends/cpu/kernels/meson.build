@@ -37,7 +37,8 @@ if host_machine.cpu_family() == 'x86_64'
     'avx512': ['-mfma', '-mavx512f', '-mavx512dq', '-mavx512vl', '-mavx512bw'],
   }
 elif host_machine.cpu_family() == 'aarch64'
-  instruction_sets = {'neon': []}
+  # gcc's first scheduler hoists a tile's loads until its sums no longer fit the registers. On x86 it is off already.
+  instruction_sets = {'neon': meson.get_compiler('c').get_supported_arguments('-fno-schedule-insns')}
 else
   instruction_sets = {'baseline': []}
 endif

@@ -14,22 +14,24 @@ INLINE void unpack_floats(format f, const packed *m, int64_t row, int64_t first,
             if (k + i < count) store(to + (k + i) * stride, float_in(f, load_words(from), i));
 }
 
-/* Likewise, for whole runs. Where there is a minimum, the product is exact, so fusing the sum changes no bit. */
-INLINE void unpack_runs(format f, const packed *m, int64_t row, int64_t first, int64_t count, float *to,
-                        int64_t stride) {
-    for (size_t column = first; column < (size_t)(first + count); column += RUN) {
-        const uint32_t *codes = codes_at(f, m, row, column / f->block), *scales = scales_at(f, m, row, column / f->block);
-        unsigned within = column % f->block;
-        vec step = {0}, minimum = {0};
-        UNROLL for (int q = 0; q < RUN_QUADS; q++) {
-            if (4 * q % f->group == 0) {
-                step = step_of(f, scales, (within + 4 * q) / f->group, false);
-                if (f->has_minimum) minimum = step_of(f, scales, (within + 4 * q) / f->group, true);
-            }
-            uvec quad = quad_of(f, codes, within / RUN, q, 0);
-            UNROLL for (int i = 0; i < 4; i++, to += stride)
-                store(to, f->has_minimum ? level_in(quad, i) * step + minimum : level_in(quad, i) * step);
-        }
+/* BLOCK columns of a vector of rows. The product of a level and its step is exact, or has no minimum to be added, so
+   fusing the two changes no bit. */
+typedef struct {
+    uvec quads[BLOCK / 4]; /* of signed levels */
+    vec steps[BLOCK / MIN_GROUP], minima[BLOCK / MIN_GROUP];
+} levels;
+
+/* It prefetches the same place in the next panel, which both orders of filling come to soon. */
+INLINE void unpack_levels(format f, const packed *m, size_t row, size_t column, levels *restrict to) {
+    const uint32_t *codes = codes_at(f, m, row, column / f->block), *scales = scales_at(f, m, row, column / f->block);
+    size_t within = column % f->block / BLOCK * BLOCK;
+    UNROLL for (int k = 0; k < BLOCK; k += span_of(f))
+        fetch_span(f, codes, scales, within + k, 4 * m->code_stride, 4 * m->scale_stride);
+    UNROLL for (int q = 0; q < BLOCK / 4; q++) to->quads[q] = quad_of(f, codes, within / RUN, q, 0);
+    UNROLL for (int i = 0; i < BLOCK / MIN_GROUP; i++) {
+        unsigned group = within / f->group + i * MIN_GROUP / f->group;
+        to->steps[i] = step_of(f, scales, group, false);
+        to->minima[i] = f->has_minimum ? step_of(f, scales, group, true) : splat(-0.0f);
     }
 }
 
@@ -75,7 +77,7 @@ INLINE void stream_panel(format f, int tokens, const stream *s, int64_t token, i
     }
         int64_t k = start, end = min64(k + span, columns);
         ROLLED for (; k + at_once <= end; k += at_once, quad++) {
-            fetch_ahead(codes + quad * at_once * code_bits(f) / 32 * PANEL, STREAM_AHEAD);
+            fetch_near(codes + quad * at_once * code_bits(f) / 32 * PANEL, CODES_AHEAD);
             ADD_COLUMNS(true)
         }
         if (k < end) ADD_COLUMNS(i + 1 < at_once && k + i < end)
@@ -99,28 +101,35 @@ INLINE void stream_tokens(format f, const stream *s, int64_t panel) {
 }
 
 #define COMPILED(form, ...)                                                                                            \
-    static void unpack_##form(const packed *m, int64_t row, int64_t first, int64_t count, float *to, int64_t stride) { \
-        if (is_float(FORMAT(form))) unpack_floats(FORMAT(form), m, row, first, count, to, stride);                     \
-        else unpack_runs(FORMAT(form), m, row, first, count, to, stride);                                              \
+    static void levels_##form(const packed *m, int64_t row, int64_t column, levels *to) {                              \
+        if (!is_float(FORMAT(form))) unpack_levels(FORMAT(form), m, row, column, to);                                  \
     }                                                                                                                  \
     static void stream_##form(void *context, int64_t begin, int64_t end, float *scratch) {                             \
         for (int64_t panel = begin; panel < end; panel++) stream_tokens(FORMAT(form), context, panel);                 \
     }
-#define LISTED(form, ...) {unpack_##form, stream_##form},
+#define LISTED(form, ...) {levels_##form, stream_##form},
 EACH_FORMAT(COMPILED)
 static const struct {
-    void (*unpack)(const packed *m, int64_t row, int64_t first, int64_t count, float *to, int64_t stride);
+    void (*levels)(const packed *m, int64_t row, int64_t column, levels *to);
     range_body *stream;
 } ROUTINES[FORMS] = {EACH_FORMAT(LISTED)};
 
-/* As `unpack_floats`, in any format. `first` starts a run. */
+/* As `unpack_floats`, in a format of blocks. `first` starts BLOCK columns. */
+static void unpack_blocks(const packed *m, int64_t row, int64_t first, int64_t count, float *to, int64_t stride) {
+    levels block;
+    for (int64_t k = 0; k < count; k += MIN_GROUP) {
+        if (k % BLOCK == 0) ROUTINES[m->form].levels(m, row, first + k, &block);
+        const uvec *quads = block.quads + k % BLOCK / 4;
+        vec step = block.steps[k % BLOCK / MIN_GROUP], minimum = block.minima[k % BLOCK / MIN_GROUP];
+        UNROLL for (int i = 0; i < MIN_GROUP; i++, to += stride)
+            if (k + MIN_GROUP <= count || k + i < count) store(to, level_in(quads[i / 4], i % 4) * step + minimum);
+    }
+}
+
 static void unpack(const packed *m, int64_t row, int64_t first, int64_t count, float *to, int64_t stride) {
-    int64_t whole = m->scales ? count / RUN * RUN : count;
-    ROUTINES[m->form].unpack(m, row, first, whole, to, stride);
-    if (whole == count) return;
-    float last[RUN * LANES];
-    ROUTINES[m->form].unpack(m, row, first + whole, RUN, last, LANES);
-    copy_padded(count - whole, LANES, last, LANES, to + whole * stride, stride);
+    if (m->form == FORM_bf16) unpack_floats(FORMAT(bf16), m, row, first, count, to, stride);
+    else if (m->form == FORM_f16) unpack_floats(FORMAT(f16), m, row, first, count, to, stride);
+    else unpack_blocks(m, row, first, count, to, stride);
 }
 
 /* The depth runs along the matrix's columns. */
@@ -129,18 +138,36 @@ static void fill_forward(const void *matrix, int64_t k, int64_t depth, int64_t j
         unpack(matrix, j + x, k, depth, to + x / TILE_COLUMNS * TILE_COLUMNS * depth + x % TILE_COLUMNS, TILE_COLUMNS);
 }
 
-/* The depth runs along its rows. */
-static void fill_transposed(const void *matrix, int64_t k, int64_t depth, int64_t j, int64_t width, float *to) {
-    enum { STRIP = 2 * BLOCK };
-    _Static_assert(STRIP % TILE_COLUMNS == 0, "no tile lies across two strips");
-    float strip[STRIP * LANES] __attribute__((aligned(64)));
+/* The depth runs along its rows, in a format of floats. */
+static void fill_transposed_floats(const void *matrix, int64_t k, int64_t depth, int64_t j, int64_t width, float *to) {
+    float strip[TILE_COLUMNS * LANES] __attribute__((aligned(64)));
     for (int64_t d = 0; d < depth; d += LANES)
-        for (int64_t first = j / BLOCK * BLOCK; first < j + width; first += STRIP) {
-            int64_t end = min64(first + STRIP, j + width), skipped = max64(j - first, 0) / RUN * RUN;
-            unpack(matrix, k + d, first + skipped, end - first - skipped, strip + skipped * LANES, LANES);
-            for (int64_t x = max64(first, j); x < end; x += TILE_COLUMNS)
-                transpose(min64(TILE_COLUMNS, end - x), min64(LANES, depth - d), strip + (x - first) * LANES, LANES,
-                          to + (x - j) * depth + d * TILE_COLUMNS, TILE_COLUMNS, true);
+        for (int64_t x = 0; x < width; x += TILE_COLUMNS) {
+            int64_t count = min64(TILE_COLUMNS, width - x);
+            unpack(matrix, k + d, j + x, count, strip, LANES);
+            transpose(count, min64(LANES, depth - d), strip, LANES, to + x * depth + d * TILE_COLUMNS, TILE_COLUMNS, true);
+        }
+}
+
+/* Likewise in a format of blocks, whose levels are transposed while four of them still share a word. */
+static void fill_transposed_blocks(const void *matrix, int64_t k, int64_t depth, int64_t j, int64_t width, float *to) {
+    _Static_assert(BLOCK % TILE_COLUMNS == 0 && MIN_GROUP % LANES == 0, "a tile has one block, and a vector one step");
+    const packed *m = matrix;
+    levels block;
+    float rows[LANES][BLOCK / 4] __attribute__((aligned(64)));
+    for (int64_t d = 0; d < depth; d += LANES)
+        for (int64_t x = 0; x < width; x += TILE_COLUMNS) {
+            size_t within = (j + x) % BLOCK;
+            if (x == 0 || within == 0) {
+                ROUTINES[m->form].levels(m, k + d, j + x, &block);
+                transpose(BLOCK / 4, LANES, (float *)block.quads, LANES, rows[0], BLOCK / 4, false);
+            }
+            for (int64_t r = 0; r < min64(LANES, depth - d); r++)
+                UNROLL for (int v = 0; v < TILE_VECTORS; v++) {
+                    size_t column = within + v * LANES, group = column / MIN_GROUP;
+                    vec values = load_levels((int8_t *)rows[r] + column) * block.steps[group][r] + block.minima[group][r];
+                    store(to + x * depth + (d + r) * TILE_COLUMNS + v * LANES, values);
+                }
         }
 }
 
@@ -149,9 +176,10 @@ void packed_matmul(call *c) {
     stream s = {packed_of(c, &c->t[1]), &c->t[0], &c->t[c->op->tensor_count - 1]};
     bool transposed = c->op->ints[3], half = c->op->ints[4];
     if (s.x->shape[0] == 0) return;
-    if (transposed) multiply_filled(c->pool, s.x, fill_transposed, &s.w, PANEL, half, s.y);
+    if (transposed)
+        multiply_filled(c->pool, s.x, s.w.scales ? fill_transposed_blocks : fill_transposed_floats, &s.w, PANEL, half, s.y);
     else if (s.x->shape[0] > max64(2 * UNPACKING_TOKENS, STREAMED_ROWS))
-        multiply_filled(c->pool, s.x, fill_forward, &s.w, s.w.scales ? RUN : PANEL, half, s.y);
+        multiply_filled(c->pool, s.x, fill_forward, &s.w, s.w.scales ? BLOCK : PANEL, half, s.y);
     else parallel_for(c->pool, s.w.panels, stream_grain(c, &s.w), ROUTINES[s.w.form].stream, &s);
 }
 

@@ -29,6 +29,17 @@ INLINE const uint32_t *scales_at(format f, const packed *m, size_t row, int64_t 
     return m->scales + row / PANEL * m->scale_stride + block * scale_words(f) * PANEL + row % PANEL;
 }
 
+/* The columns that are unpacked together: whole words, and whole groups. */
+INLINE int span_of(format f) { return max64(f->group, RUN); }
+
+/* Asks for a span's words, or rather for those that lie so many bytes after. It starts `within` its block. */
+INLINE void fetch_span(format f, const uint32_t *codes, const uint32_t *scales, size_t within, int64_t codes_ahead,
+                       int64_t scales_ahead) {
+    UNROLL for (int word = 0; word < span_of(f) / RUN * code_bits(f); word++)
+        fetch_near(codes + (within / RUN * code_bits(f) + word) * PANEL, codes_ahead);
+    fetch_near(scales + within * scale_words(f) / f->block * PANEL, scales_ahead);
+}
+
 /* For reading all the panels once: a range for each thread keeps its reads long. */
 static inline int64_t stream_grain(const call *c, const packed *m) {
     return max64(m->panels / pool_threads(c->pool), ceil_div(TASK_ELEMENTS, max64(m->code_stride, 1)));

@@ -1,14 +1,12 @@
 /* Products of quantized weights with activations that are rounded to 8 bits too. graph/ops/quantized.py defines the rounding.
 
-   A group's products are summed exactly, and then the groups in order, so a token's result is the same in any tile. */
+   A group's products are summed exactly, and then the groups in order, so a token's result is the same in any tile.
+   A few tokens go at the speed of memory, in streamed tiles. More go at that of arithmetic, in wide ones. */
+#include "dots.h"
 #include "functions.h"
 #include "packed.h"
 
-#if defined(__aarch64__) && defined(__linux__)
-#include <sys/auxv.h>
-#endif
-
-enum { MOST_CODE = 127, SUMMED = 16, BLOCK_SUMS = BLOCK / SUMMED };
+enum { MOST_CODE = 127, SUMMED = MIN_GROUP };
 
 typedef int8_t bytes __attribute__((vector_size(LANES)));
 
@@ -23,267 +21,244 @@ INLINE bytes low_bytes(ivec x) {
 #endif
 }
 
-/* An item is a token. */
+/* The vector at column k of a token, which zeros fill. */
+INLINE vec load_filled(const float *x, int64_t k, int64_t width) {
+    return k < width ? load_upto(x + k, width - k) : splat(0);
+}
+
+/* What a block's largest code must reach. `width` columns are left from its start. */
+INLINE float reach_of(const float *block, int64_t width) {
+    vec reach = splat(1e-30f), poison = splat(0);
+    UNROLL for (int k = 0; k < BLOCK; k += LANES) {
+        vec x = load_filled(block, k, width);
+        reach = vmax(reach, vmax(vabs(x), vabs(x + SHUFFLE(x, x, ACROSS_1))));
+        poison += x * 0; /* vmax may lose a NaN */
+    }
+    return lane_max(reach + poison);
+}
+
+INLINE void round_block(const float *block, int64_t width, float reach, int8_t *codes, int32_t *sums) {
+    vec total = splat(0);
+    UNROLL for (int k = 0; k < BLOCK; k += LANES) {
+        vec rounded = load_filled(block, k, width) * (MOST_CODE / reach) + ROUNDER;
+        bytes low = low_bytes((ivec)rounded);
+        memcpy(codes + k, &low, LANES);
+        total += rounded - ROUNDER;
+        if ((k + LANES) % SUMMED == 0) *sums++ = reach < INFINITY ? (int32_t)lane_sum(total) : 0;
+    }
+}
+
+/* An item is a token. In two passes, each block's chain of steps is short enough to overlap with the next one's. */
 static void quantize_rows(void *context, int64_t begin, int64_t end, float *scratch) {
     const uz_tensor *t = ((const call *)context)->t;
-    int64_t width = t[0].shape[1];
-    for (int64_t token = begin; token < end; token++)
-        for (int64_t block = 0; block * BLOCK < width; block++) {
-            vec x[BLOCK / LANES], reach = splat(1e-30f), poison = splat(0), total = splat(0);
-            UNROLL for (int i = 0; i < BLOCK / LANES; i++) {
-                int64_t k = block * BLOCK + i * LANES;
-                x[i] = k < width ? load_upto(row(&t[0], token) + k, width - k) : splat(0);
-                reach = vmax(reach, vmax(vabs(x[i]), vabs(x[i] + SHUFFLE(x[i], x[i], ACROSS_1))));
-                poison += x[i] * 0; /* vmax may lose a NaN */
-            }
-            float most = lane_max(reach + poison), factor = MOST_CODE / most;
-            int32_t *sums = (int32_t *)row(&t[3], token) + block * BLOCK_SUMS;
-            UNROLL for (int i = 0; i < BLOCK / LANES; i++) {
-                vec rounded = x[i] * factor + ROUNDER;
-                bytes codes = low_bytes((ivec)rounded);
-                memcpy((int8_t *)row(&t[1], token) + block * BLOCK + i * LANES, &codes, LANES);
-                total += rounded - ROUNDER;
-                if ((i + 1) * LANES % SUMMED == 0) *sums++ = most < INFINITY ? (int32_t)lane_sum(total) : 0;
-            }
-            row(&t[2], token)[block] = most / MOST_CODE;
+    const int64_t width = t[0].shape[1];
+    for (int64_t token = begin; token < end; token++) {
+        const float *x = row(&t[0], token);
+        float *steps = row(&t[2], token);
+        int8_t *codes = (int8_t *)row(&t[1], token);
+        int32_t *sums = (int32_t *)row(&t[3], token);
+        for (int64_t k = 0; k < width; k += BLOCK)
+            steps[k / BLOCK] = k + BLOCK <= width ? reach_of(x + k, BLOCK) : reach_of(x + k, width - k);
+        for (int64_t k = 0; k < width; k += BLOCK) {
+            float reach = steps[k / BLOCK];
+            if (k + BLOCK <= width) round_block(x + k, BLOCK, reach, codes + k, sums + k / SUMMED);
+            else round_block(x + k, width - k, reach, codes + k, sums + k / SUMMED);
+            steps[k / BLOCK] = reach / MOST_CODE;
         }
+    }
 }
 
 /* x [tokens, width]; codes, steps, sums. */
 void quantize(call *c) { for_each(c, c->t[0].shape[0], c->t[0].shape[1], quantize_rows); }
 
-/* `add_dots` adds to each lane the four products of its word of weights with the token's word `x`.
-   With `fused` it is one instruction, which only some CPUs have. That is written as assembly, since an intrinsic would
-   let the compiler use its extension anywhere. */
-#if defined(__aarch64__)
-enum { UNSIGNED_WEIGHTS = false, FUSED_BUILT = true };
+enum { TILE_PANELS = ROUNDED_VECTORS / PANEL_VECTORS, TILE_WIDTH = TILE_PANELS * PANEL };
 
-static bool can_fuse(void) {
-#if defined(__ARM_FEATURE_DOTPROD)
-    return true;
-#elif defined(__linux__)
-    return getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
-#else
-    return false;
-#endif
-}
-
-INLINE ivec add_dots(bool fused, ivec sums, uvec weights, uvec x) {
-    int8x16_t a = (int8x16_t)weights, b = (int8x16_t)x;
-    if (!fused) return vpadalq_s16(sums, vpaddq_s16(vmull_s8(vget_low_s8(a), vget_low_s8(b)), vmull_high_s8(a, b)));
-#if defined(__ARM_FEATURE_DOTPROD)
-    return vdotq_s32(sums, a, b);
-#else
-    __asm__(".arch armv8.2-a+dotprod\n\tsdot %0.4s, %1.16b, %2.16b" : "+w"(sums) : "w"(a), "w"(b));
-    return sums;
-#endif
-}
-#else
-enum { UNSIGNED_WEIGHTS = true };
-
-#if LANES == 16
-#define VNNI "vpdpbusd"
-static bool can_fuse(void) { return __builtin_cpu_supports("avx512vnni"); }
-typedef __m512i x86_words;
-#elif LANES == 8 && __GNUC__ >= 11
-#define VNNI "%{vex%} vpdpbusd"
-static bool can_fuse(void) { return __builtin_cpu_supports("avxvnni"); }
-typedef __m256i x86_words;
-#else
-static bool can_fuse(void) { return false; }
-typedef long long x86_words __attribute__((vector_size(4 * LANES)));
-#endif
-
-#if defined(VNNI)
-enum { FUSED_BUILT = true };
-#else
-enum { FUSED_BUILT = false };
-#endif
-
-INLINE ivec add_dots(bool fused, ivec sums, uvec weights, uvec x) {
-#if defined(VNNI)
-    if (fused) {
-        __asm__(VNNI " %2, %1, %0" : "+v"(sums) : "v"(weights), "v"(x));
-        return sums;
-    }
-#endif
-#if defined(__x86_64__)
-    x86_words a = (x86_words)weights, b = (x86_words)x;
-#if LANES > 4
-    sums += (ivec)X86(madd_epi16)(X86(maddubs_epi16)(a, b), X86(set1_epi16)(1));
-#else
-    sums += (ivec)_mm_madd_epi16((x86_words)(weights & 0x00ff00ff), _mm_srai_epi16(_mm_slli_epi16(b, 8), 8));
-    sums += (ivec)_mm_madd_epi16(_mm_srli_epi16(a, 8), _mm_srai_epi16(b, 8));
-#endif
-    __asm__("" : "+v"(sums)); /* or the compiler regroups the additions, and runs out of registers */
-#else
-    UNROLL for (int i = 0; i < 4; i++) sums += (ivec)(weights >> 8 * i & 255) * ((ivec)(x << (24 - 8 * i)) >> 24);
-#endif
-    return sums;
-}
-#endif
-
-/* What is added to each level, to make the bytes that `add_dots` takes at the least cost. */
-INLINE int bias_of(format f) {
-    if (f->table || code_bits(f) == 8) return UNSIGNED_WEIGHTS ? 128 : 0;
-    return f->zero;
-}
-
-/* Without a fused instruction, x86 sums pairs of products in 16 bits. A pair is at most 128 times the largest byte, so
-   a whole group of narrow codes can be summed there, and widened once. */
-#if defined(__x86_64__) && LANES > 4
-INLINE bool sums_in_halves(format f, bool fused) { return !fused && !f->table && f->group / 4 << code_bits(f) <= 256; }
-INLINE ivec widened(ivec sums) { return (ivec)X86(madd_epi16)((x86_words)sums, X86(set1_epi16)(1)); }
-INLINE ivec add_half_dots(ivec sums, uvec weights, uvec x) {
-    sums = (ivec)X86(add_epi16)((x86_words)sums, X86(maddubs_epi16)((x86_words)weights, (x86_words)x));
-    __asm__("" : "+v"(sums));
-    return sums;
-}
-#else
-INLINE bool sums_in_halves(format f, bool fused) { return false; }
-INLINE ivec widened(ivec sums) { __builtin_trap(); }
-INLINE ivec add_half_dots(ivec sums, uvec weights, uvec x) { __builtin_trap(); }
-#endif
-
-enum { TILE_PANELS = ROUNDED_VECTORS / PANEL_VECTORS };
-
-typedef struct product product;
-typedef void tiles(const product *p, int64_t first, int64_t last, const int64_t panels[TILE_PANELS]);
-
-struct product {
+typedef struct {
     packed w;
     const uz_tensor *codes, *steps, *sums, *y; /* a row of each for a token */
     int64_t tokens, token_parts;
-    tiles *run;
-};
+} product;
 
-/* The first three arguments are constants at each use. */
-INLINE void tile(format f, bool fused, int tokens, const product *p, int64_t token, const int64_t panels[TILE_PANELS]) {
+/* Some columns of a wide tile's rows, unpacked once for many tokens. */
+typedef struct {
+    uvec quads[ROUNDED_DEPTH / 4][ROUNDED_VECTORS];
+    vec steps[ROUNDED_DEPTH / SUMMED][ROUNDED_VECTORS], minima[ROUNDED_DEPTH / SUMMED][ROUNDED_VECTORS];
+} unpacked;
+
+/* A wide tile's weights are `ready`. A streamed tile's are a block of each panel, where it lies. */
+typedef struct {
+    const unpacked *ready;
+    const uint32_t *codes[TILE_PANELS], *scales[TILE_PANELS];
+} weights;
+
 #define EACH_TOKEN UNROLL for (int t = 0; t < tokens; t++)
 #define EACH_VECTOR UNROLL for (int v = 0; v < ROUNDED_VECTORS; v++)
 #define VECTOR(part) (part[v / PANEL_VECTORS] + v % PANEL_VECTORS * LANES)
-    const int span = max64(f->group, RUN), quads = f->group / 4, bias = bias_of(f);
-    const bool in_halves = sums_in_halves(f, fused);
-    const int64_t columns = p->w.columns;
-    const int64_t code_stride = p->codes->strides[0], step_stride = p->steps->strides[0], sum_stride = p->sums->strides[0];
-    const uint32_t *x = (const uint32_t *)row(p->codes, token), *codes[TILE_PANELS], *scales[TILE_PANELS];
-    const float *x_steps = row(p->steps, token);
-    const int32_t *x_sums = (const int32_t *)row(p->sums, token);
-    UNROLL for (int i = 0; i < TILE_PANELS; i++)
-        codes[i] = codes_at(f, &p->w, panels[i] * PANEL, 0), scales[i] = scales_at(f, &p->w, panels[i] * PANEL, 0);
-    vec totals[ROUNDED_TOKENS][ROUNDED_VECTORS]; /* in memory, if the sums take all the registers */
-    EACH_TOKEN EACH_VECTOR totals[t][v] = splat(0);
 
-    for (size_t start = 0; start < (size_t)columns; start += f->block) {
-        UNROLL for (int i = 0; i < TILE_PANELS; i++)
-            UNROLL for (int word = 0; word < scale_words(f); word++)
-                fetch_ahead(scales[i] + word * PANEL, STREAM_AHEAD / 2);
-        size_t length = f->block == span ? span : min64(f->block, columns - start);
-        ROLLED for (size_t within = 0; within < length; within += span) {
-            UNROLL for (int i = 0; i < TILE_PANELS; i++)
-                UNROLL for (int word = 0; word < span / RUN * code_bits(f); word++)
-                    fetch_ahead(codes[i] + (within / RUN * code_bits(f) + word) * PANEL, STREAM_AHEAD);
-            UNROLL for (int g = 0; g < span / f->group; g++) {
-                size_t column = start + within + g * f->group, group = within / f->group + g;
-                int32_t x_sum[ROUNDED_TOKENS];
-                ivec sums[ROUNDED_TOKENS][ROUNDED_VECTORS];
-                EACH_TOKEN {
-                    const int32_t *running = x_sums + t * sum_stride + column / SUMMED;
-                    x_sum[t] = running[f->group / SUMMED - 1] - (f->group < BLOCK && column % BLOCK ? running[-1] : 0);
-                    EACH_VECTOR sums[t][v] = (ivec){0} - (in_halves ? 0 : bias * x_sum[t]);
+/* Adds a span of columns to the totals. It starts at `column` in the tokens, and `within` the weights.
+   The first four arguments are constants at each use. */
+INLINE void add_span(format f, bool fused, bool wide, int tokens, const product *p, int64_t token, size_t column,
+                     const weights *w, size_t within, vec totals[restrict][ROUNDED_VECTORS]) {
+    const int quads = f->group / 4, bias = bias_of(f);
+    const bool in_halves = sums_in_halves(f, fused);
+    UNROLL for (int g = 0; g < span_of(f) / f->group; g++, column += f->group) {
+        size_t group = within / f->group + g;
+        const uint32_t *x[ROUNDED_TOKENS];
+        int32_t x_sum[ROUNDED_TOKENS];
+        ivec sums[ROUNDED_TOKENS][ROUNDED_VECTORS];
+        EACH_TOKEN {
+            const int32_t *running = (const int32_t *)row(p->sums, token + t) + column / SUMMED;
+            x_sum[t] = running[f->group / SUMMED - 1] - (f->group < BLOCK && column % BLOCK ? running[-1] : 0);
+            x[t] = (const uint32_t *)row(p->codes, token + t) + column / 4;
+            __asm__("" : "+r"(x[t])); /* or the compiler works out each word's address anew */
+            EACH_VECTOR sums[t][v] = (ivec){0} - (in_halves ? 0 : bias * x_sum[t]);
+        }
+        UNROLL for (int q = 0; q < quads; q++) {
+            uvec right[ROUNDED_VECTORS];
+            EACH_VECTOR right[v] = wide ? w->ready->quads[within / 4 + g * quads + q][v]
+                                        : quad_of(f, VECTOR(w->codes), within / RUN, g * quads + q, bias);
+            EACH_TOKEN EACH_VECTOR sums[t][v] = in_halves ? add_half_dots(sums[t][v], right[v], x[t], q)
+                                                          : add_dots(fused, sums[t][v], right[v], x[t], q);
+        }
+        EACH_TOKEN {
+            float x_step = row(p->steps, token + t)[column / BLOCK];
+            EACH_VECTOR {
+                vec step = wide ? w->ready->steps[group][v] : step_of(f, VECTOR(w->scales), group, false);
+                ivec sum = in_halves ? widened(sums[t][v]) - bias * x_sum[t] : sums[t][v];
+                vec total = totals[t][v] + to_real(sum) * (step * x_step);
+                if (f->has_minimum) {
+                    vec minimum = wide ? w->ready->minima[group][v] : step_of(f, VECTOR(w->scales), group, true);
+                    total += minimum * (x_sum[t] * x_step);
                 }
-#define ADD_QUAD(q)                                                                                                    \
-    {                                                                                                                  \
-        uvec right[ROUNDED_VECTORS];                                                                                   \
-        EACH_VECTOR right[v] = quad_of(f, VECTOR(codes), within / RUN, g * quads + q, bias);                           \
-        EACH_TOKEN {                                                                                                   \
-            uvec left = (uvec){0} + x[t * code_stride + column / 4 + q];                                               \
-            EACH_VECTOR sums[t][v] = in_halves ? add_half_dots(sums[t][v], right[v], left)                             \
-                                               : add_dots(fused, sums[t][v], right[v], left);                          \
-        }                                                                                                              \
-    }
-                UNROLL for (int q = 0; q < quads; q++) ADD_QUAD(q)
-                EACH_VECTOR {
-                    vec step = step_of(f, VECTOR(scales), group, false);
-                    vec minimum = f->has_minimum ? step_of(f, VECTOR(scales), group, true) : splat(0);
-                    EACH_TOKEN {
-                        float x_step = x_steps[t * step_stride + column / BLOCK];
-                        ivec sum = in_halves ? widened(sums[t][v]) - bias * x_sum[t] : sums[t][v];
-                        totals[t][v] += to_real(sum) * (step * x_step);
-                        if (f->has_minimum) totals[t][v] += minimum * (x_sum[t] * x_step);
-                    }
-                }
+                totals[t][v] = total;
             }
         }
-        UNROLL for (int i = 0; i < TILE_PANELS; i++)
-            codes[i] += code_words(f) * PANEL, scales[i] += scale_words(f) * PANEL;
     }
+}
 
-    float results[ROUNDED_TOKENS][ROUNDED_VECTORS * LANES];
-    EACH_TOKEN EACH_VECTOR store(results[t] + v * LANES, totals[t][v]);
+/* A few tokens, for which each weight is unpacked in a register. */
+INLINE void streamed_tile(format f, bool fused, int tokens, const product *p, int64_t token, const int64_t *panels) {
+    const size_t columns = p->w.columns;
+    vec totals[ROUNDED_TOKENS][ROUNDED_VECTORS];
+    weights w;
+    EACH_TOKEN EACH_VECTOR totals[t][v] = splat(0);
     UNROLL for (int i = 0; i < TILE_PANELS; i++)
-        write_panel(p->y, token, tokens, panels[i], results[0] + i * PANEL, TILE_PANELS * PANEL);
-}
-
-/* Some panels, for the tokens [first, last). */
-INLINE void tiles_in(format f, bool fused, const product *p, int64_t first, int64_t last, const int64_t *panels) {
-#define TILE(count) tile(f, fused, count, p, first, panels), first += count
-    while (last - first >= ROUNDED_TOKENS) TILE(ROUNDED_TOKENS);
-    if (ROUNDED_TOKENS > 2)
-        while (last - first >= 2) TILE(2);
-    if (last - first) TILE(1);
-}
-
-#define COMPILED(form, ...)                                                                                            \
-    static void plain_##form(const product *p, int64_t first, int64_t last, const int64_t panels[TILE_PANELS]) {       \
-        tiles_in(FORMAT(form), false, p, first, last, panels);                                                         \
-    }                                                                                                                  \
-    static void fused_##form(const product *p, int64_t first, int64_t last, const int64_t panels[TILE_PANELS]) {       \
-        if (FUSED_BUILT) tiles_in(FORMAT(form), true, p, first, last, panels);                                         \
+        w.codes[i] = codes_at(f, &p->w, panels[i] * PANEL, 0), w.scales[i] = scales_at(f, &p->w, panels[i] * PANEL, 0);
+    for (size_t start = 0; start < columns; start += f->block) {
+        size_t length = f->block == span_of(f) ? (size_t)f->block : (size_t)min64(f->block, columns - start);
+        ROLLED for (size_t within = 0; within < length; within += span_of(f)) {
+            UNROLL for (int i = 0; i < TILE_PANELS; i++)
+                fetch_span(f, w.codes[i], w.scales[i], within, CODES_AHEAD / TILE_PANELS, SCALES_AHEAD);
+            add_span(f, fused, false, tokens, p, token, start + within, &w, within, totals);
+        }
+        UNROLL for (int i = 0; i < TILE_PANELS; i++)
+            w.codes[i] += code_words(f) * PANEL, w.scales[i] += scale_words(f) * PANEL;
     }
-#define LISTED(form, ...) [FORM_##form] = {plain_##form, fused_##form},
-EACH_BLOCK_FORMAT(COMPILED)
-static tiles *const TILES[FORMS][2] = {EACH_BLOCK_FORMAT(LISTED)};
-
-/* A tile takes every `apart`th panel. Where those before `end` run out, it takes its first again. */
-static void run_tiles(const product *p, int64_t first, int64_t last, int64_t panel, int64_t apart, int64_t end) {
-    int64_t panels[TILE_PANELS];
-    for (int i = 0; i < TILE_PANELS; i++) panels[i] = panel + i * apart < end ? panel + i * apart : panel;
-    p->run(p, first, last, panels);
+    float results[ROUNDED_TOKENS * TILE_WIDTH];
+    EACH_TOKEN EACH_VECTOR store(results + t * TILE_WIDTH + v * LANES, totals[t][v]);
+    UNROLL for (int i = 0; i < TILE_PANELS; i++)
+        write_panel(p->y, token, tokens, panels[i], results + i * PANEL, TILE_WIDTH);
 }
 
-/* Panels follow one another in memory, and a core draws more from several long streams than from one. */
-static void streamed_panels(void *context, int64_t begin, int64_t end, float *scratch) {
-    const product *p = context;
-    int64_t apart = ceil_div(end - begin, TILE_PANELS);
-    for (int64_t panel = begin; panel < begin + apart; panel++) run_tiles(p, 0, p->tokens, panel, apart, end);
+/* An item is a panel. They follow one another in memory, and a core draws more from two long streams than from one.
+   Where a tile's panels run out, it takes its first again. */
+INLINE void streamed_panels(format f, bool fused, const product *p, int64_t begin, int64_t end) {
+    for (int64_t apart = ceil_div(end - begin, TILE_PANELS), panel = begin; panel < begin + apart; panel++) {
+        int64_t panels[TILE_PANELS], token = 0;
+        for (int i = 0; i < TILE_PANELS; i++) panels[i] = panel + i * apart < end ? panel + i * apart : panel;
+#define TILES(count)                                                                                                   \
+    for (; token + count <= p->tokens; token += count) streamed_tile(f, fused, count, p, token, panels)
+        if (ROUNDED_TOKENS >= 4) TILES(4);
+        TILES(2);
+        TILES(1);
+#undef TILES
+    }
 }
 
-/* An item is a tile's width of rows, for one part of the tokens. That part stays in L2 from one item to the next. */
-static void wide_tiles(void *context, int64_t begin, int64_t end, float *scratch) {
-    const product *p = context;
-    int64_t across = ceil_div(p->w.panels, TILE_PANELS);
-    for (int64_t item = begin; item < end; item++) {
-        int64_t first = cut(p->tokens, ROUNDED_TOKENS, item / across, p->token_parts);
+/* The columns [start, start + depth) of a wide tile. Where the panels run out, it takes the last again. */
+INLINE void unpack_bytes(format f, const packed *m, int64_t panel, size_t start, size_t depth, unpacked *to) {
+    for (int v = 0; v < ROUNDED_VECTORS; v++) {
+        size_t row = min64(panel + v / PANEL_VECTORS, m->panels - 1) * PANEL + v % PANEL_VECTORS * LANES;
+        for (size_t k = 0; k < depth; k += span_of(f)) {
+            size_t block = (start + k) / f->block, within = k % f->block;
+            const uint32_t *codes = codes_at(f, m, row, block), *scales = scales_at(f, m, row, block);
+            fetch_span(f, codes, scales, within, ROUNDED_DEPTH * code_bits(f) * PANEL / 8, SCALES_AHEAD);
+            UNROLL for (int q = 0; q < span_of(f) / 4; q++)
+                to->quads[k / 4 + q][v] = quad_of(f, codes, within / RUN, q, bias_of(f));
+            UNROLL for (int g = 0; g < span_of(f) / f->group; g++) {
+                to->steps[k / f->group + g][v] = step_of(f, scales, within / f->group + g, false);
+                if (f->has_minimum) to->minima[k / f->group + g][v] = step_of(f, scales, within / f->group + g, true);
+            }
+        }
+    }
+}
+
+/* Adds the columns that are `ready` to what some tokens have `kept` from those before. The last go on to the result. */
+INLINE void wide_tile(format f, bool fused, int tokens, const product *p, int64_t token, int64_t panel, int64_t start,
+                      const unpacked *ready, float *kept) {
+    const size_t depth = min64(ROUNDED_DEPTH, p->w.columns - start);
+    vec totals[ROUNDED_TOKENS][ROUNDED_VECTORS];
+    EACH_TOKEN EACH_VECTOR totals[t][v] = start ? load(kept + t * TILE_WIDTH + v * LANES) : splat(0);
+    ROLLED for (size_t k = 0; k < depth; k += span_of(f))
+        add_span(f, fused, true, tokens, p, token, start + k, &(weights){.ready = ready}, k, totals);
+    EACH_TOKEN EACH_VECTOR store(kept + t * TILE_WIDTH + v * LANES, totals[t][v]);
+    if (start + ROUNDED_DEPTH < p->w.columns) return;
+    for (int64_t i = 0; i < TILE_PANELS && panel + i < p->w.panels; i++)
+        write_panel(p->y, token, tokens, panel + i, kept + i * PANEL, TILE_WIDTH);
+}
+
+/* An item is a tile's width of rows, for one part of the tokens. That part stays in cache from one item to the next. */
+INLINE void wide_tiles(format f, bool fused, const product *p, int64_t begin, int64_t end, float *scratch) {
+    _Static_assert(sizeof(unpacked) / 4 + (ROUNDED_PART + 2 * ROUNDED_TOKENS) * TILE_WIDTH <= SCRATCH_FLOATS, "they fit");
+    unpacked *ready = (unpacked *)scratch;
+    float *kept = (float *)(ready + 1);
+    for (int64_t across = ceil_div(p->w.panels, TILE_PANELS), item = begin; item < end; item++) {
+        int64_t first = cut(p->tokens, ROUNDED_TOKENS, item / across, p->token_parts), panel = item % across * TILE_PANELS;
         int64_t last = cut(p->tokens, ROUNDED_TOKENS, item / across + 1, p->token_parts);
-        run_tiles(p, first, last, item % across * TILE_PANELS, 1, p->w.panels);
+        for (int64_t start = 0; start < p->w.columns; start += ROUNDED_DEPTH) {
+            int64_t token = first;
+            unpack_bytes(f, &p->w, panel, start, min64(ROUNDED_DEPTH, p->w.columns - start), ready);
+#define TILES(count)                                                                                                   \
+    for (; token + count <= last; token += count)                                                                      \
+        wide_tile(f, fused, count, p, token, panel, start, ready, kept + (token - first) * TILE_WIDTH)
+            TILES(ROUNDED_TOKENS);
+            if (ROUNDED_TOKENS > 2) TILES(2);
+            TILES(1);
+        }
     }
 }
+
+#define COMPILED_AS(form, name, fused)                                                                                 \
+    static void streamed_##name##_##form(void *context, int64_t begin, int64_t end, float *scratch) {                  \
+        const product p = *(product *)context;                                                                         \
+        if (FUSED_BUILT >= fused) streamed_panels(FORMAT(form), fused, &p, begin, end);                                \
+    }                                                                                                                  \
+    static void wide_##name##_##form(void *context, int64_t begin, int64_t end, float *scratch) {                      \
+        const product p = *(product *)context;                                                                         \
+        if (FUSED_BUILT >= fused) wide_tiles(FORMAT(form), fused, &p, begin, end, scratch);                            \
+    }
+#define COMPILED(form, ...) COMPILED_AS(form, plain, false) COMPILED_AS(form, fused, true)
+#define LISTED(form, ...)                                                                                              \
+    [FORM_##form] = {{streamed_plain_##form, streamed_fused_##form}, {wide_plain_##form, wide_fused_##form}},
+EACH_BLOCK_FORMAT(COMPILED)
+static const struct {
+    range_body *streamed[2], *wide[2]; /* by whether the CPU can fuse */
+} ROUTINES[FORMS] = {EACH_BLOCK_FORMAT(LISTED)};
 
 /* The three outputs of quantize, the two parts; y. */
 void rounded_matmul(call *c) {
     const uz_tensor *t = c->t;
-    product p = {packed_of(c, &t[3]), &t[0], &t[1], &t[2], &t[5], t[0].shape[0], 1, TILES[c->op->ints[0]][can_fuse()]};
+    product p = {packed_of(c, &t[3]), &t[0], &t[1], &t[2], &t[5], t[0].shape[0], 1};
     int64_t depth = round_up(p.w.columns, BLOCK), threads = pool_threads(c->pool);
     if (p.tokens == 0) return;
     if (p.tokens <= STREAMED_TOKENS) {
-        parallel_for(c->pool, p.w.panels, stream_grain(c, &p.w), streamed_panels, &p);
+        parallel_for(c->pool, p.w.panels, stream_grain(c, &p.w), ROUTINES[p.w.form].streamed[can_fuse()], &p);
         return;
     }
     /* Where there are tokens enough, threads split them, as the kernels before and after do. */
-    p.token_parts = ceil_div(p.tokens * depth, ROUNDED_BYTES);
+    p.token_parts = max64(ceil_div(p.tokens * depth, ROUNDED_BYTES), ceil_div(p.tokens, ROUNDED_PART));
     if (p.tokens >= threads * ROUNDED_SHARE) p.token_parts = round_up(p.token_parts, threads);
-    int64_t work = ceil_div(p.tokens, p.token_parts) * depth * TILE_PANELS * PANEL;
+    int64_t work = ceil_div(p.tokens, p.token_parts) * depth * TILE_WIDTH;
     int64_t items = p.token_parts * ceil_div(p.w.panels, TILE_PANELS);
-    parallel_for(c->pool, items, ceil_div(TASK_MULTIPLIES, work), wide_tiles, &p);
+    parallel_for(c->pool, items, ceil_div(TASK_MULTIPLIES, work), ROUTINES[p.w.form].wide[can_fuse()], &p);
 }

@@ -4,12 +4,12 @@
 /* LANES floats make a vector. The matmul tile keeps TILE_ROWS x TILE_VECTORS sums in registers.
    A packed block of DEPTH_BLOCK x COLUMN_BLOCK floats stays in L2 while the rows stream past it. Where half of L2
    holds more, or the depth is less, a matmul takes more columns, up to MOST_PACKED floats.
-   The int8 tile keeps ROUNDED_TOKENS x ROUNDED_VECTORS sums. A stream of bf16 or int8 weights is unpacked once for
-   UNPACKING_TOKENS. */
+   The tile for rounded tokens keeps ROUNDED_TOKENS x ROUNDED_VECTORS sums. A stream of quantized weights is unpacked
+   to floats once for UNPACKING_TOKENS. */
 #if defined(__AVX512F__)
 #define LANES 16
 enum { TILE_VECTORS = 4, DEPTH_BLOCK = 384, COLUMN_BLOCK = 256 };
-enum { ROUNDED_TOKENS = 6, ROUNDED_VECTORS = 4, UNPACKING_TOKENS = 8 };
+enum { ROUNDED_TOKENS = 6, ROUNDED_VECTORS = 2, UNPACKING_TOKENS = 8 };
 #elif defined(__AVX2__)
 #define LANES 8
 enum { TILE_VECTORS = 2, DEPTH_BLOCK = 256, COLUMN_BLOCK = 128 };
@@ -40,8 +40,12 @@ enum {
     TASK_MULTIPLIES = 1 << 17,     /* the least matmul work that is worth another thread */
 
     STREAM_AHEAD = 1024,           /* bytes between the weights that a few tokens read and those that are prefetched */
-    STREAMED_TOKENS = 11,          /* so few rounded tokens read the weights as streams */
-    ROUNDED_BYTES = 1 << 18,       /* of rounded tokens stay in L2 while the weights stream past them */
+    CODES_AHEAD = 6144,            /* likewise for a quantized matrix, in all the streams of a tile together */
+    SCALES_AHEAD = 1024,           /* and in each stream of its scales */
+    STREAMED_TOKENS = 16,          /* so few rounded tokens read the weights as streams */
+    ROUNDED_DEPTH = 512,           /* for more, so many columns of a tile are unpacked to bytes, and stay in L1 */
+    ROUNDED_PART = 1024,           /* the most tokens that share them */
+    ROUNDED_BYTES = 1 << 19,       /* of rounded tokens stay in cache while the weights stream past them */
     ROUNDED_SHARE = 96,            /* rounded tokens repay a thread for reading all the weights */
 
     QUERY_BLOCK = 32,              /* attention holds KEY_BLOCK x QUERY_BLOCK scores at a time */

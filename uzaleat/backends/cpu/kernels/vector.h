@@ -49,8 +49,9 @@ INLINE vec vabs(vec x) { return (vec)((ivec)x & 0x7fffffff); }
 INLINE vec load(const float *p) { return *(const unaligned_vec *)p; }
 INLINE void store(float *p, vec x) { *(unaligned_vec *)p = x; }
 
-/* Into L2. The address may lie past its array, where a pointer must not go. */
+/* Into L2, and into L1. The address may lie past its array, where a pointer must not go. */
 INLINE void fetch_ahead(const void *p, int64_t bytes) { __builtin_prefetch((void *)((uintptr_t)p + bytes), 0, 2); }
+INLINE void fetch_near(const void *p, int64_t bytes) { __builtin_prefetch((void *)((uintptr_t)p + bytes), 0, 3); }
 
 /* These two touch only `left` floats if that is less than a vector. Missing lanes load as `fill`. */
 INLINE vec load_or(const float *p, int64_t left, float fill) {
