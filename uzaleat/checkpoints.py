@@ -76,6 +76,10 @@ def _refuse_near_miss(name: str, path: Path) -> None:
     """What people give in a checkpoint's place."""
     if found := re.match(r"https?://[^/]+/([\w.-]+/[\w.-]+)", name):
         raise UzaleatError(f"{name} is an address; give the model's name, {found[1]}")
+    if os.path.isfile((path.parent if path.stem == "adapter_model" else path) / "adapter_config.json"):  # noqa: PTH113
+        raise UzaleatError(
+            f"{name} is a PEFT adapter, and no model; give its base as --model, and add --adapter {name}"
+        )
     if os.path.isdir(path):  # noqa: PTH112
         inner = [
             *(file.parent for file in path.glob("snapshots/*/config.json")),

@@ -29,7 +29,7 @@ HUB_PREFIX, OLLAMA_PREFIX = "hf://", "ollama:"
 KEYS = "text_key", "input_key", "output_key", "prompt_format", "answer_format", "speaker"  # which choose columns
 DATA = "data", *KEYS, "encoding", "strict", "system", "template", "template_set", "holdout", "tokenizer"
 LORA = "lora_alpha", "lora_targets", "lora_dropout"
-PATHS = "template", "holdout", "tokenizer", "continue_from", "plugin", "model_so", "from_"
+PATHS = "template", "holdout", "tokenizer", "continue_from", "plugin", "model_so", "from_", "adapter"
 # What each command says for itself. It decides no weight, and is not stored.
 UNSTORED = "model", "threads", "sample_every", "max_tokens", "temperature", "top_p", "save_every", "log", "callbacks"
 # The same model and data lead to the same default again, so a command shows these only if the user gave them.
@@ -82,6 +82,7 @@ class TrainConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True)
     arch: str | None = None
     plugin: str | None = None
     model_so: str | None = None
+    adapter: str | None = None
     lora: int | None = None
     lora_alpha: float | None = None
     lora_targets: tuple[str, ...] = ()
@@ -178,7 +179,7 @@ class TrainConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True)
             return {name: getattr(self, name) for name in names if is_shown(name)}
 
         options = taken(*DATA, "shuffle_buffer", "continue_from", "keep_samples", "from_", "arch", "plugin", "model_so")
-        options |= self.sizes | (taken("lora", *LORA, "state_tuning", "context") if self.context else {})
+        options |= self.sizes | (taken("adapter", "lora", *LORA, "state_tuning", "context") if self.context else {})
         options |= taken("freeze")
         options["settings"] = self.settings | {
             f"{one.name}.{name}": value
@@ -204,6 +205,8 @@ class TrainConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True)
     def private(self) -> "TrainConfig":
         """As a model file holds it. People send those to others, so it names no folder."""
         paths = {name: (private_origin if name == "from_" else file_name)(path) for name, path in self.paths().items()}
+        if self.adapter and not os.path.lexists(self.adapter):
+            paths["adapter"] = private_origin(self.adapter)
         return replace(self.without_unstored(), data=tuple(map(file_name, self.data)), **paths)
 
     def paths(self) -> dict[str, str]:

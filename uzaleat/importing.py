@@ -23,6 +23,7 @@ from uzaleat.engine.trace import SCORER
 from uzaleat.errors import OptionError, UzaleatError
 from uzaleat.graph.tensor import Array
 from uzaleat.modelfile import Checkpoint, CheckpointWriter, is_ours
+from uzaleat.modelfile.base_model import BaseModel
 from uzaleat.modelfile.filling import stream
 from uzaleat.modelfile.header import Header, new_identity
 from uzaleat.modelfile.weights import FileWeights, Read
@@ -132,6 +133,7 @@ def open_base(name: FilePath, monitor: Monitor, context: int | None = None) -> B
         header, file = Header.read(file := _model_file(path)).chosen(file, monitor)
         weights = header.weights_in(file)
         plain = replace(header, parameters=None, runs=[], adapter=None, identity=new_identity())
+        plain.base = None if header.adapter else header.as_base
         plain.first_state = "zero" if header.first_state == "zero" else "learned"
         plain.origin, plain.origin_digest = path.name, _digest(path)
         plain.plugin_files = [own for own in header.plugin_files or [] if not _is_blank(file, f"plugin.{own}")] or None
@@ -152,6 +154,7 @@ def open_base(name: FilePath, monitor: Monitor, context: int | None = None) -> B
     plain.dtype, plain.sampling, plain.origin_digest = found.dtype, dict(found.sampling), _digest(path)
     plain.has_head, plain.pooling, plain.carried = found.has_head, found.pooling, dict(found.carried)
     plain.gguf_type = found.gguf_type
+    plain.base = found.base or BaseModel.of(found, is_imported=True, may_be_wrapped=True)
     plain.origin = path.expanduser().resolve().name if plain.origin_digest else str(name)
 
     lazy = {**found.lazy, **found.stored}
@@ -162,6 +165,19 @@ def open_base(name: FilePath, monitor: Monitor, context: int | None = None) -> B
 
     bits = 16 if found.dtype == "bfloat16" else 32
     return Base(plain, read, lambda: declared_by(found.source, found.sizes, found.settings).shapes, bits, lazy)
+
+
+def with_adapter(base: Base, name: FilePath | None, monitor: Monitor) -> Base:
+    """With the adapter of that name, if there is one, as its LoRA. `read` then gives its factors too."""
+    if name is None:
+        return base
+    if not base.header.base:
+        raise UzaleatError("this model has a LoRA of its own; leave out --adapter, or give that the base of the LoRA")
+
+    from uzaleat.interop.adapters.applying import adapted
+
+    header, overlay = adapted(base.header, base.read, os.fspath(name), monitor)
+    return base._replace(header=header, read=lambda weight: overlay[weight] if weight in overlay else base.read(weight))
 
 
 def _is_blank(file: Checkpoint, name: str) -> bool:
@@ -198,7 +214,7 @@ def import_model(
 
     A LoRA is merged. `quantize` is int8, or one of GGUF's mixtures: q8_0, q6_k, q5_k_m, q4_k_m or q4_0.
     The options are `model_so` or `plugin`, for a model file whose code is not installed;
-    `template` and `template_set`; and `context`, for LongRoPE.
+    `template` and `template_set`; `context`, for LongRoPE; and `adapter`, which becomes the new file's LoRA.
     """
     quantize = None if quantize is None else quantization_named(quantize, QUANTIZATIONS)
     path, monitor = Path(model), monitor or Monitor()
@@ -206,7 +222,7 @@ def import_model(
         if path.exists() and path.stat().st_size:
             raise UzaleatError(f"{path} exists already, and is left as it is; name a new --model")
         asked = LoadOptions.of(options)
-        base = open_base(source, monitor, asked.context)
+        base = with_adapter(open_base(source, monitor, asked.context), asked.adapter, monitor)
         if asked.context not in (None, own := base.header.sizes.context):
             raise OptionError(
                 f"{source} has a context of {own:,}; --context only lengthens that of a checkpoint with LongRoPE, "
@@ -256,7 +272,7 @@ def export_model(
     model = dataclasses.replace(model, has_head=header.has_head, pooling=header.pooling, carried=header.carried)
     model = dataclasses.replace(model, gguf_type=header.gguf_type)
     model = dataclasses.replace(model, stored=stored, adapter=header.adapter, read_factor=weights.read)
-    model = dataclasses.replace(model, read_lazily=weights.merged)
+    model = dataclasses.replace(model, read_lazily=weights.merged, base=header.base, system=header.system)
     export(model, format, out, quantize, monitor, None if dtype is None else dtype_named(dtype))
     if header.system:
         monitor.note(f"It learned with a system message, which other programs must be given: {header.system}")

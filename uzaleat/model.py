@@ -54,7 +54,17 @@ class Model:
         else:
             self._header, self._file = Header.read(file := Checkpoint(path)).chosen(file, monitor)
             check_agrees(self._header, options, Path(name))
+        if options.adapter is not None:
+            self._add_adapter(os.fspath(options.adapter))
         self._header.use_template(options, monitor)
+
+    def _add_adapter(self, name: str) -> None:
+        from uzaleat.interop.adapters.applying import overlaid
+
+        if not self._file:
+            self.close()
+            raise UzaleatError(f"{self._typed} is in its plugin's own format, and takes no --adapter")
+        self._header = overlaid(self._header, self._file, name, self._monitor)
 
     def __enter__(self) -> Self:
         return self
@@ -213,6 +223,8 @@ class Model:
     def export(self, out: FilePath, *, format: str, quantize: str | None = None, dtype: str | None = None) -> None:
         """For transformers (`hf`), llama.cpp (`gguf`) or a pack's exporter, with any LoRA merged.
 
+        `peft` and `gguf-lora` write the LoRA alone.
+
         `dtype` is by default the precision that the model came in.
         """
         if not self._file:
@@ -254,7 +266,8 @@ def load(path: FilePath | None = None, *, monitor: Monitor | None = None, **opti
     """Opens a model file, or a Hugging Face name or folder.
 
     By default it is the file that the pack of `arch` ships, else model.uleat.
-    The options are the compute flags, and `model_so` or `plugin` for a model whose code is not installed.
+    The options are the compute flags, `adapter` for a LoRA of PEFT's or in GGUF,
+    and `model_so` or `plugin` for a model whose code is not installed.
     """
     asked = LoadOptions.of(options)
     shipped = shipped_model_file(asked.arch) if path is None and asked.arch else None

@@ -287,6 +287,12 @@ class ModelOptions(SizeOptions):
 @dataclass(frozen=True, kw_only=True)
 class LoadOptions(ModelOptions, ComputeOptions, TemplateOptions):
     tokenizer: FilePath | None = None
+    adapter: FilePath | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not isinstance(self.adapter, str | os.PathLike | None):
+            raise OptionError(f"--adapter must be one folder, file or name, not {self.adapter!r:.60}")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -366,7 +372,7 @@ class TrainOptions(LoadOptions, PlannedOptions, DataOptions):
     @property
     def freezing_flag(self) -> str | None:
         """The one under which the model's own weights stay as they are."""
-        return "--lora" if self.lora else "--state-tuning" if self.state_tuning else None
+        return next((flag(name) for name in ("lora", "state_tuning", "adapter") if getattr(self, name)), None)
 
     @property
     def model_path(self) -> Path:

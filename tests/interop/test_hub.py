@@ -180,7 +180,7 @@ def test_an_adapter_is_refused_before_the_base_is_fetched(hub, llama, heard, nam
     if not has_base:
         (llama / "config.json").unlink()
     for place in llama, NAME:
-        with pytest.raises(UzaleatError, match=rf"holds a PEFT adapter \({name}\).*merge_and_unload"):
+        with pytest.raises(UzaleatError, match=rf"holds a PEFT adapter \({name}\).*--adapter"):
             open_pretrained(place, heard)
     assert set(hub.fetched) <= {"config.json", name}
     hub.close()

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 @section(
     "Model",
     flags.MODEL_FILE,
+    {**flags.ADAPTER, "help": "A LoRA to keep in the file, unmerged: a PEFT folder or OWNER/NAME, or a GGUF adapter."},
     flag("--quantize", "KIND", "Hold the matrices in fewer bits: int8, q8_0, q6_k, q5_k_m, q4_k_m or q4_0."),
     flag("--context", int, "For a model with LongRoPE, such as Phi-4-mini: more than its first 4,096 tokens."),
     flag("--plugin", "FILE", "The Python file that FILE was trained with."),
@@ -52,12 +53,18 @@ def import_(source: str, model: str, as_json: bool, **options: Any) -> None:
 @section(
     "Model",
     flags.ANY_MODEL,
+    flags.ADAPTER,
     flag("--plugin", "FILE", "The Python file that it was trained with."),
     flag("--model-so", "FILE", "The library that it was trained with."),
 )
 @section(
     "Export",
-    flag("--format", "NAME", "hf, gguf; for RWKV-7 pth, rwkv-state, ai00-state; or a pack's exporter.", required=True),
+    flag(
+        "--format",
+        "NAME",
+        "hf, gguf; for a LoRA alone peft, gguf-lora; for RWKV-7 pth, rwkv-state, ai00-state; or a pack's exporter.",
+        required=True,
+    ),
     flag("--out", "PATH", "Where to write it.", required=True),
     flag("--dtype", "TYPE", "float32, bfloat16 or float16.  [default: what the model came in]"),
     flag("--quantize", "KIND", "For gguf: q8_0 (or int8), q6_k, q5_k_m, q4_k_m or q4_0.  [default: as the model is]"),
@@ -67,7 +74,7 @@ def import_(source: str, model: str, as_json: bool, **options: Any) -> None:
 def export(model: str, format: str, out: str, quantize: str | None, dtype: str | None, **code: Any) -> None:
     """Write a model for transformers, llama.cpp or another program.
 
-    Its tokenizer and chat template go along, and its LoRA is merged.
+    Its tokenizer and chat template go along, and its LoRA is merged. peft and gguf-lora write the LoRA alone.
     """
     with Display() as display:
         uzaleat.load(model, monitor=display, **code).export(out, format=format, quantize=quantize, dtype=dtype)

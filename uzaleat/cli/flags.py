@@ -78,6 +78,7 @@ def _pairs(ctx: click.Context, parameter: click.Parameter, given: tuple[str, ...
 MODEL_FILE = flag("--model", "FILE", "The model file.", default=DEFAULT_MODEL, show_default=True)
 _ANY = "A model file, or a Hugging Face folder or OWNER/NAME."
 ANY_MODEL = flag("--model", "FILE|NAME", _ANY, default=DEFAULT_MODEL, show_default=True)
+ADAPTER = flag("--adapter", "PATH", "A LoRA to lay over it: a PEFT folder or OWNER/NAME, or a GGUF adapter.")
 _PLUGIN = (
     flag("--arch", "NAME", "An installed architecture.  [default: gpt]"),
     flag("--plugin", "FILE", "A model of your own, in a .gutr or .py file. FILE.py:CLASS picks one class."),
@@ -135,6 +136,7 @@ trial_sizes = section(
 trained_model = section(
     "Model",
     flag("--model", "FILE|NAME", f"{_ANY}  [default: the one that the pack of --arch ships, else {DEFAULT_MODEL}]"),
+    ADAPTER,
     flag("--arch", "NAME", "An installed model that comes trained."),
     flag("--plugin", "FILE", "The Python file that the model was trained with."),
     flag("--model-so", "FILE", "The library that the model was trained with."),

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -22,6 +22,7 @@ from uzaleat.graph.ops.views import reshape, transpose
 from uzaleat.graph.quantization import RowsOf
 from uzaleat.graph.rewrite import rewrite
 from uzaleat.graph.tensor import Array, Node
+from uzaleat.options import TrainOptions
 
 MAX_TOKENS = 64
 _MERGED_TOGETHER = 1024  # rows
@@ -40,6 +41,14 @@ class Adapter:
     targets: list[str] = field(default_factory=list)  # that chose the `matrices`
     matrices: dict[str, tuple[int, float]] | None = None  # the rank and scale of each; None for all the inner ones
     origin: str | None = None  # of one that was read: the digest of its weights
+
+    def check(self, vocab: int) -> None:
+        """Raises an OptionError or a ValueError for what a file may hold, and no command could make."""
+        TrainOptions(lora=self.rank, lora_alpha=self.alpha, lora_dropout=self.dropout)
+        for rank, scale in set((self.matrices or {}).values()):
+            TrainOptions(lora=rank, lora_alpha=scale)
+        if len(self.tokens) > MAX_TOKENS or not all(0 <= token < vocab for token in self.tokens):
+            raise ValueError(f"the adapter's tokens are not up to {MAX_TOKENS} of the model's")
 
     @property
     def scale(self) -> float:
@@ -114,13 +123,17 @@ def _low_rank(weight: Weight, uses: set[Use], adapter: Adapter) -> _Change:
     )
 
 
-def _of_tokens(weight: Weight, uses: set[Use], tokens: Sequence[int], vocab: int) -> _Change | None:
-    rows, columns = weight.shape
-    if Use.PRODUCT in uses and columns == vocab:
-        return _Change(param(f"{weight.name}:left", [rows, len(tokens)], std=0), None)
-    if rows != vocab:
+def token_side(shape: Sequence[int], uses: set[Use], vocab: int) -> Literal["left", "right"] | None:
+    """The factor that holds the changes of tokens, if the weight has an axis of them."""
+    if len(shape) != 2:
         return None
-    return _Change(None, param(f"{weight.name}:right", [len(tokens), columns], std=0))
+    return "left" if Use.PRODUCT in uses and shape[1] == vocab else "right" if shape[0] == vocab else None
+
+
+def _of_tokens(weight: Weight, side: str, count: int) -> _Change:
+    if side == "left":
+        return _Change(param(f"{weight.name}:left", [weight.shape[0], count], std=0), None)
+    return _Change(None, param(f"{weight.name}:right", [count, weight.shape[1]], std=0))
 
 
 def is_adaptable(weight: Weight) -> bool:
@@ -138,9 +151,9 @@ def adapted(
         raise UzaleatError("this model has no matrix for --lora to adapt; leave that out, and all its weights learn")
     chosen = (inner or matrices) if adapter.matrices is None else [w for w in matrices if w.name in adapter.matrices]
     changes = {weight.name: _low_rank(weight, uses[weight.name], adapter) for weight in chosen}
-    for weight in [w for w in matrices if adapter.tokens and len(w.shape) == 2 and w.name not in changes]:
-        if change := _of_tokens(weight, uses[weight.name], adapter.tokens, vocab):
-            changes[weight.name] = change
+    for weight in matrices if adapter.tokens else []:
+        if weight.name not in changes and (side := token_side(weight.shape, uses[weight.name], vocab)):
+            changes[weight.name] = _of_tokens(weight, side, len(adapter.tokens))
     # A product is changed on the side, at the cost of the rank. Any other use, as in a scan, needs the sum itself.
     summed = {name: changes.pop(name) for name in list(changes) if Use.OTHER in uses[name]}
     if adapter.dropout and (undropped := [weight.name for weight in chosen if weight.name in summed]):

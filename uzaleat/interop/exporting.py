@@ -19,6 +19,7 @@ from uzaleat.interop.family import InstalledFamily
 from uzaleat.interop.options import Values
 from uzaleat.interop.outputs import Format, writing_output
 from uzaleat.interop.pretrained import Declared, Pretrained, declared_by
+from uzaleat.modelfile.base_model import Described
 from uzaleat.monitor import Monitor
 from uzaleat.options import ModelOptions, Setting, quantization_named
 from uzaleat.packs import HOST, Entry, installed, lookup
@@ -95,7 +96,7 @@ class Export:
 
     def as_family(self, families: list[InstalledFamily], title: str) -> tuple[InstalledFamily, Values]:
         """For the built-in exporters: the model's family and its values. `shapes` are from then on the family's."""
-        family, self._declared = _family_of(self.pretrained, families, title)
+        family, self._declared = family_of(self.pretrained, families, title)
         return family, self.sizes | self.settings
 
 
@@ -166,7 +167,7 @@ def _check_written(entry: Entry, path: Path, is_folder: bool) -> None:
         raise entry.fault("in write", "left its folder empty" if is_folder else "wrote no file at its path")
 
 
-def _family_of(model: Pretrained, families: list[InstalledFamily], title: str) -> tuple[InstalledFamily, Declared]:
+def family_of(model: Described, families: list[InstalledFamily], title: str) -> tuple[InstalledFamily, Declared]:
     """A name proves nothing: the model must be the family's very text, or come from its pack and have its weights."""
     ours = model.source
     for family in sorted(families, key=lambda one: one.family.arch != ours.name):  # two may have the same text

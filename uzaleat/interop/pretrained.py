@@ -11,6 +11,7 @@ from uzaleat.engine.quantization import LazyWeight, StoredWeight, Values
 from uzaleat.engine.trace import Trace
 from uzaleat.engine.weights import Weight
 from uzaleat.graph.tensor import Array
+from uzaleat.modelfile.base_model import BaseModel
 from uzaleat.options import Setting
 from uzaleat.plugins.engine_runtime import EngineRuntime, open_runtime
 from uzaleat.plugins.plugin import check_settings
@@ -41,8 +42,10 @@ class Pretrained:
     read_lazily: Callable[[str], Values] | None = None  # as `read`, but it may leave a matrix to be read by rows
     lazy: Mapping[str, LazyWeight] = field(default_factory=dict)  # other matrices that need not be read whole
     adapter: Adapter | None = None  # whose change `read` adds
-    read_factor: Callable[[str], Array | None] = lambda name: None  # of that adapter: NAME:left or NAME:right
     gguf_type: str | None = None  # of the GGUF file that it came from, such as Q4_K_M
+    read_factor: Callable[[str], Array | None] = lambda name: None  # NAME:left or NAME:right; or a weight, unmerged
+    base: BaseModel | None = None  # that such an adapter is for
+    system: str | None = None  # that its dialogues were given in training
 
     def metadata(self, stamp: str) -> dict[str, str]:
         """The provenance that an export records. People publish exports, so it names no path and no run."""

@@ -19,7 +19,7 @@ from uzaleat.modelfile.weights import Read, largest_first
 from uzaleat.monitor import Monitor
 
 
-def _with_mean_rows(matrix: Rows, count: int) -> Rows:
+def with_mean_rows(matrix: Rows, count: int) -> Rows:
     """Those that it has keep their bits, unless all their columns are scaled together, as a tall int8 matrix's are."""
     had, columns = matrix.shape
     mean = np.float32(sum(piece.sum(0, dtype=np.float64) for _, piece in row_pieces(matrix)) / had)
@@ -59,7 +59,7 @@ def _grown(values: Values, weight: Weight, trace: Trace, is_own: bool) -> Values
         and isinstance(values, LazyWeight)
         and (shape := weight.shape[:: -1 if values.transposed else 1])[1] == values.matrix.shape[1]
     ):
-        return replace(values, matrix=_with_mean_rows(values.matrix, shape[0]))
+        return replace(values, matrix=with_mean_rows(values.matrix, shape[0]))
     widths = [(0, has - had) for had, has in zip(values.shape, weight.shape, strict=True)]
     return np.pad(values, widths, "mean") if is_own else np.pad(values, widths)
 

@@ -15,13 +15,13 @@ from msgspec.structs import replace
 
 from uzaleat.config import UNSTORED, file_name, private_origin
 from uzaleat.engine import Adapter, Additions, FirstState
-from uzaleat.engine.lora import MAX_TOKENS
 from uzaleat.engine.quantization import FORMS, Quantized
 from uzaleat.errors import OptionError, UzaleatError
 from uzaleat.graph.formats import Form
 from uzaleat.graph.intervals import rounding_allowed
 from uzaleat.graph.plan import Backend
 from uzaleat.modelfile import Checkpoint, CheckpointWriter, Content
+from uzaleat.modelfile.base_model import BaseModel
 from uzaleat.modelfile.container import MAX_TOKENIZER_BYTES
 from uzaleat.modelfile.migration import migrated, migrated_tokenizer
 from uzaleat.modelfile.run import Count, Run
@@ -62,6 +62,7 @@ class Header(Struct, forbid_unknown_fields=True):
     origin_digest: str | None = None  # of that model's files, if they were local
     quantized: dict[str, Quantized] = field(default_factory=dict, name="packed")  # the weights that are not in fp32
     adapter: Adapter | None = None
+    base: BaseModel | None = None  # that its adapter is for; with none, the checkpoint that it was imported from
     first_state: FirstState = "zero"
     has_scorer: bool = False
     has_head: bool = True  # else it came with none, and its logits mean nothing until it has learned from text
@@ -107,11 +108,7 @@ class Header(Struct, forbid_unknown_fields=True):
         if self.pooling:
             self.pooling.width(self.sizes.hidden, self.carried)
         if adapter := self.adapter:
-            TrainOptions(lora=adapter.rank, lora_alpha=adapter.alpha, lora_dropout=adapter.dropout)
-            for rank, scale in set((adapter.matrices or {}).values()):
-                TrainOptions(lora=rank, lora_alpha=scale)
-            if len(adapter.tokens) > MAX_TOKENS or not all(0 <= token < self.sizes.vocab for token in adapter.tokens):
-                raise ValueError(f"the adapter's tokens are not up to {MAX_TOKENS} of the model's")
+            adapter.check(self.sizes.vocab)
         for run in self.runs:
             run.check_stored()
             config, run.config = run.config, run.config.without_unstored()
@@ -138,6 +135,12 @@ class Header(Struct, forbid_unknown_fields=True):
     @property
     def additions(self) -> Additions:
         return Additions(self.adapter, self.has_scorer, self.first_state)
+
+    @property
+    def as_base(self) -> BaseModel:
+        """Of a first adapter. It is still the checkpoint that it came from, unless a run has changed its weights."""
+        is_as_it_came = all(run.config.state_tuning for run in self.runs)
+        return self.base if self.base and is_as_it_came else BaseModel.of(self)
 
     @property
     def step(self) -> int:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 import numpy as np
@@ -59,6 +59,7 @@ class FileWeights:
     file: Checkpoint
     quantized: Mapping[str, Quantized]
     adapter: Adapter | None
+    overlay: Mapping[str, Values] = field(default_factory=dict)  # weights from --adapter, which count before the file's
 
     def _tensor(self, name: str) -> Array:
         require_finite(self.file, name, values := self.file.tensor(name, "float32"))
@@ -66,8 +67,8 @@ class FileWeights:
 
     def stored(self, name: str) -> StoredWeight | None:
         """One that the file has in fewer bits."""
-        if not (quantized := self.quantized.get(name)):
-            return None
+        if name in self.overlay or not (quantized := self.quantized.get(name)):
+            return values if isinstance(values := self.overlay.get(name), StoredWeight) else None
 
         def some(part: str, holder: Holder, panels: slice) -> Array:
             values = self.file.tensor(
@@ -87,6 +88,8 @@ class FileWeights:
         return self.stored(name) or self.read(name)
 
     def read(self, name: str) -> Array | None:
+        if name in self.overlay:
+            return np.asarray(self.overlay[name]).copy()
         if stored := self.stored(name):
             return np.asarray(stored)
         return self._tensor(f"weights.{name}") if f"weights.{name}" in self.file else None
@@ -106,7 +109,8 @@ class FileWeights:
         if self.quantized:  # then what it has in fp32 was left so on purpose
             engine.trace = engine.trace.keeping_whole(engine.trace.quantized.keys() - self.quantized.keys())
         for weight in largest_first(engine):
-            if self.quantized.get(weight.name) == engine.trace.quantized.get(weight.name):
+            is_as_held = self.quantized.get(weight.name) == engine.trace.quantized.get(weight.name)
+            if is_as_held and weight.name not in self.overlay:
                 holders += engine.trace.holders(weight)
             elif (values := self.lazily(weight.name)) is None or values.shape != weight.shape:
                 raise self.file.damaged(f"it has no weight {weight.name!r} of shape {list(weight.shape)}")

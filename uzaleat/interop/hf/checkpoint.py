@@ -18,11 +18,12 @@ from uzaleat.interop.hf.checkpoint_tensors import CheckpointTensors
 from uzaleat.interop.hf.generation_config import read_sampling
 from uzaleat.interop.hf.model_config import adapter_refusal, model_config
 from uzaleat.interop.hf.pooling_files import read_pooling
-from uzaleat.interop.hf.repository import Repository, local_folder
+from uzaleat.interop.hf.repository import Folder, Repository, local_folder
 from uzaleat.interop.hf.rwkv_files import single_file_config, with_blends_apart, world_tokenizer
 from uzaleat.interop.hf.tokenizer_files import read_tokenizer
 from uzaleat.interop.hf.weight_files import weight_file_names, weight_files
 from uzaleat.interop.pretrained import Pretrained, declared_by
+from uzaleat.modelfile.base_model import BaseModel
 from uzaleat.monitor import Monitor
 from uzaleat.options import FilePath, ModelOptions
 from uzaleat.plugins.sizes import Sizes
@@ -102,7 +103,9 @@ def open_pretrained(name_or_folder: FilePath, monitor: Monitor, context: int | N
     knows_turns = bool(tokenizer.chat_template) and not tensors.learned_plain_text
     dtype, sampling = file.dtype(largest), read_sampling(repository, monitor)
     model = Pretrained(source, sizes, declared.settings, tokenizer, knows_turns, read, dtype=dtype, sampling=sampling)
-    return replace(model, has_head=has_head, pooling=pooling, carried=carried, lazy=lazy)
+    model = replace(model, has_head=has_head, pooling=pooling, carried=carried, lazy=lazy)
+    on_hub = None if repository.single or isinstance(repository, Folder) else title
+    return replace(model, base=BaseModel.of(model, is_imported=True, name=on_hub, may_be_wrapped=config is not whole))
 
 
 def _has_head(

@@ -31,7 +31,7 @@ class HuggingFaceExporter(Exporter):
 
 
 def _write(export: Export, folder: Path, installed: InstalledFamily, values: Values) -> None:
-    model, family, tokenizer = export.pretrained, installed.family, export.pretrained.tokenizer
+    model, family = export.pretrained, installed.family
     with installed.blamed():
         config, laid_out = family.config_of(values), _tensors(export, family, values, folder)
     if not model.has_head:
@@ -48,7 +48,13 @@ def _write(export: Export, folder: Path, installed: InstalledFamily, values: Val
     metadata = {"format": "pt"} | model.metadata(export.stamp)
     with (folder / WHOLE).open("wb") as file:
         write_container(file, header_of(metadata, tensors), tensors)
+    ids = write_tokenizer(export, folder, config)
+    _write_json(folder / "config.json", {"model_type": installed.model_type, "dtype": export.dtype} | ids | config)
 
+
+def write_tokenizer(export: Export, folder: Path, config: Mapping[str, Any]) -> dict[str, Any]:
+    """With its template and the generation config. Returns the ids of its special tokens, as a config has them."""
+    model, tokenizer = export.pretrained, export.pretrained.tokenizer
     backend = parse_backend(export.tokenizer_json)
     if added_around(backend) != tokenizer.prompt_edges:
         backend.post_processor = _adding(backend, *tokenizer.prompt_edges)
@@ -57,7 +63,6 @@ def _write(export: Export, folder: Path, installed: InstalledFamily, values: Val
     roles, ends = token_roles(model, backend), end_ids(model, backend)
     ids: dict[str, Any] = {f"{role}_id": roles.get(role) for role in ("bos_token", "pad_token")}
     ids["eos_token_id"] = ends if len(ends) > 1 else next(iter(ends), None)
-    _write_json(folder / "config.json", {"model_type": installed.model_type, "dtype": export.dtype} | ids | config)
     padding = list(range(tokenizer.vocab_size, model.sizes.vocab))  # rows that are no token, which we never draw
     generation = ids | generation_config_of(model.sampling) | ({"suppress_tokens": padding} if padding else {})
     _write_json(folder / "generation_config.json", generation)
@@ -72,6 +77,7 @@ def _write(export: Export, folder: Path, installed: InstalledFamily, values: Val
     if tokenizer.chat_template and tokenizer.mask_id is None:
         options["chat_template"] = export.chat_template
     _write_json(folder / "tokenizer_config.json", options)
+    return ids
 
 
 def _tensors(export: Export, family: Family, values: Values, folder: Path) -> list[Tensor]:

@@ -30,9 +30,8 @@ def model_config(repository: Repository) -> ModelConfig:
 
 def adapter_refusal(title: str, evidence: str) -> UzaleatError:
     return UzaleatError(
-        f"{title} holds a PEFT adapter ({evidence:.100}), which uzaLEAT cannot read. For the tuned model, merge it "
-        "with PEFT's merge_and_unload, and name the new folder that save_pretrained writes; for the base model, "
-        "name a folder or repository without the adapter"
+        f"{title} holds a PEFT adapter ({evidence:.100}), which is no model. Name its base, in a folder or "
+        f"repository without the adapter, and add --adapter {title}"
     )
 
 

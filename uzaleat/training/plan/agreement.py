@@ -1,5 +1,6 @@
 """Refuses options that describe another model than the one in the file."""
 
+import os
 import shlex
 from pathlib import Path
 
@@ -41,6 +42,15 @@ def _is_underway(header: Header, start: FilePath) -> bool:
     return bool(named) and header.is_or_was(Header.read(Checkpoint(Path(start))))
 
 
+def _began_with(header: Header, adapter: str) -> bool:
+    """By its content, if it is here."""
+    from uzaleat.interop.adapters.applying import digest_of
+
+    if digest := digest_of(adapter):
+        return digest == (header.adapter and header.adapter.origin)
+    return any(run.config.adapter in (adapter, file_name(adapter)) for run in header.runs)
+
+
 def naming_advice(source: PluginSource) -> str:
     """For what `--from` does only beside a model's code, which may be the base's own."""
     return f"add {shlex.join(flags_of(dict([source.option])))} to start from the weights that fit"
@@ -62,11 +72,18 @@ def check_agrees(header: Header, options: LoadOptions, path: Path) -> None:
             raise refuse(f"--from is {options.from_}", f"exists already, and began as {namesake or 'a new model'}")
         if (start := options.continue_from) is not None and Path(start) != path and not _is_underway(header, start):
             raise refuse(f"--continue-from is {start}", "exists already, and holds no unfinished run from that file")
-        if header.adapter and (found := next(contradictions(header.adapter, options), None)):
-            raise refuse(*found)
+        if options.adapter is not None and not _began_with(header, os.fspath(options.adapter)):
+            raise refuse(f"--adapter is {options.adapter}", "exists already, and did not begin with that")
         if options.from_ and not options.freezing_flag and header.additions.freezes:
             held = f"has a LoRA of rank {header.adapter.rank}" if header.adapter else "has only its state tuned"
             raise refuse("--from alone trains every weight", held)
+    if isinstance(options, TrainOptions) and header.adapter:
+        for given_flag, has in contradictions(header.adapter, options):
+            raise (
+                refuse(given_flag, has)
+                if training
+                else UzaleatError(f"{given_flag}, but {options.adapter} {has}; leave that out")
+            )
     source = header.source
     if options.arch and options.arch not in (source.name, f"{source.pack}:{source.name}"):
         raise refuse(f"--arch is {options.arch}", f"holds a {source.name}")

@@ -136,6 +136,7 @@ def _of_pretrained(header: Header, options: TrainOptions, context: int) -> dict[
     needs_code = is_edited or (header.source.language != "gutr" and not header.source.pack)
     return dict([header.source.option] * needs_code) | {
         "from_": str(options.from_) if is_first else None,
+        "adapter": str(options.adapter) if is_first and options.adapter is not None else None,
         "sizes": fixed_sizes(replace(options, context=None, vocab=None), {}) if is_edited else {},
         **(_of_lora(header.adapter) if header.adapter and not tunes_state else {}),
         "state_tuning": tunes_state,

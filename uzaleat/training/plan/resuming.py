@@ -47,7 +47,7 @@ def why_not_resume(header: Header, data: TrainingData, options: TrainOptions) ->
         return "has finished its training" if header.runs else "holds no run to resume"
     if run.fingerprint != data.fingerprint:
         return f"was being trained on other data{_or_template(options)}"
-    if options.freezing_flag and not (run.config.lora if options.lora else run.config.state_tuning):
+    if options.freezing_flag and not (run.config.state_tuning if options.state_tuning else run.config.lora):
         return f"was being trained without {options.freezing_flag}"
     if run.config.lora and options.lora_dropout not in (None, dropout := run.config.lora_dropout or 0):
         return f"was being trained with --lora-dropout {dropout:g}"

@@ -14,7 +14,7 @@ from uzaleat.data.batches.epochs import Epochs
 from uzaleat.engine import Additions, Engine, Loss, MemoryConfig, OptimizerSettings
 from uzaleat.errors import OptionError, UzaleatError
 from uzaleat.graph.plan import Backend
-from uzaleat.importing import Base, open_base
+from uzaleat.importing import Base, open_base, with_adapter
 from uzaleat.legacy.model_file import is_foreign, open_foreign
 from uzaleat.modelfile import Checkpoint
 from uzaleat.modelfile.filling import fill
@@ -244,8 +244,11 @@ class Planner:
         self.data_seconds += time.monotonic() - began
         options, base = self._options, open_base(self._options.from_ or name, self._monitor, self._options.context)
         self._lazy = base.lazy
+        if options.names_code and options.adapter is not None:
+            raise OptionError("--adapter is for the base as it is; leave out --arch, --plugin and --model-so")
         if options.names_code:
             return self._from_edited(base, name)
+        base = with_adapter(base, options.adapter, self._monitor)
         header = base.header
         if "dropout" in options.settings.keys() & header.settings:  # the one that leaves the weights their meaning
             header.settings = header.settings | {"dropout": options.settings["dropout"]}

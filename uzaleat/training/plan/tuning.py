@@ -160,6 +160,7 @@ def extended(
         tokenizer=tokenizer,
         sizes=replace(header.sizes, vocab=max(header.sizes.vocab, tokenizer.vocab_size)),
         adapter=adapter,
+        base=header.as_base if adapter and not header.adapter else header.base,
         first_state=first_state,
         has_head=header.has_head or gains_head,
         has_scorer=header.has_scorer or bool(data.train.choices),
@@ -175,7 +176,8 @@ def _with_head(adapter: Adapter | None, runtime: Runtime, monitor: Monitor) -> A
     )
     if not adapter:
         return None
-    return replace(adapter, whole=[weight.name for weight in runtime.require_engine("--lora").trace.head_weights])
+    head = [weight.name for weight in runtime.require_engine("--lora").trace.head_weights]
+    return replace(adapter, whole=[*dict.fromkeys(adapter.whole + head)])
 
 
 def _first_state(header: Header, options: TrainOptions) -> FirstState:
