@@ -137,7 +137,9 @@ def open_base(name: FilePath, monitor: Monitor, context: int | None = None) -> B
         plain.first_state = "zero" if header.first_state == "zero" else "learned"
         plain.origin, plain.origin_digest = path.name, _digest(path)
         plain.plugin_files = [own for own in header.plugin_files or [] if not _is_blank(file, f"plugin.{own}")] or None
-        bits = 32 if header.adapter and header.frozen_bits == 16 else header.frozen_bits  # bf16 would round the merge
+        if header.adapter:  # bf16 would round the merge
+            plain.quantized = {weight: held for weight, held in header.quantized.items() if held.form != "bf16"}
+        bits = plain.frozen_bits
         return Base(
             plain,
             lambda weight: weights.merged(weight) if _has(plain, weight) else None,
@@ -239,7 +241,11 @@ def write_base(
     header.use_template(asked, monitor)
     with header.begin(asked, CpuBackend(), monitor, Path(source)) as runtime:
         engine = runtime.require_engine("import")
-        engine.keep_forms(mixture(quantize, engine.trace) if quantize in MIXTURES else {} if quantize else header.forms)
+        if quantize and not (header.forms and quantize.upper() == header.gguf_type):
+            engine.keep_forms(mixture(quantize, engine.trace) if quantize in MIXTURES else {})
+            header.gguf_type = quantize.upper() if header.gguf_type and quantize in MIXTURES else None
+        else:
+            engine.keep_forms(header.forms)
         engine.frozen_bits = 8 if quantize else 16 if base.frozen_bits == 16 else 32
         if quantize and not engine.trace.quantized:
             monitor.warning("none of this model's matrices can be held in fewer bits, so it stays in fp32")

@@ -170,7 +170,7 @@ class Engine:
             self.device.variable(weight.variable, weight.shape).write(np.asarray(values))
             return
         buffers = {part: self.device.variable(*holder) for part, holder in quantized.holders(weight.name).items()}
-        for part, place, piece in quantized.packed_pieces(values):
+        for part, place, piece in quantized.packed_pieces(weight.name, values):
             buffers[part].write_part((place.start or 0) * piece[0].size, piece.ravel())
 
     def unquantize_sensitive(self, values_of: Callable[[Weight], Values]) -> None:

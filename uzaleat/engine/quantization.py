@@ -15,6 +15,7 @@ from uzaleat.graph.ops.quantized import quantized_embedding, quantized_matmul
 from uzaleat.graph.ops.views import transpose
 from uzaleat.graph.quantization import Parts, QuantizedLayout, Rows, StoredMatrix
 from uzaleat.graph.rewrite import Rule
+from uzaleat.graph.rounding import rounding_of
 from uzaleat.graph.shapes import fixed_dims
 from uzaleat.graph.tensor import Array, Node
 
@@ -44,8 +45,9 @@ class Quantized:
     def pack(self, values: "Values") -> Parts:
         return self.layout.pack(ready_for(self.layout, rows_of(values, self.transposed)))
 
-    def packed_pieces(self, values: "Values") -> Iterator[tuple[str, slice, Array]]:
-        return self.layout.packed_pieces(ready_for(self.layout, rows_of(values, self.transposed)))
+    def packed_pieces(self, name: str, values: "Values") -> Iterator[tuple[str, slice, Array]]:
+        with rounding_of(name):
+            yield from self.layout.packed_pieces(ready_for(self.layout, rows_of(values, self.transposed)))
 
     def unpack(self, parts: Mapping[str, Array]) -> Array:
         matrix = self.layout.unpack(parts)

@@ -22,7 +22,7 @@ MAX_DRIFT = 0.5  # in steps. A row that changes by more gets new scales, for it 
 DEAD_ZONE = (
     3  # times a column's typical miss: what is left out of the dither. With none, the noise is half as large again
 )
-_GAINS, _HALVINGS = (-1, 7), 9  # times that miss
+_HALVINGS = 9  # of the range of a gain's logarithm
 _COLUMNS = 64  # at once, which then stay in cache
 
 
@@ -39,14 +39,15 @@ def _moves(misses: Array, change: Array, steps: Array, room: tuple[Array, Array]
     worth, wanted = steps * change, np.einsum("ij,ij->i", misses, change)[:, None]
 
     def moves(gain: Array) -> Array:
-        found = push * gain
+        found = push * (np.exp2(gain) - 2)
         found += start
         return np.asarray(np.minimum(np.maximum(np.rint(found, out=found), room[0], out=found), room[1], out=found))
 
     def excess(gain: Array) -> Array:
         return np.asarray(np.einsum("ij,ij->i", moves(gain), worth)[:, None] - wanted)
 
-    low, high = (np.full_like(typical, gain) for gain in _GAINS)
+    # From a push that takes the change back, to one of a whole step for most weights.
+    low, high = np.zeros_like(typical), np.log2(4 + divided(_rms(steps), typical))
     for _ in range(_HALVINGS):
         is_short = excess(middle := (low + high) / 2) < 0
         low, high = np.where(is_short, middle, low), np.where(is_short, high, middle)

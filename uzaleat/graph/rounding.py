@@ -8,6 +8,7 @@ Groups are laid out as [place in the group, group], so that every sum runs acros
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache
 
 import numpy as np
@@ -25,7 +26,16 @@ Grid = Array  # [1 or 2, groups]: what multiplies each group's levels; and what 
 
 
 class RangeError(UzaleatError):
-    """Numbers that a format cannot hold. Whoever knows the weight's name puts that before the message."""
+    """Numbers that a format cannot hold."""
+
+
+@contextmanager
+def rounding_of(name: str) -> Iterator[None]:
+    """Gives a RangeError the name of its weight."""
+    try:
+        yield
+    except RangeError as error:
+        raise UzaleatError(f"{name} {error}") from error
 
 
 def divided(x: Array | float, by: Array) -> Array:
@@ -48,9 +58,7 @@ def in_float16(x: Array) -> Array:
     with np.errstate(over="ignore"):
         halves = x.astype(np.float16)
     if not np.isfinite(halves).all():
-        raise RangeError(
-            "holds numbers that are too large for this format, or not finite; --quantize int8 has no limit"
-        )
+        raise RangeError("holds numbers that are too large for this format, or not finite; leave the model unquantized")
     return halves
 
 

@@ -14,7 +14,7 @@ from uzaleat.errors import UzaleatError
 from uzaleat.interop.exporting import Export, Exporter
 from uzaleat.interop.families import rwkv7
 from uzaleat.interop.family import find_family
-from uzaleat.interop.tensors import Tensor, narrowed, tensors_of
+from uzaleat.interop.tensors import Tensor, dithered, narrowed, tensors_of
 from uzaleat.modelfile.container import ALIGNMENT
 from uzaleat.packs import HOST
 from uzaleat.tokenizer.tokenizer_json import matches_longest, parse_backend
@@ -33,7 +33,7 @@ class PthExporter(Exporter):
         tensors = tensors_of(model, rwkv7.PTH, values, path.parent)
         for part, shape in rwkv7.idle_weights(values).items():
             tensors.append(Tensor(f"blocks.0.att.{part}", shape, partial(iter, [np.zeros(shape, np.float32)])))
-        write_pth(path, tensors, model.dtype, model.stamp)
+        write_pth(path, [dithered(model, one, model.dtype) for one in tensors], model.dtype, model.stamp)
         if not matches_longest(parse_backend(model.tokenizer_json)):
             model.monitor.note("A .pth holds no tokenizer, and this model's is its own. --format hf writes that.")
 

@@ -43,12 +43,18 @@ def narrowed(name: str, dtype: str, piece: Array) -> Array:
     return bf16_bits(piece) if dtype == "bfloat16" else piece.astype(dtype, copy=False)
 
 
-def narrowed_pieces(export: Export, tensor: Tensor, dtype: str) -> Iterator[Array]:
+def dithered(export: Export, tensor: Tensor, dtype: str) -> Tensor:
     """A model that came in bf16 lies near those values still, so the nearest would take back some of its change."""
-    random = np.random.default_rng(seed_of(tensor.name))
-    for piece in tensor.pieces():
-        is_dithered = dtype == export.pretrained.dtype == "bfloat16" and not is_bf16(piece)
-        yield narrowed(tensor.name, dtype, dithered_bf16(piece, random) if is_dithered else piece)
+
+    def pieces() -> Iterator[Array]:
+        random = np.random.default_rng(seed_of(tensor.name))
+        return (piece if is_bf16(piece) else dithered_bf16(piece, random) for piece in tensor.pieces())
+
+    return tensor._replace(pieces=pieces) if dtype == export.pretrained.dtype == "bfloat16" else tensor
+
+
+def narrowed_pieces(export: Export, tensor: Tensor, dtype: str) -> Iterator[Array]:
+    return map(partial(narrowed, tensor.name, dtype), dithered(export, tensor, dtype).pieces())
 
 
 def _rows_in_a_piece(shape: Shape) -> int:

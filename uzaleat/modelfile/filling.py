@@ -138,7 +138,7 @@ def _contents(trace: Trace, values_of: Callable[[Weight], Values], monitor: Moni
         if part != "codes":
             yield from later.pop(part)
             return
-        for name, _, piece in trace.quantized[weight.name].packed_pieces(taken(weight)):
+        for name, _, piece in trace.quantized[weight.name].packed_pieces(weight.name, taken(weight)):
             if name == "codes":
                 yield piece
             else:

@@ -8,14 +8,14 @@ from functools import partial
 import numpy as np
 
 from uzaleat.engine import Adapter, Engine
-from uzaleat.engine.quantization import Quantized, StoredWeight, Values
+from uzaleat.engine.quantization import LazyWeight, Quantized, StoredWeight, Values, is_large_matrix
 from uzaleat.engine.updating import states_of
 from uzaleat.engine.weights import Holder, Weight
 from uzaleat.errors import UzaleatError
 from uzaleat.graph.ops.quantized_adamw import pack
 from uzaleat.graph.ops.updates import AdamW
 from uzaleat.graph.plan import ITEM_BYTES, Buffer
-from uzaleat.graph.quantization import Parts, StoredMatrix
+from uzaleat.graph.quantization import TALL, Parts, RowsOf, StoredMatrix
 from uzaleat.graph.tensor import Array
 from uzaleat.modelfile.container import PIECE_BYTES, Content
 from uzaleat.modelfile.reading import Checkpoint
@@ -61,8 +61,8 @@ class FileWeights:
     adapter: Adapter | None
     overlay: Mapping[str, Values] = field(default_factory=dict)  # weights from --adapter, which count before the file's
 
-    def _tensor(self, name: str) -> Array:
-        require_finite(self.file, name, values := self.file.tensor(name, "float32"))
+    def _tensor(self, name: str, rows: slice = slice(None)) -> Array:
+        require_finite(self.file, name, values := self.file.tensor(name, "float32", rows=rows))
         return values
 
     def stored(self, name: str) -> StoredWeight | None:
@@ -94,9 +94,16 @@ class FileWeights:
             return np.asarray(stored)
         return self._tensor(f"weights.{name}") if f"weights.{name}" in self.file else None
 
+    def _table(self, name: str) -> LazyWeight | None:
+        """A tall matrix in fp32, such as an embedding, which may be many times as large as any other."""
+        shape = self.file.shape(held := f"weights.{name}", "float32") if f"weights.{name}" in self.file else ()
+        if len(shape) != 2 or not is_large_matrix(shape) or shape[0] < TALL * shape[1]:
+            return None
+        return LazyWeight(RowsOf(shape, partial(self._tensor, held)), transposed=False)
+
     def merged(self, name: str) -> Values:
         """With its adapter's change."""
-        if (values := self.lazily(name)) is None:
+        if (values := self._table(name) or self.lazily(name)) is None:
             raise self.file.damaged(f"it has no weight {name!r}")
         try:
             return self.adapter.merged(name, values, self.read) if self.adapter else values

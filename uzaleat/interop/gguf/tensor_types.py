@@ -6,11 +6,10 @@ from math import prod
 
 import numpy as np
 
-from uzaleat.engine.mixtures import mixture, rounded_again, suited
-from uzaleat.errors import UzaleatError
+from uzaleat.engine.mixtures import MIXTURES, mixture, rounded_again, suited
 from uzaleat.graph.formats import FORMATS, Form
 from uzaleat.graph.merging import bands
-from uzaleat.graph.rounding import RangeError
+from uzaleat.graph.rounding import rounding_of
 from uzaleat.graph.tensor import Array
 from uzaleat.interop.exporting import Export
 from uzaleat.interop.gguf.blocks import BLOCK_TYPES, bytes_of
@@ -39,6 +38,12 @@ def _forms(model: Export, columns: Mapping[str, int]) -> tuple[dict[str, Form], 
     quantize = "q8_0" if model.quantize == "int8" else model.quantize
     if not quantize and model.is_dtype_chosen:
         return {}, None
+    if not (quantize or own) and came_as not in ("", *FLOATS.values()):
+        model.monitor.note(
+            f"Its matrices left {came_as} to learn, and are written in F16, since rounding them back would undo small "
+            f"changes; --quantize {came_as.lower() if came_as.lower() in MIXTURES else 'q4_k_m'} makes a smaller file."
+        )
+        return dict.fromkeys(columns, "f16"), None
     if not quantize or (own and quantize.upper() == came_as):
         return own, came_as if own and not came_as.startswith(("IQ1", "IQ2", "IQ3", "TQ", "MX", "Q1")) else None
     forms = mixture(quantize, model.trace, columns)
@@ -77,8 +82,6 @@ def bytes_in(model: Export, tensor: Tensor, kind: str) -> Iterator[Array]:
     if not (form := BLOCKS.get(kind)):
         yield from narrowed_pieces(model, tensor, next(dtype for dtype, name in FLOATS.items() if name == kind))
         return
-    try:
+    with rounding_of(tensor.name):
         pieces = _in_blocks(tensor, form)
         yield from pieces if tensor.order is None else [np.vstack([*pieces])[tensor.order]]
-    except RangeError as error:
-        raise UzaleatError(f"{tensor.name} {error}") from error
