@@ -69,7 +69,8 @@ def model_file_of(name: FilePath, monitor: Monitor) -> Path:
 
 
 def _imported_gguf(gguf: "NamedGguf", monitor: Monitor) -> Path:
-    return _imported(gguf.title, str(gguf.path.resolve()), [[*map(cache.file_hash, gguf.paths)]], monitor)
+    identity = gguf.title if gguf.manifest else str(gguf.path.resolve())  # several of Ollama's may share a file
+    return _imported(gguf.title, identity, [[*map(cache.file_hash, gguf.paths), repr(gguf.manifest)]], monitor)
 
 
 def _refuse_near_miss(name: str, path: Path) -> None:

@@ -123,9 +123,10 @@ def open_tokenizer(name: FilePath, monitor: Monitor) -> tuple[Tokenizer, str | N
         return header.tokenizer, header.system, header.sizes.context
 
     from uzaleat.interop.hf.checkpoint import tokenizer_alone
+    from uzaleat.interop.ollama.store import find_in_store, is_ollama_name
 
     tokenizer, context = tokenizer_alone(name, monitor)
-    return tokenizer, None, context
+    return tokenizer, find_in_store(os.fspath(name)).system if is_ollama_name(name) else None, context
 
 
 def open_base(name: FilePath, monitor: Monitor, context: int | None = None) -> Base:
@@ -155,9 +156,9 @@ def open_base(name: FilePath, monitor: Monitor, context: int | None = None) -> B
     plain = Header(found.source, found.sizes, found.settings, None, found.tokenizer, found.knows_turns)
     plain.dtype, plain.sampling, plain.origin_digest = found.dtype, dict(found.sampling), _digest(path)
     plain.has_head, plain.pooling, plain.carried = found.has_head, found.pooling, dict(found.carried)
-    plain.gguf_type = found.gguf_type
+    plain.gguf_type, plain.system = found.gguf_type, found.system
     plain.base = found.base or BaseModel.of(found, is_imported=True, may_be_wrapped=True)
-    plain.origin = path.expanduser().resolve().name if plain.origin_digest else str(name)
+    plain.origin = path.expanduser().resolve().name if path.expanduser().exists() else str(name)
 
     lazy = {**found.lazy, **found.stored}
     plain.quantized = {weight: stored.held for weight, stored in found.stored.items()}
@@ -280,7 +281,7 @@ def export_model(
     model = dataclasses.replace(model, stored=stored, adapter=header.adapter, read_factor=weights.read)
     model = dataclasses.replace(model, read_lazily=weights.merged, base=header.base, system=header.system)
     export(model, format, out, quantize, monitor, None if dtype is None else dtype_named(dtype))
-    if header.system:
+    if header.system and format != "ollama":
         monitor.note(f"It learned with a system message, which other programs must be given: {header.system}")
     if header.has_scorer:
         monitor.warning("the scorer that `choose` uses is left out, since other programs have no place for it")

@@ -1,9 +1,10 @@
-"""What transformers and llama.cpp make of a model. llama.cpp is on PATH, or in the folder that LLAMA_CPP names."""
+"""What transformers, llama.cpp and Ollama make of a model. llama.cpp is on PATH, or in the folder LLAMA_CPP."""
 
 import http.client
 import json
 import os
 import shutil
+import signal
 import socket
 import subprocess
 import tempfile
@@ -50,9 +51,7 @@ def transformers_greedy(folder, ids, count):
     return new[:-1] if new[-1] in (ends if isinstance(ends, list) else [ends]) else new
 
 
-class LlamaCpp:
-    """A running llama-server. Its sibling llama-completion at times exits before it has printed everything."""
-
+class Server:
     def __init__(self, port):
         self._port = port
 
@@ -60,6 +59,10 @@ class LlamaCpp:
         with closing(http.client.HTTPConnection("127.0.0.1", self._port, timeout=600)) as connection:
             connection.request("POST" if request else "GET", path, json.dumps(request) if request else None)
             return json.load(connection.getresponse())
+
+
+class LlamaCpp(Server):
+    """A running llama-server. Its sibling llama-completion at times exits before it has printed everything."""
 
     def ids(self, prompt):
         """Control tokens that the prompt spells count as such."""
@@ -82,27 +85,70 @@ class LlamaCpp:
 def llama_cpp(gguf, context=512, *more):
     if not (program := shutil.which("llama-server", path=os.environ.get("LLAMA_CPP"))):
         pytest.skip("llama-server is not on PATH, nor in a folder that LLAMA_CPP names")
-    with socket.create_server(("127.0.0.1", 0)) as spare:
-        port = spare.getsockname()[1]
+    peer = LlamaCpp(port := _spare_port())
     flags = f"--host 127.0.0.1 --port {port} --threads 1 --parallel 1 --ctx-size {context} --no-warmup --jinja "
     flags += "--cache-type-k f32 --cache-type-v f32 --flash-attn off"
+    with _serving([program, "--model", gguf, *flags.split(), *more], lambda: peer.ask("/health").get("status") == "ok"):
+        yield peer
+
+
+def _spare_port():
+    with socket.create_server(("127.0.0.1", 0)) as spare:
+        return spare.getsockname()[1]
+
+
+@contextmanager
+def _serving(command, is_ready, **options):
+    """Its children end with it."""
     with (
         tempfile.TemporaryFile() as log,
-        subprocess.Popen([program, "--model", gguf, *flags.split(), *more], stdout=log, stderr=log) as server,
+        subprocess.Popen(command, stdout=log, stderr=log, process_group=0, **options) as server,
     ):
         try:
-            peer, deadline = LlamaCpp(port), time.monotonic() + 120
-            while not _is_ready(peer):
+            deadline = time.monotonic() + 120
+            while True:
+                with suppress(ConnectionError):
+                    if is_ready():
+                        break
                 assert server.poll() is None and time.monotonic() < deadline, log.seek(0) or log.read()[-2000:]
                 time.sleep(0.05)
-            yield peer
+            yield
         finally:
-            server.kill()
+            with suppress(ProcessLookupError):
+                os.killpg(server.pid, signal.SIGKILL)
 
 
-def _is_ready(peer):
-    with suppress(ConnectionError):
-        return peer.ask("/health").get("status") == "ok"
+class Ollama(Server):
+    """A running Ollama, with a store of its own."""
+
+    def __init__(self, port, program, home):
+        super().__init__(port)
+        self.store, self._program = home / "models", program
+        self.variables = {"HOME": str(home), "OLLAMA_MODELS": str(self.store), "OLLAMA_HOST": f"127.0.0.1:{port}"}
+        self.variables |= {"OLLAMA_NO_CLOUD": "1", "OLLAMA_MAX_LOADED_MODELS": "1", "PATH": os.environ["PATH"]}
+
+    def create(self, name, folder):
+        done = subprocess.run([self._program, "create", name], cwd=folder, env=self.variables, capture_output=True)
+        assert done.returncode == 0, done.stderr[-2000:]
+
+    def chat(self, name, messages, count=1, **request):
+        options = {"temperature": 0, "num_predict": count, "num_thread": 1, "num_ctx": 2048}
+        messages = [{"role": message.role, "content": message.content} for message in messages]
+        answer = self.ask("/api/chat", model=name, messages=messages, stream=False, options=options, **request)
+        assert "error" not in answer, answer
+        return answer
+
+    def prompt(self, name, messages, **request):
+        return self.chat(name, messages, _debug_render_only=True, **request)["_debug_info"]["rendered_template"]
+
+
+@contextmanager
+def ollama(home):
+    if not (program := shutil.which(os.environ.get("OLLAMA", "ollama"))):
+        pytest.skip("ollama is not on PATH, nor the program that OLLAMA names")
+    peer = Ollama(_spare_port(), program, home)
+    with _serving([program, "serve"], lambda: peer.ask("/api/version"), env=peer.variables):
+        yield peer
 
 
 def llama_cpp_ids(gguf, text):

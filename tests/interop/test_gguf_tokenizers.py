@@ -142,8 +142,8 @@ def test_the_ids_are_those_of_llama_cpp(tmp_path, kind):
 def test_an_export_says_again_what_the_file_said(tmp_path, kind):
     keys = KINDS[kind]()
     stored = Tokenizer.from_dict(json.loads(read(keys).stored))
-    model = as_model(stored, len(keys["tokens"]))
-    fields = gguf.GGUFReader(written(tmp_path / "m.gguf", lambda to: add_vocabulary(to, model, Monitor()))).fields
+    again = vocabulary_keys(as_model(stored, len(keys["tokens"])), Monitor())
+    fields = gguf.GGUFReader(written(tmp_path / "m.gguf", lambda to: add_vocabulary(to, again))).fields
     for key, value in keys.items():
         assert fields[PREFIX + key].contents() == (list(value) if type(value) is bytes else value), key
     assert stored.decode(stored.encode("the class of objects")) == "the class of objects"

@@ -62,12 +62,16 @@ def import_(source: str, model: str, as_json: bool, **options: Any) -> None:
     flag(
         "--format",
         "NAME",
-        "hf, gguf; for a LoRA alone peft, gguf-lora; for RWKV-7 pth, rwkv-state, ai00-state; or a pack's exporter.",
+        "hf, gguf, ollama; for a LoRA alone peft, gguf-lora; for RWKV-7 pth, rwkv-state, ai00-state; or a pack's.",
         required=True,
     ),
     flag("--out", "PATH", "Where to write it.", required=True),
     flag("--dtype", "TYPE", "float32, bfloat16 or float16.  [default: what the model came in]"),
-    flag("--quantize", "KIND", "For gguf: q8_0 (or int8), q6_k, q5_k_m, q4_k_m or q4_0.  [default: as the model is]"),
+    flag(
+        "--quantize",
+        "KIND",
+        "For gguf and ollama: q8_0 (or int8), q6_k, q5_k_m, q4_k_m or q4_0.  [default: as the model is]",
+    ),
 )
 @flags.template
 @flags.debug

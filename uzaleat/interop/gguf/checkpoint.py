@@ -20,6 +20,7 @@ from uzaleat.interop.gguf.naming import NamedGguf
 from uzaleat.interop.gguf.tokenizers import tokenizer_in
 from uzaleat.interop.gguf.weights import GgufWeight, weights_in
 from uzaleat.interop.hf.generation_config import GGUF_KEYS, usable_sampling
+from uzaleat.interop.ollama.manifest import tokenizer_with_manifest, with_manifest
 from uzaleat.interop.options import Values
 from uzaleat.interop.pretrained import LEARNED, Pretrained, declared_by
 from uzaleat.monitor import Monitor
@@ -57,11 +58,8 @@ def gguf_tokenizer(named: NamedGguf, monitor: Monitor) -> tuple[Tokenizer, int]:
     """With the model's context. The model may be of any architecture, and the file needs no tensors."""
     file, arch, _ = _opened(named)
     context = GgufKeys(file.keys, file.tensors, arch, file.title).get("context_length", 2**24)
-    return _tokenizer(file, named, monitor), context
-
-
-def _tokenizer(file: GgufFile, named: NamedGguf, monitor: Monitor) -> Tokenizer:
-    return tokenizer_in(file.keys, file.title, monitor)
+    tokenizer = tokenizer_in(file.keys, file.title, monitor)
+    return tokenizer_with_manifest(tokenizer, named.manifest, monitor) if named.manifest else tokenizer, context
 
 
 def _family(file: GgufFile, arch: str) -> InstalledFamily:
@@ -131,7 +129,7 @@ def open_gguf(named: NamedGguf, monitor: Monitor, context: int | None = None) ->
     if spare := [name for name in file.tensors if name not in used]:
         more = f" and {len(spare) - 1:,} more" * (len(spare) > 1)
         raise UzaleatError(f"{title} has the tensor {visible(spare[0]):.100}{more}, which uzaLEAT does not implement")
-    tokenizer = _tokenizer(file, named, monitor)
+    tokenizer = tokenizer_in(file.keys, title, monitor)
 
     if has_other_parts:
         monitor.note(f"Taking the text model of {title}. Its other parts, such as those for images, are left out.")
@@ -149,7 +147,8 @@ def open_gguf(named: NamedGguf, monitor: Monitor, context: int | None = None) ->
     knows_turns = bool(tokenizer.chat_template) and str(file.keys.get(LEARNED)) != "text"
     model = Pretrained(source, Sizes(**sizes), declared.settings, tokenizer, knows_turns, read, stored=stored)
     model = replace(model, dtype=DTYPES.get(commonest, "float32"), sampling=_sampling(file, named, monitor))
-    return replace(model, has_head=not fresh, pooling=pooling, gguf_type=_file_type(file.keys) or commonest)
+    model = replace(model, has_head=not fresh, pooling=pooling, gguf_type=_file_type(file.keys) or commonest)
+    return with_manifest(model, named.manifest, monitor) if named.manifest else model
 
 
 def _pooling(keys: Config) -> Pooling | None:

@@ -12,7 +12,7 @@ from uzaleat.errors import UzaleatError
 from uzaleat.interop.exporting import Export, Exporter
 from uzaleat.interop.family import working_families
 from uzaleat.interop.gguf.tensor_types import bytes_in, types_of
-from uzaleat.interop.gguf.vocabulary import add_vocabulary
+from uzaleat.interop.gguf.vocabulary import add_vocabulary, vocabulary_keys
 from uzaleat.interop.hf.generation_config import gguf_keys_of
 from uzaleat.interop.options import Keys, llama_cpp_refusal
 from uzaleat.interop.tensors import Tensor, tensors_of
@@ -23,6 +23,9 @@ POOLING_TYPES: dict[tuple[str, ...], int] = {("mean",): 1, ("cls",): 2, ("lastto
 
 class GgufExporter(Exporter):
     title, quantizations = "a GGUF file", QUANTIZATIONS
+
+    def vocabulary(self, model: Export, architecture: str) -> dict[str, Any]:
+        return vocabulary_keys(model.pretrained, model.monitor)
 
     def write(self, model: Export, path: Path) -> None:
         installed, values = model.as_family([one for one in working_families() if one.family.gguf], self.title)
@@ -53,7 +56,7 @@ class GgufExporter(Exporter):
             _add(writer, key if key.startswith("tokenizer.") else f"{family.gguf}.{key}", value)
         for key, number in gguf_keys_of(model.pretrained.sampling).items():
             (writer.add_int32 if isinstance(number, int) else writer.add_float32)(key, number)
-        add_vocabulary(writer, model.pretrained, model.monitor)
+        add_vocabulary(writer, self.vocabulary(model, family.gguf))
 
         for name, shape, *_ in tensors:
             kind = gguf.GGMLQuantizationType[types[name]]

@@ -11,6 +11,7 @@ from uzaleat.errors import UzaleatError
 from uzaleat.interop.gguf.container import SHARD_NAME, is_gguf, shard_paths
 from uzaleat.interop.hf.repository import Folder, Repository
 from uzaleat.interop.hf.weight_files import weight_file_names
+from uzaleat.interop.ollama.store import OllamaModel, find_in_store, is_ollama_name
 from uzaleat.monitor import Monitor
 from uzaleat.untrusted import visible
 
@@ -23,6 +24,7 @@ NO_MODEL = re.compile(r"mmproj|imatrix", re.IGNORECASE)
 class NamedGguf(NamedTuple):
     path: Path  # of the file, or of one of its shards
     title: str  # a name that finds it again
+    manifest: OllamaModel | None = None  # if it is in Ollama's store
 
     @property
     def paths(self) -> list[Path]:
@@ -31,6 +33,9 @@ class NamedGguf(NamedTuple):
 
 def local_gguf(name: str, monitor: Monitor) -> NamedGguf | None:
     """None unless it is on this machine."""
+    if is_ollama_name(name):
+        manifest = find_in_store(name)
+        return NamedGguf(manifest.path, manifest.title, manifest)
     path = Path(os.path.expanduser(name))  # noqa: PTH111, for it never raises
     if is_gguf(path):
         return NamedGguf(path, name)

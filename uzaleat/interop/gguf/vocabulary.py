@@ -41,9 +41,9 @@ class Framing(NamedTuple):
     template: str
 
 
-def add_vocabulary(writer: Any, model: Pretrained, monitor: Monitor) -> None:
+def add_vocabulary(writer: Any, keys: Keys) -> None:
     adders = {bool: "bool", int: "uint32", str: "string", list: "array", bytes: "array"}
-    for key, value in vocabulary_keys(model, monitor).items():
+    for key, value in keys.items():
         getattr(writer, f"add_{adders[type(value)]}")(key, value)
 
 
@@ -51,8 +51,6 @@ def vocabulary_keys(model: Pretrained, monitor: Monitor) -> Keys:
     """All that a GGUF says of the model's tokenizer."""
     text = model.tokenizer.to_dict()["tokenizer"]
     backend, layout = parse_backend(text), json.loads(text)
-    if merges := layout["model"].get("merges"):
-        layout["model"]["merges"] = [merge.split(" ") if isinstance(merge, str) else merge for merge in merges]
     if model.tokenizer.origin:
         keys, spacing, name = _original_keys(model, backend, layout)
     else:
@@ -67,8 +65,9 @@ def vocabulary_keys(model: Pretrained, monitor: Monitor) -> Keys:
     return {PREFIX + key: value for key, value in keys.items()} | {key: text for key, text in others.items() if text}
 
 
-def _merges(layout: Layout) -> list[str]:
-    return [" ".join(pair) for pair in layout["model"]["merges"]] or [rules.NO_MERGE]
+def merges_in(layout: Layout) -> list[str]:
+    merges = layout["model"].get("merges", [])
+    return [merge if isinstance(merge, str) else " ".join(merge) for merge in merges] or [rules.NO_MERGE]
 
 
 def _original_keys(model: Pretrained, backend: Any, layout: Layout) -> tuple[Keys, str, str]:
@@ -93,7 +92,7 @@ def _original_keys(model: Pretrained, backend: Any, layout: Layout) -> tuple[Key
     if scores:
         keys["scores"] = scores + [0.0] * (size - len(scores))
     if keys["model"] in ("gpt2", "gemma4"):
-        keys["merges"] = _merges(layout)
+        keys["merges"] = merges_in(layout)
     keys |= charsmap_keys(layout)
     return keys, "always" if keys["model"] == "llama" and keys.get("add_space_prefix") else "never", origin.name
 
@@ -109,6 +108,7 @@ def _derived_keys(model: Pretrained, backend: Any, layout: Layout, monitor: Moni
         splitter, normalizer = {"type": "Metaspace", "split": False, "prepend_scheme": scheme}, None
     steps = tuple(map(_step_name, splitter.get("pretokenizers", [splitter])))
     bpe, spacing = layout["model"], "never"
+    joined = ["".join(one.split(" ") if isinstance(one, str) else one) for one in bpe.get("merges", [])]
     is_bpe = bpe["type"] == "BPE" and not (bpe["continuing_subword_prefix"] or bpe["end_of_word_suffix"])
     tokens = [backend.id_to_token(i) for i in range(model.tokenizer.vocab_size)]
     kinds = [UNUSED if token is None else NORMAL for token in tokens]
@@ -120,14 +120,11 @@ def _derived_keys(model: Pretrained, backend: Any, layout: Layout, monitor: Moni
         tokens = [written(token) if token and i not in added else token for i, token in enumerate(tokens)]
     elif is_bpe and (names := [name for name, known in rules.SPLITTERS.items() if known.steps == steps]):
         name = min(names, key=lambda name: rules.SPLITTERS[name].ignores_merges != bpe["ignore_merges"])
-        keys = {"model": "gpt2", "pre": name, "merges": _merges(layout)}
-        added |= dict.fromkeys(_spelled_in_bytes(backend, bpe["merges"]), NORMAL)
+        keys = {"model": "gpt2", "pre": name, "merges": merges_in(layout)}
+        added |= dict.fromkeys(_spelled_in_bytes(backend, joined), NORMAL)
     elif is_bpe and bpe["byte_fallback"] and steps == ("Metaspace",) and not splitter["split"]:
-        spacing, ranks = (
-            splitter["prepend_scheme"],
-            {"".join(pair): at for at, pair in [*enumerate(bpe["merges"])][::-1]},
-        )
-        keys = {"model": "llama", "scores": [-float(ranks.get(token, len(bpe["merges"]))) for token in tokens]}
+        spacing, ranks = splitter["prepend_scheme"], {token: at for at, token in [*enumerate(joined)][::-1]}
+        keys = {"model": "llama", "scores": [-float(ranks.get(token, len(joined))) for token in tokens]}
         kinds = [BYTE if rules.BYTE_TOKEN.fullmatch(t or "") else k for t, k in zip(tokens, kinds, strict=True)]
         # It spells an added token as it is, and so would write Gemma's runs of spaces as their marks.
         added |= {
@@ -161,9 +158,9 @@ def _refusal(what: str) -> UzaleatError:
     return UzaleatError(f"llama.cpp cannot {what}; use --format hf, or train with no --tokenizer")
 
 
-def _spelled_in_bytes(backend: Any, merges: list[list[str]]) -> list[int]:
+def _spelled_in_bytes(backend: Any, joined: list[str]) -> list[int]:
     """The added tokens, such as Ġword, that are written as learned ones are. llama.cpp takes others for plain text."""
-    learned = {*byte_characters(), *map("".join, merges)}
+    learned = {*byte_characters(), *joined}
     misread, added = misread_tokens(backend), backend.get_added_tokens_decoder()
     if both := [added[i].content for i in misread if added[i].content in learned]:
         raise _refusal(f"tell the added token {both[0]!r} from the piece of another character that has the same id")

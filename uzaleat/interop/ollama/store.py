@@ -9,13 +9,15 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from uzaleat.config import OLLAMA_PREFIX
 from uzaleat.errors import UzaleatError
 from uzaleat.interop.config import read_text
+from uzaleat.options import CUTS
 
-SCHEME = "ollama:"
 HOST, NAMESPACE, TAG = "registry.ollama.ai", "library", "latest"  # where a name leaves them out
 SERVICE_STORES = "/usr/share/ollama/.ollama/models", "/var/lib/ollama/.ollama/models", "/var/lib/ollama/models"
 MAX_LAYER_BYTES, MAX_LISTED = 2**20, 20
+PARAMETERS = {name: name for name in ("temperature", *CUTS)} | {"repetition_penalty": "repeat_penalty"}  # by our names
 _LAYER = "application/vnd.ollama.image."
 _NAME = re.compile(r"(?:https?://)?(?:(?:(\w[\w.:-]*)/)?(\w[\w-]*)/)?(\w[\w.-]*)(?::(\w[\w.-]*))?", re.ASCII)
 _DIGEST = re.compile("sha256[:-]([0-9a-fA-F]{64})")
@@ -54,7 +56,7 @@ class OllamaModel:
 
 def is_ollama_name(name: str | os.PathLike[str]) -> bool:
     """A file of that name comes first."""
-    return os.fspath(name).startswith(SCHEME) and not os.path.lexists(name)
+    return os.fspath(name).startswith(OLLAMA_PREFIX) and not os.path.lexists(name)
 
 
 def stores() -> list[Path]:
@@ -75,9 +77,9 @@ def _manifests(store: Path) -> dict[str, Path]:
     return {_shortest(*path.parts[-4:]): path for path in paths if not path.name.startswith(".")}
 
 
-def find(name: str) -> OllamaModel:
+def find_in_store(name: str) -> OllamaModel:
     """For ollama:NAME[:TAG], where NAME may begin with USER/ or HOST/USER/. As in Ollama, case does not count."""
-    if not (parts := _NAME.fullmatch(name.removeprefix(SCHEME))):
+    if not (parts := _NAME.fullmatch(name.removeprefix(OLLAMA_PREFIX))):
         raise UzaleatError(f"{name!r:.200} is no name of Ollama's; write ollama:NAME or ollama:NAME:TAG")
     wanted = _shortest((parts[1] or HOST).lower(), (parts[2] or NAMESPACE).lower(), parts[3], parts[4] or TAG)
     there, closed = list[str](), list[Path]()
@@ -90,7 +92,7 @@ def find(name: str) -> OllamaModel:
             continue
         for own, path in manifests.items():
             if own.lower() == wanted.lower():
-                return _read(SCHEME + own, store, path)
+                return _read(OLLAMA_PREFIX + own, store, path)
         there += manifests
     raise _missing(wanted, there, closed)
 
