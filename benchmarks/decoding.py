@@ -3,8 +3,10 @@
 Our times include choosing each token, which llama-bench does not do.
 """
 
+import argparse
 import os
 import shutil
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -42,26 +44,43 @@ def print_figures(title: str, speeds: list[float]) -> None:
     print_row([title, *(f"{speed:,.{int(speed < 100)}f}" for speed in speeds), *ratio])
 
 
+def measured(model_path: Path, gguf_path: Callable[[], Path], options: argparse.Namespace) -> list[Figures]:
+    with uzaleat.load(model_path, threads=options.threads) as model:
+        sides = [partial(ours, model)]
+        if options.llama_bench:
+            sides.append(partial(theirs, options.llama_bench, gguf_path(), options.threads))
+        return in_turns(sides, options.rounds)
+
+
+def time_published(name: str, options: argparse.Namespace) -> None:
+    by_form = {}
+    for form in FORMS:
+        by_form[form] = measured(model_file(name, form), partial(gguf_file, name, form), options)
+        print_figures(f"{name}, decoding in {form}", [side["decoding"] for side in by_form[form]])
+    best = [max(form["prompt"] for form in side) for side in zip(*by_form.values(), strict=True)]
+    print_figures(f"{name}, reading a prompt", best)
+
+
+def time_gguf(path: Path, options: argparse.Namespace) -> None:
+    sides = measured(path, lambda: path, options)
+    print_figures(f"{path.stem}, decoding", [side["decoding"] for side in sides])
+    print_figures(f"{path.stem}, reading a prompt", [side["prompt"] for side in sides])
+
+
 def main() -> None:
     parser = parser_for(__doc__)
-    parser.add_argument("--llama-bench", default=os.environ.get("LLAMA_BENCH") or shutil.which("llama-bench"))
-    parser.add_argument("--models", nargs="+", default=["GPT-2", "SmolLM2-135M"], choices=["GPT-2", "SmolLM2-135M"])
+    found = os.environ.get("LLAMA_BENCH") or shutil.which("llama-bench", path=os.environ.get("LLAMA_CPP"))
+    parser.add_argument("--llama-bench", default=found)
+    timed = parser.add_mutually_exclusive_group()
+    timed.add_argument("--models", nargs="+", default=["GPT-2", "SmolLM2-135M"], choices=["GPT-2", "SmolLM2-135M"])
+    timed.add_argument("--gguf", nargs="+", type=Path, metavar="FILE", help="files that both sides read as they are")
     options = parser.parse_args()
     print_method(options)
     if not options.llama_bench:
-        print("No llama-bench is on PATH or in LLAMA_BENCH, so there is no peer.")
+        print("No llama-bench is on PATH, in the folder LLAMA_CPP or at LLAMA_BENCH, so there is no peer.")
     print_heading("Tokens/s", "uzaLEAT", *["llama.cpp", "Ratio"] * bool(options.llama_bench))
-    for name in options.models:
-        by_form = {}
-        for form in FORMS:
-            with uzaleat.load(model_file(name, form), threads=options.threads) as model:
-                sides = [partial(ours, model)]
-                if options.llama_bench:
-                    sides.append(partial(theirs, options.llama_bench, gguf_file(name, form), options.threads))
-                by_form[form] = in_turns(sides, options.rounds)
-            print_figures(f"{name}, decoding in {form}", [side["decoding"] for side in by_form[form]])
-        best = [max(form["prompt"] for form in side) for side in zip(*by_form.values(), strict=True)]
-        print_figures(f"{name}, reading a prompt", best)
+    for one in options.gguf or options.models:
+        (time_gguf if options.gguf else time_published)(one, options)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Writes a GGUF of a published shape in Q4_K_M's types, with random codes. It takes seconds, and no download."""
+"""Writes a GGUF of a published shape in Q4_K_M or Q4_0, with random codes. It takes seconds, and no download."""
 
 import argparse
 import itertools
@@ -15,7 +15,8 @@ from numpy.typing import NDArray
 
 END = "<|endoftext|>"
 LEARNED_TOKENS = 4096
-Q4_K, Q6_K = gguf.GGMLQuantizationType.Q4_K, gguf.GGMLQuantizationType.Q6_K
+Q4_0, Q4_K, Q6_K = (gguf.GGMLQuantizationType[name] for name in ("Q4_0", "Q4_K", "Q6_K"))
+MIXTURES = {"Q4_K_M": (Q4_K, Q6_K), "Q4_0": (Q4_0, Q4_0)}  # the types of most matrices, and of the better ones
 TEMPLATE = (
     "{% for m in messages %}{{ m.role }}\n{{ m.content }}" + END + "{% endfor %}"
     "{% if add_generation_prompt %}assistant\n{% endif %}"
@@ -61,29 +62,31 @@ def blocks(kind: gguf.GGMLQuantizationType, rows: int, columns: int, random: np.
     data = np.frombuffer(bytearray(random.bytes(rows * columns // length * size)), np.uint8).reshape(-1, size)
     if kind == Q4_K:  # two scales, and the groups' factors
         data[:, :4], data[:, 4:16] = np.array([7e-5, 7.5 * 7e-5], np.float16).view(np.uint8), 255
+    elif kind == Q4_0:  # its levels have a mean of -0.5, which scales of both signs cancel
+        data[:, :2] = random.choice(np.array([-4e-3, 4e-3], np.float16), (len(data), 1)).view(np.uint8)
     else:
         data[:, -18:-2], data[:, -2:] = 16, np.array([7e-5], np.float16).view(np.uint8)
     return data.reshape(rows, -1)
 
 
-def matrices(shape: Shape) -> Iterator[tuple[str, gguf.GGMLQuantizationType, int, int]]:
-    """Half of the layers have two matrices in more bits, as the embedding is, which is also the head."""
+def matrices(shape: Shape, mixture: str) -> Iterator[tuple[str, gguf.GGMLQuantizationType, int, int]]:
+    """Half of the layers have two better matrices. The embedding, which is also the head, is always in Q6_K."""
     hidden, queries, keys = shape.hidden, shape.heads * shape.head_width, shape.key_heads * shape.head_width
     yield "token_embd", Q6_K, shape.vocab, hidden
     for layer in range(shape.layers):
-        better = Q6_K if layer % 2 else Q4_K
-        yield f"blk.{layer}.attn_q", Q4_K, queries, hidden
-        yield f"blk.{layer}.attn_k", Q4_K, keys, hidden
+        usual, better = MIXTURES[mixture][0], MIXTURES[mixture][layer % 2]
+        yield f"blk.{layer}.attn_q", usual, queries, hidden
+        yield f"blk.{layer}.attn_k", usual, keys, hidden
         yield f"blk.{layer}.attn_v", better, keys, hidden
-        yield f"blk.{layer}.attn_output", Q4_K, hidden, queries
-        yield f"blk.{layer}.ffn_gate", Q4_K, shape.inner, hidden
-        yield f"blk.{layer}.ffn_up", Q4_K, shape.inner, hidden
+        yield f"blk.{layer}.attn_output", usual, hidden, queries
+        yield f"blk.{layer}.ffn_gate", usual, shape.inner, hidden
+        yield f"blk.{layer}.ffn_up", usual, shape.inner, hidden
         yield f"blk.{layer}.ffn_down", better, hidden, shape.inner
 
 
-def write(path: Path, shape: Shape) -> None:
+def write(path: Path, shape: Shape, mixture: str = "Q4_K_M") -> None:
     writer, random = gguf.GGUFWriter(path, shape.arch), np.random.default_rng(0)
-    writer.add_file_type(gguf.LlamaFileType.MOSTLY_Q4_K_M)
+    writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{mixture}"])
     writer.add_context_length(32768)
     writer.add_embedding_length(shape.hidden)
     writer.add_block_count(shape.layers)
@@ -111,7 +114,7 @@ def write(path: Path, shape: Shape) -> None:
     for layer in range(shape.layers):
         for name, width in norms.items():
             writer.add_tensor(f"blk.{layer}.{name}.weight", np.ones(width, np.float32))
-    for name, kind, rows, columns in matrices(shape):
+    for name, kind, rows, columns in matrices(shape, mixture):
         writer.add_tensor(f"{name}.weight", blocks(kind, rows, columns, random), raw_dtype=kind)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
@@ -123,8 +126,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("shape", choices=SHAPES)
     parser.add_argument("path", type=Path)
+    parser.add_argument("--mixture", choices=MIXTURES, default="Q4_K_M")
     options = parser.parse_args()
-    write(options.path, SHAPES[options.shape])
+    write(options.path, SHAPES[options.shape], options.mixture)
 
 
 if __name__ == "__main__":

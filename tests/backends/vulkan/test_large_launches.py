@@ -56,7 +56,7 @@ def test_ops_on_windows(name):
     "name",
     [
         "bf16 matmul 9x131x65",
-        "int8 matmul 12x70x149",
+        "int8 matmul 17x70x149",
         "rounded matmul 199x132x260",
         "rounded matmul 4x65x17",
         "int8 embedding 301x131",
