@@ -199,7 +199,9 @@ def _gemma4_in(keys: GgufKeys, values: Values) -> Values:
         "kv_heads": local_heads,
         "full_head_dim": width,
         "full_kv_heads": 0 if heads[-1] == local_heads else heads[-1],
-        "keys_are_values": f"blk.{types.index('f')}.attn_v.weight" not in keys.tensors,
+        "keys_are_values": not any(
+            f"blk.{types.index('f')}.attn_{name}.weight" in keys.tensors for name in ("v", "qkv")
+        ),
         "rope_base": keys.get("rope.freq_base", 10000.0),
         "local_rope_base": keys.get("rope.freq_base_swa", 10000.0),
         "rope_share": (2 * turning + (not is_exact)) / width,

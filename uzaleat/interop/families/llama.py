@@ -40,7 +40,7 @@ SHAPE = [
 SILU = Fixed("hidden_act", "silu", "swish")
 OPTIONS = [*SHAPE, SILU, Rotary()]
 BIASES = [
-    Option("attention_bias", "attention_bias", False, gguf_tensor="blk.0.attn_q.bias"),
+    Option("attention_bias", "attention_bias", False, gguf_tensor="blk.0.attn_output.bias"),
     Option("mlp_bias", "mlp_bias", False, gguf_tensor="blk.0.ffn_up.bias"),
 ]
 NO_GGUF_BIAS = Option("attention_bias", "attention_bias", False, gguf_runs_default=True)

@@ -23,11 +23,21 @@ from uzaleat.interop import (
     Weight,
 )
 from uzaleat.interop.families import llama
-from uzaleat.interop.options import Keys, Values, every, head_width, interval_of, llama_cpp_refusal, pattern_of
+from uzaleat.interop.options import (
+    Keys,
+    Values,
+    every,
+    head_width,
+    interval_of,
+    llama_cpp_refusal,
+    pattern_of,
+    shortest_pattern,
+)
 
 DEFAULTS = {"vocab_size": 151936, "intermediate_size": 22016, "num_key_value_heads": 32}
 DEFAULTS |= {"max_position_embeddings": 32768}
 NO_WINDOW = Fixed("use_sliding_window", False)
+RECURRENT = "attention.recurrent_layers"
 
 
 QWEN2 = llama.variation(
@@ -86,9 +96,13 @@ def _delta_net_keys(values: Values) -> Keys:
 
 def _delta_net_in(keys: GgufKeys, values: Values) -> Values:
     keys.expect("ssm.v_head_reordered", True)
+    types = pattern_of(keys.get("full_attention_interval", 4), "lf", values)
+    if RECURRENT in keys.values:
+        listed = keys.by_layer(RECURRENT, keys.need("block_count", 1))[: values["layers"]]
+        types = shortest_pattern("".join("l" if is_recurrent else "f" for is_recurrent in listed))
     return {
         "linear_value_dim": values["linear_key_dim"],
-        "layer_types": pattern_of(keys.get("full_attention_interval", 4), "lf", values),
+        "layer_types": types,
         "tiled_output": values["linear_value_heads"] != values["linear_key_heads"],
     }
 

@@ -1,6 +1,6 @@
 """SmolLM3."""
 
-from uzaleat.interop import Computed, Fixed, LayerTypes, Option
+from uzaleat.interop import Computed, Fixed, Ignored, LayerTypes, Option
 from uzaleat.interop.families import llama
 from uzaleat.interop.options import Keys, Values, every, interval_of
 
@@ -23,6 +23,7 @@ FAMILY = llama.variation(
         Fixed("use_sliding_window", False),
         LayerTypes({1: "r", 0: "n"}, every("no_rope_layer_interval", 4, "rn"), key="no_rope_layers"),
         Computed(gguf=_require_every_fourth),
+        Ignored(r"attention\.rope_pattern"),
     ],
     weights=llama.INTERLEAVED,
 )

@@ -1,10 +1,11 @@
-"""Ollama's own converter, whose files differ from llama.cpp's in their names and in what they leave out."""
+"""Other ways to write the same model: the names and gaps of Ollama's own converter, and llama.cpp's fused tensors."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from uzaleat.interop.gguf.container import GgufFile
+from uzaleat.interop.gguf.container import GgufFile, GgufTensor
 
 OTHER_PARTS = re.compile(r"(v|a|mm|model\.vision_tower)\..*", re.DOTALL)  # tensors for images and sound
 KEYS = {
@@ -20,6 +21,11 @@ UNSET = {"rope.scaling.type": ("", "default"), "rope.scaling.mscale": (1,)}  # v
 UNSET |= dict.fromkeys(("rope.scaling.beta_fast", "rope.scaling.beta_slow"), (0,))
 TENSOR_ENDINGS = {".ssm_dt": ".bias"}
 GEMMA3_1B, GEMMA3_LARGER = 26, (34, 48, 62)  # their layers
+FUSED = {  # a tensor that may stand for others, whose rows it has in turn
+    "attn_qkv": ("attn_q", "attn_k", "attn_v"),
+    "attn_qkv_gate": ("attn_qkv", "attn_gate"),
+    "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),
+}
 
 
 def _mend_gemma3(keys: dict[str, Any]) -> None:
@@ -55,3 +61,23 @@ def as_llama_cpp(file: GgufFile, arch: str) -> bool:
             if hasattr(keys.get(key), "__len__") and len(keys[key]) > embedding.rows:
                 keys[key] = keys[key][: embedding.rows]
     return bool(others)
+
+
+def split_fused(tensors: dict[str, GgufTensor], needed: Mapping[str, tuple[int, ...]]) -> None:
+    """Puts its parts in the place of each fused tensor, if the model has those parts, and their shapes add up."""
+    for name, fused in [*tensors.items()]:
+        stem, _, ending = name.rpartition(".")
+        layer, _, kind = stem.rpartition(".")
+        parts = [f"{layer}.{part}.{ending}" for part in FUSED.get(kind, ())]
+        if not parts or not all(part in needed and part not in tensors for part in parts):
+            continue
+        total, start = sum(needed[part][0] for part in parts), fused.start
+        if total == fused.shape[0] and (len(fused.shape) > 1 or fused.type == "F32"):
+            del tensors[name]
+            for part in parts:
+                length = needed[part][0]
+                row_bytes = fused.row_bytes if len(fused.shape) > 1 else 4 * length
+                tensors[part] = replace(
+                    fused, name=part, shape=(length, *fused.shape[1:]), start=start, row_bytes=row_bytes
+                )
+                start += tensors[part].nbytes

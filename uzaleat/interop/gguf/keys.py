@@ -25,6 +25,7 @@ NEUTRAL = {
     "rope.scaling.attn_factor": 1,
     "rope.scaling.yarn_beta_fast": 32,
     "rope.scaling.yarn_beta_slow": 1,
+    "rope.scaling.yarn_truncate": True,
 }
 
 

@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 
 import numpy as np
 
@@ -12,9 +13,15 @@ from uzaleat.errors import UzaleatError
 from uzaleat.graph.tensor import Array
 from uzaleat.interop.family import Family
 from uzaleat.interop.gguf.container import GgufTensor, damaged
+from uzaleat.interop.gguf.dialects import split_fused
 from uzaleat.interop.gguf.matrices import GgufMatrix, form_of
 from uzaleat.interop.options import Values
 from uzaleat.interop.weights import Reordered, Shape, Stored, Transform, Transposed, Weight
+
+
+def _shapes(shape: Shape, stored: Stored, steps: Sequence[Transform], values: Values) -> list[Shape]:
+    """Before each step, and after the last."""
+    return [*accumulate(steps, lambda before, step: step.shape(before, values), initial=stored.whole_shape(shape))]
 
 
 @dataclass(frozen=True)
@@ -29,11 +36,7 @@ class GgufWeight:
 
     @property
     def shapes(self) -> list[Shape]:
-        """Before each step, and after the last."""
-        shapes = [self.stored.whole_shape(self.shape)]
-        for step in self.steps:
-            shapes.append(step.shape(shapes[-1], self.values))
-        return shapes
+        return _shapes(self.shape, self.stored, self.steps, self.values)
 
     def check(self) -> None:
         """Axes of length 1 do not count."""
@@ -84,14 +87,17 @@ class GgufWeight:
 
 
 def weights_in(
-    tensors: Mapping[str, GgufTensor], family: Family, values: Values, shapes: Mapping[str, Shape], title: str
+    tensors: dict[str, GgufTensor], family: Family, values: Values, shapes: Mapping[str, Shape], title: str
 ) -> dict[str, GgufWeight]:
     """Each is there and has its shape, but none is read."""
     named: dict[str, list[tuple[str, Weight]]] = defaultdict(list)
-    for name in shapes:
+    needed: dict[str, Shape] = {}
+    for name, shape in shapes.items():
         if not (row := family.row_of(name)) or not row.gguf:
             raise UzaleatError(f"{title} cannot be read, since the family of {family.arch} has no GGUF name for {name}")
-        named[row.gguf_name(name)].append((name, row))
+        named[gguf_name := row.gguf_name(name)].append((name, row))
+        needed[gguf_name] = _shapes(shape, row.stored(name, values), row.transforms(values, gguf=True), values)[-1]
+    split_fused(tensors, needed)
     weights = {}
     for gguf_name, some in named.items():
         if gguf_name not in tensors:
