@@ -39,11 +39,8 @@ def model_file_of(name: FilePath, monitor: Monitor) -> Path:
 
     from uzaleat.interop.gguf.naming import find_gguf, gguf_in, local_gguf
 
-    if (
-        gguf := find_gguf(name.removeprefix(HUB_PREFIX), monitor)
-        if isinstance(name, str)
-        else local_gguf(str(name), monitor)
-    ):
+    find = find_gguf if isinstance(name, str) else local_gguf
+    if gguf := find(os.fspath(name).removeprefix(HUB_PREFIX), monitor):
         return _imported_gguf(gguf, monitor)
     if os.path.isfile(path / "config.json"):  # noqa: PTH113, likewise
         patterns = IN_A_FOLDER + IN_MODULES * (path / "modules.json").is_file()

@@ -213,7 +213,7 @@ def import_model(
     monitor: Monitor | None = None,
     **options: Any,
 ) -> None:
-    """Writes the file `model`, from a Hugging Face name or folder, an installed model or another model file.
+    """Writes the file `model`, from a Hugging Face name or folder, a GGUF, an installed model or another model file.
 
     A LoRA is merged. `quantize` is int8, or one of GGUF's mixtures: q8_0, q6_k, q5_k_m, q4_k_m or q4_0.
     The options are `model_so` or `plugin`, for a model file whose code is not installed;

@@ -13,7 +13,6 @@ from msgspec import to_builtins
 
 from uzaleat.checkpoints import model_file_of
 from uzaleat.compute import open_backend
-from uzaleat.engine.quantization import FORMS
 from uzaleat.errors import UzaleatError
 from uzaleat.generation import Chat, Completion
 from uzaleat.generation.completion import check_samplers
@@ -115,7 +114,8 @@ class Model:
             "pack": header.source.pack and f"{header.source.pack} {header.source.version}",
             "parameters": header.parameters,
             "has_weights": bool(header.parameters) or header.plugin_files != [],
-            "weights": FORMS.get(header.frozen_bits, "fp32") if header.parameters else None,
+            "weights": header.weight_forms if header.parameters else None,
+            "gguf_type": header.gguf_type,
             "dtype": header.dtype,
             "from": header.origin,
             "lora": adapter and adapter.rank,

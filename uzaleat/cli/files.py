@@ -34,9 +34,10 @@ if TYPE_CHECKING:
 @flags.template
 @flags.output
 def import_(source: str, model: str, as_json: bool, **options: Any) -> None:
-    """Make a model file from a Hugging Face model.
+    """Make a model file from a Hugging Face model or a GGUF.
 
-    Give its name on the hub, or its folder. Given a model file, it merges that file's LoRA, and can quantise it.
+    Give its name on the hub, its folder or file, or ollama:NAME.
+    Given a model file, it merges that file's LoRA, and can quantise it.
     """
     with Display() as display:
         uzaleat.import_model(source, model=model, monitor=display, **options)
@@ -95,7 +96,7 @@ def export(model: str, format: str, out: str, quantize: str | None, dtype: str |
 )
 @section(
     "As a model reads it",
-    flag("--from from_", "FILE|NAME", "A model file, or a Hugging Face name or folder. Only its tokenizer is read."),
+    flag("--from from_", "FILE|NAME", "Any model, named as for `train`. Only its tokenizer is read."),
     flag("--context", int, "Cut long records as training with this context does."),
     *flags.TEMPLATE,
     flag("--tokens", bool, "Print every training sequence as a line of JSON, with its ids and which are scored."),

@@ -76,7 +76,7 @@ def _pairs(ctx: click.Context, parameter: click.Parameter, given: tuple[str, ...
 
 
 MODEL_FILE = flag("--model", "FILE", "The model file.", default=DEFAULT_MODEL, show_default=True)
-_ANY = "A model file, or a Hugging Face folder or OWNER/NAME."
+_ANY = "A model file, a GGUF, ollama:NAME, or a Hugging Face folder or OWNER/NAME."
 ANY_MODEL = flag("--model", "FILE|NAME", _ANY, default=DEFAULT_MODEL, show_default=True)
 ADAPTER = flag("--adapter", "PATH", "A LoRA to lay over it: a PEFT folder or OWNER/NAME, or a GGUF adapter.")
 _PLUGIN = (

@@ -42,7 +42,7 @@ SWITCHES = "gpu", "strict", "cluster", "keep-samples", "state-tuning"
     flag(
         "--from from_",
         "FILE|NAME",
-        "Start from trained weights: a model file, an installed model, or a Hugging Face name or folder.",
+        "Start from a model file, a GGUF, ollama:NAME, an installed model, or a Hugging Face name or folder.",
     ),
     {**flags.ADAPTER, "help": "Freeze those weights, and go on training this LoRA: a PEFT folder or a GGUF adapter."},
     flag("--lora", int, "Freeze those weights, and learn a change of this rank, such as 8. It needs far less memory."),

@@ -3,6 +3,7 @@
 import contextlib
 import math
 import os
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import replace as replace_field
 from pathlib import Path, PurePosixPath
@@ -161,6 +162,14 @@ class Header(Struct, forbid_unknown_fields=True):
         forms = {name: quantized.form for name, quantized in self.quantized.items()}
         kept = set(forms.values()) - set(FORMS.values()) or (self.gguf_type and "int8" not in forms.values())
         return forms if kept else {}
+
+    @property
+    def weight_forms(self) -> str:
+        """Those of its matrices in words, the commonest first."""
+        sizes = Counter[str]()
+        for one in self.quantized.values():
+            sizes[one.form] += one.rows * one.columns
+        return ", ".join(form for form, _ in sizes.most_common()) or "fp32"
 
     def use_template(self, options: TemplateOptions, monitor: Monitor) -> None:
         """Outside training, where the model can gain no token."""

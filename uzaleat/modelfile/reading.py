@@ -54,7 +54,7 @@ def _unreadable(path: Path) -> UzaleatError:
     with path.open("rb") as file:
         if file.read(4) == b"GGUF":
             return UzaleatError(
-                f"{path} is a GGUF file, which uzaLEAT cannot read; name the model that it was made from"
+                f"{path} is a GGUF file, which is only ever read; to tune it, give it as --from, and name a new --model"
             )
     return UzaleatError(f"{path} is not a uzaLEAT model file; {_instead(path, ', or its plugin with --model-so')}")
 

@@ -1,6 +1,7 @@
 """Opens a GGUF file as a trained model. Every key and shape is checked, but no weight is read."""
 
 import math
+import re
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
@@ -64,19 +65,14 @@ def gguf_tokenizer(named: NamedGguf, monitor: Monitor) -> tuple[Tokenizer, int]:
 
 def _family(file: GgufFile, arch: str) -> InstalledFamily:
     """Several may have one architecture, as Mistral has Llama's. Then that of the same name runs them all."""
-    if any("_exps." in name or ".ffn_gate_inp." in name for name in file.tensors):
-        experts = (
-            f"{file.title} is a mixture of experts ({visible(arch):.60}), which no installed family reads from GGUF"
-        )
-    else:
-        experts = ""
     if own := lookup("family", f"{HOST}:{arch}"):  # which spares loading the others
         families = [InstalledFamily(own)]
     if not own or families[0].family.gguf != arch:
         families = working_families()
     found = [one for one in families if one.family.gguf == arch]
-    if experts and not any("_exps" in row.gguf for one in found for row in one.family.weights):
-        raise UzaleatError(experts)
+    has_experts = any("_exps." in name or ".ffn_gate_inp." in name for name in file.tensors)
+    if has_experts and not any("_exps" in row.gguf for one in found for row in one.family.weights):
+        raise UzaleatError(f"{file.title} is a mixture of experts ({visible(arch):.60}), which no family here reads")
     if not found:
         known = ", ".join(sorted({one.family.gguf for one in families} - {""}))
         raise UzaleatError(
@@ -113,7 +109,7 @@ def open_gguf(named: NamedGguf, monitor: Monitor, context: int | None = None) ->
         ModelOptions(**sizes)  # the limits
         declared = declared_by(source, Sizes(**sizes), {name: one for name, one in values.items() if name not in SIZES})
     except UzaleatError as error:
-        raise UzaleatError(f"the keys of {title} do not suit {source.name}: {error}") from error
+        raise UzaleatError(f"the keys of {title} do not suit {source.name}: {_reason(error)}") from error
     values, pooling = sizes | declared.settings, _pooling(keys)
     fresh = {weight.name: weight for weight in declared.head if declared.is_encoder}
     with installed.blamed():
@@ -123,8 +119,7 @@ def open_gguf(named: NamedGguf, monitor: Monitor, context: int | None = None) ->
         try:
             written = family.gguf_keys(values)
         except UzaleatError as error:
-            reason = str(error).partition(";")[0]
-            raise UzaleatError(f"{title} is damaged, or for a fork of llama.cpp: {reason}") from error
+            raise UzaleatError(f"{title} is damaged, or for a fork of llama.cpp: {_reason(error)}") from error
     used = keys.check(written) | {weight.tensor.name for weight in weights.values()}
     if spare := [name for name in file.tensors if name not in used]:
         more = f" and {len(spare) - 1:,} more" * (len(spare) > 1)
@@ -149,6 +144,11 @@ def open_gguf(named: NamedGguf, monitor: Monitor, context: int | None = None) ->
     model = replace(model, dtype=DTYPES.get(commonest, "float32"), sampling=_sampling(file, named, monitor))
     model = replace(model, has_head=not fresh, pooling=pooling, gguf_type=_file_type(file.keys) or commonest)
     return with_manifest(model, named.manifest, monitor) if named.manifest else model
+
+
+def _reason(error: UzaleatError) -> str:
+    """Without its place in the model's code, and its advice on flags, which cannot mend a file."""
+    return re.sub(r"^\S+:\d+:\d+: |[;\n].*", "", str(error), flags=re.DOTALL)
 
 
 def _pooling(keys: Config) -> Pooling | None:

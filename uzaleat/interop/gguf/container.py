@@ -136,7 +136,10 @@ class _Cursor:
         return number
 
     def name(self, what: str) -> str:
-        return self.take(self.whole(8, f"the length of {what}", MAX_NAME), what).decode(errors="replace")
+        name = self.take(self.whole(8, f"the length of {what}", MAX_NAME), what).decode(errors="replace")
+        if not name.isprintable():
+            raise damaged(self.title, f"{what} is no text: {name!a:.80}")
+        return name
 
     def strings(self, count: int, what: str) -> list[str]:
         """A vocabulary has a million of them, so those that lie within the buffer are taken without a call."""

@@ -26,7 +26,7 @@ class Unpacked(NamedTuple):
 
 # In the types that are not listed the step changes every 16 weights, so they are rounded, in 8 bits.
 UNPACKED = {
-    **dict.fromkeys(("TQ1_0", "TQ2_0", "Q1_0"), Unpacked("q4_0", (1,))),
+    **dict.fromkeys(("TQ1_0", "TQ2_0", "Q1_0"), Unpacked("q4_0", (2,))),
     "MXFP4": Unpacked("q5_0", (12, 8)),
     "IQ1_S": Unpacked("q5_0", (9, 7)),
     "IQ3_S": Unpacked("q5_0", (15, 13, 11, 9, 7)),

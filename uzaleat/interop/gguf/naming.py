@@ -18,6 +18,7 @@ from uzaleat.untrusted import visible
 ENDING, USUAL_TAG, MAX_LISTED = ".gguf", "Q4_K_M", 30
 HUB_TAG = re.compile(r"(\w[\w.-]*/\w[\w.-]*):(\w[\w.-]*)", re.ASCII)
 HUB_FILE = re.compile(r"(\w[\w.-]*/\w[\w.-]*)/((?:\w[\w.-]*/)*\w[\w.+-]*\.gguf)", re.ASCII)
+AS_IN_OLLAMA = re.compile(r"(?!ollama:)(hf\.co/[\w.-]+/[\w.-]+(:[\w.-]+)?|\w[\w.-]*:[\w.-]+)(?<!\.uleat)", re.ASCII)
 NO_MODEL = re.compile(r"mmproj|imatrix", re.IGNORECASE)
 
 
@@ -57,6 +58,9 @@ def is_on_hub(name: str) -> bool:
 
 def find_gguf(name: str, monitor: Monitor) -> NamedGguf | None:
     """None for a name that says nothing of GGUF. A repository on the hub may still hold one, which `gguf_in` finds."""
+    if AS_IN_OLLAMA.fullmatch(name) and not os.path.lexists(name):
+        on_hub = f", and for the hub's, {name.removeprefix('hf.co/')}" * ("/" in name)
+        raise UzaleatError(f"{name} does not exist here; for Ollama's model of that name, give ollama:{name}{on_hub}")
     if not is_on_hub(name):
         return local_gguf(name, monitor)
     from uzaleat.interop.hf.hub import Hub
