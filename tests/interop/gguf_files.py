@@ -58,4 +58,6 @@ def rewritten(source, path, keys=None, tensors=None, kind=None, **options):
 def llama_tool(name, *arguments):
     if not (program := shutil.which(name, path=os.environ.get("LLAMA_CPP"))):
         pytest.skip(f"{name} is not on PATH, nor in a folder that LLAMA_CPP names")
-    subprocess.run([program, *map(str, arguments)], check=True, capture_output=True)
+    return subprocess.run([program, *map(str, arguments)], check=True, capture_output=True).stdout.decode(
+        errors="replace"
+    )

@@ -1,7 +1,6 @@
 """The trials of `uzaleat check` for a family: a small model must come back from its own export unchanged."""
 
 import json
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -134,8 +133,6 @@ class FamilyTrials:
     def gguf(self) -> str:
         if not self._installed.family.gguf:
             raise UntriedError("it names no architecture of llama.cpp")
-        if not find_spec("gguf"):
-            raise UntriedError("that needs the package gguf")
         with load(path := self._trained("for-gguf", {})) as model:
             model.export(path.with_suffix(".gguf"), format="gguf")
         return f"its options and tensors are written as a {self._installed.family.gguf}"
