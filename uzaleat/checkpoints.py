@@ -66,8 +66,10 @@ def model_file_of(name: FilePath, monitor: Monitor) -> Path:
 
 
 def _imported_gguf(gguf: "NamedGguf", monitor: Monitor) -> Path:
-    identity = gguf.title if gguf.manifest else str(gguf.path.resolve())  # several of Ollama's may share a file
-    return _imported(gguf.title, identity, [[*map(cache.file_hash, gguf.paths), repr(gguf.manifest)]], monitor)
+    """The file's content is a part of the model's identity, so no export of the model can replace the file."""
+    hashes = [*map(cache.file_hash, gguf.paths)]
+    place = gguf.title if gguf.manifest else str(gguf.paths[0].resolve())  # several of Ollama's may share a file
+    return _imported(gguf.title, place, [[hashes, repr(gguf.manifest)]], monitor, cache.key_of(place, hashes))
 
 
 def _refuse_near_miss(name: str, path: Path) -> None:
@@ -121,16 +123,16 @@ def _code() -> list[object]:
     return code
 
 
-def _imported(name: str, identity: str, versions: list[object], monitor: Monitor) -> Path:
+def _imported(name: str, place: str, versions: list[object], monitor: Monitor, identity: str = "") -> Path:
     """The file of any of those `versions`. If there is none, that of the last is made, in place of all others."""
-    folder, prefix, code = cache.cache_folder().absolute() / "models", cache.key_of(identity), _code()
+    folder, prefix, code = cache.cache_folder().absolute() / "models", cache.key_of(place), _code()
     entries = [folder / f"{prefix}-{cache.key_of(version, code)}" for version in versions]
     if found := next((entry for entry in entries if cache.read_entry(entry)), None):
         return found / DEFAULT_MODEL
 
     def make(draft: Path) -> bool:
         base = open_base(name, monitor)
-        base.header.identity = prefix  # so an export of it may replace an earlier one
+        base.header.identity = identity or prefix  # so an export of it may replace an earlier one
         for stale in set(folder.glob(f"{prefix}-*")) - {*entries}:
             shutil.rmtree(stale, ignore_errors=True)
         with CheckpointWriter(draft / DEFAULT_MODEL) as writer:

@@ -3,7 +3,6 @@
 import json
 import re
 import signal
-import sys
 from dataclasses import replace
 from importlib.resources import files
 
@@ -108,9 +107,6 @@ def test_what_the_target_cannot_run_is_refused_with_what_it_can(model, tmp_path,
     own.write_text(text)
     for same in source(plugin=own), replace(model.source, gutr=text + "// of another version"):
         export(replace(model, source=same), "hf", tmp_path / "same", None, heard)
-
-    monkeypatch.setitem(sys.modules, "gguf", None)
-    refused("pip install gguf")
 
 
 QUESTIONS = {"Who wrote this?": "A small model did.", "Name a cat": "Кот, of 12 years 🙂", "\nWhy?": "Just so."}

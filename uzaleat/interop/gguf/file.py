@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from uzaleat.engine.mixtures import QUANTIZATIONS
-from uzaleat.errors import UzaleatError
 from uzaleat.interop.exporting import Export, Exporter
 from uzaleat.interop.family import working_families
 from uzaleat.interop.gguf.tensor_types import bytes_in, types_of
@@ -28,12 +27,9 @@ class GgufExporter(Exporter):
         return vocabulary_keys(model.pretrained, model.monitor)
 
     def write(self, model: Export, path: Path) -> None:
-        installed, values = model.as_family([one for one in working_families() if one.family.gguf], self.title)
-        try:
-            import gguf
-        except ImportError as error:
-            raise UzaleatError("--format gguf needs the package gguf; install it with `pip install gguf`") from error
+        import gguf
 
+        installed, values = model.as_family([one for one in working_families() if one.family.gguf], self.title)
         family = installed.family
         if model.is_encoder:
             model.leave_out_head()
