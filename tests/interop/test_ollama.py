@@ -2,8 +2,10 @@
 
 import hashlib
 import json
+import random
 import re
 import shutil
+from contextlib import suppress
 from dataclasses import replace
 
 import pytest
@@ -16,7 +18,7 @@ from tests.interop.peers import ollama
 from tests.tokenizer.published import save_published, template
 from uzaleat import Monitor, UzaleatError
 from uzaleat.interop import export, open_pretrained
-from uzaleat.interop.ollama.go_template import GoTemplate
+from uzaleat.interop.ollama.go_template import GoTemplate, GoTemplateError
 from uzaleat.tokenizer import Dialogue, Message
 
 TURNS = [*map(Message, ["user", "assistant"] * 3, ["Hi.", "Hello!", 'Is "{{ .X }}" 2?', "It is\n2.", "Grüße 🙂"])]
@@ -98,6 +100,17 @@ def test_no_chat_is_learned_in_a_format_that_was_not_understood(stored, heard, t
     assert "will not chat" in heard.warnings
     with pytest.raises(UzaleatError, match="give --template"):
         tokenizer.chat_prompt(Dialogue(tuple(TURNS[:1])))
+
+
+def test_a_damaged_template_fails_only_as_one():
+    words = 'if else end range with break $x $ := = , ( ) | . .Messages .Prompt .Role 1 -9 nil "a" "\\UFFFFFFFF" "%d%"'
+    words, draw = f"{words} and not eq lt len index slice printf json {10**30}".split(), random.Random(0)
+    worked = 0
+    for _ in range(5000):
+        actions = (" ".join(draw.choices(words, k=draw.randint(0, 4))) for _ in range(draw.randint(1, 2)))
+        with suppress(GoTemplateError):
+            worked += bool(GoTemplate("".join(f"a{{{{ {one} }}}}" for one in actions)).prompt(TURNS))
+    assert 100 < worked < 4000
 
 
 def test_two_names_of_one_file_stay_apart_and_follow_their_manifests(stored):

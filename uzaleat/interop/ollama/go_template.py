@@ -307,6 +307,6 @@ class GoTemplate:
             run.block(self._nodes, root)
         except GoTemplateError:
             raise
-        except (LookupError, TypeError, ValueError, AttributeError, NameError, RuntimeError, StopIteration) as error:
+        except Exception as error:  # its operands may be of any type and size
             raise GoTemplateError(f"it fails ({error!r:.100})") from error
         return run.written
