@@ -19,6 +19,7 @@ from benchmarks.gpu import chosen_device
 from benchmarks.measuring import Figures, in_turns, print_heading, print_row
 from uzaleat.backends.vulkan import VulkanBackend
 from uzaleat.engine import Continuation, Engine
+from uzaleat.engine.trace import Additions
 from uzaleat.gutr import parse
 from uzaleat.sampling import Sampler
 
@@ -47,14 +48,14 @@ MODELS = {
 Generate = Callable[[list[int], int], object]  # from a prompt, so many tokens
 
 
-def ours(shape: Shape, backend: VulkanBackend, bits: int) -> Generate:
+def engine_of(shape: Shape, backend: VulkanBackend, additions: Additions | None = None) -> Engine:
     name = f"{shape.arch}.gutr"
     source = parse((files("uzaleat.models") / name).read_text(), name)
     module = source.run(shape.sizes | {"ctx_len": CONTEXT}, shape.settings, print)
-    engine = Engine(module.forward, shape.sizes["V"], CONTEXT, backend)
-    engine.frozen_bits = bits
-    engine.initialize()
+    return Engine(module.forward, shape.sizes["V"], CONTEXT, backend, additions=additions)
 
+
+def generator(engine: Engine) -> Generate:
     def generate(tokens: list[int], count: int) -> None:
         sampler, position = Sampler(TEMPERATURE), 0
         for _ in range(count):
@@ -62,6 +63,13 @@ def ours(shape: Shape, backend: VulkanBackend, bits: int) -> Generate:
             position, tokens = position + len(tokens), [sampler.draw(logits)]
 
     return generate
+
+
+def ours(shape: Shape, backend: VulkanBackend, bits: int) -> Generate:
+    engine = engine_of(shape, backend)
+    engine.frozen_bits = bits
+    engine.initialize()
+    return generator(engine)
 
 
 def peer(shape: Shape) -> Generate:

@@ -11,7 +11,7 @@ from pathlib import Path
 HERE = Path(__file__).parent
 RECORD = HERE / "hashes.json"
 # Built again as NAME_half, for tensors in fp16. The plain build must ask for no feature that a weak device lacks.
-WITH_HALVES = ("map", "reduce", "normalize", "rotate", "attention_notes", "cross_entropy_grad")
+WITH_HALVES = ("map", "reduce", "normalize", "rotate", "attention_notes", "cross_entropy_grad", "packed_unpack")
 
 
 def hashes() -> dict[str, str]:

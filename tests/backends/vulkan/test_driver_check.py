@@ -8,7 +8,7 @@ import pytest
 from tests.backends.vulkan.devices import chosen_device, new_vulkan
 from tests.graph.cases import CASES, Case, f, ids, real
 from tests.graph.cases.general import packed
-from uzaleat.backends.vulkan import driver_check
+from uzaleat.backends.vulkan import driver_check, tuning
 from uzaleat.backends.vulkan.api import vk
 from uzaleat.backends.vulkan.precision import has_half
 from uzaleat.backends.vulkan.program import VulkanProgram
@@ -26,9 +26,10 @@ SHADERS = {
     "matmul": "matmul of heads",
     "batched_matmul": "products within tokens, 7x19x5",
     "cumsum": "cumsum of (5, 3) along 0",
-    "quantize": "rounded matmul 5x130x33",
+    "quantize": "rounded matmul 9x131x65",
     "packed_few": "bf16 matmul 5x130x33",
     "packed_matmul": "bf16 matmul 9x131x65",
+    "packed_unpack": "int8 matmul 199x132x260",
     "packed_gather": "int8 embedding 37x67",
     "top_k": "top 2 of 6",
     "order_by_expert": "expert_matmul by 19x37",
@@ -96,6 +97,7 @@ QUICK = ("map", "matmul", "cache_write", "adamw")
 
 @pytest.mark.parametrize("shader", [x if x in QUICK else pytest.param(x, marks=pytest.mark.full) for x in SHADERS])
 def test_a_kernel_that_does_nothing_is_found_and_is_not_remembered(monkeypatch, shader):
+    monkeypatch.setattr(tuning, "UNPACKED_TOKENS", 199)
     backend, record = new_vulkan(trusted=False), VulkanProgram._record_piece
     with monkeypatch.context() as patch:
         patch.setattr(VulkanProgram, "_record_piece", lambda *x: x[2].dispatch.launch.shader == shader or record(*x))

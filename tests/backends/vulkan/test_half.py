@@ -75,7 +75,7 @@ def test_a_matrix_in_bf16_is_multiplied_on_matrices_both_ways(half, monkeypatch,
     job.outputs = [quantized_matmul(x := job.noise((TOKENS, 136)), layout, parts, False)]
     job.outputs += job.differentiate([x])[1]
     products = [one for one in launches_in(in_fp16(job), half) if "matmul" in one.shader]
-    assert all(one.on_matrices for one in products) and any(one.half_slots for one in products) == copies
+    assert all(one.on_matrices for one in products) and any(one.half_slots & 1 for one in products) == copies
     assert largest_error(job.run(half), job.interpret()) < 1e-5
 
 

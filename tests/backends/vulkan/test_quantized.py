@@ -1,5 +1,6 @@
 """Each kernel that reads a quantized matrix, in each form. `Blocks.values` is the oracle, which shares no layout."""
 
+import math
 from dataclasses import replace
 
 import numpy as np
@@ -68,9 +69,20 @@ def test_gathered_rows_are_the_values(vulkan, form):
 
 @pytest.mark.parametrize("transposed", each([False, True], quick=[True]))
 @pytest.mark.parametrize("form", each(FORMATS, quick=["q5_k"]))
-def test_the_tiles_unpack_the_values(form, transposed):
-    job, expected = picking(form, 77 if transposed else 531, transposed)
-    np.testing.assert_array_equal(job.run(open_vulkan(DeviceInfo.at_floor))[0], expected)
+def test_the_tiles_unpack_the_values(monkeypatch, form, transposed):
+    monkeypatch.setattr(tuning, "UNPACKED_TOKENS", math.inf)
+    backend, (job, expected) = open_vulkan(DeviceInfo.at_floor), picking(form, 77 if transposed else 531, transposed)
+    assert "packed_matmul" in shaders_of(job, backend)
+    np.testing.assert_array_equal(job.run(backend)[0], expected)
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("form", each(BLOCK_FORMS, quick=["q4_k"]))
+def test_many_tokens_meet_the_values_unpacked_in_pieces(monkeypatch, form, transposed):
+    backend, (job, expected) = open_vulkan(DeviceInfo.at_floor), picking(form, 531, transposed)
+    monkeypatch.setattr(tuning, "UNPACKED_WEIGHTS", 20_000 // tuning.BREADTH[backend.info.kind])
+    assert shaders_of(job, backend).count("packed_unpack") == 3
+    np.testing.assert_array_equal(job.run(backend)[0], expected)
 
 
 @pytest.mark.parametrize("form", each(FORMATS, quick=["q6_k"]))
@@ -84,15 +96,14 @@ def test_the_stream_unpacks_the_values(form):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("tile", tuning.HALF_TILES)
 @pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.parametrize("form", FORMATS)
-def test_cooperative_matrices_take_the_values_in_fp16(monkeypatch, form, transposed, tile):
-    if not (has_half(device := chosen_device()) and tile.fits(device)):
-        pytest.skip("this device has no cooperative matrices, or too little shared memory")
-    monkeypatch.setattr(tuning, "HALF_TILES", (tile,))
+def test_cooperative_matrices_take_the_values_in_fp16(monkeypatch, form, transposed):
+    if not has_half(device := chosen_device()):
+        pytest.skip("this device has no cooperative matrices")
+    monkeypatch.setattr(tuning, "UNPACKED_WEIGHTS", 20_000 // tuning.BREADTH[device.kind])
     backend, (job, expected) = VulkanBackend(device.index, "half"), picking(form, 77 if transposed else 531, transposed)
-    assert "packed_matmul_half" in shaders_of(job, backend)
+    assert shaders_of(job, backend).count("matmul_half") == 3
     # A device may round either way, and may take what is subnormal in fp16 as zero.
     np.testing.assert_allclose(job.run(backend)[0], expected, rtol=2**-10, atol=2**-14)
 
@@ -136,7 +147,7 @@ def product_job(form, tokens, rounds, rows=149, columns=600, place=lambda part: 
     return job
 
 
-PRODUCTS = [(3, False), (3, True), (37, False), (37, True)]
+PRODUCTS = [(3, False), (3, True), (37, False), (37, True), (300, False)]
 
 
 @pytest.mark.full
@@ -144,7 +155,7 @@ PRODUCTS = [(3, False), (3, True), (37, False), (37, True)]
 @pytest.mark.parametrize("form", ["q3_k", "q5_1"])
 def test_cuts_fall_on_blocks(monkeypatch, form, tokens, rounds):
     monkeypatch.setattr(tuning, "LONGEST_DEPTH", 100)
-    backend = open_vulkan(lambda device: replace(device, binding_bytes=15_000))
+    backend = open_vulkan(lambda device: replace(device, binding_bytes=15_000 if tokens < 100 else 150_000))
     job = product_job(form, tokens, rounds)
     assert sum(shader.startswith("packed") for shader in shaders_of(job, backend)) >= 12
     assert largest_error(job.run(backend), job.interpret()) < 1e-5

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from uzaleat.backends.vulkan.devices import DeviceInfo
 from uzaleat.backends.vulkan.tuning import ELEMENT_WORK, ROW_ELEMENTS, THREADS
 from uzaleat.graph.packs.call import PackCall
-from uzaleat.graph.plan import Block, Pause, View, dense_strides
+from uzaleat.graph.plan import ITEM_BYTES, Block, Pause, View, dense_strides
 from uzaleat.graph.shapes import Axis
 
 FAULT = View(Block(1), (), (), "int32")  # the word in which kernels report an id outside its table
@@ -121,9 +121,9 @@ def zero_filled(values: Sequence[float], count: int) -> list[float]:
     return [*values, *[0] * (count - len(values))]
 
 
-def scratch(*shape: int) -> View:
+def scratch(*shape: int, item_bytes: int = ITEM_BYTES) -> View:
     """Memory that lasts for one instruction's launches."""
-    return View(Block(math.prod(shape)), shape, dense_strides(shape), "float32")
+    return View(Block(math.prod(shape), item_bytes=item_bytes), shape, dense_strides(shape), "float32")
 
 
 def ceil_div(a: int, b: int) -> int:

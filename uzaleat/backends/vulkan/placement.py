@@ -13,7 +13,7 @@ SCRATCH_TURNS = 4  # scratch is used in turn, so that launches which share nothi
 def _launch_blocks(launches: Sequence[Launch]) -> dict[Block, int]:
     """Those that last for one instruction's launches, with their bytes."""
     blocks = [view.block for launch in launches for view in launch.writes if view is not FAULT]
-    return {block: aligned(block.size * ITEM_BYTES) for block in blocks if block.arena < 0 and not block.variable}
+    return {block: aligned(block.size * block.item_bytes) for block in blocks if block.arena < 0 and not block.variable}
 
 
 def ring_bytes(launches: Sequence[Launch]) -> int:

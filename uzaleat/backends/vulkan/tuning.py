@@ -97,10 +97,12 @@ DECODING_THREADS = 512  # with few rows there are few workgroups, so each must h
 STREAMED_TOKENS = 4  # share one reading of a quantized matrix; a workgroup has 16 threads to add up each
 STREAM_BYTES = 24  # of shared memory, for each of those tokens and each thread
 FEW_ROUNDED_ROWS = 32  # so few stream it too, since the rounded tile cannot share out its depth
+UNPACKED_TOKENS = 256  # for so many, it pays to unpack a matrix of blocks once, and not in every tile
+UNPACKED_WEIGHTS = 2**20  # at a time, times the device's breadth
 SHORTEST_PART, USUAL_PART = 128, 512  # of a matmul's depth, when it is cut so that more workgroups share it
 PART_COST, HALF_PART_COST = 48, 192  # writing a part and adding it up take as long as so much depth
 PART_ROUNDS = 4  # the parts keep the device busy at most so many times over
-PART_SHARE = 1 / 128  # of the device's memory, for the parts of one matmul
+PART_SHARE = 1 / 128  # of the device's memory, for the parts of one matmul, or for its unpacked weights
 ATTENTION_TILE = (32, 64, 16)  # own tokens, other tokens, slice
 CACHED_COLUMNS = 64  # threads side by side on the channels of a cached value
 EXPERT_TILE = (32, 64, 16)  # rows, columns, slice
@@ -137,6 +139,11 @@ def busy_groups(device: DeviceInfo) -> int:
 def busy_tiles(device: DeviceInfo, rows: int) -> int:
     """Likewise for a matmul. A small tile leaves registers for a second beside it."""
     return busy_groups(device) * (1 if rows >= LARGE_TILE_ROWS else 2)
+
+
+def scratch_bytes(device: DeviceInfo) -> int:
+    """The most that a matmul takes at a time."""
+    return min(device.binding_bytes // 2, int(PART_SHARE * device.memory_bytes))
 
 
 def sweep_lanes(device: DeviceInfo, key_blocks: int) -> int:

@@ -128,7 +128,7 @@ def _parts(kernel: Kernel, tiles: int, depth: int, elements: int, device: Device
     """
     at_once = tuning.busy_tiles(device, kernel.rows)
     cost = tuning.HALF_PART_COST if kernel.on_matrices else tuning.PART_COST
-    room = min(device.binding_bytes // 2, int(tuning.PART_SHARE * device.memory_bytes)) // (ITEM_BYTES * elements)
+    room = tuning.scratch_bytes(device) // (ITEM_BYTES * elements)
     most = max(1, min(tuning.PART_ROUNDS * at_once // tiles, depth // tuning.SHORTEST_PART, room))
     return min(range(1, most + 1), key=lambda parts: ceil_div(tiles * parts, at_once) * (depth / parts + cost))
 

@@ -8,18 +8,12 @@ from dataclasses import replace
 import numpy as np
 
 from uzaleat.backends.vulkan import tuning
+from uzaleat.backends.vulkan.devices import DeviceInfo
 from uzaleat.backends.vulkan.folding import RoundingMatmul, operands_of
-from uzaleat.backends.vulkan.kernels.matmul import (
-    Factor,
-    Kernel,
-    axis_names,
-    choose_tile,
-    factor,
-    product,
-    tiled_kernel,
-)
+from uzaleat.backends.vulkan.kernels.matmul import Factor, Kernel, axis_names, choose_tile, factor, product
 from uzaleat.backends.vulkan.launch import (
     FAULT,
+    HALF_BYTES,
     Arguments,
     Launch,
     Length,
@@ -29,6 +23,7 @@ from uzaleat.backends.vulkan.launch import (
     in_quads,
     length_of,
     power_of_two,
+    scratch,
 )
 from uzaleat.backends.vulkan.memory import ALIGNMENT
 from uzaleat.backends.vulkan.windows import MAX_BYTES, windows
@@ -38,6 +33,7 @@ from uzaleat.graph.plan import ITEM_BYTES, Instruction, View
 from uzaleat.graph.quantization import PANEL
 
 FORMAT_CONSTANTS = 16  # the number of the first specialization constant that describes a format
+STRIP = 32  # columns that a thread unpacks at once
 
 
 def quantize(op: Quantize, instruction: Instruction, setting: Setting) -> Iterator[Launch]:
@@ -80,37 +76,66 @@ def _spans(length: int, longest: int, unit: int) -> list[range]:
 
 
 def suits_matrices(instruction: Instruction) -> bool:
-    """Whether it is a quantized product that under half takes the tiles of any other matmul of so many tokens."""
+    """Whether it is a quantized product that can take the tiles of any other matmul of so many tokens."""
     op = instruction.op
     is_unrounded = type(op) is QuantizedMatmul and not op.rounds
     return is_unrounded and length_of(instruction.outputs[0], -1).most > tuning.FEW_ROWS
+
+
+def _unpacked_bytes(op: QuantizedMatmul, instruction: Instruction, setting: Setting) -> int:
+    """Of a weight, if the matrix is first unpacked for the plain matmul. If the product reads it as it is, 0."""
+    if not suits_matrices(instruction):
+        return 0
+    if setting.half:
+        return HALF_BYTES
+    pays = length_of(instruction.outputs[0], -1).most >= tuning.UNPACKED_TOKENS and not op.layout.format.is_float
+    return ITEM_BYTES if pays else 0
+
+
+def _most_rows(op: QuantizedMatmul, codes: View, unpacked_bytes: int, device: DeviceInfo) -> int:
+    """That one launch takes."""
+    limits = [(min(device.binding_bytes, MAX_BYTES) - ALIGNMENT) // (ITEM_BYTES * codes.strides[0]) * PANEL]
+    if op.transposed:
+        limits.append(tuning.LONGEST_DEPTH)
+    if unpacked_bytes:
+        weights = tuning.UNPACKED_WEIGHTS * tuning.BREADTH[device.kind], tuning.scratch_bytes(device) // unpacked_bytes
+        rows = min(weights) // min(op.layout.columns, tuning.LONGEST_DEPTH)
+        limits.append(rows // tuning.LARGE_TILE_ROWS * tuning.LARGE_TILE_ROWS or rows)  # in whole tiles
+    return min(limits)
 
 
 def packed_matmul(op: QuantizedMatmul, instruction: Instruction, setting: Setting) -> Iterator[Launch]:
     """`windows` cuts the tokens. It cannot cut the matrix, whose parts count its rows and columns in other units."""
     (y,), layout, format = instruction.outputs, op.layout, op.layout.format
     activations, parts, addends = operands_of(op, instruction.inputs)
-    units = [4, BLOCK] if op.rounds else [1]
-    panels = (min(setting.device.binding_bytes, MAX_BYTES) - ALIGNMENT) // (ITEM_BYTES * parts[0].strides[0])
-    most_rows = min(panels * PANEL, tuning.LONGEST_DEPTH) if op.transposed else panels * PANEL
-    for rows in _spans(layout.rows, most_rows, PANEL):
+    units, unpacked_bytes = [4, BLOCK] if op.rounds else [1], _unpacked_bytes(op, instruction, setting)
+    for rows in _spans(layout.rows, _most_rows(op, parts[0], unpacked_bytes, setting.device), PANEL):
         for columns in _spans(layout.columns, tuning.LONGEST_DEPTH, max(format.block, BLOCK)):
             depth, made = (rows, columns) if op.transposed else (columns, rows)
             words = zip(parts, [format.code_words, format.scale_words], strict=False)
             matrix = [_cut(_cut(part, 0, rows, PANEL), 1, columns, format.block, count) for part, count in words]
             by_token = [_cut(x, -1, depth, unit) for x, unit in zip(activations, units, strict=False)]
             by_token += [_cut(view, -1, made, 1) for view in (*addends, y)]
-            names = [axis_names(y, "m", "-")] * len(by_token) + [""] * len(matrix)
-            for views, _ in windows(setting, [*by_token, *matrix], names):
-                views = views[: len(by_token)]
-                kernel = _kernel(instruction, op, views[-1], len(depth), setting)
-                yield from _product(op, kernel, views, matrix, depth, setting)
+            for views, _ in windows(setting, by_token, [axis_names(y, "m", "-")] * len(by_token)):
+                if unpacked_bytes:  # for each window, since scratch does not outlast the next few
+                    yield (unpacking := _unpacking(layout.form, matrix, len(rows), len(columns), unpacked_bytes))
+                    yield from _product(op, views, unpacking.writes, True, depth, setting)
+                else:
+                    yield from _product(op, views, matrix, False, depth, setting)
 
 
-def _kernel(instruction: Instruction, op: QuantizedMatmul, y: View, depth: int, setting: Setting) -> Kernel:
-    tokens, device, rounds_itself = length_of(y, -1).most, setting.device, isinstance(op, RoundingMatmul)
-    if setting.half and suits_matrices(instruction):
-        return tiled_kernel((tokens, y.shape[-1], depth), setting)._replace(shader="packed_matmul_half")
+def _unpacking(form: Form, matrix: Sequence[View], rows: int, columns: int, item_bytes: int) -> Launch:
+    """Here and below, something else is bound in place of scales that a form lacks, or steps that a product does."""
+    codes, scales = matrix[0], matrix[-1]
+    weights = scratch(columns, ceil_div(rows, PANEL) * PANEL, item_bytes=item_bytes)
+    arguments = [rows, columns, codes.strides[0], scales.strides[0]]
+    groups = groups_for(ceil_div(columns, STRIP) * weights.shape[1])
+    return _with_format(Launch("packed_unpack", [codes, scales], [weights], arguments, groups), form)
+
+
+def _kernel(op: QuantizedMatmul, y: View, depth: int, device: DeviceInfo) -> Kernel:
+    """One that unpacks as it goes."""
+    tokens, rounds_itself = length_of(y, -1).most, isinstance(op, RoundingMatmul)
     if rounds_itself or (tokens <= (tuning.FEW_ROUNDED_ROWS if op.rounds else tuning.FEW_ROWS) and not op.transposed):
         tokens = min(power_of_two(tokens), tuning.STREAMED_TOKENS)
         threads = tuning.stream_threads(device, tokens, ceil_div(y.shape[-1], PANEL), depth)
@@ -122,17 +147,18 @@ def _kernel(instruction: Instruction, op: QuantizedMatmul, y: View, depth: int, 
 
 
 def _product(
-    op: QuantizedMatmul, kernel: Kernel, views: Sequence[View], matrix: Sequence[View], depth: range, setting: Setting
+    op: QuantizedMatmul, views: Sequence[View], matrix: Sequence[View], unpacked: bool, depth: range, setting: Setting
 ) -> Iterator[Launch]:
-    """A form that has no scales, or a product that has no steps, binds something else in their place."""
     x, steps, (*addends, y) = views[0], views[op.rounds], views[1 + op.rounds :]
-    codes, scales = matrix[0], matrix[-1]
-    a = factor(x, False)._replace(along_depth=True)
-    b = Factor(codes, (codes.strides[0], scales.strides[0]), not op.transposed, all(map(in_quads, matrix)), True)
-    lengths = length_of(y, -1), Length(None, 0, len(depth), 1)
-    kernel = kernel._replace(more_reads=[scales, steps])
+    if unpacked:
+        b, kernel = factor(matrix[0], not op.transposed), None
+    else:
+        codes, scales = matrix[0], matrix[-1]
+        b = Factor(codes, (codes.strides[0], scales.strides[0]), not op.transposed, all(map(in_quads, matrix)))
+        kernel = _kernel(op, y, len(depth), setting.device)._replace(more_reads=[scales, steps])
+    a, lengths = factor(x, False)._replace(along_depth=True), (length_of(y, -1), Length(None, 0, len(depth), 1))
     for launch in product(a, b, y, *lengths, depth.start > 0, setting, kernel, addends):
-        yield _with_format(launch, op.layout.form) if launch.shader == kernel.shader else launch
+        yield _with_format(launch, op.layout.form) if kernel and launch.shader == kernel.shader else launch
 
 
 def packed_gather(op: QuantizedGather, instruction: Instruction, setting: Setting) -> Iterator[Launch]:
