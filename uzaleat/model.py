@@ -225,7 +225,8 @@ class Model:
 
         `peft` and `gguf-lora` write the LoRA alone.
 
-        `dtype` is by default the precision that the model came in.
+        `dtype` is by default the precision that the model came in. For `gguf`, `quantize` is q8_0, q6_k, q5_k_m, q4_k_m
+        or q4_0; with neither, a quantized model keeps its own types.
         """
         if not self._file:
             raise UzaleatError(f"{self._typed} is in its plugin's own format, and cannot be exported")
