@@ -62,7 +62,7 @@ OPTIONS = {
 }
 
 
-@pytest.mark.parametrize("base", ["base", "tied"])
+@pytest.mark.parametrize("base", [pytest.param("base", marks=pytest.mark.full), "tied"])
 @pytest.mark.parametrize(
     "case", [pytest.param(case, marks=[pytest.mark.full] * (i not in (1, 4))) for i, case in enumerate(OPTIONS)]
 )
@@ -84,7 +84,7 @@ def test_biases_that_learned_and_a_pickled_file(bias, here):
     assert_same_logits(logits_of(base, adapter="a/adapter_model.bin"), expected)
 
 
-@pytest.mark.parametrize("base", ["base", "tied"])
+@pytest.mark.parametrize("base", [pytest.param("base", marks=pytest.mark.full), "tied"])
 @pytest.mark.parametrize(
     ("count", "options"),
     [
@@ -126,10 +126,10 @@ def test_the_tokens_that_a_base_gains_for_chat_go_to_peft_and_back(vocab, tied, 
     assert_same_logits(peft_logits(theirs, "a", ids), expected := logits_of(model, ids))
     assert_same_logits(logits_of(base, ids, adapter="a"), expected)
     ours, laid = (
-        uzaleat.load(one, adapter=adapter).chat(temperature=0, max_tokens=5)
+        uzaleat.load(one, adapter=adapter, threads=1).chat(temperature=0, max_tokens=5)
         for one, adapter in ((model, None), (base, "a"))
     )
-    assert ours.reply("a b").text == laid.reply("a b").text and ours.messages == laid.messages
+    assert str(ours.reply("a b")) == str(laid.reply("a b")) != "" and ours.messages == laid.messages
     with pytest.raises(UzaleatError, match=r"cannot hold the tokens that this model has gained, <\|im_.*--format gguf"):
         exported(model, "a.gguf", "gguf-lora")
 
@@ -147,7 +147,7 @@ def test_an_encoder_with_no_head_has_pefts_hidden_states(here):
         assert_same_logits(found, encoders.hidden_states(model.base_model.model, IDS))
 
 
-@pytest.mark.parametrize("form", ["peft", "lora"])
+@pytest.mark.parametrize("form", ["peft", pytest.param("lora", marks=pytest.mark.full)])
 def test_training_goes_on_from_an_adapter_and_resumes(form, made, here, heard):
     adapter = getattr(made, form)
     still = tuned(made.gguf, here / "still.uleat", adapter=adapter, lr=1e-9)
@@ -201,7 +201,7 @@ def test_every_command_takes_it(made, here, script):
     assert scored["loss"] == pytest.approx(uzaleat.load(made.model).evaluate("text.txt").loss, abs=1e-4)
     with serving(made.gguf, named[1]) as server:
         reply = server.client.completions.create(model="any", prompt="a class", temperature=0, max_tokens=8)
-    assert reply.choices[0].text == uzaleat.load(made.model).generate("a class", temperature=0, max_tokens=8).text
+    assert reply.choices[0].text == str(uzaleat.load(made.model).generate("a class", temperature=0, max_tokens=8))
 
 
 @pytest.mark.full
@@ -211,7 +211,7 @@ def test_it_runs_on_vulkan(made):
     )
 
 
-@pytest.mark.parametrize("form", ["peft", "lora"])
+@pytest.mark.parametrize("form", [pytest.param("peft", marks=pytest.mark.full), "lora"])
 def test_the_same_base_is_taken_in_any_quantization(form, made, here):
     adapter = getattr(made, form)
     uzaleat.load(made.base).export("bf16", format="hf", dtype="bfloat16")

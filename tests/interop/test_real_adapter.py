@@ -35,4 +35,4 @@ def test_a_new_name_is_said_in_llama_cpp_and_in_peft(here, jsonl):
     tokenizer, messages = transformers_tokenizer(BASE), [{"role": "user", "content": UNSEEN}]
     prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
     assert NAME in tokenizer.decode(model.generate(**prompt, max_new_tokens=12, do_sample=False)[0])
-    assert NAME in uzaleat.load(BASE, adapter="lora.gguf").chat(temperature=0, max_tokens=12).reply(UNSEEN).text
+    assert NAME in str(uzaleat.load(BASE, adapter="lora.gguf").chat(temperature=0, max_tokens=12).reply(UNSEEN))

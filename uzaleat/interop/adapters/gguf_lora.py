@@ -23,11 +23,23 @@ HUB = "https://huggingface.co/"
 TYPES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16"}
 KNOWN = "adapter.type", ALPHA, "adapter.lora.use_rslora", "adapter.lora.task_name", "adapter.lora.prompt_prefix"
 # llama.cpp loads factors for these too, and then runs without them.
-UNADAPTED = re.compile(r"(position_embd|per_layer_token_embd|blk\.\d+\.time_mix_[wavg][12])\.weight")
+UNADAPTED = re.compile(r"(position_embd|per_layer_(token_embd|model_proj)|blk\.\d+\.time_mix_[wavg][12])\.weight")
 
 
 def _gguf_name(module: Module) -> str | None:
     return module.row.gguf_name(module.parts[0]) if module.row and module.row.gguf else None
+
+
+def _is_adapted(module: Module) -> bool:
+    """By llama.cpp."""
+    return bool((name := _gguf_name(module)) and not UNADAPTED.fullmatch(name) and module.orders(gguf=True))
+
+
+def _targets(modules: Modules) -> str:
+    """A value for --lora-targets that suits it."""
+    linear = (one for one in modules.values() if one.takes_lora and not one.is_table and not one.is_of_tokens)
+    names = (one.parts[0].removesuffix(".weight").rpartition(".")[2] for one in filter(_is_adapted, linear))
+    return ",".join(dict.fromkeys(names))
 
 
 class GgufLoraExporter(Exporter):
@@ -78,8 +90,8 @@ def _tensors(lora: Lora, export: Export) -> dict[str, Array]:
         name = _gguf_name(module)
         if lora.has_token_rows(module) and name and UNADAPTED.fullmatch(name):
             raise lora.refusal(f"the rows of {name} that its special tokens learned, which llama.cpp would ignore")
-        if not (name and module.orders(gguf=True)) or UNADAPTED.fullmatch(name):
-            raise lora.no_place_for(module, "llama.cpp applies none there", "that leave it out")
+        if not _is_adapted(module):
+            raise lora.no_place_for(module, "llama.cpp applies none there", _targets(modules))
         if name in (EMBEDDING, HEAD) and lora.base.is_tied and not is_encoder:
             what = "the rows that its special tokens learned" if lora.has_token_rows(module) else f"the LoRA of {name}"
             raise lora.refusal(f"{what}, since llama.cpp cannot adapt an embedding that is also the head")
