@@ -64,7 +64,7 @@ OPTIONS = {
 
 @pytest.mark.parametrize("base", [pytest.param("base", marks=pytest.mark.full), "tied"])
 @pytest.mark.parametrize(
-    "case", [pytest.param(case, marks=[pytest.mark.full] * (i not in (1, 4))) for i, case in enumerate(OPTIONS)]
+    "case", [pytest.param(case, marks=[pytest.mark.full] * (i != 1)) for i, case in enumerate(OPTIONS)]
 )
 def test_pefts_options_give_its_logits_here_and_after_an_export(case, base, made, here):
     base = getattr(made, base)
@@ -84,22 +84,12 @@ def test_biases_that_learned_and_a_pickled_file(bias, here):
     assert_same_logits(logits_of(base, adapter="a/adapter_model.bin"), expected)
 
 
-@pytest.mark.parametrize("base", [pytest.param("base", marks=pytest.mark.full), "tied"])
+@pytest.mark.full
+@pytest.mark.parametrize("base", ["base", "tied"])
 @pytest.mark.parametrize(
     ("count", "options"),
-    [
-        (12, {"trainable_token_indices": [400, 401]}),
-        *(
-            pytest.param(*case, marks=pytest.mark.full)
-            for case in [
-                (12, {}),
-                (2, {}),
-                (90, {}),
-                (12, {"modules_to_save": TABLES}),
-                (12, {"target_modules": TABLES}),
-            ]
-        ),
-    ],
+    [(12, {}), (2, {}), (90, {}), (12, {"trainable_token_indices": [400, 401]})]
+    + [(12, {option: TABLES}) for option in ("modules_to_save", "target_modules")],
 )
 def test_tokens_that_were_added_in_transformers(count, options, base, made, here):
     model, tokenizer = transformers_model(base := getattr(made, base)), transformers_tokenizer(base)
@@ -169,6 +159,15 @@ def test_training_goes_on_from_an_adapter_and_resumes(form, made, here, heard):
     )
 
 
+@pytest.mark.full
+@pytest.mark.parametrize("format", ["hf", "gguf"])
+def test_an_export_of_the_whole_model_has_it_merged(format, made, here):
+    expected = save_peft(transformers_model(made.tied), here / "a", target_modules=TABLES + QV)
+    assert_same_logits(logits_of(exported(made.tied, f"out.{format}", format, adapter="a")), expected)
+    with pytest.raises(UzaleatError, match="was made from another model"):
+        exported(made.tied, f"out.{format}", format)
+
+
 def test_flags_that_contradict_an_adapter_are_refused(made, here, notes):
     with pytest.raises(UzaleatError, match=r"--lora is 8, but .*peft has a LoRA of rank 4"):
         tuned(made.base, here / "m.uleat", adapter=made.peft, lora=8)
@@ -211,7 +210,8 @@ def test_it_runs_on_vulkan(made):
     )
 
 
-@pytest.mark.parametrize("form", [pytest.param("peft", marks=pytest.mark.full), "lora"])
+@pytest.mark.full
+@pytest.mark.parametrize("form", ["peft", "lora"])
 def test_the_same_base_is_taken_in_any_quantization(form, made, here):
     adapter = getattr(made, form)
     uzaleat.load(made.base).export("bf16", format="hf", dtype="bfloat16")
