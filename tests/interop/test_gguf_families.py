@@ -13,7 +13,7 @@ from tests.interop.test_decoders import CASES, IDS, IN_LLAMA_CPP
 from uzaleat.engine import quantization
 from uzaleat.interop import export, open_pretrained
 
-QUICK = "llama, llama3", "gemma3_text", "qwen3_5_text"
+QUICK = ("llama, llama3",)
 ALL = ["gpt2", *DECODERS, *IN_LLAMA_CPP]
 
 
@@ -76,10 +76,10 @@ def test_logits_are_those_of_transformers_and_a_second_export_is_the_first(case,
 @pytest.mark.parametrize(
     ("case", "kind"),
     [
-        ("llama", Type.Q4_1),
+        in_full("llama", Type.Q4_1),
         in_full("qwen3_5_text", Type.Q8_0),
         ("gemma4_text", Type.Q5_0),
-        ("gpt2", Type.Q4_0),
+        in_full("gpt2", Type.Q4_0),
         ("granite", Type.F16),
         in_full("gemma4_text", Type.BF16),
     ],
@@ -133,7 +133,10 @@ def test_what_llama_quantize_makes_runs_as_in_transformers_and_llama_cpp(case, t
         for weight in theirs.parameters():
             weight *= 0.25 if weight.ndim == 2 else 1
     theirs.save_pretrained(folder)
-    llama_tool("llama-quantize", exported(folder, tmp_path / "a.gguf"), path := tmp_path / "q.gguf", "Q4_K_M", 1)
+    small = "--tensor-type", "ssm_(alpha|beta)=f32"  # we unpack them, and llama.cpp then rounds less
+    llama_tool(
+        "llama-quantize", *small, exported(folder, tmp_path / "a.gguf"), path := tmp_path / "q.gguf", "Q4_K_M", 1
+    )
     model = open_pretrained(path, heard)
     assert model.gguf_type == "Q4_K_M" and "q4_k" in {one.held.form for one in model.stored.values()}
     assert_same_tensors(path, whole := exported(path, tmp_path / "b.gguf"))
@@ -146,6 +149,7 @@ def test_what_llama_quantize_makes_runs_as_in_transformers_and_llama_cpp(case, t
     np.testing.assert_allclose(logits_of(path, tmp_path / "m.uleat"), expected, rtol=0, atol=1e-3)
 
     uzaleat.load(tmp_path / "m.uleat").export(tmp_path / "again.gguf", format="gguf")
+    assert_same_tensors(path, tmp_path / "again.gguf")
     replies = []
     for file in path, tmp_path / "again.gguf":
         with llama_cpp(file, 256) as peer:
@@ -167,6 +171,7 @@ def test_an_encoder_has_the_hidden_states_of_transformers(model_type, tmp_path):
     assert not model.info()["has_head"]
 
 
+@pytest.mark.full
 def test_rwkv7_is_as_from_its_own_file(tmp_path):
     save_rwkv7(tmp_path / "rwkv")
     first = exported(source := tmp_path / "rwkv" / "tiny.st", tmp_path / "a.gguf")

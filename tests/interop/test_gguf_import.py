@@ -5,6 +5,7 @@ import random
 import shutil
 import struct
 import tracemalloc
+from functools import cache
 from pathlib import Path
 
 import gguf
@@ -16,6 +17,7 @@ from tests.interop.checkpoints import CHATML, save_checkpoint, save_tokenizer
 from tests.interop.gguf_files import Type, exported, llama_tool, rewritten
 from tests.interop.test_hub import NAME, hub  # noqa: F401
 from uzaleat import UzaleatError
+from uzaleat.gutr import imports
 from uzaleat.interop import open_pretrained
 from uzaleat.interop.gguf.matrices import KEPT, UNPACKED
 from uzaleat.packs import PackError
@@ -155,6 +157,7 @@ def test_each_type_has_the_values_of_the_package(whole, tmp_path, heard, name):
         ({"llama.block_count": 2**31 - 1}, {}, "2,147,483,647 layers, and only 12 tensors"),
         ({"llama.block_count": 2}, {}, "lacks the tensor blk.1."),
         ({"llama.embedding_length": ...}, {}, "lacks the key llama.embedding_length"),
+        ({"llama.embedding_length": [256, 64]}, {}, "llama.embedding_length is no whole number"),
         ({"llama.feed_forward_length": 32}, {}, r"is \[64, 256\], and its keys need \[32, 256\]"),
         ({"llama.attention.head_count": "four"}, {}, "llama.attention.head_count"),
         ({"llama.attention.clamp_kqv": 8.0}, {}, "llama.attention.clamp_kqv = 8.0"),
@@ -211,7 +214,8 @@ def mutated(path, chance):
         yield copy[: chance.randrange(len(copy))] if chance.random() < 0.03 else copy
 
 
-def test_mutations_give_an_error_of_ours_or_finite_weights(quantized, tmp_path, heard):
+def test_mutations_give_an_error_of_ours_or_finite_weights(quantized, tmp_path, heard, monkeypatch):
+    monkeypatch.setattr(imports, "parse_block", cache(imports.parse_block))  # which would take most of the time
     refused, path = 0, tmp_path / "m.gguf"
     for _, data in zip(range(300), mutated(quantized, random.Random(0)), strict=False):
         path.write_bytes(data)

@@ -77,7 +77,7 @@ class Option(Row):
         default = self._default(values)
         if self.gguf:
             if isinstance(keys.values.get(self.gguf), list):  # by layer, for a later row; the shapes tell if it is not
-                return {self.setting: max(*keys.by_layer(self.gguf, values.get("layers", 0)), 1)}
+                return {self.setting: max([*keys.by_layer(self.gguf, values.get("layers", 1)), 1])}
             read = keys.get if self.gguf_optional or callable(self.default) else keys.need
             return {self.setting: read(self.gguf, default)}
         if self.gguf_tensor:
