@@ -16,6 +16,11 @@ import pytest
 from safetensors.numpy import load_file
 
 import uzaleat
+from tests.training.conftest import short_of_memory as short_of_memory
+from tests.training.conftest import stop as stop
+from tests.training.conftest import stopper as stopper
+from uzaleat.modelfile import Checkpoint
+from uzaleat.modelfile.header import Header
 
 PLUGINS = Path(__file__).parents[2] / "examples/plugins"
 MPIEXEC = Path(sys.executable).with_name("mpiexec")
@@ -110,6 +115,19 @@ def test_two_ranks_tune_a_state_as_one_process_does(cluster, train):
     cluster(2, "--from=base.uleat", "--state-tuning", "--steps=8", "--lr=0.01", "--precision=fp32")
     assert_same_weights("model.uleat", "alone.uleat")
     assert abs(load_file("model.uleat")["weights.state:0"]).max() > 0.01
+
+
+@pytest.mark.full
+def test_two_ranks_stream_a_frozen_base_as_one_process_does(cluster, train, stop, short_of_memory):
+    train(model="fp32.uleat", steps=30)
+    uzaleat.import_model("fp32.uleat", model="base.uleat", quantize="q4_0")
+    tuning = {"from_": "base.uleat", "lora": 2, "steps": 8, "lr": 0.01, "precision": "fp32"}
+    train(model="alone.uleat", **tuning)
+    short_of_memory()
+    stop(2, **tuning)
+    cluster(2)
+    assert Header.read(Checkpoint(Path("model.uleat"))).runs[-1].config.streamed_bytes
+    assert_same_weights("model.uleat", "alone.uleat")
 
 
 @pytest.mark.full

@@ -11,7 +11,7 @@ from tests.models.roster import started
 from uzaleat.backends.cpu import CpuBackend
 from uzaleat.batch import UNSCORED, Batch
 from uzaleat.engine import Adapter, Additions, Engine, MemoryConfig, streaming
-from uzaleat.engine.memory import EVERYTHING
+from uzaleat.engine.memory import EVERYTHING, footprint
 from uzaleat.graph import GraphError
 from uzaleat.plugins.sizes import Sizes
 
@@ -75,6 +75,15 @@ def test_chunks_with_no_rows_read_nothing():
         read.append(stream.bytes_read)
     head = engine.trace.quantized["lm_head.weight"].layout
     assert read[2] - read[1] == read[1] - read[0] == pytest.approx(2 * head.rows * (64 + 4), 0.1)
+
+
+def test_its_memory_is_as_planned():
+    engine = engine_of(CpuBackend(1), config := replace(LEAN, streamed_bytes=EVERYTHING))
+    planned, resident = footprint(engine, config, False), footprint(engine, LEAN, False)
+    lookups = 2 * config.micro_batch * 64 * 4  # the rows that the training and the scoring plan are fed
+    partial_sums = 4 * 128 * 64 * 4  # of a chunk's gradient, from the head's further pieces; its logits are not copied
+    assert planned.bytes - resident.bytes <= planned.staging + lookups + partial_sums - planned.streamed
+    assert planned.streamed == engine.streamed_bytes > 0 == resident.streamed
 
 
 def test_an_id_outside_the_table_is_refused_and_the_next_batch_is_right():

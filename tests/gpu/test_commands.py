@@ -44,3 +44,18 @@ def test_bench(script, on_device, tiny_flags):
 def test_a_command_that_loads_a_model_heeds_the_device(failure, device, trained, here, command):
     (here / "notes.txt").write_text("Some words to score.")
     assert "there is no Vulkan device 99" in failure(*command.split(), "--model", trained, "--device=99")
+
+
+@pytest.mark.full
+def test_frozen_weights_are_streamed_to_a_gpu_that_is_too_small(train, trusted, heard, notes):
+    train(model="fp32.uleat", arch="llama", hidden=256, layers=12, steps=1)
+    uzaleat.import_model("fp32.uleat", model="base.uleat", quantize="q8_0")  # 10 MiB
+    tuning = {"from_": "base.uleat", "lora": 1, "steps": 2, "batch": 1, "sample_every": 0, "device": trusted}
+    whole = uzaleat.train(notes, model="whole.uleat", monitor=heard, **tuning)
+    assert "streams" not in heard.notes
+    assert uzaleat.forecast(notes, gpu_memory="8M", **tuning).gpu_mb < 8
+    held = uzaleat.train(notes, gpu_memory="8M", monitor=heard, **tuning)
+    assert "streams" in heard.notes and held.cpu_fallbacks == 0
+    assert (held.loss, held.val_loss) == pytest.approx((whole.loss, whole.val_loss), abs=1e-5)
+    with pytest.raises(uzaleat.UzaleatError, match="add --gpu"):
+        train(gpu_memory="8M")

@@ -1,12 +1,16 @@
 import math
 import shlex
 import signal
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 import uzaleat
+from uzaleat.engine import streaming
+from uzaleat.engine.memory import EVERYTHING
 from uzaleat.training.callbacks import validation
+from uzaleat.training.plan import memory
 
 
 class Stopper(uzaleat.Monitor):
@@ -61,3 +65,15 @@ def models():
 def typed(script):
     """Runs a command that was shown."""
     return lambda command: script(*shlex.split(command.removeprefix("uzaleat ")))
+
+
+@pytest.fixture
+def short_of_memory(monkeypatch):
+    """From when it is called, only a run that streams all its weights fits."""
+
+    def start():
+        monkeypatch.setattr(memory, "first_fitting", lambda first, *_: replace(first, streamed_bytes=EVERYTHING))
+        monkeypatch.setattr(memory, "RESIDENT_SHARE", 0)
+        monkeypatch.setattr(streaming, "WINDOW_BYTES", 2**19)
+
+    return start

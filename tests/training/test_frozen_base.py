@@ -2,20 +2,16 @@
 
 import os
 import shutil
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import uzaleat
-from uzaleat.engine import streaming
-from uzaleat.engine.memory import EVERYTHING
 from uzaleat.modelfile import Checkpoint
 from uzaleat.modelfile.filling import _with_mean_rows
 from uzaleat.modelfile.header import Header
 from uzaleat.training.callbacks import Callback
-from uzaleat.training.plan import memory
 
 MODEL, EACH_STEP = Path("model.uleat"), "0.000001s"
 
@@ -36,18 +32,6 @@ def tune(here, base, other_notes):
         return uzaleat.train(data, **usual | options)
 
     return tune
-
-
-@pytest.fixture
-def short_of_memory(monkeypatch):
-    """From when it is called, only a run that streams all its weights fits."""
-
-    def start():
-        monkeypatch.setattr(memory, "first_fitting", lambda first, *_: replace(first, streamed_bytes=EVERYTHING))
-        monkeypatch.setattr(memory, "RESIDENT_SHARE", 0)
-        monkeypatch.setattr(streaming, "WINDOW_BYTES", 2**19)
-
-    return start
 
 
 class Each(Callback):
