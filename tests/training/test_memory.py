@@ -207,7 +207,7 @@ def test_lora_narrows_the_frozen_weights_as_far_as_it_must_and_never_the_only_co
         uzaleat.train(notes, lora=2, steps=1, memory=f"{limit}M", sample_every=0, threads=1, monitor=heard, **options)
         return uzaleat.load(options["model"]).info()["weights"]
 
-    forms = [held_as(limit, from_="base.uleat", model=f"{limit}.uleat") for limit in (140, 110, 92, 83)]
+    forms = [held_as(limit, from_="base.uleat", model=f"{limit}.uleat") for limit in (140, 110, 92, 80)]
     assert forms == ["fp32", "bf16", "int8", "q4_k, q6_k"]
     assert re.findall(r"frozen weights in (\d+) bits", heard.notes) == ["16", "8", "4"]
     with pytest.raises(uzaleat.UzaleatError, match=r"a copy of its weights be rounded, with --from base\.uleat"):
