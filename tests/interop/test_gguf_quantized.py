@@ -159,7 +159,7 @@ def test_each_family_is_mixed_as_by_llama_quantize_and_keeps_its_bits_and_its_lo
     ours, exact = export("whole.uleat", "ours.gguf", quantize="q4_k_m"), values_in(wide)
     assert ours.stat().st_size == pytest.approx(base.stat().st_size, rel=0.03)
     for name, values in values_in(ours).items():
-        assert (values - exact[name]).std() <= 0.09 * exact[name].std() + 1e-6, name
+        assert (values - exact[name]).std() <= 0.09 * exact[name].std(dtype=float) + 1e-6, name
     llama_tool("llama-bench", "--model", ours, "-p", 8, "-n", 1, "-r", 1, "-t", 1)
 
     same, bits = bytes_in(export(base, "same.gguf")), bytes_in(base)
