@@ -23,7 +23,7 @@ from uzaleat.graph.fusion import ADD, Map
 from uzaleat.graph.loops.kernels import Repeat
 from uzaleat.graph.origin import GraphError
 from uzaleat.graph.packs.call import PackCall
-from uzaleat.graph.plan import TOLERANCE, Block, Instruction, Plan, View
+from uzaleat.graph.plan import TOLERANCE, Block, Instruction, Pause, Plan, View
 
 ATTEMPTS = 3  # random operands may fall where the last bit decides a result; a fault of the driver shows every time
 MAX_REMEMBERED = 2**15
@@ -37,7 +37,7 @@ def _kernel_calls(instructions: Sequence[Instruction]) -> Iterator[Instruction]:
     for instruction in instructions:
         if isinstance(instruction.op, Repeat):
             yield from _kernel_calls(instruction.op.instructions)
-        elif not isinstance(instruction.op, PackCall):
+        elif not isinstance(instruction.op, PackCall | Pause):
             yield instruction
 
 
