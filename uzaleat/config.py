@@ -107,12 +107,13 @@ class TrainConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True)
     eval_every: int | None = None
     patience: int | None = None
 
-    memory: str | None = None  # the --memory that leads to the next six
+    memory: str | None = None  # the --memory that leads to the next seven
     micro_batch: Annotated[int, Meta(ge=0, le=2**53)] = 0  # tokens; 0 for a plugin with no forward pass
     recomputes: bool = False
     optimizer_bits: Literal[8, 32] = 32
     frozen_bits: Literal[4, 8, 16, 32] = 32
     small_chunks: bool = False
+    window_bytes: Annotated[int, Meta(ge=0, le=2**53)] = 0
     streamed_bytes: Annotated[int, Meta(ge=0, le=2**53)] = 0
     gpu: bool = False
     device: int | None = None

@@ -160,14 +160,13 @@ def open_base(name: FilePath, monitor: Monitor, context: int | None = None) -> B
     plain.base = found.base or BaseModel.of(found, is_imported=True, may_be_wrapped=True)
     plain.origin = path.expanduser().resolve().name if path.expanduser().exists() else str(name)
 
-    lazy = {**found.lazy, **found.stored}
     plain.quantized = {weight: stored.held for weight, stored in found.stored.items()}
 
     def read(weight: str) -> Values | None:
-        return (lazy.get(weight) or found.read(weight)) if _has(plain, weight) else None
+        return (found.lazy.get(weight) or found.read(weight)) if _has(plain, weight) else None
 
     bits = 16 if found.dtype == "bfloat16" else 32
-    return Base(plain, read, lambda: declared_by(found.source, found.sizes, found.settings).shapes, bits, lazy)
+    return Base(plain, read, lambda: declared_by(found.source, found.sizes, found.settings).shapes, bits, found.lazy)
 
 
 def with_adapter(base: Base, name: FilePath | None, monitor: Monitor) -> Base:
@@ -279,7 +278,7 @@ def export_model(
     model = dataclasses.replace(model, has_head=header.has_head, pooling=header.pooling, carried=header.carried)
     model = dataclasses.replace(model, gguf_type=header.gguf_type)
     model = dataclasses.replace(model, stored=stored, adapter=header.adapter, read_factor=weights.read)
-    model = dataclasses.replace(model, read_lazily=weights.merged, base=header.base, system=header.system)
+    model = dataclasses.replace(model, lazy=weights.lazy(), base=header.base, system=header.system)
     export(model, format, out, quantize, monitor, None if dtype is None else dtype_named(dtype))
     if header.system and format != "ollama":
         monitor.note(f"It learned with a system message, which other programs must be given: {header.system}")

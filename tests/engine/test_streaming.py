@@ -22,7 +22,7 @@ LEAN = MemoryConfig(2 * CONTEXT, recomputes=True, frozen_bits=8, small_chunks=Tr
 @pytest.fixture(autouse=True)
 def small_windows(monkeypatch):
     """The head then goes in five pieces, and a layer in two stages."""
-    monkeypatch.setattr(streaming, "WINDOW_BYTES", 2**14)
+    monkeypatch.setattr(streaming, "PIECE_BYTES", 2**14)
 
 
 def batch_of(scored):
@@ -32,8 +32,8 @@ def batch_of(scored):
     return Batch(ids[:-1], targets, np.array([0, 150, 300], np.int32))
 
 
-def engine_of(backend, config, name="llama"):
-    forward = started(name, Sizes(64, 2, VOCAB, CONTEXT)).plugin.forward
+def engine_of(backend, config, name="llama", layers=2):
+    forward = started(name, Sizes(64, layers, VOCAB, CONTEXT)).plugin.forward
     engine = Engine(forward, VOCAB, CONTEXT, backend, additions=Additions(Adapter(2, [5])))
     engine.memory_config = config
     for seed, weight in enumerate(engine.trace.weights):
@@ -75,6 +75,16 @@ def test_chunks_with_no_rows_read_nothing():
         read.append(stream.bytes_read)
     head = engine.trace.quantized["lm_head.weight"].layout
     assert read[2] - read[1] == read[1] - read[0] == pytest.approx(2 * head.rows * (64 + 4), 0.1)
+
+
+def test_a_window_that_holds_a_layer_is_read_twice_and_changes_no_bit():
+    config, results, read = replace(LEAN, streamed_bytes=EVERYTHING), [], []
+    for window in (0, 60_000):
+        engine = engine_of(CpuBackend(1), replace(config, window_bytes=window), layers=5)
+        results.append(loss_and_gradients(engine, batch_of(20)))
+        read.append(engine.device.stream.bytes_read)
+    np.testing.assert_equal(*results)
+    assert read[1] <= 2 * engine.streamed_bytes < read[0]  # forward and backward, and not again for recomputing
 
 
 def test_its_memory_is_as_planned():

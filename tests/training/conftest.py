@@ -74,6 +74,6 @@ def short_of_memory(monkeypatch):
     def start():
         monkeypatch.setattr(memory, "first_fitting", lambda first, *_: replace(first, streamed_bytes=EVERYTHING))
         monkeypatch.setattr(memory, "RESIDENT_SHARE", 0)
-        monkeypatch.setattr(streaming, "WINDOW_BYTES", 2**19)
+        monkeypatch.setattr(streaming, "PIECE_BYTES", 2**19)
 
     return start

@@ -9,7 +9,7 @@ import pytest
 
 import uzaleat
 from uzaleat.modelfile import Checkpoint
-from uzaleat.modelfile.filling import _with_mean_rows
+from uzaleat.modelfile.filling import with_mean_rows
 from uzaleat.modelfile.header import Header
 from uzaleat.training.callbacks import Callback
 
@@ -149,7 +149,7 @@ def test_new_tokens_leave_the_rows_of_a_quantized_embedding_as_they_are(base):
     old = Header.read(file := Checkpoint(base))
     for name in ("model.embed_tokens.weight", "lm_head.weight"):
         stored = old.weights_in(file).stored(name).matrix
-        grown = _with_mean_rows(stored, 330)
+        grown = with_mean_rows(stored, 330)
         assert grown.layout.form == stored.layout.form
         np.testing.assert_array_equal(grown[:300], stored[:])
         mean = stored[:].mean(0)

@@ -53,11 +53,11 @@ class Device:
         self._is_fresh = False  # they are of the weights as they are
         self.stream, self.small_chunks = Stream(backend), False
 
-    def leave_on_disk(self, matrices: Sequence[Sequence[Holder]]) -> None:
+    def leave_on_disk(self, matrices: Sequence[Sequence[Holder]], window_bytes: int) -> None:
         """Before they are given values. Each is the parts of a quantized matrix that never changes."""
-        self.bytes -= self.stream.window_bytes
-        self.stream = Stream(self.backend, matrices)
-        self.bytes += self.stream.window_bytes
+        self.bytes -= self.stream.staging_bytes
+        self.stream = Stream(self.backend, matrices, window_bytes)
+        self.bytes += self.stream.staging_bytes
 
     def _require_room(self, size: int) -> None:
         """A system may grant memory that it lacks, and end the process without a word when that is first written."""

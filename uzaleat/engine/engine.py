@@ -46,6 +46,7 @@ class MemoryConfig:
     optimizer_bits: int = 32
     frozen_bits: int = 32  # of the model's own matrices, beside an adapter
     small_chunks: bool = False  # of logits
+    window_bytes: int = 0  # at least so many are streamed at a time
     streamed_bytes: int = 0  # at least so many of the frozen weights stay on the disk, or else all that can
 
 
@@ -68,7 +69,7 @@ class Engine:
         self.step = 0  # updates since the optimiser's state was zero
         self.optimizer_settings = OptimizerSettings()
         self.loss_scale = FIRST_LOSS_SCALE  # used only under half
-        self.recomputes = False
+        self.recomputes, self.window_bytes = False, 0
         self.optimizer_bits = self._frozen_bits = 32
         self.keeps_forms = False  # its matrices stay in the forms that they came in, whatever `frozen_bits` is
         self.loss = Loss()
@@ -136,7 +137,8 @@ class Engine:
     @streamed_bytes.setter
     def streamed_bytes(self, least: int) -> None:
         matrices = self.trace.streamable if least else []
-        self.device.leave_on_disk(matrices[: bisect.bisect_left([0, *accumulate(map(bytes_in, matrices))], least)])
+        count = bisect.bisect_left([0, *accumulate(map(bytes_in, matrices))], least)
+        self.device.leave_on_disk(matrices[:count], self.window_bytes)
 
     @property
     def memory_config(self) -> MemoryConfig:

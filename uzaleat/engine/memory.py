@@ -76,7 +76,7 @@ def footprint(engine: Engine, config: MemoryConfig, decodes: bool) -> Footprint:
     _ = twin.weights(), twin.optimizer_state(), twin.updater, decodes and not twin.trace.masked and twin.decoder
     twin.validator()
     stream = twin.device.stream
-    return Footprint(twin.device.bytes + tally.plan_bytes, tally.instructions, stream.bytes, stream.window_bytes)
+    return Footprint(twin.device.bytes + tally.plan_bytes, tally.instructions, stream.bytes, stream.staging_bytes)
 
 
 def state_bytes(engine: Engine, config: MemoryConfig) -> int:
@@ -104,7 +104,7 @@ def _levels(first: MemoryConfig, adapts: bool, rounds: bool) -> Iterator[MemoryC
     if rounds:
         ways += [replace(first, frozen_bits=4), replace(first, frozen_bits=4, optimizer_bits=8)]
     if adapts:
-        ways += [replace(way, small_chunks=True, streamed_bytes=EVERYTHING) for way in ways[-2:]]
+        ways += [replace(way, small_chunks=True, window_bytes=0, streamed_bytes=EVERYTHING) for way in ways[-2:]]
     for way in ways:
         yield from (way, replace(way, recomputes=True), replace(way, recomputes=True, small_chunks=True))
 

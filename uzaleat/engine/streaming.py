@@ -1,7 +1,8 @@
 """Frozen matrices that stay on the disk, and pass through two windows as a plan comes to them.
 
 A plan is cut into stages, each of whose matrices fill a window at most. While one stage runs, a thread reads the next
-into the other window. A larger matrix is multiplied in pieces, and the host looks up the rows of an embedding itself.
+into the other window. A large matrix is multiplied in pieces, and the host looks up the rows of an embedding itself.
+A window that holds a whole layer serves both its recomputing and its backward pass, which saves a third of the reading.
 """
 
 import math
@@ -28,7 +29,7 @@ from uzaleat.graph.shapes import DType, fixed_size
 from uzaleat.graph.tensor import Array, Node
 from uzaleat.system.files import OpenFile
 
-WINDOW_BYTES = 24 * 2**20
+PIECE_BYTES = 24 * 2**20  # of a matrix, at most; it is also the least window
 WINDOWS = "window:0", "window:1"
 ALIGNMENT = 64  # words
 
@@ -104,12 +105,9 @@ class _Stage:
         axis, start = self.needs
         return axis is None or counts[axis] > start
 
-    def size_with(self, spans: Sequence[_Span]) -> int:
-        return self.size + sum(_aligned(span.length) for span in {*spans} - self.places.keys())
-
     def place(self, span: _Span) -> int:
         if span not in self.places:
-            self.places[span], self.size = self.size, self.size_with([span])
+            self.places[span], self.size = self.size, self.size + _aligned(span.length)
         return self.places[span]
 
 
@@ -128,16 +126,42 @@ def _span_of(view: View) -> _Span:
     return _Span(view.block.variable or "", view.offset, reach + 1)
 
 
+def _needs(one: Instruction) -> tuple[Axis | None, int]:
+    return one.outputs[0].axis, one.outputs[0].start
+
+
+def _stage_starts(readers: Sequence[tuple[Instruction, set[_Span]]], words: int) -> set[int]:
+    """The readers at which stages begin, so that the fewest words are read; of such ways, one with few stages."""
+    best = [(0, 0, 0)]  # for the first n readers: the words, the stages, and where the last stage begins
+    for end, (last, own) in enumerate(readers, 1):
+        held, size, ways = set[_Span](), 0, []
+        for start in reversed(range(end)):
+            one, spans = readers[start]
+            size += sum(_aligned(span.length) for span in spans - held)
+            if size > words or _needs(one) != _needs(last):
+                break
+            held |= spans
+            ways.append((best[start][0] + size, best[start][1] + 1, start))
+        if not ways:
+            raise GraphError(f"{last.op.label} needs the whole of {min(own).variable}, which is streamed")
+        best.append(min(ways))
+    starts = [len(readers)]
+    while starts[-1]:
+        starts.append(best[starts[-1]][2])
+    return set(starts[1:])
+
+
 class Stream:
     """Of one device. It leaves a plan as it is unless that reads one of its `buffers`."""
 
-    def __init__(self, backend: Backend, matrices: Sequence[Sequence[Holder]] = ()) -> None:
-        """Each matrix is its panel parts."""
+    def __init__(self, backend: Backend, matrices: Sequence[Sequence[Holder]] = (), window_bytes: int = 0) -> None:
+        """Each matrix is its panel parts. No result depends on the window."""
         self._backend, self.spill = backend, _Spill()
         self.buffers = {holder.name: self.spill.buffer(holder) for parts in matrices for holder in parts}
         self.bytes = sum(map(bytes_in, matrices))
-        self._words = min(WINDOW_BYTES, max(map(bytes_in, matrices), default=0)) // ITEM_BYTES + 2 * ALIGNMENT
-        self.window_bytes = len(WINDOWS) * self._words * ITEM_BYTES * bool(matrices)
+        self._piece_words = min(PIECE_BYTES, max(map(bytes_in, matrices), default=0)) // ITEM_BYTES
+        self._words = max(self._piece_words + 2 * ALIGNMENT, window_bytes // ITEM_BYTES)
+        self.staging_bytes = len(WINDOWS) * self._words * ITEM_BYTES * bool(matrices)
         self.bytes_read = 0  # for stages, so far
         self._lookups: dict[str, _Lookup] = {}
         self._reader = ThreadPoolExecutor(1, "uzaleat-stream")
@@ -170,7 +194,7 @@ class Stream:
     def _in_pieces(self, op: QuantizedMatmul, activations: Sequence[Tensor], parts: Sequence[Tensor]) -> Tensor:
         layout, products = op.layout, []
         panel_words = sum(fixed_size(part.shape[1:]) for part in parts)
-        count = math.ceil(layout.panels / max(1, (self._words - 2 * ALIGNMENT) // panel_words))
+        count = math.ceil(layout.panels / max(1, self._piece_words // panel_words))
         if count == 1:
             return op(*activations, *parts)
         for first in range(0, layout.panels, step := math.ceil(layout.panels / count)):
@@ -193,17 +217,15 @@ class Stream:
                 return view
             return replace(view, block=windows[stages[-1].window].block, offset=stages[-1].place(_span_of(view)))
 
-        for one in plan.instructions:
-            if spans := [_span_of(view) for view in one.inputs if view.block.variable in self.buffers]:
-                needs = one.outputs[0].axis, one.outputs[0].start
-                if not stages or stages[-1].needs != needs or stages[-1].size_with(spans) > self._words:
-                    stages.append(_Stage(len(stages) % len(WINDOWS), needs))
-                    pause = Pause(partial(self._arrive, stages, len(stages) - 1))
-                    instructions.append(Instruction(pause, (), tuple(windows), origin=one.origin))
-                if stages[-1].size_with(spans) > self._words:
-                    raise GraphError(f"{one.op.label} needs the whole of {spans[0].variable}, which is streamed")
-                one = replace(one, inputs=tuple(map(moved, one.inputs)))
-            instructions.append(one)
+        spans = [{_span_of(x) for x in one.inputs if x.block.variable in self.buffers} for one in plan.instructions]
+        readers = [index for index, own in enumerate(spans) if own]
+        starts = {readers[n] for n in _stage_starts([(plan.instructions[i], spans[i]) for i in readers], self._words)}
+        for index, one in enumerate(plan.instructions):
+            if index in starts:
+                stages.append(_Stage(len(stages) % len(WINDOWS), _needs(one)))
+                pause = Pause(partial(self._arrive, stages, len(stages) - 1))
+                instructions.append(Instruction(pause, (), tuple(windows), origin=one.origin))
+            instructions.append(replace(one, inputs=tuple(map(moved, one.inputs))) if spans[index] else one)
         plan.instructions = instructions
         plan.variables = {name: view for name, view in plan.variables.items() if name not in self.buffers}
         plan.variables |= dict(zip(WINDOWS, windows, strict=True))

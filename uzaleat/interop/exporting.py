@@ -88,8 +88,7 @@ class Export:
             raise KeyError(f"the model has no weight {name!r}")
         self.monitor.preparing("Exporting", len(self._done) / len(self.shapes))
         self._done.add(name)
-        model = self.pretrained
-        return model.read_lazily(name) if model.read_lazily else model.stored.get(name) or model.read(name)
+        return self.pretrained.lazy.get(name) or self.pretrained.read(name)
 
     def weights(self) -> Iterator[tuple[str, Array]]:
         return ((name, self.read(name)) for name in self.shapes)

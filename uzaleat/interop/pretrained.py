@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from uzaleat.backends.reference import ReferenceBackend
 from uzaleat.engine.lora import Adapter
-from uzaleat.engine.quantization import LazyWeight, StoredWeight, Values
+from uzaleat.engine.quantization import LazyWeight, StoredWeight
 from uzaleat.engine.trace import Trace
 from uzaleat.engine.weights import Weight
 from uzaleat.graph.tensor import Array
@@ -39,8 +39,7 @@ class Pretrained:
     pooling: Pooling | None = None
     carried: Mapping[str, Array] = field(default_factory=dict)  # tensors that are no part of its forward pass
     stored: Mapping[str, StoredWeight] = field(default_factory=dict)  # its matrices in fewer bits, with no LoRA merged
-    read_lazily: Callable[[str], Values] | None = None  # as `read`, but it may leave a matrix to be read by rows
-    lazy: Mapping[str, LazyWeight] = field(default_factory=dict)  # other matrices that need not be read whole
+    lazy: Mapping[str, LazyWeight] = field(default_factory=dict)  # matrices that need not be read whole; as `read`
     adapter: Adapter | None = None  # whose change `read` adds
     gguf_type: str | None = None  # of the GGUF file that it came from, such as Q4_K_M
     read_factor: Callable[[str], Array | None] = lambda name: None  # NAME:left or NAME:right; or a weight, unmerged

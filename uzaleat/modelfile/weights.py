@@ -97,7 +97,7 @@ class FileWeights:
     def _table(self, name: str) -> LazyWeight | None:
         """A tall matrix in fp32, such as an embedding, which may be many times as large as any other."""
         shape = self.file.shape(held := f"weights.{name}", "float32") if f"weights.{name}" in self.file else ()
-        if len(shape) != 2 or not is_large_matrix(shape) or shape[0] < TALL * shape[1]:
+        if name in self.overlay or len(shape) != 2 or not is_large_matrix(shape) or shape[0] < TALL * shape[1]:
             return None
         return LazyWeight(RowsOf(shape, partial(self._tensor, held)), transposed=False)
 
@@ -109,6 +109,12 @@ class FileWeights:
             return self.adapter.merged(name, values, self.read) if self.adapter else values
         except (ValueError, IndexError) as error:
             raise self.file.damaged(f"the adapter of {name!r} does not fit it") from error
+
+    def lazy(self) -> dict[str, LazyWeight]:
+        """Those that need not be read whole, each with its adapter's change."""
+        names = [*self.quantized, *(name.removeprefix("weights.") for name in self.file.contents())]
+        merged = {name: self.merged(name) for name in names if self.stored(name) or self._table(name)}
+        return {name: values for name, values in merged.items() if isinstance(values, LazyWeight)}
 
     def load(self, engine: Engine, maps: bool = False) -> None:
         """Into an engine of the same model. With `maps`, the system reads them as they are used, and may drop them."""

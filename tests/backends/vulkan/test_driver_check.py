@@ -16,6 +16,7 @@ from uzaleat.backends.vulkan.trial import Trial
 from uzaleat.errors import UzaleatError
 from uzaleat.graph import TOKENS as T
 from uzaleat.graph.ops.quantized import quantized_matmul
+from uzaleat.graph.plan import Instruction, Pause
 
 # A case that needs each shader.
 SHADERS = {
@@ -124,6 +125,14 @@ def test_a_pass_is_remembered_for_that_driver_and_those_pipelines(tried):
 def test_attentions_options_are_tried_on_valid_operands(monkeypatch, name):
     monkeypatch.setattr(driver_check, "ATTEMPTS", 1)
     load(new_vulkan(trusted=False), CASES[name])
+
+
+def test_a_pause_for_streamed_weights_is_not_tried(tried):
+    plan = CASES["tanh"].job().plan((backend := new_vulkan(trusted=False)).limits)
+    plan.instructions.insert(0, Instruction(Pause(lambda counts: None), (), plan.instructions[0].outputs))
+    tried.clear()
+    backend.load(plan, {name: backend.allocate(view.shape, view.dtype) for name, view in plan.variables.items()})
+    assert tried and not any(isinstance(one.op, Pause) for one in tried)
 
 
 @pytest.mark.parametrize("name", ILL_CONDITIONED)

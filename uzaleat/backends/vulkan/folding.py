@@ -42,9 +42,6 @@ class FoldedNormalizeGrad(NormalizeGrad):
 class RoundingMatmul(QuantizedMatmul):
     """It takes its activations as they are, and rounds them itself."""
 
-    def reference(self, x: Array, *rest: Array) -> Array:
-        return QuantizedMatmul(self.layout, rounds=True).reference(*Quantize().reference(x), *rest)
-
 
 def operands_of(op: QuantizedMatmul, inputs: Sequence[Operand]) -> list[Sequence[Operand]]:
     """Those that are its activations, its matrix's parts, and its addends."""
@@ -58,6 +55,8 @@ def folded_reference(op: Op, inputs: Sequence[Array]) -> Array | tuple[Array, ..
     match op, inputs:
         case Matmul(), [x, w, *addends]:
             return np.asarray(sum(addends, op.reference(x, w)))
+        case RoundingMatmul(layout=layout), [x, *rest]:
+            return folded_reference(QuantizedMatmul(layout, rounds=True), [*Quantize().reference(x), *rest])
         case QuantizedMatmul() as product, _:
             activations, parts, more = operands_of(product, inputs)
             return np.asarray(sum(more, product.reference(*activations, *parts)))

@@ -140,7 +140,9 @@ def open_gguf(named: NamedGguf, monitor: Monitor, context: int | None = None) ->
         sizes_of_types[weight.tensor.type] += math.prod(weight.shape)
     commonest = sizes_of_types.most_common(1)[0][0]
     knows_turns = bool(tokenizer.chat_template) and str(file.keys.get(LEARNED)) != "text"
-    model = Pretrained(source, Sizes(**sizes), declared.settings, tokenizer, knows_turns, read, stored=stored)
+    model = Pretrained(
+        source, Sizes(**sizes), declared.settings, tokenizer, knows_turns, read, stored=stored, lazy=stored
+    )
     model = replace(model, dtype=DTYPES.get(commonest, "float32"), sampling=_sampling(file, named, monitor))
     model = replace(model, has_head=not fresh, pooling=pooling, gguf_type=_file_type(file.keys) or commonest)
     return with_manifest(model, named.manifest, monitor) if named.manifest else model

@@ -27,6 +27,7 @@ INSTRUCTION_BYTES = 2048  # as Python objects and C structs
 MARGIN_BYTES = 6 * MIB  # two commands differ by less, so a resumed run has room for what it began with
 DEVICE_SHARE = 0.9  # of a GPU's memory; the rest is the desktop's
 RESIDENT_SHARE = 0.9  # of the host's memory, up to which a run that streams keeps some of its weights
+WINDOW_SHARES = 1.0, 0.8  # of the streamed weights for each layer; the head is among those, so either may hold a layer
 MIN_PARAMETER_BYTES = 10  # itself, its gradient, and two moments in 8 bits
 SHORTEST_CONTEXT = 32
 COPIES_IN_PACKING = 3  # of a weight that is read, perhaps grown, and then packed
@@ -110,6 +111,8 @@ class MemoryBudget:
             last = leanest(first, engine.context, adapts, start.rounds)
             raise self._refusal(runtime, need(last), "about", decodes, start)
         if config.streamed_bytes > first.streamed_bytes:
+            windows = (int(share * planned(config).streamed / runtime.sizes.layers) for share in WINDOW_SHARES)
+            config = next(filter(fits, [replace(config, window_bytes=size) for size in windows]), config)
             kept = self._left_over(need(config))
             config = replace(config, streamed_bytes=max(planned(config).streamed - kept, first.streamed_bytes, 1))
         engine.memory_config = config
