@@ -112,7 +112,7 @@ class FileWeights:
 
     def lazy(self) -> dict[str, LazyWeight]:
         """Those that need not be read whole, each with its adapter's change."""
-        names = [*self.quantized, *(name.removeprefix("weights.") for name in self.file.contents())]
+        names = {name.removeprefix("weights.").partition(":")[0] for name in self.file.contents()}
         merged = {name: self.merged(name) for name in names if self.stored(name) or self._table(name)}
         return {name: values for name, values in merged.items() if isinstance(values, LazyWeight)}
 
