@@ -77,6 +77,15 @@ def test_the_systems_count_stays_under_the_limit_and_near_the_forecast(peak_of, 
     assert (told["parameters"], told["steps"]) == (result["parameters"], result["steps"])
 
 
+@pytest.mark.full
+@pytest.mark.skipif(sys.platform != "linux", reason="others count in other units")
+def test_the_plans_that_were_tried_leave_nothing_behind(peak_of):
+    """A deep model has large plans, and a large batch has many ways to be split."""
+    flags = ["--hidden=64", "--layers=48", "--context=64", "--batch=32", "--steps=1", "--vocab=300", "--threads=1"]
+    peak, _, said = peak_of(*flags, "--memory=200M", "--sample-every=0")
+    assert "To stay within" in said and peak < 200
+
+
 def test_a_split_batch_gives_the_same_update(train, least, heard, notes):
     train(model="whole.uleat", **WIDE | {"steps": 1})
     train(memory=f"{least(**WIDE) + 8}M", monitor=heard, **WIDE | {"steps": 1})

@@ -1,5 +1,6 @@
 """Keeps a run within its memory: the command's on the host, and on a GPU the device's too."""
 
+import gc
 import math
 from collections.abc import Collection, Iterator
 from contextlib import suppress
@@ -18,7 +19,7 @@ from uzaleat.monitor import Monitor
 from uzaleat.options import PlannedOptions, bytes_of, size_text
 from uzaleat.plugins.engine_runtime import EngineRuntime, open_runtime
 from uzaleat.plugins.sizes import Sizes
-from uzaleat.system.memory import machine_memory, peak_megabytes, resident_bytes
+from uzaleat.system.memory import machine_memory, peak_megabytes, resident_bytes, trim_heap
 from uzaleat.training.plan.sizing import LADDER
 
 MIB = 2**20
@@ -94,7 +95,10 @@ class MemoryBudget:
 
         @cache
         def planned(config: MemoryConfig) -> Footprint:
-            return footprint(engine, config, bool(sample_every) if config.streamed_bytes else decodes)
+            found = footprint(engine, config, bool(sample_every) if config.streamed_bytes else decodes)
+            gc.collect()  # a plan's objects refer to each other, so those of each candidate would pile up
+            trim_heap()
+            return found
 
         planned(first := engine.memory_config)  # planning itself takes memory, which the process keeps
         held = resident_bytes()
