@@ -230,6 +230,8 @@ class Model:
         """
         if not self._file:
             raise UzaleatError(f"{self._typed} is in its plugin's own format, and cannot be exported")
+        if os.path.realpath(out) == os.path.realpath(self._typed):
+            raise UzaleatError(f"--out {out} is the model itself, so it is left as it is; name another --out")
         if self._options.plugin or self._options.model_so:
             self._header.source = self._header.source.found(self._options, self.path)
         export_model(self._header, self._file, Path(out), format, quantize, dtype, self._monitor)

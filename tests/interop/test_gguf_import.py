@@ -66,6 +66,22 @@ def test_it_is_tuned_and_its_matrices_stay_as_they_are(base, weight_bits):
     tune(base.rename("renamed"), steps=3)  # the same command goes on, for the file is known by its content
 
 
+def test_an_adapter_beside_it_does_not_make_its_folder_a_choice(base):
+    tune(base)
+    uzaleat.load().export("a-lora.gguf", format="gguf-lora")
+    assert logits_of(".") == logits_of(base)
+
+
+def test_a_name_that_promises_a_gguf_is_not_given_to_a_model_file(base):
+    with pytest.raises(UzaleatError, match=r"tuned\.gguf would be no GGUF; name it tuned\.uleat"):
+        tune(base, model="tuned.gguf")
+    assert not Path("tuned.gguf").exists()
+    with pytest.raises(UzaleatError, match=r"tuned\.gguf does not exist$"):
+        uzaleat.load("tuned.gguf")
+    with pytest.raises(UzaleatError, match="is the model itself"):
+        uzaleat.load(base).export(base, format="gguf")
+
+
 def test_a_file_with_no_ending_a_folder_and_any_shard_name_it(base, quantized):
     expected = logits_of(base)
     Path("folder").mkdir()
@@ -76,6 +92,8 @@ def test_a_file_with_no_ending_a_folder_and_any_shard_name_it(base, quantized):
     Path("folder/m-00003-of-00003.gguf").unlink()
     with pytest.raises(UzaleatError, match=r"m-00003-of-00003\.gguf is not beside it"):
         uzaleat.load("folder/m-00001-of-00003.gguf")
+    with pytest.raises(UzaleatError, match=r"m-00003-of-00003\.gguf; a split model needs all its shards"):
+        uzaleat.load("folder")
     shutil.copy("blob", "folder/other.gguf")
     with pytest.raises(UzaleatError, match=r"(?s)several GGUF files; name one.*other\.gguf"):
         uzaleat.load("folder")

@@ -67,6 +67,12 @@ def test_a_verdict_follows_from_the_losses(run, kind, words):
     assert verdict.kind == kind and re.search(words, verdict.text), verdict
 
 
+def test_three_steps_are_too_few_to_blame_the_rate():
+    run = run_of([3.94, 1.2, 0.05], [], lr=3e-4, **TUNING)
+    run.step = 3
+    assert verdict_of(run, 512) == ("unvalidated", "The run had too few steps to tell whether the model learns.")
+
+
 def test_a_last_validation_on_more_tokens_is_no_rise():
     run = run_of(LEARNS, [4, 3.2, 3.6])
     run.validations[-1]["judged_loss"] = 3.0

@@ -137,7 +137,7 @@ def train(data: tuple[str, ...], as_json: bool, dry_run: bool, **options: Any) -
     show_fields(
         {
             "Saved": result.model,
-            "Trained": f"{result.steps:,} steps in {clock(result.seconds)}, at {result.tokens_per_s:,.0f} tokens/s",
+            "Trained": f"{_steps(result.steps)} in {clock(result.seconds)}, at {result.tokens_per_s:,.0f} tokens/s",
             "Loss": f"{result.loss:.3f}",
             "Held out": held_out_text(result.val_loss, result.val_bits_per_byte, result.val_accuracy),
             "Cluster": f"{result.ranks} ranks; rank 0 sent {size_text(result.bytes_sent)}"
@@ -150,14 +150,19 @@ def train(data: tuple[str, ...], as_json: bool, dry_run: bool, **options: Any) -
     )
 
 
+def _steps(count: int) -> str:
+    return f"{count:,} step{'s' * (count != 1)}"
+
+
 def _show_forecast(data: tuple[str, ...], as_json: bool, options: dict[str, Any]) -> None:
     with Display() as display:
         result = uzaleat.forecast(data, monitor=display, began=BEGAN, **options)
     if as_json:
         show_json(result)
         return
-    pace = f"{result.steps:,} steps at {result.tokens_per_s:,.0f} tokens/s"
-    disk = f"{result.streamed_mb:,.0f} MiB of weights; reading them takes up to {clock(result.disk_seconds)} meanwhile"
+    pace = f"{_steps(result.steps)} at {result.tokens_per_s:,.0f} tokens/s"
+    reading = clock(max(result.disk_seconds, 1))
+    disk = f"{result.streamed_mb:,.0f} MiB of weights; reading them takes up to {reading} meanwhile"
     show_fields(
         {
             "Parameters": result.parameters and f"{result.parameters:,}",

@@ -74,6 +74,8 @@ class Checkpoint:
                 what = "is not a file" if path.exists() else "does not exist; train it first, or name another --model"
                 if path.name and (near := path.with_name(f"{path.name}.uleat")).is_file():
                     what = f"is not a model file; did you mean {near}?"
+                elif path.suffix == ".gguf" and not path.exists():
+                    what = "does not exist"
                 elif (path / "config.json").exists():
                     what += f". For a Hugging Face model, first run: uzaleat import {shlex.quote(str(path))}"
                 elif path.is_dir():

@@ -81,6 +81,11 @@ class CheckpointWriter:
     def _check_replaceable(self) -> None:
         if (self.path / "config.json").is_file():
             raise UzaleatError(f"--model is the file to write; to tune the checkpoint {self.shown}, give it as --from")
+        if self.path.suffix.lower() == ".gguf" and not self.path.exists():
+            ours = self.shown.with_suffix(".uleat")
+            raise UzaleatError(
+                f"--model {self.shown} would be no GGUF; name it {ours}, and then run `uzaleat export --format gguf`"
+            )
         if self.path.is_dir():
             raise UzaleatError(f"--model {self.shown} is a folder; name a file, such as {self.shown / 'model.uleat'}")
         if self.path.exists() and not self.path.is_file():

@@ -10,6 +10,7 @@ from uzaleat.packs import HOST
 
 NOISE = 0.01  # of a held-out loss; a smaller change is none
 MIN_FALL = 0.05  # of a training loss, which comes from other batches each time
+FEWEST_STEPS = 5  # in which such a fall can be told from the difference between batches
 BLOWN_UP = 1.1  # times the loss of blind guessing
 NEAR_GUESSING = 0.8  # times that loss; knowing only how common each token is gives about 0.85
 WORSE_FACTOR, WORSE_NATS = 1.25, 0.5  # a training loss must end this far above its first batches' to count as worse
@@ -77,6 +78,8 @@ def _course(run: Run, vocab: int) -> Verdict:
         if len(held) > 1 and not _is_lower(held[-1], held[0]):
             return Verdict("stalled", f"The held-out loss hardly moved, so this run added little. {_remedy(run)}")
         if len(held) < 2 and not _fell(training):
+            if run.step < FEWEST_STEPS:
+                return Verdict("unvalidated", "The run had too few steps to tell whether the model learns.")
             return Verdict("stalled", f"The training loss did not clearly fall. {_remedy(run)}")
     return _outlook(run, held_out, last)
 

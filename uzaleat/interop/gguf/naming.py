@@ -8,7 +8,7 @@ from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from uzaleat.errors import UzaleatError
-from uzaleat.interop.gguf.container import SHARD_NAME, is_gguf, shard_paths
+from uzaleat.interop.gguf.container import SHARD_NAME, GgufFile, is_gguf, shard_paths
 from uzaleat.interop.hf.repository import Folder, Repository
 from uzaleat.interop.hf.weight_files import weight_file_names
 from uzaleat.interop.ollama.store import OllamaModel, find_in_store, is_ollama_name
@@ -80,12 +80,20 @@ def gguf_in(repository: Repository, monitor: Monitor) -> NamedGguf | None:
     """The model of a folder or repository that has GGUF files, and no checkpoint. Of several, the Q4_K_M."""
     if repository.single or _has_checkpoint(repository) or not (names := _models(repository.names())):
         return None
+    if len(names) > 1 and isinstance(repository, Folder):
+        names = [name for name in names if not _is_adapter(repository.file(name))] or names
     if len(names) > 1:
         if isinstance(repository, Folder) or len(tagged := _tagged(names, USUAL_TAG)) != 1:
             raise _choice(repository, names, "several GGUF files")
         names = tagged
         monitor.note(f"Taking {names[0]} of {repository.title}; for another, add its type to the name, as in :Q8_0.")
     return _fetched(repository, names[0])
+
+
+def _is_adapter(path: Path | None) -> bool:
+    with suppress(UzaleatError):
+        return path is not None and str(GgufFile(path, path.name).keys.get("general.type")) == "adapter"
+    return False
 
 
 def _has_checkpoint(repository: Repository) -> bool:
@@ -126,6 +134,6 @@ def _fetched(repository: Repository, name: str) -> NamedGguf:
             others = _models(repository.names())
             if others and str(shard_paths(Path(name))[0]) not in others:
                 raise _choice(repository, others, f"no {shard}")
-            raise repository.lacks(shard)
+            raise repository.lacks(shard, "a split model needs all its shards" * (shard != name))
         paths.append(path)
     return NamedGguf(paths[0], repository.title_of(name))

@@ -93,7 +93,9 @@ def tokenize(
         day=day,
     )
     if corpus.excess:
-        monitor.warning(f"preparing this data took up to {size_text(corpus.excess)} more than the memory allows")
+        monitor.warning(
+            f"preparing this data may have taken up to {size_text(corpus.excess)} more than the memory allows"
+        )
     if corpus.is_lean:
         monitor.note("To fit the memory, the tokenizer learned from a smaller sample of the data.")
     tell(corpus.report, monitor)
