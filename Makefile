@@ -21,7 +21,7 @@ $(VENV)/built: pyproject.toml
 $(VENV)/tested: $(VENV)/built
 	$(BIN)/pip install --quiet 'setuptools>=70.1'  # odfpy comes as source, and older ones cannot build a wheel
 	$(BIN)/pip install --quiet --no-compile --no-build-isolation --editable '.[test]'
-	$(BIN)/pip install --quiet --no-compile --no-deps trl==1.21.0  # only for its chat templates
+	$(BIN)/pip install --quiet --no-compile --no-deps trl==1.21.0  # for its chat templates and trainers
 	touch $@
 
 demo: all
@@ -46,7 +46,7 @@ test-full: all lint
 	$(BIN)/pytest -q -n auto
 
 # The last three read public data sets from the folder that UZALEAT_TEST_DATA names.
-BENCHMARKS ?= training families gguf_tuning recurrent architectures growth decoding encoding serving cluster startup learning
+BENCHMARKS ?= training families gguf_tuning preferences recurrent architectures growth decoding encoding serving cluster startup learning
 bench: $(VENV)/tested
 	set -e; for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name; done
 

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 Ids = NDArray[np.int32]
+Weights = NDArray[np.float32]
 
 UNSCORED = -1
 MAX_OPTIONS = 32  # of one choice
@@ -23,6 +24,7 @@ class Batch:
     inputs: Ids  # [tokens]
     targets: Ids  # [tokens]: UNSCORED where there is none
     bounds: Ids  # [segments + 1]: segment i is tokens bounds[i] to bounds[i + 1]; none is empty
+    weights: Weights | None = None  # [tokens]: each target's factor in a weighted loss, which is a sum and no mean
 
     @classmethod
     def of(cls, inputs: Sequence[Sequence[int] | Ids], targets: Sequence[ArrayLike]) -> "Batch":
@@ -36,7 +38,10 @@ class Batch:
 
     def checked(self, vocab: int, context: int) -> "Batch":
         """One that a pack made, with its arrays as int32. Raises a ValueError for what no model can read."""
-        inputs, targets, bounds = (np.asarray(x).astype(np.int32, casting="same_kind") for x in vars(self).values())
+        arrays = self.inputs, self.targets, self.bounds
+        inputs, targets, bounds = (np.asarray(x).astype(np.int32, casting="same_kind") for x in arrays)
+        if self.weights is not None:
+            raise ValueError("expected no weights, since the loss is a plain mean")
         lengths = np.diff(bounds)
         if (
             not inputs.shape == targets.shape == (bounds[-1],)
@@ -50,7 +55,8 @@ class Batch:
 
     def segments(self, first: int, last: int) -> "Batch":
         start, end = self.bounds[first], self.bounds[last]
-        return Batch(self.inputs[start:end], self.targets[start:end], self.bounds[first : last + 1] - start)
+        weights = None if self.weights is None else self.weights[start:end]
+        return Batch(self.inputs[start:end], self.targets[start:end], self.bounds[first : last + 1] - start, weights)
 
     def split(self, capacity: int) -> Iterator["Batch"]:
         """Cuts between segments, into batches of at most `capacity` tokens. No segment may be longer than that."""

@@ -33,7 +33,7 @@ PATHS = "template", "holdout", "tokenizer", "continue_from", "plugin", "model_so
 # What each command says for itself. It decides no weight, and is not stored.
 UNSTORED = "model", "threads", "sample_every", "max_tokens", "temperature", "top_p", "save_every", "log", "callbacks"
 # The same model and data lead to the same default again, so a command shows these only if the user gave them.
-QUIET = "shuffle_buffer", "schedule", "warmup", "clip", "optimizer", "objective"
+QUIET = "shuffle_buffer", "schedule", "warmup", "clip", "optimizer"
 
 
 class Length(Struct, frozen=True, forbid_unknown_fields=True):
@@ -104,6 +104,7 @@ class TrainConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True)
     even_rates: bool = False
     optimizer: Component | None = None  # None for a plugin with a learning rule of its own
     objective: Component | None = None  # None for the usual one
+    records: str | None = None  # the kind that the objective takes whole, such as pairs
     eval_every: int | None = None
     patience: int | None = None
 
@@ -152,8 +153,8 @@ class TrainConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True)
 
     @property
     def has_own_loss(self) -> bool:
-        """Whether its training loss is a pack's."""
-        return bool(self.objective and self.objective.pack != HOST)
+        """Whether its training loss is other than cross-entropy."""
+        return bool(self.records or (self.objective and self.objective.pack != HOST))
 
     @property
     def components(self) -> list[Component]:

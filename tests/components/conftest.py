@@ -12,7 +12,8 @@ from tests.sites import pip_install, put_on_path, write_metadata
 from tests.training.conftest import stop as stop
 from tests.training.conftest import stopper as stopper
 
-EXAMPLES = ["optimizers/muon", "optimizers/sgd", "objectives/label-smoothing", "callbacks/tensorboard"]
+EXAMPLES = ["optimizers/muon", "optimizers/sgd", "callbacks/tensorboard"]
+EXAMPLES += ["objectives/label-smoothing", "objectives/orpo"]
 OPENING = """import numpy as np
 from dataclasses import replace
 from uzaleat import Callback, hookimpl, ops

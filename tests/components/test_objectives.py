@@ -120,3 +120,22 @@ def test_a_mistake_is_named(train, odd, code, message):
     with pytest.raises(UzaleatError, match=f"the objective odd of the pack odd, .*{message}"):
         train(objective="odd")
     assert not Path("model.uleat").exists()
+
+
+PAIR_LOSS = "class Odd(PairObjective):\n def pair_loss(self, chosen, rejected): return "
+
+
+@pytest.mark.parametrize(
+    ("loss", "message"), [("ops.mean(chosen.log_prob)", "a loss for each record"), ("chosen.tokens", "not depend on")]
+)
+def test_so_is_one_in_a_loss_over_pairs(train, odd, jsonl, loss, message):
+    odd("objectives", PAIR_LOSS + loss)
+    with pytest.raises(UzaleatError, match=f"the objective odd of the pack odd, in `pair_loss`.*{message}"):
+        train(jsonl("pairs.jsonl", [{"prompt": "Say", "chosen": "Yes", "rejected": "No"}]), objective="odd")
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", ["orpo", "dpo", "kto", "odd"])
+def test_check_passes_a_loss_over_sequences_unless_it_points_the_wrong_way(odd, name):
+    odd("objectives", PAIR_LOSS + "ops.softplus(chosen.log_prob - rejected.log_prob)")
+    assert uzaleat.check(name).ok == (name != "odd")

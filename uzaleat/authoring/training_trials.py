@@ -15,14 +15,15 @@ from uzaleat.errors import UzaleatError
 from uzaleat.packs import HOST, Entry, PackError
 from uzaleat.training.callbacks import Callback
 from uzaleat.training.loop import Trainer
-from uzaleat.training.plan.components import BASES
+from uzaleat.training.plan.components import BASES, NO_BASE
 from uzaleat.training.train import TrainResult, train
 
 SIZES = {"hidden": 64, "layers": 1, "vocab": 300, "context": 32, "batch": 8}
 LEARNING_STEPS, STEPS, PAUSE = 100, 6, 3
 PAUSED = "the trial pauses here"
-OVERRIDDEN = {"optimizer": ("state", "update"), "objective": ("loss", "transform")}
+OVERRIDDEN = {"optimizer": ("state", "update")}  # an objective names its own
 MIN_FALL = 0.1  # of the untrained model's loss
+MIN_ACCURACY = 0.9  # on held-out pairs or thumbs
 TOLERANCE = 0.01  # an update that takes a sign or a root magnifies the rounding of gradients near zero
 
 
@@ -34,7 +35,17 @@ def _question(number: int) -> dict[str, Any]:
     return {"prompt": f"Pick {number}", "options": np.roll(["yes", "no"], number).tolist(), "answer": number % 2}
 
 
+def _pair(number: int) -> dict[str, Any]:
+    """The chosen answer is the longer, so an untrained model finds it the less likely."""
+    return {"prompt": f"Say {number}", "chosen": "Yes, here it is.", "rejected": "No."}
+
+
+def _thumb(number: int) -> dict[str, Any]:
+    return {"prompt": f"Say {number}", "completion": ["No.", "Yes, here it is."][number % 2], "label": number % 2 == 1}
+
+
 TASKS = {"next": ("gpt", _text), "masked": ("modernbert", _text), "choice": ("modernbert", _question)}  # model and data
+TASKS |= {"dpo": ("gpt", _pair), "kto": ("gpt", _thumb)}
 
 
 class _Run(Callback):
@@ -44,7 +55,7 @@ class _Run(Callback):
 
     def __post_init__(self) -> None:
         self.losses: list[float] = []
-        self.val_loss = np.nan
+        self.val_loss = self.val_accuracy = np.nan
         self.result: TrainResult | None = None  # None if it was interrupted
 
     def on_step_end(self, step: int, loss: float) -> None:
@@ -53,7 +64,7 @@ class _Run(Callback):
             raise UzaleatError(PAUSED)
 
     def on_validation(self, result: Any) -> None:
-        self.val_loss = result.loss
+        self.val_loss, self.val_accuracy = result.loss, result.metrics().get("accuracy", np.nan)
 
     def on_last_step(self, trainer: Trainer) -> None:
         self.bits = {name: values.tobytes() for name, values in trainer.weights().items()}
@@ -74,12 +85,13 @@ class TrainingTrials:
         self._component = Component.of(entry, base)
         own = [kind for kind in entry.load_class(base).__mro__ if kind.__module__.partition(".")[0] != HOST]
         methods = {name for kind in own for name, member in vars(kind).items() if callable(member) and name[0] != "_"}
-        if methods and (hooks := OVERRIDDEN.get(entry.kind)) and not methods & set(hooks):
+        hooks = entry.load_class(base).methods if entry.kind == "objective" else OVERRIDDEN.get(entry.kind)
+        if methods and hooks and not methods & set(hooks):
             raise entry.fault("as it loaded", f"has `{min(methods)}`, but uzaLEAT calls only {' and '.join(hooks)}")
         task = entry.load_class(base).task if entry.kind == "objective" else "next"
         if task not in TASKS:
-            raise entry.fault("as it loaded", "must be a subclass of NextToken, MaskedToken or Choice")
-        self._arch, row = TASKS[task]
+            raise entry.fault("as it loaded", NO_BASE)
+        (self._arch, row), self._is_preference = TASKS[task], task in ("dpo", "kto")
         for name, numbers in {"data": range(20, 400), "holdout": range(20)}.items():
             (self._bench.folder / f"{name}.jsonl").write_text("\n".join(json.dumps(row(x)) for x in numbers))
         return f"{entry} has " + (", ".join(f"{n}={x!r}" for n, x in self._component.settings.items()) or "no settings")
@@ -118,7 +130,13 @@ class TrainingTrials:
         return f"it took part in {len(self._whole.losses)} steps of a small {self._arch}{stopped}"
 
     def learning(self) -> str:
-        """By the held-out loss, which an objective cannot redefine."""
+        """By the held-out cross-entropy or accuracy, which an objective cannot redefine."""
+        if self._is_preference:
+            run = self._train("learning", steps=LEARNING_STEPS, eval_every=0)
+            course = f"{run.val_accuracy:.0%} in {LEARNING_STEPS} steps at the default rate, {run.lr:g}"
+            if not run.val_accuracy >= MIN_ACCURACY:
+                raise UzaleatError(f"the held-out accuracy did not reach {MIN_ACCURACY:.0%}: it was {course}")
+            return f"the held-out accuracy reached {course}"
         before = self._train("untrained", steps=1, lr=1e-30).val_loss
         run = self._train("learning", steps=LEARNING_STEPS, eval_every=0)
         course = f"from {before:.3f} to {run.val_loss:.3f} in {LEARNING_STEPS} steps at the default rate, {run.lr:g}"

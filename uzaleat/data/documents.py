@@ -19,6 +19,7 @@ from uzaleat.data.store import (
     CHOICE,
     DIALOGUE,
     DOCUMENT,
+    GROUPS,
     TEXT,
     StoredArray,
     TokenStore,
@@ -47,11 +48,14 @@ class Documents:
         self._fitted: dict[int, Documents] = {}
         self._cuts = cuts  # the places where a text's head ends and its tail begins
         self.tokens = self.scored = self.choices = self._dialogue_tokens = 0
+        self._groups: Counter[int] = Counter()  # by kind
         for _, entries in index.chunks():
             self.tokens += int(entries["length"].sum(dtype=np.int64))
             self.scored += int(entries["scored"].sum(dtype=np.int64))
             self.choices += int(np.count_nonzero(entries["kind"] >= CHOICE))
-            self._dialogue_tokens += int(entries["length"].sum(dtype=np.int64, where=entries["kind"] == DIALOGUE))
+            self._dialogue_tokens += int(entries["length"].sum(dtype=np.int64, where=_has_turns(entries)))
+            kinds, counts = np.unique(entries["kind"][entries["kind"] < TEXT], return_counts=True)
+            self._groups.update(dict(zip(kinds.tolist(), counts.tolist(), strict=True)))
 
     def __len__(self) -> int:
         return len(self.index)
@@ -59,6 +63,27 @@ class Documents:
     @property
     def dialogue_share(self) -> float:
         return self._dialogue_tokens / self.tokens
+
+    def labels(self, kind: str) -> list[int]:
+        """How many whole records of that kind have each label."""
+        return [self._groups[code] for code in GROUPS[kind]]
+
+    @property
+    def grouped(self) -> str | None:
+        """The kind of its records, if they are all of one that is kept whole."""
+        return next((kind for kind in GROUPS if 0 < sum(self.labels(kind)) == len(self)), None)
+
+    def only(self, kind: str) -> "Documents":
+        """Its whole records of that kind."""
+        return self.rewritten(lambda entries: entries[np.isin(entries["kind"], GROUPS[kind])].tobytes())
+
+    def members(self, entries: Entries) -> tuple[Entries, Ints]:
+        """The sequences of those of these records that are several, with each one's record; if none is, the records."""
+        starts, ends = entries["start"], entries["start"] + entries["length"]
+        parts = _starting_between(self.store.sequences, starts[0], ends[-1])
+        owners = np.searchsorted(starts, parts["start"], side="right") - 1  # of copies, the last
+        is_ours = parts["start"] <= ends[owners]
+        return (parts[is_ours], owners[is_ours]) if is_ours.any() else (entries, np.arange(len(entries)))
 
     def length_quantile(self, q: float) -> int:
         """The least context that holds this share of the dialogues and choices whole; 0 if there are none."""
@@ -80,12 +105,12 @@ class Documents:
 
     def sample_prompt(self) -> tuple[list[int], bool]:
         """The first document's opening: a dialogue up to its first answer, and true; or a few tokens of any other."""
-        start, length, _, kind = self.index[0].item()
-        count = min(length + 1, MAX_DIALOGUE_PROMPT_TOKENS) if kind == DIALOGUE else min(length, SAMPLE_PROMPT_TOKENS)
+        (start, length, *_), is_dialogue = self.index[0].item(), bool(_has_turns(self.index.between(0, 1))[0])
+        count = min(length + 1, MAX_DIALOGUE_PROMPT_TOKENS) if is_dialogue else min(length, SAMPLE_PROMPT_TOKENS)
         stored = self.store.read(start + np.arange(count))
-        if kind == DIALOGUE:
+        if is_dialogue:
             stored = stored[: 1 + np.argmax(stored[1:] >= 0)]
-        return token_ids(stored).tolist(), kind == DIALOGUE
+        return token_ids(stored).tolist(), is_dialogue
 
     def records(self, tokenizer: Tokenizer) -> Iterator[Record]:
         """The documents as records again. A dialogue ends with its last answer."""
@@ -127,17 +152,12 @@ class Documents:
 
     def sequences(self) -> "Documents":
         """With each record that is several sequences as those. It comes after the split, which keeps them together."""
-        if not len(all_parts := self.store.sequences):
+        if self.grouped or not len(self.store.sequences):
             return self
 
         def parted(entries: Entries) -> bytes:
-            starts, ends = entries["start"], entries["start"] + entries["length"]
-            parts = _starting_between(all_parts, starts[0], ends[-1])
-            owners = np.searchsorted(starts, parts["start"], side="right") - 1
-            is_ours = parts["start"] <= ends[owners]
-            return np.sort(
-                np.concatenate([np.delete(entries, owners[is_ours]), parts[is_ours]]), order="start"
-            ).tobytes()
+            parts, owners = self.members(entries)
+            return np.sort(np.concatenate([np.delete(entries, owners), parts]), order="start").tobytes()
 
         return self.rewritten(parted)
 
@@ -148,7 +168,7 @@ class Documents:
 
     def fitted(self, context: int) -> "Documents":
         """With each dialogue that is too long cut into sequences that fit. Those are kept in the cache."""
-        if not (self.cuts_turns and self._dialogue_tokens and self.cut_dialogues(context)):
+        if not (self.cuts_turns and self._dialogue_tokens and self.cut_dialogues(context)) or self.grouped:
             return self
         if context not in self._fitted:
             entry = cache.entry_path("cut", self.store.name, self.digest(), context)
@@ -236,9 +256,18 @@ class Documents:
         counts: Counter[int] = Counter()
         for _, entries in self.index.chunks():
             wholes = entries[entries["kind"] != TEXT]
+            if self.grouped:  # a record is as long as its longest member
+                parts, owners = self.members(entries)
+                wholes["length"] = 0
+                np.maximum.at(wholes["length"], owners, parts["length"])
+                wholes["length"] = wholes["length"][np.searchsorted(wholes["start"], wholes["start"], "right") - 1]
             lengths, times = np.unique(wholes["length"] + (wholes["kind"] >= CHOICE), return_counts=True)
             counts.update(dict(zip(lengths.tolist(), times.tolist(), strict=True)))
         return counts
+
+
+def _has_turns(entries: Entries) -> NDArray[np.bool]:
+    return np.asarray((entries["kind"] == DIALOGUE) | (entries["kind"] < TEXT))
 
 
 def _starting_between(index: StoredArray, first: int, last: int) -> Entries:

@@ -12,7 +12,7 @@ from typing import Any
 from uzaleat.data.finding.splits import mixed_splits
 from uzaleat.data.readers.formats import DOCUMENT_FORMATS, TABLE_FORMATS, DataFile, read_rows
 from uzaleat.data.readers.rows import BadFileError, Row, in_sheet, is_compressed, text_chunks
-from uzaleat.data.records import BadRecordError, Example, Preference, Record, Thumb, excerpt, record_json
+from uzaleat.data.records import BadRecordError, Example, Keepable, Preference, Record, Thumb, excerpt, record_json
 from uzaleat.data.schema.advice import columns_found, failure
 from uzaleat.data.schema.exports import dialogue_rows, export_of
 from uzaleat.data.schema.markup import parted_rows
@@ -40,7 +40,7 @@ class FileReport:
     warnings: list[str] = field(default_factory=list)  # that it may not be read as was meant
     records: int = 0
     skipped: int = 0
-    thumbs_down: int = 0  # of the records: they are read, and give no example
+    thumbs_down: int = 0  # of the records: they give no example, unless thumbs are kept whole
     refused: int = 0  # of the records, by the chat template
     reasons: list[tuple[int, str]] = field(default_factory=list)  # line and reason, of the first skipped records
     problem: str = ""  # why the file was given up
@@ -59,7 +59,8 @@ class FileReport:
         return [
             f"{self.path} ({kind}): {self.records - self.refused:,} read, {self.skipped + self.refused:,} skipped",
             *(f"  {count:,} of them as {shape}" for shape, count in self.other_shapes.items()),
-            *[f"  {self.thumbs_down:,} of them are marked as bad, and are not learned"] * bool(self.thumbs_down),
+            *[f"  {self.thumbs_down:,} of them are marked as bad, which only --objective kto learns from"]
+            * bool(self.thumbs_down),
             *(f"  columns {fate}: {', '.join(names)}" for fate, names in columns.items() if names),
             *(f"  {remark}" for remark in self.remarks.values()),
         ]
@@ -76,14 +77,12 @@ class Report:
     ignored: dict[str, str] = field(default_factory=dict)  # the paths of files that are not data, each with why
     too_short: int = 0  # records that were read, but whose tokens hold no target
     first: list[str] = field(default_factory=list)  # the lines that show the first record
+    keepable: list[str] = field(default_factory=list)  # the kinds among the records that can be kept whole
+    examples: int = 0  # that the records gave
 
     @property
     def records(self) -> int:
         return sum(file.records for file in self.files)
-
-    @property
-    def examples(self) -> int:
-        return sum(file.records - file.thumbs_down for file in self.files)
 
     @property
     def skipped(self) -> int:
@@ -182,17 +181,24 @@ class Reading:
     def examples(self) -> Iterator[Example]:
         """What is learned from the records."""
         for record in self:
-            if isinstance(record, Example):
-                yield record
-                continue
-            try:
-                dialogue = record.example()
-            except BadRecordError as error:
-                raise UzaleatError(f"{self._report.files[-1].path}:{self._line}: {error}.") from None
-            if dialogue:
-                yield dialogue.with_system(self._source.system)
+            if (example := self._example(record)) is not None:
+                self._report.examples += 1
+                yield example
         if not self._report.examples:
             raise UzaleatError(f"Every answer in {', '.join(self._source.paths)} is marked as bad, so none is learned.")
+
+    def _example(self, record: Record) -> Example | None:
+        if isinstance(record, Example):
+            return record
+        if isinstance(record, Keepable):
+            self._report.keepable += [record.kind] * (record.kind not in self._report.keepable)
+            if record.kind in self._source.keeps:
+                return record.whole()
+        try:
+            dialogue = record.example()
+        except BadRecordError as error:
+            raise UzaleatError(f"{self._report.files[-1].path}:{self._line}: {error}.") from None
+        return dialogue and dialogue.with_system(self._source.system)
 
     def __iter__(self) -> Iterator[Record]:
         for file, size in zip(self._files, self._sizes, strict=True):

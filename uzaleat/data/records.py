@@ -2,8 +2,9 @@
 
 import hashlib
 import json
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, ClassVar
 
 from uzaleat.tokenizer.dialogue import Dialogue, Message, exchange
 from uzaleat.untrusted import visible
@@ -23,13 +24,27 @@ class Choice:
         return {"prompt": self.prompt, "options": list(self.options), "answer": self.answer}
 
 
-Example = str | Dialogue | Choice  # what is tokenized
+@dataclass(frozen=True)
+class Group:
+    """A record that is kept whole, for an objective that needs more of it than its good answer."""
+
+    kind: str  # a key of the store's GROUPS
+    members: tuple[Dialogue, ...]  # each becomes one sequence
+    label: int = 0
+
+
+Example = str | Dialogue | Choice | Group  # what is tokenized
+
+
+def _unlearned(messages: Iterable[Message]) -> Iterator[Message]:
+    return (replace(message, weight=0) if message.is_learned else message for message in messages)
 
 
 @dataclass(frozen=True)
 class Preference:
     """A dialogue that awaits an answer, with a better and a worse way to go on."""
 
+    kind: ClassVar[str] = "pairs"
     prompt: Dialogue
     chosen: tuple[Message, ...]
     rejected: tuple[Message, ...]
@@ -44,14 +59,23 @@ class Preference:
 
     def example(self) -> Dialogue:
         """Nobody has judged the earlier answers, so only the chosen one is learned."""
-        history = (replace(message, weight=0) if message.is_learned else message for message in self.prompt.messages)
-        return replace(self.prompt, messages=(*history, *self.chosen))
+        return self._answered(self.chosen)
+
+    def whole(self) -> Group:
+        rejected = self.rejected  # which data for other trainers may mark as not to be learned
+        if not any(message.is_learned for message in rejected):
+            rejected = tuple(replace(message, weight=1) for message in rejected)
+        return Group(self.kind, (self.example(), self._answered(rejected)))
+
+    def _answered(self, answer: tuple[Message, ...]) -> Dialogue:
+        return replace(self.prompt, messages=(*_unlearned(self.prompt.messages), *answer))
 
 
 @dataclass(frozen=True)
 class Thumb:
     """A dialogue whose answer is marked as good or bad."""
 
+    kind: ClassVar[str] = "thumbs"
     dialogue: Dialogue
     is_up: bool
 
@@ -63,6 +87,13 @@ class Thumb:
 
     def example(self) -> Dialogue | None:
         return self.dialogue if self.is_up else None
+
+    def whole(self) -> Group:
+        """The thumb is for the last answer."""
+        messages = self.dialogue.messages
+        last = max(number for number, message in enumerate(messages) if message.is_learned)
+        judged = replace(self.dialogue, messages=(*_unlearned(messages[:last]), messages[last]))
+        return Group(self.kind, (judged,), int(self.is_up))
 
 
 @dataclass(frozen=True)
@@ -100,7 +131,8 @@ class TextPair:
         return exchange(f"{self.first}\n\n{self.second}", self.label or f"{self.score:g}")
 
 
-Record = Example | Preference | Thumb | LabelledText | TextPair
+Keepable = Preference | Thumb  # as a Group
+Record = str | Dialogue | Choice | Preference | Thumb | LabelledText | TextPair
 
 
 class BadRecordError(Exception):
@@ -118,6 +150,8 @@ def texts_of(example: Example) -> list[str]:
         return [example]
     if isinstance(example, Choice):
         return [example.prompt, *example.options]
+    if isinstance(example, Group):
+        return [text for member in example.members for text in texts_of(member)]
     texts = [json.dumps(tool, ensure_ascii=False) for tool in example.tools]
     for message in example.messages:
         texts += [message.reasoning, *_said(message)] if message.reasoning else _said(message)
@@ -135,6 +169,8 @@ def key_of(example: Example) -> int:
     """A hash for deduplication, which ignores case, spacing, system text, tools, reasoning and the order of options."""
     if isinstance(example, Choice):
         texts = [example.prompt, example.options[example.answer], *sorted(example.options)]
+    elif isinstance(example, Group):
+        texts = [str(key_of(member)) for member in example.members]
     elif isinstance(example, Dialogue):
         texts = [text for message in example.messages if message.role != "system" for text in _said(message)]
     else:

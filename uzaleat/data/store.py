@@ -30,6 +30,8 @@ FILES = "tokens", "index", "sequences", "marks", "keys"
 DOCUMENT = np.dtype([("start", "<i8"), ("length", "<i4"), ("scored", "<i4"), ("kind", "i1")])
 # A choice's kind is CHOICE plus the number of its right option, and only its markers are scored.
 TEXT, DIALOGUE, CHOICE = range(3)
+# A record that is kept whole has a negative kind, one for each label. Its sequences are its members.
+GROUPS = {"pairs": (-1,), "thumbs": (-2, -3)}
 # A message's text runs from a mark with its role's number to the next mark, or to the end of the document.
 MARK = np.dtype([("place", "<i8"), ("role", "i1")])
 NO_ROLE = -1

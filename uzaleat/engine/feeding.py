@@ -134,6 +134,7 @@ class MicroBatches:
         segments[:, 1] = part.bounds[1:] - part.bounds[:-1]
         targets = part.targets[picks]
         feeds: dict[str, Array] = {"tokens": part.inputs, "picks": picks, "targets": targets, "segments": segments}
+        feeds["weights"] = np.ones(len(picks), np.float32) if part.weights is None else part.weights[picks]
         feeds |= {op.name: _targets_ahead(part, op.ahead) for op in self._targets}
         return Run(feeds, {TOKENS: length, PICKED: len(picks), SEGMENTS: len(segments)})
 

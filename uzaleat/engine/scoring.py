@@ -24,6 +24,7 @@ from uzaleat.graph.tensor import Array, Node
 from uzaleat.optimizers.base import gradient_name
 
 _TARGETS = Input("targets", (PICKED,), "int32")()
+_WEIGHTS = Input("weights", (PICKED,))()
 _SHARES = Input("shares", (2,))()  # of the step's loss: one target's, and this micro-batch's extra loss's
 
 
@@ -45,6 +46,7 @@ class Loss(NamedTuple):
 
     function: Callable[[Tensor, Tensor], Tensor] = cross_entropy
     output: Result = "logits"  # or "scores": a segment is then one target, whose logits are its options' scores
+    is_weighted: bool = False  # the gradient is then that of the sum, with the batch's weight for each target
 
 
 class Scorer:
@@ -66,7 +68,7 @@ class TrainingPass:
 
     def __init__(self, trace: Trace, capacity: int, context: int, loss: Loss) -> None:
         self.parts, self._trace = MicroBatches(trace, capacity, context), trace
-        self._choosing = loss.output == "scores"
+        self._choosing, self._is_weighted = loss.output == "scores", loss.is_weighted
         result, extra, *metrics = trace.for_training(self.parts.lanes, loss.output)
         self.metrics = dict(zip(trace.metric_names, metrics, strict=True))
         losses = loss.function(option_logits(result) if self._choosing else result, _TARGETS)
@@ -75,6 +77,8 @@ class TrainingPass:
     def gradients(self, results: Sequence[Tensor]) -> dict[Weight, list[Node]]:
         """For each weight that `results` reach, the effects that add to its gradient."""
         seeds = {y: broadcast_to(_SHARES[index], y.shape) for index, y in enumerate(results)}
+        if self._is_weighted:
+            seeds[results[0]] = _SHARES[0] * _WEIGHTS
         learning = self._trace.learning_weights
         grads = gradients(seeds, [self._trace.tensors[weight.name] for weight in learning])
         return {w: add_to(gradient_of(w), grad) for w, grad in zip(learning, grads, strict=True) if grad is not None}
@@ -83,10 +87,10 @@ class TrainingPass:
         return whole.segments if self._choosing else max(whole.targets, 1)
 
     def runs(self, batch: Batch, seed: int, step: int, loss_scale: float, whole: Whole) -> Iterator[Run]:
-        first = whole.first
+        first, share = whole.first, 1 if self._is_weighted else 1 / self.scored(whole)
         for run in self.parts.of(batch):
             feeds, counts = run = by_question(run) if self._choosing else run
-            feeds["shares"] = loss_scale * np.array([1 / self.scored(whole), counts[TOKENS] / whole.tokens])
+            feeds["shares"] = loss_scale * np.array([share, counts[TOKENS] / whole.tokens])
             feeds["random"] = np.array([seed % 2**31, step % 2**31, first % 2**31])
             yield run
             first += counts[TOKENS]

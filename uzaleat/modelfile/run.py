@@ -22,6 +22,7 @@ Count = Annotated[int, Meta(ge=0, le=2**53)]
 Amount = Annotated[float, Meta(ge=0, le=2**53)]
 Finite = Annotated[float, Meta(ge=-1e308, le=1e308)]
 Single = Annotated[float, Meta(ge=-1e39, le=1e39)]  # from fp32
+Metrics = dict[Annotated[str, Meta(max_length=MAX_METRIC_NAME)], Single]
 
 
 class Position(TypedDict):
@@ -36,7 +37,7 @@ class Point(TypedDict):
     loss: Finite
     tokens_per_s: Finite
     peak_mb: Amount
-    metrics: NotRequired[dict[Annotated[str, Meta(max_length=MAX_METRIC_NAME)], Single]]
+    metrics: NotRequired[Metrics]
 
 
 class Validation(TypedDict):
@@ -45,6 +46,7 @@ class Validation(TypedDict):
     bits_per_byte: Finite | None
     accuracy: NotRequired[Amount]
     judged_loss: NotRequired[Finite]
+    metrics: NotRequired[Metrics]  # the objective's others
 
 
 class Sample(TypedDict):
@@ -60,6 +62,7 @@ class Best(Struct, frozen=True, forbid_unknown_fields=True):
     loss: Finite
     bits_per_byte: Finite | None = None
     accuracy: Amount | None = None
+    metrics: Metrics = {}
     chosen: bool = False  # later weights did worse, so these are the model's
 
 
@@ -77,6 +80,7 @@ class Run(Struct, forbid_unknown_fields=True):
     step_seconds: Amount = 0.0  # of those, inside steps
     finished: bool = False
     stopped: str | None = None  # why it finished before its length was over
+    max_steps: Annotated[int, Meta(ge=1, le=2**53)] | None = None  # whose records its reference scored, if not all
     position: Position | None = None  # in the data
     loss: Finite | None = None  # smoothed
     first_loss: Finite | None = None

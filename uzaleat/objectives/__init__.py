@@ -1,4 +1,4 @@
-"""What a model learns from its data: the next token, masked tokens, or the right option."""
+"""What a model learns from its data: the next token, masked tokens, the right option, or the better answer."""
 
 from uzaleat.batch import Batch
 from uzaleat.data import Documents
@@ -6,11 +6,24 @@ from uzaleat.objectives.base import Evaluation, Objective
 from uzaleat.objectives.choice import Choice
 from uzaleat.objectives.masked_token import MaskedToken
 from uzaleat.objectives.next_token import NextToken
+from uzaleat.objectives.preferences import DPO, KTO, PairObjective, ThumbObjective
+from uzaleat.objectives.sequences import Answers
 from uzaleat.plugins.runtime import Runtime
 
 __all__ = ["Batch", "Choice", "Evaluation", "MaskedToken", "NextToken", "Objective", "usual_objective"]
+__all__ += ["DPO", "KTO", "Answers", "PairObjective", "ThumbObjective"]
+
+# By the kind of records that calls for each. Its `task` is the name of its entry point.
+BY_RECORDS: dict[str, type[Objective]] = {one.records: one for one in (DPO, KTO) if one.records}
+
+
+def usual_records(is_encoder: bool) -> tuple[str, ...]:
+    """The kinds that call for an objective of their own in such a model."""
+    return tuple(kind for kind, one in BY_RECORDS.items() if one.for_encoders == is_encoder)
 
 
 def usual_objective(runtime: Runtime, documents: Documents) -> Objective:
     """The one that this model and this data call for."""
+    if documents.grouped:
+        return BY_RECORDS[documents.grouped]()
     return Choice() if documents.choices else MaskedToken() if runtime.plugin.masked else NextToken()

@@ -1,8 +1,9 @@
 """What every objective has: its batches, its loss, and its metrics on held-out data."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import ClassVar
 
 import numpy as np
@@ -11,7 +12,7 @@ from uzaleat.batch import UNSCORED, Batch
 from uzaleat.components import Configurable
 from uzaleat.data import Documents
 from uzaleat.data.batches.epochs import Batching, one_pass
-from uzaleat.engine import NotFiniteError
+from uzaleat.engine import Loss, NotFiniteError
 from uzaleat.engine.legality import check_loss
 from uzaleat.engine.trace import Result
 from uzaleat.graph import Tensor
@@ -31,6 +32,10 @@ class Evaluation:
     bits_per_byte: float | None  # control tokens count in neither the bits nor the bytes
     tokens: int
 
+    def metrics(self) -> dict[str, float]:
+        """The fields that a subclass adds. They are logged, stored with each validation, and shown by `eval`."""
+        return {name: x for name, x in vars(self).items() if name not in Evaluation.__annotations__ and x is not None}
+
 
 class Objective(Configurable):
     """A pack subclasses one of the built-in ones, and overrides `loss` or `transform`."""
@@ -38,6 +43,20 @@ class Objective(Configurable):
     task: ClassVar[str] = ""  # the built-in one's name
     summary: ClassVar[str] = ""  # that a run announces
     output: ClassVar[Result] = "logits"  # of the forward pass, that the loss reads
+    methods: ClassVar[tuple[str, ...]] = ("loss", "transform")  # that a pack may override
+    records: ClassVar[str | None] = None  # the kind that the data layer keeps whole for it, a key of GROUPS
+    for_encoders: ClassVar[bool] = False  # whether such records call for it in an encoder, or else in a decoder
+    scorings: ClassVar[int] = 0  # forward passes that a step takes besides the one that it learns from
+    default_lr_factor: ClassVar[float] = 1.0  # times the rate that a run would otherwise choose
+
+    @cached_property
+    def state(self) -> dict[str, Array]:
+        """Arrays of float32 that are saved with an unfinished run."""
+        return {}
+
+    @property
+    def engine_loss(self) -> Loss:
+        return Loss(self.checked_loss, self.output)
 
     def loss(self, logits: Tensor, targets: Tensor) -> Tensor:
         """[rows], from logits [rows, V] and targets [rows]. It runs once, to build a graph."""
@@ -49,6 +68,14 @@ class Objective(Configurable):
 
     def batching(self, runtime: Runtime, tokenizer: Tokenizer, documents: Documents, training: bool) -> Batching:
         raise NotImplementedError
+
+    def step(self, runtime: Runtime, batch: Batch, learn: Callable[[Batch], float]) -> tuple[float, dict[str, float]]:
+        """The batch's loss, and figures to log. `learn` updates the weights by `engine_loss`, and gives its mean."""
+        return learn(batch), {}
+
+    def validate(self, runtime: Runtime, tokenizer: Tokenizer, documents: Documents, max_tokens: float) -> Evaluation:
+        """In the course of a run, which keeps the weights with the lowest loss."""
+        return self.evaluate(runtime, tokenizer, documents, max_tokens)
 
     def score(self, runtime: Runtime, batch: Batch) -> Reals:
         """The plain cross-entropy of each target, whatever `loss` is, so that all runs compare."""

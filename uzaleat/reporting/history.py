@@ -57,8 +57,8 @@ class History:
         self.runs = [run.private() for run in self.header.runs if run.step]
         if not self.runs:
             raise UzaleatError(f"{self.path} holds no run of training to show; name the file that `train` saved")
-        is_encoder = self.header.has_scorer or any(run.masked for run in self.runs)
-        self.in_bits = not is_encoder and all(map(_bits_per_nat, self.runs))  # else in nats
+        has_no_bytes = self.header.has_scorer or any(run.masked or run.config.records for run in self.runs)
+        self.in_bits = not has_no_bytes and all(map(_bits_per_nat, self.runs))  # else in nats
         self.steps, self.seconds = 0, 0.0
         for run in self.runs:
             self._add(run)

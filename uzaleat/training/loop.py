@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 from uzaleat.batch import Batch
@@ -40,6 +41,7 @@ class Trainer:
         self._record: dict[str, float | None] = {}
         self._failures: list[PackError] = []
         self._batch: Batch | None = None  # of the last step
+        self._figures: dict[str, float] = {}  # the objective's, of the last step
         self._skipped = 0  # steps that only lowered the loss scale
 
     def train(self, built_in: Sequence[Callback], others: Sequence[Callback]) -> None:
@@ -74,7 +76,7 @@ class Trainer:
         batch = self._batch = self.plan.objective.transformed(next(self.batches), config.seed, run.step, self.runtime)
         rate, began = config.rate_at(run.step, self.done if self.done < 1 else 0), self._stopwatch.seconds()
         with collecting_metrics() as logged:  # a forward pass was traced long before
-            loss = self.group.step(batch, rate)
+            loss, self._figures = self.plan.objective.step(self.runtime, batch, partial(self.group.step, rate=rate))
         if logged:
             raise GraphError(
                 "log_metric needs a model that the host trains, and this has a learning rule of its own; "
@@ -110,13 +112,13 @@ class Trainer:
 
     @property
     def metrics(self) -> dict[str, float]:
-        """What the model's `log_metric` gave in this step."""
-        return dict(self.runtime.engine.metrics) if isinstance(self.runtime, EngineRuntime) else {}
+        """What the model's `log_metric`, and the objective, gave in this step."""
+        return (self.runtime.engine.metrics if isinstance(self.runtime, EngineRuntime) else {}) | self._figures
 
     def log(self, /, **numbers: float | None) -> None:
         """Adds a callback's own numbers to this step's record."""
         if taken := [name for name in numbers if is_recorded_by_host(name) or name in self.metrics]:
-            who = "model" if taken[0] in self.metrics else "host"
+            who = "model" if taken[0] in self.metrics.keys() - self._figures else "host"
             raise ValueError(f"the {who} logs `{taken[0]}` itself; choose another name")
         self.record(**numbers)
 
@@ -185,6 +187,9 @@ class Trainer:
             self._hooks.on_log(trainer=self, record=record)
 
     def _share_done(self) -> float:
+        return max(self._share_of_length(), self.run.step / (self.run.max_steps or math.inf))
+
+    def _share_of_length(self) -> float:
         run, length = self.run, self.config.length
         if length.unit != "time":
             return (run.step if length.unit == "steps" else run.epochs) / length.amount

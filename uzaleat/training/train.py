@@ -3,7 +3,7 @@
 import os
 import time
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from uzaleat.compute import open_backend
@@ -16,6 +16,7 @@ from uzaleat.system.stopwatch import Stopwatch
 from uzaleat.training.callbacks import Callback
 from uzaleat.training.callbacks.checkpoint import Checkpoints
 from uzaleat.training.callbacks.progress import GpuAdvice, JsonLog, LossCurve, ProgressReport, Samples
+from uzaleat.training.callbacks.reference import ReferenceScores
 from uzaleat.training.callbacks.validation import BestWeights, Validator
 from uzaleat.training.cluster.follower import Follower, OnlyWarnings, join
 from uzaleat.training.cluster.group import ProcessGroup
@@ -42,14 +43,14 @@ class TrainResult:
     loss: float | None
     val_loss: float | None  # this and the next two are of the weights that `model` holds
     val_bits_per_byte: float | None
-    val_accuracy: float | None  # on questions with options
+    val_accuracy: float | None  # on questions with options, pairs or thumbs
     tokens_per_s: float
     seconds: float
     parameters: int | None  # a plugin that keeps its own weights does not tell
     device: str
     gpu_calls: int  # these two count since the run was last resumed
     cpu_fallbacks: int
-    objective: str  # "next" tokens, "masked" tokens, or a "choice" of options
+    objective: str  # "next" tokens, "masked" tokens, a "choice" of options, "dpo" for pairs, or "kto" for thumbs
     command: str  # that repeats it in a new file, from the weights that it began with
     model: str  # the file, wherever its folder now is
     best_step: int | None  # that the file's weights are from, if they are not the last
@@ -58,6 +59,7 @@ class TrainResult:
     ranks: int = 1
     bytes_sent: int = 0  # by rank 0, in its steps since the run was last resumed
     rank: int = 0  # of the process that has this result
+    val_metrics: dict[str, float] = field(default_factory=dict)  # the objective's others, such as reward_accuracy
 
 
 def train(
@@ -112,7 +114,15 @@ def _run(
         group.begin(header, runtime, plan.objective.task, writer)
         trainer = Trainer(plan, group, monitor, writer, stopwatch)
         best = BestWeights(trainer)
-        built_in = [JsonLog(), GpuAdvice(), LossCurve(), Validator(best), Samples(), ProgressReport()]
+        built_in = [
+            JsonLog(),
+            GpuAdvice(),
+            LossCurve(),
+            ReferenceScores(),
+            Validator(best),
+            Samples(),
+            ProgressReport(),
+        ]
         others = [one.build(Callback) for one in run.config.callbacks]
         others += [one for one in asked.callback if isinstance(one, Callback)]
         trainer.train([*built_in, Checkpoints(trainer, best)], others)
@@ -146,4 +156,5 @@ def _run(
         verdict=verdict_of(run, header.sizes.vocab).text,
         ranks=group.ranks,
         bytes_sent=group.bytes_sent,
+        val_metrics=validation.get("metrics", {}),
     )

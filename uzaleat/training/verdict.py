@@ -14,6 +14,7 @@ BLOWN_UP = 1.1  # times the loss of blind guessing
 NEAR_GUESSING = 0.8  # times that loss; knowing only how common each token is gives about 0.85
 WORSE_FACTOR, WORSE_NATS = 1.25, 0.5  # a training loss must end this far above its first batches' to count as worse
 MEMORISED = 0.9  # the training loss, as a share of the held-out loss
+DEGRADED_NATS = 0.5  # for each token: a preference is bought too dearly if the good answers lose so much
 LOW_RATE, HIGH_RATE = 0.001, 0.02  # for AdamW, around the built-in models' defaults
 
 Kind = Literal["diverged", "overfitted", "worse", "stalled", "unfinished", "unvalidated", "improving", "converged"]
@@ -33,10 +34,29 @@ class Verdict(NamedTuple):
 def verdict_of(run: Run, vocab: int) -> Verdict:
     """For a run that has taken a step."""
     kind, text = _course(run, vocab)
+    if run.config.records and len(run.validations) > 1:
+        kind, text = _preference(run, Verdict(kind, text))
     if best := run.chosen:
         which = f"from step {best.step:,} of the run" if best.step else "which are those that the run began with"
         text += f" The model has the best weights, {which}."
     return Verdict(kind, text)
+
+
+def _preference(run: Run, course: Verdict) -> Verdict:
+    """Such a loss also falls while the model comes to find all answers unlikely, and the bad ones only more so."""
+    before, after = run.validations[0], run.validation
+    first, last = before.get("metrics", {}), after.get("metrics", {})
+    was, now = (metrics.get("answer_loss", 0) for metrics in (first, last))
+    if now > was + DEGRADED_NATS and course.kind != "diverged":
+        text = f"The good answers became far less likely too: their loss rose from {was:.2f} to {now:.2f}."
+        return Verdict("worse", f"{text} Check its replies, and try a lower --lr than {run.config.lr:g}.")
+    accuracy = after.get("accuracy") or 0
+    told = f"Of the held-out answers, {accuracy:.0%} have moved the way of their thumb."
+    if run.config.records == "pairs":
+        gained = f"has gained on the rejected one in {last.get('reward_accuracy', 0):.0%}, and "
+        told = f"Of the held-out pairs, the chosen answer {gained * ('reward_accuracy' in last)}"
+        told += f"is the likelier in {accuracy:.0%}, from {before.get('accuracy', 0):.0%}."
+    return Verdict(course.kind, f"{course.text} {told}")
 
 
 def _course(run: Run, vocab: int) -> Verdict:
@@ -69,6 +89,7 @@ def _course(run: Run, vocab: int) -> Verdict:
 
     # A plugin with its own learning rule has its own loss, and so has a pack's objective.
     is_in_nats = bool(held or (run.config.micro_batch and not run.config.has_own_loss))
+    is_in_nats &= not run.config.records
     if is_in_nats and (share := (held or training)[-1] / guessing) > NEAR_GUESSING:
         amount = "nothing" if share > 1 - 2 * NOISE else "little"
         text = f"The model learned {amount}: its loss is {share:.0%} of that of blind guessing."

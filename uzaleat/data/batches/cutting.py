@@ -30,6 +30,18 @@ def cut_dialogue(stored: Stored, openings: list[int], controls: Stored, context:
     return [window for windows in reversed(found) for window in windows]
 
 
+def cut_alike(prompts: list[Stored], answers: list[Stored], head: int, context: int) -> Iterator[Stored]:
+    """Each prompt with its answer, in at most `context` inputs. Answers that are compared must see the same prompt.
+
+    That keeps its head and its end, in half the context or more. An answer loses its end.
+    """
+    seen = max(context + 1 - max(map(len, answers)), -(-context // 2))
+    kept = min(head, seen // 2)
+    for prompt, answer in zip(prompts, answers, strict=True):
+        lost = max(0, len(prompt) - seen)
+        yield np.concatenate([_unscored(prompt[:kept]), _unscored(prompt[kept + lost :]), answer])[: context + 1]
+
+
 def _with_role_lines(stored: Stored, openings: list[int], controls: Stored) -> list[int]:
     """Moves each back to the last control token, since a text's first token may hold the end of its role line.
 

@@ -80,10 +80,17 @@ def prepare(
     if not tokenizer and (not trained or trained["word_bytes"] > most):
         trained = cache.read_entry(trimmed)
     stored: Any = tokenizer.stored if tokenizer else trained and _in_use(trained, masked)
-    entry = _tokens_entry(content, stored, day)
+
+    def entry_for(facts: Any) -> Path:
+        """Data that has none of the records to keep whole has one entry, whatever was asked for."""
+        keeps = source.keeps if facts and set(source.keeps).intersection(facts["keepable"]) else ()
+        return cache.entry_path("tokens", content, hashlib.sha256(stored or b"").hexdigest(), day, *keeps)
+
     excess = 0
     try:
-        facts = cache.read_entry(entry)
+        facts = cache.read_entry(entry := entry_for(None))
+        if source.keeps and (facts is None or entry_for(facts) != entry):
+            facts = cache.read_entry(entry := entry_for({"keepable": source.keeps}))
         if facts is None:
             least = least_bytes(files, tokenizer.vocab_size if tokenizer else 0)
             excess = 0 if memory is None else max(0, least - memory)
@@ -94,12 +101,10 @@ def prepare(
                 if _reader_failed(facts, files):  # filed where no later run looks
                     content += repr((facts["fingerprint"], facts["files"]))
                     whole = trimmed = cache.entry_path("tokenizer", content, vocab)
-                    entry = _tokens_entry(content, stored, day)
                 if new := facts.pop("trained"):  # the tokens are filed under it, where a resumed run will look
                     trained, stored = new, _in_use(new, masked)
-                    entry = _tokens_entry(content, stored, day)
                     cache.publish(draft / "tokenizer", trimmed if new["word_bytes"] > most else whole, new)
-                cache.publish(draft / "tokens", entry, facts)
+                cache.publish(draft / "tokens", entry := entry_for(facts), facts)
             cache.evict([entry, whole, trimmed], cache.MAX_BYTES)
         tokenizer = tokenizer or Tokenizer.from_dict(json.loads(stored))
         documents = Documents(TokenStore(entry, tokenizer), read_index(entry))
@@ -137,7 +142,8 @@ def _measured(source: Source, enough: float, memory: int | None, progress: Progr
             return run_in_child(Measuring(source, enough, memory, draft), progress)
 
     files = source.find()[0]
-    facts = cache.remembered(entry := cache.entry_path("size", _content_hash(source, files), enough), measure)
+    entry = cache.entry_path("size", _content_hash(source, files), enough, *source.keeps)
+    facts = cache.remembered(entry, measure)
     if _reader_failed(facts, files):
         shutil.rmtree(entry, ignore_errors=True)
     return facts
@@ -211,10 +217,6 @@ def _in_use(trained: dict[str, Any], masked: bool) -> bytes:
     return Tokenizer.from_dict(stored).with_mask().stored if masked else as_stored(stored)
 
 
-def _tokens_entry(content: str, tokenizer: bytes | None, day: str | None) -> Path:
-    return cache.entry_path("tokens", content, hashlib.sha256(tokenizer or b"").hexdigest(), day)
-
-
 def _run(job: Job, memory: int | None, progress: Progress | None) -> dict[str, Any]:
     alone = replace(job, allowance=replace(job.allowance, processes=1, reader_bytes=memory))
     if job.allowance.processes == 1:
@@ -231,7 +233,7 @@ def _run(job: Job, memory: int | None, progress: Progress | None) -> dict[str, A
 
 def _content_hash(source: Source, files: list[DataFile]) -> str:
     """The cache key of the data. It covers all that decides the records, and not where the files lie."""
-    digest = hashlib.sha256(repr(replace(source, paths=())).encode())
+    digest = hashlib.sha256(repr(replace(source, paths=(), keeps=())).encode())
     for file in files:
         digest.update(
             repr((file.format, file.path.suffix, file.named, file.is_code, cache.file_hash(file.path))).encode()
@@ -244,4 +246,4 @@ def _content_hash(source: Source, files: list[DataFile]) -> str:
 def _report(facts: dict[str, Any], files: list[DataFile], ignored: dict[str, str]) -> Report:
     """The cached report, under the paths that the files have now."""
     accounts = [FileReport.of(account, str(file.path)) for account, file in zip(facts["files"], files, strict=True)]
-    return Report(accounts, ignored, first=facts["first"])
+    return Report(accounts, ignored, first=facts["first"], keepable=facts["keepable"], examples=facts["examples"])

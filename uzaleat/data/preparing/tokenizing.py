@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from uzaleat.data.records import Choice, Example, key_of, texts_of
-from uzaleat.data.store import CHOICE, DIALOGUE, DOCUMENT, FILES, KEY, MARK, NO_ROLE, TEXT, token_type
+from uzaleat.data.records import Choice, Example, Group, key_of, texts_of
+from uzaleat.data.store import CHOICE, DIALOGUE, DOCUMENT, FILES, GROUPS, KEY, MARK, NO_ROLE, TEXT, token_type
 from uzaleat.system.processes import forked_map
 from uzaleat.tokenizer.chat_template import Layout, Span
 from uzaleat.tokenizer.dialogue import ROLES, Dialogue, exchange
@@ -45,16 +45,40 @@ def _lay_out(examples: list[Example], tokenizer: Tokenizer, day: str | None) -> 
         exchange(one.prompt, one.options[one.answer]) if isinstance(one, Choice) and not is_encoder else one
         for one in examples
     ]
-    dialogues = [one for one in examples if chats and isinstance(one, Dialogue)]
+    members = (member for one in examples for member in (one.members if isinstance(one, Group) else [one]))
+    dialogues = [one for one in members if chats and isinstance(one, Dialogue)]
     layouts = iter(tokenizer.lay_out(dialogues, day) if dialogues else ())
     start, end = ([], []) if tokenizer.bare else ([tokenizer.start_id], [tokenizer.end_id])
     for example in examples:
         if isinstance(example, Choice):
             yield CHOICE + example.answer, Layout([_choice_spans(example, tokenizer)])
+        elif isinstance(example, Group):
+            laid = [next(layouts) if chats else _answer_in_text(one, start, end) for one in example.members]
+            yield GROUPS[example.kind][example.label], _as_members(laid)
         elif chats and isinstance(example, Dialogue):
             yield DIALOGUE, next(layouts)
         else:
             yield TEXT, Layout([[Span(start, False), Span("\n\n".join(texts_of(example)), True), Span(end, True)]])
+
+
+def _answer_in_text(dialogue: Dialogue, start: list[int], end: list[int]) -> Layout:
+    """For a model that has no chat template."""
+    first = [message.is_learned for message in dialogue.messages].index(True)
+    prompt, answer = Dialogue(dialogue.messages[:first], dialogue.tools), Dialogue(dialogue.messages[first:])
+    asked, said = "".join(f"{text}\n\n" for text in texts_of(prompt)), "\n\n".join(texts_of(answer))
+    return Layout([[Span(start, False), Span(asked, False), Span(said, True), Span(end, True)]])
+
+
+def _as_members(layouts: list[Layout]) -> Layout:
+    """Each must be one sequence, so that it has one likelihood."""
+    sequences = [spans for layout in layouts for spans in layout.sequences]
+    if refusals := [layout.refusal for layout in layouts if layout.refusal]:
+        return Layout([], refusal=refusals[0])
+    if len(sequences) > len(layouts):
+        return Layout([], refusal="it rewrites an answer's earlier turns, so that answer is no one sequence")
+    if any(spans == sequences[0] for spans in sequences[1:]):
+        return Layout([], refusal="it writes both answers of the pair alike")
+    return Layout(sequences, sorted({loss for layout in layouts for loss in layout.losses}))
 
 
 def short_spans(spans: list[Span], tokenizer: Tokenizer) -> Iterator[Span]:

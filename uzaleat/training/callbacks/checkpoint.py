@@ -44,6 +44,7 @@ class Checkpoints(Callback):
         self._size = 0  # of a checkpoint, once it is known
         self._slot_size = 0  # of what that has besides a frozen base
         self._slots, self._is_ending = Slots(trainer.writer), False
+        self._objective = trainer.plan.objective
         self._batch: Batch | None = None  # of the last step
 
     def on_train_begin(self, trainer: Trainer) -> None:
@@ -75,7 +76,7 @@ class Checkpoints(Callback):
                 rest, base = len(writer.header(self._header.facts(), tensors)), take_base(self._runtime, tensors)
             names = self._runtime.engine.trace.metric_names if isinstance(self._runtime, EngineRuntime) else []
             rest += HISTORY_BYTES + LOSS_POINTS * sum(len(ascii(name)) + METRIC_BYTES for name in names)
-            rest, frozen = rest + _bytes_of(tensors), _bytes_of(base)
+            rest, frozen = rest + _bytes_of(tensors | self._objective_state()), _bytes_of(base)
             best = (rest - _bytes_of(tensors, "optimizer.")) * self._best.are_sought
             self._slot_size = rest * (1 + self._saves_itself) + best  # a plugin's files are copied in
             # A file with a base has a second slot; or at the end, the best weights and the last each have a file.
@@ -83,12 +84,16 @@ class Checkpoints(Callback):
             writer.reserve(self._size + best * (not self._best.file))  # the best weights have a draft of their own
         writer.reserve(self._size)
 
+    def _objective_state(self) -> dict[str, Content]:
+        state = {} if self._run.finished else self._objective.state
+        return {f"objective.{name}": Content.of(array) for name, array in state.items()}
+
     def _checkpoint(self, trainer: Trainer) -> bool:
         """Returns whether it saved. Weights that have blown up never take the place of a sound checkpoint."""
         run, runtime, vocab, updated = self._run, self._runtime, self._header.sizes.vocab, None
         # A step's loss is from before its update, which can leave weights that are finite and yet overflow in use.
         if self._batch and runtime.can_score:
-            losses = trainer.plan.objective.score(runtime, self._batch)
+            losses = self._objective.score(runtime, self._batch)
             if not math.isfinite(updated := float(losses.sum(dtype=np.float64)) / max(len(losses), 1)):
                 raise trainer.diverged()
         if not run.finished and (run.has_diverged(vocab) or run.has_diverged(vocab, updated)):
@@ -131,6 +136,7 @@ class Checkpoints(Callback):
             header.forked().with_last_run(best=None).draft(writer, self._runtime, "last")
         with header.tensors(writer, self._runtime) as tensors:
             base, facts = take_base(self._runtime, tensors), header.facts()
+            tensors |= self._objective_state()
             if best and ends_on_best:
                 facts, tensors = header.with_weights_of(best).facts(), best.contents()
             elif best and not run.finished:

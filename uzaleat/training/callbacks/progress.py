@@ -49,7 +49,7 @@ class LossCurve(Callback):
         if not (trainer.is_due(LOSS_POINTS) or trainer.done >= 1):
             return
         self._record(trainer)
-        if objective.output == "logits":
+        if objective.output == "logits" and not objective.records:
             run.masked, targets = objective.task == "masked", batch.targets[batch.targets != UNSCORED]
             run.sampled_targets += len(targets)
             run.sampled_bytes += int(trainer.plan.data.tokenizer.byte_lengths[targets].sum())

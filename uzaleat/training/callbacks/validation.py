@@ -23,6 +23,7 @@ VALIDATIONS = 10  # in a run, spread evenly
 MAX_VALIDATION_SHARE = 0.05  # of the time
 RISE = 0.01  # of the lowest loss; less is noise
 NOISE = 3.0  # nats: three standard errors of a difference in loss, on one target
+RECORD_NOISE = 0.75  # the same for the loss of a whole record, such as a pair
 MIN_TOKENS = 100  # that are held out; fewer tell nothing
 
 
@@ -37,8 +38,10 @@ class Validator(Callback):
                 held_out = held_out_file(plan.data, trainer.writer.drafts)
             plan.runtime.plugin.call("model_load_holdout", path=str(held_out))
         is_trained = len(plan.header.runs) > 1 or plan.header.origin
-        if trainer.held_out and is_trained and not trainer.step:  # what it starts from is the mark to beat
-            self._best.consider(self._evaluate(trainer, plan.data.judged_tokens))
+        if trainer.held_out and (is_trained or trainer.config.records) and not trainer.step:
+            self._best.consider(result := self._evaluate(trainer, plan.data.judged_tokens))  # the mark to beat
+            if trainer.config.records:  # such a loss has no scale but its start
+                trainer.run.validations = [_validation(0, result)]
 
     def on_step_end(self, trainer: Trainer, step: int) -> None:
         """It waits until the weights are settled, and so are those of a whole cluster."""
@@ -68,7 +71,7 @@ class Validator(Callback):
         assert trainer.held_out
         plan = trainer.plan
         try:
-            return plan.objective.evaluate(trainer.runtime, plan.data.tokenizer, trainer.held_out, max_tokens)
+            return plan.objective.validate(trainer.runtime, plan.data.tokenizer, trainer.held_out, max_tokens)
         except NotFiniteError as error:
             error.args = (f"validation failed after step {trainer.step:,}, and nothing more was saved: {error}",)
             raise
@@ -76,15 +79,25 @@ class Validator(Callback):
     def _validate(self, trainer: Trainer, max_tokens: float) -> None:
         run, judged = trainer.run, trainer.plan.data.judged_tokens
         result = comparable = self._evaluate(trainer, max_tokens)
-        figures = {name: value for name, value in vars(result).items() if name not in ("perplexity", "tokens")}
+        figures = {"loss": result.loss, "bits_per_byte": result.bits_per_byte} | result.metrics()
+        validation = _validation(run.step, result)
         trainer.record(**{f"val_{name}": value for name, value in figures.items() if value is not None})
         if min(max_tokens, result.tokens) > judged:  # only the same tokens compare
             comparable = self._evaluate(trainer, judged)
-            figures["judged_loss"] = comparable.loss
+            validation["judged_loss"] = comparable.loss
         earlier = [one for one in run.validations if one["step"] < run.step]  # a run that stops early has just had one
-        run.validations = [*earlier, convert({"step": run.step, **figures}, Validation)]
+        run.validations = [*earlier, validation]
         self._best.consider(comparable)
         trainer.notify("on_validation", result=result)
+
+
+def _validation(step: int, result: Evaluation) -> Validation:
+    validation, metrics = Validation(step=step, loss=result.loss, bits_per_byte=result.bits_per_byte), result.metrics()
+    if "accuracy" in metrics:
+        validation["accuracy"] = metrics.pop("accuracy")
+    if metrics:
+        validation["metrics"] = metrics
+    return validation
 
 
 def _went_on_alike(before: Run, run: Run) -> bool:
@@ -121,16 +134,17 @@ class BestWeights:
         """`result` is that of the present weights, always on the same tokens."""
         run, best, held_out = self._run, self._run.best, self._trainer.held_out
         if best is None or result.loss < best.loss:
-            run.best = Best(run.step, result.loss, result.bits_per_byte, getattr(result, "accuracy", None))
+            run.best = convert(_validation(run.step, result), Best)
             self.file, self._told, run.since_best = None, False, 0
             if self.are_sought and result.tokens >= MIN_TOKENS and run.step >= self._first_step and not run.finished:
                 self._write()
             return
         assert held_out
         run.since_best += 1
-        has_turned = result.loss - best.loss > max(
-            RISE * abs(best.loss), NOISE / math.sqrt(held_out.choices or result.tokens)
-        )
+        noise = NOISE / math.sqrt(held_out.choices or result.tokens)
+        if held_out.grouped:
+            noise = RECORD_NOISE / math.sqrt(len(held_out) * min(1, result.tokens / held_out.scored))
+        has_turned = result.loss - best.loss > max(RISE * abs(best.loss), noise)
         is_out_of_patience = run.config.patience and run.stopped and best.step < run.step
         run.best = replace(best, chosen=bool(self.file and (has_turned or is_out_of_patience)))
         # From trained weights the loss rises at first, as the learning rate does. The verdict tells how that ended.

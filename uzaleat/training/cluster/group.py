@@ -5,6 +5,7 @@ from typing import Any
 from uzaleat.batch import Batch
 from uzaleat.modelfile import CheckpointWriter
 from uzaleat.modelfile.header import Header
+from uzaleat.objectives import Objective
 from uzaleat.plugins.runtime import Runtime
 
 
@@ -20,6 +21,9 @@ class ProcessGroup:
 
     def check(self, runtime: Runtime) -> None:
         """Refuses a model that it cannot train."""
+
+    def check_objective(self, objective: Objective) -> None:
+        """Refuses one that it cannot share out."""
 
     def weight_seconds(self) -> float:
         """What each weight adds to a step, by crossing the network."""

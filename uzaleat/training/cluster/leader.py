@@ -13,6 +13,7 @@ from uzaleat.legacy.model_file import ForeignHeader
 from uzaleat.modelfile import CheckpointWriter
 from uzaleat.modelfile.header import Header
 from uzaleat.monitor import Monitor
+from uzaleat.objectives import Objective
 from uzaleat.plugins.runtime import Runtime
 from uzaleat.training.cluster.group import ProcessGroup
 from uzaleat.training.cluster.network import AgreedFailure, Network
@@ -34,6 +35,13 @@ class Leader(ProcessGroup):
 
     def check(self, runtime: Runtime) -> None:
         require_extension(runtime)
+
+    def check_objective(self, objective: Objective) -> None:
+        if objective.records:
+            raise UzaleatError(
+                f"--cluster cannot share out a loss over {objective.records}; leave it out, "
+                "or give --objective next to learn only the good answers"
+            )
 
     @contextmanager
     def _ordering(self, *orders: object) -> Iterator[None]:

@@ -6,6 +6,7 @@ from pathlib import Path
 from uzaleat.config import KEYS, flags_of
 from uzaleat.config_file import write_config
 from uzaleat.monitor import Monitor
+from uzaleat.objectives import BY_RECORDS
 from uzaleat.options import TrainOptions
 from uzaleat.plugins.engine_runtime import EngineRuntime
 from uzaleat.plugins.runtime import missing_extensions
@@ -14,6 +15,17 @@ from uzaleat.training.plan.setup import Plan
 from uzaleat.training.plan.weight_names import listed, matched
 
 SMALL_CHAT_MODEL, SMALL_ENCODER = "HuggingFaceTB/SmolLM2-135M-Instruct", "answerdotai/ModernBERT-base"
+MAX_IMBALANCE = 2  # of the good answers' weight in all, and the bad ones'
+
+
+def _tell_balance(bad: int, good: int, plan: Plan, monitor: Monitor) -> None:
+    up, down = (getattr(plan.objective, name, None) for name in ("desirable_weight", "undesirable_weight"))
+    if up and down and good and bad and not 1 / MAX_IMBALANCE <= up * good / (down * bad) <= MAX_IMBALANCE:
+        name, even = ("un", up * good / bad) if up * good > down * bad else ("", down * bad / good)
+        monitor.warning(
+            f"{good:,} answers are good and {bad:,} bad, so one kind outweighs the other; "
+            f"--set {name}desirable_weight={even:.3g} would balance them"
+        )
 
 
 def announce(plan: Plan, options: TrainOptions, monitor: Monitor) -> None:
@@ -36,11 +48,16 @@ def announce(plan: Plan, options: TrainOptions, monitor: Monitor) -> None:
         monitor.note(f"Wrote them all to {options.write_config}, for --config.")
     for hook, cost in missing_extensions(runtime, in_training=True).items():
         monitor.note(f"It has no {hook}, so {cost}.")
+    kept = data.train.grouped
     if cut := data.train.cut_dialogues(runtime.context):
-        fate = "shortened" if task == "choice" else "read in parts"
-        monitor.note(f"{cut:,} of {len(data.train):,} sequences are longer than the context, and are {fate}.")
+        fate, what = "shortened" if task == "choice" or kept else "read in parts", kept or "sequences"
+        monitor.note(f"{cut:,} of {len(data.train):,} {what} are longer than the context, and are {fate}.")
     if plan.objective.summary:
         monitor.note(plan.objective.summary)
+    if kept == "thumbs":
+        _tell_balance(*data.train.labels(kept), plan, monitor)
+    for kind in data.keepable if task == "next" and not options.objective else ():
+        monitor.note(f"Of the {kind}, it learns only the good answers; --objective {BY_RECORDS[kind].task} takes all.")
     if task == "masked" and data.has_answers:
         monitor.warning(
             "an encoder reads prompts and answers as plain text. To learn to choose, it needs a list of options: "

@@ -7,7 +7,7 @@ from uzaleat.components import Component, Configurable
 from uzaleat.config import TrainConfig
 from uzaleat.errors import OptionError, UzaleatError
 from uzaleat.monitor import Monitor
-from uzaleat.objectives import Objective
+from uzaleat.objectives import BY_RECORDS, Objective
 from uzaleat.optimizers import AdamW, Optimizer
 from uzaleat.options import Setting, TrainOptions
 from uzaleat.packs import HOST, find
@@ -17,6 +17,7 @@ from uzaleat.training.callbacks import Callback
 
 DEFAULT_OPTIMIZER = f"{HOST}:adamw"
 BASES: dict[str, type[Configurable]] = {"optimizer": Optimizer, "objective": Objective, "callback": Callback}
+NO_BASE = "must be a subclass of NextToken, MaskedToken, Choice, PairObjective or ThumbObjective"
 
 
 class ComponentChoice:
@@ -27,6 +28,10 @@ class ComponentChoice:
         self._earlier = unfinished.components if unfinished else []
         self._optimizer = self._named("optimizer", options.optimizer or DEFAULT_OPTIMIZER)
         self._objective = self._named("objective", options.objective) if options.objective else None
+        may_choose = not options.objective and (options.from_ is not None or options.start_path is not None)
+        # By the kind of records that would call for each. Until the data is read, any may own a key of --set.
+        self._usual = {kind: self._named("objective", f"{HOST}:{one.task}") for kind, one in BY_RECORDS.items()}
+        self._candidates = [*self._usual.values()] * may_choose
         names = dict.fromkeys(name for name in options.callback if not isinstance(name, Callback))
         self._callbacks = tuple(self._named("callback", name) for name in names)
         for one in filter(None, (self._optimizer, self._objective, *self._callbacks)):
@@ -39,6 +44,10 @@ class ComponentChoice:
         known = [one for one in self._earlier if one.kind == kind and one.is_named(name)]
         return Component.of(known[0].entry(self._options.start_path) if known else find(kind, str(name)), BASES[kind])
 
+    @property
+    def named_objective(self) -> tuple[str, type[Objective]] | None:
+        return (one.name, one.entry().load_class(Objective)) if (one := self._objective) else None
+
     def _keys(self, one: Component) -> list[tuple[str, str]]:
         """Each key of --set that may mean one of its settings, with that setting."""
         keys = ((key, key.removeprefix(f"{one.name}.")) for key in self._options.settings)
@@ -46,7 +55,7 @@ class ComponentChoice:
 
     def model_settings(self, known: Collection[str]) -> dict[str, Setting]:
         """The model comes first. It also gets the names that nobody else has, since it may declare them later."""
-        others = filter(None, (self._optimizer, self._objective, *self._callbacks, *self._earlier))
+        others = filter(None, (self._optimizer, self._objective, *self._callbacks, *self._earlier, *self._candidates))
         claimed = {key for one in others for key, _ in self._keys(one)}
         return {key: value for key, value in self._options.settings.items() if key in known or key not in claimed}
 
@@ -60,9 +69,8 @@ class ComponentChoice:
             betas = {name: defaults[name] for name in inherited if name in defaults}
             optimizer = optimizer.with_settings(Optimizer, betas)
             config = config.marked("model", *(f"{optimizer.name}.{name}" for name in betas))
-        return self._with_settings(
-            config.changed(optimizer=optimizer, objective=self._objective), runtime, model_settings
-        )
+        objective = self._objective or self._usual.get(config.records or "")
+        return self._with_settings(config.changed(optimizer=optimizer, objective=objective), runtime, model_settings)
 
     def resumed(self, config: TrainConfig, runtime: Runtime, model_settings: Collection[str]) -> TrainConfig:
         """A run keeps its optimiser and its objective, and takes the callbacks of each command."""
@@ -105,7 +113,7 @@ def objective_of(config: TrainConfig, usual: Objective) -> Objective:
         return usual
     objective = config.objective.build(Objective)
     if not objective.task:
-        raise config.objective.entry().fault("as it loaded", "must be a subclass of NextToken, MaskedToken or Choice")
+        raise config.objective.entry().fault("as it loaded", NO_BASE)
     if objective.task != usual.task:
         raise UzaleatError(
             f"--objective {config.objective.name} is a kind of `{objective.task}`, "

@@ -6,6 +6,7 @@ import os
 import shlex
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from uzaleat.config import KEYS, TrainConfig, flags_of
@@ -16,6 +17,7 @@ from uzaleat.data.mixing import mix, split_weight
 from uzaleat.data.preparing.corpus import today
 from uzaleat.errors import OptionError, UzaleatError
 from uzaleat.monitor import Monitor
+from uzaleat.objectives import BY_RECORDS, usual_records
 from uzaleat.options import DataOptions, Paths, TemplateOptions, TrainOptions, as_tuple, size_text
 from uzaleat.tokenizer import Tokenizer
 from uzaleat.tokenizer.template_options import with_template_options
@@ -28,6 +30,23 @@ HELD_TOKENS = 16_384
 LOST_SHARE, HOLDOUT_LOST_SHARE = 0.03, 0.5  # of the data, at most, that goes for repeating what is held out
 MAX_LOST_TOKENS = 1 << 20  # for a held-out share
 FEW_HELD_TOKENS = 4096  # for a pretrained model, which is slow to score; but a question gives only one target
+
+
+EXAMPLES = {
+    "pairs": '{"prompt": "...", "chosen": "...", "rejected": "..."}',
+    "thumbs": '{"prompt": "...", "completion": "...", "label": true}',
+}
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """The kinds of records to keep whole. Data that is not plainly of one is read as its good answers."""
+
+    kinds: tuple[str, ...] = ()
+    required_by: str | None = None  # the objective that takes the one kind, and no other records
+
+
+GOOD_ANSWERS = Wanted()
 
 
 def source_of(data: Paths, options: DataOptions, system: str | None = None) -> Source:
@@ -80,10 +99,13 @@ def tokenize(
     masked: bool = False,
     tell: Callable[[Report, Monitor], None] = warn_of,
     day: str | None = None,
+    wanted: Wanted | None = None,
 ) -> Corpus:
+    """By default, records are kept whole if they call for an objective of their own."""
     source.download(monitor)
-    corpus = prepare(
-        source,
+    wanted = wanted or Wanted(usual_records(masked or bool(tokenizer and tokenizer.mask_id is not None)))
+    prepared = partial(
+        prepare,
         tokenizer=tokenizer,
         vocab=vocab,
         threads=threads,
@@ -92,6 +114,10 @@ def tokenize(
         masked=masked,
         day=day,
     )
+    corpus = prepared(replace(source, keeps=wanted.kinds))
+    kind = corpus.documents.grouped
+    if not (wanted.required_by or (kind and all(corpus.documents.labels(kind)))):
+        corpus = prepared(source) if set(wanted.kinds).intersection(corpus.report.keepable) else corpus
     if corpus.excess:
         monitor.warning(f"preparing this data took up to {size_text(corpus.excess)} more than the memory allows")
     if corpus.is_lean:
@@ -99,7 +125,23 @@ def tokenize(
     tell(corpus.report, monitor)
     for warning in corpus.warnings:
         monitor.warning(warning)
+    if wanted.required_by:
+        return replace(corpus, documents=_required(corpus, source, wanted, monitor))
     return corpus
+
+
+def _required(corpus: Corpus, source: Source, wanted: Wanted, monitor: Monitor) -> Documents:
+    (kind,), documents, names = wanted.kinds, corpus.documents, ", ".join(source.paths)
+    if not (count := sum(documents.labels(kind))):
+        others = [other for other in corpus.report.keepable if other != kind]
+        found = f"{others[0]}, which are for --objective {BY_RECORDS[others[0]].task}" if others else "none"
+        raise UzaleatError(
+            f"--objective {wanted.required_by} learns from {kind}, such as {EXAMPLES[kind]}, and {names} has {found}"
+        )
+    if count == len(documents):
+        return documents
+    monitor.warning(f"{len(documents) - count:,} records of {names} are no {kind}, and are left out")
+    return documents.only(kind)
 
 
 def tokenize_for_training(
@@ -113,13 +155,14 @@ def tokenize_for_training(
     masked: bool = False,
     tell: Callable[[Report, Monitor], None] = _show,
     day: str | None = None,
+    wanted: Wanted = GOOD_ANSWERS,
 ) -> Corpus:
     """A tokenizer gains what the data needs of it: a mask token for a `masked` model, else a template for dialogue."""
     if not given and (options.template is not None or options.template_set):  # which are options of a tokenizer
         given = prepare(source, tokenizer=None, vocab=vocab, threads=threads, memory=memory, masked=masked).tokenizer
     given = given and with_template_options(given.with_mask() if masked else given, options, monitor)
     chatty = given.with_chat() if given and not masked else given
-    corpus = tokenize(source, chatty, vocab, threads, monitor, memory, masked, tell, day)
+    corpus = tokenize(source, chatty, vocab, threads, monitor, memory, masked, tell, day, wanted)
     is_plain = not corpus.documents.dialogue_share  # which has the same ids with no template
     return replace(corpus, tokenizer=given) if given and is_plain else corpus
 
@@ -135,6 +178,7 @@ class TrainingData:
     judged_tokens: int = HELD_TOKENS  # that a validation in the course of the run scores
     has_answers: bool = False  # some file has prompts with answers
     copies: int = 0  # records that repeat an earlier one
+    keepable: tuple[str, ...] = ()  # the kinds of its records that can be kept whole
     day: str | None = None  # that the chat template wrote
     # What lay on both sides, and so was taken from each.
     unlearned_tokens: int = 0
@@ -199,7 +243,7 @@ def show_data(source: Source, options: TrainOptions, memory: int | None, monitor
     holdout = _holdout_of(source, options, False, monitor)
     _show(read_through(_without(source, holdout) if holdout else source, memory, monitor.preparing), monitor)
     if holdout:
-        _show_held_out(read_through(holdout, memory, monitor.preparing), monitor)
+        _show_held_out(read_through(replace(holdout, keeps=source.keeps), memory, monitor.preparing), monitor)
 
 
 def load_training_data(
@@ -217,6 +261,7 @@ def load_training_data(
     takes_usual_holdout: bool = False,
     is_shown: bool = False,
     day: str | None = None,
+    wanted: Wanted = GOOD_ANSWERS,
 ) -> TrainingData:
     """With no tokenizer stored or given, one of `vocab` tokens is trained. `validates` asks for held-out data.
 
@@ -229,19 +274,26 @@ def load_training_data(
     given = stored or _given_tokenizer(options)
     show, show_held_out = (_say_nothing, _say_nothing) if is_shown else (_show, _show_held_out)
     day = day or today()
-    corpus = tokenize_for_training(source, given, options, vocab, options.threads, monitor, memory, masked, show, day)
+    corpus = tokenize_for_training(
+        source, given, options, vocab, options.threads, monitor, memory, masked, show, day, wanted
+    )
     tokenizer, documents = corpus.tokenizer, corpus.documents
     if writes and options.tokenizer is not None and not Path(options.tokenizer).exists():
         tokenizer.save(options.tokenizer)
         monitor.note(f"Wrote the tokenizer to {options.tokenizer}.")
-    judged = FEW_HELD_TOKENS if pretrained and not documents.choices else HELD_TOKENS
+    judged = FEW_HELD_TOKENS if pretrained and not (documents.choices or documents.grouped) else HELD_TOKENS
     shapes = (shape for file in corpus.report.files for shape in (file.shape, *file.other_shapes))
     has_answers = any(shape.startswith("prompt and answer") for shape in shapes)
     data = TrainingData(
         tokenizer, documents, None, corpus.fingerprint, None, None, judged, has_answers, copies=corpus.copies
     )
+    data, kind = replace(data, keepable=tuple(corpus.report.keepable)), documents.grouped
+    if kind == "thumbs" and not all(counts := documents.labels(kind)):
+        way, advice = ("up", "add bad answers, or give --objective next") if counts[1] else ("down", "add good answers")
+        raise UzaleatError(f"every thumb is {way}, and --objective {wanted.required_by} needs both kinds; {advice}")
     if holdout and validates:
-        held = tokenize(holdout, tokenizer, None, options.threads, monitor, memory, tell=show_held_out, day=day)
+        alike = Wanted((kind,), wanted.required_by or BY_RECORDS[kind].task) if kind else GOOD_ANSWERS
+        held = tokenize(holdout, tokenizer, None, options.threads, monitor, memory, False, show_held_out, day, alike)
         data = _with_holdout(data, holdout, held)
     elif validates:
         data = _with_share_held_out(data)

@@ -9,6 +9,7 @@ from uzaleat.data import Source
 from uzaleat.engine import Adapter, OptimizerSettings
 from uzaleat.modelfile.header import Header
 from uzaleat.monitor import Monitor
+from uzaleat.objectives import Objective
 from uzaleat.optimizers import AdamW, Optimizer
 from uzaleat.options import TrainOptions
 from uzaleat.plugins.runtime import Runtime
@@ -94,9 +95,13 @@ def decide(
     values |= {"length": budget.length_for(sizes), "batch": budget.batch_for(sizes), "clip": declared.get("clip", 1.0)}
     origins: dict[str, Origin] = dict.fromkeys([*declared, *header.settings], "model")
     config = TrainConfig(**values, schedule="wsd" if falls else "constant", origins=origins)
+    config = config.changed(records=budget.documents.grouped)
     config = config.changed("user", freeze=options.freeze) if options.freeze else config
     config = components.apply(config, runtime, header.settings, declared)
 
+    if header.runs or header.origin:  # from nothing, there is nothing for a high rate to spoil
+        factor = config.objective.build(Objective).default_lr_factor if config.objective else 1
+        config = config if factor == 1 else config.changed("default", lr=float(f"{config.lr * factor:.2g}"))
     if not (optimizer := config.optimizer):
         config = config.changed(weight_decay=0.0)
     elif (factor := optimizer.build(Optimizer).default_lr_factor) != 1:  # the weights decay as fast as before

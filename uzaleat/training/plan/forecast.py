@@ -150,20 +150,26 @@ def _rehearse(plan: Plan, starting: float, folder: Path) -> Forecast:
     source = plan.batches(from_start=True)
     batches = list(islice(source, BATCHES))
     tokens, epoch_steps = statistics.mean(len(batch.inputs) for batch in batches), BATCHES / source.epoch
+    scoring = 0.0
     if isinstance(runtime, EngineRuntime):
         samples = config.samples_every != 0 and not runtime.plugin.masked
         pace = _engine_pace(runtime.engine, batches[0], tokens, samples, folder)
+        scoring = plan.objective.scorings * tokens * pace.scored_token  # in a step
+        pace = pace._replace(step=pace.step + scoring)
     else:
         pace = _plugin_pace(runtime, batches[0], config.lr)
 
+    reference = scoring * (getattr(plan.objective, "uses_reference", False) and not run.step)  # for a step's records
     if length.unit == "time":
         seconds = max(length.amount - run.seconds, starting + pace.step)
         besides = _besides_steps(plan, pace, seconds / pace.step, tokens)
-        steps = max(1, round((seconds - starting - besides) / pace.step))
+        left = seconds - starting - besides
+        steps = max(1, round(max(left / (pace.step + reference), (left - reference * epoch_steps) / pace.step)))
     else:
         left = length.amount - run.step if length.unit == "steps" else (length.amount - run.epochs) * epoch_steps
         steps = max(1, math.ceil(left))
         seconds = starting + steps * pace.step + _besides_steps(plan, pace, steps, tokens)
+        seconds += reference * min(steps, epoch_steps)
     need = plan.need
     peak_mb = max(need.host / 2**20, plan.peak_mb) if need else peak_megabytes()
     gpu_mb = need.device / 2**20 if need and is_gpu(runtime.backend) else None

@@ -45,6 +45,10 @@ def _or_template(options: TrainOptions) -> str:
 def why_not_resume(header: Header, data: TrainingData, options: TrainOptions) -> str | None:
     if not (run := header.unfinished):
         return "has finished its training" if header.runs else "holds no run to resume"
+    if options.objective and (one := run.config.objective) and not one.is_named(options.objective):
+        return f"was being trained with --objective {one.name}"
+    if options.objective and not one and options.objective.removeprefix(f"{HOST}:") not in ("next", "masked", "choice"):
+        return "was being trained without --objective"
     if run.fingerprint != data.fingerprint:
         return f"was being trained on other data{_or_template(options)}"
     if options.freezing_flag and not (run.config.state_tuning if options.state_tuning else run.config.lora):
@@ -60,10 +64,6 @@ def why_not_resume(header: Header, data: TrainingData, options: TrainOptions) ->
             return f"was being trained with {flag(name)} {before}"
     if options.optimizer and (one := run.config.optimizer) and not one.is_named(options.optimizer):
         return f"was being trained with --optimizer {one.name}"
-    if options.objective and (one := run.config.objective) and not one.is_named(options.objective):
-        return f"was being trained with --objective {one.name}"
-    if options.objective and not one and options.objective.removeprefix(f"{HOST}:") not in ("next", "masked", "choice"):
-        return "was being trained without --objective"
     return None
 
 
@@ -77,8 +77,9 @@ def check_goes_on(header: Header, data: TrainingData, options: TrainOptions) -> 
     if is_other_data and (options.model is None or names_base) and path == options.model_path:
         stem = Path(split_weight(options.data[0])[0]).stem.strip("*?[].")
         fresh = next(fresh_paths(Path(f"{stem or 'new'}.uleat")))
+        or_objective = ", or by another objective" * (run.config.records != data.train.grouped)
         raise UzaleatError(
-            f"{path} exists, and learned from other data{_or_template(options)}. Choose one:\n"
+            f"{path} exists, and learned from other data{_or_template(options)}{or_objective}. Choose one:\n"
             f"  a new model, of this data alone:\n    {typed_command(options, model=fresh)}\n"
             f"  more training of {path}, with its weights, size and tokenizer:\n"
             f"    {typed_command(options, model=path, from_=None)}"
@@ -121,6 +122,8 @@ def apply_changes(
         _check_not_past(length, run)
         changes.append(("Its whole length", config.length, length))
         config = config.changed("user", length=length)
+        if run.max_steps:
+            monitor.warning(f"its reference scored the records of {run.max_steps:,} steps, so it can take no more")
     for what, *values in changes:
         old_text, new_text = (f"{x:g}" if isinstance(x, float) else "none" if x is None else x for x in values)
         monitor.note(f"{what} changes from {old_text} to {new_text}.")
@@ -132,6 +135,11 @@ def apply_changes(
     run.config = config.changed(**own | typed).marked("user", *own.keys() & {*UNSTORED, "data", "memory"})
     if data.holdout and data.holdout_fingerprint != run.holdout_fingerprint:
         (path,) = data.holdout.paths
+        if config.records:
+            raise UzaleatError(
+                f"{path} is not what this run held out, and the weights that it must be compared with are gone; "
+                "give the --holdout that it began with, or name a new --model"
+            )
         monitor.note(f"The held-out data changes to {path}, so validation losses do not compare with earlier ones.")
         run.config, run.holdout_fingerprint = run.config.changed(holdout=path), data.holdout_fingerprint
         run.best, run.since_best = None, 0

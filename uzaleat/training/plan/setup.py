@@ -11,7 +11,7 @@ from uzaleat.components import Component
 from uzaleat.compute import is_gpu, measure_speed
 from uzaleat.config import Length, file_name
 from uzaleat.data.batches.epochs import Epochs
-from uzaleat.engine import Additions, Engine, Loss, MemoryConfig, OptimizerSettings
+from uzaleat.engine import Additions, Engine, MemoryConfig, OptimizerSettings
 from uzaleat.errors import OptionError, UzaleatError
 from uzaleat.graph.plan import Backend
 from uzaleat.importing import Base, open_base, with_adapter
@@ -23,7 +23,7 @@ from uzaleat.modelfile.run import Run
 from uzaleat.modelfile.siblings import last_path
 from uzaleat.modelfile.weights import Read, load_optimizer_state
 from uzaleat.monitor import Monitor
-from uzaleat.objectives import Objective, usual_objective
+from uzaleat.objectives import BY_RECORDS, Objective, usual_objective, usual_records
 from uzaleat.optimizers import AdamW, Optimizer
 from uzaleat.options import TrainOptions
 from uzaleat.plugins.engine_runtime import EngineRuntime, open_runtime
@@ -35,7 +35,7 @@ from uzaleat.training.cluster.group import ProcessGroup
 from uzaleat.training.plan import defaults, sizing, tuning
 from uzaleat.training.plan.agreement import check_agrees, naming_advice
 from uzaleat.training.plan.components import ComponentChoice, objective_of
-from uzaleat.training.plan.datasets import TrainingData, load_training_data, show_data, source_of
+from uzaleat.training.plan.datasets import GOOD_ANSWERS, TrainingData, Wanted, load_training_data, show_data, source_of
 from uzaleat.training.plan.memory import MemoryBudget, Need, Start
 from uzaleat.training.plan.resuming import apply_changes, check_goes_on, unfinished_config, why_not_resume
 from uzaleat.training.plan.transfer import Transfer, start_edited
@@ -76,7 +76,7 @@ def configure_engine(engine: Engine, header: Header, objective: Objective) -> No
         engine.trace = frozen(engine.trace, config.freeze)
     optimizer = config.optimizer.build(Optimizer) if config.optimizer else AdamW()
     engine.optimizer_settings = OptimizerSettings(optimizer, config.weight_decay, config.clip, config.even_rates)
-    engine.loss = Loss(objective.checked_loss, objective.output)
+    engine.loss = objective.engine_loss
     engine.seed, engine.step, engine.loss_scale = config.seed, run.updates, run.loss_scale or engine.loss_scale
     micro_batch = min(config.micro_batch, engine.micro_batch, -(-config.batch // run.ranks) * engine.context)
     savings = {field.name: getattr(config, field.name) for field in fields(MemoryConfig)}
@@ -119,6 +119,7 @@ class Planner:
             header, runtime, data = self._from_foreign(path) if is_foreign(path, options) else self._from_file(path)
         check_flags(header, runtime, data, self._source, options, loads_tokenizer, self._monitor)
         objective = objective_of(header.runs[-1].config, usual_objective(runtime, data.train))
+        self._group.check_objective(objective)
         self._place(header.runs[-1], runtime)
         need, file = self._fit(header, runtime, objective), self._file if self._resumed_bits else None
         return Plan(header, runtime, data, objective, need, peak_megabytes(), file, self._keeps_earlier)
@@ -130,7 +131,7 @@ class Planner:
             self._load_weights(runtime.engine)
             if self._file and self._resumed_bits:
                 load_optimizer_state(self._file, runtime.engine, self._resumed_bits)
-            _ = runtime.engine.updater
+            _ = runtime.engine.updater, plan.objective.scorings and runtime.engine.scorer
         if plan.data.train.dialogue_share:
             plan.header.knows_turns, plan.header.system = True, plan.run.config.system
 
@@ -179,7 +180,32 @@ class Planner:
         batch = self._options.batch or defaults.defaults_of(runtime).get("batch")
         return sizing.Budget(data.train, length, batch, speed, self._memory.room, ranks=group.ranks)
 
-    def _load_data(self, runtime: Runtime, header: Header | None, vocab: int | None = None) -> TrainingData:
+    def _wanted(self, runtime: Runtime, is_trained: bool) -> Wanted:
+        """The records to keep whole. A model that starts from nothing has no use yet for a bad answer."""
+        is_ours = runtime.has_optimizer and "model_load_holdout" not in runtime.plugin
+        kinds = usual_records(bool(runtime.plugin.masked)) if is_ours else ()
+        if not (named := self._components.named_objective):
+            return Wanted(kinds if is_trained else ())
+        name, objective = named
+        return Wanted((objective.records,), name) if objective.records in kinds else GOOD_ANSWERS
+
+    def _load_data_again(self, runtime: Runtime, header: Header) -> TrainingData:
+        """For a model file. Data that its last run learned from is read as it was then, unless --objective is given."""
+        if self._options.objective or not header.runs:
+            return self._load_data(runtime, header)
+        last, wanted = header.runs[-1], self._wanted(runtime, True)
+        kinds = tuple(kind for kind in wanted.kinds if kind == last.config.records)
+        has_its_files = last.config.private().data == tuple(map(file_name, self._options.data))
+        name = last.config.objective.name if last.config.objective and kinds and has_its_files else None
+        data = self._load_data(runtime, header, wanted=Wanted(kinds, name))
+        if data.is_same_as(last.fingerprint) or not set(wanted.kinds).intersection(data.keepable) - set(kinds):
+            return data
+        self._has_shown_data = True
+        return self._load_data(runtime, header)
+
+    def _load_data(
+        self, runtime: Runtime, header: Header | None, vocab: int | None = None, wanted: Wanted | None = None
+    ) -> TrainingData:
         """Nothing is held out from a plugin that could do nothing with it."""
         self._group.check(runtime)
         plugin, run = runtime.plugin, header and header.unfinished
@@ -200,6 +226,7 @@ class Planner:
             takes_usual_holdout=not (plugin.is_forward_pass or runtime.takes_batches) or bool(began_with_usual),
             is_shown=self._has_shown_data,
             day=run.day if run else None,
+            wanted=wanted or self._wanted(runtime, header is not None),
         )
         self.data_seconds += time.monotonic() - began
         if system != self._source.system and data.train.dialogue_share:
@@ -240,7 +267,7 @@ class Planner:
 
     def _from_base(self, name: Path) -> Started:
         began, self._has_shown_data = time.monotonic(), True
-        show_data(self._source, self._options, self._memory.spare, self._monitor)
+        show_data(replace(self._source, keeps=tuple(BY_RECORDS)), self._options, self._memory.spare, self._monitor)
         self.data_seconds += time.monotonic() - began
         options, base = self._options, open_base(self._options.from_ or name, self._monitor, self._options.context)
         self._lazy = base.lazy
@@ -309,7 +336,7 @@ class Planner:
         if path != options.model_path:
             header = header.forked()
         runtime = self._start(header, file)
-        data = self._load_data(runtime, header)
+        data = self._load_data_again(runtime, header)
         check_goes_on(header, data, options)
         if data.old_split and not why_not_resume(header, data.old_split, options):
             if not data.holdout and (data.unlearned_tokens or data.unscored_tokens or not data.held_out):

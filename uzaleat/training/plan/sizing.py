@@ -18,7 +18,8 @@ WEIGHTS_PER_DATA_TOKEN = 4  # and only if there is the data to fill it
 VOCAB_DOUBLINGS = [500_000, 5_000_000, 15_000_000, 40_000_000]  # bytes of data
 TOKENS_PER_CONTEXT = 6000  # a short run has no time to learn the use of a long context
 STEP_TOKENS = 1024
-MIN_QUESTIONS = 4  # in a step: each gives one target, where a text gives one for each token
+MIN_RECORDS = 4  # questions, pairs or thumbs in a step: each gives one target, where a text gives one for each token
+SCORING_SLOWDOWN = 1.6  # of a run whose records are also scored, by the reference and before each step
 KERNELS_PER_LAYER = 30
 MAX_DIALOGUE_CONTEXT = 1024
 LANGUAGE_TOKENS = 80_000  # with less, a model learns the look of its data and not the language
@@ -93,11 +94,15 @@ class Budget:
         """Rows for each step. Wider models want more, and tiny data needs several steps to an epoch."""
         usual = self.habits.step_tokens or STEP_TOKENS * max(1, sizes.hidden // 96)
         tokens = min(usual, max(self.documents.tokens // 4, 256))
-        rows = max(MIN_QUESTIONS if self.documents.choices else 1, round(tokens / sizes.context))
+        least = MIN_RECORDS if self.documents.choices or self.documents.grouped else 1
+        rows = max(least, round(tokens / self._row_tokens(sizes)))
         return self.batch or -(-rows // self.ranks) * self.ranks
 
+    def _row_tokens(self, sizes: Sizes) -> int:
+        return self.documents.tokens // len(self.documents) if self.documents.grouped else sizes.context
+
     def _step_tokens(self, sizes: Sizes) -> int:
-        return min(self.batch_for(sizes) * sizes.context, self.documents.tokens)
+        return min(self.batch_for(sizes) * self._row_tokens(sizes), self.documents.tokens)
 
     def length_for(self, sizes: Sizes) -> Length:
         if self.length:
@@ -111,7 +116,8 @@ class Budget:
         if length.unit == "time":
             assert self.speed
             tokens = self._step_tokens(sizes)
-            return length.amount * tokens / step_seconds(sizes, tokens, self.speed)
+            slowdown = SCORING_SLOWDOWN if self.documents.grouped else 1
+            return length.amount * tokens / step_seconds(sizes, tokens, self.speed) / slowdown
         return length.amount * (self.documents.tokens if length.unit == "epochs" else self._step_tokens(sizes))
 
     def epochs_for(self, sizes: Sizes) -> float:

@@ -1,0 +1,17 @@
+"""ORPO (Hong, Lee and Thorne, 2024): the chosen answer's cross-entropy, and its odds against the rejected one's."""
+
+from uzaleat import ops
+from uzaleat.objectives import Answers, PairObjective
+
+
+def log_odds(answers: Answers) -> ops.Tensor:
+    mean = answers.log_prob / answers.tokens
+    return mean - ops.log(ops.maximum(1 - ops.exp(mean), 1e-7))
+
+
+class ORPO(PairObjective):
+    default_lr_factor = 1.0  # most of its loss is plain cross-entropy
+    beta: float = 0.1
+
+    def pair_loss(self, chosen: Answers, rejected: Answers) -> ops.Tensor:
+        return -chosen.log_prob / chosen.tokens + self.beta * ops.softplus(log_odds(rejected) - log_odds(chosen))
