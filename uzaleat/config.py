@@ -13,7 +13,7 @@ from uzaleat.components import Component
 from uzaleat.options import Setting, TrainOptions, duration_text, flag, seconds_of
 from uzaleat.packs import HOST
 
-Origin = Literal["user", "model", "default", "memory"]
+Origin = Literal["user", "model", "data", "default", "memory"]
 
 STEADY_SHARE = 0.4  # of a run under `wsd`, at the full rate
 # The rate after the warm-up, as a share of its highest, from the shares of the run that are done and that warmed up.
@@ -187,7 +187,7 @@ class TrainConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True)
             f"{one.name}.{name}": value
             for one in self.components
             for name, value in one.settings.items()
-            if every or self.origins.get(f"{one.name}.{name}") == "user"
+            if every or self.origins.get(f"{one.name}.{name}") in ("user", "data")
         }
         options |= {kind: one and one.name for kind, one in taken("objective", "optimizer").items()}
         options |= taken("batch", "lr", "schedule", "warmup", "weight_decay", "clip", "seed") | self.length.option

@@ -30,7 +30,12 @@ SYNTAX = (
     "and a path that has backslashes in single quotes"
 )
 HEADING = "# Each value here counts as your own. Delete one, and it is chosen again to suit the others."
-_REMARKS = {"model": "the model's default", "memory": "to fit the memory", "default": "a default"}
+_REMARKS = {
+    "model": "the model's default",
+    "data": "for this data",
+    "memory": "to fit the memory",
+    "default": "a default",
+}
 
 
 def train_options(given: Mapping[str, Any]) -> TrainOptions:

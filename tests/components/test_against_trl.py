@@ -37,6 +37,8 @@ THUMBS = [
     {"prompt": pair["prompt"], "completion": pair["chosen" if number != 3 else "rejected"], "label": number != 3}
     for number, pair in enumerate(PAIRS)
 ]
+# For its baseline, TRL gives each prompt the answer of the row before it, and we that of the row half the data on.
+THUMBS_FOR_TRL = [THUMBS[-number * (COUNT // 2) % COUNT] for number in range(COUNT)]
 
 
 @pytest.fixture(scope="module")
@@ -93,22 +95,27 @@ def assert_equal(got, losses, expected):
 def test_dpo_has_trls_losses_and_gradients(ours, base, logged):
     log, expected = theirs("dpo", base, PAIRS, beta=0.3)
     assert log[-1]["loss"] < 0.6
-    assert_equal(ours(PAIRS, {"beta": 0.3}), [line["loss"] for line in log], expected)
+    assert_equal(ours(PAIRS, {"beta": 0.3}, objective="dpo"), [line["loss"] for line in log], expected)
     assert logged("reward_accuracy") == pytest.approx([line["rewards/accuracies"] for line in log])
 
 
+def test_so_it_has_with_the_chosen_answers_cross_entropy_which_is_the_default(ours, base):
+    log, expected = theirs("dpo", base, PAIRS, loss_type=["sigmoid", "sft"])
+    assert_equal(ours(PAIRS), [line["loss"] for line in log], expected)
+
+
 @pytest.mark.full
-def test_so_it_has_on_vulkan(ours, base, device):
-    log, expected = theirs("dpo", base, PAIRS)
-    assert_equal(ours(PAIRS, device=device), [line["loss"] for line in log], expected)
+@pytest.mark.parametrize(("name", "rows", "their_rows"), [("dpo", PAIRS, PAIRS), ("kto", THUMBS, THUMBS_FOR_TRL)])
+def test_both_have_trls_on_vulkan(ours, base, device, name, rows, their_rows):
+    log, expected = theirs(name, base, their_rows)
+    assert_equal(ours(rows, objective=name, device=device), [line["loss"] for line in log], expected)
 
 
 def test_kto_has_trls_losses_and_gradients(ours, base):
-    """TRL gives each prompt the answer of the row before it, and we that of the row half the data on."""
     settings = {"beta": 0.2, "desirable_weight": 0.7, "undesirable_weight": 1.5}
-    log, expected = theirs("kto", base, [THUMBS[-number * (COUNT // 2) % COUNT] for number in range(COUNT)], **settings)
+    log, expected = theirs("kto", base, THUMBS_FOR_TRL, **settings)
     assert log[-1]["kl"] > 0.1
-    assert_equal(ours(THUMBS, settings), [line["loss"] for line in log], expected)
+    assert_equal(ours(THUMBS, settings, objective="kto"), [line["loss"] for line in log], expected)
 
 
 def log_probs(model, base, side):
@@ -127,6 +134,15 @@ def test_orpo_has_the_papers_loss_and_gradient(ours, base):
     (loss := (-good - 0.5 * torch.nn.functional.logsigmoid(ratio)).mean()).backward()
     expected = {name: -RATE * weight.grad.numpy() for name, weight in model.named_parameters()}
     assert_equal(ours(PAIRS, {"beta": 0.5}, 1, objective="orpo"), [loss.item()], expected)
+
+
+def test_by_default_kto_adds_the_cross_entropy_of_the_good_answers_alone(ours, base):
+    model = transformers.AutoModelForCausalLM.from_pretrained(base)
+    good = [x for x, thumb in zip(log_probs(model, base, "chosen"), THUMBS, strict=True) if thumb["label"]]
+    (loss := -torch.cat(good).mean()).backward()
+    log, kto = theirs("kto", base, THUMBS_FOR_TRL, max_steps=1)
+    expected = {name: kto[name] - RATE * weight.grad.numpy() for name, weight in model.named_parameters()}
+    assert_equal(ours(THUMBS, steps=1), [log[0]["loss"] + loss.item()], expected)
 
 
 def test_eval_gives_the_share_in_which_the_chosen_answer_is_the_likelier(base, jsonl):

@@ -14,8 +14,11 @@ import uzaleat
 from tests.training.test_frozen_base import base as base
 from tests.training.test_frozen_base import weights_in
 from uzaleat import UzaleatError
+from uzaleat.config import Length, TrainConfig
 from uzaleat.data.batches.cutting import cut_alike
+from uzaleat.modelfile.run import Run
 from uzaleat.training.callbacks import reference
+from uzaleat.training.verdict import verdict_of
 
 PAIRS = [{"prompt": f"Say {n}", "chosen": f"Yes, {n % 7}.", "rejected": "No."} for n in range(24)]
 THUMBS = [{"prompt": f"Say {n}", "completion": ["No.", "Yes."][n % 2], "label": n % 2 == 1} for n in range(24)]
@@ -43,15 +46,30 @@ def pause(tune, stopper):
 
 @pytest.mark.parametrize(("name", "start"), [("dpo", math.log(2)), ("kto", 0.5)])
 def test_the_data_chooses_the_objective_and_validation_follows_it(tune, name, start):
-    rows = ROWS[name]
-    result = tune(rows[:18], rows[18:], steps=12, lr=0.002, settings={"beta": 0.2}, log="log.jsonl", sample_every=6)
+    rows, settings = ROWS[name], {"beta": 0.2, "sft_weight": 0}
+    result = tune(rows[:18], rows[18:], steps=12, lr=0.002, settings=settings, log="log.jsonl", sample_every=6)
     first, *_, last = map(json.loads, Path("log.jsonl").read_text().splitlines())
-    assert result.objective == name and f"--set {name}.beta=0.2 --objective {name}" in result.command
+    assert result.objective == name and f"--set {name}.beta=0.2" in result.command
     assert first["loss"] == pytest.approx(start) and result.val_loss < 0.8 * start
     assert (last["val_accuracy"], last["val_answer_loss"]) == (result.val_accuracy, result.val_metrics["answer_loss"])
     assert result.val_metrics.get("reward_accuracy", result.val_accuracy) == 1 and "100%" in result.verdict
     assert uzaleat.load().evaluate("held.jsonl").loss == pytest.approx(result.val_metrics["answer_loss"], rel=1e-5)
     assert "Loss, in nats" in uzaleat.report().read_text()
+
+
+def test_unasked_it_also_teaches_the_good_answers_and_named_it_goes_gently(tune):
+    unasked, named = tune(steps=1), tune(steps=1, objective="dpo", model="named.uleat")
+    assert "--set dpo.sft_weight=1.0 --objective dpo" in unasked.command and "sft_weight" not in named.command
+    assert unasked.loss > 1 and named.loss == pytest.approx(math.log(2))
+    rates = [float(one.command.partition("--lr ")[2].split()[0]) for one in (unasked, named)]
+    assert rates[0] == pytest.approx(10 * rates[1], rel=0.05)
+
+
+def test_a_system_message_comes_before_both_answers(tune):
+    tune(steps=1, system="Be brief.")
+    tune([{"system": "Be brief.", **pair} for pair in PAIRS], steps=1, model="own.uleat")
+    tune(steps=1, model="none.uleat")
+    assert weights_in("model.uleat") == weights_in("own.uleat") != weights_in("none.uleat")
 
 
 @pytest.mark.parametrize("name", ROWS)
@@ -67,9 +85,9 @@ def test_a_run_resumes_to_the_bit_with_the_reference_that_it_began_with(tune, pa
 
 
 def test_so_does_a_lora_on_streamed_weights_in_4_bits(tune, pause, base, short_of_memory, heard):
-    assert tune(from_=base, lora=2, lr=0.02, model="resident.uleat").loss < 0.6
+    assert tune(from_=base, lora=2, lr=0.02, objective="dpo", model="resident.uleat").loss < 0.6
     short_of_memory()
-    pause(from_=base, lora=2, lr=0.02, save_every="0.000001s")
+    pause(from_=base, lora=2, lr=0.02, objective="dpo", save_every="0.000001s")
     tune(from_=base, lora=2, monitor=heard)
     assert "Resuming" in heard.notes and weights_in("model.uleat") == weights_in("resident.uleat")
 
@@ -144,7 +162,20 @@ def test_a_mix_repeats_whole_pairs(jsonl, trained):
 
 def test_a_preference_that_ruins_the_good_answers_is_judged_so(tune):
     alike = [{"prompt": f"Say {n}", "chosen": "the object is a", "rejected": "the object is"} for n in range(9)]
-    assert "far less likely" in tune(PAIRS, alike, steps=20, lr=0.02, objective="dpo").verdict
+    verdict = tune(PAIRS, alike, steps=20, lr=0.02, objective="dpo").verdict
+    assert "far less likely" in verdict and "try --set sft_weight=1" in verdict
+
+
+@pytest.mark.parametrize(
+    ("answer_losses", "kind", "words"), [((4, 3, 2), "converged", "near 0"), ((4, 2, 3), "worse", "from 2.00 to 3.00")]
+)
+def test_a_loss_that_falls_for_ever_does_not_call_for_a_longer_run(answer_losses, kind, words):
+    config = TrainConfig(length=Length("steps", 40), batch=4, lr=1e-3, records="pairs")
+    run = Run(config, "data", step=40, finished=True, loss=0.0)
+    for step, loss, answers in zip((0, 20, 40), (0.69, 1e-3, 1e-6), answer_losses, strict=True):
+        run.validations.append({"step": step, "loss": loss, "accuracy": 1, "metrics": {"answer_loss": answers}})
+    verdict = verdict_of(run, 1000)
+    assert verdict.kind == kind and words in verdict.text and "should do better" not in verdict.text
 
 
 @pytest.mark.full

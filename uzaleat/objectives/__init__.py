@@ -13,13 +13,8 @@ from uzaleat.plugins.runtime import Runtime
 __all__ = ["Batch", "Choice", "Evaluation", "MaskedToken", "NextToken", "Objective", "usual_objective"]
 __all__ += ["DPO", "KTO", "Answers", "PairObjective", "ThumbObjective"]
 
-# By the kind of records that calls for each. Its `task` is the name of its entry point.
+# By the kind of records that calls for each, in a decoder. Its `task` is the name of its entry point.
 BY_RECORDS: dict[str, type[Objective]] = {one.records: one for one in (DPO, KTO) if one.records}
-
-
-def usual_records(is_encoder: bool) -> tuple[str, ...]:
-    """The kinds that call for an objective of their own in such a model."""
-    return tuple(kind for kind, one in BY_RECORDS.items() if one.for_encoders == is_encoder)
 
 
 def usual_objective(runtime: Runtime, documents: Documents) -> Objective:

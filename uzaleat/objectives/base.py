@@ -18,6 +18,7 @@ from uzaleat.engine.trace import Result
 from uzaleat.graph import Tensor
 from uzaleat.graph.ops.loss import cross_entropy
 from uzaleat.graph.tensor import Array
+from uzaleat.options import Setting
 from uzaleat.plugins.hookspecs import Reals
 from uzaleat.plugins.runtime import Runtime
 from uzaleat.tokenizer import Tokenizer
@@ -33,7 +34,7 @@ class Evaluation:
     tokens: int
 
     def metrics(self) -> dict[str, float]:
-        """The fields that a subclass adds. They are logged, stored with each validation, and shown by `eval`."""
+        """The fields that a subclass adds. They are logged, and stored with each validation."""
         return {name: x for name, x in vars(self).items() if name not in Evaluation.__annotations__ and x is not None}
 
 
@@ -45,9 +46,14 @@ class Objective(Configurable):
     output: ClassVar[Result] = "logits"  # of the forward pass, that the loss reads
     methods: ClassVar[tuple[str, ...]] = ("loss", "transform")  # that a pack may override
     records: ClassVar[str | None] = None  # the kind that the data layer keeps whole for it, a key of GROUPS
-    for_encoders: ClassVar[bool] = False  # whether such records call for it in an encoder, or else in a decoder
+    uses_reference: ClassVar[bool] = False  # whether the records are scored with the weights that a run begins with
     scorings: ClassVar[int] = 0  # forward passes that a step takes besides the one that it learns from
-    default_lr_factor: ClassVar[float] = 1.0  # times the rate that a run would otherwise choose
+    unasked_settings: ClassVar[dict[str, Setting]] = {}  # that it takes where the data chose it, and no --objective
+
+    @property
+    def default_lr_factor(self) -> float:
+        """Times the rate that a run from trained weights would otherwise choose."""
+        return 1.0
 
     @cached_property
     def state(self) -> dict[str, Array]:
@@ -68,6 +74,10 @@ class Objective(Configurable):
 
     def batching(self, runtime: Runtime, tokenizer: Tokenizer, documents: Documents, training: bool) -> Batching:
         raise NotImplementedError
+
+    def warnings(self, documents: Documents) -> list[str]:
+        """What the user should know about learning from this data, before the first step."""
+        return []
 
     def step(self, runtime: Runtime, batch: Batch, learn: Callable[[Batch], float]) -> tuple[float, dict[str, float]]:
         """The batch's loss, and figures to log. `learn` updates the weights by `engine_loss`, and gives its mean."""

@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -79,8 +79,7 @@ class SequenceValidation(Evaluation):
 class SequenceObjective(Objective):
     """A subclass gives each record's loss from the log-probabilities of its answers."""
 
-    uses_reference: ClassVar[bool] = False
-    scorings: ClassVar[int] = 1
+    scorings = 1
 
     def record_losses(self, first: Answers, second: Answers, labels: Tensor) -> Tensor:
         raise NotImplementedError

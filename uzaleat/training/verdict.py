@@ -15,6 +15,7 @@ NEAR_GUESSING = 0.8  # times that loss; knowing only how common each token is gi
 WORSE_FACTOR, WORSE_NATS = 1.25, 0.5  # a training loss must end this far above its first batches' to count as worse
 MEMORISED = 0.9  # the training loss, as a share of the held-out loss
 DEGRADED_NATS = 0.5  # for each token: a preference is bought too dearly if the good answers lose so much
+SATURATED = 0.05  # of a preference's first loss: below it, the loss can fall for ever and nothing is gained
 LOW_RATE, HIGH_RATE = 0.001, 0.02  # for AdamW, around the built-in models' defaults
 
 Kind = Literal["diverged", "overfitted", "worse", "stalled", "unfinished", "unvalidated", "improving", "converged"]
@@ -45,18 +46,27 @@ def verdict_of(run: Run, vocab: int) -> Verdict:
 def _preference(run: Run, course: Verdict) -> Verdict:
     """Such a loss also falls while the model comes to find all answers unlikely, and the bad ones only more so."""
     before, after = run.validations[0], run.validation
-    first, last = before.get("metrics", {}), after.get("metrics", {})
-    was, now = (metrics.get("answer_loss", 0) for metrics in (first, last))
-    if now > was + DEGRADED_NATS and course.kind != "diverged":
-        text = f"The good answers became far less likely too: their loss rose from {was:.2f} to {now:.2f}."
-        return Verdict("worse", f"{text} Check its replies, and try a lower --lr than {run.config.lr:g}.")
+    last, kind, text = after.get("metrics", {}), *course
+    upto = [one.get("metrics", {}) for one in run.validations if one["step"] <= after["step"]]
+    answers = [metrics["answer_loss"] for metrics in upto if "answer_loss" in metrics]
+    lacks_sft = run.config.objective and run.config.objective.settings.get("sft_weight") == 0
+    if answers and answers[-1] > min(answers) + DEGRADED_NATS and kind != "diverged":
+        text = f"The good answers became far less likely: their loss rose from {min(answers):.2f} to {answers[-1]:.2f}."
+        remedy = "--set sft_weight=1, or " * bool(lacks_sft) + f"a lower --lr than {run.config.lr:g}"
+        return Verdict("worse", f"{text} Check its replies, and try {remedy}.")
+    if run.finished and 0 <= after["loss"] < SATURATED * before["loss"]:
+        kind, text = "converged", "The held-out loss is near 0, so a longer run would add little."
     accuracy = after.get("accuracy") or 0
-    told = f"Of the held-out answers, {accuracy:.0%} have moved the way of their thumb."
     if run.config.records == "pairs":
         gained = f"has gained on the rejected one in {last.get('reward_accuracy', 0):.0%}, and "
-        told = f"Of the held-out pairs, the chosen answer {gained * ('reward_accuracy' in last)}"
-        told += f"is the likelier in {accuracy:.0%}, from {before.get('accuracy', 0):.0%}."
-    return Verdict(course.kind, f"{course.text} {told}")
+        text += f" Of the held-out pairs, the chosen answer {gained * ('reward_accuracy' in last)}"
+        text += f"is the likelier in {accuracy:.0%}, from {before.get('accuracy', 0):.0%}."
+    else:
+        text += f" Of the held-out answers, {accuracy:.0%} have moved the way of their thumb."
+    if answers:
+        text += f" The good answers' loss went from {answers[0]:.2f} to {answers[-1]:.2f}"
+        text += "; with --set sft_weight=1 it also learns to write them." if lacks_sft else "."
+    return Verdict(kind, text)
 
 
 def _course(run: Run, vocab: int) -> Verdict:

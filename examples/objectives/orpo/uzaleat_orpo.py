@@ -10,7 +10,6 @@ def log_odds(answers: Answers) -> ops.Tensor:
 
 
 class ORPO(PairObjective):
-    default_lr_factor = 1.0  # most of its loss is plain cross-entropy
     beta: float = 0.1
 
     def pair_loss(self, chosen: Answers, rejected: Answers) -> ops.Tensor:

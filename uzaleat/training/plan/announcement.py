@@ -15,24 +15,15 @@ from uzaleat.training.plan.setup import Plan
 from uzaleat.training.plan.weight_names import listed, matched
 
 SMALL_CHAT_MODEL, SMALL_ENCODER = "HuggingFaceTB/SmolLM2-135M-Instruct", "answerdotai/ModernBERT-base"
-MAX_IMBALANCE = 2  # of the good answers' weight in all, and the bad ones'
-
-
-def _tell_balance(bad: int, good: int, plan: Plan, monitor: Monitor) -> None:
-    up, down = (getattr(plan.objective, name, None) for name in ("desirable_weight", "undesirable_weight"))
-    if up and down and good and bad and not 1 / MAX_IMBALANCE <= up * good / (down * bad) <= MAX_IMBALANCE:
-        name, even = ("un", up * good / bad) if up * good > down * bad else ("", down * bad / good)
-        monitor.warning(
-            f"{good:,} answers are good and {bad:,} bad, so one kind outweighs the other; "
-            f"--set {name}desirable_weight={even:.3g} would balance them"
-        )
 
 
 def announce(plan: Plan, options: TrainOptions, monitor: Monitor) -> None:
     header, data, runtime = plan.header, plan.data, plan.runtime
     task, choices = plan.objective.task, plan.run.config.options()
-    held = f"{data.held_out.tokens:,} held out" if data.held_out else "none held out, so validation is off"
-    monitor.note(f"Data: {data.train.tokens:,} tokens, {held}.")
+    kept = data.train.grouped
+    learned, unseen = (part and (len(part) if kept else part.tokens) for part in (data.train, data.held_out))
+    held = f"{unseen:,} held out" if unseen else "none held out, so validation is off"
+    monitor.note(f"Data: {learned:,} {kept or 'tokens'}, {held}.")
     for line in data.duplicate_notes():
         monitor.note(line)
     engine = runtime.engine if isinstance(runtime, EngineRuntime) else None
@@ -48,14 +39,13 @@ def announce(plan: Plan, options: TrainOptions, monitor: Monitor) -> None:
         monitor.note(f"Wrote them all to {options.write_config}, for --config.")
     for hook, cost in missing_extensions(runtime, in_training=True).items():
         monitor.note(f"It has no {hook}, so {cost}.")
-    kept = data.train.grouped
     if cut := data.train.cut_dialogues(runtime.context):
         fate, what = "shortened" if task == "choice" or kept else "read in parts", kept or "sequences"
         monitor.note(f"{cut:,} of {len(data.train):,} {what} are longer than the context, and are {fate}.")
     if plan.objective.summary:
         monitor.note(plan.objective.summary)
-    if kept == "thumbs":
-        _tell_balance(*data.train.labels(kept), plan, monitor)
+    for warning in plan.objective.warnings(data.train):
+        monitor.warning(warning)
     for kind in data.keepable if task == "next" and not options.objective else ():
         monitor.note(f"Of the {kind}, it learns only the good answers; --objective {BY_RECORDS[kind].task} takes all.")
     if task == "masked" and data.has_answers:

@@ -69,7 +69,10 @@ class ComponentChoice:
             betas = {name: defaults[name] for name in inherited if name in defaults}
             optimizer = optimizer.with_settings(Optimizer, betas)
             config = config.marked("model", *(f"{optimizer.name}.{name}" for name in betas))
-        objective = self._objective or self._usual.get(config.records or "")
+        if not (objective := self._objective) and config.records:
+            unasked = BY_RECORDS[config.records].unasked_settings
+            objective = self._usual[config.records].with_settings(Objective, unasked)
+            config = config.marked("data", *(f"{objective.name}.{name}" for name in unasked))
         return self._with_settings(config.changed(optimizer=optimizer, objective=objective), runtime, model_settings)
 
     def resumed(self, config: TrainConfig, runtime: Runtime, model_settings: Collection[str]) -> TrainConfig:

@@ -17,21 +17,19 @@ from uzaleat.data.mixing import mix, split_weight
 from uzaleat.data.preparing.corpus import today
 from uzaleat.errors import OptionError, UzaleatError
 from uzaleat.monitor import Monitor
-from uzaleat.objectives import BY_RECORDS, usual_records
+from uzaleat.objectives import BY_RECORDS
 from uzaleat.options import DataOptions, Paths, TemplateOptions, TrainOptions, as_tuple, size_text
 from uzaleat.tokenizer import Tokenizer
 from uzaleat.tokenizer.template_options import with_template_options
 
 USUAL_HOLDOUT = Path("holdout.jsonl")
 ALL_HELD_OUT = "--holdout is all of the data, which leaves nothing to train on"
-HELD_SHARE = 0.03
+HELD_SHARE, HELD_GROUPS_SHARE = 0.03, 0.1  # a pair or a thumb gives only one target
 MAX_HELD_RECORDS = 0.1  # beside a few long records, that share of the tokens could be all the short ones
 HELD_TOKENS = 16_384
 LOST_SHARE, HOLDOUT_LOST_SHARE = 0.03, 0.5  # of the data, at most, that goes for repeating what is held out
 MAX_LOST_TOKENS = 1 << 20  # for a held-out share
 FEW_HELD_TOKENS = 4096  # for a pretrained model, which is slow to score; but a question gives only one target
-
-
 EXAMPLES = {
     "pairs": '{"prompt": "...", "chosen": "...", "rejected": "..."}',
     "thumbs": '{"prompt": "...", "completion": "...", "label": true}',
@@ -101,9 +99,9 @@ def tokenize(
     day: str | None = None,
     wanted: Wanted | None = None,
 ) -> Corpus:
-    """By default, records are kept whole if they call for an objective of their own."""
+    """By default it reads as `eval` does: for a decoder, pairs are kept whole."""
     source.download(monitor)
-    wanted = wanted or Wanted(usual_records(masked or bool(tokenizer and tokenizer.mask_id is not None)))
+    wanted = wanted or Wanted(("pairs",) if tokenizer and tokenizer.mask_id is None else ())
     prepared = partial(
         prepare,
         tokenizer=tokenizer,
@@ -317,10 +315,11 @@ def _mixed(
 
 
 def _with_share_held_out(data: TrainingData) -> TrainingData:
-    train, held_out = data.train.split(HELD_SHARE, data.judged_tokens)
+    share = HELD_GROUPS_SHARE if data.train.grouped else HELD_SHARE
+    train, held_out = data.train.split(share, data.judged_tokens)
     plain = replace(data, train=train, held_out=held_out)
     if len(train) < len(data.train) - (most := math.ceil(MAX_HELD_RECORDS * len(data.train))):
-        train, held_out = data.train.split(HELD_SHARE, data.judged_tokens, most)
+        train, held_out = data.train.split(share, data.judged_tokens, most)
     if not held_out:
         return plain
     max_lost = min(int(LOST_SHARE * data.train.tokens), MAX_LOST_TOKENS)

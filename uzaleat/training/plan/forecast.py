@@ -159,7 +159,7 @@ def _rehearse(plan: Plan, starting: float, folder: Path) -> Forecast:
     else:
         pace = _plugin_pace(runtime, batches[0], config.lr)
 
-    reference = scoring * (getattr(plan.objective, "uses_reference", False) and not run.step)  # for a step's records
+    reference = scoring * (plan.objective.uses_reference and not run.step)  # for a step's records
     if length.unit == "time":
         seconds = max(length.amount - run.seconds, starting + pace.step)
         besides = _besides_steps(plan, pace, seconds / pace.step, tokens)

@@ -23,7 +23,7 @@ from uzaleat.modelfile.run import Run
 from uzaleat.modelfile.siblings import last_path
 from uzaleat.modelfile.weights import Read, load_optimizer_state
 from uzaleat.monitor import Monitor
-from uzaleat.objectives import BY_RECORDS, Objective, usual_objective, usual_records
+from uzaleat.objectives import BY_RECORDS, Objective, usual_objective
 from uzaleat.optimizers import AdamW, Optimizer
 from uzaleat.options import TrainOptions
 from uzaleat.plugins.engine_runtime import EngineRuntime, open_runtime
@@ -131,7 +131,9 @@ class Planner:
             self._load_weights(runtime.engine)
             if self._file and self._resumed_bits:
                 load_optimizer_state(self._file, runtime.engine, self._resumed_bits)
-            _ = runtime.engine.updater, plan.objective.scorings and runtime.engine.scorer
+            _ = runtime.engine.updater
+            if plan.objective.scorings:
+                _ = runtime.engine.scorer
         if plan.data.train.dialogue_share:
             plan.header.knows_turns, plan.header.system = True, plan.run.config.system
 
@@ -183,7 +185,7 @@ class Planner:
     def _wanted(self, runtime: Runtime, is_trained: bool) -> Wanted:
         """The records to keep whole. A model that starts from nothing has no use yet for a bad answer."""
         is_ours = runtime.has_optimizer and "model_load_holdout" not in runtime.plugin
-        kinds = usual_records(bool(runtime.plugin.masked)) if is_ours else ()
+        kinds = tuple(BY_RECORDS) if is_ours and not runtime.plugin.masked else ()
         if not (named := self._components.named_objective):
             return Wanted(kinds if is_trained else ())
         name, objective = named
