@@ -10,13 +10,13 @@ import uzaleat
 from tests.conftest import TINY
 from uzaleat.engine import decode_state, decoder
 from uzaleat.errors import TextTooLongError
+from uzaleat.generation import batching
+from uzaleat.generation.batching import PIECE_TOKENS, SlotBatch
+from uzaleat.generation.jobs import Job
 from uzaleat.generation.sequence import SequenceState
 from uzaleat.model import opened
 from uzaleat.options import SamplingOptions
-from uzaleat.serving import batching
-from uzaleat.serving.batching import PIECE_TOKENS, SlotBatch
 from uzaleat.serving.errors import ApiError
-from uzaleat.serving.scheduling import Job
 
 CONTEXT = 320
 WINDOWED = """fn forward(tokens) {

@@ -5,9 +5,10 @@ import threading
 
 import pytest
 
+from uzaleat.generation.jobs import InTurn, Job
 from uzaleat.serving.errors import ApiError
 from uzaleat.serving.limits import MAX_WAITING
-from uzaleat.serving.scheduling import InTurn, Job, RequestQueue
+from uzaleat.serving.scheduling import RequestQueue
 
 SLICE, ENDLESS = 10, 10**9
 

@@ -54,7 +54,11 @@ class State:
         self._rings: dict[int, _Rings] = {}
         self.rooms = [0] * slots  # the tokens that each slot can hold
         self.feeds: dict[str, Array] = {}
-        self.is_recurrent = False
+        self._kept: set[str] = set()  # the variables of its recurrent states
+
+    @property
+    def is_recurrent(self) -> bool:
+        return bool(self._kept)
 
     def for_another_plan(self) -> "State":
         """Variables are named in order, so that the plans share them."""
@@ -74,8 +78,8 @@ class State:
         return self._cached[keys, values, most]
 
     def kept(self, shape: Shape) -> Tensor:
-        self.is_recurrent = True
-        return Variable(next(self._names), (self._slots, *shape))()
+        self._kept.add(name := next(self._names))
+        return Variable(name, (self._slots, *shape))()
 
     @property
     def fewest_places(self) -> float:
@@ -112,6 +116,7 @@ class State:
 
     def first_rooms(self) -> list[int]:
         room, most = MIN_ROOM, min(FIRST_BYTES, self._device.backend.limits.binding_bytes)
+        most = min(most, int(SPARE_SHARE * self._device.spare_bytes()))
         while room < self._context and self.cache_bytes([2 * room] * self._slots) <= most:
             room *= 2
         return [self._enough(room)] * self._slots
@@ -150,4 +155,9 @@ class State:
     def drop_caches(self) -> None:
         self.rooms = [0] * self._slots
         for name in self._shapes(self.rooms):
+            self._device.forget(name)
+
+    def drop(self) -> None:
+        self.drop_caches()
+        for name in self._kept:
             self._device.forget(name)

@@ -40,7 +40,8 @@ class _Plan(NamedTuple):
 
 
 class Decoder:
-    def __init__(self, device: Device, trace: Trace, context: int, slots: int) -> None:
+    def __init__(self, device: Device, trace: Trace, context: int, slots: int, temporary: bool = False) -> None:
+        """A `temporary` one adds nothing to the device's scratch, so `close` frees all that it has taken."""
         self._vocab, self._slots = trace.vocab, slots
         self._context = context if trace.is_bounded else UNBOUNDED
         self._read = [0] * slots
@@ -53,12 +54,18 @@ class Decoder:
         for capacity, turns in [(slots, 1)] * has_step + [(self._capacity, PROMPT_TURNS)]:
             track = Track(slots, turns) if trace.has_scan else None
             logits, effects = trace.for_decoding(self._state.for_another_plan(), track.inputs if track else None)
-            planned = device.plan([logits], effects, {TOKENS: capacity, PICKED: slots, SEGMENTS: slots})
+            capacities = {TOKENS: capacity, PICKED: slots, SEGMENTS: slots}
+            planned = device.plan([logits], effects, capacities, temporary=temporary)
             self._plans.append(_Plan(planned, capacity, track))
         self._programs: dict[int, Program] = {}  # by the plan's number, on the caches as they lie now
         self._state.move(self._state.first_rooms(), self._read)
         for number in range(len(self._plans)):
             self._program(number)
+
+    def close(self) -> None:
+        """Frees its slots."""
+        self._programs.clear()
+        self._state.drop()
 
     def _program(self, number: int) -> Program:
         if number not in self._programs:

@@ -5,7 +5,7 @@ import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from uzaleat.generation.completion import Completion
+from uzaleat.generation.completion import Completion, usual_tokens
 from uzaleat.generation.sequence import MAX_PROMPT_CHARS, checked, fresh_seed
 from uzaleat.options import SamplingOptions
 from uzaleat.plugins.runtime import Runtime
@@ -19,6 +19,22 @@ CONTINUATION_TOKENS = 128  # a model of plain text seldom stops by itself
 def growing_text(messages: Sequence[Message]) -> str:
     """A conversation, to a model that learned from plain text and so knows no turns."""
     return "".join(message.content + "\n" * (message.role != "user") for message in messages)
+
+
+def encode_dialogue(tokenizer: Tokenizer, knows_turns: bool, dialogue: Dialogue) -> Prompt:
+    """Up to where the next answer begins."""
+    if knows_turns:
+        return tokenizer.chat_prompt(dialogue)
+    system = [message for message in dialogue.messages[:1] if message.role == "system"]
+    head = len(tokenizer.encode_prompt(growing_text(system))) if system else 0
+    return Prompt(tokenizer.encode_prompt(growing_text(dialogue.messages)), head)
+
+
+def reply_tokens(runtime: Runtime, knows_turns: bool) -> int:
+    """The default limit on a reply."""
+    if runtime.plugin.declares_nothing:
+        return usual_tokens(runtime)
+    return REPLY_TOKENS if knows_turns else CONTINUATION_TOKENS
 
 
 class Chat:
@@ -36,12 +52,7 @@ class Chat:
         self._turns: list[tuple[str, Completion]] = []
         self._forgotten = 0  # turns that the model no longer sees
         self.seed = fresh_seed() if options.seed is None else options.seed
-        limit = REPLY_TOKENS if knows_turns else CONTINUATION_TOKENS
-        self._options = (
-            options
-            if options.max_tokens is not None or runtime.plugin.declares_nothing
-            else replace(options, max_tokens=limit)
-        )
+        self._options = options.with_defaults({"max_tokens": reply_tokens(runtime, knows_turns)})
 
     @property
     def messages(self) -> list[dict[str, str]]:
@@ -65,12 +76,6 @@ class Chat:
         turns = ((Message("user", text), Message("assistant", reply.text)) for text, reply in self._turns[first:])
         return [*self._system, *(message for turn in turns for message in turn)]
 
-    def _encode(self, messages: list[Message]) -> Prompt:
-        if self._knows_turns:
-            return self._tokenizer.chat_prompt(Dialogue(tuple(messages)))
-        head = len(self._tokenizer.encode_prompt(growing_text(self._system))) if self._system else 0
-        return Prompt(self._tokenizer.encode_prompt(growing_text(messages)), head)
-
     def _fitting_prompt(self, text: str) -> Prompt:
         """Old turns go until there is room for an answer as long as the longest so far, or for half the context."""
         if self._tokenizer.bare:  # a model of the C++ uzaLEAT never saw a second turn, nor a mark between turns
@@ -80,7 +85,8 @@ class Chat:
 
         @functools.cache
         def prompt_from(first: int) -> Prompt:
-            return self._encode([*self._messages(first), Message("user", text)])
+            dialogue = Dialogue((*self._messages(first), Message("user", text)))
+            return encode_dialogue(self._tokenizer, self._knows_turns, dialogue)
 
         def fits(first: int) -> bool:
             history = sum(len(said) + len(reply.text) for said, reply in self._turns[first:])

@@ -1,10 +1,11 @@
 """One continuation of some tokens, as a stream of text."""
 
+import itertools
 import time
 from collections.abc import Callable, Iterator, Sequence
 
 from uzaleat.errors import UzaleatError
-from uzaleat.generation.sequence import SequenceState
+from uzaleat.generation.sequence import SequenceState, shortened
 from uzaleat.options import SamplingOptions, flag
 from uzaleat.plugins.hookspecs import Reals
 from uzaleat.plugins.runtime import Runtime
@@ -52,9 +53,7 @@ class Writer:
 
     def _all_at_once(self) -> Iterator[int]:
         runtime, sequence, began = self._runtime, self._sequence, time.perf_counter()
-        (tokens,), context, sampler = sequence.readings, runtime.reach, sequence.sampler
-        kept = min(self._kept, context // 2)
-        prompt = tokens[:kept] + tokens[kept:][kept - context :]
+        prompt, sampler = shortened(sequence.readings[0], self._kept, runtime.reach), sequence.sampler
         written = runtime.generate(prompt, sequence.max_tokens, sampler.temperature, sampler.top_p, sequence.seed)
         self.tokens_per_s = len(written) / (time.perf_counter() - began)
         yield from written
@@ -69,7 +68,7 @@ class Writer:
 
     def _one_by_one(self) -> Iterator[int]:
         sequence, read, decoding = self._sequence, self._reader(), 0.0
-        for count in range(sequence.max_tokens):
+        for count in itertools.count():
             began = time.perf_counter()
             token = sequence.draw(read())
             seconds = time.perf_counter() - began

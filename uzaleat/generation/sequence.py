@@ -21,6 +21,12 @@ def checked(text: str, what: str = "the prompt") -> str:
     return text
 
 
+def shortened(prompt: Sequence[int], head: int, room: int) -> list[int]:
+    """At most `room` tokens: its end, after as many of its first `head` as fit half of that."""
+    kept = min(head, room // 2)
+    return [*prompt[:kept], *prompt[kept:][kept - room :]]
+
+
 class StopStrings:
     """Text that may be the start of one is held back, so that no part of a stop string is ever shown."""
 

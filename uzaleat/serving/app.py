@@ -15,13 +15,14 @@ from fastapi.responses import StreamingResponse
 from starlette.exceptions import HTTPException
 
 from uzaleat.errors import UzaleatError
+from uzaleat.generation.jobs import Job, News, Owner, Work
 from uzaleat.generation.sequence import SequenceState
 from uzaleat.monitor import Monitor
 from uzaleat.serving.access import AccessMiddleware, read_body
 from uzaleat.serving.errors import ApiError
 from uzaleat.serving.replies import ChatReply, Json, Pieces, TextReply, embedding_reply
 from uzaleat.serving.requests import Body, ChatBody, CompletionBody, EmbeddingBody, Writing
-from uzaleat.serving.scheduling import Job, News, Owner, RequestQueue, Work
+from uzaleat.serving.scheduling import RequestQueue
 from uzaleat.serving.served import Served
 
 Result = TypeVar("Result")

@@ -7,10 +7,10 @@ import time
 from collections.abc import AsyncIterator, Sequence
 from typing import Any
 
+from uzaleat.generation.jobs import Job
 from uzaleat.generation.sequence import SequenceState
 from uzaleat.serving.errors import ApiError
 from uzaleat.serving.requests import Writing
-from uzaleat.serving.scheduling import Job
 from uzaleat.serving.served import Embedding
 
 Json = dict[str, Any]

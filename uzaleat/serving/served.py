@@ -7,9 +7,10 @@ from typing import Any
 
 from uzaleat.data.records import texts_of
 from uzaleat.engine import Engine
-from uzaleat.engine.memory import slot_bytes
+from uzaleat.generation.batching import SlotBatch, fitting_slots
 from uzaleat.generation.chat import CONTINUATION_TOKENS, REPLY_TOKENS, growing_text
 from uzaleat.generation.completion import Writer, check_samplers
+from uzaleat.generation.jobs import InTurn
 from uzaleat.generation.logits_processors import Bias, Schemas
 from uzaleat.generation.sequence import LogitsProcessor, SequenceState
 from uzaleat.model import Model, embedder_of, opened
@@ -18,15 +19,13 @@ from uzaleat.options import size_text
 from uzaleat.plugins.engine_runtime import EngineRuntime
 from uzaleat.plugins.hookspecs import Reals
 from uzaleat.serving import limits
-from uzaleat.serving.batching import SlotBatch
 from uzaleat.serving.errors import ApiError
 from uzaleat.serving.requests import ChatBody, CompletionBody, EmbeddingBody, Prompt, Writing
-from uzaleat.serving.scheduling import InTurn, RequestQueue
+from uzaleat.serving.scheduling import RequestQueue
 from uzaleat.tokenizer.dialogue import Dialogue
 
 USUAL_SLOTS = 8
 USUAL_TOKENS = 4096  # of a conversation; a slot takes memory for the text that it has
-STATE_SHARE = 0.5  # of the memory that the weights leave, for the slots
 COMPLETION_TOKENS = 16  # OpenAI's default
 LONG_REPLY_TOKENS = 4096  # a small model may never stop
 CHARS_PER_TOKEN = 16  # far more than a text's mean
@@ -35,8 +34,7 @@ EMBEDDED_TOGETHER = 2048  # tokens, after which another request may have its tur
 
 
 def _fitting_slots(engine: Engine, monitor: Monitor) -> int:
-    each = slot_bytes(engine, tokens := min(engine.context, USUAL_TOKENS))
-    slots = max(1, min(USUAL_SLOTS, int(STATE_SHARE * engine.device.spare_bytes()) // max(each, 1)))
+    slots, each = fitting_slots(engine, tokens := min(engine.context, USUAL_TOKENS), USUAL_SLOTS)
     if slots < USUAL_SLOTS:
         monitor.note(f"A text of {tokens:,} tokens takes {size_text(each)}, so it takes {slots} at once; see --slots.")
     return slots

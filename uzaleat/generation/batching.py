@@ -12,15 +12,23 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from uzaleat.engine import Continuation
+from uzaleat.engine import Continuation, Engine
 from uzaleat.engine.decoder import Decoder
+from uzaleat.engine.memory import slot_bytes
 from uzaleat.errors import TextTooLongError
+from uzaleat.generation.jobs import Job, News
 from uzaleat.generation.sequence import SequenceState
 from uzaleat.plugins.hookspecs import Reals
-from uzaleat.serving.scheduling import Job, News
 
 PIECE_TOKENS = 128  # of a prompt, in one pass
 READ_BETWEEN_STEPS = 256  # tokens of prompts, after which the replies under way get their next token
+STATE_SHARE = 0.5  # of the memory that the weights leave, for the slots
+
+
+def fitting_slots(engine: Engine, tokens: int, most: int) -> tuple[int, int]:
+    """How many slots fit the memory with so many tokens in each, from 1 to `most`; and the bytes of one."""
+    each = slot_bytes(engine, tokens)
+    return max(1, min(most, int(STATE_SHARE * engine.device.spare_bytes()) // max(each, 1))), each
 
 
 @dataclass(eq=False)

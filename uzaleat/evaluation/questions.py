@@ -1,0 +1,64 @@
+"""What a model is asked: each answer in some tokenized dialogues, with all that comes before it; or a prompt alone."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from uzaleat.data import Documents
+from uzaleat.data.store import DIALOGUE, token_ids
+from uzaleat.generation.chat import encode_dialogue
+from uzaleat.tokenizer import Dialogue, Tokenizer
+from uzaleat.tokenizer.tokenizer import Prompt
+
+# For a model with no chat template: a dialogue as the plain text that it is scored on, but with its answers marked.
+PLAIN_TEMPLATE = (
+    "{{ bos_token }}{% for message in messages %}{{ message['content'] }}"
+    "{{ eos_token if message['role'] == 'assistant' else '\\n\\n' }}{% endfor %}"
+)
+
+
+@dataclass(frozen=True)
+class Question:
+    text: str  # the user's last message, to show
+    prompt: Prompt  # all that the model reads
+    wanted_ids: Sequence[int] = ()  # the right answer with its stop token, if there is one
+    number: int = 0  # among its fellows, from 0; sampling adds it to the seed
+
+    @classmethod
+    def of(cls, dialogue: Dialogue, tokenizer: Tokenizer, knows_turns: bool = True, number: int = 0) -> "Question":
+        """For a dialogue that awaits an answer."""
+        said = [message.content for message in dialogue.messages if message.role == "user"]
+        return cls("".join(said[-1:]), encode_dialogue(tokenizer, knows_turns, dialogue), (), number)
+
+    @classmethod
+    def of_ids(cls, ids: Sequence[int], tokenizer: Tokenizer, number: int = 0) -> "Question":
+        return cls(tokenizer.decode(ids), Prompt(list(ids), 0), (), number)
+
+
+def _answer_places(documents: Documents) -> Iterator[tuple[int, int, int]]:
+    """In the store, for each run of scored tokens in a dialogue: the dialogue's start, and the run's start and end."""
+    for _, entries in documents.index.chunks():
+        for start, length, *_ in entries[entries["kind"] == DIALOGUE].tolist():
+            is_scored = documents.store.read(np.arange(start + 1, start + length + 1)) >= 0
+            edges = start + 1 + np.flatnonzero(np.diff(is_scored, prepend=False, append=False))
+            yield from ((start, first, end) for first, end in edges.reshape(-1, 2).tolist())
+
+
+def questions_in(documents: Documents, tokenizer: Tokenizer, limit: int | None = None) -> list[Question]:
+    """One for each learned answer, in order. Its history is the data's own. Plain text has none.
+
+    With more than `limit`, they are spread evenly, since data often comes sorted.
+    """
+    store, places = documents.store, list(_answer_places(documents.sequences()))
+    count = len(places) if limit is None else min(limit, len(places))
+
+    def question(number: int) -> Question:
+        start, first, end = places[number * len(places) // count]
+        ids = token_ids(store.read(np.arange(start, end))).tolist()
+        said = [(a - start, b - start) for role, a, b in store.messages(start, first) if role == "user"]
+        said = said or [(0, first - start)]
+        text = tokenizer.decode(ids[slice(*said[-1])]).strip()
+        return Question(text, Prompt(ids[: first - start], said[0][0]), ids[first - start :], number)
+
+    return [question(number) for number in range(count)]
