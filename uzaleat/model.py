@@ -1,9 +1,11 @@
 """A trained model, as the Python API presents it."""
 
+import gc
 import os
-from collections.abc import Iterable, Sequence
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from copy import deepcopy
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
@@ -13,25 +15,44 @@ from msgspec import to_builtins
 
 from uzaleat.checkpoints import model_file_of
 from uzaleat.compute import open_backend
-from uzaleat.errors import UzaleatError
+from uzaleat.data import Corpus, Report, Source
+from uzaleat.data.prompts import dialogues_of, read_prompts
+from uzaleat.data.records import texts_of
+from uzaleat.errors import OptionError, UzaleatError
+from uzaleat.evaluation import Answer, Grader, Question, answer_all, questions_in
+from uzaleat.evaluation.answer_file import Answered, AnswerFile, check_out
+from uzaleat.evaluation.answers import GREEDY
+from uzaleat.evaluation.options import AnswerFileOptions, EvalOptions, SlotOptions
+from uzaleat.evaluation.questions import PLAIN_TEMPLATE
+from uzaleat.evaluation.results import incomparable, with_fields
 from uzaleat.generation import Chat, Completion
 from uzaleat.generation.completion import check_samplers
-from uzaleat.generation.scoring import Embedder, Question, Text, by_likelihood, by_scorer, check_question, states_of
-from uzaleat.generation.sequence import checked
+from uzaleat.generation.scoring import Embedder, Text, by_likelihood, by_scorer, check_question, states_of
+from uzaleat.generation.sequence import checked, fresh_seed
 from uzaleat.importing import export_model
 from uzaleat.legacy.model_file import is_foreign, open_foreign
 from uzaleat.modelfile import Checkpoint
 from uzaleat.modelfile.header import Header
 from uzaleat.monitor import Monitor
 from uzaleat.objectives import Evaluation, usual_objective
-from uzaleat.options import DEFAULT_MODEL, DataOptions, FilePath, LoadOptions, Paths, SamplingOptions
+from uzaleat.options import (
+    DEFAULT_MODEL,
+    ComputeOptions,
+    DataOptions,
+    FilePath,
+    LoadOptions,
+    Paths,
+    SamplingOptions,
+    TemplateOptions,
+)
 from uzaleat.plugins.hookspecs import Reals
 from uzaleat.plugins.runtime import Runtime
 from uzaleat.plugins.source import shipped_model_file
-from uzaleat.system.memory import machine_memory
+from uzaleat.system.memory import machine_memory, trim_heap
+from uzaleat.tokenizer import Dialogue, Tokenizer
 from uzaleat.training.commands import repeat_commands
 from uzaleat.training.plan.agreement import check_agrees
-from uzaleat.training.plan.datasets import source_of, tokenize, weights_of, with_trained_keys
+from uzaleat.training.plan.datasets import source_of, tokenize, warn_of, weights_of, with_trained_keys
 
 
 class Model:
@@ -178,7 +199,7 @@ class Model:
         """A probability for each option."""
         return self.choose_all([(prompt, options)])[0]
 
-    def choose_all(self, questions: Iterable[Question]) -> list[list[float]]:
+    def choose_all(self, questions: Iterable[tuple[str, Sequence[str]]]) -> list[list[float]]:
         """As `choose`, for pairs of a prompt and its options, which are packed together."""
         if not (questions := list(questions)):
             return []
@@ -234,21 +255,150 @@ class Model:
             self._header.source = self._header.source.found(self._options, self.path)
         export_model(self._header, self._file, Path(out), format, quantize, dtype, self._monitor)
 
-    def evaluate(self, data: Paths, **options: Any) -> Evaluation:
-        """Scores every target in the data once. The options say how it is read, as in `train`."""
-        source, tokenizer = source_of(data, DataOptions.of(options), self._header.system), self._header.tokenizer
+    def evaluate(
+        self, data: Paths, *, answers: bool = False, against: "FilePath | Model | None" = None, **options: Any
+    ) -> Evaluation:
+        """Scores every target in the data once. The options are the flags of `eval`.
+
+        With `answers`, it also writes each answer, and the result gains `exact_match`, `f1` and their kin.
+        With `against`, the result gains `against`: the same for that model. Only one is in memory at a time.
+        """
+        asked = EvalOptions.of(options | {"answers": answers})
         if any(weights_of(data)):
             self._monitor.warning("weights are for training; here every record is scored once")
-        if runs := self._header.runs:
-            source = with_trained_keys(source, runs[-1].config, self._monitor)
-        documents = tokenize(
-            source, tokenizer, None, self._options.threads, self._monitor, machine_memory().free
-        ).documents.sequences()
+        if against is None:
+            return self._evaluated(self._source(data, asked), asked)[0]
+        other = against if isinstance(against, Model) else beside(self, against)
+        other._unload()
+        result, corpus = self._evaluated(self._source(data, asked, other), asked)
+        self._unload()
+        its_result, its_corpus = other._evaluated(other._source(data, asked, self), asked, quiet=True)
+        other._unload()
+        if caveat := incomparable(corpus, its_corpus):
+            self._monitor.warning(caveat)
+        return with_fields(result, against=its_result)
+
+    def _unload(self) -> None:
+        """Frees its weights until they are next needed, unless a chat or a stream still holds them."""
+        if self._file and self._started:
+            self._started = None
+            gc.collect()  # a runtime and its reader refer to each other
+            trim_heap()
+
+    def _source(self, data: Paths, options: DataOptions, rival: "Model | None" = None) -> Source:
+        """With the system text and the keys of its training. One that had no keys takes its `rival`'s."""
+        source = source_of(data, options, self._header.system)
+        for model, monitor in (self, self._monitor), (rival, Monitor()):
+            if model and (runs := model._header.runs):
+                source = with_trained_keys(source, runs[-1].config, monitor)
+        return source
+
+    def _evaluated(self, source: Source, asked: EvalOptions, quiet: bool = False) -> tuple[Evaluation, Corpus]:
+        """If `quiet`, what is wrong with the files has been said."""
+        tokenizer, monitor = self._header.tokenizer, self._monitor
+
+        def tokenized(tokenizer: Tokenizer, quiet: bool) -> Corpus:
+            tell = (lambda report, monitor: None) if quiet else warn_of
+            return tokenize(source, tokenizer, None, self._options.threads, monitor, machine_memory().free, tell=tell)
+
+        documents = (corpus := tokenized(tokenizer, quiet)).documents.sequences()
         if not documents.choices:
             self._require_head("be scored on text")
         if 0 < documents.choices < len(documents):
-            self._monitor.warning(f"{len(documents) - documents.choices:,} records have no options, and are not scored")
-        return usual_objective(self._runtime, documents).evaluate(self._runtime, tokenizer, documents)
+            monitor.warning(f"{len(documents) - documents.choices:,} records have no options, and are not scored")
+        scores = {}
+        if asked.answers:
+            runtime, has_turns = self._decoder, tokenizer.chat_template or tokenizer.bare
+            marked = corpus if has_turns else tokenized(tokenizer.with_template(PLAIN_TEMPLATE, {}), True)
+            if not (questions := questions_in(marked.documents, marked.tokenizer, asked.limit)):
+                raise UzaleatError(
+                    f"--answers needs prompts with answers, and {', '.join(source.paths)} has only plain text; "
+                    "name the columns with --input-key and --output-key, or leave --answers out"
+                )
+            greedy = replace(GREEDY, max_tokens=asked.max_tokens)
+            written = answer_all(runtime, marked.tokenizer, questions, greedy, slots=asked.slots, monitor=monitor)
+            scores = vars(Grader(marked.tokenizer).scores(written))
+            if not runtime.can_score:
+                monitor.note(f"There is no loss, since the plugin {runtime.source.name} lacks model_score.")
+                unknown: Any = None
+                return with_fields(Evaluation(unknown, unknown, None, documents.scored), **scores), corpus
+        result = usual_objective(self._runtime, documents).evaluate(self._runtime, tokenizer, documents)
+        return with_fields(result, **scores) if scores else result, corpus
+
+    def answer(
+        self, prompts: Iterable[str | Sequence[Mapping[str, Any]]], system: str | None = None, **options: Any
+    ) -> list[Answer]:
+        """A reply to each prompt, which is a message or a list of them, as in `chat`. They are written in batches.
+
+        The options are `slots` and the sampling flags. Prompt `i` takes `seed + i`.
+        """
+        slots, system = (
+            SlotOptions(slots=options.pop("slots", None)).slots,
+            self._header.system if system is None else system,
+        )
+        dialogues = [dialogue.with_system(system) for dialogue in dialogues_of(prompts)]
+        return self._answers(dict(enumerate(dialogues)), self._sampling(options), slots)
+
+    def answer_file(self, data: Paths, out: FilePath, **options: Any) -> Answered:
+        """Writes a reply to each record of the data into `out`, as JSONL. The options are the flags of `generate`."""
+        sampling = {name: options.pop(name) for name in vars(SamplingOptions()) if name in options}
+        source, report = self._source(data, asked := AnswerFileOptions.of(options)), Report()
+        source.download(self._monitor)
+        check_out(out := Path(out), [file.path for file in source.find()[0]], asked.resume)
+        dialogues = list(read_prompts(source, report))
+        warn_of(report, self._monitor)
+        steered, began = self._sampling(sampling).with_defaults({"seed": fresh_seed()}), time.perf_counter()
+        with AnswerFile(out, dialogues, self._header.tokenizer) as file:
+            left = {number: dialogue for number, dialogue in enumerate(dialogues) if number not in file.lines}
+            if file.lines:
+                self._monitor.note(f"{out} has {len(file.lines):,} answers, and {len(left):,} are left to write.")
+            try:
+                answers = self._answers(left, steered, asked.slots, file.add)
+            except KeyboardInterrupt as stop:
+                if file.lines:
+                    stop.add_note(f"{out} has {len(file.lines):,} of {len(dialogues):,} answers; --resume goes on.")
+                raise
+        cut_off, tokens = sum(not one.stopped for one in answers), sum(len(one.token_ids) for one in answers)
+        seconds = time.perf_counter() - began
+        return Answered(len(file.lines), len(answers), cut_off, tokens, seconds, steered.seed or 0, str(out))
+
+    def _answers(
+        self,
+        dialogues: Mapping[int, Dialogue],
+        sampling: SamplingOptions,
+        slots: int | None,
+        on_answer: Callable[[Answer], None] = lambda answer: None,
+    ) -> list[Answer]:
+        tokenizer, knows_turns, questions = self._header.tokenizer, self._header.knows_turns, []
+        for number, dialogue in dialogues.items():
+            try:
+                checked("".join(texts_of(dialogue)))
+                questions.append(Question.of(dialogue, tokenizer, knows_turns, number))
+            except UzaleatError as error:
+                raise UzaleatError(f"prompt {number + 1:,}: {error}") from error
+        return answer_all(
+            self._decoder,
+            tokenizer,
+            questions,
+            sampling,
+            slots=slots,
+            knows_turns=knows_turns,
+            monitor=self._monitor,
+            on_answer=on_answer,
+        )
+
+
+def beside(model: Model, name: FilePath) -> Model:
+    """Another model to compare it with: on the same compute, with the same template flags, and with no adapter."""
+    if not isinstance(name, str | os.PathLike):
+        raise OptionError(f"--against must be a model's file or name, not {name!r:.60}")
+    own, shared = model._options, (*vars(ComputeOptions()), *vars(TemplateOptions()), "context")
+    options = LoadOptions(**{option: getattr(own, option) for option in shared})
+    with_code = replace(options, plugin=own.plugin, model_so=own.model_so, tokenizer=own.tokenizer)
+    other = Model(name, with_code if is_foreign(Path(name), with_code) else options, model._monitor)
+    if other._header.source.name == model._header.source.name:
+        other._options = with_code
+    return other
 
 
 def opened(model: Model) -> tuple[Runtime, Header]:

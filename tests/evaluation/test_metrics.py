@@ -38,7 +38,7 @@ def test_f1_is_the_harmonic_mean_over_tokens(grader, wanted, written, precision,
         ("Straße", "STRASSE"),
         ("é", "e\u0301"),
         ("東京です。", "東京 です"),
-        ("ＡＢＣ １２", "abc 12"),  # noqa: RUF001
+        ("ＡＢＣ １２", "abc 12"),
         ("1,234,000", "1234000.00"),
         ("-5", "\u22125."),
         ("7", "<think>\nOr 8?\n</think>\n\n7"),

@@ -11,13 +11,41 @@ import uzaleat
 from uzaleat.cli import flags
 from uzaleat.cli.display import Display
 from uzaleat.cli.flags import flag, section
-from uzaleat.cli.terminal import show, show_fields, show_json, show_stream, tell
-from uzaleat.options import DataOptions, SamplingOptions, ServeOptions
+from uzaleat.cli.terminal import show, show_json, show_stream, show_table, tell
+from uzaleat.errors import OptionError
+from uzaleat.options import DataOptions, SamplingOptions, ServeOptions, clock
+from uzaleat.options import flag as flag_named
+
+_SLOTS = flag("--slots", int, "Answers that are written at once.  [default: 12, 32 on a GPU, or as many as fit]")
+# The rows of `eval`, by field. Any other field of an objective's gets a row under its own name.
+_ROWS = {
+    "loss": ("Loss", ".4f"),
+    "perplexity": ("Perplexity", ",.2f"),
+    "bits_per_byte": ("Bits per byte", ".4f"),
+    "accuracy": ("Right", ".1%"),
+    "tokens": ("Tokens", ","),
+    "answers": ("Answers", ","),
+    "exact_match": ("Exact match", ".1%"),
+    "f1": ("F1", ".1%"),
+    "cut_off": ("Cut off", ".1%"),
+    "json_answers": ("JSON answers", ","),
+    "json_parse": ("  that parse", ".1%"),
+    "json_match": ("  that match", ".1%"),
+    "tool_calls": ("Tool calls", ","),
+    "tool_call_parse": ("  that parse", ".1%"),
+    "tool_call_match": ("  that match", ".1%"),
+}
 
 
 def _load(model: str | None, options: dict[str, Any]) -> "uzaleat.Model":
     with Display() as display:  # which clears the bar of a download or an import
         return uzaleat.load(model, monitor=display, **options)
+
+
+def _labels(loaded: "uzaleat.Model", model: str | None, options: dict[str, Any], against: str | None) -> list[str]:
+    """The models as the user named them."""
+    own = " + ".join(filter(None, [model or loaded.name, options["adapter"]]))
+    return [own] if against is None else [own, against]
 
 
 def _typed_lines() -> Iterator[str]:
@@ -49,43 +77,81 @@ def _piped_lines() -> Iterator[str]:
 @click.command(cls=flags.Command)
 @flags.trained_model
 @flags.template
-@section("Conversation", flag("--system", "TEXT", "Standing instructions.  [default: the --system of its training]"))
+@section(
+    "Conversation",
+    flag("--system", "TEXT", "Standing instructions.  [default: the --system of its training]"),
+    flag("--against", "FILE|NAME", "A second model, which replies too, and keeps its own history."),
+)
 @flags.sampling
 @flags.compute
 @flags.debug
-def chat(model: str | None, system: str | None, **options: Any) -> None:
+def chat(model: str | None, system: str | None, against: str | None, **options: Any) -> None:
     """Talk with a model.
 
     /clear forgets the conversation, and Ctrl-C cuts a reply short. quit, or the end of the input, ends it.
     """
     sampling = flags.take(options, SamplingOptions)
-    loaded = _load(model, options)
-    conversation = loaded.chat(system, **sampling)
+    with Display() as display:
+        loaded = uzaleat.load(model, monitor=display, **options)
+    conversations = [loaded.chat(system, **sampling)]
+    seed, labels = conversations[0].seed, _labels(loaded, model, options, against)
+    if against is not None:
+        from uzaleat.model import beside
+
+        with display:
+            conversations.append(beside(loaded, against).chat(system, **sampling | {"seed": seed}))
     interactive = sys.stdin.isatty()
     manner = "answers you" if loaded.info()["dialogue"] else "learned from plain text, so it continues what you type"
-    tell(f"{loaded.name} {manner}. Seed {conversation.seed}; /clear starts afresh, and quit ends.")
+    tell(f"{loaded.name} {manner}. Seed {seed}; /clear starts afresh, and quit ends.")
     for line in map(str.strip, _typed_lines() if interactive and sys.stdout.isatty() else _piped_lines()):
         if line.lower() in ("quit", "/quit", "exit", "/exit"):
             break
         if line == "/clear":
-            conversation.clear()
+            for conversation in conversations:
+                conversation.clear()
         elif line == "/help":
             tell("/clear forgets the conversation, Ctrl-C cuts a reply short, and quit ends.")
         elif line:
-            with contextlib.suppress(*[KeyboardInterrupt] * interactive):
-                show_stream(conversation.reply(line))
+            for label, conversation in zip(labels, conversations, strict=True):
+                if against is not None:
+                    show(f"[{label}]")
+                with contextlib.suppress(*[KeyboardInterrupt] * interactive):
+                    show_stream(conversation.reply(line))
 
 
 @click.command(cls=flags.Command)
 @flags.trained_model
-@section("Text", flag("--prompt", "TEXT", "What to continue.  [default: the start of a text]", default=""))
+@section("Text", flag("--prompt", "TEXT", "What to continue.  [default: the start of a text]"))
+@section(
+    "A whole file",
+    flag("--data", "PATH", "Prompts to answer, with or without answers: a file, folder or glob.", multiple=True),
+    flag("--out", "FILE", "A new JSONL file for the dialogues, which --data reads back."),
+    flag("--resume", bool, "Keep the answers that --out has, and write the rest."),
+    _SLOTS,
+    *flags.READING,
+    *flags.TEMPLATE,
+)
 @flags.sampling
 @flags.compute
 @flags.output
-def generate(model: str | None, prompt: str, as_json: bool, **options: Any) -> None:
-    """Print a model's continuation of some text."""
+def generate(model: str | None, prompt: str | None, data: tuple[str, ...], as_json: bool, **options: Any) -> None:
+    """Print a model's continuation of some text, or answer a whole file.
+
+    With --data and --out, it replies to each record as `chat` would, in batches. Ctrl-C keeps the finished answers.
+    """
     sampling = flags.take(options, SamplingOptions)
-    completion = _load(model, options).stream(prompt, **sampling)
+    for_file = flags.take(options, DataOptions) | {name: options.pop(name) for name in ("out", "resume", "slots")}
+    if data:
+        if prompt is not None:
+            raise OptionError("--prompt and --data exclude each other; give one")
+        if not for_file["out"]:
+            raise OptionError("--data needs a file for the answers; add --out answers.jsonl")
+        _answer_file(model, data, for_file | sampling, options, as_json)
+        return
+    given = for_file | {name: options[name] for name in ("template", "template_set")}
+    if unused := [name for name, value in given.items() if value is not None and value is not False and value != ()]:
+        raise OptionError(f"{flag_named(unused[0])} is for answering a file; add --data, or use `chat`")
+    completion = _load(model, options).stream(prompt or "", **sampling)
     if sampling["seed"] is None and completion.temperature:
         tell(f"Seed {completion.seed}.")
     if as_json:
@@ -94,6 +160,20 @@ def generate(model: str | None, prompt: str, as_json: bool, **options: Any) -> N
         show_json({name: getattr(completion, name) for name in fields})
     else:
         show_stream(completion)
+
+
+def _answer_file(
+    model: str | None, data: tuple[str, ...], asked: dict[str, Any], options: dict[str, Any], as_json: bool
+) -> None:
+    with Display() as display:
+        result = uzaleat.load(model, monitor=display, **options).answer_file(data, **asked)
+    if as_json:
+        show_json(result)
+        return
+    cut = f" {result.cut_off:,} were cut off by --max-tokens." * bool(result.cut_off)
+    seed = f" Seed {result.seed}." * bool(result.written and asked["seed"] is None and asked["temperature"] != 0)
+    size = f"{result.tokens:,} tokens in {clock(result.seconds)}"
+    show(f"Wrote {result.written:,} answers to {result.out}: {size}.{cut}{seed}")
 
 
 @click.command(cls=flags.Command)
@@ -145,6 +225,14 @@ def choose(model: str | None, prompt: str, choices: tuple[str, ...], as_json: bo
 @flags.trained_model
 @flags.template
 @section("Data", flags.DATA, *flags.READING)
+@section(
+    "Answers",
+    flag("--answers", bool, "Also write each answer greedily, and score it: exact match, F1, JSON and tool calls."),
+    flag("--limit", int, "Write only so many answers, spread evenly over the data.  [default: all]"),
+    flag("--max-tokens", int, "The most tokens in an answer.  [default: twice the wanted answer's, and 32]"),
+    _SLOTS,
+)
+@section("Comparison", flag("--against", "FILE|NAME", "A second model to score, such as the base of a fine-tune."))
 @flags.compute
 @flags.output
 def evaluate(model: str | None, data: tuple[str, ...], as_json: bool, **options: Any) -> None:
@@ -153,18 +241,18 @@ def evaluate(model: str | None, data: tuple[str, ...], as_json: bool, **options:
     Every token is scored once; in dialogue, only the answers. Bits per byte compares across tokenizers. An encoder is
     scored on masked tokens, or on questions with options.
     """
-    reading = flags.take(options, DataOptions)
+    asked = flags.take(options, DataOptions)
+    asked |= {name: options.pop(name) for name in ("answers", "limit", "max_tokens", "slots", "against")}
     with Display() as display:
-        result = uzaleat.load(model, monitor=display, **options).evaluate(data, **reading)
+        result = (loaded := uzaleat.load(model, monitor=display, **options)).evaluate(data, **asked)
     if as_json:
         show_json(result)
         return
-    show_fields(
-        {
-            "Loss": f"{result.loss:.4f}",
-            "Perplexity": f"{result.perplexity:,.2f}",
-            "Bits per byte": None if result.bits_per_byte is None else f"{result.bits_per_byte:.4f}",
-            "Right": f"{result.accuracy:.1%}" if hasattr(result, "accuracy") else None,
-            "Tokens": f"{result.tokens:,}",
-        }
-    )
+    columns = [vars(one) for one in (result, getattr(result, "against", None)) if one]
+    rows = [["", *_labels(loaded, model, options, asked["against"])]] * (len(columns) > 1)
+    for name in dict.fromkeys([*_ROWS, *(name for column in columns for name in column)]):
+        title, form = _ROWS.get(name, (name.replace("_", " ").capitalize(), ".4g"))
+        values = [value if isinstance(value := column.get(name), int | float) else None for column in columns]
+        if any(value is not None and (value or form != ",") for value in values):  # a count of 0 has no row
+            rows.append([title, *("-" if value is None else format(value, form) for value in values)])
+    show_table(rows)

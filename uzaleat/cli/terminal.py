@@ -3,7 +3,7 @@
 import dataclasses
 import json
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TextIO
 
 import click
@@ -55,6 +55,13 @@ def show_fields(fields: Mapping[str, object]) -> None:
     for name, value in fields.items():
         if value is not None:
             show(f"{name:{width}}{value}")
+
+
+def show_table(rows: Sequence[Sequence[str]]) -> None:
+    cells = [[visible(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) + 2 for column in zip(*cells, strict=True)]
+    for row in cells:
+        show("".join(map(str.ljust, row, widths)).rstrip())
 
 
 def held_out_text(loss: float | None, bits_per_byte: float | None, accuracy: float | None = None) -> str | None:

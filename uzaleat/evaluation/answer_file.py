@@ -1,0 +1,108 @@
+"""The JSONL file of `generate --out`: a dialogue for each record, which ends with the model's answer."""
+
+import json
+import os
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Self
+
+from uzaleat.errors import UzaleatError
+from uzaleat.evaluation.answers import Answer
+from uzaleat.evaluation.reply_format import ReplyFormat
+from uzaleat.system.files import new_parents, replacing, sync
+from uzaleat.tokenizer import Dialogue, Message, Tokenizer
+
+
+@dataclass(frozen=True)
+class Answered:
+    answers: int  # in the file
+    written: int  # of those, by this run
+    cut_off: int  # of those, by the limit on tokens
+    tokens: int
+    seconds: float
+    seed: int
+    out: str
+
+
+def check_out(out: Path, inputs: Sequence[Path], resumes: bool) -> None:
+    if not out.exists():
+        return
+    if any(map(out.samefile, inputs)):
+        raise UzaleatError(f"--out {out} is a part of --data; name a new file outside it")
+    if not out.is_file():
+        raise UzaleatError(f"--out {out} is not a plain file; name a new one, such as answers.jsonl")
+    if out.stat().st_size and not resumes:
+        raise UzaleatError(f"{out} exists, and is left as it is; name another --out, or add --resume to go on with it")
+
+
+class AnswerFile:
+    """Each answer is added as soon as it ends, so that none is lost. Closing puts them in the order of the records."""
+
+    def __init__(self, out: Path, dialogues: Sequence[Dialogue], tokenizer: Tokenizer) -> None:
+        self._out, self._dialogues, self._tokenizer, self._format = out, dialogues, tokenizer, ReplyFormat(tokenizer)
+        self._path = Path(os.path.realpath(out))  # through a link, so that the link stays one
+        self.lines: dict[int, bytes] = {}  # by the record's number, from 0
+
+    def __enter__(self) -> Self:
+        try:
+            with ExitStack() as stack:
+                stack.enter_context(new_parents(self._path))
+                self._file = stack.enter_context(self._path.open("a+b"))
+                self._take_earlier()
+                stack.callback(self._tidy)
+                self._stack = stack.pop_all()
+        except OSError as error:
+            raise UzaleatError(f"cannot write {self._out}: {error.strerror}; name another --out") from error
+        return self
+
+    def __exit__(self, *exception: Any) -> None:
+        self._stack.close()
+
+    def _number_of(self, line: bytes) -> int | None:
+        """Of the record that this line answers."""
+        try:
+            row = json.loads(line)
+            number, asked = row["record"] - 1, row["messages"][:-1]
+            is_same = number >= 0 and asked == self._dialogues[number].to_json()["messages"]
+        except (ValueError, LookupError, TypeError):
+            return None
+        return number if is_same and number not in self.lines else None
+
+    def _take_earlier(self) -> None:
+        self._file.seek(0)
+        for place, line in enumerate(self._file.readlines(), 1):
+            if (number := self._number_of(line)) is not None:
+                self.lines[number] = line.rstrip() + b"\n"
+                self._file.write(b"" if line.endswith(b"\n") else b"\n")
+            elif line.startswith(b'{"record": ') and not line.endswith((b"\n", b"true}", b"false}")):  # by a crash
+                self._file.truncate(self._file.tell() - len(line))
+            elif line.strip():
+                raise UzaleatError(
+                    f"{self._out}:{place} is no answer to this data, so --resume cannot go on; name another --out"
+                )
+
+    def _message(self, answer: Answer, dialogue: Dialogue) -> Message:
+        """A call is written as structure, which any template can read."""
+        before, calls = self._format.calls_in(self._format.final(answer.text)) if dialogue.tools else ("", [])
+        if calls:
+            return Message("assistant", before, tool_calls=tuple(calls))
+        is_plain = set(answer.token_ids).isdisjoint(self._tokenizer.control_ids)
+        return Message("assistant", answer.text if is_plain else self._tokenizer.decode(answer.token_ids))
+
+    def add(self, answer: Answer) -> None:
+        dialogue = self._dialogues[number := answer.question.number]
+        whole = replace(dialogue, messages=(*dialogue.messages, self._message(answer, dialogue)))
+        row = {"record": number + 1} | whole.to_json() | {"stopped": answer.stopped}
+        self.lines[number] = json.dumps(row, ensure_ascii=False).encode(errors="backslashreplace") + b"\n"
+        self._file.write(self.lines[number])
+        self._file.flush()
+
+    def _tidy(self) -> None:
+        if not self.lines:
+            self._path.unlink(missing_ok=True)
+            return
+        with replacing(self._path) as draft:
+            draft.write_bytes(b"".join(line for _, line in sorted(self.lines.items())))
+            sync(draft)
