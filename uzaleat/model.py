@@ -20,10 +20,10 @@ from uzaleat.data.prompts import dialogues_of, read_prompts
 from uzaleat.data.records import texts_of
 from uzaleat.errors import OptionError, UzaleatError
 from uzaleat.evaluation import Answer, Grader, Question, answer_all, questions_in
-from uzaleat.evaluation.answer_file import Answered, AnswerFile, check_out
+from uzaleat.evaluation.answer_file import Answered, AnswerFile, apart_from
 from uzaleat.evaluation.answers import GREEDY
 from uzaleat.evaluation.options import AnswerFileOptions, EvalOptions, SlotOptions
-from uzaleat.evaluation.questions import PLAIN_TEMPLATE
+from uzaleat.evaluation.questions import with_any_template
 from uzaleat.evaluation.results import incomparable, with_fields
 from uzaleat.generation import Chat, Completion
 from uzaleat.generation.completion import check_samplers
@@ -49,7 +49,7 @@ from uzaleat.plugins.hookspecs import Reals
 from uzaleat.plugins.runtime import Runtime
 from uzaleat.plugins.source import shipped_model_file
 from uzaleat.system.memory import machine_memory, trim_heap
-from uzaleat.tokenizer import Dialogue, Tokenizer
+from uzaleat.tokenizer import Dialogue
 from uzaleat.training.commands import repeat_commands
 from uzaleat.training.plan.agreement import check_agrees
 from uzaleat.training.plan.datasets import source_of, tokenize, warn_of, weights_of, with_trained_keys
@@ -267,16 +267,21 @@ class Model:
         if any(weights_of(data)):
             self._monitor.warning("weights are for training; here every record is scored once")
         if against is None:
-            return self._evaluated(self._source(data, asked), asked)[0]
+            return self._evaluated(*self._prepared(self._source(data, asked), asked, warn_of), asked)
         other = against if isinstance(against, Model) else beside(self, against)
-        other._unload()
-        result, corpus = self._evaluated(self._source(data, asked, other), asked)
-        self._unload()
-        its_result, its_corpus = other._evaluated(other._source(data, asked, self), asked, quiet=True)
-        other._unload()
-        if caveat := incomparable(corpus, its_corpus):
+        own = self._prepared(self._source(data, asked, other), asked, warn_of)
+        try:  # before either model runs
+            its = other._prepared(other._source(data, asked, self), asked, _warn_of_nothing)
+        except UzaleatError as error:
+            raise UzaleatError(f"--against {other._typed}: {error}") from error
+        if caveat := incomparable(own[0], its[0]):
             self._monitor.warning(caveat)
-        return with_fields(result, against=its_result)
+        other._unload()
+        result = self._evaluated(*own, asked)
+        self._unload()
+        result = with_fields(result, against=other._evaluated(*its, asked))
+        other._unload()
+        return result
 
     def _unload(self) -> None:
         """Frees its weights until they are next needed, unless a chat or a stream still holds them."""
@@ -293,37 +298,43 @@ class Model:
                 source = with_trained_keys(source, runs[-1].config, monitor)
         return source
 
-    def _evaluated(self, source: Source, asked: EvalOptions, quiet: bool = False) -> tuple[Evaluation, Corpus]:
-        """If `quiet`, what is wrong with the files has been said."""
-        tokenizer, monitor = self._header.tokenizer, self._monitor
+    def _prepared(
+        self, source: Source, asked: EvalOptions, tell: Callable[[Report, Monitor], None]
+    ) -> tuple[Corpus, list[Question]]:
+        """The data as tokens, and with `answers` its questions."""
+        tokenizer, free = self._header.tokenizer, machine_memory().free
+        tokenized = partial(tokenize, source, vocab=None, threads=self._options.threads, monitor=self._monitor)
+        marked = corpus = tokenized(tokenizer, memory=free, tell=tell)
+        if not asked.answers:
+            return corpus, []
+        if tokenizer.mask_id is not None:
+            _ = self._decoder  # which refuses an encoder
+        if not (tokenizer.chat_template or tokenizer.bare):
+            marked = tokenized(with_any_template(tokenizer), memory=free, tell=_warn_of_nothing)
+        if not (questions := questions_in(marked.documents, marked.tokenizer, asked.limit)):
+            raise UzaleatError(
+                f"--answers needs prompts with answers, and {', '.join(source.paths)} has only plain text; "
+                "name the columns with --input-key and --output-key, or leave --answers out"
+            )
+        return corpus, questions
 
-        def tokenized(tokenizer: Tokenizer, quiet: bool) -> Corpus:
-            tell = (lambda report, monitor: None) if quiet else warn_of
-            return tokenize(source, tokenizer, None, self._options.threads, monitor, machine_memory().free, tell=tell)
-
-        documents = (corpus := tokenized(tokenizer, quiet)).documents.sequences()
+    def _evaluated(self, corpus: Corpus, questions: Sequence[Question], asked: EvalOptions) -> Evaluation:
+        tokenizer, documents, monitor = self._header.tokenizer, corpus.documents.sequences(), self._monitor
         if not documents.choices:
             self._require_head("be scored on text")
         if 0 < documents.choices < len(documents):
             monitor.warning(f"{len(documents) - documents.choices:,} records have no options, and are not scored")
-        scores = {}
-        if asked.answers:
-            runtime, has_turns = self._decoder, tokenizer.chat_template or tokenizer.bare
-            marked = corpus if has_turns else tokenized(tokenizer.with_template(PLAIN_TEMPLATE, {}), True)
-            if not (questions := questions_in(marked.documents, marked.tokenizer, asked.limit)):
-                raise UzaleatError(
-                    f"--answers needs prompts with answers, and {', '.join(source.paths)} has only plain text; "
-                    "name the columns with --input-key and --output-key, or leave --answers out"
-                )
-            greedy = replace(GREEDY, max_tokens=asked.max_tokens)
-            written = answer_all(runtime, marked.tokenizer, questions, greedy, slots=asked.slots, monitor=monitor)
-            scores = vars(Grader(marked.tokenizer).scores(written))
-            if not runtime.can_score:
-                monitor.note(f"There is no loss, since the plugin {runtime.source.name} lacks model_score.")
-                unknown: Any = None
-                return with_fields(Evaluation(unknown, unknown, None, documents.scored), **scores), corpus
-        result = usual_objective(self._runtime, documents).evaluate(self._runtime, tokenizer, documents)
-        return with_fields(result, **scores) if scores else result, corpus
+        if self._runtime.can_score or not questions:
+            result = usual_objective(self._runtime, documents).evaluate(self._runtime, tokenizer, documents)
+        else:
+            monitor.note(f"There is no loss, since the plugin {self._runtime.source.name} lacks model_score.")
+            unknown: Any = None
+            result = Evaluation(unknown, unknown, None, documents.scored)
+        if not questions:
+            return result
+        tokenizer, greedy = with_any_template(tokenizer), replace(GREEDY, max_tokens=asked.max_tokens)
+        answers = answer_all(self._decoder, tokenizer, questions, greedy, slots=asked.slots, monitor=monitor)
+        return with_fields(result, **vars(Grader(tokenizer).scores(answers)))
 
     def answer(
         self, prompts: Iterable[str | Sequence[Mapping[str, Any]]], system: str | None = None, **options: Any
@@ -344,11 +355,11 @@ class Model:
         sampling = {name: options.pop(name) for name in vars(SamplingOptions()) if name in options}
         source, report = self._source(data, asked := AnswerFileOptions.of(options)), Report()
         source.download(self._monitor)
-        check_out(out := Path(out), [file.path for file in source.find()[0]], asked.resume)
+        source = apart_from(source, out := Path(out), asked.resume, self._monitor)
         dialogues = list(read_prompts(source, report))
         warn_of(report, self._monitor)
         steered, began = self._sampling(sampling).with_defaults({"seed": fresh_seed()}), time.perf_counter()
-        with AnswerFile(out, dialogues, self._header.tokenizer) as file:
+        with AnswerFile(out, dialogues, with_any_template(self._header.tokenizer)) as file:
             left = {number: dialogue for number, dialogue in enumerate(dialogues) if number not in file.lines}
             if file.lines:
                 self._monitor.note(f"{out} has {len(file.lines):,} answers, and {len(left):,} are left to write.")
@@ -386,6 +397,10 @@ class Model:
             monitor=self._monitor,
             on_answer=on_answer,
         )
+
+
+def _warn_of_nothing(report: Report, monitor: Monitor) -> None:
+    """For files that have been read once already."""
 
 
 def beside(model: Model, name: FilePath) -> Model:

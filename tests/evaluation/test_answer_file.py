@@ -100,6 +100,14 @@ def test_ctrl_c_keeps_the_finished_answers_and_resuming_gives_the_same_file(scho
     assert out.read_bytes() == (here / "whole.jsonl").read_bytes()
 
 
+def test_the_answers_may_lie_in_the_folder_of_the_data(model, jsonl, here):
+    jsonl("a.jsonl", [chat("cat")])
+    model.answer_file(here, "out.jsonl", temperature=0)
+    jsonl("b.jsonl", [chat("cow")])
+    model.answer_file(here, "out.jsonl", temperature=0, resume=True)
+    assert list(uzaleat.Records("out.jsonl")) == [chat("cat", CAT), chat("cow", COW)]
+
+
 def test_prompts_in_python(model):
     history = chat("cat", CAT, "more")["messages"]
     assert [answer.text for answer in model.answer(["cow", history], temperature=0)] == [COW, "It purrs."]

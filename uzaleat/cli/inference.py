@@ -90,19 +90,19 @@ def chat(model: str | None, system: str | None, against: str | None, **options: 
 
     /clear forgets the conversation, and Ctrl-C cuts a reply short. quit, or the end of the input, ends it.
     """
+    from uzaleat.generation.sequence import fresh_seed
+    from uzaleat.model import beside
+
     sampling = flags.take(options, SamplingOptions)
     with Display() as display:
-        loaded = uzaleat.load(model, monitor=display, **options)
-    conversations = [loaded.chat(system, **sampling)]
-    seed, labels = conversations[0].seed, _labels(loaded, model, options, against)
-    if against is not None:
-        from uzaleat.model import beside
-
-        with display:
-            conversations.append(beside(loaded, against).chat(system, **sampling | {"seed": seed}))
+        models = [loaded := uzaleat.load(model, monitor=display, **options)]
+        models += [] if against is None else [beside(loaded, against)]
+    sampling["seed"] = fresh_seed() if sampling["seed"] is None else sampling["seed"]
+    conversations, labels = [one.chat(system, **sampling) for one in models], _labels(loaded, model, options, against)
     interactive = sys.stdin.isatty()
-    manner = "answers you" if loaded.info()["dialogue"] else "learned from plain text, so it continues what you type"
-    tell(f"{loaded.name} {manner}. Seed {seed}; /clear starts afresh, and quit ends.")
+    manners = "learned from plain text, so it continues what you type", "answers you"
+    told = " ".join(f"{one.name} {manners[one.info()['dialogue']]}." for one in models)
+    tell(f"{told} Seed {sampling['seed']}; /clear starts afresh, and quit ends.")
     for line in map(str.strip, _typed_lines() if interactive and sys.stdout.isatty() else _piped_lines()):
         if line.lower() in ("quit", "/quit", "exit", "/exit"):
             break

@@ -8,9 +8,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
+from uzaleat.data import Source
+from uzaleat.data.readers.formats import format_of
+from uzaleat.data.readers.rows import is_compressed
 from uzaleat.errors import UzaleatError
 from uzaleat.evaluation.answers import Answer
 from uzaleat.evaluation.reply_format import ReplyFormat
+from uzaleat.monitor import Monitor
 from uzaleat.system.files import new_parents, replacing, sync
 from uzaleat.tokenizer import Dialogue, Message, Tokenizer
 
@@ -26,15 +30,18 @@ class Answered:
     out: str
 
 
-def check_out(out: Path, inputs: Sequence[Path], resumes: bool) -> None:
-    if not out.exists():
-        return
-    if any(map(out.samefile, inputs)):
-        raise UzaleatError(f"--out {out} is a part of --data; name a new file outside it")
-    if not out.is_file():
-        raise UzaleatError(f"--out {out} is not a plain file; name a new one, such as answers.jsonl")
-    if out.stat().st_size and not resumes:
-        raise UzaleatError(f"{out} exists, and is left as it is; name another --out, or add --resume to go on with it")
+def apart_from(source: Source, out: Path, resumes: bool, monitor: Monitor) -> Source:
+    """Refuses an `out` that would cost the user a file. One that is resumed may lie in a folder of the data."""
+    if out.exists():
+        if any(out.samefile(file.path) and (file.named or not resumes) for file in source.find()[0]):
+            raise UzaleatError(f"--out {out} is a part of --data; name a new file")
+        if not out.is_file():
+            raise UzaleatError(f"--out {out} is not a plain file; name a new one, such as answers.jsonl")
+        if out.stat().st_size and not resumes:
+            raise UzaleatError(f"{out} exists, and is left as it is; name another --out, or add --resume to finish it")
+    if is_compressed(out) or format_of(out)[0] != "json":
+        monitor.warning(f"{out} will hold plain JSONL, which --data reads back only under a name that ends in .jsonl")
+    return replace(source, excluded=source.excluded | {out.resolve()})
 
 
 class AnswerFile:
@@ -43,6 +50,7 @@ class AnswerFile:
     def __init__(self, out: Path, dialogues: Sequence[Dialogue], tokenizer: Tokenizer) -> None:
         self._out, self._dialogues, self._tokenizer, self._format = out, dialogues, tokenizer, ReplyFormat(tokenizer)
         self._path = Path(os.path.realpath(out))  # through a link, so that the link stays one
+        self._is_new = not out.exists()
         self.lines: dict[int, bytes] = {}  # by the record's number, from 0
 
     def __enter__(self) -> Self:
@@ -100,9 +108,9 @@ class AnswerFile:
         self._file.flush()
 
     def _tidy(self) -> None:
-        if not self.lines:
+        if self.lines:
+            with replacing(self._path) as draft:
+                draft.write_bytes(b"".join(line for _, line in sorted(self.lines.items())))
+                sync(draft)
+        elif self._is_new:
             self._path.unlink(missing_ok=True)
-            return
-        with replacing(self._path) as draft:
-            draft.write_bytes(b"".join(line for _, line in sorted(self.lines.items())))
-            sync(draft)

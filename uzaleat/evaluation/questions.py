@@ -11,11 +11,15 @@ from uzaleat.generation.chat import encode_dialogue
 from uzaleat.tokenizer import Dialogue, Tokenizer
 from uzaleat.tokenizer.tokenizer import Prompt
 
-# For a model with no chat template: a dialogue as the plain text that it is scored on, but with its answers marked.
 PLAIN_TEMPLATE = (
     "{{ bos_token }}{% for message in messages %}{{ message['content'] }}"
     "{{ eos_token if message['role'] == 'assistant' else '\\n\\n' }}{% endfor %}"
 )
+
+
+def with_any_template(tokenizer: Tokenizer) -> Tokenizer:
+    """A model with no chat template gets one that writes a dialogue as plain text, and so marks the answers."""
+    return tokenizer if tokenizer.chat_template or tokenizer.bare else tokenizer.with_template(PLAIN_TEMPLATE, {})
 
 
 @dataclass(frozen=True)
