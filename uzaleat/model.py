@@ -2,8 +2,8 @@
 
 import gc
 import os
-import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import asdict, replace
 from functools import partial
@@ -17,12 +17,10 @@ from uzaleat.checkpoints import model_file_of
 from uzaleat.compute import open_backend
 from uzaleat.data import Corpus, Report, Source
 from uzaleat.data.prompts import dialogues_of, read_prompts
-from uzaleat.data.records import texts_of
 from uzaleat.errors import OptionError, UzaleatError
-from uzaleat.evaluation import Answer, Grader, Question, answer_all, questions_in
+from uzaleat.evaluation import Answer, Grader, Question, answer_all, questions_in, questions_of
 from uzaleat.evaluation.answer_file import Answered, AnswerFile, apart_from
 from uzaleat.evaluation.answers import GREEDY
-from uzaleat.evaluation.options import AnswerFileOptions, EvalOptions, SlotOptions
 from uzaleat.evaluation.questions import with_any_template
 from uzaleat.evaluation.results import incomparable, with_fields
 from uzaleat.generation import Chat, Completion
@@ -37,12 +35,15 @@ from uzaleat.monitor import Monitor
 from uzaleat.objectives import Evaluation, usual_objective
 from uzaleat.options import (
     DEFAULT_MODEL,
+    AnswerFileOptions,
     ComputeOptions,
     DataOptions,
+    EvalOptions,
     FilePath,
     LoadOptions,
     Paths,
     SamplingOptions,
+    SlotOptions,
     TemplateOptions,
 )
 from uzaleat.plugins.hookspecs import Reals
@@ -270,16 +271,15 @@ class Model:
             return self._evaluated(*self._prepared(self._source(data, asked), asked, warn_of), asked)
         other = against if isinstance(against, Model) else beside(self, against)
         own = self._prepared(self._source(data, asked, other), asked, warn_of)
-        try:  # before either model runs
+        with _as_against():  # before either model runs
             its = other._prepared(other._source(data, asked, self), asked, _warn_of_nothing)
-        except UzaleatError as error:
-            raise UzaleatError(f"--against {other._typed}: {error}") from error
         if caveat := incomparable(own[0], its[0]):
             self._monitor.warning(caveat)
         other._unload()
         result = self._evaluated(*own, asked)
         self._unload()
-        result = with_fields(result, against=other._evaluated(*its, asked))
+        with _as_against():
+            result = with_fields(result, against=other._evaluated(*its, asked))
         other._unload()
         return result
 
@@ -343,35 +343,22 @@ class Model:
 
         The options are `slots` and the sampling flags. Prompt `i` takes `seed + i`.
         """
-        slots, system = (
-            SlotOptions(slots=options.pop("slots", None)).slots,
-            self._header.system if system is None else system,
-        )
+        slots = SlotOptions(slots=options.pop("slots", None)).slots
+        system = DataOptions(system=self._header.system if system is None else system).system
         dialogues = [dialogue.with_system(system) for dialogue in dialogues_of(prompts)]
         return self._answers(dict(enumerate(dialogues)), self._sampling(options), slots)
 
     def answer_file(self, data: Paths, out: FilePath, **options: Any) -> Answered:
         """Writes a reply to each record of the data into `out`, as JSONL. The options are the flags of `generate`."""
-        sampling = {name: options.pop(name) for name in vars(SamplingOptions()) if name in options}
+        given = {name: options.pop(name) for name in vars(SamplingOptions()) if name in options}
         source, report = self._source(data, asked := AnswerFileOptions.of(options)), Report()
         source.download(self._monitor)
-        source = apart_from(source, out := Path(out), asked.resume, self._monitor)
-        dialogues = list(read_prompts(source, report))
+        dialogues = list(read_prompts(apart_from(source, Path(out), asked.resume, self._monitor), report))
         warn_of(report, self._monitor)
-        steered, began = self._sampling(sampling).with_defaults({"seed": fresh_seed()}), time.perf_counter()
-        with AnswerFile(out, dialogues, with_any_template(self._header.tokenizer)) as file:
-            left = {number: dialogue for number, dialogue in enumerate(dialogues) if number not in file.lines}
-            if file.lines:
-                self._monitor.note(f"{out} has {len(file.lines):,} answers, and {len(left):,} are left to write.")
-            try:
-                answers = self._answers(left, steered, asked.slots, file.add)
-            except KeyboardInterrupt as stop:
-                if file.lines:
-                    stop.add_note(f"{out} has {len(file.lines):,} of {len(dialogues):,} answers; --resume goes on.")
-                raise
-        cut_off, tokens = sum(not one.stopped for one in answers), sum(len(one.token_ids) for one in answers)
-        seconds = time.perf_counter() - began
-        return Answered(len(file.lines), len(answers), cut_off, tokens, seconds, steered.seed or 0, str(out))
+        sampling = self._sampling(given).with_defaults({"seed": fresh_seed()})
+        with AnswerFile(Path(out), dialogues, with_any_template(self._header.tokenizer), self._monitor) as file:
+            answers = self._answers(file.unanswered, sampling, asked.slots, file.add)
+        return file.summary(answers, sampling.seed or 0)
 
     def _answers(
         self,
@@ -380,23 +367,18 @@ class Model:
         slots: int | None,
         on_answer: Callable[[Answer], None] = lambda answer: None,
     ) -> list[Answer]:
-        tokenizer, knows_turns, questions = self._header.tokenizer, self._header.knows_turns, []
-        for number, dialogue in dialogues.items():
-            try:
-                checked("".join(texts_of(dialogue)))
-                questions.append(Question.of(dialogue, tokenizer, knows_turns, number))
-            except UzaleatError as error:
-                raise UzaleatError(f"prompt {number + 1:,}: {error}") from error
-        return answer_all(
-            self._decoder,
-            tokenizer,
-            questions,
-            sampling,
-            slots=slots,
-            knows_turns=knows_turns,
-            monitor=self._monitor,
-            on_answer=on_answer,
-        )
+        tokenizer, knows_turns = self._header.tokenizer, self._header.knows_turns
+        write = partial(answer_all, slots=slots, knows_turns=knows_turns, monitor=self._monitor, on_answer=on_answer)
+        return write(self._decoder, tokenizer, questions_of(dialogues, tokenizer, knows_turns), sampling)
+
+
+@contextmanager
+def _as_against() -> Iterator[None]:
+    """Says that an error is of the second model, and not of --model."""
+    try:
+        yield
+    except UzaleatError as error:
+        raise UzaleatError(f"--against: {error}".replace("another --model", "another")) from error
 
 
 def _warn_of_nothing(report: Report, monitor: Monitor) -> None:
@@ -405,12 +387,13 @@ def _warn_of_nothing(report: Report, monitor: Monitor) -> None:
 
 def beside(model: Model, name: FilePath) -> Model:
     """Another model to compare it with: on the same compute, with the same template flags, and with no adapter."""
-    if not isinstance(name, str | os.PathLike):
+    if not (name and isinstance(name, str | os.PathLike)):
         raise OptionError(f"--against must be a model's file or name, not {name!r:.60}")
     own, shared = model._options, (*vars(ComputeOptions()), *vars(TemplateOptions()), "context")
     options = LoadOptions(**{option: getattr(own, option) for option in shared})
     with_code = replace(options, plugin=own.plugin, model_so=own.model_so, tokenizer=own.tokenizer)
-    other = Model(name, with_code if is_foreign(Path(name), with_code) else options, model._monitor)
+    with _as_against():
+        other = Model(name, with_code if is_foreign(Path(name), with_code) else options, model._monitor)
     if other._header.source.name == model._header.source.name:
         other._options = with_code
     return other

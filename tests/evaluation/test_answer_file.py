@@ -8,6 +8,7 @@ import uzaleat
 from tests.evaluation.conftest import KNOWN, chat
 
 CAT, COW = "A cat says meow.", "Корова: му!"
+ROLES = "system", "assistant"
 FILES = {
     "alone.jsonl": '{"prompt": "cat"}\n{"prompt": "cow"}\n',
     "saved.jsonl": '\ufeff{"question": "cat", "id": 1}\r\n\r\n{"question": "cow", "answer": "moo"}\r\n',
@@ -46,6 +47,14 @@ def test_flags_name_the_prompt_and_a_bad_record_is_skipped(scholar, jsonl, here,
     assert "rows.jsonl:2: skipped" in heard.warnings
 
 
+def test_a_record_with_nothing_to_answer_is_reported(scholar, jsonl, heard):
+    model, lone = uzaleat.load(scholar, monitor=heard), [{"messages": [{"role": x, "content": "a"}]} for x in ROLES]
+    assert model.answer_file(jsonl("rows.jsonl", [*lone, chat("cat")]), "out.jsonl").answers == 1
+    assert all(f"rows.jsonl:{line}: skipped: it has no message to answer" in heard.warnings for line in (1, 2))
+    with pytest.raises(uzaleat.UzaleatError, match="no usable record"):
+        model.answer_file(jsonl("none.jsonl", lone), "other.jsonl")
+
+
 def test_the_command_writes_what_data_reads_back(script, scholar, jsonl, here):
     flags = ["generate", "--model", scholar, "--data", jsonl("known.jsonl", KNOWN), "--out", "new/out.jsonl"]
     assert "Wrote 5 answers" in script(*flags, "--temperature=0").stdout
@@ -76,6 +85,7 @@ def test_no_file_is_destroyed(model, jsonl, here):
         ("notes", True, "no answer to this data"),
         (here, False, "not a plain file"),
         ("notes/out.jsonl", False, "cannot write"),
+        ("x" * 300, False, "cannot write"),
     ]:
         with pytest.raises(uzaleat.UzaleatError, match=message):
             model.answer_file(data, out, resume=resume)
@@ -112,6 +122,11 @@ def test_prompts_in_python(model):
     history = chat("cat", CAT, "more")["messages"]
     assert [answer.text for answer in model.answer(["cow", history], temperature=0)] == [COW, "It purrs."]
     assert model.answer([]) == []
-    for wrong, message in ("cat", "put one prompt in a list"), (["cat", 3], "prompt 2: it is not a list of messages"):
+    for wrong, message in [
+        ("cat", "put one prompt in a list"),
+        (history[0], "put one prompt in a list"),
+        (history, "prompt 1: it is a lone message"),
+        (["cat", 3], "prompt 2: it is not a list of messages"),
+    ]:
         with pytest.raises(uzaleat.UzaleatError, match=message):
             model.answer(wrong)

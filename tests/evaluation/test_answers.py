@@ -2,9 +2,12 @@
 
 import gc
 import json
+import pickle
 import weakref
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -14,10 +17,11 @@ from tests.evaluation.conftest import CALL, KNOWN, calling, chat
 from uzaleat.data import Source, prepare
 from uzaleat.engine import decode_state
 from uzaleat.engine.memory import slot_bytes
-from uzaleat.evaluation import Question, answer_all, questions_in
+from uzaleat.evaluation import answer_all, questions_in, questions_of
 from uzaleat.evaluation.answers import GREEDY
 from uzaleat.model import opened
 from uzaleat.modelfile.header import Header
+from uzaleat.tokenizer import Dialogue, Message
 
 TEMPLATE = Path(__file__).parents[2] / "template/models/five_functions.py"
 PROMPTS = ["The", "A class", "x", "Objects are", "of the " * 3]
@@ -31,6 +35,10 @@ class Parrot:
         output[:2] = prompt[-2:]
         return 2
 """
+
+
+def dialogues(prompts):
+    return {number: Dialogue((Message("user", text),)) for number, text in enumerate(prompts)}
 
 
 def test_what_it_knows_is_right(scholar, jsonl):
@@ -60,21 +68,8 @@ def test_each_learned_turn_is_a_question_with_the_prompt_of_a_chat(scholar, json
     documents = prepare(Source((str(jsonl("rows.jsonl", rows)),)), tokenizer=tokenizer).documents
     first, last = questions_in(documents, tokenizer)
     assert [(one.text, tokenizer.decode(one.wanted_ids)) for one in (first, last)] == [("a", "b"), ("e", "f")]
-    assert tokenizer.decode(last.prompt.ids).split() == [
-        "system",
-        "S",
-        "user",
-        "a",
-        "assistant",
-        "b",
-        "user",
-        "c",
-        "assistant",
-        "d",
-        "user",
-        "e",
-        "assistant",
-    ]
+    history = " ".join(tokenizer.decode(last.prompt.ids).split())
+    assert history == "system S user a assistant b user c assistant d user e assistant"
     assert tokenizer.decode(last.prompt.ids[: last.prompt.head]).split() == ["system", "S", "user"]
 
 
@@ -124,7 +119,7 @@ def test_a_prompt_beyond_the_context_keeps_its_system_text_and_its_end(scholar, 
     assert "Be brief" in model.decode(read[0]) and model.decode(read[0]).endswith("z end\nassistant\n")
 
 
-@pytest.mark.parametrize("arch", ["gpt2", "rwkv7"])
+@pytest.mark.parametrize("arch", ["gpt2", pytest.param("rwkv7", marks=pytest.mark.full)])
 def test_between_steps_it_moves_no_weight_and_keeps_no_memory(train, weight_bits, arch):
     written = []
 
@@ -132,7 +127,7 @@ def test_between_steps_it_moves_no_weight_and_keeps_no_memory(train, weight_bits
         def on_step_end(self, trainer, step, loss, batch, seconds):
             runtime, tokenizer = trainer.runtime, trainer.plan.data.tokenizer
             held = runtime.engine.device.bytes
-            questions = [Question.of_ids(tokenizer.encode(text), tokenizer) for text in PROMPTS]
+            questions = questions_of(dialogues(PROMPTS), tokenizer, knows_turns=False)
             written.append(answer_all(runtime, tokenizer, questions, replace(GREEDY, max_tokens=5), slots=4))
             assert runtime.engine.device.bytes == held
 
@@ -141,6 +136,17 @@ def test_between_steps_it_moves_no_weight_and_keeps_no_memory(train, weight_bits
     assert weight_bits() == weight_bits("quiet.uleat")
     last = uzaleat.load().answer(PROMPTS, temperature=0, max_tokens=5)
     assert sorted(answer.token_ids for answer in written[-1]) == sorted(answer.token_ids for answer in last)
+
+
+def test_slots_read_past_a_short_context_and_no_question_is_begun_after_the_time(scholar, heard, monkeypatch):
+    runtime, header = opened(uzaleat.load(scholar))
+    runtime.use_context(8)
+    ask = partial(answer_all, runtime, header.tokenizer, questions_of(dialogues(["cow", "cat"]), header.tokenizer))
+    assert [answer.text for answer in ask(context=192, monitor=heard)] == ["Корова: му!", "A cat says meow."]
+    assert not heard.warnings
+    ended = []
+    monkeypatch.setattr("uzaleat.evaluation.answers.time", SimpleNamespace(monotonic=lambda: len(ended)))
+    assert [answer.text for answer in ask(context=192, slots=1, seconds=1, on_answer=ended.append)] == ["Корова: му!"]
 
 
 def test_answers_that_do_not_fit_the_memory_together_take_turns(scholar, monkeypatch):
@@ -178,6 +184,21 @@ def test_against_has_the_other_models_own_figures_and_holds_one_at_a_time(schola
     finally:
         gc.enable()
     assert same.against.loss == same.loss and not heard.warnings
+
+
+def test_a_result_with_both_models_can_be_pickled(scholar, jsonl):
+    result = uzaleat.load(scholar).evaluate(jsonl("cow.jsonl", KNOWN[1:2]), answers=True, against=scholar)
+    assert pickle.loads(pickle.dumps(result)) == result and result.against.exact_match == 1
+
+
+def test_what_is_wrong_with_the_second_model_is_said_of_it(train, scholar, jsonl, heard):
+    train(arch="bert", steps=1, model="encoder.uleat")
+    model, data = uzaleat.load(scholar, monitor=heard), jsonl("known.jsonl", KNOWN)
+    for other, message in ("none.uleat", "does not exist.*name another$"), ("encoder.uleat", "is an encoder"):
+        with pytest.raises(uzaleat.UzaleatError, match=f"^--against: {other} {message}"):
+            model.evaluate(data, answers=True, against=other)
+    model.evaluate(data, against="encoder.uleat")
+    assert "no figure of the loss compares" in heard.warnings
 
 
 def test_the_commands_show_both_models(script, scholar, trained, jsonl):

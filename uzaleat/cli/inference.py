@@ -13,7 +13,7 @@ from uzaleat.cli.display import Display
 from uzaleat.cli.flags import flag, section
 from uzaleat.cli.terminal import show, show_json, show_stream, show_table, tell
 from uzaleat.errors import OptionError
-from uzaleat.options import DataOptions, SamplingOptions, ServeOptions, clock
+from uzaleat.options import AnswerFileOptions, EvalOptions, SamplingOptions, ServeOptions, clock
 from uzaleat.options import flag as flag_named
 
 _SLOTS = flag("--slots", int, "Answers that are written at once.  [default: 12, 32 on a GPU, or as many as fit]")
@@ -101,7 +101,8 @@ def chat(model: str | None, system: str | None, against: str | None, **options: 
     conversations, labels = [one.chat(system, **sampling) for one in models], _labels(loaded, model, options, against)
     interactive = sys.stdin.isatty()
     manners = "learned from plain text, so it continues what you type", "answers you"
-    told = " ".join(f"{one.name} {manners[one.info()['dialogue']]}." for one in models)
+    names = labels if len(models) > 1 else [loaded.name]
+    told = " ".join(f"{name} {manners[one.info()['dialogue']]}." for name, one in zip(names, models, strict=True))
     tell(f"{told} Seed {sampling['seed']}; /clear starts afresh, and quit ends.")
     for line in map(str.strip, _typed_lines() if interactive and sys.stdout.isatty() else _piped_lines()):
         if line.lower() in ("quit", "/quit", "exit", "/exit"):
@@ -140,7 +141,7 @@ def generate(model: str | None, prompt: str | None, data: tuple[str, ...], as_js
     With --data and --out, it replies to each record as `chat` would, in batches. Ctrl-C keeps the finished answers.
     """
     sampling = flags.take(options, SamplingOptions)
-    for_file = flags.take(options, DataOptions) | {name: options.pop(name) for name in ("out", "resume", "slots")}
+    for_file = flags.take(options, AnswerFileOptions) | {"out": options.pop("out")}
     if data:
         if prompt is not None:
             raise OptionError("--prompt and --data exclude each other; give one")
@@ -170,7 +171,7 @@ def _answer_file(
     if as_json:
         show_json(result)
         return
-    cut = f" {result.cut_off:,} were cut off by --max-tokens." * bool(result.cut_off)
+    cut = f" {result.cut_off:,} reached the limit of --max-tokens." * bool(result.cut_off)
     seed = f" Seed {result.seed}." * bool(result.written and asked["seed"] is None and asked["temperature"] != 0)
     size = f"{result.tokens:,} tokens in {clock(result.seconds)}"
     show(f"Wrote {result.written:,} answers to {result.out}: {size}.{cut}{seed}")
@@ -241,8 +242,7 @@ def evaluate(model: str | None, data: tuple[str, ...], as_json: bool, **options:
     Every token is scored once; in dialogue, only the answers. Bits per byte compares across tokenizers. An encoder is
     scored on masked tokens, or on questions with options.
     """
-    asked = flags.take(options, DataOptions)
-    asked |= {name: options.pop(name) for name in ("answers", "limit", "max_tokens", "slots", "against")}
+    asked = flags.take(options, EvalOptions) | {"against": options.pop("against")}
     with Display() as display:
         result = (loaded := uzaleat.load(model, monitor=display, **options)).evaluate(data, **asked)
     if as_json:

@@ -2,7 +2,8 @@
 
 import functools
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -48,6 +49,10 @@ class _PromptSurvey(Survey):
         self._matchers = [Matcher((_TURNS, _ALONE), columns, self.recogniser.holds) for columns in tries]
 
     def read(self, value: Any) -> tuple[Match, list[Record]]:
+        match, records = self._as_written(value)
+        return match, [_awaiting_answer(_dialogue_of(record)) for record in records]
+
+    def _as_written(self, value: Any) -> tuple[Match, list[Record]]:
         fields = filled(row := as_row(value))
         alone = next(filter(None, (matcher.match(row, fields) for matcher in self._matchers)), None)
         if self.usual and not (alone and alone.shape is _TURNS):  # whose last message may be the one to answer
@@ -77,11 +82,13 @@ class _PromptReading(Reading):
         return _PromptSurvey(survey_of(rows, reread, source.columns(), source.keys_are_hints), source)
 
 
-def awaiting_answer(dialogue: Dialogue) -> Dialogue:
-    """Without the answers that end it. It has no messages left if it is all answers."""
+def _awaiting_answer(dialogue: Dialogue) -> Dialogue:
+    """Without the answers that end it."""
     messages = list(dialogue.messages)
     while messages and messages[-1].role == "assistant":
         messages.pop()
+    if all(message.role == "system" for message in messages):
+        raise BadRecordError("it has no message to answer")
     return replace(dialogue, messages=tuple(messages))
 
 
@@ -100,13 +107,14 @@ def _dialogue_of(record: Record) -> Dialogue:
 
 def dialogues_of(prompts: Iterable[Any]) -> Iterator[Dialogue]:
     """From the Python API, where each is a user's message or a list of messages."""
-    if isinstance(prompts, str) or not isinstance(prompts, Iterable):
+    if isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable):
         raise UzaleatError(f"expected a list of prompts, not {prompts!r:.60}; put one prompt in a list")
     for number, prompt in enumerate(prompts, 1):
         try:
+            if isinstance(prompt, Mapping):
+                raise BadRecordError("it is a lone message; put the messages of each dialogue in a list of their own")
             turns = [Message("user", well_formed(prompt))] if isinstance(prompt, str) else read_turns(prompt, "it")
-            if not (dialogue := awaiting_answer(Dialogue(tuple(turns)))).messages:
-                raise BadRecordError("it has no message to answer")
+            dialogue = _awaiting_answer(Dialogue(tuple(turns)))
         except BadRecordError as error:
             raise UzaleatError(f"prompt {number:,}: {error}") from None
         yield dialogue
@@ -115,5 +123,5 @@ def dialogues_of(prompts: Iterable[Any]) -> Iterator[Dialogue]:
 def read_prompts(source: Source, report: Report) -> Iterator[Dialogue]:
     """Each record up to its last answer, and each line of a plain text file. It fills the report on the way."""
     for record in _PromptReading(source, report):
-        if (dialogue := awaiting_answer(_dialogue_of(record))).messages:
-            yield dialogue.with_system(source.system)
+        with suppress(BadRecordError):  # in an exported chat, where the speaker may be the only one
+            yield _awaiting_answer(_dialogue_of(record)).with_system(source.system)

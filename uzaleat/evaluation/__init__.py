@@ -6,3 +6,4 @@ from uzaleat.evaluation.metrics import AnswerScores as AnswerScores
 from uzaleat.evaluation.metrics import Grader as Grader
 from uzaleat.evaluation.questions import Question as Question
 from uzaleat.evaluation.questions import questions_in as questions_in
+from uzaleat.evaluation.questions import questions_of as questions_of

@@ -2,11 +2,12 @@
 
 import json
 import os
-from collections.abc import Sequence
-from contextlib import ExitStack
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 from uzaleat.data import Source
 from uzaleat.data.readers.formats import format_of
@@ -30,9 +31,19 @@ class Answered:
     out: str
 
 
+@contextmanager
+def _writing(out: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UzaleatError(f"cannot write {out}: {error.strerror}; name another --out") from error
+
+
 def apart_from(source: Source, out: Path, resumes: bool, monitor: Monitor) -> Source:
     """Refuses an `out` that would cost the user a file. One that is resumed may lie in a folder of the data."""
-    if out.exists():
+    with _writing(out):
+        exists = out.exists()
+    if exists:
         if any(out.samefile(file.path) and (file.named or not resumes) for file in source.find()[0]):
             raise UzaleatError(f"--out {out} is a part of --data; name a new file")
         if not out.is_file():
@@ -47,26 +58,37 @@ def apart_from(source: Source, out: Path, resumes: bool, monitor: Monitor) -> So
 class AnswerFile:
     """Each answer is added as soon as it ends, so that none is lost. Closing puts them in the order of the records."""
 
-    def __init__(self, out: Path, dialogues: Sequence[Dialogue], tokenizer: Tokenizer) -> None:
+    def __init__(self, out: Path, dialogues: Sequence[Dialogue], tokenizer: Tokenizer, monitor: Monitor) -> None:
         self._out, self._dialogues, self._tokenizer, self._format = out, dialogues, tokenizer, ReplyFormat(tokenizer)
         self._path = Path(os.path.realpath(out))  # through a link, so that the link stays one
         self._is_new = not out.exists()
-        self.lines: dict[int, bytes] = {}  # by the record's number, from 0
+        self._monitor, self._began = monitor, time.perf_counter()
+        self._lines: dict[int, bytes] = {}  # by the record's number, from 0
 
     def __enter__(self) -> Self:
-        try:
-            with ExitStack() as stack:
-                stack.enter_context(new_parents(self._path))
-                self._file = stack.enter_context(self._path.open("a+b"))
-                self._take_earlier()
-                stack.callback(self._tidy)
-                self._stack = stack.pop_all()
-        except OSError as error:
-            raise UzaleatError(f"cannot write {self._out}: {error.strerror}; name another --out") from error
+        with _writing(self._out), ExitStack() as stack:
+            stack.enter_context(new_parents(self._path))
+            self._file = stack.enter_context(self._path.open("a+b"))
+            self._take_earlier()
+            stack.callback(self._tidy)
+            self._stack = stack.pop_all()
+        if kept := len(self._lines):
+            self._monitor.note(f"{self._out} has {kept:,} answers, and {len(self.unanswered):,} are left to write.")
         return self
 
-    def __exit__(self, *exception: Any) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self._stack.close()
+        if isinstance(error, KeyboardInterrupt) and (kept := len(self._lines)):
+            error.add_note(f"{self._out} has {kept:,} of {len(self._dialogues):,} answers; --resume goes on.")
+
+    @property
+    def unanswered(self) -> dict[int, Dialogue]:
+        return {number: dialogue for number, dialogue in enumerate(self._dialogues) if number not in self._lines}
+
+    def summary(self, written: Sequence[Answer], seed: int) -> Answered:
+        cut_off, tokens = sum(not one.stopped for one in written), sum(len(one.token_ids) for one in written)
+        seconds = time.perf_counter() - self._began
+        return Answered(len(self._lines), len(written), cut_off, tokens, seconds, seed, str(self._out))
 
     def _number_of(self, line: bytes) -> int | None:
         """Of the record that this line answers."""
@@ -76,13 +98,13 @@ class AnswerFile:
             is_same = number >= 0 and asked == self._dialogues[number].to_json()["messages"]
         except (ValueError, LookupError, TypeError):
             return None
-        return number if is_same and number not in self.lines else None
+        return number if is_same and number not in self._lines else None
 
     def _take_earlier(self) -> None:
         self._file.seek(0)
         for place, line in enumerate(self._file.readlines(), 1):
             if (number := self._number_of(line)) is not None:
-                self.lines[number] = line.rstrip() + b"\n"
+                self._lines[number] = line.rstrip() + b"\n"
                 self._file.write(b"" if line.endswith(b"\n") else b"\n")
             elif line.startswith(b'{"record": ') and not line.endswith((b"\n", b"true}", b"false}")):  # by a crash
                 self._file.truncate(self._file.tell() - len(line))
@@ -103,14 +125,14 @@ class AnswerFile:
         dialogue = self._dialogues[number := answer.question.number]
         whole = replace(dialogue, messages=(*dialogue.messages, self._message(answer, dialogue)))
         row = {"record": number + 1} | whole.to_json() | {"stopped": answer.stopped}
-        self.lines[number] = json.dumps(row, ensure_ascii=False).encode(errors="backslashreplace") + b"\n"
-        self._file.write(self.lines[number])
+        self._lines[number] = json.dumps(row, ensure_ascii=False).encode(errors="backslashreplace") + b"\n"
+        self._file.write(self._lines[number])
         self._file.flush()
 
     def _tidy(self) -> None:
-        if self.lines:
+        if self._lines:
             with replacing(self._path) as draft:
-                draft.write_bytes(b"".join(line for _, line in sorted(self.lines.items())))
+                draft.write_bytes(b"".join(line for _, line in sorted(self._lines.items())))
                 sync(draft)
         elif self._is_new:
             self._path.unlink(missing_ok=True)

@@ -1,13 +1,16 @@
 """What a model is asked: each answer in some tokenized dialogues, with all that comes before it; or a prompt alone."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from uzaleat.data import Documents
+from uzaleat.data.records import texts_of
 from uzaleat.data.store import DIALOGUE, token_ids
+from uzaleat.errors import UzaleatError
 from uzaleat.generation.chat import encode_dialogue
+from uzaleat.generation.sequence import checked
 from uzaleat.tokenizer import Dialogue, Tokenizer
 from uzaleat.tokenizer.tokenizer import Prompt
 
@@ -29,15 +32,19 @@ class Question:
     wanted_ids: Sequence[int] = ()  # the right answer with its stop token, if there is one
     number: int = 0  # among its fellows, from 0; sampling adds it to the seed
 
-    @classmethod
-    def of(cls, dialogue: Dialogue, tokenizer: Tokenizer, knows_turns: bool = True, number: int = 0) -> "Question":
-        """For a dialogue that awaits an answer."""
-        said = [message.content for message in dialogue.messages if message.role == "user"]
-        return cls("".join(said[-1:]), encode_dialogue(tokenizer, knows_turns, dialogue), (), number)
 
-    @classmethod
-    def of_ids(cls, ids: Sequence[int], tokenizer: Tokenizer, number: int = 0) -> "Question":
-        return cls(tokenizer.decode(ids), Prompt(list(ids), 0), (), number)
+def questions_of(dialogues: Mapping[int, Dialogue], tokenizer: Tokenizer, knows_turns: bool = True) -> list[Question]:
+    """For dialogues that await an answer, by their numbers."""
+
+    def question(number: int, dialogue: Dialogue) -> Question:
+        said = [message.content for message in dialogue.messages if message.role == "user"]
+        try:
+            checked("".join(texts_of(dialogue)))
+            return Question("".join(said[-1:]), encode_dialogue(tokenizer, knows_turns, dialogue), (), number)
+        except UzaleatError as error:
+            raise UzaleatError(f"prompt {number + 1:,}: {error}") from error
+
+    return [question(*numbered) for numbered in dialogues.items()]
 
 
 def _answer_places(documents: Documents) -> Iterator[tuple[int, int, int]]:
