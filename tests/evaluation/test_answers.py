@@ -81,7 +81,9 @@ def test_plain_text_has_no_answers(trained, notes):
 
 
 @pytest.mark.parametrize(
-    "code", [{"arch": "gpt2"}, {"arch": "rwkv7"}, {"plugin": TEMPLATE}], ids=["attention", "recurrent", "plugin"]
+    "code",
+    [{"arch": "gpt2"}, pytest.param({"arch": "rwkv7"}, marks=pytest.mark.full), {"plugin": TEMPLATE}],
+    ids=["attention", "recurrent", "plugin"],
 )
 def test_a_batch_writes_what_each_prompt_gets_alone(train, code):
     train(**code)
@@ -177,20 +179,18 @@ def test_against_has_the_other_models_own_figures_and_holds_one_at_a_time(schola
     model = uzaleat.load(scholar, monitor=heard)
     gc.disable()
     try:
-        assert asdict(model.evaluate(data, answers=True, against=trained)) == alone[0] | {"against": alone[1]}
+        both = model.evaluate(data, answers=True, against=trained)
+        assert asdict(both) == alone[0] | {"against": alone[1]}
         assert "the tokenizers differ" in heard.warnings
         heard.warnings = ""
         same = model.evaluate(data, against=uzaleat.load(scholar))
     finally:
         gc.enable()
     assert same.against.loss == same.loss and not heard.warnings
+    assert pickle.loads(pickle.dumps(both)) == both
 
 
-def test_a_result_with_both_models_can_be_pickled(scholar, jsonl):
-    result = uzaleat.load(scholar).evaluate(jsonl("cow.jsonl", KNOWN[1:2]), answers=True, against=scholar)
-    assert pickle.loads(pickle.dumps(result)) == result and result.against.exact_match == 1
-
-
+@pytest.mark.full
 def test_what_is_wrong_with_the_second_model_is_said_of_it(train, scholar, jsonl, heard):
     train(arch="bert", steps=1, model="encoder.uleat")
     model, data = uzaleat.load(scholar, monitor=heard), jsonl("known.jsonl", KNOWN)
@@ -199,6 +199,27 @@ def test_what_is_wrong_with_the_second_model_is_said_of_it(train, scholar, jsonl
             model.evaluate(data, answers=True, against=other)
     model.evaluate(data, against="encoder.uleat")
     assert "no figure of the loss compares" in heard.warnings
+
+
+@pytest.mark.full
+def test_a_published_model_answers_as_in_transformers():
+    import transformers
+
+    name, prompts = "HuggingFaceTB/SmolLM2-135M-Instruct", ["What is the capital of Japan?", "Name a colour.", "Hi"]
+    try:
+        answers = uzaleat.load(name).answer(prompts, temperature=0, max_tokens=12)
+    except uzaleat.UzaleatError as error:
+        if "cannot be reached" not in str(error):
+            raise
+        pytest.skip(str(error))
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(name).float()
+    for prompt, answer in zip(prompts, answers, strict=True):
+        asked = tokenizer.apply_chat_template(
+            chat(prompt)["messages"], add_generation_prompt=True, return_tensors="pt", return_dict=True
+        )
+        ids = theirs.generate(**asked, do_sample=False, max_new_tokens=12)[0, asked["input_ids"].shape[1] :]
+        assert answer.text == tokenizer.decode(ids, skip_special_tokens=True)
 
 
 def test_the_commands_show_both_models(script, scholar, trained, jsonl):
