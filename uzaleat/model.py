@@ -53,7 +53,7 @@ from uzaleat.system.memory import machine_memory, trim_heap
 from uzaleat.tokenizer import Dialogue
 from uzaleat.training.commands import repeat_commands
 from uzaleat.training.plan.agreement import check_agrees
-from uzaleat.training.plan.datasets import source_of, tokenize, warn_of, weights_of, with_trained_keys
+from uzaleat.training.plan.datasets import Wanted, source_of, tokenize, warn_of, weights_of, with_trained_keys
 
 
 class Model:
@@ -304,12 +304,13 @@ class Model:
         """The data as tokens, and with `answers` its questions."""
         tokenizer, free = self._header.tokenizer, machine_memory().free
         tokenized = partial(tokenize, source, vocab=None, threads=self._options.threads, monitor=self._monitor)
-        marked = corpus = tokenized(tokenizer, memory=free, tell=tell)
+        wanted = Wanted(("pairs",) if tokenizer.mask_id is None else ())
+        marked = corpus = tokenized(tokenizer, memory=free, tell=tell, wanted=wanted)
         if not asked.answers:
             return corpus, []
         if tokenizer.mask_id is not None:
             _ = self._decoder  # which refuses an encoder
-        if not (tokenizer.chat_template or tokenizer.bare):
+        if corpus.documents.grouped or not (tokenizer.chat_template or tokenizer.bare):
             marked = tokenized(with_any_template(tokenizer), memory=free, tell=_warn_of_nothing)
         if not (questions := questions_in(marked.documents, marked.tokenizer, asked.limit)):
             raise UzaleatError(
@@ -324,6 +325,8 @@ class Model:
             self._require_head("be scored on text")
         if 0 < documents.choices < len(documents):
             monitor.warning(f"{len(documents) - documents.choices:,} records have no options, and are not scored")
+        if documents.grouped and (cut := documents.cut_dialogues(self._runtime.context)):
+            monitor.warning(f"{cut:,} of {len(documents):,} pairs are longer than the context, and are shortened")
         if self._runtime.can_score or not questions:
             result = usual_objective(self._runtime, documents).evaluate(self._runtime, tokenizer, documents)
         else:

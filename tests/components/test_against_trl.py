@@ -8,7 +8,6 @@ import transformers
 from safetensors.numpy import load_file
 
 import uzaleat
-from benchmarks.trl_preferences import trainer_for
 
 pytestmark = pytest.mark.usefixtures("examples")
 STEPS, RATE, COUNT = 3, 0.02, 5
@@ -37,8 +36,10 @@ THUMBS = [
     {"prompt": pair["prompt"], "completion": pair["chosen" if number != 3 else "rejected"], "label": number != 3}
     for number, pair in enumerate(PAIRS)
 ]
-# For its baseline, TRL gives each prompt the answer of the row before it, and we that of the row half the data on.
-THUMBS_FOR_TRL = [THUMBS[-number * (COUNT // 2) % COUNT] for number in range(COUNT)]
+# For the baseline, we give each prompt the answer of the row half the data on. TRL shuffles the rows by its seed, and
+# gives it that of the row before. In this order the two agree.
+PLACES = np.argsort(np.random.default_rng(42).permutation(COUNT))
+THUMBS_FOR_TRL = [THUMBS[-place * (COUNT // 2) % COUNT] for place in PLACES]
 
 
 @pytest.fixture(scope="module")
@@ -69,7 +70,7 @@ def ours(base, jsonl, logged):
         plain |= {"settings": {"momentum": 0} | (settings or {}), "batch": COUNT, "context": 96, "sample_every": 0}
         result = uzaleat.train(jsonl("rows.jsonl", rows), from_=base, steps=steps, log="log.jsonl", **plain | options)
         assert not result.cpu_fallbacks
-        uzaleat.load().export("tuned")
+        uzaleat.load().export("tuned", format="hf")
         return logged("loss"), changes(load_file("tuned/model.safetensors"), base)
 
     return ours
@@ -80,6 +81,8 @@ def changes(weights, base):
 
 
 def theirs(objective, base, rows, **settings):
+    from benchmarks.trl_preferences import trainer_for  # TRL takes seconds to import
+
     plain = {"optim": "sgd", "learning_rate": RATE, "lr_scheduler_type": "constant", "max_grad_norm": 0}
     plain |= {"max_steps": STEPS, "per_device_train_batch_size": COUNT}
     (trainer := trainer_for(objective, str(base), rows, "trl", **plain | settings)).train()
@@ -99,6 +102,7 @@ def test_dpo_has_trls_losses_and_gradients(ours, base, logged):
     assert logged("reward_accuracy") == pytest.approx([line["rewards/accuracies"] for line in log])
 
 
+@pytest.mark.full
 def test_so_it_has_with_the_chosen_answers_cross_entropy_which_is_the_default(ours, base):
     log, expected = theirs("dpo", base, PAIRS, loss_type=["sigmoid", "sft"])
     assert_equal(ours(PAIRS), [line["loss"] for line in log], expected)
@@ -127,6 +131,7 @@ def log_probs(model, base, side):
         yield -losses[-len(pair[side][0]["content"]) - 1 :]
 
 
+@pytest.mark.full
 def test_orpo_has_the_papers_loss_and_gradient(ours, base):
     model = transformers.AutoModelForCausalLM.from_pretrained(base)
     good, bad = (torch.stack([x.mean() for x in log_probs(model, base, side)]) for side in ("chosen", "rejected"))
@@ -136,6 +141,7 @@ def test_orpo_has_the_papers_loss_and_gradient(ours, base):
     assert_equal(ours(PAIRS, {"beta": 0.5}, 1, objective="orpo"), [loss.item()], expected)
 
 
+@pytest.mark.full
 def test_by_default_kto_adds_the_cross_entropy_of_the_good_answers_alone(ours, base):
     model = transformers.AutoModelForCausalLM.from_pretrained(base)
     good = [x for x, thumb in zip(log_probs(model, base, "chosen"), THUMBS, strict=True) if thumb["label"]]

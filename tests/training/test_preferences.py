@@ -65,6 +65,7 @@ def test_unasked_it_also_teaches_the_good_answers_and_named_it_goes_gently(tune)
     assert rates[0] == pytest.approx(10 * rates[1], rel=0.05)
 
 
+@pytest.mark.full
 def test_a_system_message_comes_before_both_answers(tune):
     tune(steps=1, system="Be brief.")
     tune([{"system": "Be brief.", **pair} for pair in PAIRS], steps=1, model="own.uleat")
@@ -84,6 +85,7 @@ def test_a_run_resumes_to_the_bit_with_the_reference_that_it_began_with(tune, pa
     assert weights_in("model.uleat") == weights_in("whole.uleat")
 
 
+@pytest.mark.full
 def test_so_does_a_lora_on_streamed_weights_in_4_bits(tune, pause, base, short_of_memory, heard):
     assert tune(from_=base, lora=2, lr=0.02, objective="dpo", model="resident.uleat").loss < 0.6
     short_of_memory()
@@ -92,6 +94,7 @@ def test_so_does_a_lora_on_streamed_weights_in_4_bits(tune, pause, base, short_o
     assert "Resuming" in heard.notes and weights_in("model.uleat") == weights_in("resident.uleat")
 
 
+@pytest.mark.full
 def test_the_reference_scores_only_what_a_short_run_reaches(tune, pause, monkeypatch, heard):
     tune(steps=4, model="all.uleat")
     monkeypatch.setattr(reference, "SPARE_SECONDS", 0)
@@ -100,12 +103,14 @@ def test_the_reference_scores_only_what_a_short_run_reaches(tune, pause, monkeyp
     assert weights_in("model.uleat") == weights_in("all.uleat")
 
 
+@pytest.mark.full
 def test_next_learns_only_the_good_answers(tune):
     tune(objective="next")
     tune([{"prompt": pair["prompt"], "completion": pair["chosen"]} for pair in PAIRS], model="plain.uleat")
     assert weights_in("model.uleat") == weights_in("plain.uleat")
 
 
+@pytest.mark.full
 def test_a_model_from_nothing_keeps_next_on_its_data(train, stop, jsonl, heard):
     stop(2, data=(pairs := jsonl("pairs.jsonl", PAIRS)))
     assert train(pairs, monitor=heard).objective == "next" == train(pairs).objective
@@ -115,6 +120,7 @@ def test_a_model_from_nothing_keeps_next_on_its_data(train, stop, jsonl, heard):
     assert train(pairs, model="model.uleat", objective="dpo").objective == "dpo" == train(pairs).objective
 
 
+@pytest.mark.full
 def test_data_that_is_not_plainly_of_one_kind_is_learned_as_its_good_answers(tune, heard):
     mixed = [*PAIRS, {"prompt": "Hi", "completion": "Hello."}, {"prompt": "Hi", "chosen": "A", "rejected": "A"}]
     assert tune(mixed, steps=1).objective == "next" == tune(THUMBS[1::2], steps=1, model="up.uleat").objective
@@ -140,12 +146,25 @@ def test_what_cannot_be_learned_is_refused(tune, rows, options, message):
     assert not Path("model.uleat").exists()
 
 
+@pytest.mark.full
 def test_long_pairs_are_shortened_and_uneven_thumbs_are_told(tune, heard):
     long = {"prompt": "Tell me more. " * 30, "chosen": "Yes. " * 30, "rejected": "No."}
-    tune([*PAIRS[:3], long], steps=2, monitor=heard)
-    tune([*THUMBS[1::2], *THUMBS[:4:2]], steps=1, model="thumbs.uleat", monitor=heard)
+    tune([*PAIRS[:3], long], PAIRS[5:7], steps=2, monitor=heard)
+    tune([*THUMBS[1::2], *THUMBS[:4:2]], THUMBS[4:8:2], steps=1, model="thumbs.uleat", monitor=heard)
     assert "of 4 pairs are longer than the context, and are shortened" in heard.notes
     assert "--set undesirable_weight=6 would balance" in heard.warnings
+
+
+@pytest.mark.full
+def test_eval_writes_the_chosen_answers_and_tells_of_long_pairs(trained, jsonl, heard):
+    pairs = [*PAIRS[:3], {"prompt": "Tell me more. " * 30, "chosen": "Yes.", "rejected": "No."}]
+    model, options = uzaleat.load(trained, monitor=heard), {"answers": True, "max_tokens": 4}
+    result = model.evaluate(jsonl("pairs.jsonl", pairs), **options)
+    plain = model.evaluate(
+        jsonl("plain.jsonl", [{"prompt": x["prompt"], "reply": x["chosen"]} for x in pairs]), **options
+    )
+    assert result.f1 == plain.f1 and hasattr(result, "accuracy") and not hasattr(plain, "accuracy")
+    assert "1 of 4 pairs are longer than the context" in heard.warnings
 
 
 def test_both_answers_see_the_same_head_and_end_of_a_long_prompt():
@@ -154,12 +173,14 @@ def test_both_answers_see_the_same_head_and_end_of_a_long_prompt():
     assert (chosen, rejected) == ([~0, ~7, ~8, ~9, 20, 21, 22, 23, 24], [~0, ~7, ~8, ~9, 40, 41])
 
 
+@pytest.mark.full
 def test_a_mix_repeats_whole_pairs(jsonl, trained):
     data = [f"{jsonl('a.jsonl', PAIRS[:8])}:1", f"{jsonl('b.jsonl', PAIRS[8:10])}:1"]
     result = uzaleat.train(data, from_=trained, epochs=1, batch=1, sample_every=0)
     assert result.objective == "dpo" and result.steps in (15, 16, 17)
 
 
+@pytest.mark.full
 def test_a_preference_that_ruins_the_good_answers_is_judged_so(tune):
     alike = [{"prompt": f"Say {n}", "chosen": "the object is a", "rejected": "the object is"} for n in range(9)]
     verdict = tune(PAIRS, alike, steps=20, lr=0.02, objective="dpo").verdict

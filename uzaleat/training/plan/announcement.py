@@ -46,7 +46,7 @@ def announce(plan: Plan, options: TrainOptions, monitor: Monitor) -> None:
         monitor.note(plan.objective.summary)
     for warning in plan.objective.warnings(data.train):
         monitor.warning(warning)
-    for kind in data.keepable if task == "next" and not options.objective else ():
+    for kind in data.keepable if task == "next" and runtime.has_optimizer and not options.objective else ():
         monitor.note(f"Of the {kind}, it learns only the good answers; --objective {BY_RECORDS[kind].task} takes all.")
     if task == "masked" and data.has_answers:
         monitor.warning(

@@ -97,11 +97,9 @@ def tokenize(
     masked: bool = False,
     tell: Callable[[Report, Monitor], None] = warn_of,
     day: str | None = None,
-    wanted: Wanted | None = None,
+    wanted: Wanted = GOOD_ANSWERS,
 ) -> Corpus:
-    """By default it reads as `eval` does: for a decoder, pairs are kept whole."""
     source.download(monitor)
-    wanted = wanted or Wanted(("pairs",) if tokenizer and tokenizer.mask_id is None else ())
     prepared = partial(
         prepare,
         tokenizer=tokenizer,
@@ -114,8 +112,9 @@ def tokenize(
     )
     corpus = prepared(replace(source, keeps=wanted.kinds))
     kind = corpus.documents.grouped
-    if not (wanted.required_by or (kind and all(corpus.documents.labels(kind)))):
-        corpus = prepared(source) if set(wanted.kinds).intersection(corpus.report.keepable) else corpus
+    is_plainly_one_kind = kind and all(corpus.documents.labels(kind))
+    if not (wanted.required_by or is_plainly_one_kind) and set(wanted.kinds).intersection(corpus.report.keepable):
+        corpus = prepared(source)
     if corpus.excess:
         monitor.warning(f"preparing this data took up to {size_text(corpus.excess)} more than the memory allows")
     if corpus.is_lean:
