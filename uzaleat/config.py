@@ -13,7 +13,7 @@ from uzaleat.components import Component
 from uzaleat.options import Setting, TrainOptions, duration_text, flag, seconds_of
 from uzaleat.packs import HOST
 
-Origin = Literal["user", "model", "default", "memory"]
+Origin = Literal["user", "model", "data", "default", "memory"]
 
 STEADY_SHARE = 0.4  # of a run under `wsd`, at the full rate
 # The rate after the warm-up, as a share of its highest, from the shares of the run that are done and that warmed up.
@@ -33,7 +33,7 @@ PATHS = "template", "holdout", "tokenizer", "continue_from", "plugin", "model_so
 # What each command says for itself. It decides no weight, and is not stored.
 UNSTORED = "model", "threads", "sample_every", "max_tokens", "temperature", "top_p", "save_every", "log", "callbacks"
 # The same model and data lead to the same default again, so a command shows these only if the user gave them.
-QUIET = "shuffle_buffer", "schedule", "warmup", "clip", "optimizer", "objective"
+QUIET = "shuffle_buffer", "schedule", "warmup", "clip", "optimizer"
 
 
 class Length(Struct, frozen=True, forbid_unknown_fields=True):
@@ -104,6 +104,7 @@ class TrainConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True)
     even_rates: bool = False
     optimizer: Component | None = None  # None for a plugin with a learning rule of its own
     objective: Component | None = None  # None for the usual one
+    records: str | None = None  # the kind that the objective takes whole, such as pairs
     eval_every: int | None = None
     patience: int | None = None
 
@@ -152,8 +153,8 @@ class TrainConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True)
 
     @property
     def has_own_loss(self) -> bool:
-        """Whether its training loss is a pack's."""
-        return bool(self.objective and self.objective.pack != HOST)
+        """Whether its training loss is other than cross-entropy."""
+        return bool(self.records or (self.objective and self.objective.pack != HOST))
 
     @property
     def components(self) -> list[Component]:
@@ -186,7 +187,7 @@ class TrainConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True)
             f"{one.name}.{name}": value
             for one in self.components
             for name, value in one.settings.items()
-            if every or self.origins.get(f"{one.name}.{name}") == "user"
+            if every or self.origins.get(f"{one.name}.{name}") in ("user", "data")
         }
         options |= {kind: one and one.name for kind, one in taken("objective", "optimizer").items()}
         options |= taken("batch", "lr", "schedule", "warmup", "weight_decay", "clip", "seed") | self.length.option

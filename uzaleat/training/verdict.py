@@ -15,6 +15,8 @@ BLOWN_UP = 1.1  # times the loss of blind guessing
 NEAR_GUESSING = 0.8  # times that loss; knowing only how common each token is gives about 0.85
 WORSE_FACTOR, WORSE_NATS = 1.25, 0.5  # a training loss must end this far above its first batches' to count as worse
 MEMORISED = 0.9  # the training loss, as a share of the held-out loss
+DEGRADED_NATS = 0.5  # for each token: a preference is bought too dearly if the good answers lose so much
+SATURATED = 0.05  # of a preference's first loss: below it, the loss can fall for ever and nothing is gained
 LOW_RATE, HIGH_RATE = 0.001, 0.02  # for AdamW, around the built-in models' defaults
 
 Kind = Literal["diverged", "overfitted", "worse", "stalled", "unfinished", "unvalidated", "improving", "converged"]
@@ -34,9 +36,37 @@ class Verdict(NamedTuple):
 def verdict_of(run: Run, vocab: int) -> Verdict:
     """For a run that has taken a step."""
     kind, text = _course(run, vocab)
+    if run.config.records and len(run.validations) > 1:
+        kind, text = _preference(run, Verdict(kind, text))
     if best := run.chosen:
         which = f"from step {best.step:,} of the run" if best.step else "which are those that the run began with"
         text += f" The model has the best weights, {which}."
+    return Verdict(kind, text)
+
+
+def _preference(run: Run, course: Verdict) -> Verdict:
+    """Such a loss also falls while the model comes to find all answers unlikely, and the bad ones only more so."""
+    before, after = run.validations[0], run.validation
+    last, kind, text = after.get("metrics", {}), *course
+    upto = [one.get("metrics", {}) for one in run.validations if one["step"] <= after["step"]]
+    answers = [metrics["answer_loss"] for metrics in upto if "answer_loss" in metrics]
+    lacks_sft = run.config.objective and run.config.objective.settings.get("sft_weight") == 0
+    if answers and answers[-1] > min(answers) + DEGRADED_NATS and kind != "diverged":
+        text = f"The good answers became far less likely: their loss rose from {min(answers):.2f} to {answers[-1]:.2f}."
+        remedy = "--set sft_weight=1, or " * bool(lacks_sft) + f"a lower --lr than {run.config.lr:g}"
+        return Verdict("worse", f"{text} Check its replies, and try {remedy}.")
+    if run.finished and 0 <= after["loss"] < SATURATED * before["loss"]:
+        kind, text = "converged", "The held-out loss is near 0, so a longer run would add little."
+    accuracy = after.get("accuracy") or 0
+    if run.config.records == "pairs":
+        gained = f"has gained on the rejected one in {last.get('reward_accuracy', 0):.0%}, and "
+        text += f" Of the held-out pairs, the chosen answer {gained * ('reward_accuracy' in last)}"
+        text += f"is the likelier in {accuracy:.0%}, from {before.get('accuracy', 0):.0%}."
+    else:
+        text += f" Of the held-out answers, {accuracy:.0%} have moved the way of their thumb."
+    if answers:
+        text += f" The good answers' loss went from {answers[0]:.2f} to {answers[-1]:.2f}"
+        text += "; with --set sft_weight=1 it also learns to write them." if lacks_sft else "."
     return Verdict(kind, text)
 
 
@@ -70,6 +100,7 @@ def _course(run: Run, vocab: int) -> Verdict:
 
     # A plugin with its own learning rule has its own loss, and so has a pack's objective.
     is_in_nats = bool(held or (run.config.micro_batch and not run.config.has_own_loss))
+    is_in_nats &= not run.config.records
     if is_in_nats and (share := (held or training)[-1] / guessing) > NEAR_GUESSING:
         amount = "nothing" if share > 1 - 2 * NOISE else "little"
         text = f"The model learned {amount}: its loss is {share:.0%} of that of blind guessing."

@@ -6,6 +6,7 @@ from pathlib import Path
 from uzaleat.config import KEYS, flags_of
 from uzaleat.config_file import write_config
 from uzaleat.monitor import Monitor
+from uzaleat.objectives import BY_RECORDS
 from uzaleat.options import TrainOptions
 from uzaleat.plugins.engine_runtime import EngineRuntime
 from uzaleat.plugins.runtime import missing_extensions
@@ -19,8 +20,10 @@ SMALL_CHAT_MODEL, SMALL_ENCODER = "HuggingFaceTB/SmolLM2-135M-Instruct", "answer
 def announce(plan: Plan, options: TrainOptions, monitor: Monitor) -> None:
     header, data, runtime = plan.header, plan.data, plan.runtime
     task, choices = plan.objective.task, plan.run.config.options()
-    held = f"{data.held_out.tokens:,} held out" if data.held_out else "none held out, so validation is off"
-    monitor.note(f"Data: {data.train.tokens:,} tokens, {held}.")
+    kept = data.train.grouped
+    learned, unseen = (part and (len(part) if kept else part.tokens) for part in (data.train, data.held_out))
+    held = f"{unseen:,} held out" if unseen else "none held out, so validation is off"
+    monitor.note(f"Data: {learned:,} {kept or 'tokens'}, {held}.")
     for line in data.duplicate_notes():
         monitor.note(line)
     engine = runtime.engine if isinstance(runtime, EngineRuntime) else None
@@ -37,10 +40,14 @@ def announce(plan: Plan, options: TrainOptions, monitor: Monitor) -> None:
     for hook, cost in missing_extensions(runtime, in_training=True).items():
         monitor.note(f"It has no {hook}, so {cost}.")
     if cut := data.train.cut_dialogues(runtime.context):
-        fate = "shortened" if task == "choice" else "read in parts"
-        monitor.note(f"{cut:,} of {len(data.train):,} sequences are longer than the context, and are {fate}.")
+        fate, what = "shortened" if task == "choice" or kept else "read in parts", kept or "sequences"
+        monitor.note(f"{cut:,} of {len(data.train):,} {what} are longer than the context, and are {fate}.")
     if plan.objective.summary:
         monitor.note(plan.objective.summary)
+    for warning in plan.objective.warnings(data.train):
+        monitor.warning(warning)
+    for kind in data.keepable if task == "next" and runtime.has_optimizer and not options.objective else ():
+        monitor.note(f"Of the {kind}, it learns only the good answers; --objective {BY_RECORDS[kind].task} takes all.")
     if task == "masked" and data.has_answers:
         monitor.warning(
             "an encoder reads prompts and answers as plain text. To learn to choose, it needs a list of options: "
