@@ -65,10 +65,10 @@ def open_backend(
 
     from uzaleat.backends.vulkan import VulkanBackend
 
-    most = bytes_of(options.gpu_memory, "gpu_memory") if options.gpu_memory else 2**62
-    start = partial(
-        VulkanBackend, index, restrict=lambda info: replace(info, memory_bytes=min(info.memory_bytes, most))
-    )
+    start = partial(VulkanBackend, index)
+    if options.gpu_memory:
+        most = bytes_of(options.gpu_memory, "gpu_memory")
+        start = partial(start, restrict=lambda info: replace(info, memory_bytes=min(info.memory_bytes, most)))
     if options.precision == "auto" and earlier_precision:
         with suppress(UzaleatError):  # any other reason than the precision comes again below
             return start(earlier_precision)

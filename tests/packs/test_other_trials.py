@@ -153,8 +153,8 @@ def test_a_fallback_to_the_cpu_fails(edited, plant, device):
     "entry", [x for kind in CLASSES for x in uzaleat.installed(kind) if x.pack == "uzaleat"], ids=str
 )
 def test_a_built_in_passes(findings, entry, device):
-    untried = {"hf": ["weights", "quantizing"], "gguf": ["weights"]}.get(entry.name, [])
-    untried += ["weights", "quantizing"] * entry.name.endswith(("-state", "pth"))
+    untried = ["weights"] * (entry.kind == "exporter")
+    untried += ["quantizing"] * (entry.kind == "exporter" and entry.name not in ("gguf", "ollama"))
     untried += ["rows", "records"] * (entry.kind == "reader")  # their libraries only read, so they write no sample
     others = {trial: one for trial, one in findings(entry.kind, entry.name, device).items() if not one[0]}
     assert {trial: ok for trial, (ok, _) in others.items()} == dict.fromkeys(untried), others

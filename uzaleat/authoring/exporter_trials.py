@@ -32,9 +32,10 @@ class ExporterTrials:
 
     def writing(self) -> str:
         self._model = small_model(self._bench, "model", self._exporter.sample_arch, {})
-        if self._exporter.holds_states:
+        if self._exporter.holds_states or self._exporter.needs_lora:
             options: dict[str, Any] = {"steps": STEPS, "threads": self._bench.options.threads, "sample_every": 0}
-            train(self._model.with_name("squares.txt"), model=self._model, state_tuning=True, **options)
+            options |= {"lora": 2} if self._exporter.needs_lora else {"state_tuning": True}
+            train(self._model.with_name("squares.txt"), model=self._model, **options)
         with load(self._model, threads=self._bench.options.threads) as model:
             model.export(self._out, format=self._entry.full_name)
         return f"it exports a small {self._exporter.sample_arch}"

@@ -106,6 +106,7 @@ class Exporter(ABC):
     is_folder = False
     quantizations: tuple[str, ...] = ()  # the values of --quantize that it takes
     holds_states = False  # whether it writes `first_states`; if not, the user is warned
+    needs_lora = False  # whether it writes only a LoRA, so that `uzaleat check` must train one
     sample_arch = "llama"  # the model that `uzaleat check` exports
 
     @abstractmethod

@@ -43,7 +43,7 @@ def _targets(modules: Modules) -> str:
 
 
 class GgufLoraExporter(Exporter):
-    title = "a GGUF adapter"
+    title, needs_lora = "a GGUF adapter", True
 
     def write(self, model: Export, path: Path) -> None:
         import gguf

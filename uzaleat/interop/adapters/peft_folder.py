@@ -29,7 +29,7 @@ def module_name(tensor: str) -> str:
 
 
 class PeftExporter(Exporter):
-    title, is_folder = "a PEFT adapter", True
+    title, is_folder, needs_lora = "a PEFT adapter", True, True
 
     def write(self, model: Export, path: Path) -> None:
         lora = Lora(model, [one for one in working_families() if one.family.writes_config], self.title, "hf")
