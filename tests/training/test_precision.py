@@ -33,6 +33,12 @@ def test_auto_takes_half_only_where_it_pays(train, gain, factor, chosen):
     assert result.command.endswith("--precision half") == (chosen == "half")
 
 
+def test_a_few_disturbed_timings_do_not_change_the_choice(gain, monkeypatch):
+    timings = iter([0.5, 0.5, 2.0, 2.0, 0.5, 2.0, 2.0])
+    monkeypatch.setattr(Pretender, "peak_flops", lambda self, rounds: next(timings) if self.precision == "half" else 1)
+    assert cpu.fastest_precision() == "half"
+
+
 def test_the_command_that_repeats_a_run_keeps_it_from_half(train, gain):
     gain(2.0)
     assert train(precision="fp32").command.endswith("--precision fp32")

@@ -19,6 +19,7 @@ MAX_THREADS = 1024
 THREAD_BYTES = 2**20  # its scratch in the pool
 PEAK_ROUNDS, PEAK_TRIES = 2**21, 20
 BRIEF_ROUNDS = 2**15  # a tenth of a millisecond
+TURNS = 7  # on a busy machine one in 300 misjudges, and the same command would then give other weights
 WORTHWHILE = 1.5  # how many times faster bf16 must be in registers, to repay its rounding
 
 
@@ -78,5 +79,6 @@ def fastest_precision() -> Precision:
     """Times bf16 against fp32, since on some CPUs the bf16 instruction does no more in a cycle."""
     if os.environ.get("UZALEAT_ISA") or not has_bf16():
         return "fp32"
-    in_fp32, in_half = (CpuBackend(1, None, precision).peak_flops(BRIEF_ROUNDS) for precision in get_args(Precision))
-    return "half" if in_half > WORTHWHILE * in_fp32 else "fp32"
+    fp32, half = (CpuBackend(1, None, precision) for precision in get_args(Precision))
+    gains = sorted(half.peak_flops(BRIEF_ROUNDS) / fp32.peak_flops(BRIEF_ROUNDS) for _ in range(TURNS))
+    return "half" if gains[TURNS // 2] > WORTHWHILE else "fp32"
