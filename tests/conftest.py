@@ -1,5 +1,6 @@
 """Data, small trained models, and ways to run and follow the program."""
 
+import gc
 import json
 import os
 import subprocess
@@ -30,6 +31,13 @@ def pytest_collection_modifyitems(items):
         needs_ops = "op_site" in item.fixturenames or str(parameters.get("name")).startswith("ops/")
         shared = "op_site" if needs_ops else parameters.get("environment")
         item.add_marker(pytest.mark.xdist_group(shared or item.nodeid.partition("::")[0]))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def settled_heap():
+    """To search what outlives a file of tests, such as PyTorch, would add a second to each collection."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -112,7 +112,7 @@ def test_a_trained_model_is_not_advised_to_change_its_sizes(train, steady):
 def test_what_could_not_be_kept_to_is_told(train, steady, heard, monkeypatch, jsonl):
     monkeypatch.setattr(memory, "peak_megabytes", lambda: 10**6)
     train(jsonl("new.jsonl", [{"text": f"Row number {n}."} for n in range(50)]), memory="100M", monitor=heard)
-    assert "preparing this data took up to 22 MiB more" in heard.warnings
+    assert "preparing this data may have taken up to 22 MiB more" in heard.warnings
     assert "1,000,000 MiB, which is over --memory 100M" in heard.warnings
 
 

@@ -96,8 +96,9 @@ class MemoryBudget:
         @cache
         def planned(config: MemoryConfig) -> Footprint:
             found = footprint(engine, config, bool(sample_every) if config.streamed_bytes else decodes)
-            gc.collect()  # a plan's objects refer to each other, so those of each candidate would pile up
-            trim_heap()
+            if config != first:  # a plan's objects refer to each other, so those of the candidates would pile up
+                gc.collect()
+                trim_heap()
             return found
 
         planned(first := engine.memory_config)  # planning itself takes memory, which the process keeps
