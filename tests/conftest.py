@@ -12,11 +12,16 @@ import pytest
 from safetensors.numpy import load_file
 
 import uzaleat  # this rebuilds an editable install, once, before any worker starts
+from uzaleat.cli import COLLECTED_AFTER
 from uzaleat.system.cache import cache_folder
 from uzaleat.system.processes import usable_cores
 
 MAX_WORKERS = 8  # each one imports PyTorch
 TINY = {"hidden": 32, "layers": 1, "context": 32, "vocab": 300, "batch": 4, "threads": 1}
+
+
+def pytest_configure():
+    gc.set_threshold(COLLECTED_AFTER)  # as the command does
 
 
 def pytest_xdist_auto_num_workers():

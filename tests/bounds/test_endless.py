@@ -47,6 +47,7 @@ COMMANDS = {
 }
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("name", COMMANDS)
 def test_a_command_ends_on_one_signal(honest, here, notes, name):
     source, words, number = COMMANDS[name]

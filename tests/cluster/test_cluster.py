@@ -146,6 +146,7 @@ def test_averaging_seldom_sends_little_and_still_learns(cluster, train):
     assert shared["val_loss"] < 1.1 * alone.val_loss
 
 
+@pytest.mark.full
 def test_ctrl_c_saves_and_another_count_of_ranks_resumes_it(command, cluster, train):
     with under_way(command(2, "--precision=fp32")) as job:
         job.send_signal(signal.SIGINT)

@@ -97,6 +97,7 @@ def test_wrappers_and_ordering_are_pluggys(train, logged):
     assert logged("largest")[0] > 0 and '"endless": null' in Path("log.jsonl").read_text()
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     "hook",
     [

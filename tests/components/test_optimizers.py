@@ -139,6 +139,7 @@ def test_it_learns_at_its_default_rate_and_resumes_to_the_bit(train, stop, weigh
     assert weight_bits("other.uleat") != weight_bits()
 
 
+@pytest.mark.full
 def test_muon_resumes_to_the_bit_on_vulkan_with_no_fallback(train, stop, weight_bits, device):
     whole = train(model="whole.uleat", optimizer="muon", device=device)
     assert whole.gpu_calls and not whole.cpu_fallbacks
@@ -153,6 +154,7 @@ def test_lora_learns_by_it(train, trained, stop):
     assert state and all(name.endswith((":left", ":right")) for name in state)
 
 
+@pytest.mark.full
 def test_the_dry_run_counts_its_state(notes, script, odd):
     def peak(copies):
         state = f"{{f's{{n}}': weight.shape for n in range({copies})}}"
@@ -243,6 +245,7 @@ MISTAKES = {
 }
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(("code", "message"), MISTAKES.items(), ids=MISTAKES.values())
 def test_a_mistake_is_named_and_harms_only_those_who_name_the_pack(train, odd, code, message):
     odd("optimizers", code)

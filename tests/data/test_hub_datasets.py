@@ -197,6 +197,7 @@ def test_with_no_clear_train_split_the_choices_are_listed(configs, advice):
         Layout(NAME, ["a.csv", "test.csv"], configs).files("")
 
 
+@pytest.mark.full
 def test_a_run_trains_resumes_and_scores_on_the_hub(hub, prose, train, stop, heard, weight_bits, script):
     hub.files["en/first-1.jsonl"] = rows(*(prose(60, seed) for seed in range(30)))
     hub.files["en/second.jsonl"] = rows(prose(200, 99))

@@ -160,6 +160,7 @@ def test_the_child_ends_with_its_parent(write, prose, cache, sign):
     assert (caller.returncode, caller.stdout, list(cache.iterdir())) == (-sign, "started\n", [])
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("name", ["tokens", "index", "marks", "keys", "manifest.bin"])
 @pytest.mark.parametrize("rehashed_bytes", [1, 1 << 22])
 def test_a_cache_that_has_turned_to_zeros_is_made_again(write, tokenizer, cache, monkeypatch, name, rehashed_bytes):

@@ -98,6 +98,7 @@ LARGE_RECORDS = {
 }
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("name", LARGE_RECORDS)
 def test_a_record_that_does_not_fit_the_memory_is_refused_within_it(write, name):
     path = write(f"folder/{name}", LARGE_RECORDS[name]("one word " * 5_600_000))

@@ -165,6 +165,7 @@ fn generate(prompt, max_tokens, temperature, top_p) {
 """
 
 
+@pytest.mark.full
 def test_an_encoder_with_a_generate_of_its_own_writes(here, encoder, heard):
     (here / "filling.gutr").write_text(ENCODER + FILLING)
     options = SMALL | {"vocab": 260, "plugin": "filling.gutr"}

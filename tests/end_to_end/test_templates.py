@@ -56,6 +56,7 @@ def tokens(script, *arguments):
     return list(map(json.loads, script("data", *arguments, "--tokens").stdout.splitlines()))
 
 
+@pytest.mark.full
 def test_data_needs_only_a_tokenizer_of_any_family(here, script, jsonl):
     edit(save_published(here / "m", "gemma3") / "config.json", model_type="gemma3", text_config={"vocab_size": 999})
     rows = [chat("a", "b"), [*chat("Are you there?"), *chat("Hello?", "Yes.")], chat("<start_of_turn>", "c\x1b")]
@@ -74,6 +75,7 @@ def test_data_needs_only_a_tokenizer_of_any_family(here, script, jsonl):
     assert "d.jsonl:2: the chat" in script("data", "d.jsonl", "--from", "m", "--strict", status=1).stderr
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("name", ["qwen3", "gemma3"])
 def test_train_and_eval_take_the_sequences_that_data_prints(base, data, jsonl, name, monkeypatch):
     printed = list(uzaleat.Sequences(data, from_=base(name), context=64))

@@ -92,6 +92,7 @@ def test_a_weight_and_a_norm_that_overflows_are_named():
     assert str(engine.diagnose(BATCH)) == "the weight 'up' holds NaN"
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("name", ["gpt", "lstm", "rwkv7"])
 @pytest.mark.parametrize("recomputes", [False, True])
 def test_the_search_works_within_the_scratch_of_training(name, recomputes):
@@ -130,6 +131,7 @@ def test_the_optimizers_state_gives_way_to_the_search():
     assert not any(buffer() for buffer in state)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("name", [name for name in CHOICES if "/" not in name or name.startswith("gutr/")])
 def test_no_model_of_the_repository_has_a_false_fault_and_a_spoilt_weight_is_found(name):
     plugin = started(name, Sizes(64, 2, VOCAB, CONTEXT, num_experts=3)).plugin

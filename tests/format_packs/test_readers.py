@@ -47,6 +47,7 @@ def texts(source):
     return list(prepare(source, tokenizer=BYTES).documents.records(BYTES))
 
 
+@pytest.mark.full
 def test_a_database_trains_and_scores_as_its_jsonl_does(train, jsonl, weight_bits, script):
     database("data/a ?#%.SQLITE", then="PRAGMA journal_mode = WAL"), database("held.db", SUMS[:5])
     before = {path: path.read_bytes() for path in Path("data").iterdir()}

@@ -58,6 +58,7 @@ def capped(*arguments, **streams):
     return subprocess.run(command, preexec_fn=cap, capture_output=True, encoding="utf-8", timeout=120, **streams)
 
 
+@pytest.mark.full
 def test_the_longest_line_is_answered(honest):
     done = capped(
         "chat", "--model", honest, "--threads=1", "--max-tokens=2", input="🙂" * MAX_PROMPT_CHARS + "\r\nHi\n"
@@ -87,6 +88,7 @@ def test_a_long_message_is_not_encoded_again_for_each_turn_that_it_displaces(act
     assert texts[-1] == "c" * 10_000 and len(texts) <= 8
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("command", ["info", "generate"])
 def test_a_normalizer_that_doubles_its_text_is_refused(honest, here, command):
     forged = forge(honest, normalizer=sequence("normalizers", *[replace("a", "aa")] * 40))
@@ -94,6 +96,7 @@ def test_a_normalizer_that_doubles_its_text_is_refused(honest, here, command):
     assert done.returncode == 1 and "tokenizer failed" in done.stderr and "its limit of" in done.stderr
 
 
+@pytest.mark.full
 def test_one_that_only_the_data_sets_off_is_refused_too(honest, here, notes):
     forged = forge(honest, normalizer=sequence("normalizers", *[replace("e", "ee")] * 40))
     done = capped("eval", "--model", forged, "--data", notes, "--threads=1")

@@ -5,6 +5,7 @@ import pytest
 from uzaleat.training.callbacks import progress
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(("cpu_seconds", "warnings"), [(1e-9, 1), (1e9, 0)], ids=["slower", "faster"])
 def test_a_gpu_is_compared_with_the_cpu_once(train, trusted, heard, monkeypatch, cpu_seconds, warnings):
     monkeypatch.setattr(progress, "step_seconds", lambda *_: cpu_seconds)

@@ -38,6 +38,7 @@ def test_devices_says_what_is_missing(script, without_vulkan):
     assert shown.startswith("CPU: ") and advice in shown
 
 
+@pytest.mark.full
 def test_without_vulkan_gpu_warns_and_device_fails(script, without_vulkan, notes, tiny_flags):
     env, advice = without_vulkan
     flags = ["train", "--data", notes, *tiny_flags, "--steps=2", "--json"]

@@ -27,6 +27,7 @@ def test_eval(script, trained, on_device, other_notes):
     assert (result["loss"], result["tokens"]) == pytest.approx((expected.loss, expected.tokens), abs=1e-3)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("command", [["generate", "--prompt=The"], ["chat"]], ids=lambda command: command[0])
 def test_writing_past_the_context(script, trained, on_device, command):
     flags = [*command, "--model", trained, "--max-tokens=40", "--seed=1"]

@@ -77,6 +77,7 @@ def test_a_plugins_shader_trains_as_its_ops_do(train, stop, trusted, adagrad, di
     assert "It moves from cpu" in heard.notes and "does not use the GPU" not in heard.warnings
 
 
+@pytest.mark.full
 def test_check_passes_a_right_shader(device, adagrad):
     assert comparison(adagrad("RIGHT"), device=device).ok is True
 
@@ -95,6 +96,7 @@ def test_check_fails_a_shader_that_asks_for_a_buffer_too_many(device, adagrad):
     assert finding.ok is False and "uses binding 3, and was given 3 buffers" in finding.detail
 
 
+@pytest.mark.full
 def test_check_says_why_it_has_no_gpu(without_vulkan, monkeypatch):
     env, advice = without_vulkan
     for name, value in env.items():

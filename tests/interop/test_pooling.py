@@ -79,6 +79,7 @@ def assert_same_in_llama_cpp(model):
         np.testing.assert_allclose([*map(peer.embedding, TEXTS)], model.embed(TEXTS), rtol=0, atol=1e-3)
 
 
+@pytest.mark.full
 def test_every_mode_and_dense_modules_as_the_library_saves_them_now(bare, here, heard):
     import torch
     from sentence_transformers import SentenceTransformer

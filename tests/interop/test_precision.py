@@ -127,6 +127,7 @@ def test_a_model_of_our_own_exports_in_fp32_unless_told(train):
         exported(dtype="int4")
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(("dtype", "quantize"), [("bfloat16", None), ("bfloat16", "int8"), ("float32", None)])
 def test_importing_holds_about_one_tensor(here, monkeypatch, dtype, quantize):
     """NumPy reports its arrays to tracemalloc, and the engine must take no memory at all."""

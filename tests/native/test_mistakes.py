@@ -17,6 +17,7 @@ IN_TRAINING = {
 IN_GENERATION = {"TOO_MANY": "too many tokens", "BAD_ID": "outside the vocabulary"}
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("mistake", IN_TRAINING)
 def test_training_names_it_and_keeps_the_checkpoint(mistake, train, script, build, mistaken, here, notes):
     train(model_so=build("bigram.cpp"))

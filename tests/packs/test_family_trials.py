@@ -95,6 +95,7 @@ def test_a_good_family_passes_even_with_no_export(findings_on, writing, outcomes
     assert {name: ok for name, (ok, _) in findings.items()} == dict(zip(TRIALS, outcomes, strict=True))
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("change", "fault"),
     [

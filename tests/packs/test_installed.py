@@ -39,6 +39,7 @@ def test_scaffold_learns_and_chats(scaffold, train_installed):
     learns_and_chats(train_installed, scaffold)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("name", ["five-cpp", "forward-py"])
 def test_the_program_finds_them_too(packs, name, here, notes, toy):
     assert packs.json(f"train --arch {name} --steps 30 --data {notes} {toy}")["loss"] < GUESSING - 1

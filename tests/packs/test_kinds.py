@@ -19,6 +19,7 @@ def packs(environment):
     return environment
 
 
+@pytest.mark.full
 def test_each_is_listed_under_its_name(packs):
     listing = packs.json("plugins")
     for kind in OTHER_KINDS:
@@ -26,6 +27,7 @@ def test_each_is_listed_under_its_name(packs):
         assert {"name": name, "pack": f"My-{kind}", "version": "0.1.0"} in listing[KINDS[kind].plural]
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("kind", OTHER_KINDS)
 def test_it_passes_its_own_tests(packs, kind):
     """They are `uzaleat check`, and one of its work."""
@@ -42,6 +44,7 @@ def test_the_commands_that_new_prints_work(packs, kind, here, notes):
     packs.run("\n".join(line + " --steps 5" * line.startswith("uzaleat train") for line in commands))
 
 
+@pytest.mark.full
 def test_the_tokens_example_shows_control_characters_as_text(packs, trained):
     lines = packs.run(f"uzaleat tokens $'the\\e[2J\\n' --model {trained}").splitlines()
     pieces = [re.fullmatch(r" *\d+  '(.*)'", line)[1] for line in lines]

@@ -113,6 +113,7 @@ def test_a_name_is_free_in_another_kind(here, name, kind):
     assert uzaleat.scaffold(name, kind=kind).is_dir()
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("flags", "reason"),
     [

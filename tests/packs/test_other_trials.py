@@ -66,6 +66,7 @@ def failures(findings):
     return {trial: detail for trial, (ok, detail) in findings.items() if ok is False}
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("kind", "good", "bad", "trial", "what"),
     [
@@ -117,6 +118,7 @@ class Odd(uzaleat.Reader):
     assert list(failures(findings("reader", "odd"))) == ["records"]
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("kind", "good", "bad", "outcomes"),
     [
@@ -133,6 +135,7 @@ def test_what_is_allowed_is_no_fault(edited, here, kind, good, bad, outcomes):
     assert not (here / "mine.txt").exists()
 
 
+@pytest.mark.full
 def test_other_losses_on_the_gpu_fail(findings, monkeypatch, device):
     def train(*data, **options):
         return uzaleat.train(*data, **options | {"lr": 0.1} if "device" in options else options)
@@ -141,6 +144,7 @@ def test_other_losses_on_the_gpu_fail(findings, monkeypatch, device):
     assert "and on the CPU" in failures(findings("optimizer", "adamw", device))["comparing"]
 
 
+@pytest.mark.full
 def test_a_fallback_to_the_cpu_fails(edited, plant, device):
     source = (ROOT / "template/templates/op/source.py").read_text("utf-8")
     plant("capping", {"ops": {"capped": "capping_op:Op"}}, {"capping_op.py": source})
@@ -149,6 +153,7 @@ def test_a_fallback_to_the_cpu_fails(edited, plant, device):
     assert "falls back" in failed["comparing"]
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     "entry", [x for kind in CLASSES for x in uzaleat.installed(kind) if x.pack == "uzaleat"], ids=str
 )

@@ -110,6 +110,7 @@ def test_an_edit_of_the_class_is_noticed_and_can_start_from_the_old_weights(trai
     assert "Bigram takes 1 of its 1 weights" in heard.notes
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("is_apart", [False, True])
 def test_an_edit_of_a_base_class_is_noticed(here, notes, script, is_apart):
     base, _, derived = CLASSES.partition("class Sharper")

@@ -120,6 +120,7 @@ def test_a_model_file_never_runs_the_python_that_it_names(train, plugin_file):
         uzaleat.load().generate("x")
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("mistake", MISTAKES)
 def test_a_mistake_is_named_and_fails_check(mistake, train, plugin_file, here):
     source, cause = MISTAKES[mistake]

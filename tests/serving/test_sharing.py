@@ -103,6 +103,7 @@ def test_headers_that_trickle_in_are_cut_off(hasty):
         assert rest_of(silent) == b""
 
 
+@pytest.mark.full
 def test_a_client_that_never_reads_is_cut_off_and_one_that_reads_is_not(hasty):
     request = b"GET /chat.js HTTP/1.1\r\nHost: localhost\r\n\r\n" * 100
     with hasty.begin(CHAT, ENDLESS) as reading, connect(hasty) as deaf:

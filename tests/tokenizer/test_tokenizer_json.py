@@ -94,6 +94,7 @@ UNUSUAL = {
 }
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(("parts", "message"), RULES.values(), ids=RULES)
 def test_rules_past_a_limit_are_refused_and_the_next_ones_work(parts, message):
     with pytest.raises(UzaleatError, match=f"tokenizer failed: .*({message})"):
@@ -120,6 +121,7 @@ def test_a_token_that_is_added_later_splits_the_text_in_the_sandbox_too():
         backend.encode("cab")
 
 
+@pytest.mark.full
 def test_many_slow_calls_meet_the_limit_as_one_would():
     tokenizer = load(text_of(pre_tokenizer=split(SLOW)))
     with pytest.raises(UzaleatError, match="limit of 2 seconds"):

@@ -20,6 +20,7 @@ def options_of(text, **typed):
     return train_options({"config": FILE, **typed}).given()
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("tuned", [False, True])
 def test_a_dry_run_writes_the_config_of_the_very_run(script, notes, trained, tiny_flags, weight_bits, tuned):
     flags = [

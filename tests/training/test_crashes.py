@@ -178,6 +178,7 @@ def test_a_folder_that_is_deleted_in_mid_run_is_made_again(here, train, weight_b
     assert weight_bits("work" / MODEL) == weight_bits("straight.uleat")
 
 
+@pytest.mark.full
 def test_time_spent_suspended_does_not_count(script_path, here, notes, tiny_flags):
     command = [script_path, "train", "--data", notes, *tiny_flags, "--steps=2000", "--save-every=0.01s", "--json"]
     began, pause = time.monotonic(), 2.0

@@ -153,6 +153,7 @@ def test_a_holdout_that_nobody_named_is_left_alone(train, jsonl, heard, weight_b
     assert weight_bits() == weight_bits("alone.uleat") and "holdout" not in heard.notes
 
 
+@pytest.mark.full
 def test_what_the_commands_wrote_does_not_become_data(script, notes, tiny_flags):
     shutil.copy(notes, "notes.txt")
     Path("rows.csv").write_text('text\nA row.\n "\n')

@@ -18,6 +18,7 @@ from uzaleat import UzaleatError
 LOG = Path("log.jsonl")
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("schedule", ["constant", "linear", "cosine"])
 @pytest.mark.parametrize("warmup", [0, 4, 0.2])
 def test_the_rates_are_those_of_transformers_but_no_step_is_wasted_at_zero(train, logged, schedule, warmup):

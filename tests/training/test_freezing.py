@@ -79,6 +79,7 @@ def test_under_lora_a_matrix_that_matches_does_not_change(tune, unmoved, here):
     assert "layers.0.mlp.down" not in unmoved()
 
 
+@pytest.mark.full
 def test_the_memory_plan_counts_no_gradient_or_state_for_them(script, notes):
     """Each in a process of its own, since a forecast includes what its process holds."""
     flags = ["--hidden=512", "--layers=2", "--context=8", "--batch=1", "--vocab=300", "--steps=1", "--threads=1"]
@@ -134,6 +135,7 @@ def test_they_keep_their_bits_on_a_vulkan_device(tune, unmoved, trusted):
     assert unmoved() == FROZEN
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("sync_every", [1, 2])
 def test_they_keep_their_bits_in_a_cluster_of_three(here, script_path, trained, other_notes, unmoved, sync_every):
     """A third of three times a number is not always that number."""

@@ -68,6 +68,7 @@ def test_streaming_changes_no_weight_and_is_told(tune, short_of_memory, heard, b
     assert {path.name for path in Path().iterdir()} == {"model.uleat", "resident.uleat"}
 
 
+@pytest.mark.full
 def test_a_dry_run_tells_the_disks_share(here, base, other_notes, short_of_memory):
     assert not uzaleat.forecast(other_notes, from_=base, lora=2, steps=9).disk_seconds
     short_of_memory()

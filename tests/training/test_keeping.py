@@ -16,6 +16,7 @@ def commands_in(error):
     return [line.strip() for line in str(error.value).splitlines() if line.strip().startswith("uzaleat train")]
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("is_finished", [True, False])
 def test_other_data_with_no_model_is_refused_and_each_choice_works(
     train, stop, other_notes, models, typed, is_finished
@@ -101,6 +102,7 @@ HISTORIES = {
 }
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("history", HISTORIES)
 def test_repeat_makes_the_same_weights_in_a_new_file(train, notes, models, typed, weight_bits, history):
     shutil.copy(notes, "notes.txt")
@@ -141,6 +143,7 @@ def test_a_base_is_known_by_its_content_and_not_its_name(train, stop, heard):
     assert "Resuming" in heard.notes
 
 
+@pytest.mark.full
 def test_a_base_that_is_named_again_for_other_data_is_refused_and_each_choice_works(train, other_notes, models, typed):
     train(model="base.uleat")
     tuning = {"from_": "base.uleat", "lora": 2, "model": "mine.uleat"}

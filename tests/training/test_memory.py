@@ -151,6 +151,7 @@ def test_the_default_is_what_is_free_and_the_chosen_size_fits_it(train, steady, 
         train(hidden=512, layers=4)
 
 
+@pytest.mark.full
 def test_a_dry_run_writes_nothing_and_counts_what_is_left(stop, notes, here):
     options = {"hidden": 32, "layers": 1, "context": 32, "vocab": 300, "batch": 4}
     assert uzaleat.forecast(notes, tokenizer="new.json", steps=7, **options).steps == 7

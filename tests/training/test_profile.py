@@ -58,6 +58,7 @@ def test_each_kind_of_model_is_timed(kind, name, kernel):
     assert kernel in {op.op for op in result.ops}
 
 
+@pytest.mark.full
 def test_the_command_prints_a_table_and_json(script):
     flags = ["bench", "--profile", *(f"--{name}={value}" for name, value in (SIZES | {"hidden": 32}).items())]
     assert "gpt.gutr:" in script(*flags).stdout

@@ -85,6 +85,7 @@ def ended_answers(path="model.uleat"):
     return {question: reply.text for question, reply in replies.items() if reply.stopped}
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("tied", [False, True])
 @pytest.mark.parametrize("kind", UNTRAINED)
 def test_each_kind_of_untrained_row_is_found(tune, kind, tied):
@@ -129,6 +130,7 @@ def test_a_stopped_run_resumes_to_the_same_bits(tune, stopper, weight_bits):
     assert (learning(), weight_bits()) == ([START, END], weight_bits("whole.uleat"))
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("tied", [False, True])
 def test_an_adapter_gains_the_tokens_of_later_data_and_keeps_what_it_learned(tune, jsonl, notes, tied):
     save_base("base", tied=tied)

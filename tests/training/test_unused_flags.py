@@ -39,6 +39,7 @@ def used_sizes(settings=None, **choice):
         return {name for name in PLUGIN_SIZES if uses_size(model, name, settings or {})}
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("arch", BUILT_IN)
 def test_a_built_in_model_uses_its_width_and_depth_alone(arch):
     assert used_sizes(arch=arch) == {"hidden", "layers"}
@@ -60,6 +61,7 @@ def test_a_plugin_uses_the_sizes_that_it_reads(path, sizes):
     assert used_sizes(plugin=path) == set(sizes.split())
 
 
+@pytest.mark.full
 def test_a_library_uses_the_sizes_of_its_forward_pass_or_those_that_it_is_handed():
     assert used_sizes(model_so=library_of(EXAMPLES / "plugins/experts/experts.cpp")) == {
         *("hidden", "layers", "num_experts")
@@ -121,6 +123,7 @@ def test_a_vocabulary_that_the_data_cannot_fill_is_told_of_and_its_command_runs_
     assert heard.notes.count(f"fills only {filled:,} tokens of --vocab 5000") == 2
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     "options",
     [{"plugin": "bigram.gutr"}, {"plugin": RESERVOIR}, {"vocab": 5000, "tokenizer": "words.json"}],

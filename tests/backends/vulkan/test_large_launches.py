@@ -31,6 +31,7 @@ def discrete(device):
     return replace(device, kind="discrete")
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     "name",
     [
