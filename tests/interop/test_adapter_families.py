@@ -39,6 +39,9 @@ def test_an_adapter_of_ours_is_the_same_in_peft_and_on_either_base(case, tmp_pat
     assert np.abs(transformers_logits(theirs, IDS)[:, :390] - expected[:, :390]).max() > 0.1
     assert_same_logits(peft_logits(theirs, exported(model, tmp_path / "peft", "peft")), expected)
     assert_same_logits(logits_of(gguf, adapter=tmp_path / "peft"), expected)
+    if case == "gemma4_text":  # llama.cpp cannot adapt all its matrices
+        model = tuned(gguf, tmp_path / "fewer.uleat", lora_alpha=6, lora_targets=advised_targets(model))
+        expected = logits_of(model)
     assert_same_logits(logits_of(folder, adapter=exported(model, tmp_path / "lora.gguf", "gguf-lora")), expected)
 
 
