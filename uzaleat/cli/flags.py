@@ -29,7 +29,7 @@ class Command(click.Command):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         if (stray := super().parse_args(ctx, args)) and not ctx.resilient_parsing:
             names = [one.opts[0].removeprefix("--") for one in self.params]
-            likely = ["model"] * stray[0].endswith(".uleat") + ["data", "prompt", "model"]
+            likely = ["model"] * stray[0].endswith(".uleat") + [n for n in names if n in ("data", "prompt")] + ["model"]
             meant = next((f"; did you mean --{name} {shlex.quote(stray[0])}?" for name in likely if name in names), "")
             each = " Each path needs its own --data, or else quote the glob." * meant.startswith(
                 "; did you mean --data"
