@@ -11,6 +11,7 @@ Weights = NDArray[np.float32]
 
 UNSCORED = -1
 MAX_OPTIONS = 32  # of one choice
+MAX_LABELS, MAX_LABEL_CHARS = 1 << 15, 200  # of a classifier; a label's number is stored as a token is
 
 
 @dataclass(frozen=True)
@@ -18,7 +19,8 @@ class Batch:
     """Segments laid end to end, with no padding. A segment is the part of one document that lies within one row.
 
     A decoder's target is the token that follows each input. An encoder's is the true token at a place that was drawn
-    for hiding; or, in choices, 1 at the right option's marker and 0 at the other markers.
+    for hiding; or, in choices, 1 at the right option's marker and 0 at the other markers. A classifier's
+    is a text's label, at the token that it reads.
     """
 
     inputs: Ids  # [tokens]

@@ -276,7 +276,7 @@ def export_model(
     states = takewhile(lambda name: f"weights.{name}" in file, map(state_name, count()))
     model = dataclasses.replace(model, dtype=header.dtype, sampling=header.sampling, first_states=[*map(read, states)])
     model = dataclasses.replace(model, has_head=header.has_head, pooling=header.pooling, carried=header.carried)
-    model = dataclasses.replace(model, gguf_type=header.gguf_type)
+    model = dataclasses.replace(model, gguf_type=header.gguf_type, classifier=header.classifier)
     model = dataclasses.replace(model, stored=stored, adapter=header.adapter, read_factor=weights.read)
     model = dataclasses.replace(model, lazy=weights.lazy(), base=header.base, system=header.system)
     export(model, format, out, quantize, monitor, None if dtype is None else dtype_named(dtype))

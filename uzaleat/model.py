@@ -2,13 +2,14 @@
 
 import gc
 import os
+import shlex
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, overload
 
 import numpy as np
 from msgspec import to_builtins
@@ -16,14 +17,18 @@ from msgspec import to_builtins
 from uzaleat.checkpoints import model_file_of
 from uzaleat.compute import open_backend
 from uzaleat.data import Corpus, Report, Source
+from uzaleat.data.labels import label_places
 from uzaleat.data.prompts import dialogues_of, read_prompts
+from uzaleat.data.store import LABELLED
 from uzaleat.errors import OptionError, UzaleatError
 from uzaleat.evaluation import Answer, Grader, Question, answer_all, questions_in, questions_of
 from uzaleat.evaluation.answer_file import Answered, AnswerFile, apart_from
 from uzaleat.evaluation.answers import GREEDY
+from uzaleat.evaluation.label_file import write_labels
 from uzaleat.evaluation.questions import with_any_template
 from uzaleat.evaluation.results import incomparable, with_fields
 from uzaleat.generation import Chat, Completion
+from uzaleat.generation.classifying import Classification, classified
 from uzaleat.generation.completion import check_samplers
 from uzaleat.generation.scoring import Embedder, Text, by_likelihood, by_scorer, check_question, states_of
 from uzaleat.generation.sequence import checked, fresh_seed
@@ -32,7 +37,7 @@ from uzaleat.legacy.model_file import is_foreign, open_foreign
 from uzaleat.modelfile import Checkpoint
 from uzaleat.modelfile.header import Header
 from uzaleat.monitor import Monitor
-from uzaleat.objectives import Evaluation, usual_objective
+from uzaleat.objectives import BY_RECORDS, Classify, Evaluation, Objective, usual_objective
 from uzaleat.options import (
     DEFAULT_MODEL,
     AnswerFileOptions,
@@ -113,7 +118,7 @@ class Model:
 
     @property
     def _decoder(self) -> Runtime:
-        if not self._runtime.plugin.writes:
+        if not (self._runtime.plugin.writes or self._header.classifier):
             raise UzaleatError(
                 f"{self._typed} is an encoder, which reads text and writes none; it can embed, and `choose`"
             )
@@ -121,6 +126,8 @@ class Model:
         return self._runtime
 
     def _require_head(self, purpose: str) -> None:
+        if self._header.classifier:
+            raise UzaleatError(f"{self._typed} is a classifier, so it cannot {purpose}; use `classify`")
         if not self._header.has_head:
             raise UzaleatError(
                 f"{self._typed} came with no head for tokens, so it cannot {purpose}; it gives embeddings and hidden "
@@ -147,6 +154,7 @@ class Model:
             "has_state": header.first_state != "zero",
             "has_scorer": header.has_scorer,
             "has_head": header.has_head,
+            "labels": header.classifier and [*header.classifier.labels],
             "pooling": to_builtins(header.pooling),
             "mask_id": header.tokenizer.mask_id,
             "step": header.step,
@@ -207,12 +215,49 @@ class Model:
         for question in questions:
             check_question(*question)
         model, tokenizer, warn = self._runtime, self._header.tokenizer, self._monitor.warning
-        if model.plugin.masked:
+        if model.plugin.masked and not self._header.classifier:
             chances = by_scorer(model, tokenizer, questions, warn)
         else:
             self._require_head("choose")
             chances = by_likelihood(model, tokenizer, self._header.knows_turns, self._header.system, questions, warn)
         return [np.exp(logarithms).tolist() for logarithms in chances]
+
+    @overload
+    def classify(self, text: str, /) -> Classification: ...  # type: ignore[overload-overlap]
+
+    @overload
+    def classify(self, texts: Iterable[str], /) -> list[Classification]: ...
+
+    def classify(self, texts: str | Iterable[str], /) -> Classification | list[Classification]:
+        """The `label` and `probabilities` of a text, or of each of several, which are packed together."""
+        if isinstance(texts, str | bytes) or not isinstance(texts, Iterable):
+            return next(self._classified([texts]))
+        return list(self._classified(texts))
+
+    def classify_file(self, data: Paths, **options: Any) -> Iterator[Classification]:
+        """For each record of the data, as you iterate. The options are the flags of `classify` that read a file."""
+        source, report = self._source(data, DataOptions.of(options)), Report()
+        if options.get("system") is not None:
+            raise OptionError("--system would do nothing, since a classifier reads only the text; leave it out")
+
+        def texts() -> Iterator[str]:
+            source.download(self._monitor)
+            yield from (dialogue.messages[-1].content for dialogue in read_prompts(source, report))
+            warn_of(report, self._monitor)
+
+        return self._classified(texts())
+
+    def label_file(self, data: Paths, out: FilePath, **options: Any) -> int:
+        """As `classify_file`, into the new .csv, .tsv or .jsonl file `out`. Returns the number of texts."""
+        return write_labels(self.classify_file(data, **options), Path(out))
+
+    def _classified(self, texts: Iterable[str]) -> Iterator[Classification]:
+        if not self._header.classifier:
+            raise UzaleatError(
+                f"{self._typed} is no classifier; to make one, train it on texts with labels: "
+                f"uzaleat train --from {shlex.quote(self._typed)} --objective classify --data labelled.csv"
+            )
+        return classified(self._runtime, self._header.tokenizer, texts, self._monitor.warning)
 
     def encode(self, text: str) -> list[int]:
         """The ids that `generate`, `logits` and `hidden_states` read for a text."""
@@ -307,6 +352,12 @@ class Model:
         tokenizer, free = self._header.tokenizer, machine_memory().free
         tokenized = partial(tokenize, source, vocab=None, threads=self._options.threads, monitor=self._monitor)
         wanted = Wanted(("pairs",) if tokenizer.mask_id is None else ())
+        if classifier := self._header.classifier:
+            if asked.answers:
+                self._require_head("write answers")
+            corpus = tokenized(tokenizer, memory=free, tell=tell, wanted=Wanted((LABELLED,), Classify.task))
+            label_places(corpus.documents.store.labels, classifier.labels, ", ".join(source.paths), self._typed)
+            return corpus, []
         marked = corpus = tokenized(tokenizer, memory=free, tell=tell, wanted=wanted)
         if not asked.answers:
             return corpus, []
@@ -323,12 +374,12 @@ class Model:
 
     def _evaluated(self, corpus: Corpus, questions: Sequence[Question], asked: EvalOptions) -> Evaluation:
         tokenizer, documents, monitor = self._header.tokenizer, corpus.documents.sequences(), self._monitor
-        if not documents.choices:
+        if not documents.choices and BY_RECORDS.get(documents.grouped or "", Objective).output == "logits":
             self._require_head("be scored on text")
         if 0 < documents.choices < len(documents):
             monitor.warning(f"{len(documents) - documents.choices:,} records have no options, and are not scored")
-        if documents.grouped and (cut := documents.cut_dialogues(self._runtime.context)):
-            monitor.warning(f"{cut:,} of {len(documents):,} pairs are longer than the context, and are shortened")
+        if (kind := documents.grouped) and (cut := documents.cut_dialogues(self._runtime.context)):
+            monitor.warning(f"{cut:,} of {len(documents):,} {kind} are longer than the context, and are shortened")
         if self._runtime.can_score or not questions:
             result = usual_objective(self._runtime, documents).evaluate(self._runtime, tokenizer, documents)
         else:

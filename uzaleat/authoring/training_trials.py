@@ -44,8 +44,12 @@ def _thumb(number: int) -> dict[str, Any]:
     return {"prompt": f"Say {number}", "completion": ["No.", "Yes, here it is."][number % 2], "label": number % 2 == 1}
 
 
+def _labelled(number: int) -> dict[str, Any]:
+    return {"text": f"The number {number} is {'odd' if number % 2 else 'even'}", "label": number % 2}
+
+
 TASKS = {"next": ("gpt", _text), "masked": ("modernbert", _text), "choice": ("modernbert", _question)}  # model and data
-TASKS |= {"dpo": ("gpt", _pair), "kto": ("gpt", _thumb)}
+TASKS |= {"dpo": ("gpt", _pair), "kto": ("gpt", _thumb), "classify": ("gpt", _labelled)}
 
 
 class _Run(Callback):

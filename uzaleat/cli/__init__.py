@@ -8,7 +8,7 @@ from typing import NoReturn
 
 import click
 
-from uzaleat.cli import check, files, inference, machine, new, plugins, train
+from uzaleat.cli import check, classify, files, inference, machine, new, plugins, train
 from uzaleat.cli.terminal import complain, reserve_stdout, tell
 from uzaleat.errors import OptionError, UzaleatError
 from uzaleat.system import signals
@@ -20,6 +20,7 @@ _COMMANDS = [
     inference.generate,
     inference.serve,
     inference.choose,
+    classify.classify,
     inference.evaluate,
     files.import_,
     files.export,

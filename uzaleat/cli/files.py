@@ -167,6 +167,14 @@ def _show_run(number: int, run: dict[str, Any]) -> None:
     )
 
 
+_LEARNED_FROM = {"labels": "labelled texts", "has_scorer": "choices", "dialogue": "dialogue"}  # the first that holds
+SHOWN_LABELS = 10
+
+
+def _labels(labels: list[str]) -> str:
+    return f"{len(labels):,}: {', '.join(labels[:SHOWN_LABELS])}" + ", ..." * (len(labels) > SHOWN_LABELS)
+
+
 def _lora(facts: dict[str, Any]) -> str:
     unusual = [f"alpha {facts['lora_alpha']:g}"] * (facts["lora_alpha"] != facts["lora"])
     unusual += [f"dropout {facts['lora_dropout']:g}"] * bool(facts["lora_dropout"])
@@ -201,8 +209,9 @@ def info(model: str, as_json: bool) -> None:
             "Started from": facts["from"],
             "Sizes": ", ".join(f"{name} {facts['sizes'][name]}" for name in ("hidden", "layers", "context", "vocab")),
             "Settings": ", ".join(f"{name} {value}" for name, value in facts["settings"].items()) or None,
-            "Learned from": "choices" if facts["has_scorer"] else "dialogue" if facts["dialogue"] else "plain text",
-            "Head": None if facts["has_head"] else "none; it gives embeddings and hidden states",
+            "Learned from": next((what for fact, what in _LEARNED_FROM.items() if facts[fact]), "plain text"),
+            "Labels": facts["labels"] and _labels(facts["labels"]),
+            "Head": None if facts["has_head"] or facts["labels"] else "none; it gives embeddings and hidden states",
             "Pooling": facts["pooling"] and ", ".join([*facts["pooling"]["modes"], *facts["pooling"]["steps"]]),
             "Sampling": ", ".join(f"{name} {value:g}" for name, value in facts["sampling"].items()) or None,
             "System": facts["system"],

@@ -16,6 +16,7 @@ from uzaleat.errors import OptionError
 from uzaleat.options import AnswerFileOptions, EvalOptions, SamplingOptions, ServeOptions, clock
 from uzaleat.options import flag as flag_named
 
+SHOWN_CONFUSIONS = 5
 _SLOTS = flag("--slots", int, "Answers that are written at once.  [default: 12, 32 on a GPU, or as many as fit]")
 # The rows of `eval`, by field. Any other field of an objective's gets a row under its own name.
 _ROWS = {
@@ -23,6 +24,9 @@ _ROWS = {
     "perplexity": ("Perplexity", ",.2f"),
     "bits_per_byte": ("Bits per byte", ".4f"),
     "accuracy": ("Right", ".1%"),
+    "macro_f1": ("Macro F1", ".1%"),
+    "majority": ("Commonest label", ".1%"),
+    "texts": ("Texts", ","),
     "tokens": ("Tokens", ","),
     "answers": ("Answers", ","),
     "exact_match": ("Exact match", ".1%"),
@@ -240,7 +244,7 @@ def evaluate(model: str | None, data: tuple[str, ...], as_json: bool, **options:
     """Score how well a model predicts some data.
 
     Every token is scored once; in dialogue, only the answers. Bits per byte compares across tokenizers. An encoder is
-    scored on masked tokens, or on questions with options.
+    scored on masked tokens, or on questions with options. A classifier is scored on its labels.
     """
     asked = flags.take(options, EvalOptions) | {"against": options.pop("against")}
     with Display() as display:
@@ -256,3 +260,7 @@ def evaluate(model: str | None, data: tuple[str, ...], as_json: bool, **options:
         if any(value is not None and (value or form != ",") for value in values):  # a count of 0 has no row
             rows.append([title, *("-" if value is None else format(value, form) for value in values)])
     show_table(rows)
+    if confusions := getattr(result, "confusions", [])[:SHOWN_CONFUSIONS]:
+        show()
+        cells = ([one["label"], one["predicted"], "{count:,} of {texts:,}".format(**one)] for one in confusions)
+        show_table([["Label", "Taken for", "Texts"], *cells])

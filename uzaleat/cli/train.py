@@ -86,7 +86,7 @@ SWITCHES = "gpu", "strict", "cluster", "keep-samples", "state-tuning"
     flag("--weight-decay", float, "The optimiser's weight decay."),
     flag("--clip", float, "The largest norm of the gradient; 0 for no clipping.  [default: 1]"),
     flag("--optimizer", "NAME", "An installed optimiser; --set reaches its settings.  [default: adamw]"),
-    flag("--objective", "NAME", "What it learns: next, dpo, kto, or an installed loss.  [default: by the data]"),
+    flag("--objective", "NAME", "What it learns: next, dpo, kto, classify, or a pack's.  [default: by the data]"),
 )
 @section(
     "Following the run",
@@ -175,12 +175,12 @@ def _show_forecast(data: tuple[str, ...], as_json: bool, options: dict[str, Any]
 
 
 def _next_command(objective: str, path: str, repeat: str) -> str | None:
+    from uzaleat.components import Component
+    from uzaleat.objectives import Objective
+
+    words = Component("objective", objective).entry().load_class(Objective).next_command
     model = ["--model", path] * (path != DEFAULT_MODEL)
-    command = {name: ["chat"] for name in ("next", "dpo", "kto")}
-    command["choice"] = ["choose", "--prompt", "TEXT", "--option", "A", "--option", "B"]
-    return (
-        shlex.join([_as_typed(), *command[objective], *model, *_code_flags(repeat)]) if objective in command else None
-    )
+    return shlex.join([_as_typed(), *words, *model, *_code_flags(repeat)]) if words else None
 
 
 def _as_typed() -> str:

@@ -20,7 +20,9 @@ from uzaleat.data.store import (
     DIALOGUE,
     DOCUMENT,
     GROUPS,
+    LABELLED,
     TEXT,
+    TEXT_GROUPS,
     StoredArray,
     TokenStore,
     choice_parts,
@@ -72,6 +74,10 @@ class Documents:
     def grouped(self) -> str | None:
         """The kind of its records, if they are all of one that is kept whole."""
         return next((kind for kind in GROUPS if 0 < sum(self.labels(kind)) == len(self)), None)
+
+    def label_numbers(self, entries: Entries) -> Ints:
+        """Of labelled texts: the place of each one's among the store's `labels`."""
+        return self.store.read(entries["start"] + entries["length"]).astype(np.int64)
 
     def only(self, kind: str) -> "Documents":
         """Its whole records of that kind."""
@@ -236,6 +242,9 @@ class Documents:
         stride = max(1, int(count) // budget)  # more than one for each token cannot be needed
         numbers, fitting = self._where(lambda entries: entries["length"] <= budget, stride)
         drawn = np.argsort(noise(numbers, "held out"), kind="stable")
+        if self.grouped == LABELLED:  # one text of each label is sure to be learned from
+            _, firsts = np.unique(self.label_numbers(fitting)[drawn[::-1]], return_index=True)
+            drawn = np.delete(drawn, len(drawn) - 1 - firsts)
         chosen = np.sort(drawn[np.cumsum(fitting["length"][drawn], dtype=np.int64) <= budget][:most])
         return dict.fromkeys(numbers[chosen].tolist(), fitting[:0]), fitting[chosen]
 
@@ -267,7 +276,8 @@ class Documents:
 
 
 def _has_turns(entries: Entries) -> NDArray[np.bool]:
-    return np.asarray((entries["kind"] == DIALOGUE) | (entries["kind"] < TEXT))
+    kinds = entries["kind"]
+    return np.asarray((kinds == DIALOGUE) | ((kinds < TEXT) & ~np.isin(kinds, TEXT_GROUPS)))
 
 
 def _starting_between(index: StoredArray, first: int, last: int) -> Entries:

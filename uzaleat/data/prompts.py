@@ -16,7 +16,7 @@ from uzaleat.data.schema.exports import export_of
 from uzaleat.data.schema.fields import filled
 from uzaleat.data.schema.matching import Cells, Match, Matcher, Shape, Slot
 from uzaleat.data.schema.messages import SIDE_KEYS, holds_turns, read_turns
-from uzaleat.data.schema.shapes import DIALOGUE_KEYS, STEM, _exchange
+from uzaleat.data.schema.shapes import DIALOGUE_KEYS, LABELLED_KEYS, STEM, _exchange
 from uzaleat.data.schema.survey import Survey, as_row, survey_of
 from uzaleat.data.source import Source
 from uzaleat.errors import UzaleatError
@@ -36,7 +36,7 @@ def _prompt(cells: Cells, prompt: Column) -> Dialogue:
 
 
 _TURNS = Shape("dialogue", _prompt, (Slot(DIALOGUE_KEYS, holds_turns),), also=SIDE_KEYS)
-_ALONE = Shape("prompt", _prompt, (STEM,), has_details=True, also=SIDE_KEYS)
+_ALONE = Shape("prompt", _prompt, (STEM | Slot(LABELLED_KEYS),), has_details=True, also=SIDE_KEYS)
 
 
 class _PromptSurvey(Survey):

@@ -9,16 +9,30 @@ from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from uzaleat.batch import MAX_LABELS
 from uzaleat.data.finding.splits import mixed_splits
 from uzaleat.data.readers.formats import DOCUMENT_FORMATS, TABLE_FORMATS, DataFile, read_rows
 from uzaleat.data.readers.rows import BadFileError, Row, in_sheet, is_compressed, text_chunks
-from uzaleat.data.records import BadRecordError, Example, Keepable, Preference, Record, Thumb, excerpt, record_json
+from uzaleat.data.records import (
+    BadRecordError,
+    Example,
+    Group,
+    Keepable,
+    Preference,
+    Record,
+    Thumb,
+    excerpt,
+    labelled,
+    record_json,
+)
 from uzaleat.data.schema.advice import columns_found, failure
+from uzaleat.data.schema.columns import Column
 from uzaleat.data.schema.exports import dialogue_rows, export_of
 from uzaleat.data.schema.markup import parted_rows
 from uzaleat.data.schema.recognising import Reread
 from uzaleat.data.schema.survey import Survey, survey_of
 from uzaleat.data.source import Source
+from uzaleat.data.store import LABELLED
 from uzaleat.errors import UzaleatError
 from uzaleat.system.memory import MemoryCap
 from uzaleat.tokenizer.dialogue import Dialogue
@@ -79,6 +93,7 @@ class Report:
     first: list[str] = field(default_factory=list)  # the lines that show the first record
     keepable: list[str] = field(default_factory=list)  # the kinds among the records that can be kept whole
     examples: int = 0  # that the records gave
+    labels: dict[str, int] = field(default_factory=dict)  # of the labelled texts that were kept, with their counts
 
     @property
     def records(self) -> int:
@@ -165,6 +180,7 @@ class Reading:
         self._files, report.ignored = source.find()
         self._sizes = [file.path.stat().st_size for file in self._files]
         self._bytes_done = self._line = 0
+        self._label_numbers: dict[str, int] = {}
         self._raw: io.BufferedReader | None = None
         self.on_file: Callable[[DataFile], None] = lambda file: None  # called as each is begun
 
@@ -188,17 +204,30 @@ class Reading:
             raise UzaleatError(f"Every answer in {', '.join(self._source.paths)} is marked as bad, so none is learned.")
 
     def _example(self, record: Record) -> Example | None:
+        if (found := labelled(record)) and self._keeps(LABELLED):
+            return Group(LABELLED, (found.text,), self._numbered(found.label))
         if isinstance(record, Example):
             return record
-        if isinstance(record, Keepable):
-            self._report.keepable += [record.kind] * (record.kind not in self._report.keepable)
-            if record.kind in self._source.keeps:
-                return record.whole()
+        if isinstance(record, Keepable) and self._keeps(record.kind):
+            return record.whole()
         try:
             dialogue = record.example()
         except BadRecordError as error:
             raise UzaleatError(f"{self._report.files[-1].path}:{self._line}: {error}.") from None
         return dialogue and dialogue.with_system(self._source.system)
+
+    def _keeps(self, kind: str) -> bool:
+        """Whether records of that kind are kept whole. The report learns that the data has some."""
+        self._report.keepable += [kind] * (kind not in self._report.keepable)
+        return kind in self._source.keeps
+
+    def _numbered(self, label: str) -> int:
+        """Counts it. One label beyond the limit is enough to refuse the data by."""
+        numbers, counts = self._label_numbers, self._report.labels
+        if label in counts or len(counts) <= MAX_LABELS:
+            counts[label] = counts.get(label, 0) + 1
+            numbers.setdefault(label, len(numbers))
+        return numbers.get(label, 0) % MAX_LABELS
 
     def __iter__(self) -> Iterator[Record]:
         for file, size in zip(self._files, self._sizes, strict=True):
@@ -256,6 +285,9 @@ class Reading:
             survey = Survey(parted_rows(rows) if file.format == "text" else rows, {}, reread)
         else:
             survey = survey_of(rows, reread, source.columns(), source.keys_are_hints)
+        if "label" in survey.recogniser.remarks and not survey.flagged and self._keeps(LABELLED):
+            # It hardly varies; but to a classifier, the rare label is the one that matters.
+            survey = survey_of(survey.rows(), reread, {"answer": Column("label", "--output-key")})
         if not survey.usual:
             raise BadFileError(failure(survey, has_header=file.format in TABLE_FORMATS))
         account.shape, account.remarks = str(survey.usual), survey.recogniser.remarks

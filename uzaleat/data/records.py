@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
+from uzaleat.data.labels import label_of
 from uzaleat.tokenizer.dialogue import Dialogue, Message, exchange
 from uzaleat.untrusted import visible
 
@@ -29,7 +30,7 @@ class Group:
     """A record that is kept whole, for an objective that needs more of it than its good answer."""
 
     kind: str  # a key of the store's GROUPS
-    members: tuple[Dialogue, ...]  # each becomes one sequence
+    members: tuple[Dialogue | str, ...]  # each becomes one sequence
     label: int = 0
 
 
@@ -129,6 +130,19 @@ class TextPair:
                 "other, name them with --input-key and --output-key"
             )
         return exchange(f"{self.first}\n\n{self.second}", self.label or f"{self.score:g}")
+
+
+def labelled(record: object) -> LabelledText | None:
+    """The record as a text with a label, if it is one, or else a lone prompt with a short answer."""
+    match record:
+        case LabelledText(text, answer):
+            pass
+        case Dialogue((*earlier, Message("user", text), Message("assistant", answer) as reply), tools=()):
+            if reply.tool_calls or not text.strip() or any(message.role != "system" for message in earlier):
+                return None
+        case _:
+            return None
+    return LabelledText(text, label) if (label := label_of(answer)) else None
 
 
 Keepable = Preference | Thumb  # as a Group

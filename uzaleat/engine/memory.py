@@ -73,7 +73,8 @@ def footprint(engine: Engine, config: MemoryConfig, decodes: bool) -> Footprint:
     tally = _Tally(engine.device.backend)
     twin = engine.twin(Device(tally))
     twin.memory_config = config
-    _ = twin.weights(), twin.optimizer_state(), twin.updater, decodes and not twin.trace.masked and twin.decoder
+    decodes = decodes and not twin.trace.masked and twin.loss.output == "logits"
+    _ = twin.weights(), twin.optimizer_state(), twin.updater, decodes and twin.decoder
     twin.validator()
     stream = twin.device.stream
     return Footprint(twin.device.bytes + tally.plan_bytes, tally.instructions, stream.bytes, stream.staging_bytes)

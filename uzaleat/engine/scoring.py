@@ -45,7 +45,7 @@ class Loss(NamedTuple):
     """What training lowers: the mean of a function of each target's logits."""
 
     function: Callable[[Tensor, Tensor], Tensor] = cross_entropy
-    output: Result = "logits"  # or "scores": a segment is then one target, whose logits are its options' scores
+    output: Result = "logits"  # with "scores", a segment is one target, whose logits are its options' scores
     is_weighted: bool = False  # the gradient is then that of the sum, with the batch's weight for each target
 
 

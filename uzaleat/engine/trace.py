@@ -10,6 +10,7 @@ from typing import Literal
 
 import numpy as np
 
+from uzaleat.engine.classifier import CLASSIFIER, Classifier
 from uzaleat.engine.head import for_picked_tokens, last_matmuls
 from uzaleat.engine.legality import check_causal, check_metrics, check_result
 from uzaleat.engine.lora import Adapter, adapted
@@ -27,6 +28,7 @@ from uzaleat.graph.ops.attention import Attention
 from uzaleat.graph.ops.creation import param
 from uzaleat.graph.ops.dropout import RandomOp
 from uzaleat.graph.ops.elementwise import Elementwise, compute
+from uzaleat.graph.ops.experts import OrderByExpert
 from uzaleat.graph.ops.leaves import Initial, Input, Number, Parameter, Variable
 from uzaleat.graph.ops.quantized import QuantizedGather
 from uzaleat.graph.ops.sequence import Positions, traced_context
@@ -39,12 +41,12 @@ from uzaleat.graph.tensor import DecodeState, Node, Op, nodes_behind, within
 from uzaleat.optimizers.base import Role
 
 Forward = Callable[[Tensor], ForwardResult]
-Result = Literal["logits", "hidden", "scores"]  # the first is of the picked tokens, the others of all
+Result = Literal["logits", "classes", "hidden", "scores"]  # the first two are of the picked tokens, the others of all
 FirstState = Literal["zero", "learning", "learned"]  # of the recurrent layers. It learns alone, or else not at all
 
 TOKEN_IDS = Input("tokens", (TOKENS,), "int32")()
 SCORER = "choice:scorer"
-SCORER_RATE_BESIDE_LORA = 0.2
+RATE_BESIDE_LORA = 0.2  # for weights that learn whole
 # The count of steps is a weight that does not learn, so it goes wherever the others do.
 STEPS = Weight("training:step", (1,), Initial(None, 0.0, None, 0.0, False))
 
@@ -56,6 +58,7 @@ class Additions:
     adapter: Adapter | None = None
     scorer: bool = False  # from each token's hidden state to a number: at an option's marker, that option's logit
     first_state: FirstState = "zero"
+    classifier: Classifier | None = None
 
     @property
     def freezes(self) -> bool:
@@ -101,6 +104,17 @@ def _hidden_of(result: ForwardResult) -> Tensor | None:
     return hidden if hidden is not None and hidden.axis and len(hidden.shape) == 2 else None
 
 
+def _as_read(output: Tensor, result: Result, decodes: bool) -> Tensor:
+    """A classifier reads one token of each text, so most of the last layer is spared for the others.
+
+    But the order of a layer's experts is that of all its rows, which cannot then be taken a chunk at a time.
+    """
+    if result == "classes":
+        has_experts = any(isinstance(node.op, OrderByExpert) for node in nodes_behind([output.node]))
+        return for_picked_tokens(output, few=not has_experts)
+    return for_picked_tokens(output, few=decodes) if result == "logits" else output
+
+
 def _weights_behind(results: Sequence[Tensor]) -> list[Weight]:
     return find_weights(nodes_behind(x.node for x in results))
 
@@ -132,11 +146,13 @@ class Trace:
         if additions.first_state != "zero":
             self._replace_results(with_first_states(self._all_results, [*self._results.values()]))
         if additions.scorer:
-            self._add_scorer(SCORER_RATE_BESIDE_LORA if additions.adapter else 1)
+            self._add_scorer(RATE_BESIDE_LORA if additions.adapter else 1)
         self.weights = self.weights + [w for w in _weights_behind([*self._results.values()]) if w.name not in own]
         if additions.first_state != "zero":
             tunes = additions.first_state == "learning"
             self._freeze({w.name for w in self.weights if (is_state(w.name) and w.name not in own) != tunes})
+        if additions.classifier:
+            self._add_classifier(additions.classifier, RATE_BESIDE_LORA if additions.adapter else 1)
         ops = [node.op for node in nodes_behind(x.node for x in self._all_results)]
         self.weights += [STEPS] * (TRAINING_STEP in ops)
         self.targets = list(dict.fromkeys(op for op in ops if isinstance(op, Targets)))
@@ -197,6 +213,14 @@ class Trace:
         width = fixed_size((hidden := self._result("hidden")).shape)
         scorer = param(SCORER, [width, 1], std=0.5 * width**-0.5, lr=rate)
         self._results["scores"] = reshape(hidden @ scorer, [TOKENS])
+
+    def _add_classifier(self, classifier: Classifier, rate: float) -> None:
+        """The head for tokens has no part in it, and so needs no gradient and no state of the optimiser's."""
+        self._results["classes"] = classes = classifier.logits(self._result("hidden"), rate)
+        self._freeze({weight.name for weight in self.head_weights})
+        known = {weight.name for weight in self.weights}
+        self.weights = self.weights + [weight for weight in _weights_behind([classes]) if weight.name not in known]
+        self.roles[CLASSIFIER] = "head"
 
     def _result(self, name: str) -> Tensor:
         if name not in self._results:
@@ -363,7 +387,7 @@ class Trace:
             return [replace(node.op, salt=salts[node])(*inputs)] if isinstance(node.op, RandomOp) else None
 
         first, *others = self._variant(everything, True, change)
-        first = for_picked_tokens(first) if result == "logits" else first
+        first = _as_read(first, result, decodes=False)
         first, *others = self._held([first, *others], [], training=True)[0]
         return first, others.pop(0) if len(results) > 1 else None, *others
 
@@ -387,6 +411,6 @@ class Trace:
 
         self._result(result)  # which refuses one that the model lacks
         (output,), _ = rewrite([self._inference[0][result]], [], change)
-        output = for_picked_tokens(output, state is not None) if result == "logits" else output
+        output = _as_read(output, result, decodes=state is not None)
         (output,), stores = with_expressions(*self._held([output], effects, training=False), self.expressions)
         return output, stores

@@ -2,7 +2,7 @@
 
 from uzaleat.interop.config import Config
 from uzaleat.interop.exporting import export
-from uzaleat.interop.family import Family
+from uzaleat.interop.family import ClassifierHead, Family
 from uzaleat.interop.gguf.keys import GgufKeys
 from uzaleat.interop.hf.checkpoint import open_pretrained
 from uzaleat.interop.options import Computed, Fixed, HeadWidth, Ignored, LayerTypes, Limit, Option
@@ -22,6 +22,7 @@ from uzaleat.interop.weights import (
 )
 
 __all__ = [
+    "ClassifierHead",
     "Computed",
     "Config",
     "Family",

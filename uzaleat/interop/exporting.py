@@ -106,6 +106,7 @@ class Exporter(ABC):
     is_folder = False
     quantizations: tuple[str, ...] = ()  # the values of --quantize that it takes
     holds_states = False  # whether it writes `first_states`; if not, the user is warned
+    holds_classifier = False  # whether it writes a classifier's head; if not, such a model is refused
     needs_lora = False  # whether it writes only a LoRA, so that `uzaleat check` must train one
     sample_arch = "llama"  # the model that `uzaleat check` exports
 
@@ -126,6 +127,8 @@ def export(
     with entry.blamed("as it was made"):
         exporter: Exporter = kind()
         takes, title = tuple(exporter.quantizations), exporter.title or f"an export in {entry.name}"
+    if model.classifier and not exporter.holds_classifier:
+        raise UzaleatError(f"this model is a classifier, and {title} would lack its head; use --format hf")
     if quantize is not None and not takes:
         raise OptionError(f"--format {format} cannot be quantized; leave out --quantize, or use --format gguf")
     quantize = None if quantize is None else quantization_named(quantize, takes, f" for --format {format}")
@@ -142,6 +145,8 @@ def export(
             f"what --state-tuning learned is left out, since {title} has no place for it, so this export answers "
             "as the model did before; for RWKV-7, --format rwkv-state or ai00-state writes the state by itself"
         )
+    if model.classifier:  # which writes no text
+        return
     if model.knows_turns and (end := model.tokenizer.reply_end):
         monitor.note(f"Its replies end with {end!r}, so give other programs that as a stop string.")
     if not (model.has_head or is_ours):

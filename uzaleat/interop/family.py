@@ -6,6 +6,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
+from uzaleat.engine.classifier import HeadForm
 from uzaleat.errors import UzaleatError
 from uzaleat.interop.config import Config
 from uzaleat.interop.gguf.keys import GgufKeys
@@ -15,6 +16,17 @@ from uzaleat.options import ModelOptions
 from uzaleat.packs import Entry, PackError, installed, lookup
 from uzaleat.plugins.source import PluginSource
 from uzaleat.tracebacks import explained
+
+
+@dataclass(frozen=True)
+class ClassifierHead:
+    """The head of a family's class for sequence classification in transformers, and the names of its layers."""
+
+    form: HeadForm = "linear"
+    out: str = "score"
+    dense: str = ""
+    norm: str = ""
+    config: Mapping[str, Any] = field(default_factory=dict)  # the keys that give it that form
 
 
 @dataclass(frozen=True)
@@ -40,6 +52,7 @@ class Family:
     code: str = ""  # a pattern for the classes in `auto_map` that do only what `arch` does
     twins: Mapping[str, str] = field(default_factory=dict)  # a tensor's second name, which counts if both are there
     carried: Sequence[str] = ()  # tensors that `arch` does not run, such as BERT's pooler, and that exports get back
+    classifier: ClassifierHead | None = None  # if transformers has such a class for it
 
     @property
     def _rows(self) -> list[Row]:

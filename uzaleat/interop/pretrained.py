@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from uzaleat.backends.reference import ReferenceBackend
+from uzaleat.engine.classifier import Classifier
 from uzaleat.engine.lora import Adapter
 from uzaleat.engine.quantization import LazyWeight, StoredWeight
 from uzaleat.engine.trace import Trace
@@ -37,6 +38,7 @@ class Pretrained:
     first_states: Sequence[Array] = ()  # from state tuning: [heads, key channels, value channels] for each recurrence
     has_head: bool = True  # else the weights of its head have their first values, or are its embedding
     pooling: Pooling | None = None
+    classifier: Classifier | None = None  # whose weights `read` gives too
     carried: Mapping[str, Array] = field(default_factory=dict)  # tensors that are no part of its forward pass
     stored: Mapping[str, StoredWeight] = field(default_factory=dict)  # its matrices in fewer bits, with no LoRA merged
     lazy: Mapping[str, LazyWeight] = field(default_factory=dict)  # matrices that need not be read whole; as `read`

@@ -16,6 +16,7 @@ from msgspec.structs import replace
 
 from uzaleat.config import UNSTORED, file_name, private_origin
 from uzaleat.engine import Adapter, Additions, FirstState
+from uzaleat.engine.classifier import Classifier
 from uzaleat.engine.quantization import FORMS, Quantized
 from uzaleat.errors import OptionError, UzaleatError
 from uzaleat.graph.formats import Form
@@ -66,6 +67,7 @@ class Header(Struct, forbid_unknown_fields=True):
     base: BaseModel | None = None  # that its adapter is for; with none, the checkpoint that it was imported from
     first_state: FirstState = "zero"
     has_scorer: bool = False
+    classifier: Classifier | None = None
     has_head: bool = True  # else it came with none, and its logits mean nothing until it has learned from text
     pooling: Pooling | None = None  # if it came with its own way to embed a text
     carried: dict[str, Any] = {}  # arrays that are no part of its forward pass: a pooler's, and Dense modules'
@@ -106,6 +108,8 @@ class Header(Struct, forbid_unknown_fields=True):
             raise ValueError("plugin_files names a file twice")
         if not all(0 < one.rows < 2**31 and 0 < one.columns < 2**31 for one in self.quantized.values()):
             raise ValueError("a quantized weight has not the shape of a matrix")
+        if self.classifier and len(set(self.classifier.labels)) < len(self.classifier.labels):
+            raise ValueError("its classifier has a label twice")
         if self.pooling:
             self.pooling.width(self.sizes.hidden, self.carried)
         if adapter := self.adapter:
@@ -135,7 +139,7 @@ class Header(Struct, forbid_unknown_fields=True):
 
     @property
     def additions(self) -> Additions:
-        return Additions(self.adapter, self.has_scorer, self.first_state)
+        return Additions(self.adapter, self.has_scorer, self.first_state, self.classifier)
 
     @property
     def as_base(self) -> BaseModel:

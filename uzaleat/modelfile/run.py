@@ -9,6 +9,7 @@ from typing import Annotated, Any, NotRequired, TypedDict
 from msgspec import Meta, Struct, field
 from msgspec.structs import asdict, replace
 
+from uzaleat.batch import MAX_LABEL_CHARS
 from uzaleat.config import Length, TrainConfig
 from uzaleat.engine.engine import MAX_LOSS_SCALE
 from uzaleat.monitor import MAX_METRIC_NAME
@@ -22,6 +23,7 @@ Count = Annotated[int, Meta(ge=0, le=2**53)]
 Amount = Annotated[float, Meta(ge=0, le=2**53)]
 Finite = Annotated[float, Meta(ge=-1e308, le=1e308)]
 Single = Annotated[float, Meta(ge=-1e39, le=1e39)]  # from fp32
+Label = Annotated[str, Meta(max_length=MAX_LABEL_CHARS)]
 Metrics = dict[Annotated[str, Meta(max_length=MAX_METRIC_NAME)], Single]
 
 
@@ -40,6 +42,16 @@ class Point(TypedDict):
     metrics: NotRequired[Metrics]
 
 
+class Confusion(TypedDict):
+    label: Label
+    predicted: Label
+    count: Count
+    texts: Annotated[int, Meta(ge=1, le=2**53)]
+
+
+Confusions = Annotated[list[Confusion], Meta(max_length=MAX_POINTS)]
+
+
 class Validation(TypedDict):
     step: Count
     loss: Finite
@@ -47,6 +59,7 @@ class Validation(TypedDict):
     accuracy: NotRequired[Amount]
     judged_loss: NotRequired[Finite]
     metrics: NotRequired[Metrics]  # the objective's others
+    confusions: NotRequired[Confusions]
 
 
 class Sample(TypedDict):
@@ -63,6 +76,7 @@ class Best(Struct, frozen=True, forbid_unknown_fields=True):
     bits_per_byte: Finite | None = None
     accuracy: Amount | None = None
     metrics: Metrics = {}
+    confusions: Confusions = []
     chosen: bool = False  # later weights did worse, so these are the model's
 
 

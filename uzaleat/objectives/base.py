@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import ClassVar
+from typing import ClassVar, Literal
 
 import numpy as np
 
@@ -25,6 +25,8 @@ from uzaleat.tokenizer import Tokenizer
 
 SCORED_TOGETHER = 4096  # tokens
 
+ModelKind = Literal["encoder", "decoder"]
+
 
 @dataclass(frozen=True)
 class Evaluation:
@@ -34,8 +36,20 @@ class Evaluation:
     tokens: int
 
     def metrics(self) -> dict[str, float]:
-        """The fields that a subclass adds. They are logged, and stored with each validation."""
-        return {name: x for name, x in vars(self).items() if name not in Evaluation.__annotations__ and x is not None}
+        """The numbers that a subclass adds. They are logged, and stored with each validation."""
+        added = {name: x for name, x in vars(self).items() if name not in Evaluation.__annotations__}
+        return {name: x for name, x in added.items() if x is not None and not isinstance(x, list)}
+
+
+@dataclass(frozen=True)
+class Habits:
+    """A run's length and step, where nothing else is asked for."""
+
+    seconds: float
+    epochs: int  # more gain little, so small data finishes early
+    least_steps: int
+    step_tokens: int | None = None  # None: by the model's width
+    step_records: int | None = None  # in place of that, for records that are kept whole
 
 
 class Objective(Configurable):
@@ -46,6 +60,12 @@ class Objective(Configurable):
     output: ClassVar[Result] = "logits"  # of the forward pass, that the loss reads
     methods: ClassVar[tuple[str, ...]] = ("loss", "transform")  # that a pack may override
     records: ClassVar[str | None] = None  # the kind that the data layer keeps whole for it, a key of GROUPS
+    example: ClassVar[str] = ""  # of such a record, for messages
+    models: ClassVar[tuple[ModelKind, ...]] = ("decoder",)  # that can learn from those
+    usual_for: ClassVar[tuple[ModelKind, ...]] = ("decoder",)  # that learn from them so with no --objective
+    habits: ClassVar[Habits | None] = None  # from trained weights, if they are not those of any fine-tune
+    is_judged_by_accuracy: ClassVar[bool] = False  # weights that are as often right are no worse for a higher loss
+    next_command: ClassVar[tuple[str, ...]] = ()  # the words of one that tries what the model has learned
     uses_reference: ClassVar[bool] = False  # whether the records are scored with the weights that a run begins with
     scorings: ClassVar[int] = 0  # forward passes that a step takes besides the one that it learns from
     unasked_settings: ClassVar[dict[str, Setting]] = {}  # that it takes where the data chose it, and no --objective

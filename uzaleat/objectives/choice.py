@@ -32,6 +32,7 @@ class ChoiceEvaluation(Evaluation):
 
 class Choice(Objective):
     task, summary, output = "choice", "It learns to choose among options.", "scores"
+    next_command = "choose", "--prompt", "TEXT", "--option", "A", "--option", "B"
 
     def batching(self, runtime: Runtime, tokenizer: Tokenizer, documents: Documents, training: bool) -> Batching:
         return ChoiceBatching(documents, tokenizer, runtime.context)

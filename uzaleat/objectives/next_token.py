@@ -14,7 +14,7 @@ from uzaleat.tokenizer import Tokenizer
 
 
 class NextToken(Objective):
-    task = "next"
+    task, next_command = "next", ("chat",)
 
     def batching(self, runtime: Runtime, tokenizer: Tokenizer, documents: Documents, training: bool) -> Batching:
         documents = documents.fitted(runtime.context) if runtime.takes_batches else documents

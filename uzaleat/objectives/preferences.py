@@ -34,6 +34,7 @@ class PairObjective(SequenceObjective):
 
     task, records, methods = "dpo", "pairs", ("pair_loss",)
     summary = "It learns to prefer each chosen answer to the rejected one."
+    example = '{"prompt": "...", "chosen": "...", "rejected": "..."}'
 
     def pair_loss(self, chosen: Answers, rejected: Answers) -> Tensor:
         """[pairs]"""
@@ -72,6 +73,7 @@ class ThumbObjective(SequenceObjective):
 
     task, records, methods, scorings, uses_reference = "kto", "thumbs", ("thumb_loss",), 2, True
     summary = "It learns to make the good answers likelier, and the bad ones less likely."
+    example = '{"prompt": "...", "completion": "...", "label": true}'
 
     def thumb_loss(self, answers: Answers, is_good: Tensor, baseline: Tensor) -> Tensor:
         """[thumbs]. `is_good` is 1 or 0, and `baseline` estimates the KL divergence from the reference."""

@@ -79,7 +79,7 @@ class SequenceValidation(Evaluation):
 class SequenceObjective(Objective):
     """A subclass gives each record's loss from the log-probabilities of its answers."""
 
-    scorings = 1
+    scorings, next_command = 1, ("chat",)
 
     def record_losses(self, first: Answers, second: Answers, labels: Tensor) -> Tensor:
         raise NotImplementedError

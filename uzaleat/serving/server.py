@@ -49,6 +49,11 @@ def serve(path: FilePath | None = None, *, monitor: Monitor | None = None, **opt
 
     monitor = monitor or Monitor()
     with _listener(asked.host, asked.port) as listener, load(path, monitor=monitor, **options) as model:
+        if model.info()["labels"]:
+            raise UzaleatError(
+                f"{model.name} is a classifier, for which OpenAI's API has no endpoint; use `uzaleat classify`, "
+                "or `Model.classify` in a server of your own"
+            )
         served = Served(model, asked.slots, monitor)
         config = uvicorn.Config(
             make_app(served, AccessMiddleware(asked.api_key, asked.host), monitor),

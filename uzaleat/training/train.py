@@ -43,14 +43,14 @@ class TrainResult:
     loss: float | None
     val_loss: float | None  # this and the next two are of the weights that `model` holds
     val_bits_per_byte: float | None
-    val_accuracy: float | None  # on questions with options, pairs or thumbs
+    val_accuracy: float | None  # on questions with options, pairs, thumbs or labelled texts
     tokens_per_s: float
     seconds: float
     parameters: int | None  # a plugin that keeps its own weights does not tell
     device: str
     gpu_calls: int  # these two count since the run was last resumed
     cpu_fallbacks: int
-    objective: str  # "next" tokens, "masked" tokens, a "choice" of options, "dpo" for pairs, or "kto" for thumbs
+    objective: str  # the built-in one, such as "next", "masked", "choice", "dpo", "kto" or "classify"
     command: str  # that repeats it in a new file, from the weights that it began with
     model: str  # the file, wherever its folder now is
     best_step: int | None  # that the file's weights are from, if they are not the last

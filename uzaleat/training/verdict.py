@@ -5,6 +5,7 @@ from itertools import pairwise
 from statistics import fmean
 from typing import Literal, NamedTuple
 
+from uzaleat.data.store import LABELLED
 from uzaleat.modelfile.run import Run
 from uzaleat.packs import HOST
 
@@ -36,8 +37,8 @@ class Verdict(NamedTuple):
 def verdict_of(run: Run, vocab: int) -> Verdict:
     """For a run that has taken a step."""
     kind, text = _course(run, vocab)
-    if run.config.records and len(run.validations) > 1:
-        kind, text = _preference(run, Verdict(kind, text))
+    if (judge := JUDGES.get(run.config.records or "")) and len(run.validations) > 1:
+        kind, text = judge(run, Verdict(kind, text))
     if best := run.chosen:
         which = f"from step {best.step:,} of the run" if best.step else "which are those that the run began with"
         text += f" The model has the best weights, {which}."
@@ -68,6 +69,33 @@ def _preference(run: Run, course: Verdict) -> Verdict:
         text += f" The good answers' loss went from {answers[0]:.2f} to {answers[-1]:.2f}"
         text += "; with --set sft_weight=1 it also learns to write them." if lacks_sft else "."
     return Verdict(kind, text)
+
+
+def _classification(run: Run, course: Verdict) -> Verdict:
+    """By its accuracy, since a classifier's loss may rise while it is right more often, and only surer when wrong."""
+    last = run.validation
+    metrics, accuracy = last.get("metrics", {}), last.get("accuracy") or 0
+    majority, texts = metrics.get("majority", 0), max(metrics.get("texts", 1), 1)
+    text = (
+        f"Of {texts:,.0f} held-out texts, {accuracy:.1%} get their label (macro F1 {metrics.get('macro_f1', 0):.1%}); "
+        f"always giving the commonest would get {majority:.1%}."
+    )
+    for one in last.get("confusions", [])[:1]:
+        text += f" Most often, {one['label']!r} is taken for {one['predicted']!r}."
+    if course.kind == "diverged":
+        return course
+    if not run.finished:
+        return Verdict("unfinished", f"{text} The run is unfinished. The command that began it resumes it.")
+    if accuracy <= majority and metrics.get("macro_f1", 0) <= 0.5:
+        return Verdict("stalled", f"{text} It has not learned to tell them apart. {_remedy(run)}")
+    midway = [one.get("accuracy", 0) for one in run.validations if 0.35 <= one["step"] / run.step <= 0.85]
+    if midway and accuracy > max(midway) + max(NOISE, 2 / texts):
+        return Verdict("improving", f"{text} The accuracy was still rising, so a longer run should do better.")
+    return Verdict("converged", text)
+
+
+# What the loss alone does not show, by the kind of records that a run kept whole.
+JUDGES = {"pairs": _preference, "thumbs": _preference, LABELLED: _classification}
 
 
 def _course(run: Run, vocab: int) -> Verdict:

@@ -107,7 +107,7 @@ def prepare(
                 cache.publish(draft / "tokens", entry := entry_for(facts), facts)
             cache.evict([entry, whole, trimmed], cache.MAX_BYTES)
         tokenizer = tokenizer or Tokenizer.from_dict(json.loads(stored))
-        documents = Documents(TokenStore(entry, tokenizer), read_index(entry))
+        documents = Documents(TokenStore(entry, tokenizer, facts["labels"]), read_index(entry))
     except OSError as error:
         raise cache.unusable(error) from error
     report = _report(facts, files, ignored)

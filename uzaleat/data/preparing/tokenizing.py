@@ -14,7 +14,19 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from uzaleat.data.records import Choice, Example, Group, key_of, texts_of
-from uzaleat.data.store import CHOICE, DIALOGUE, DOCUMENT, FILES, GROUPS, KEY, MARK, NO_ROLE, TEXT, token_type
+from uzaleat.data.store import (
+    CHOICE,
+    DIALOGUE,
+    DOCUMENT,
+    FILES,
+    GROUPS,
+    KEY,
+    MARK,
+    NO_ROLE,
+    TEXT,
+    TEXT_GROUPS,
+    token_type,
+)
 from uzaleat.system.processes import forked_map
 from uzaleat.tokenizer.chat_template import Layout, Span
 from uzaleat.tokenizer.dialogue import ROLES, Dialogue, exchange
@@ -37,6 +49,12 @@ def _choice_spans(choice: Choice, tokenizer: Tokenizer) -> list[Span]:
     return [Span([tokenizer.start_id], False), Span(choice.prompt, False), *options, Span([tokenizer.end_id], False)]
 
 
+def _text_spans(text: str, label: int, tokenizer: Tokenizer) -> list[Span]:
+    """For a member of one of the TEXT_GROUPS."""
+    before, after = tokenizer.prompt_edges
+    return [Span(before, False), Span(text, False), Span(after, False), Span([label], True)]
+
+
 def _lay_out(examples: list[Example], tokenizer: Tokenizer, day: str | None) -> Iterator[tuple[int, Layout]]:
     """The kind of each document, and its spans."""
     is_encoder = tokenizer.mask_id is not None
@@ -52,8 +70,11 @@ def _lay_out(examples: list[Example], tokenizer: Tokenizer, day: str | None) -> 
     for example in examples:
         if isinstance(example, Choice):
             yield CHOICE + example.answer, Layout([_choice_spans(example, tokenizer)])
+        elif isinstance(example, Group) and (kind := GROUPS[example.kind][0]) in TEXT_GROUPS:
+            yield kind, Layout([_text_spans(text, example.label, tokenizer) for text in texts_of(example)])
         elif isinstance(example, Group):
-            laid = [next(layouts) if chats else _answer_in_text(one, start, end) for one in example.members]
+            turns = [one for one in example.members if isinstance(one, Dialogue)]
+            laid = [next(layouts) if chats else _answer_in_text(one, start, end) for one in turns]
             yield GROUPS[example.kind][example.label], _as_members(laid)
         elif chats and isinstance(example, Dialogue):
             yield DIALOGUE, next(layouts)

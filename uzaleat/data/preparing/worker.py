@@ -20,7 +20,7 @@ from uzaleat.data.records import Example, texts_of
 from uzaleat.data.source import Source
 from uzaleat.data.store import count_copies, read_index
 from uzaleat.errors import UzaleatError
-from uzaleat.system.cache import unusable
+from uzaleat.system.cache import key_of, unusable
 from uzaleat.system.files import take_stdout
 from uzaleat.system.memory import trim_heap
 from uzaleat.system.processes import end_with_parent
@@ -92,6 +92,8 @@ def _work(job: Job) -> dict[str, Any]:
             "Each is a single token, which leaves nothing to predict."
         ]
         raise UzaleatError(f"No usable record. {why[0]}")
+    if report.labels:  # the tokens have only their numbers
+        fingerprint = key_of(fingerprint, [*report.labels])
     found = {"fingerprint": fingerprint, "copies": count_copies(folder), "starts": tally.starts}
     return {"trained": trained, "refused": tally.refused, "losses": tally.losses} | found | asdict(report)
 

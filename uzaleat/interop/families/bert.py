@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from uzaleat.errors import UzaleatError
 from uzaleat.graph.tensor import Array
-from uzaleat.interop import Computed, Config, Family, Fixed, GgufKeys, Linear, Option, Transform, Weight
+from uzaleat.interop import ClassifierHead, Computed, Config, Family, Fixed, GgufKeys, Linear, Option, Transform, Weight
 from uzaleat.interop.families.gpt2 import TANH_FORMS
 from uzaleat.interop.options import Keys, Row, Values, llama_cpp_refusal
 from uzaleat.interop.weights import Shape
@@ -122,6 +122,7 @@ WEIGHTS = [
 BERT = Family(
     "bert",
     architecture="BertForMaskedLM",
+    classifier=ClassifierHead("tanh", "classifier", "bert.pooler.dense"),
     gguf="bert",
     options=OPTIONS,
     weights=WEIGHTS,
@@ -135,6 +136,7 @@ ROBERTA = replace(
     BERT,
     arch="roberta",
     architecture="RobertaForMaskedLM",
+    classifier=ClassifierHead("tanh", "classifier.out_proj", "classifier.dense"),
     defaults={"vocab_size": 50265},
     options=[*OPTIONS, FirstPosition()],
     prefix="roberta.",
@@ -146,6 +148,7 @@ XLM_ROBERTA = replace(ROBERTA, arch="xlm-roberta", architecture="XLMRobertaForMa
 DISTILBERT = Family(
     "distilbert",
     architecture="DistilBertForMaskedLM",
+    classifier=ClassifierHead("relu", "classifier", "pre_classifier"),
     gguf="bert",
     options=[
         *SHARED,

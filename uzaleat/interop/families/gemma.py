@@ -97,6 +97,7 @@ def _gemma3_in(keys: GgufKeys, values: Values) -> Values:
 GEMMA3 = llama.variation(
     "gemma3_text",
     architecture="Gemma3ForCausalLM",
+    classifier=llama.FAMILY.classifier,
     gguf="gemma3",
     defaults=DEFAULTS | {"vocab_size": 262208, "num_hidden_layers": 26, "rope_theta": 1e6},
     options=[

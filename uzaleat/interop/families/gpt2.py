@@ -1,6 +1,6 @@
 """GPT-2. Its checkpoints hold their matrices as we do."""
 
-from uzaleat.interop import Computed, Config, Family, Fixed, Option, Transposed, Weight
+from uzaleat.interop import ClassifierHead, Computed, Config, Family, Fixed, Option, Transposed, Weight
 from uzaleat.interop.options import Values
 
 TANH_FORMS = ("gelu_new", "gelu_fast", "gelu_pytorch_tanh")
@@ -16,6 +16,7 @@ def _read_activation(config: Config, values: Values) -> Values:
 FAMILY = Family(
     "gpt2",
     architecture="GPT2LMHeadModel",
+    classifier=ClassifierHead(),
     gguf="gpt2",
     options=[
         Option("hidden", ("hidden_size", "n_embd"), 768, "embedding_length"),

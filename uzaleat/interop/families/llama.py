@@ -5,6 +5,7 @@ from typing import Any
 
 from uzaleat.errors import UzaleatError
 from uzaleat.interop import (
+    ClassifierHead,
     Computed,
     Config,
     Family,
@@ -104,6 +105,7 @@ WINDOW = [Limit("window", "sliding_window", 0), Computed(gguf=_within_window), I
 FAMILY = Family(
     "llama",
     architecture="LlamaForCausalLM",
+    classifier=ClassifierHead(),
     gguf="llama",
     options=[
         *SHAPE,
@@ -123,5 +125,5 @@ FAMILY = Family(
 
 def variation(arch: str, **fields: Any) -> Family:
     """A family whose names begin and are tied as Llama's. By default it has the plainest of its rows, and no GGUF."""
-    plain: dict[str, Any] = {"architecture": "", "gguf": "", "options": OPTIONS, "weights": WEIGHTS}
+    plain: dict[str, Any] = {"architecture": "", "gguf": "", "classifier": None, "options": OPTIONS, "weights": WEIGHTS}
     return replace(FAMILY, arch=arch, **plain | fields)

@@ -20,6 +20,7 @@ def _refuse_mixed_layers(config: Config, values: Values) -> Values:
 MISTRAL = llama.variation(
     "mistral",
     architecture="MistralForCausalLM",
+    classifier=llama.FAMILY.classifier,
     gguf="llama",
     defaults=DEFAULTS | {"max_position_embeddings": 131072, "sliding_window": 4096},
     options=[*OPTIONS, Computed(_refuse_mixed_layers)],
@@ -55,6 +56,7 @@ YARN = {"type": "yarn", "rope_theta": 1e6, "factor": 16.0, FIRST_CONTEXT: 16384,
 MINISTRAL3 = llama.variation(
     "ministral3",
     architecture="Ministral3ForCausalLM",
+    classifier=llama.FAMILY.classifier,
     gguf="mistral3",
     defaults=DEFAULTS
     | {"vocab_size": 131072, "num_hidden_layers": 34, "head_dim": 128, "max_position_embeddings": 262144}

@@ -1,10 +1,11 @@
 """ModernBERT."""
 
-from uzaleat.interop import Computed, Config, Family, Fixed, GgufKeys, Linear, Option, Weight
+from uzaleat.interop import ClassifierHead, Computed, Config, Family, Fixed, GgufKeys, Linear, Option, Weight
 from uzaleat.interop.options import Keys, Values
 from uzaleat.interop.rotary import rope_type
 
 GLOBAL, LOCAL = "full_attention", "sliding_attention"
+HEAD_KEYS = {"classifier_pooling": "cls", "classifier_bias": False}
 
 
 def _read_layers(config: Config, values: Values) -> Values:
@@ -50,6 +51,7 @@ def _no_ids(values: Values) -> Keys:
 FAMILY = Family(
     "modernbert",
     architecture="ModernBertForMaskedLM",
+    classifier=ClassifierHead("gelu", "classifier", "head.dense", "head.norm", HEAD_KEYS),
     gguf="modern-bert",
     options=[
         Option("hidden", "hidden_size", 768, "embedding_length"),

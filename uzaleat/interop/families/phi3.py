@@ -6,6 +6,7 @@ from uzaleat.interop.families import llama
 FAMILY = llama.variation(
     "phi3",
     architecture="Phi3ForCausalLM",
+    classifier=llama.FAMILY.classifier,
     gguf="phi3",
     code=r"modeling_phi3\.Phi3For\w+$",
     defaults={"vocab_size": 32064, "hidden_size": 3072, "intermediate_size": 8192, "rms_norm_eps": 1e-5}

@@ -43,6 +43,7 @@ RECURRENT = "attention.recurrent_layers"
 QWEN2 = llama.variation(
     "qwen2",
     architecture="Qwen2ForCausalLM",
+    classifier=llama.FAMILY.classifier,
     gguf="qwen2",
     defaults=DEFAULTS,
     options=[*llama.OPTIONS, NO_WINDOW, llama.WHOLE_HEADS],
@@ -51,6 +52,7 @@ QWEN2 = llama.variation(
 QWEN3 = llama.variation(
     "qwen3",
     architecture="Qwen3ForCausalLM",
+    classifier=llama.FAMILY.classifier,
     gguf="qwen3",
     defaults=DEFAULTS | {"head_dim": 128},
     options=[*llama.OPTIONS, NO_WINDOW, llama.NO_GGUF_BIAS],
@@ -117,6 +119,7 @@ def _without_drafting_layers(keys: GgufKeys, values: Values) -> Values:
 QWEN3_5 = llama.variation(
     "qwen3_5_text",
     architecture="Qwen3_5ForCausalLM",
+    classifier=llama.FAMILY.classifier,
     gguf="qwen35",
     defaults={"vocab_size": 248320, "intermediate_size": 12288, "max_position_embeddings": 32768, "head_dim": 256}
     | {"num_attention_heads": 16, "num_key_value_heads": 4, "partial_rotary_factor": 0.25},

@@ -13,6 +13,7 @@ def _require_every_fourth(values: Values) -> Keys:
 FAMILY = llama.variation(
     "smollm3",
     architecture="SmolLM3ForCausalLM",
+    classifier=llama.FAMILY.classifier,
     gguf="smollm3",
     defaults={"vocab_size": 128256, "hidden_size": 2048, "num_hidden_layers": 36, "max_position_embeddings": 32768}
     | {"num_attention_heads": 16, "num_key_value_heads": 4, "rope_theta": 2e6, "tie_word_embeddings": True},

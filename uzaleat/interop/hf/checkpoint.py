@@ -123,7 +123,7 @@ def _has_head(
 def _go_without_head(whole: Config, tensors: CheckpointTensors, title: str, is_encoder: bool, monitor: Monitor) -> None:
     other = OTHER_TASK.search(str(whole.values.get("architectures")))
     why = f"has the head of a {other[0]}, which is left out" if other else "has no head for tokens"
-    uses = "gives embeddings, and can learn to choose" if is_encoder else "gives embeddings, and no text"
+    uses = "gives embeddings, and can learn to choose or classify" if is_encoder else "gives embeddings, and no text"
     (monitor.warning if other else monitor.note)(f"{title} {why}; it {uses}" + "." * (not other))
     tensors.claimed.update(name for name in tensors.unclaimed() if other and HEAD_OF_TASK.match(name))
 

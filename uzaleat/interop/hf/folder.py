@@ -10,7 +10,8 @@ from typing import Any
 import tokenizers
 
 from uzaleat.interop.exporting import Export, Exporter
-from uzaleat.interop.family import Family, InstalledFamily, working_families
+from uzaleat.interop.family import InstalledFamily, working_families
+from uzaleat.interop.hf.classifier import classifier_config, classifier_tensors, head_of, with_padding
 from uzaleat.interop.hf.generation_config import generation_config_of
 from uzaleat.interop.hf.pooling_files import write_pooling
 from uzaleat.interop.hf.weight_files import WHOLE
@@ -24,6 +25,7 @@ from uzaleat.tokenizer.tokenizer_json import parse_backend
 
 class HuggingFaceExporter(Exporter):
     title, is_folder = "a Hugging Face folder", True
+    holds_classifier = True
 
     def write(self, model: Export, path: Path) -> None:
         families = [one for one in working_families() if one.family.writes_config]
@@ -33,13 +35,15 @@ class HuggingFaceExporter(Exporter):
 def _write(export: Export, folder: Path, installed: InstalledFamily, values: Values) -> None:
     model, family = export.pretrained, installed.family
     with installed.blamed():
-        config, laid_out = family.config_of(values), _tensors(export, family, values, folder)
-    if not model.has_head:
+        config, laid_out = family.config_of(values), _tensors(export, installed, values, folder)
+    if model.classifier:
+        config |= classifier_config(installed, model.classifier)
+    elif not model.has_head:
         ending = "TextModel" if installed.model_type.endswith("_text") else "Model"
         config["architectures"] = [re.sub(r"For[A-Z]\w+|LMHeadModel", ending, family.architecture)]
         if not export.is_encoder:  # or its embedding would be taken for a head
             config["tie_word_embeddings"] = False
-    if model.pooling:
+    if model.pooling and not model.classifier:
         write_pooling(folder, model.pooling, model.sizes.hidden, model.carried)
     tensors = {}
     for one in laid_out:
@@ -61,6 +65,7 @@ def write_tokenizer(export: Export, folder: Path, config: Mapping[str, Any]) -> 
     (folder / "tokenizer.json").write_text(backend.to_str(), "utf-8")
 
     roles, ends = token_roles(model, backend), end_ids(model, backend)
+    roles = with_padding(export, roles) if model.classifier and not export.is_encoder else roles
     ids: dict[str, Any] = {f"{role}_id": roles.get(role) for role in ("bos_token", "pad_token")}
     ids["eos_token_id"] = ends if len(ends) > 1 else next(iter(ends), None)
     padding = list(range(tokenizer.vocab_size, model.sizes.vocab))  # rows that are no token, which we never draw
@@ -80,12 +85,14 @@ def write_tokenizer(export: Export, folder: Path, config: Mapping[str, Any]) -> 
     return ids
 
 
-def _tensors(export: Export, family: Family, values: Values, folder: Path) -> list[Tensor]:
+def _tensors(export: Export, installed: InstalledFamily, values: Values, folder: Path) -> list[Tensor]:
     """A model with no head is written as transformers saves such a one, with no prefix."""
-    model = export.pretrained
-    if not model.has_head:
+    model, family = export.pretrained, installed.family
+    if model.classifier or not model.has_head:
         export.leave_out_head()
     tensors = tensors_of(export, family, values, folder)
+    if model.classifier:
+        return tensors + classifier_tensors(export, head_of(installed, model.classifier), values)
     if not values.get("tied"):
         tensors += [one._replace(name=family.twins[one.name]) for one in tensors if one.name in family.twins]
     tensors += [

@@ -65,7 +65,8 @@ class Samples(Callback):
         if every is None and trainer.runtime.plugin.declares_nothing:
             every = PLAIN_SAMPLE_EVERY
         self._is_owed |= trainer.is_due(SAMPLES) if every is None else bool(every) and step % every == 0
-        if not (self._is_owed and trainer.group.is_settled and trainer.runtime.plugin.writes):
+        writes = trainer.runtime.plugin.writes and trainer.plan.objective.output == "logits"
+        if not (self._is_owed and trainer.group.is_settled and writes):
             return
         self._is_owed, (prompt, is_reply) = False, (data.held_out or data.train).sample_prompt()
         length = SAMPLE_TOKENS if config.max_tokens is None else config.max_tokens

@@ -86,6 +86,8 @@ class Validator(Callback):
             comparable = self._evaluate(trainer, judged)
             validation["judged_loss"] = comparable.loss
         earlier = [one for one in run.validations if one["step"] < run.step]  # a run that stops early has just had one
+        for one in earlier:  # `best` has its own
+            one.pop("confusions", None)
         run.validations = [*earlier, validation]
         self._best.consider(comparable)
         trainer.notify("on_validation", result=result)
@@ -97,6 +99,8 @@ def _validation(step: int, result: Evaluation) -> Validation:
         validation["accuracy"] = metrics.pop("accuracy")
     if metrics:
         validation["metrics"] = metrics
+    if confusions := getattr(result, "confusions", None):
+        validation["confusions"] = confusions
     return validation
 
 
@@ -145,6 +149,8 @@ class BestWeights:
         if held_out.grouped:
             noise = RECORD_NOISE / math.sqrt(len(held_out) * min(1, result.tokens / held_out.scored))
         has_turned = result.loss - best.loss > max(RISE * abs(best.loss), noise)
+        if self._trainer.plan.objective.is_judged_by_accuracy:
+            has_turned &= result.metrics()["accuracy"] < (best.accuracy or 0)
         is_out_of_patience = run.config.patience and run.stopped and best.step < run.step
         run.best = replace(best, chosen=bool(self.file and (has_turned or is_out_of_patience)))
         # From trained weights the loss rises at first, as the learning rate does. The verdict tells how that ended.

@@ -37,7 +37,7 @@ class Leader(ProcessGroup):
         require_extension(runtime)
 
     def check_objective(self, objective: Objective) -> None:
-        if objective.records:
+        if objective.scorings:
             raise UzaleatError(
                 f"--cluster cannot share out a loss over {objective.records}; leave it out, "
                 "or give --objective next to learn only the good answers"

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from uzaleat.config import KEYS, flags_of
 from uzaleat.config_file import write_config
+from uzaleat.data.store import LABELLED
 from uzaleat.monitor import Monitor
 from uzaleat.objectives import BY_RECORDS
 from uzaleat.options import TrainOptions
@@ -23,7 +24,8 @@ def announce(plan: Plan, options: TrainOptions, monitor: Monitor) -> None:
     kept = data.train.grouped
     learned, unseen = (part and (len(part) if kept else part.tokens) for part in (data.train, data.held_out))
     held = f"{unseen:,} held out" if unseen else "none held out, so validation is off"
-    monitor.note(f"Data: {learned:,} {kept or 'tokens'}, {held}.")
+    labels = f" with {len(data.train.store.labels):,} labels" * (kept == LABELLED)
+    monitor.note(f"Data: {learned:,} {kept or 'tokens'}{labels}, {held}.")
     for line in data.duplicate_notes():
         monitor.note(line)
     engine = runtime.engine if isinstance(runtime, EngineRuntime) else None
@@ -47,11 +49,14 @@ def announce(plan: Plan, options: TrainOptions, monitor: Monitor) -> None:
     for warning in plan.objective.warnings(data.train):
         monitor.warning(warning)
     for kind in data.keepable if task == "next" and runtime.has_optimizer and not options.objective else ():
-        monitor.note(f"Of the {kind}, it learns only the good answers; --objective {BY_RECORDS[kind].task} takes all.")
+        if (other := BY_RECORDS[kind]).output == "logits":
+            monitor.note(f"Of the {kind}, it learns only the good answers; --objective {other.task} takes all.")
     if task == "masked" and data.has_answers:
         monitor.warning(
             "an encoder reads prompts and answers as plain text. To learn to choose, it needs a list of options: "
             '{"prompt": "...", "options": ["...", "..."], "answer": 0}'
+            + ". If the answers are labels, give --objective classify"
+            * (LABELLED in data.keepable)
         )
     if 0 < data.train.choices < len(data.train):
         monitor.warning(f"{len(data.train) - data.train.choices:,} records have no options, and are not learned from")

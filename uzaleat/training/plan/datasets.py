@@ -13,8 +13,10 @@ from uzaleat.config import KEYS, TrainConfig, flags_of
 from uzaleat.data import Corpus, Documents, Report, Source, prepare, read_through, record_json
 from uzaleat.data.copies import separate
 from uzaleat.data.documents import MIN_HELD_TOKENS
+from uzaleat.data.labels import are_classes, check_learnable, in_order, label_places
 from uzaleat.data.mixing import mix, split_weight
 from uzaleat.data.preparing.corpus import today
+from uzaleat.data.store import LABELLED
 from uzaleat.errors import OptionError, UzaleatError
 from uzaleat.monitor import Monitor
 from uzaleat.objectives import BY_RECORDS
@@ -30,10 +32,7 @@ HELD_TOKENS = 16_384
 LOST_SHARE, HOLDOUT_LOST_SHARE = 0.03, 0.5  # of the data, at most, that goes for repeating what is held out
 MAX_LOST_TOKENS = 1 << 20  # for a held-out share
 FEW_HELD_TOKENS = 4096  # for a pretrained model, which is slow to score; but a question gives only one target
-EXAMPLES = {
-    "pairs": '{"prompt": "...", "chosen": "...", "rejected": "..."}',
-    "thumbs": '{"prompt": "...", "completion": "...", "label": true}',
-}
+HELD_TEXTS = 500  # of labelled ones, however long they are: enough to tell an accuracy to about a point
 
 
 @dataclass(frozen=True)
@@ -113,6 +112,11 @@ def tokenize(
     corpus = prepared(replace(source, keeps=wanted.kinds))
     kind = corpus.documents.grouped
     is_plainly_one_kind = kind and all(corpus.documents.labels(kind))
+    if kind == LABELLED:  # short answers are labels only if they repeat
+        labels = corpus.documents.store.labels
+        is_plainly_one_kind = are_classes(labels) or (
+            len(labels) > 1 and _has_shape(corpus.report, "text with a label")
+        )
     if not (wanted.required_by or is_plainly_one_kind) and set(wanted.kinds).intersection(corpus.report.keepable):
         corpus = prepared(source)
     if corpus.excess:
@@ -129,13 +133,19 @@ def tokenize(
     return corpus
 
 
+def _has_shape(report: Report, name: str) -> bool:
+    return any(shape.startswith(name) for file in report.files for shape in (file.shape, *file.other_shapes))
+
+
 def _required(corpus: Corpus, source: Source, wanted: Wanted, monitor: Monitor) -> Documents:
     (kind,), documents, names = wanted.kinds, corpus.documents, ", ".join(source.paths)
     if not (count := sum(documents.labels(kind))):
-        others = [other for other in corpus.report.keepable if other != kind]
+        others = [other for other in corpus.report.keepable if other not in (kind, LABELLED)]
         found = f"{others[0]}, which are for --objective {BY_RECORDS[others[0]].task}" if others else "none"
+        columns = "; name the columns with --input-key or --prompt-format, and --output-key"
         raise UzaleatError(
-            f"--objective {wanted.required_by} learns from {kind}, such as {EXAMPLES[kind]}, and {names} has {found}"
+            f"--objective {wanted.required_by} learns from {kind}, such as {BY_RECORDS[kind].example}, "
+            f"and {names} has {found}{columns * (kind == LABELLED and not others)}"
         )
     if count == len(documents):
         return documents
@@ -281,8 +291,7 @@ def load_training_data(
         tokenizer.save(options.tokenizer)
         monitor.note(f"Wrote the tokenizer to {options.tokenizer}.")
     judged = FEW_HELD_TOKENS if pretrained and not (documents.choices or documents.grouped) else HELD_TOKENS
-    shapes = (shape for file in corpus.report.files for shape in (file.shape, *file.other_shapes))
-    has_answers = any(shape.startswith("prompt and answer") for shape in shapes)
+    has_answers = _has_shape(corpus.report, "prompt and answer")
     data = TrainingData(
         tokenizer, documents, None, corpus.fingerprint, None, None, judged, has_answers, copies=corpus.copies
     )
@@ -290,9 +299,12 @@ def load_training_data(
     if kind == "thumbs" and not all(counts := documents.labels(kind)):
         way, advice = ("up", "add bad answers, or give --objective next") if counts[1] else ("down", "add good answers")
         raise UzaleatError(f"every thumb is {way}, and --objective {wanted.required_by} needs both kinds; {advice}")
+    if kind == LABELLED:
+        check_learnable(documents.store.labels, ", ".join(source.paths))
     if holdout and validates:
         alike = Wanted((kind,), wanted.required_by or BY_RECORDS[kind].task) if kind else GOOD_ANSWERS
         held = tokenize(holdout, tokenizer, None, options.threads, monitor, memory, False, show_held_out, day, alike)
+        label_places(held.documents.store.labels, in_order(documents.store.labels), holdout.paths[0], "--data")
         data = _with_holdout(data, holdout, held)
     elif validates:
         data = _with_share_held_out(data)
@@ -317,10 +329,11 @@ def _mixed(
 
 def _with_share_held_out(data: TrainingData) -> TrainingData:
     share = HELD_GROUPS_SHARE if data.train.grouped else HELD_SHARE
-    train, held_out = data.train.split(share, data.judged_tokens)
+    limits = (data.train.tokens, HELD_TEXTS) if data.train.grouped == LABELLED else (data.judged_tokens, None)
+    train, held_out = data.train.split(share, *limits)
     plain = replace(data, train=train, held_out=held_out)
     if len(train) < len(data.train) - (most := math.ceil(MAX_HELD_RECORDS * len(data.train))):
-        train, held_out = data.train.split(share, data.judged_tokens, most)
+        train, held_out = data.train.split(share, limits[0], most)
     if not held_out:
         return plain
     max_lost = min(int(LOST_SHARE * data.train.tokens), MAX_LOST_TOKENS)

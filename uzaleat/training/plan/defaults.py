@@ -9,7 +9,7 @@ from uzaleat.data import Source
 from uzaleat.engine import Adapter, OptimizerSettings
 from uzaleat.modelfile.header import Header
 from uzaleat.monitor import Monitor
-from uzaleat.objectives import Objective
+from uzaleat.objectives import BY_RECORDS, Objective
 from uzaleat.optimizers import AdamW, Optimizer
 from uzaleat.options import TrainOptions
 from uzaleat.plugins.runtime import Runtime
@@ -84,7 +84,8 @@ def decide(
     values: dict[str, Any]
     if header.origin:  # a model's own defaults are for learning from nothing
         declared = {name: value for name, value in declared.items() if name == "clip"}
-        budget = replace(budget, habits=sizing.FINE_TUNING)
+        usual = BY_RECORDS.get(budget.documents.grouped or "", Objective)
+        budget = replace(budget, habits=usual.habits or sizing.FINE_TUNING)
         lora = header.adapter and max(LORA_RATE_AT_8, rate) * (8 / header.adapter.rank) ** 0.5
         tuning = STATE_RATE if header.first_state == "learning" else lora or rate / TUNING_SLOWDOWN
         values = {"lr": float(f"{tuning:.2g}"), "warmup": TUNING_WARMUP, "even_rates": True}

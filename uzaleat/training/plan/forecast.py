@@ -152,7 +152,7 @@ def _rehearse(plan: Plan, starting: float, folder: Path) -> Forecast:
     tokens, epoch_steps = statistics.mean(len(batch.inputs) for batch in batches), BATCHES / source.epoch
     scoring = 0.0
     if isinstance(runtime, EngineRuntime):
-        samples = config.samples_every != 0 and not runtime.plugin.masked
+        samples = config.samples_every != 0 and not runtime.plugin.masked and plan.objective.output == "logits"
         pace = _engine_pace(runtime.engine, batches[0], tokens, samples, folder)
         scoring = plan.objective.scorings * tokens * pace.scored_token  # in a step
         pace = pace._replace(step=pace.step + scoring)

@@ -11,6 +11,7 @@ from uzaleat.components import Component
 from uzaleat.compute import is_gpu, measure_speed
 from uzaleat.config import Length, file_name
 from uzaleat.data.batches.epochs import Epochs
+from uzaleat.data.store import LABELLED
 from uzaleat.engine import Additions, Engine, MemoryConfig, OptimizerSettings
 from uzaleat.errors import OptionError, UzaleatError
 from uzaleat.graph.plan import Backend
@@ -34,6 +35,7 @@ from uzaleat.system.memory import peak_megabytes
 from uzaleat.training.cluster.group import ProcessGroup
 from uzaleat.training.plan import defaults, sizing, tuning
 from uzaleat.training.plan.agreement import check_agrees, naming_advice
+from uzaleat.training.plan.classifier import classifier_for, with_head_of
 from uzaleat.training.plan.components import ComponentChoice, objective_of
 from uzaleat.training.plan.datasets import GOOD_ANSWERS, TrainingData, Wanted, load_training_data, show_data, source_of
 from uzaleat.training.plan.memory import MemoryBudget, Need, Start
@@ -182,20 +184,22 @@ class Planner:
         batch = self._options.batch or defaults.defaults_of(runtime).get("batch")
         return sizing.Budget(data.train, length, batch, speed, self._memory.room, ranks=group.ranks)
 
-    def _wanted(self, runtime: Runtime, is_trained: bool) -> Wanted:
-        """The records to keep whole. A model that starts from nothing has no use yet for a bad answer."""
-        is_ours = runtime.has_optimizer and "model_load_holdout" not in runtime.plugin
-        kinds = tuple(BY_RECORDS) if is_ours and not runtime.plugin.masked else ()
-        if not (named := self._components.named_objective):
-            return Wanted(kinds if is_trained else ())
-        name, objective = named
-        return Wanted((objective.records,), name) if objective.records in kinds else GOOD_ANSWERS
+    def _wanted(self, runtime: Runtime, header: Header | None) -> Wanted:
+        """The records to keep whole. A decoder that starts from nothing has no use yet for a bad answer."""
+        if not runtime.has_optimizer or "model_load_holdout" in runtime.plugin:
+            return GOOD_ANSWERS
+        model = "encoder" if runtime.plugin.masked else "decoder"
+        if named := self._components.named_objective:
+            name, objective = named
+            return Wanted((objective.records,), name) if objective.records and model in objective.models else Wanted()
+        usual = [kind for kind, one in BY_RECORDS.items() if model in one.usual_for and (header or model == "encoder")]
+        return Wanted(tuple(dict.fromkeys(usual + [LABELLED] * bool(header and header.classifier))))
 
     def _load_data_again(self, runtime: Runtime, header: Header) -> TrainingData:
         """For a model file. Data that its last run learned from is read as it was then, unless --objective is given."""
         if self._options.objective or not header.runs:
             return self._load_data(runtime, header)
-        last, wanted = header.runs[-1], self._wanted(runtime, True)
+        last, wanted = header.runs[-1], self._wanted(runtime, header)
         kinds = tuple(kind for kind in wanted.kinds if kind == last.config.records)
         has_its_files = last.config.private().data == tuple(map(file_name, self._options.data))
         name = last.config.objective.name if last.config.objective and kinds and has_its_files else None
@@ -228,7 +232,7 @@ class Planner:
             takes_usual_holdout=not (plugin.is_forward_pass or runtime.takes_batches) or bool(began_with_usual),
             is_shown=self._has_shown_data,
             day=run.day if run else None,
-            wanted=wanted or self._wanted(runtime, header is not None),
+            wanted=wanted or self._wanted(runtime, header),
         )
         self.data_seconds += time.monotonic() - began
         if system != self._source.system and data.train.dialogue_share:
@@ -263,8 +267,10 @@ class Planner:
         if (most := plugin.defaults.get("most_dropout")) and "dropout" in plugin.settings:
             settings.setdefault("dropout", min(sizing.dropout_for(budget, sizes), most))
         has_scorer = usual_objective(runtime, data.train).output == "scores"
-        runtime.start(sizes, settings, options.seed or 0, Additions(scorer=has_scorer))
+        classifier = classifier_for(data.train, runtime, self._monitor)
+        runtime.start(sizes, settings, options.seed or 0, Additions(scorer=has_scorer, classifier=classifier))
         header = Header(source, sizes, plugin.settings, runtime.parameters, data.tokenizer, has_scorer=has_scorer)
+        header.classifier = classifier
         return self._add_run(header, runtime, data, budget, vocab if options.tokenizer is None else options.vocab)
 
     def _from_base(self, name: Path) -> Started:
@@ -316,6 +322,7 @@ class Planner:
                 runtime.require_engine("this data")
             runtime.close()
             runtime = self._stack.enter_context(header.begin(options, self._backend, self._monitor, options.model_path))
+            read = with_head_of(read, before.classifier, header.classifier)
             self._load_weights = partial(fill, read=read, from_bf16=bits == 16)
         header.parameters, header.settings = runtime.parameters, runtime.plugin.settings
         runtime.seed(options.seed or 0)

@@ -10,6 +10,8 @@ from dataclasses import dataclass, replace
 from uzaleat.compute import Speed
 from uzaleat.config import Length
 from uzaleat.data import Documents, Source, unpacked_size
+from uzaleat.objectives import BY_RECORDS
+from uzaleat.objectives.base import Habits
 from uzaleat.plugins.sizes import Sizes
 
 LADDER = [(64, 2), (64, 3), (96, 3), (128, 4), (192, 4), (256, 4), (256, 6), (384, 6), (512, 8), (768, 12)]
@@ -60,18 +62,9 @@ def training_bytes(sizes: Sizes) -> int:
 
 def dialogue_context(documents: Documents) -> int:
     """Room for all but the longest few of the records that should not be cut; 0 where those are few."""
-    longest = documents.length_quantile(0.98) if documents.dialogue_share > 0.2 or documents.choices else 0
+    has_records = documents.dialogue_share > 0.2 or documents.choices or documents.grouped
+    longest = documents.length_quantile(0.98) if has_records else 0
     return min(-(-longest // 32) * 32, MAX_DIALOGUE_CONTEXT)
-
-
-@dataclass(frozen=True)
-class Habits:
-    """A run's length and step, where nothing else is asked for."""
-
-    seconds: float
-    epochs: int  # more gain little, so small data finishes early
-    least_steps: int
-    step_tokens: int | None = None  # None: by the model's width
 
 
 FROM_NOTHING = Habits(seconds=180, epochs=16, least_steps=400)
@@ -96,6 +89,8 @@ class Budget:
         tokens = min(usual, max(self.documents.tokens // 4, 256))
         least = MIN_RECORDS if self.documents.choices or self.documents.grouped else 1
         rows = max(least, round(tokens / self._row_tokens(sizes)))
+        if records := self.habits.step_records:
+            rows = max(least, min(records, len(self.documents) // 4))
         return self.batch or -(-rows // self.ranks) * self.ranks
 
     def _row_tokens(self, sizes: Sizes) -> int:
@@ -116,7 +111,9 @@ class Budget:
         if length.unit == "time":
             assert self.speed
             tokens = self._step_tokens(sizes)
-            slowdown = SCORING_SLOWDOWN if self.documents.grouped else 1
+            objective = BY_RECORDS.get(self.documents.grouped or "")
+            slowdown = SCORING_SLOWDOWN if objective and objective.scorings else 1
+            sizes = replace(sizes, vocab=0) if objective and objective.output != "logits" else sizes  # no head is run
             return length.amount * tokens / step_seconds(sizes, tokens, self.speed) / slowdown
         return length.amount * (self.documents.tokens if length.unit == "epochs" else self._step_tokens(sizes))
 

@@ -50,7 +50,7 @@ def start_edited(
     new = structs.replace(
         old, source=runtime.source, sizes=sizes, settings=plugin.settings, has_scorer=has_scorer, plugin_files=None
     )
-    new.base = None  # it is no longer the checkpoint that it came from
+    new.base = new.classifier = None  # it is no longer the checkpoint that it came from
     if sizes.hidden != old.sizes.hidden:  # whose tensors would not fit
         new.pooling, new.carried = None, {}
 

@@ -28,9 +28,11 @@ from uzaleat.graph.tensor import nodes_behind
 from uzaleat.modelfile.header import Header
 from uzaleat.modelfile.weights import Read
 from uzaleat.monitor import Monitor
+from uzaleat.objectives import BY_RECORDS, Objective
 from uzaleat.options import TrainOptions
 from uzaleat.plugins.runtime import Runtime
 from uzaleat.tokenizer import Tokenizer
+from uzaleat.training.plan.classifier import classifier_for
 from uzaleat.training.plan.datasets import TrainingData
 from uzaleat.training.plan.lora import adapter_for
 from uzaleat.training.plan.sizing import dialogue_context
@@ -140,12 +142,13 @@ def extended(
     if tokenizer.chat_template != header.tokenizer.chat_template and options.template is None:
         monitor.note("It has no chat template, so it gets ChatML's, and learns the tokens that begin and end a turn.")
     first_state = _first_state(header, options)
-    if gains_head := not (header.has_head or data.train.choices):
+    is_on_tokens = BY_RECORDS.get(data.train.grouped or "", Objective).output == "logits"
+    if gains_head := is_on_tokens and not (header.has_head or data.train.choices):
         adapter = _with_head(adapter, runtime, monitor)
     if freezing := "--state-tuning" if first_state == "learning" else adapter and "--lora":
         trace = runtime.require_engine(freezing).trace
         new_turns = _new_turns(header, tokenizer) if data.train.dialogue_share else ()
-        untrained = untrained_tokens(trace, read, data.train, tokenizer, new_turns)
+        untrained = untrained_tokens(trace, read, data.train, tokenizer, new_turns) if is_on_tokens else set()
         if adapter and first_state != "learning":
             adapter = _with_tokens(adapter, untrained, monitor)
         elif data.train.dialogue_share and (untrained := untrained - set(adapter.tokens if adapter else ())):
@@ -155,8 +158,13 @@ def extended(
             )
     if first_state == "learned" and (options.from_ or options.lora):
         monitor.note("Its tuned first state stays as it is; --state-tuning would tune that further.")
+    origin = header.origin or (str(options.start_path) if freezing else None)
+    tuning = origin and ("lora" if adapter else "state" if freezing else "full")
+    classifier = classifier_for(data.train, runtime, monitor, header.classifier, tuning)
     return structs.replace(
         header,
+        classifier=classifier,
+        system=None if classifier else header.system,
         tokenizer=tokenizer,
         sizes=replace(header.sizes, vocab=max(header.sizes.vocab, tokenizer.vocab_size)),
         adapter=adapter,
@@ -164,7 +172,7 @@ def extended(
         first_state=first_state,
         has_head=header.has_head or gains_head,
         has_scorer=header.has_scorer or bool(data.train.choices),
-        origin=header.origin or (str(options.start_path) if freezing else None),
+        origin=origin,
     )
 
 
@@ -208,5 +216,5 @@ def _with_tokens(adapter: Adapter, untrained: set[int], monitor: Monitor) -> Ada
 def context_for(documents: Documents, longest: int) -> int:
     """A pretrained model's own may be thousands of tokens, and a step's memory grows with it."""
     records = dialogue_context(documents)
-    is_all_records = documents.dialogue_share == 1 or documents.choices
+    is_all_records = documents.dialogue_share == 1 or documents.choices or documents.grouped
     return min(longest, max(records, MIN_CONTEXT if is_all_records else TEXT_CONTEXT))
