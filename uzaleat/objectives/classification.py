@@ -16,6 +16,10 @@ from uzaleat.data.labels import label_places, label_warnings
 from uzaleat.data.shuffling import Ints, noise
 from uzaleat.data.store import LABELLED, token_ids
 from uzaleat.engine.classifier import Classifier
+from uzaleat.graph import Tensor
+from uzaleat.graph.ops.activations import log_softmax
+from uzaleat.graph.ops.loss import cross_entropy
+from uzaleat.graph.ops.reductions import mean
 from uzaleat.objectives.base import Evaluation, Habits, Objective, loss_and_perplexity
 from uzaleat.plugins.hookspecs import Reals
 from uzaleat.plugins.runtime import Runtime
@@ -53,12 +57,24 @@ class Classify(Objective):
     habits = Habits(seconds=1800, epochs=3, least_steps=100, step_records=32)
     is_judged_by_accuracy = True
     next_command = "classify", "TEXT"
+    label_smoothing: float = 0.05  # the share of each target that is spread over all the labels
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.label_smoothing < 1:
+            raise ValueError("label_smoothing must be from 0 to below 1")
+
+    def loss(self, logits: Tensor, targets: Tensor) -> Tensor:
+        plain, share = cross_entropy(logits, targets), self.label_smoothing
+        return (1 - share) * plain - share * mean(log_softmax(logits)) if share else plain
 
     def batching(self, runtime: Runtime, tokenizer: Tokenizer, documents: Documents, training: bool) -> Batching:
         return LabelBatching(documents, runtime, tokenizer)
 
     def warnings(self, documents: Documents) -> list[str]:
         return label_warnings(documents.store.labels)
+
+    def score(self, runtime: Runtime, batch: Batch) -> Reals:
+        return _losses(log_probabilities(runtime, batch), batch.targets[batch.targets != UNSCORED])
 
     def evaluate(
         self, runtime: Runtime, tokenizer: Tokenizer, documents: Documents, max_tokens: float = math.inf
@@ -71,11 +87,15 @@ class Classify(Objective):
             numbers = order[first : first + SCORED_TEXTS]
             batch = batching.read(Segments(numbers, np.ones_like(numbers)), None)
             chances, labels = log_probabilities(runtime, batch), batch.targets[batch.targets != UNSCORED]
-            nats -= float(chances[np.arange(len(labels)), labels].sum(dtype=np.float64))
+            nats += float(_losses(chances, labels).sum(dtype=np.float64))
             cells.update(zip(labels.tolist(), chances.argmax(1).tolist(), strict=True))
             if (tokens := tokens + len(batch.inputs)) >= max_tokens:
                 break
         return _evaluation(cells, classifier_of(runtime).labels, nats, tokens)
+
+
+def _losses(chances: Reals, labels: Ids) -> Reals:
+    return -chances[np.arange(len(labels)), labels]
 
 
 def _evaluation(cells: Counter[tuple[int, int]], names: Sequence[str], nats: float, tokens: int) -> ClassEvaluation:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 from itertools import groupby
 
+from uzaleat.engine.classifier import is_of_classifier
 from uzaleat.engine.lora import adapted_name
 from uzaleat.engine.trace import STEPS, Trace
 from uzaleat.errors import OptionError
@@ -51,7 +52,8 @@ def _matches(name: str, pattern: str) -> bool:
 
 
 def _names(trace: Trace) -> list[str]:
-    return [weight.name for weight in trace.weights if weight.name != STEPS.name]
+    """A classifier's head always learns."""
+    return [weight.name for weight in trace.weights if weight.name != STEPS.name and not is_of_classifier(weight.name)]
 
 
 def matched(trace: Trace, patterns: Sequence[str]) -> list[str]:
