@@ -129,9 +129,10 @@ def test_a_decoder_with_no_head_embeds_its_last_token_and_writes_nothing(tied, h
         with pytest.raises(UzaleatError, match="came with no head"):
             call()
     with serving("qwen") as server:
-        found = server.client.embeddings.create(model="any", input=TEXTS).data
+        found = server.client.embeddings.create(model="any", input=TEXTS, extra_body={"prompt_name": "query"}).data
         assert server.ask("/v1/completions", {"model": "any", "prompt": "a"})[0] == 400
-    np.testing.assert_allclose([one.embedding for one in found], model.embed(TEXTS), rtol=0, atol=1e-6)
+    expected = model.embed(TEXTS, prompt_name="query")
+    np.testing.assert_allclose([one.embedding for one in found], expected, rtol=0, atol=1e-6)
     assert_same_in_llama_cpp(model)
 
 

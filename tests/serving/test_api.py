@@ -175,8 +175,20 @@ def test_an_encoder_gives_embeddings(train):
         for fields in ({}, {"encoding_format": "float"}):  # the client's own choice is base64
             found = [one.embedding for one in server.client.embeddings.create(model="any", input=texts, **fields).data]
             np.testing.assert_allclose(found, means / np.linalg.norm(means, axis=1, keepdims=True), atol=1e-6)
+        ids = [uzaleat.load().encode(text) for text in texts]
+        for given, count in (texts[0], 1), (ids[0], 1), (ids, 20):
+            raw = server.client.embeddings.with_raw_response.create(
+                model="any", input=given, encoding_format="float", dimensions=32, user="someone"
+            )
+            reply = openai.types.CreateEmbeddingResponse.model_validate_json(raw.text, strict=True)
+            assert [one.index for one in reply.data] == [*range(count)]
+            assert reply.usage.prompt_tokens == reply.usage.total_tokens == sum(map(len, ids[:count]))
+            np.testing.assert_allclose([one.embedding for one in reply.data], found[:count], atol=1e-6)
         for body, words in [
             ({"input": ""}, "empty"),
+            ({"input": []}, "at least 1"),
+            ({"input": "a", "encoding_format": "int8"}, "'float' or 'base64'"),
+            ({"input": "a", "prompt_name": "query"}, "no prompt named 'query'"),
             ({"input": "a " * 99}, "limit is 32"),
             ({"input": ["a", "a " * 99]}, "input[1] has"),
             ({"input": "a", "dimensions": 3}, "32"),

@@ -154,5 +154,6 @@ class EmbeddingBody(Body):
     input: list[Prompt] = Field(min_length=1, max_length=limits.MAX_EMBEDDED_TEXTS)
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = None
+    prompt_name: str | None = None  # which OpenAI does not have
 
     _inputs = field_validator("input", mode="before")(_listed)

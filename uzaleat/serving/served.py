@@ -7,6 +7,7 @@ from typing import Any
 
 from uzaleat.data.records import texts_of
 from uzaleat.engine import Engine
+from uzaleat.errors import OptionError
 from uzaleat.generation.batching import SlotBatch, fitting_slots
 from uzaleat.generation.chat import CONTINUATION_TOKENS, REPLY_TOKENS, growing_text
 from uzaleat.generation.completion import Writer, check_samplers
@@ -170,7 +171,10 @@ class Served:
         if body.dimensions not in (None, width := embedder.width):
             raise ApiError(400, f"dimensions can only be {width:,}", "invalid_value", "dimensions")
         texts, left = [], limits.MAX_EMBEDDED_TOKENS
-        opening = embedder.pooling.prompt(None)
+        try:
+            opening = embedder.pooling.prompt(body.prompt_name)
+        except OptionError as error:
+            raise ApiError(400, str(error), "invalid_value", "prompt_name") from error
 
         def ids_of(prompt: Prompt, param: str) -> list[int]:
             if isinstance(prompt, str) and embedder.max_tokens:
