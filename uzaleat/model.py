@@ -19,11 +19,12 @@ from uzaleat.compute import open_backend
 from uzaleat.data import Corpus, Report, Source
 from uzaleat.data.labels import label_places
 from uzaleat.data.prompts import dialogues_of, read_prompts
-from uzaleat.data.store import LABELLED
+from uzaleat.data.store import LABELLED, MATCHES
 from uzaleat.errors import OptionError, UzaleatError
 from uzaleat.evaluation import Answer, Grader, Question, answer_all, questions_in, questions_of
 from uzaleat.evaluation.answer_file import Answered, AnswerFile, apart_from
 from uzaleat.evaluation.answers import GREEDY
+from uzaleat.evaluation.embedding_file import Embedded, check_out, write_embeddings
 from uzaleat.evaluation.label_file import write_labels
 from uzaleat.evaluation.questions import with_any_template
 from uzaleat.evaluation.results import incomparable, with_fields
@@ -37,7 +38,7 @@ from uzaleat.legacy.model_file import is_foreign, open_foreign
 from uzaleat.modelfile import Checkpoint
 from uzaleat.modelfile.header import Header
 from uzaleat.monitor import Monitor
-from uzaleat.objectives import BY_RECORDS, Classify, Evaluation, Objective, usual_objective
+from uzaleat.objectives import BY_RECORDS, Classify, Embed, Evaluation, Objective, usual_objective
 from uzaleat.options import (
     DEFAULT_MODEL,
     AnswerFileOptions,
@@ -54,6 +55,7 @@ from uzaleat.options import (
 from uzaleat.plugins.hookspecs import Reals
 from uzaleat.plugins.runtime import Runtime
 from uzaleat.plugins.source import shipped_model_file
+from uzaleat.pooling import Pooling
 from uzaleat.system.memory import machine_memory, trim_heap
 from uzaleat.tokenizer import Dialogue
 from uzaleat.training.commands import repeat_commands
@@ -155,6 +157,7 @@ class Model:
             "has_scorer": header.has_scorer,
             "has_head": header.has_head,
             "labels": header.classifier and [*header.classifier.labels],
+            "embeds": header.is_for_embedding,
             "pooling": to_builtins(header.pooling),
             "mask_id": header.tokenizer.mask_id,
             "step": header.step,
@@ -236,16 +239,20 @@ class Model:
 
     def classify_file(self, data: Paths, **options: Any) -> Iterator[Classification]:
         """For each record of the data, as you iterate. The options are the flags of `classify` that read a file."""
-        source, report = self._source(data, DataOptions.of(options)), Report()
+        return self._classified(self._texts_in(data, options, Report()))
+
+    def _texts_in(self, data: Paths, options: dict[str, Any], report: Report) -> Iterator[str]:
+        """The text or the prompt of each record, and each line of plain text."""
+        source = self._source(data, DataOptions.of(options))
         if options.get("system") is not None:
-            raise OptionError("--system would do nothing, since a classifier reads only the text; leave it out")
+            raise OptionError("--system would do nothing, since only the text is read; leave it out")
 
         def texts() -> Iterator[str]:
             source.download(self._monitor)
             yield from (dialogue.messages[-1].content for dialogue in read_prompts(source, report))
             warn_of(report, self._monitor)
 
-        return self._classified(texts())
+        return texts()
 
     def label_file(self, data: Paths, out: FilePath, **options: Any) -> int:
         """As `classify_file`, into the new .csv, .tsv or .jsonl file `out`. Returns the number of texts."""
@@ -278,9 +285,33 @@ class Model:
 
         `prompt_name`, such as "query", picks what the model expects before that kind of text.
         """
-        if not (embedder := embedder_of(self)):
-            raise UzaleatError(f"{self._typed} is a decoder with no pooling of its own; pool its `hidden_states`")
+        embedder = self._embedder
         return embedder.embed(texts, embedder.pooling.prompt(prompt_name), self._monitor.warning)
+
+    def embed_file(self, data: Paths, out: FilePath, *, prompt_name: str | None = None, **options: Any) -> Embedded:
+        """As `embed`, for each record of the data, into the new .npy or .jsonl file `out`."""
+        check_out(Path(out))
+        prompt = (embedder := self._embedder).pooling.prompt(prompt_name)
+        texts = list(self._texts_in(data, options, report := Report()))
+        if report.skipped and Path(out).suffix.lower() == ".npy":
+            self._monitor.warning(f"the rows of {out} pass over the skipped records; in a .jsonl, each has its text")
+
+        def parts() -> Iterator[tuple[list[str], Reals]]:
+            done = 0
+            for some, vectors in embedder.parts(texts, prompt, self._monitor.warning):
+                self._monitor.preparing("embedding", (done := done + len(some)) / len(texts))
+                yield some, vectors
+
+        return write_embeddings(Path(out), parts(), (len(texts), embedder.width))
+
+    @property
+    def _embedder(self) -> Embedder:
+        if not (embedder := embedder_of(self)):
+            raise UzaleatError(
+                f"{self._typed} is a decoder with no pooling of its own; `train --objective embed` teaches it one, "
+                "or in Python, pool its `hidden_states`"
+            )
+        return embedder
 
     def logits(self, text: Text) -> Reals:
         """[tokens, vocabulary]: what a decoder expects after each token, or an encoder in its place."""
@@ -317,9 +348,9 @@ class Model:
         if against is None:
             return self._evaluated(*self._prepared(self._source(data, asked), asked, warn_of), asked)
         other = against if isinstance(against, Model) else beside(self, against)
-        own = self._prepared(self._source(data, asked, other), asked, warn_of)
+        own = self._prepared(self._source(data, asked, other), asked, warn_of, other)
         with _as_against():  # before either model runs
-            its = other._prepared(other._source(data, asked, self), asked, _warn_of_nothing)
+            its = other._prepared(other._source(data, asked, self), asked, _warn_of_nothing, self)
         if caveat := incomparable(own[0], its[0]):
             self._monitor.warning(caveat)
         other._unload()
@@ -346,12 +377,15 @@ class Model:
         return source
 
     def _prepared(
-        self, source: Source, asked: EvalOptions, tell: Callable[[Report, Monitor], None]
+        self, source: Source, asked: EvalOptions, tell: Callable[[Report, Monitor], None], rival: "Model | None" = None
     ) -> tuple[Corpus, list[Question]]:
-        """The data as tokens, and with `answers` its questions."""
+        """The data as tokens, and with `answers` its questions. Beside an embedding model, any is scored as one."""
         tokenizer, free = self._header.tokenizer, machine_memory().free
         tokenized = partial(tokenize, source, vocab=None, threads=self._options.threads, monitor=self._monitor)
-        wanted = Wanted(("pairs",) if tokenizer.mask_id is None else ())
+        wanted = Wanted(("pairs",) if tokenizer.mask_id is None else (MATCHES,))
+        if any(model and model._header.is_for_embedding for model in (self, rival)) and not asked.answers:
+            required_by = None if self._header.has_head else Embed.task
+            wanted = Wanted((MATCHES,), required_by, (self._header.pooling or Pooling()).pair_prompts)
         if classifier := self._header.classifier:
             if asked.answers:
                 self._require_head("write answers")
@@ -378,7 +412,8 @@ class Model:
             self._require_head("be scored on text")
         if 0 < documents.choices < len(documents):
             monitor.warning(f"{len(documents) - documents.choices:,} records have no options, and are not scored")
-        if (kind := documents.grouped) and (cut := documents.cut_dialogues(self._runtime.context)):
+        context = min(self._runtime.context, self._header.longest_for(kind := documents.grouped))
+        if kind and (cut := documents.cut_dialogues(context)):
             monitor.warning(f"{cut:,} of {len(documents):,} {kind} are longer than the context, and are shortened")
         if self._runtime.can_score or not questions:
             result = usual_objective(self._runtime, documents).evaluate(self._runtime, tokenizer, documents)

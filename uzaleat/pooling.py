@@ -1,6 +1,7 @@
-"""From the hidden states of a text to its embedding, as sentence-transformers does it."""
+"""From the hidden states of a text to its embedding, as sentence-transformers does it; and the gradient of that."""
 
 from collections.abc import Callable, Mapping
+from functools import reduce
 from typing import Annotated, Literal
 
 import numpy as np
@@ -11,16 +12,18 @@ from uzaleat.graph.tensor import Array
 
 Mode = Literal["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]
 Step = Literal["normalize", "linear", "tanh"]  # the last two are Dense modules, by their activation
+Backward = Callable[[Array], Array]  # from the gradient by a function's result, to that by its argument
 
-# Each is given the states [tokens, width], and the tokens' places in the text, from 1.
-MODES: dict[Mode, Callable[[Array, Array], Array]] = {
-    "cls": lambda states, places: states[0],
-    "max": lambda states, places: states.max(0),
-    "mean": lambda states, places: states.mean(0),
-    "mean_sqrt_len_tokens": lambda states, places: states.sum(0) / len(states) ** 0.5,
-    "weightedmean": lambda states, places: np.einsum("t,tw->w", places, states) / places.sum(),
-    "lasttoken": lambda states, places: states[-1],
+# Each token's share of the vector, from the tokens' places in the text, which count from 1. A maximum has none.
+MODES: dict[Mode, Callable[[Array], Array] | None] = {
+    "cls": lambda places: places == places[0],
+    "max": None,
+    "mean": lambda places: np.full_like(places, 1 / len(places)),
+    "mean_sqrt_len_tokens": lambda places: np.full_like(places, len(places) ** -0.5),
+    "weightedmean": lambda places: places / places.sum(),
+    "lasttoken": lambda places: places == places[-1],
 }
+SIDES = ("query",), ("document", "passage", "corpus")  # the names of their prompts
 MAX_STEPS = 16
 MIN_NORM = 1e-12
 
@@ -28,6 +31,18 @@ MIN_NORM = 1e-12
 def dense_names(number: int) -> tuple[str, str]:
     """Among a model's carried tensors, those of the weight [outputs, inputs] and the bias of that step."""
     return f"pooling.{number}.weight", f"pooling.{number}.bias"
+
+
+def normalized(vectors: Array) -> tuple[Array, Backward]:
+    lengths = np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), MIN_NORM)
+    units = vectors / lengths
+    return units, lambda slopes: (slopes - units * np.einsum("tw,tw->t", units, slopes)[:, None]) / lengths
+
+
+def _dense(vectors: Array, weight: Array, bias: Array, has_tanh: bool) -> tuple[Array, Backward]:
+    results = np.einsum("ti,oi->to", vectors, weight) + bias
+    results = np.tanh(results) if has_tanh else results
+    return results, lambda slopes: np.einsum("to,oi->ti", slopes * (1 - results**2) if has_tanh else slopes, weight)
 
 
 class Pooling(Struct, frozen=True, forbid_unknown_fields=True):
@@ -49,6 +64,12 @@ class Pooling(Struct, frozen=True, forbid_unknown_fields=True):
             raise OptionError(f"this model has no prompt named {name!r:.60}; {known}")
         return self.prompts[name]
 
+    @property
+    def pair_prompts(self) -> tuple[str, str]:
+        """Before an anchor, and before a text that it is compared with. A side with none takes the default."""
+        query, document = (next(filter(None, map(self.prompts.get, names)), self.prompt(None)) for names in SIDES)
+        return query, document
+
     def width(self, hidden: int, tensors: Mapping[str, Array]) -> int:
         """Of an embedding. Raises a ValueError if the tensors of its Dense modules do not fit."""
         width = hidden * len(self.modes)
@@ -59,15 +80,33 @@ class Pooling(Struct, frozen=True, forbid_unknown_fields=True):
             width = weight[0]
         return width
 
-    def __call__(self, states: Array, tensors: Mapping[str, Array], prompt_tokens: int = 0) -> Array:
-        first = 0 if self.pools_prompt else min(prompt_tokens, len(states) - 1)
-        places = np.arange(first + 1, len(states) + 1, dtype=np.float32)
-        vector = np.concatenate([MODES[mode](states[first:], places) for mode in self.modes])
+    def _places(self, tokens: int, prompt_tokens: int) -> Array:
+        """Of those that are pooled, which are the last."""
+        return np.arange(1 if self.pools_prompt else min(prompt_tokens + 1, tokens), tokens + 1, dtype=np.float32)
+
+    def pooled(self, states: Array, prompt_tokens: int) -> tuple[Array, Array | None]:
+        """The modes' vectors for states [tokens, width], side by side; and for `spread`, the row of each maximum."""
+        places = self._places(len(states), prompt_tokens)
+        states, shares = states[-len(places) :], map(MODES.get, self.modes)
+        parts = [np.einsum("t,tw->w", share(places), states) if share else states.max(0) for share in shares]
+        return np.concatenate(parts), states.argmax(0).astype(np.int32) if "max" in self.modes else None
+
+    def spread(self, slopes: Array, tokens: int, prompt_tokens: int, peaks: Array | None) -> Array:
+        """The gradient by a text's states, from that by what `pooled` made of them. It needs no state."""
+        places, parts = self._places(tokens, prompt_tokens), slopes.reshape(len(self.modes), -1)
+        spread = np.zeros((tokens, parts.shape[1]), np.float32)
+        for share, part in zip(map(MODES.get, self.modes), parts, strict=True):
+            spread[-len(places) :] += part * (share(places)[:, None] if share else places[:, None] - places[0] == peaks)
+        return spread
+
+    def finished(self, vectors: Array, tensors: Mapping[str, Array]) -> tuple[Array, Backward]:
+        """The embeddings, from the pooled vectors of some texts."""
+        backwards = []
         for number, step in enumerate(self.steps):
             if step == "normalize":
-                vector = vector / max(float(np.linalg.norm(vector)), MIN_NORM)
+                vectors, backward = normalized(vectors)
             else:
                 weight, bias = (tensors[name] for name in dense_names(number))
-                vector = np.einsum("oi,i->o", weight, vector) + bias
-                vector = np.tanh(vector) if step == "tanh" else vector
-        return vector
+                vectors, backward = _dense(vectors, weight, bias, step == "tanh")
+            backwards.append(backward)
+        return vectors, lambda slopes: reduce(lambda later, backward: backward(later), backwards[::-1], slopes)

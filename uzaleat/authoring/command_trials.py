@@ -13,7 +13,7 @@ from uzaleat.packs import Entry, lookup
 
 # The command line lies above this layer, so a test holds these to its table.
 BUILT_IN = {
-    *("train", "chat", "generate", "serve", "choose", "classify", "eval", "import", "export", "data"),
+    *("train", "chat", "generate", "serve", "choose", "classify", "embed", "eval", "import", "export", "data"),
     *("info", "report", "bench", "devices", "new", "plugins", "check", "sdk"),
 }
 

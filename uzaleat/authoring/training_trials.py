@@ -48,8 +48,18 @@ def _labelled(number: int) -> dict[str, Any]:
     return {"text": f"The number {number} is {'odd' if number % 2 else 'even'}", "label": number % 2}
 
 
+def _match(number: int) -> dict[str, Any]:
+    animal, sound = [("cat", "miaow"), ("cow", "moo"), ("dog", "woof"), ("duck", "quack")][number % 4]
+    return {"anchor": f"The {animal} number {number}", "positive": f"It says {sound}"}
+
+
 TASKS = {"next": ("gpt", _text), "masked": ("modernbert", _text), "choice": ("modernbert", _question)}  # model and data
-TASKS |= {"dpo": ("gpt", _pair), "kto": ("gpt", _thumb), "classify": ("gpt", _labelled)}
+TASKS |= {
+    "dpo": ("gpt", _pair),
+    "kto": ("gpt", _thumb),
+    "classify": ("gpt", _labelled),
+    "embed": ("modernbert", _match),
+}
 
 
 class _Run(Callback):

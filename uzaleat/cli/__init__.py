@@ -8,7 +8,7 @@ from typing import NoReturn
 
 import click
 
-from uzaleat.cli import check, classify, files, inference, machine, new, plugins, train
+from uzaleat.cli import check, classify, embed, files, inference, machine, new, plugins, train
 from uzaleat.cli.terminal import complain, reserve_stdout, tell
 from uzaleat.errors import OptionError, UzaleatError
 from uzaleat.system import signals
@@ -21,6 +21,7 @@ _COMMANDS = [
     inference.serve,
     inference.choose,
     classify.classify,
+    embed.embed,
     inference.evaluate,
     files.import_,
     files.export,

@@ -162,12 +162,14 @@ def _show_run(number: int, run: dict[str, Any]) -> None:
             "Time": f"{clock(run['seconds'])} on {run['device']}",
             "Loss": " > ".join(f"{point['loss']:.3f}" for point in run["losses"][::-1][::40][::-1]) or None,
             "Weights": run["best"] and f"the best, from step {run['best']['step']:,}",
-            "Held out": last and held_out_text(last["loss"], last["bits_per_byte"], last.get("accuracy")),
+            "Held out": last and held_out_text(last["loss"], *map(last.get, ("bits_per_byte", "accuracy", "metrics"))),
         }
     )
 
 
-_LEARNED_FROM = {"labels": "labelled texts", "has_scorer": "choices", "dialogue": "dialogue"}  # the first that holds
+# The first that holds.
+_LEARNED_FROM = {"labels": "labelled texts", "embeds": "matching pairs", "has_scorer": "choices"}
+_LEARNED_FROM["dialogue"] = "dialogue"
 SHOWN_LABELS = 10
 
 

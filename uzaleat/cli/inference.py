@@ -27,6 +27,11 @@ _ROWS = {
     "macro_f1": ("Macro F1", ".1%"),
     "majority": ("Commonest label", ".1%"),
     "texts": ("Texts", ","),
+    "recall_at_1": ("Recall@1", ".1%"),
+    "recall_at_10": ("Recall@10", ".1%"),
+    "mrr": ("MRR", ".3f"),
+    "pairs": ("Pairs", ","),
+    "candidates": ("Candidates", ","),
     "tokens": ("Tokens", ","),
     "answers": ("Answers", ","),
     "exact_match": ("Exact match", ".1%"),
@@ -244,7 +249,8 @@ def evaluate(model: str | None, data: tuple[str, ...], as_json: bool, **options:
     """Score how well a model predicts some data.
 
     Every token is scored once; in dialogue, only the answers. Bits per byte compares across tokenizers. An encoder is
-    scored on masked tokens, or on questions with options. A classifier is scored on its labels.
+    scored on masked tokens, or on questions with options. A classifier is scored on its labels, and an embedding model
+    on pairs of texts, by recall.
     """
     asked = flags.take(options, EvalOptions) | {"against": options.pop("against")}
     with Display() as display:

@@ -64,7 +64,11 @@ def show_table(rows: Sequence[Sequence[str]]) -> None:
         show("".join(map(str.ljust, row, widths)).rstrip())
 
 
-def held_out_text(loss: float | None, bits_per_byte: float | None, accuracy: float | None = None) -> str | None:
-    if loss is None:
-        return None
-    return f"{loss:.3f} ({f'{bits_per_byte:.3f} bits per byte' if accuracy is None else f'{accuracy:.1%} right'})"
+def held_out_text(
+    loss: float | None, bits_per_byte: float | None, accuracy: float | None, metrics: Mapping[str, float] | None
+) -> str | None:
+    """The loss, and the most telling figure that there is beside it."""
+    figures = {"{:.1%} right": accuracy, "{:.3f} bits per byte": bits_per_byte}
+    figures["recall@1 {:.1%}"] = (metrics or {}).get("recall_at_1")
+    beside = next((f" ({form.format(figure)})" for form, figure in figures.items() if figure is not None), "")
+    return None if loss is None else f"{loss:.3f}{beside}"

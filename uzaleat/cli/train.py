@@ -86,7 +86,7 @@ SWITCHES = "gpu", "strict", "cluster", "keep-samples", "state-tuning"
     flag("--weight-decay", float, "The optimiser's weight decay."),
     flag("--clip", float, "The largest norm of the gradient; 0 for no clipping.  [default: 1]"),
     flag("--optimizer", "NAME", "An installed optimiser; --set reaches its settings.  [default: adamw]"),
-    flag("--objective", "NAME", "What it learns: next, dpo, kto, classify, or a pack's.  [default: by the data]"),
+    flag("--objective", "NAME", "What it learns: next, dpo, kto, classify, embed or a pack's.  [default: by the data]"),
 )
 @section(
     "Following the run",
@@ -139,7 +139,9 @@ def train(data: tuple[str, ...], as_json: bool, dry_run: bool, **options: Any) -
             "Saved": result.model,
             "Trained": f"{_steps(result.steps)} in {clock(result.seconds)}, at {result.tokens_per_s:,.0f} tokens/s",
             "Loss": f"{result.loss:.3f}",
-            "Held out": held_out_text(result.val_loss, result.val_bits_per_byte, result.val_accuracy),
+            "Held out": held_out_text(
+                result.val_loss, result.val_bits_per_byte, result.val_accuracy, result.val_metrics
+            ),
             "Cluster": f"{result.ranks} ranks; rank 0 sent {size_text(result.bytes_sent)}"
             if result.ranks > 1
             else None,

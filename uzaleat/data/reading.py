@@ -11,6 +11,7 @@ from typing import Any
 
 from uzaleat.batch import MAX_LABELS
 from uzaleat.data.finding.splits import mixed_splits
+from uzaleat.data.matches import as_match
 from uzaleat.data.readers.formats import DOCUMENT_FORMATS, TABLE_FORMATS, DataFile, read_rows
 from uzaleat.data.readers.rows import BadFileError, Row, in_sheet, is_compressed, text_chunks
 from uzaleat.data.records import (
@@ -20,6 +21,7 @@ from uzaleat.data.records import (
     Keepable,
     Preference,
     Record,
+    TextPair,
     Thumb,
     excerpt,
     labelled,
@@ -32,7 +34,7 @@ from uzaleat.data.schema.markup import parted_rows
 from uzaleat.data.schema.recognising import Reread
 from uzaleat.data.schema.survey import Survey, survey_of
 from uzaleat.data.source import Source
-from uzaleat.data.store import LABELLED
+from uzaleat.data.store import LABELLED, MATCHES
 from uzaleat.errors import UzaleatError
 from uzaleat.system.memory import MemoryCap
 from uzaleat.tokenizer.dialogue import Dialogue
@@ -55,7 +57,7 @@ class FileReport:
     records: int = 0
     skipped: int = 0
     thumbs_down: int = 0  # of the records: they give no example, unless thumbs are kept whole
-    refused: int = 0  # of the records, by the chat template
+    refused: int = 0  # of the records, by the chat template, or as no matching pair
     reasons: list[tuple[int, str]] = field(default_factory=list)  # line and reason, of the first skipped records
     problem: str = ""  # why the file was given up
 
@@ -197,23 +199,27 @@ class Reading:
     def examples(self) -> Iterator[Example]:
         """What is learned from the records."""
         for record in self:
-            if (example := self._example(record)) is not None:
+            try:
+                example = self._example(record)
+            except BadRecordError as error:
+                raise UzaleatError(f"{self._report.files[-1].path}:{self._line}: {error}.") from None
+            if example is not None:
                 self._report.examples += 1
                 yield example
         if not self._report.examples:
             raise UzaleatError(f"Every answer in {', '.join(self._source.paths)} is marked as bad, so none is learned.")
 
     def _example(self, record: Record) -> Example | None:
+        is_bare_pair = isinstance(record, TextPair) and not record.is_judged and self._keeps(MATCHES)
+        if (self._source.prompts or is_bare_pair) and (match := as_match(record, self._source.prompts or ("", ""))):
+            return match
         if (found := labelled(record)) and self._keeps(LABELLED):
             return Group(LABELLED, (found.text,), self._numbered(found.label))
         if isinstance(record, Example):
             return record
         if isinstance(record, Keepable) and self._keeps(record.kind):
             return record.whole()
-        try:
-            dialogue = record.example()
-        except BadRecordError as error:
-            raise UzaleatError(f"{self._report.files[-1].path}:{self._line}: {error}.") from None
+        dialogue = record.example()
         return dialogue and dialogue.with_system(self._source.system)
 
     def _keeps(self, kind: str) -> bool:

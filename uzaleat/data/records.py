@@ -32,6 +32,7 @@ class Group:
     kind: str  # a key of the store's GROUPS
     members: tuple[Dialogue | str, ...]  # each becomes one sequence
     label: int = 0
+    refusal: str | None = None  # why it is skipped
 
 
 Example = str | Dialogue | Choice | Group  # what is tokenized
@@ -123,11 +124,15 @@ class TextPair:
         extras = {"negatives": list(self.negatives) or None, "label": self.label, "score": self.score}
         return {"text1": self.first, "text2": self.second} | {key: x for key, x in extras.items() if x is not None}
 
+    @property
+    def is_judged(self) -> bool:
+        return self.label is not None or self.score is not None
+
     def example(self) -> Dialogue:
-        if self.label is None and self.score is None:
+        if not self.is_judged:
             raise BadRecordError(
-                "a pair of texts with no label or score has no answer to learn. To learn to write one text from the "
-                "other, name them with --input-key and --output-key"
+                "a pair of texts with no label or score has no answer to learn. For embeddings, give --objective "
+                "embed. To learn to write one text from the other, name them with --input-key and --output-key"
             )
         return exchange(f"{self.first}\n\n{self.second}", self.label or f"{self.score:g}")
 

@@ -83,6 +83,7 @@ class Source:
     system: str | None = None  # for each dialogue that has none
     keys_are_hints: bool = False  # a file that they do not fit is read as if none were given
     keeps: tuple[str, ...] = ()  # the kinds of records that are kept whole, and not read as their good answers
+    prompts: tuple[str, str] | None = None  # before anchors and the others; with them, all that can be is a match
     excluded: frozenset[Path] = field(default=frozenset(), repr=False, compare=False)  # resolved; in no cache key
     # By name on the hub. Copies and child processes share it, so all read one commit and none asks again.
     downloaded: dict[str, list[Path]] = field(default_factory=dict, repr=False, compare=False)

@@ -31,10 +31,10 @@ DOCUMENT = np.dtype([("start", "<i8"), ("length", "<i4"), ("scored", "<i4"), ("k
 # A choice's kind is CHOICE plus the number of its right option, and only its markers are scored.
 TEXT, DIALOGUE, CHOICE = range(3)
 # A record that is kept whole has a negative kind, one for each label. Its sequences are its members.
-LABELLED = "labelled texts"
-GROUPS = {"pairs": (-1,), "thumbs": (-2, -3), LABELLED: (-5,)}
+LABELLED, MATCHES = "labelled texts", "matching pairs"
+GROUPS = {"pairs": (-1,), "thumbs": (-2, -3), MATCHES: (-4,), LABELLED: (-5,)}
 # The members of these are plain texts, as a model reads a prompt. Each ends with one target: its record's label.
-TEXT_GROUPS = (*GROUPS[LABELLED],)
+TEXT_GROUPS = (*GROUPS[MATCHES], *GROUPS[LABELLED])
 # A message's text runs from a mark with its role's number to the next mark, or to the end of the document.
 MARK = np.dtype([("place", "<i8"), ("role", "i1")])
 NO_ROLE = -1

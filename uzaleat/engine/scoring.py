@@ -1,6 +1,7 @@
 """The loss of a batch, with or without its gradients. The logits exist only a chunk of rows at a time."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -17,9 +18,12 @@ from uzaleat.graph import TOKENS, Tensor
 from uzaleat.graph.autodiff import gradients
 from uzaleat.graph.ops.leaves import Input
 from uzaleat.graph.ops.loss import cross_entropy
+from uzaleat.graph.ops.reductions import sum_
+from uzaleat.graph.ops.sequence import SEGMENTS
 from uzaleat.graph.ops.updates import add_to
 from uzaleat.graph.ops.views import broadcast_to
 from uzaleat.graph.planner import Aside
+from uzaleat.graph.shapes import fixed_size
 from uzaleat.graph.tensor import Array, Node
 from uzaleat.optimizers.base import gradient_name
 
@@ -41,8 +45,15 @@ class Whole(NamedTuple):
         return cls(batch.scored, len(batch.bounds) - 1, len(batch.inputs), first)
 
 
+@dataclass(frozen=True, kw_only=True)
+class SlopedBatch(Batch):
+    """For a loss that the host takes of the hidden states. Its gradient by them is made a micro-batch at a time."""
+
+    slopes: Callable[[int], Array]  # [tokens, width], for the segment of that number
+
+
 class Loss(NamedTuple):
-    """What training lowers: the mean of a function of each target's logits."""
+    """What training lowers: the mean of a function of each target's logits; or for "hidden", see SlopedBatch."""
 
     function: Callable[[Tensor, Tensor], Tensor] = cross_entropy
     output: Result = "logits"  # with "scores", a segment is one target, whose logits are its options' scores
@@ -71,7 +82,11 @@ class TrainingPass:
         self._choosing, self._is_weighted = loss.output == "scores", loss.is_weighted
         result, extra, *metrics = trace.for_training(self.parts.lanes, loss.output)
         self.metrics = dict(zip(trace.metric_names, metrics, strict=True))
-        losses = loss.function(option_logits(result) if self._choosing else result, _TARGETS)
+        self.states = result if loss.output == "hidden" else None
+        if self.states is None:
+            losses = loss.function(option_logits(result) if self._choosing else result, _TARGETS)
+        else:  # no loss itself, but it has that one's gradient
+            losses = sum_(result * Input("slopes", result.shape)(), -1)
         self.results = [losses] if extra is None else [losses, extra]
 
     def gradients(self, results: Sequence[Tensor]) -> dict[Weight, list[Node]]:
@@ -87,13 +102,18 @@ class TrainingPass:
         return whole.segments if self._choosing else max(whole.targets, 1)
 
     def runs(self, batch: Batch, seed: int, step: int, loss_scale: float, whole: Whole) -> Iterator[Run]:
-        first, share = whole.first, 1 if self._is_weighted else 1 / self.scored(whole)
+        is_sum = self._is_weighted or self.states is not None
+        first, segment, share = whole.first, 0, 1 if is_sum else 1 / self.scored(whole)
         for run in self.parts.of(batch):
             feeds, counts = run = by_question(run) if self._choosing else run
+            if isinstance(batch, SlopedBatch):
+                feeds["slopes"] = np.concatenate([batch.slopes(segment + n) for n in range(counts[SEGMENTS])])
+            elif self.states is not None:  # a rehearsal, or a search for what is not finite
+                feeds["slopes"] = np.broadcast_to(np.float32(1), (counts[TOKENS], fixed_size(self.states.shape)))
             feeds["shares"] = loss_scale * np.array([share, counts[TOKENS] / whole.tokens])
             feeds["random"] = np.array([seed % 2**31, step % 2**31, first % 2**31])
             yield run
-            first += counts[TOKENS]
+            first, segment = first + counts[TOKENS], segment + counts[SEGMENTS]
 
 
 def clear_gradients(device: Device, weights: Iterable[Weight]) -> None:
@@ -111,8 +131,15 @@ class Accumulator:
         self.weights = list(added)
         outputs = [training.results[0], *map(Aside(), training.metrics.values())]
         self.program = training.parts.load(device, outputs, effects, recomputes)
+        self._forward = None if training.states is None else training.parts.load(device, [training.states])
         self.metrics = np.zeros(len(training.metrics))  # the last batch's share of their means over the whole
         self.gradients = [device.variable(gradient_name(weight.name), weight.shape) for weight in self.weights]
+
+    def states(self, batch: Batch, seed: int, step: int) -> Iterator[Array]:
+        """The hidden states that `accumulate` would come to, with the same dropout. Each is good until the next."""
+        assert self._forward
+        for run in self.training.runs(batch, seed, step, 1.0, Whole.of(batch)):
+            yield self._forward.run(*run)[0]
 
     def accumulate(
         self, batch: Batch, seed: int, step: int, loss_scale: float = 1.0, whole: Whole | None = None

@@ -4,7 +4,7 @@ import copy
 import itertools
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Literal
 
@@ -37,8 +37,9 @@ from uzaleat.graph.ops.updates import assign
 from uzaleat.graph.ops.views import Transpose, broadcast_to, is_view, reshape
 from uzaleat.graph.rewrite import Rule, merge_repeats, rewrite
 from uzaleat.graph.shapes import fixed_size
-from uzaleat.graph.tensor import DecodeState, Node, Op, nodes_behind, within
+from uzaleat.graph.tensor import Array, DecodeState, Node, Op, nodes_behind, within
 from uzaleat.optimizers.base import Role
+from uzaleat.pooling import Pooling
 
 Forward = Callable[[Tensor], ForwardResult]
 Result = Literal["logits", "classes", "hidden", "scores"]  # the first two are of the picked tokens, the others of all
@@ -59,6 +60,8 @@ class Additions:
     scorer: bool = False  # from each token's hidden state to a number: at an option's marker, that option's logit
     first_state: FirstState = "zero"
     classifier: Classifier | None = None
+    pooling: Pooling | None = None  # which is no part of the graph; the tensors of its Dense modules are `carried`
+    carried: Mapping[str, Array] = field(default_factory=dict, compare=False)
 
     @property
     def freezes(self) -> bool:

@@ -5,6 +5,7 @@ import functools
 from typing import Any, TypeVar
 
 from uzaleat.data import Corpus
+from uzaleat.data.store import MATCHES
 
 Result = TypeVar("Result")
 
@@ -36,6 +37,8 @@ def with_fields(result: Result, **fields: Any) -> Result:
 
 def incomparable(first: Corpus, second: Corpus) -> str | None:
     """Why two models' losses on the same data do not compare, if they do not."""
+    if first.documents.grouped == second.documents.grouped == MATCHES:  # whose figures are for each pair
+        return None
     if (first.tokenizer.mask_id is None) != (second.tokenizer.mask_id is None):
         return "one model is an encoder, which is scored on masked tokens, so no figure of the loss compares"
     if bool(first.documents.dialogue_share) != bool(second.documents.dialogue_share):

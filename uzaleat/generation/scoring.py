@@ -1,9 +1,9 @@
 """Reads whole texts and generates nothing: their hidden states, embeddings or logits, or the chances of options."""
 
 import itertools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from numbers import Integral
-from typing import Literal
+from typing import Literal, TypeVar
 
 import numpy as np
 
@@ -19,6 +19,7 @@ from uzaleat.tokenizer import Tokenizer
 from uzaleat.tokenizer.dialogue import exchange
 
 Text = str | Sequence[int]
+T = TypeVar("T", bound=Text)
 Question = tuple[str, Sequence[str]]  # a prompt and its options
 
 EMBEDDED_TOGETHER = 2**14  # tokens
@@ -90,24 +91,32 @@ class Embedder:
         tokenizer = self._tokenizer
         skipped = len(tokenizer.prompt_edges[0]) + len(tokenizer.encode(prompt)) if prompt else 0
         states = states_of(self._runtime, tokenizer, texts, "hidden")
-        return np.array([self.pooling(one, self._tensors, skipped) for one in states], np.float32)
+        pooled = np.array([self.pooling.pooled(one, skipped)[0] for one in states], np.float32)
+        return self.pooling.finished(pooled, self._tensors)[0]
 
-    def embed(self, texts: Iterable[Text], prompt: str, warn: Callable[[str], None]) -> Reals:
-        """Some texts at a time, so that the hidden states of many need not fit the memory."""
+    def parts(self, texts: Iterable[T], prompt: str, warn: Callable[[str], None]) -> Iterator[tuple[list[T], Reals]]:
+        """Some texts at a time, with their vectors, so that the hidden states of many need not fit the memory."""
         _require_list(texts)
-        parts, waiting, tokens, cut = [np.zeros((0, self.width), np.float32)], [], 0, 0
+        taken, waiting, tokens, cut = [], [], 0, 0
         for text in texts:
             if isinstance(text, str) and self.max_tokens:
                 ids, was_cut = self.cut(prompt + text)
                 cut += was_cut
             else:
                 ids = _ids(self._runtime, self._tokenizer, prompt + text if isinstance(text, str) else text)
+            taken.append(text)
             waiting.append(ids)
             if (tokens := tokens + len(ids)) >= EMBEDDED_TOGETHER:
-                parts, waiting, tokens = [*parts, self.vectors(waiting, prompt)], [], 0
+                yield taken, self.vectors(waiting, prompt)
+                taken, waiting, tokens = [], [], 0
+        if waiting:
+            yield taken, self.vectors(waiting, prompt)
         if cut:
             warn(f"this model embeds only the first {self.max_tokens:,} tokens of a text, so {cut:,} had to be cut")
-        return np.concatenate([*parts, self.vectors(waiting, prompt)] if waiting else parts)
+
+    def embed(self, texts: Iterable[Text], prompt: str, warn: Callable[[str], None]) -> Reals:
+        parts = (vectors for _, vectors in self.parts(texts, prompt, warn))
+        return np.concatenate([np.zeros((0, self.width), np.float32), *parts])
 
 
 def check_question(prompt: str, options: Sequence[str]) -> None:

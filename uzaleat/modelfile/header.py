@@ -15,6 +15,7 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from uzaleat.config import UNSTORED, file_name, private_origin
+from uzaleat.data.store import MATCHES
 from uzaleat.engine import Adapter, Additions, FirstState
 from uzaleat.engine.classifier import Classifier
 from uzaleat.engine.quantization import FORMS, Quantized
@@ -69,7 +70,7 @@ class Header(Struct, forbid_unknown_fields=True):
     has_scorer: bool = False
     classifier: Classifier | None = None
     has_head: bool = True  # else it came with none, and its logits mean nothing until it has learned from text
-    pooling: Pooling | None = None  # if it came with its own way to embed a text
+    pooling: Pooling | None = None  # if it came with its own way to embed a text, or has learned to
     carried: dict[str, Any] = {}  # arrays that are no part of its forward pass: a pooler's, and Dense modules'
     system: str | None = None  # that its dialogues were given in training, and so its chats are
     identity: str = field(default_factory=new_identity)  # it stays through all the runs in one file
@@ -139,7 +140,18 @@ class Header(Struct, forbid_unknown_fields=True):
 
     @property
     def additions(self) -> Additions:
-        return Additions(self.adapter, self.has_scorer, self.first_state, self.classifier)
+        return Additions(self.adapter, self.has_scorer, self.first_state, self.classifier, self.pooling, self.carried)
+
+    @property
+    def is_for_embedding(self) -> bool:
+        """Whether it has a pooling, and has not since been taught something else."""
+        is_untaught = not (self.classifier or self.has_scorer or (self.runs and self.has_head))
+        return bool(self.pooling) and (is_untaught or bool(self.runs and self.runs[-1].config.records == MATCHES))
+
+    def longest_for(self, records: str | None) -> int:
+        """The tokens that it reads of one sequence, in records of that kind."""
+        cut = self.pooling and records == MATCHES and self.pooling.max_tokens
+        return min(cut or self.sizes.context, self.sizes.context)
 
     @property
     def as_base(self) -> BaseModel:

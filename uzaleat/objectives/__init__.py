@@ -1,10 +1,11 @@
-"""What a model learns from its data: the next token, masked tokens, the right option, the better answer or a label."""
+"""What a model learns from its data: tokens, the right option, the better answer, a label or an embedding."""
 
 from uzaleat.batch import Batch
 from uzaleat.data import Documents
 from uzaleat.objectives.base import Evaluation, Objective
 from uzaleat.objectives.choice import Choice
 from uzaleat.objectives.classification import Classify
+from uzaleat.objectives.embedding import Embed
 from uzaleat.objectives.masked_token import MaskedToken
 from uzaleat.objectives.next_token import NextToken
 from uzaleat.objectives.preferences import DPO, KTO, PairObjective, ThumbObjective
@@ -12,10 +13,10 @@ from uzaleat.objectives.sequences import Answers
 from uzaleat.plugins.runtime import Runtime
 
 __all__ = ["Batch", "Choice", "Evaluation", "MaskedToken", "NextToken", "Objective", "usual_objective"]
-__all__ += ["DPO", "KTO", "Answers", "Classify", "PairObjective", "ThumbObjective"]
+__all__ += ["DPO", "KTO", "Answers", "Classify", "Embed", "PairObjective", "ThumbObjective"]
 
 # By the kind of records that calls for each. Its `task` is the name of its entry point.
-BY_RECORDS: dict[str, type[Objective]] = {one.records: one for one in (DPO, KTO, Classify) if one.records}
+BY_RECORDS: dict[str, type[Objective]] = {one.records: one for one in (DPO, KTO, Classify, Embed) if one.records}
 
 
 def usual_objective(runtime: Runtime, documents: Documents) -> Objective:

@@ -95,6 +95,13 @@ class Objective(Configurable):
     def batching(self, runtime: Runtime, tokenizer: Tokenizer, documents: Documents, training: bool) -> Batching:
         raise NotImplementedError
 
+    def check(self, documents: Documents, rows: int) -> None:
+        """Refuses batches of so many rows of this data, if nothing could be learned from them."""
+
+    def host_bytes(self, runtime: Runtime, documents: Documents, rows: int) -> int:
+        """What it holds itself, for such a batch or a validation, besides the engine's plans."""
+        return 0
+
     def warnings(self, documents: Documents) -> list[str]:
         """What the user should know about learning from this data, before the first step."""
         return []

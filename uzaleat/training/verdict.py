@@ -5,7 +5,7 @@ from itertools import pairwise
 from statistics import fmean
 from typing import Literal, NamedTuple
 
-from uzaleat.data.store import LABELLED
+from uzaleat.data.store import LABELLED, MATCHES
 from uzaleat.modelfile.run import Run
 from uzaleat.packs import HOST
 
@@ -94,8 +94,29 @@ def _classification(run: Run, course: Verdict) -> Verdict:
     return Verdict("converged", text)
 
 
+def _retrieval(run: Run, course: Verdict) -> Verdict:
+    """Its training loss is among fewer candidates than the held-out one, so the two do not compare."""
+    first, last = run.validations[0], run.validation
+    before, after = first.get("metrics", {}), last.get("metrics", {})
+    text = (
+        f"Of {after.get('pairs', 0):,.0f} held-out pairs, {after.get('recall_at_1', 0):.1%} find their match first "
+        f"among {after.get('candidates', 0):,.0f} texts, from {before.get('recall_at_1', 0):.1%} before the run."
+    )
+    if course.kind in ("diverged", "unfinished", "overfitted", "worse"):
+        return Verdict(course.kind, f"{text} {course.text}")
+    if after.get("recall_at_1") == before.get("recall_at_1") == 1:
+        harder = "more of them, or hard negatives, would show whether it gained"
+        return Verdict("unvalidated", f"{text} They were too easy to tell it from the start; {harder}.")
+    if not _is_lower(last["loss"], first["loss"]):
+        return Verdict("stalled", f"{text} The held-out loss hardly moved. {_remedy(run)}")
+    midway = [one["loss"] for one in run.validations if 0.35 <= one["step"] / run.step <= 0.85]
+    if midway and last["loss"] < (1 - MIN_FALL) * min(midway) and after.get("recall_at_1") != 1:
+        return Verdict("improving", f"{text} The held-out loss was still falling, so a longer run should do better.")
+    return Verdict("converged", text)
+
+
 # What the loss alone does not show, by the kind of records that a run kept whole.
-JUDGES = {"pairs": _preference, "thumbs": _preference, LABELLED: _classification}
+JUDGES = {"pairs": _preference, "thumbs": _preference, LABELLED: _classification, MATCHES: _retrieval}
 
 
 def _course(run: Run, vocab: int) -> Verdict:

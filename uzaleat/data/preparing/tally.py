@@ -1,4 +1,4 @@
-"""Counts what becomes of the records as they are tokenized: which of them the chat template refuses, and why."""
+"""Counts what becomes of the records as they are tokenized: which of them are refused, and why."""
 
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from uzaleat.data.preparing.tokenizing import Ending
 from uzaleat.data.reading import MAX_NOTES, Reading, Report
 from uzaleat.data.records import Example
+from uzaleat.data.store import TEXT_GROUPS
 from uzaleat.errors import UzaleatError
 
 LOSSES = {
@@ -18,7 +19,8 @@ LOSSES = {
     "tools": "The chat template leaves out the tools of {:,} of the records, so the model does not see those. "
     "--template chatml writes them.",
 }
-OTHER_REASONS = "other reasons"
+BY_TEMPLATE = "the chat template refuses it: "
+OTHER_REASONS = BY_TEMPLATE + "other reasons"
 
 Refused = Mapping[str, list[int]]  # by reason: how many records, and the file's number and the line of the first
 
@@ -43,9 +45,10 @@ class Tally:
             self.losses[loss] = self.losses.get(loss, 0) + 1
         if (reason := ending.refusal) is None:
             return
+        reason = reason if ending.kind in TEXT_GROUPS else BY_TEMPLATE + reason
         if self._strict:
             place = f"{self._report.files[number].path}:{line}"
-            raise UzaleatError(f"{place}: the chat template refuses it: {reason}. Without --strict it is skipped.")
+            raise UzaleatError(f"{place}: {reason}. Without --strict it is skipped.")
         reason = reason if reason in self.refused or len(self.refused) < MAX_NOTES else OTHER_REASONS
         self.refused.setdefault(reason, [0, number, line])[0] += 1
         self._report.files[number].refused += 1
@@ -54,8 +57,7 @@ class Tally:
 def template_warnings(refused: Refused, losses: Mapping[str, int], report: Report) -> list[str]:
     return [
         *(
-            f"{report.files[number].path}:{line}{f' and {count - 1:,} more' * (count > 1)}: skipped: "
-            f"the chat template refuses it: {reason}"
+            f"{report.files[number].path}:{line}{f' and {count - 1:,} more' * (count > 1)}: skipped: {reason}"
             for reason, (count, number, line) in refused.items()
         ),
         *(LOSSES[loss].format(count) for loss, count in losses.items()),

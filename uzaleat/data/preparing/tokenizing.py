@@ -71,7 +71,8 @@ def _lay_out(examples: list[Example], tokenizer: Tokenizer, day: str | None) -> 
         if isinstance(example, Choice):
             yield CHOICE + example.answer, Layout([_choice_spans(example, tokenizer)])
         elif isinstance(example, Group) and (kind := GROUPS[example.kind][0]) in TEXT_GROUPS:
-            yield kind, Layout([_text_spans(text, example.label, tokenizer) for text in texts_of(example)])
+            spans = [_text_spans(text, example.label, tokenizer) for text in texts_of(example)]
+            yield kind, Layout([], refusal=example.refusal) if example.refusal else Layout(spans)
         elif isinstance(example, Group):
             turns = [one for one in example.members if isinstance(one, Dialogue)]
             laid = [next(layouts) if chats else _answer_in_text(one, start, end) for one in turns]

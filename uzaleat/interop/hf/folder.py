@@ -66,6 +66,8 @@ def write_tokenizer(export: Export, folder: Path, config: Mapping[str, Any]) -> 
 
     roles, ends = token_roles(model, backend), end_ids(model, backend)
     roles = with_padding(export, roles) if model.classifier and not export.is_encoder else roles
+    if model.pooling and not model.classifier:  # sentence-transformers pads, and masks whatever it pads with
+        roles = {"pad_token": tokenizer.end_id} | roles
     ids: dict[str, Any] = {f"{role}_id": roles.get(role) for role in ("bos_token", "pad_token")}
     ids["eos_token_id"] = ends if len(ends) > 1 else next(iter(ends), None)
     padding = list(range(tokenizer.vocab_size, model.sizes.vocab))  # rows that are no token, which we never draw

@@ -38,10 +38,8 @@ class Leader(ProcessGroup):
 
     def check_objective(self, objective: Objective) -> None:
         if objective.scorings:
-            raise UzaleatError(
-                f"--cluster cannot share out a loss over {objective.records}; leave it out, "
-                "or give --objective next to learn only the good answers"
-            )
+            instead = ", or give --objective next to learn only the good answers" * (objective.output == "logits")
+            raise UzaleatError(f"--cluster cannot share out a loss over {objective.records}; leave it out{instead}")
 
     @contextmanager
     def _ordering(self, *orders: object) -> Iterator[None]:

@@ -55,8 +55,8 @@ def announce(plan: Plan, options: TrainOptions, monitor: Monitor) -> None:
         monitor.warning(
             "an encoder reads prompts and answers as plain text. To learn to choose, it needs a list of options: "
             '{"prompt": "...", "options": ["...", "..."], "answer": 0}'
-            + ". If the answers are labels, give --objective classify"
-            * (LABELLED in data.keepable)
+            + ". If the answers are labels, give --objective classify" * (LABELLED in data.keepable)
+            + ". To embed each prompt near its answer, give --objective embed"
         )
     if 0 < data.train.choices < len(data.train):
         monitor.warning(f"{len(data.train) - data.train.choices:,} records have no options, and are not learned from")

@@ -17,7 +17,7 @@ from uzaleat.training.callbacks import Callback
 
 DEFAULT_OPTIMIZER = f"{HOST}:adamw"
 BASES: dict[str, type[Configurable]] = {"optimizer": Optimizer, "objective": Objective, "callback": Callback}
-NO_BASE = "must be a subclass of NextToken, MaskedToken, Choice, Classify, PairObjective or ThumbObjective"
+NO_BASE = "must be a subclass of NextToken, MaskedToken, Choice, Classify, Embed, PairObjective or ThumbObjective"
 
 
 class ComponentChoice:

@@ -16,7 +16,7 @@ from uzaleat.data.documents import MIN_HELD_TOKENS
 from uzaleat.data.labels import are_classes, check_learnable, in_order, label_places
 from uzaleat.data.mixing import mix, split_weight
 from uzaleat.data.preparing.corpus import today
-from uzaleat.data.store import LABELLED
+from uzaleat.data.store import LABELLED, MATCHES
 from uzaleat.errors import OptionError, UzaleatError
 from uzaleat.monitor import Monitor
 from uzaleat.objectives import BY_RECORDS
@@ -32,6 +32,7 @@ HELD_TOKENS = 16_384
 LOST_SHARE, HOLDOUT_LOST_SHARE = 0.03, 0.5  # of the data, at most, that goes for repeating what is held out
 MAX_LOST_TOKENS = 1 << 20  # for a held-out share
 FEW_HELD_TOKENS = 4096  # for a pretrained model, which is slow to score; but a question gives only one target
+PAIR_SHAPES = "pair of texts", "prompt and answer", "dialogue", "preference pair"
 HELD_TEXTS = 500  # of labelled ones, however long they are: enough to tell an accuracy to about a point
 
 
@@ -41,6 +42,7 @@ class Wanted:
 
     kinds: tuple[str, ...] = ()
     required_by: str | None = None  # the objective that takes the one kind, and no other records
+    prompts: tuple[str, str] | None = None  # an embedding model's, to which a question and its answer are a match
 
 
 GOOD_ANSWERS = Wanted()
@@ -109,7 +111,8 @@ def tokenize(
         masked=masked,
         day=day,
     )
-    corpus = prepared(replace(source, keeps=wanted.kinds))
+    as_matches = replace(source, prompts=wanted.prompts)
+    corpus = prepared(replace(as_matches if wanted.required_by else source, keeps=wanted.kinds))
     kind = corpus.documents.grouped
     is_plainly_one_kind = kind and all(corpus.documents.labels(kind))
     if kind == LABELLED:  # short answers are labels only if they repeat
@@ -117,7 +120,10 @@ def tokenize(
         is_plainly_one_kind = are_classes(labels) or (
             len(labels) > 1 and _has_shape(corpus.report, "text with a label")
         )
-    if not (wanted.required_by or is_plainly_one_kind) and set(wanted.kinds).intersection(corpus.report.keepable):
+    may_match = wanted.prompts and not (wanted.required_by or (is_plainly_one_kind and kind != MATCHES))
+    if may_match and _has_shape(corpus.report, *PAIR_SHAPES) and (paired := prepared(as_matches)).documents.grouped:
+        corpus = paired
+    elif not (wanted.required_by or is_plainly_one_kind) and set(wanted.kinds).intersection(corpus.report.keepable):
         corpus = prepared(source)
     if corpus.excess:
         monitor.warning(
@@ -133,8 +139,8 @@ def tokenize(
     return corpus
 
 
-def _has_shape(report: Report, name: str) -> bool:
-    return any(shape.startswith(name) for file in report.files for shape in (file.shape, *file.other_shapes))
+def _has_shape(report: Report, *names: str) -> bool:
+    return any(shape.startswith(names) for file in report.files for shape in (file.shape, *file.other_shapes))
 
 
 def _required(corpus: Corpus, source: Source, wanted: Wanted, monitor: Monitor) -> Documents:
@@ -145,7 +151,7 @@ def _required(corpus: Corpus, source: Source, wanted: Wanted, monitor: Monitor) 
         columns = "; name the columns with --input-key or --prompt-format, and --output-key"
         raise UzaleatError(
             f"--objective {wanted.required_by} learns from {kind}, such as {BY_RECORDS[kind].example}, "
-            f"and {names} has {found}{columns * (kind == LABELLED and not others)}"
+            f"and {names} has {found}{columns * (kind in (LABELLED, MATCHES) and not others)}"
         )
     if count == len(documents):
         return documents
@@ -303,6 +309,7 @@ def load_training_data(
         check_learnable(documents.store.labels, ", ".join(source.paths))
     if holdout and validates:
         alike = Wanted((kind,), wanted.required_by or BY_RECORDS[kind].task) if kind else GOOD_ANSWERS
+        alike = replace(alike, prompts=wanted.prompts or ("", "")) if kind == MATCHES else alike
         held = tokenize(holdout, tokenizer, None, options.threads, monitor, memory, False, show_held_out, day, alike)
         label_places(held.documents.store.labels, in_order(documents.store.labels), holdout.paths[0], "--data")
         data = _with_holdout(data, holdout, held)

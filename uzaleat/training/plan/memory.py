@@ -46,6 +46,7 @@ class Start(NamedTuple):
     resumes: bool = False
     rounds: bool = False  # its frozen weights may be held in fewer bits
     lazy: Collection[str] = ()  # the weights that come some rows at a time
+    host_bytes: int = 0  # that its objective holds
 
 
 class MemoryBudget:
@@ -102,7 +103,7 @@ class MemoryBudget:
             return found
 
         planned(first := engine.memory_config)  # planning itself takes memory, which the process keeps
-        held = resident_bytes()
+        held = resident_bytes() + start.host_bytes
 
         def need(config: MemoryConfig) -> Need:
             return self._need(engine, planned(config), held, start.lazy)

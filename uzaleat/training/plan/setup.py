@@ -11,7 +11,7 @@ from uzaleat.components import Component
 from uzaleat.compute import is_gpu, measure_speed
 from uzaleat.config import Length, file_name
 from uzaleat.data.batches.epochs import Epochs
-from uzaleat.data.store import LABELLED
+from uzaleat.data.store import LABELLED, MATCHES
 from uzaleat.engine import Additions, Engine, MemoryConfig, OptimizerSettings
 from uzaleat.errors import OptionError, UzaleatError
 from uzaleat.graph.plan import Backend
@@ -31,6 +31,7 @@ from uzaleat.plugins.engine_runtime import EngineRuntime, open_runtime
 from uzaleat.plugins.runtime import Runtime
 from uzaleat.plugins.sizes import fixed_sizes
 from uzaleat.plugins.source import PluginSource
+from uzaleat.pooling import Pooling
 from uzaleat.system.memory import peak_megabytes
 from uzaleat.training.cluster.group import ProcessGroup
 from uzaleat.training.plan import defaults, sizing, tuning
@@ -122,8 +123,9 @@ class Planner:
         check_flags(header, runtime, data, self._source, options, loads_tokenizer, self._monitor)
         objective = objective_of(header.runs[-1].config, usual_objective(runtime, data.train))
         self._group.check_objective(objective)
+        objective.check(data.train, header.runs[-1].config.batch)
         self._place(header.runs[-1], runtime)
-        need, file = self._fit(header, runtime, objective), self._file if self._resumed_bits else None
+        need, file = self._fit(header, runtime, objective, data), self._file if self._resumed_bits else None
         return Plan(header, runtime, data, objective, need, peak_megabytes(), file, self._keeps_earlier)
 
     def load(self, plan: Plan) -> None:
@@ -134,7 +136,7 @@ class Planner:
             if self._file and self._resumed_bits:
                 load_optimizer_state(self._file, runtime.engine, self._resumed_bits)
             _ = runtime.engine.updater
-            if plan.objective.scorings:
+            if plan.objective.scorings and plan.objective.output == "logits":
                 _ = runtime.engine.scorer
         if plan.data.train.dialogue_share:
             plan.header.knows_turns, plan.header.system = True, plan.run.config.system
@@ -152,7 +154,7 @@ class Planner:
         run.config = config.changed(**compute, **self._group.options)
         run.device, run.ranks = backend.name, self._group.ranks
 
-    def _fit(self, header: Header, runtime: Runtime, objective: Objective) -> Need | None:
+    def _fit(self, header: Header, runtime: Runtime, objective: Objective, data: TrainingData) -> Need | None:
         run, config = header.runs[-1], header.runs[-1].config
         if not isinstance(runtime, EngineRuntime):
             if self._options.memory:
@@ -163,7 +165,8 @@ class Planner:
         configure_engine(engine := runtime.engine, header, objective)
         before, is_kept = engine.memory_config, engine.keeps_forms or engine.frozen_bits < 16 or header.gguf_type
         rounds = header.additions.freezes and not (is_kept or self._is_only_copy)
-        start = Start(self._file.path if self._file else None, bool(self._resumed_bits), rounds, self._lazy)
+        extra = objective.host_bytes(runtime, data.train, config.batch)
+        start = Start(self._file.path if self._file else None, bool(self._resumed_bits), rounds, self._lazy, extra)
         need = self._memory.fit(runtime, -(-config.batch // run.ranks), self._monitor, config.sample_every, start)
         if (fitted := engine.memory_config) != before:
             free = {} if self._options.memory else {"memory": f"{self._memory.total >> 20}M"}
@@ -189,11 +192,17 @@ class Planner:
         if not runtime.has_optimizer or "model_load_holdout" in runtime.plugin:
             return GOOD_ANSWERS
         model = "encoder" if runtime.plugin.masked else "decoder"
+        prompts = ((header and header.pooling) or Pooling()).pair_prompts
         if named := self._components.named_objective:
             name, objective = named
-            return Wanted((objective.records,), name) if objective.records and model in objective.models else Wanted()
+            if not (objective.records and model in objective.models):
+                return GOOD_ANSWERS
+            return Wanted((objective.records,), name, prompts if objective.records == MATCHES else None)
         usual = [kind for kind, one in BY_RECORDS.items() if model in one.usual_for and (header or model == "encoder")]
-        return Wanted(tuple(dict.fromkeys(usual + [LABELLED] * bool(header and header.classifier))))
+        embeds = bool(header and header.is_for_embedding)
+        own = [LABELLED] * bool(header and header.classifier) + [MATCHES] * embeds
+        usual = [kind for kind in usual if not (embeds and BY_RECORDS[kind].output == "logits")]
+        return Wanted(tuple(dict.fromkeys(usual + own)), prompts=prompts if embeds else None)
 
     def _load_data_again(self, runtime: Runtime, header: Header) -> TrainingData:
         """For a model file. Data that its last run learned from is read as it was then, unless --objective is given."""
@@ -203,7 +212,9 @@ class Planner:
         kinds = tuple(kind for kind in wanted.kinds if kind == last.config.records)
         has_its_files = last.config.private().data == tuple(map(file_name, self._options.data))
         name = last.config.objective.name if last.config.objective and kinds and has_its_files else None
-        data = self._load_data(runtime, header, wanted=Wanted(kinds, name))
+        data = self._load_data(
+            runtime, header, wanted=Wanted(kinds, name, wanted.prompts if MATCHES in kinds else None)
+        )
         if data.is_same_as(last.fingerprint) or not set(wanted.kinds).intersection(data.keepable) - set(kinds):
             return data
         self._has_shown_data = True
@@ -270,7 +281,7 @@ class Planner:
         classifier = classifier_for(data.train, runtime, self._monitor)
         runtime.start(sizes, settings, options.seed or 0, Additions(scorer=has_scorer, classifier=classifier))
         header = Header(source, sizes, plugin.settings, runtime.parameters, data.tokenizer, has_scorer=has_scorer)
-        header.classifier = classifier
+        header.classifier, header.pooling = classifier, tuning.pooling_for(header, data.train, self._monitor)
         return self._add_run(header, runtime, data, budget, vocab if options.tokenizer is None else options.vocab)
 
     def _from_base(self, name: Path) -> Started:
@@ -328,7 +339,11 @@ class Planner:
         runtime.seed(options.seed or 0)
         if header.origin:
             longest = header.sizes.context  # which a plugin's own functions have been told of
-            usual = longest if runtime.plugin.working_hooks else tuning.context_for(data.train, longest)
+            usual = (
+                longest
+                if runtime.plugin.working_hooks
+                else tuning.context_for(data.train, header.longest_for(data.train.grouped))
+            )
             runtime.use_context(options.context or usual)
         if header.quantized and not header.additions.freezes:
             self._monitor.note("Its weights go back to fp32 to learn; --lora would leave them as they are.")

@@ -15,7 +15,7 @@ from msgspec import structs
 from numpy.typing import NDArray
 
 from uzaleat.data import Documents
-from uzaleat.data.store import token_ids
+from uzaleat.data.store import MATCHES, token_ids
 from uzaleat.engine import Adapter, FirstState
 from uzaleat.engine.head import last_matmuls
 from uzaleat.engine.lora import MAX_TOKENS
@@ -31,6 +31,7 @@ from uzaleat.monitor import Monitor
 from uzaleat.objectives import BY_RECORDS, Objective
 from uzaleat.options import TrainOptions
 from uzaleat.plugins.runtime import Runtime
+from uzaleat.pooling import Pooling
 from uzaleat.tokenizer import Tokenizer
 from uzaleat.training.plan.classifier import classifier_for
 from uzaleat.training.plan.datasets import TrainingData
@@ -164,6 +165,7 @@ def extended(
     return structs.replace(
         header,
         classifier=classifier,
+        pooling=pooling_for(header, data.train, monitor),
         system=None if classifier else header.system,
         tokenizer=tokenizer,
         sizes=replace(header.sizes, vocab=max(header.sizes.vocab, tokenizer.vocab_size)),
@@ -174,6 +176,19 @@ def extended(
         has_scorer=header.has_scorer or bool(data.train.choices),
         origin=origin,
     )
+
+
+def pooling_for(header: Header, documents: Documents, monitor: Monitor) -> Pooling | None:
+    """A model that learns embeddings keeps its own, or gains the usual one. They are then compared by their cosine."""
+    if documents.grouped != MATCHES:
+        return header.pooling
+    if not (pooling := header.pooling):
+        monitor.note("It has no pooling, so a text's embedding is the mean of its hidden states, as a unit vector.")
+        return Pooling(max_tokens=header.sizes.context)
+    for side, prompt in zip(("anchor", "other text"), pooling.pair_prompts, strict=True):
+        if prompt:
+            monitor.note(f"Its prompt goes before each {side}: {prompt!r:.200}")
+    return structs.replace(pooling, similarity="cosine")
 
 
 def _with_head(adapter: Adapter | None, runtime: Runtime, monitor: Monitor) -> Adapter | None:
