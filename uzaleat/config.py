@@ -16,6 +16,7 @@ from uzaleat.packs import HOST
 Origin = Literal["user", "model", "data", "default", "memory"]
 
 STEADY_SHARE = 0.4  # of a run under `wsd`, at the full rate
+OPEN_STEADY_SHARE = 0.75  # of an open-ended run, under any schedule
 # The rate after the warm-up, as a share of its highest, from the shares of the run that are done and that warmed up.
 DECAYS: dict[str, Callable[[float, float], float]] = {
     "constant": lambda done, warm: 1,
@@ -94,7 +95,9 @@ class TrainConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True)
     settings: dict[str, Setting] = {}  # the model's
 
     length: Length
+    open_ended: bool = False  # it ends once the data is learned, and its length is only a limit
     batch: int
+    replay: float | None = None  # None where it was not asked for, and is no default
     seed: int = 0
     lr: float
     schedule: Literal["constant", "linear", "cosine", "wsd"] = "wsd"
@@ -147,6 +150,11 @@ class TrainConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True)
         return self.gpu or self.device is not None
 
     @property
+    def rows(self) -> int:
+        """That a step fills: its batch, and what is replayed beside that."""
+        return math.ceil(self.batch / (1 - (self.replay or 0)))
+
+    @property
     def samples_every(self) -> int | None:
         """With streamed weights there are none unless they are asked for, since each token reads all those again."""
         return self.sample_every or 0 if self.streamed_bytes else self.sample_every
@@ -162,6 +170,10 @@ class TrainConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True)
 
     def rate_at(self, step: int, done: float) -> float:
         """The learning rate of the step after `step`, with the share `done` of the run behind it."""
+        if self.open_ended:  # until it winds down, its share is the clock's, which must decide no weight
+            rising, warm = (step + 1) / max(self.warmup, 1), OPEN_STEADY_SHARE
+            decay = DECAYS["linear" if self.schedule == "wsd" else self.schedule]
+            return self.lr * max(0, min(rising, 1, decay(done, warm) if done > warm else 1))
         if self.warmup >= 1:  # steps, whose share of the run follows from the pace so far
             rising, warm = (step + 1) / self.warmup, done * self.warmup / max(step, 1)
         else:
@@ -190,7 +202,8 @@ class TrainConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True)
             if every or self.origins.get(f"{one.name}.{name}") in ("user", "data")
         }
         options |= {kind: one and one.name for kind, one in taken("objective", "optimizer").items()}
-        options |= taken("batch", "lr", "schedule", "warmup", "weight_decay", "clip", "seed") | self.length.option
+        options |= taken("batch", "replay", "lr", "schedule", "warmup", "weight_decay", "clip", "seed")
+        options |= {} if self.open_ended else self.length.option
         options |= taken("eval_every", "patience", "memory", "gpu", "device", "gpu_memory", "precision")
         options |= taken("cluster", "sync_every")
         options |= {"callback": [one.name for one in self.callbacks]} | (taken(*UNSTORED[:-1]) if every else {})

@@ -85,6 +85,10 @@ def duration_text(seconds: float) -> str:
     return f"{seconds / _UNITS[unit]:.12g}{unit}"
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
 def clock(seconds: float) -> str:
     minutes, rest = divmod(round(seconds), 60)
     return f"{minutes // 60}:{minutes % 60:02}:{rest:02}" if minutes >= 60 else f"{minutes}:{rest:02}"
@@ -338,6 +342,7 @@ class TrainOptions(LoadOptions, PlannedOptions, DataOptions):
     lora_targets: str | Sequence[str] = ()  # each may be several, with commas between them
     lora_dropout: float | None = _real(most=0.99)
     state_tuning: bool = False
+    replay: float | None = _real(most=0.9)
     freeze: str | Sequence[str] = ()
     holdout: FilePath | None = None
     shuffle_buffer: int | None = _whole()

@@ -46,7 +46,10 @@ def show_stream(pieces: Iterable[str]) -> None:
 
 
 def show_json(result: Any) -> None:
-    print(json.dumps(result if isinstance(result, dict) else dataclasses.asdict(result)), file=_results, flush=True)
+    from msgspec import to_builtins
+
+    fields = result if isinstance(result, dict) else dataclasses.asdict(result)
+    print(json.dumps(fields, default=to_builtins), file=_results, flush=True)
 
 
 def show_fields(fields: Mapping[str, object]) -> None:

@@ -5,7 +5,7 @@ import shutil
 import sys
 import time
 from itertools import pairwise
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -13,11 +13,15 @@ import uzaleat
 from uzaleat.cli import flags
 from uzaleat.cli.display import Display
 from uzaleat.cli.flags import flag, section
-from uzaleat.cli.terminal import held_out_text, show_fields, show_json, tell
+from uzaleat.cli.terminal import held_out_text, show, show_fields, show_json, show_table, tell
 from uzaleat.errors import Dismissed, Interrupted
-from uzaleat.options import DEFAULT_MODEL, clock, size_text
+from uzaleat.options import DEFAULT_MODEL, clock, counted, size_text
+
+if TYPE_CHECKING:
+    from uzaleat.modelfile.run import Comparison
 
 BEGAN = time.monotonic()  # --time covers the whole command
+REPLY_WIDTH = 100
 SWITCHES = "gpu", "strict", "cluster", "keep-samples", "state-tuning"
 
 
@@ -38,7 +42,7 @@ SWITCHES = "gpu", "strict", "cluster", "keep-samples", "state-tuning"
     flag("--epochs", float, "Passes over the data."),
 )
 @section(
-    "Fine-tuning (by default, 3 epochs, and 10 minutes at most)",
+    "Fine-tuning (by default, until the data is learned, and 10 minutes at most)",
     flag(
         "--from from_",
         "FILE|NAME",
@@ -54,6 +58,12 @@ SWITCHES = "gpu", "strict", "cluster", "keep-samples", "state-tuning"
         multiple=True,
     ),
     flag("--lora-dropout", float, "The share of a LoRA's inputs that training drops.  [default: 0]"),
+    flag(
+        "--replay",
+        float,
+        "The share of each step that repeats the model's own general replies, so that it forgets less; 0 for none.  "
+        "[default: 0.25 on dialogue]",
+    ),
     flag("--state-tuning", bool, "Freeze those weights, and learn only the first state of each recurrent layer."),
     flag(
         "--freeze",
@@ -134,10 +144,12 @@ def train(data: tuple[str, ...], as_json: bool, dry_run: bool, **options: Any) -
     if as_json:
         show_json(result)
         return
+    _show_comparison(result.comparison)
+    steps = counted(result.steps, "step")
     show_fields(
         {
             "Saved": result.model,
-            "Trained": f"{_steps(result.steps)} in {clock(result.seconds)}, at {result.tokens_per_s:,.0f} tokens/s",
+            "Trained": f"{steps} in {clock(result.seconds)}, at {result.tokens_per_s:,.0f} tokens/s",
             "Loss": f"{result.loss:.3f}",
             "Held out": held_out_text(
                 result.val_loss, result.val_bits_per_byte, result.val_accuracy, result.val_metrics
@@ -152,8 +164,23 @@ def train(data: tuple[str, ...], as_json: bool, dry_run: bool, **options: Any) -
     )
 
 
-def _steps(count: int) -> str:
-    return f"{count:,} step{'s' * (count != 1)}"
+def _show_comparison(comparison: "Comparison | None") -> None:
+    from uzaleat.training.table import TITLES, rows_of
+
+    def line(text: str | None) -> str | None:
+        return None if text is None else _cut(" ".join(text.split()))
+
+    for reply in comparison.replies if comparison else ():
+        texts = {TITLES[reply.kind]: reply.prompt, "  Wanted": reply.wanted, "  Before": reply.before}
+        show_fields({f"{name:8}": line(text) for name, text in (texts | {"  After": reply.after}).items()})
+    if rows := rows_of(comparison):
+        show()
+        show_table([("", "Before", "After"), *rows])
+        show()
+
+
+def _cut(text: str) -> str:
+    return text if len(text) <= REPLY_WIDTH else text[: REPLY_WIDTH - 3] + "..."
 
 
 def _show_forecast(data: tuple[str, ...], as_json: bool, options: dict[str, Any]) -> None:
@@ -162,7 +189,7 @@ def _show_forecast(data: tuple[str, ...], as_json: bool, options: dict[str, Any]
     if as_json:
         show_json(result)
         return
-    pace = f"{_steps(result.steps)} at {result.tokens_per_s:,.0f} tokens/s"
+    pace = f"{counted(result.steps, 'step')} at {result.tokens_per_s:,.0f} tokens/s"
     reading = clock(max(result.disk_seconds, 1))
     disk = f"{result.streamed_mb:,.0f} MiB of weights; reading them takes up to {reading} meanwhile"
     show_fields(

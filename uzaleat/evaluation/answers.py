@@ -36,9 +36,12 @@ class Answer:
     seed: int
     is_in_reasoning: bool = field(repr=False)  # it ended there, and so gave no answer
     question: Question = field(repr=False)
+    stop_ids: list[int] = field(default_factory=list, repr=False)  # the token that ended it, if one did
 
 
 def _usual_tokens(runtime: Runtime, tokenizer: Tokenizer, question: Question, knows_turns: bool) -> int:
+    if question.max_tokens:
+        return question.max_tokens
     if not (wanted := len(question.wanted_ids)):
         return reply_tokens(runtime, knows_turns)
     return wanted if tokenizer.bare else LENGTH_FACTOR * wanted + SPARE_TOKENS  # a bare one has no way to stop
@@ -54,11 +57,13 @@ class _Answering(SequenceState):
         super().__init__(tokenizer, ids, options, usual, is_reply=is_reply)
         self._question, self._opening = question, tokenizer.spell(ids[-OPENING_TOKENS:]).rstrip()
         self._opening *= self._opening.endswith("<think>")
-        self._for_reasoning = REASONING_TOKENS if options.max_tokens is None else 0
+        self._for_reasoning = REASONING_TOKENS if options.max_tokens is None and not question.max_tokens else 0
+        self._stop_ids: list[int] = []
 
     def add(self, token: int) -> str:
         if self._for_reasoning and is_reasoning(self._opening + self.text):
             self._for_reasoning, self.max_tokens = self._for_reasoning - 1, self.max_tokens + 1
+        self._stop_ids = [token] * (token in self._tokenizer.stop_ids)
         return super().add(token)
 
     def answer(self) -> Answer:
@@ -66,7 +71,7 @@ class _Answering(SequenceState):
         wanted = spelled(tokenizer, question.wanted_ids) if question.wanted_ids else None
         text = self.text if set(ids).isdisjoint(tokenizer.control_ids) else spelled(tokenizer, ids)
         in_reasoning = is_reasoning(self._opening + text)
-        return Answer(question.text, wanted, text, ids, self.stopped, self.seed, in_reasoning, question)
+        return Answer(question.text, wanted, text, ids, self.stopped, self.seed, in_reasoning, question, self._stop_ids)
 
 
 def answer_all(

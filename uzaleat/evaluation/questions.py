@@ -31,6 +31,7 @@ class Question:
     prompt: Prompt  # all that the model reads
     wanted_ids: Sequence[int] = ()  # the right answer with its stop token, if there is one
     number: int = 0  # among its fellows, from 0; sampling adds it to the seed
+    max_tokens: int | None = None  # of its answer, in place of the usual limit
 
 
 def questions_of(dialogues: Mapping[int, Dialogue], tokenizer: Tokenizer, knows_turns: bool = True) -> list[Question]:

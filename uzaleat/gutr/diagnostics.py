@@ -72,7 +72,3 @@ def choices(name: str, known: Iterable[str]) -> str:
     names = list(known)
     listed = ", ".join(map(quoted, names[:20])) + (", ..." if names[20:] else "")
     return suggestion(name, names) or (f". Choose from {listed}" if names else "")
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -11,7 +11,7 @@ from uzaleat.errors import UzaleatError
 from uzaleat.graph import Axis, GraphError, Tensor, traced_at
 from uzaleat.graph.packs.functions import pack_function
 from uzaleat.gutr import limits, operators, syntax
-from uzaleat.gutr.diagnostics import Frame, GutrError, Origin, counted, error_at, quoted, suggestion
+from uzaleat.gutr.diagnostics import Frame, GutrError, Origin, error_at, quoted, suggestion
 from uzaleat.gutr.foreign import ForeignCalls
 from uzaleat.gutr.operators import Subscript
 from uzaleat.gutr.signatures import check_arguments
@@ -19,6 +19,7 @@ from uzaleat.gutr.source import Place
 from uzaleat.gutr.tensors import Call, Tensors
 from uzaleat.gutr.values import Builtin, Closure, Record, Scope, Value, describe, is_number
 from uzaleat.gutr.weights import Weights
+from uzaleat.options import counted
 from uzaleat.packs import installed_ops
 
 _PYTHON_FRAMES_PER_CALL = 25  # enough for ordinary code; more ends in a RecursionError, which is reported too

@@ -6,8 +6,9 @@ from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 from uzaleat.errors import UzaleatError
-from uzaleat.gutr.diagnostics import choices, counted, quoted
+from uzaleat.gutr.diagnostics import choices, quoted
 from uzaleat.gutr.values import Builtin, Closure
+from uzaleat.options import counted
 
 
 class _Signature(NamedTuple):

@@ -4,7 +4,7 @@ The annotations are the checks on a file, which may be a stranger's.
 """
 
 import math
-from typing import Annotated, Any, NotRequired, TypedDict
+from typing import Annotated, Any, Literal, NotRequired, TypedDict
 
 from msgspec import Meta, Struct, field
 from msgspec.structs import asdict, replace
@@ -15,6 +15,7 @@ from uzaleat.engine.engine import MAX_LOSS_SCALE
 from uzaleat.monitor import MAX_METRIC_NAME
 from uzaleat.options import TrainOptions
 
+STATE = "run."  # begins the names of the tensors that an unfinished run keeps for its callbacks
 MAX_POINTS = 512
 MAX_SAMPLES = 32
 DIVERGED = 1.5  # times a run's first loss
@@ -80,6 +81,40 @@ class Best(Struct, frozen=True, forbid_unknown_fields=True):
     chosen: bool = False  # later weights did worse, so these are the model's
 
 
+Asked = Literal["held_out", "trained", "general"]  # the kinds of questions
+
+
+class Marks(Struct, frozen=True, forbid_unknown_fields=True):
+    right: Annotated[list[bool], Meta(min_length=1, max_length=MAX_POINTS)]  # for each question
+    f1: Amount | None = None  # the mean, where there is a wanted answer
+
+
+class Reply(Struct, frozen=True, forbid_unknown_fields=True):
+    kind: Asked
+    number: Count  # among the questions of that kind
+    prompt: str
+    wanted: str | None
+    before: str | None
+    after: str | None = None
+
+
+class Comparison(Struct, frozen=True, forbid_unknown_fields=True):
+    """A fine-tuned model beside the one that its run began with. Until the run has finished, it has only that one."""
+
+    loss_before: Finite | None  # on the held-out data
+    before: dict[Asked, Marks]
+    loss_after: Finite | None = None
+    after: dict[Asked, Marks] = {}
+    drift: Amount | None = None  # the mean change in nats, up or down, in the tokens of the first one's general replies
+    replies: list[Reply] = []
+    seconds: Amount = 0.0  # that both sides took
+
+    def __post_init__(self) -> None:
+        counts = [{kind: len(marks.right) for kind, marks in side.items()} for side in (self.before, self.after)]
+        if self.after and counts[0] != counts[1]:
+            raise ValueError("a comparison's sides have other questions")
+
+
 class Run(Struct, forbid_unknown_fields=True):
     config: TrainConfig = field(name="recipe")
     fingerprint: str  # of the tokens
@@ -94,7 +129,8 @@ class Run(Struct, forbid_unknown_fields=True):
     step_seconds: Amount = 0.0  # of those, inside steps
     finished: bool = False
     stopped: str | None = None  # why it finished before its length was over
-    max_steps: Annotated[int, Meta(ge=1, le=2**53)] | None = None  # whose records its reference scored, if not all
+    max_steps: Annotated[int, Meta(ge=1, le=2**53)] | None = None  # that its reference scored, or it winds down to
+    learned: bool | None = None  # whether it would write the answers of data that is meant to be learned by heart
     position: Position | None = None  # in the data
     loss: Finite | None = None  # smoothed
     first_loss: Finite | None = None
@@ -110,6 +146,7 @@ class Run(Struct, forbid_unknown_fields=True):
     losses: list[Point] = []
     validations: list[Validation] = []
     samples: list[Sample] = []
+    comparison: Comparison | None = None
 
     def check_stored(self) -> None:
         """Raises a ValueError or an OptionError for what no run could have written."""
@@ -124,7 +161,10 @@ class Run(Struct, forbid_unknown_fields=True):
 
     def private(self) -> "Run":
         """A sample's prompt is a piece of the data, and what the model wrote after it may be one too."""
-        return replace(self, config=self.config.private(), samples=self.samples if self.config.keep_samples else [])
+        if self.config.keep_samples:
+            return replace(self, config=self.config.private())
+        comparison = self.comparison and replace(self.comparison, replies=[])
+        return replace(self, config=self.config.private(), samples=[], comparison=comparison)
 
     @property
     def tokens_per_s(self) -> float:
@@ -157,7 +197,7 @@ class Run(Struct, forbid_unknown_fields=True):
     @property
     def repeatable(self) -> TrainConfig:
         """One that has used up its time gives its steps, which another machine can take too."""
-        if self.finished and self.config.length.unit == "time" and not self.stopped:
+        if self.finished and self.config.length.unit == "time" and not (self.stopped or self.config.open_ended):
             return self.config.changed(length=Length("steps", self.step))
         return self.config
 

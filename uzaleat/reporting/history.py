@@ -13,6 +13,7 @@ from uzaleat.modelfile import Checkpoint
 from uzaleat.modelfile.header import Header
 from uzaleat.modelfile.run import Run
 from uzaleat.monitor import MAX_METRICS
+from uzaleat.training.table import rows_of
 from uzaleat.training.verdict import Verdict, verdict_of
 
 
@@ -91,6 +92,11 @@ class History:
     def held_out(self) -> float | None:
         """The loss of the weights that the model has, in the charts' unit."""
         return self.runs[-1].validation.get("bits_per_byte" if self.in_bits else "loss")
+
+    @property
+    def comparison(self) -> list[tuple[str, str, str]]:
+        """The last run's table of before and after."""
+        return rows_of(self.runs[-1].comparison)
 
     @property
     def verdict(self) -> Verdict:

@@ -1,13 +1,13 @@
 """The training loop."""
 
 import math
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from uzaleat.batch import Batch
 from uzaleat.config import TrainConfig
 from uzaleat.engine import Diagnosis, NotFiniteError
+from uzaleat.engine.decode_state import power_of_two
 from uzaleat.errors import Interrupted
 from uzaleat.graph import GraphError
 from uzaleat.graph.ops.training import collecting_metrics
@@ -18,9 +18,11 @@ from uzaleat.packs import PackError
 from uzaleat.plugins.engine_runtime import EngineRuntime
 from uzaleat.system.signals import DeferredSignals
 from uzaleat.system.stopwatch import Stopwatch
+from uzaleat.training.asking import Asker
 from uzaleat.training.callbacks import Callback, hooks_of
 from uzaleat.training.cluster.group import ProcessGroup
 from uzaleat.training.plan.setup import Plan
+from uzaleat.training.plan.sizing import USUAL_STEPS
 
 LOSS_MEMORY = 20  # steps over which the shown loss is smoothed
 SCORING_SPEEDUP = 3  # scoring a token beside training on it
@@ -37,6 +39,9 @@ class Trainer:
         self.group, self.monitor, self.writer = group, monitor, writer
         self.held_out = plan.data.held_out if plan.runtime.can_score else None
         self.batches, self.done = plan.batches(), 0.0  # the share of the run that is behind it
+        self.asker = Asker(plan, monitor)
+        self.state: dict[str, Array] = {}  # that the built-in callbacks keep with an unfinished run
+        self.with_replay: Callable[[Batch], Batch] = lambda batch: batch
         self._stopwatch, self._clock = stopwatch, 0.0
         self._record: dict[str, float | None] = {}
         self._failures: list[PackError] = []
@@ -75,8 +80,15 @@ class Trainer:
         run, config = self.run, self.config
         batch = self._batch = self.plan.objective.transformed(next(self.batches), config.seed, run.step, self.runtime)
         rate, began = config.rate_at(run.step, self.done if self.done < 1 else 0), self._stopwatch.seconds()
+        tokens = len(batch.inputs)
+
+        def learn(own: Batch) -> float:
+            nonlocal tokens
+            tokens += len((whole := self.with_replay(own)).inputs) - len(own.inputs)
+            return self.group.step(whole, rate)
+
         with collecting_metrics() as logged:  # a forward pass was traced long before
-            loss, self._figures = self.plan.objective.step(self.runtime, batch, partial(self.group.step, rate=rate))
+            loss, self._figures = self.plan.objective.step(self.runtime, batch, learn)
         if logged:
             raise GraphError(
                 "log_metric needs a model that the host trains, and this has a learning rule of its own; "
@@ -90,7 +102,7 @@ class Trainer:
             raise self.diverged()
         self._skipped += not math.isfinite(self.runtime.grad_norm or 0)
         run.first_loss = run.first_loss if run.step else loss
-        run.step, run.tokens, run.epochs = run.step + 1, run.tokens + len(batch.inputs), self.batches.epoch
+        run.step, run.tokens, run.epochs = run.step + 1, run.tokens + tokens, self.batches.epoch
         run.loss = loss if run.loss is None else run.loss + (loss - run.loss) / min(1 + run.step // 10, LOSS_MEMORY)
         run.step_seconds += seconds
         self.tick()
@@ -142,7 +154,13 @@ class Trainer:
         return bool(self.run.step and (self.done >= 1 or self.run.stopped))
 
     def is_due(self, times: int) -> bool:
-        """Whether this step has passed one of so many evenly spread points of the run, short of its end."""
+        """Whether this step has passed one of so many evenly spread points of the run, short of its end.
+
+        An open-ended run's are spread over a count of steps that doubles whenever the run reaches it.
+        """
+        if self.config.open_ended:
+            span = max(USUAL_STEPS, power_of_two(self.step))
+            return self.done < 1 and self.step * times // span > (self.step - 1) * times // span
         return self.done < 1 and int(self.done * times) > int(self.was_done * times)
 
     def notify(self, hook: str, **arguments: object) -> None:
@@ -198,6 +216,7 @@ class Trainer:
         held_out = self.held_out.tokens if self.held_out else 0
         # Time is set aside for the last validation, and for a step that would end past the limit.
         ending = held_out / run.tokens_per_s / SCORING_SPEEDUP + run.step_seconds / run.step / 2
+        ending += run.comparison.seconds if run.comparison else 0  # its second side takes as long as its first
         available = length.amount - run.setup_seconds - min(ending, length.amount / 2)
         return (run.seconds - run.setup_seconds) / available if available > 0 else 1.0
 

@@ -10,13 +10,17 @@ from uzaleat.compute import open_backend
 from uzaleat.config_file import train_options
 from uzaleat.graph.plan import Backend
 from uzaleat.modelfile import CheckpointWriter
+from uzaleat.modelfile.run import Comparison
 from uzaleat.monitor import Monitor
 from uzaleat.options import Paths, TrainOptions
 from uzaleat.system.stopwatch import Stopwatch
 from uzaleat.training.callbacks import Callback
 from uzaleat.training.callbacks.checkpoint import Checkpoints
+from uzaleat.training.callbacks.comparison import BeforeAndAfter
 from uzaleat.training.callbacks.progress import GpuAdvice, JsonLog, LossCurve, ProgressReport, Samples
 from uzaleat.training.callbacks.reference import ReferenceScores
+from uzaleat.training.callbacks.replay import Replay
+from uzaleat.training.callbacks.stopping import UntilLearned
 from uzaleat.training.callbacks.validation import BestWeights, Validator
 from uzaleat.training.cluster.follower import Follower, OnlyWarnings, join
 from uzaleat.training.cluster.group import ProcessGroup
@@ -60,6 +64,8 @@ class TrainResult:
     bytes_sent: int = 0  # by rank 0, in its steps since the run was last resumed
     rank: int = 0  # of the process that has this result
     val_metrics: dict[str, float] = field(default_factory=dict)  # the objective's others, such as reward_accuracy
+    learned: bool | None = None  # whether it would write the answers of a small set of dialogues
+    comparison: Comparison | None = None  # of a fine-tuned model with the one that the run began with
 
 
 def train(
@@ -119,7 +125,10 @@ def _run(
             GpuAdvice(),
             LossCurve(),
             ReferenceScores(),
+            Replay(),
             Validator(best),
+            UntilLearned(trainer, best),
+            BeforeAndAfter(trainer, best),
             Samples(),
             ProgressReport(),
         ]
@@ -157,4 +166,6 @@ def _run(
         ranks=group.ranks,
         bytes_sent=group.bytes_sent,
         val_metrics=validation.get("metrics", {}),
+        learned=run.learned,
+        comparison=run.comparison,
     )

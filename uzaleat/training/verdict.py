@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 
 from uzaleat.data.store import LABELLED, MATCHES
 from uzaleat.modelfile.run import Run
+from uzaleat.options import clock, counted, duration_text
 from uzaleat.packs import HOST
 
 NOISE = 0.01  # of a held-out loss; a smaller change is none
@@ -18,9 +19,22 @@ WORSE_FACTOR, WORSE_NATS = 1.25, 0.5  # a training loss must end this far above 
 MEMORISED = 0.9  # the training loss, as a share of the held-out loss
 DEGRADED_NATS = 0.5  # for each token: a preference is bought too dearly if the good answers lose so much
 SATURATED = 0.05  # of a preference's first loss: below it, the loss can fall for ever and nothing is gained
+MIN_KEPT, FEW_KNOWN = 0.75, 4  # of the general answers that it had right; with fewer of those, it had none to lose
+LONGER = 3  # times the time that has run out
 LOW_RATE, HIGH_RATE = 0.001, 0.02  # for AdamW, around the built-in models' defaults
 
-Kind = Literal["diverged", "overfitted", "worse", "stalled", "unfinished", "unvalidated", "improving", "converged"]
+Kind = Literal[
+    "diverged",
+    "overfitted",
+    "worse",
+    "stalled",
+    "unlearned",
+    "forgot",
+    "unfinished",
+    "unvalidated",
+    "improving",
+    "converged",
+]
 
 
 class Verdict(NamedTuple):
@@ -39,10 +53,56 @@ def verdict_of(run: Run, vocab: int) -> Verdict:
     kind, text = _course(run, vocab)
     if (judge := JUDGES.get(run.config.records or "")) and len(run.validations) > 1:
         kind, text = judge(run, Verdict(kind, text))
+    if run.finished and kind != "diverged":
+        kind, text = _compared(run, _how_far(run, Verdict(kind, text)))
     if best := run.chosen:
         which = f"from step {best.step:,} of the run" if best.step else "which are those that the run began with"
         text += f" The model has the best weights, {which}."
     return Verdict(kind, text)
+
+
+def _how_far(run: Run, course: Verdict) -> Verdict:
+    """Whether a fine-tune has learned its data, where that is known or was its aim."""
+    config, limit = run.config, run.config.length.amount
+    if run.learned:
+        return Verdict("converged", "It has learned the data's answers.")
+    is_out_of_time = config.open_ended and not (run.max_steps or run.stopped)
+    if is_out_of_time and (run.learned is not None or course.kind in ("improving", "unvalidated")):
+        seen = f"{run.epochs:.0%} of it" if run.epochs < 1 else f"{run.epochs:.1f} epochs"
+        return Verdict(
+            "unlearned",
+            f"The data is not yet learned: the time of {clock(limit)} ended after {seen}. To go on from here, "
+            f"give the same command again, perhaps with --time {duration_text(LONGER * limit)}.",
+        )
+    if run.learned is not None and config.open_ended and not run.stopped:
+        room = f"a higher --lora than {config.lora}, or " * bool(config.lora) + f"another --lr than {config.lr:g}"
+        return Verdict("unlearned", f"The data is not learned, even after {run.epochs:,.0f} epochs. Try {room}.")
+    if run.learned is not None and course.kind != "worse":
+        advice = "To go on until it does, give the same command with no --steps, --epochs or --time."
+        return Verdict("unlearned", f"The data is not yet learned: it would not write its answers. {advice}")
+    return course
+
+
+def _compared(run: Run, course: Verdict) -> Verdict:
+    """What it writes, beside what it wrote when the run began."""
+    (kind, text), comparison = course, run.comparison
+    if not comparison:
+        return course
+    right = {kind: (comparison.before[kind].right, marks.right) for kind, marks in comparison.after.items()}
+    before, after = right.get("held_out", ((), ()))
+    if any(before) or any(after):
+        text += f" Of {counted(len(after), 'held-out answer')}, it has {sum(after):,} right, from {sum(before):,}."
+    kept = [is_right for was_right, is_right in zip(*right.get("general", ((), ())), strict=True) if was_right]
+    if len(kept) < FEW_KNOWN:
+        return Verdict(kind, text)
+    if sum(kept) >= MIN_KEPT * len(kept):
+        return Verdict(kind, f"{text} It has kept {sum(kept)} of the {len(kept)} general answers that it had right.")
+    replay = "--replay 0.5" if (run.config.replay or 0) < 0.5 else "a higher --replay"
+    return Verdict(
+        "forgot",
+        f"{text} But it has lost {kept.count(False)} of the {len(kept)} general answers that it had right. "
+        f"If those matter, train a new model with {replay}, or a lower --lr than {run.config.lr:g}.",
+    )
 
 
 def _preference(run: Run, course: Verdict) -> Verdict:

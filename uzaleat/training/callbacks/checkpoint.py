@@ -14,7 +14,7 @@ from uzaleat.errors import UzaleatError
 from uzaleat.legacy.model_file import ForeignHeader
 from uzaleat.modelfile import CheckpointWriter, Content
 from uzaleat.modelfile.header import BEST, take_base
-from uzaleat.modelfile.run import Position
+from uzaleat.modelfile.run import STATE, Position
 from uzaleat.modelfile.siblings import earlier_path, last_path, original_path
 from uzaleat.modelfile.slots import Slots
 from uzaleat.options import seconds_of
@@ -44,7 +44,7 @@ class Checkpoints(Callback):
         self._size = 0  # of a checkpoint, once it is known
         self._slot_size = 0  # of what that has besides a frozen base
         self._slots, self._is_ending = Slots(trainer.writer), False
-        self._objective = trainer.plan.objective
+        self._objective, self._callbacks_state = trainer.plan.objective, trainer.state
         self._batch: Batch | None = None  # of the last step
 
     def on_train_begin(self, trainer: Trainer) -> None:
@@ -76,7 +76,7 @@ class Checkpoints(Callback):
                 rest, base = len(writer.header(self._header.facts(), tensors)), take_base(self._runtime, tensors)
             names = self._runtime.engine.trace.metric_names if isinstance(self._runtime, EngineRuntime) else []
             rest += HISTORY_BYTES + LOSS_POINTS * sum(len(ascii(name)) + METRIC_BYTES for name in names)
-            rest, frozen = rest + _bytes_of(tensors | self._objective_state()), _bytes_of(base)
+            rest, frozen = rest + _bytes_of(tensors | self._state()), _bytes_of(base)
             best = (rest - _bytes_of(tensors, "optimizer.")) * self._best.are_sought
             self._slot_size = rest * (1 + self._saves_itself) + best  # a plugin's files are copied in
             # A file with a base has a second slot; or at the end, the best weights and the last each have a file.
@@ -84,9 +84,9 @@ class Checkpoints(Callback):
             writer.reserve(self._size + best * (not self._best.file))  # the best weights have a draft of their own
         writer.reserve(self._size)
 
-    def _objective_state(self) -> dict[str, Content]:
-        state = {} if self._run.finished else self._objective.state
-        return {f"objective.{name}": Content.of(array) for name, array in state.items()}
+    def _state(self) -> dict[str, Content]:
+        states = {} if self._run.finished else {"objective.": self._objective.state, STATE: self._callbacks_state}
+        return {owner + name: Content.of(array) for owner, state in states.items() for name, array in state.items()}
 
     def _checkpoint(self, trainer: Trainer) -> bool:
         """Returns whether it saved. Weights that have blown up never take the place of a sound checkpoint."""
@@ -136,7 +136,7 @@ class Checkpoints(Callback):
             header.forked().with_last_run(best=None).draft(writer, self._runtime, "last")
         with header.tensors(writer, self._runtime) as tensors:
             base, facts = take_base(self._runtime, tensors), header.facts()
-            tensors |= self._objective_state()
+            tensors |= self._state()
             if best and ends_on_best:
                 facts, tensors = header.with_weights_of(best).facts(), best.contents()
             elif best and not run.finished:

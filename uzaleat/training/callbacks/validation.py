@@ -1,7 +1,8 @@
 """Validation on held-out data, and early stopping: the weights with the lowest validation loss are kept."""
 
 import math
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 from msgspec import convert
 from msgspec.structs import replace
@@ -13,11 +14,11 @@ from uzaleat.modelfile import Checkpoint
 from uzaleat.modelfile.header import BEST, read_runs, take_base
 from uzaleat.modelfile.run import Best, Run, Validation
 from uzaleat.modelfile.siblings import named_after
+from uzaleat.modelfile.weights import content_of, load_tensors
 from uzaleat.objectives import Evaluation
 from uzaleat.training.callbacks import Callback
 from uzaleat.training.loop import SCORING_SPEEDUP, Trainer
 from uzaleat.training.plan.datasets import held_out_file
-from uzaleat.training.plan.sizing import RECITING_TOKENS
 
 VALIDATIONS = 10  # in a run, spread evenly
 MAX_VALIDATION_SHARE = 0.05  # of the time
@@ -113,7 +114,7 @@ class BestWeights:
     def __init__(self, trainer: Trainer) -> None:
         plan, self._trainer = trainer.plan, trainer
         data, (*earlier, self._run) = plan.data, plan.header.runs
-        self._by_heart = not (data.holdout or trainer.config.patience) and data.train.tokens < RECITING_TOKENS
+        self._by_heart = data.is_for_reciting and not trainer.config.patience
         # Only a plugin knows what its own format holds.
         self.are_sought = bool(data.held_out) and not (self._by_heart or isinstance(plan.header, ForeignHeader))
         # Weights that have not learned this data are no result of training on it, however well they score.
@@ -161,6 +162,29 @@ class BestWeights:
                 f"{result.loss:.3f}, so the model may be learning its data by heart; more data or a shorter run "
                 "would help" + ". Unless it recovers, the model keeps the weights of that step" * run.best.chosen
             )
+
+    @contextmanager
+    def in_place(self) -> Iterator[None]:
+        """Meanwhile the runtime has the weights that the model ends with. Its last ones wait on the disk."""
+        if not (self._run.chosen and self.file):
+            yield
+            return
+        trainer, draft = self._trainer, self._trainer.writer.drafts / "aside"
+        buffers = trainer.runtime.buffers(False)
+        tensors = {name: content_of(buffer) for name, buffer in buffers.items()}
+        take_base(trainer.runtime, tensors)
+        trainer.writer.write_draft(draft.name, {}, tensors)
+        last = Checkpoint(draft)
+
+        def load(file: Checkpoint) -> None:
+            load_tensors(file, {name: held for name, held in trainer.runtime.buffers(False).items() if name in last})
+
+        try:
+            load(self.file)
+            yield
+        finally:
+            load(last)
+            draft.unlink()
 
     def _write(self) -> None:
         trainer = self._trainer

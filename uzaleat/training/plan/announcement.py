@@ -8,7 +8,7 @@ from uzaleat.config_file import write_config
 from uzaleat.data.store import LABELLED
 from uzaleat.monitor import Monitor
 from uzaleat.objectives import BY_RECORDS
-from uzaleat.options import TrainOptions
+from uzaleat.options import TrainOptions, clock
 from uzaleat.plugins.engine_runtime import EngineRuntime
 from uzaleat.plugins.runtime import missing_extensions
 from uzaleat.training.plan import sizing
@@ -46,6 +46,9 @@ def announce(plan: Plan, options: TrainOptions, monitor: Monitor) -> None:
         monitor.note(f"{cut:,} of {len(data.train):,} {what} are longer than the context, and are {fate}.")
     if plan.objective.summary:
         monitor.note(plan.objective.summary)
+    if plan.run.config.open_ended:
+        goal = "it knows the answers" if data.is_for_reciting or not data.held_out else "held-out data stops gaining"
+        monitor.note(f"It trains until {goal}, and for {clock(plan.run.config.length.amount)} at most.")
     for warning in plan.objective.warnings(data.train):
         monitor.warning(warning)
     for kind in data.keepable if task == "next" and runtime.has_optimizer and not options.objective else ():

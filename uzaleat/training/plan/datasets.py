@@ -23,6 +23,7 @@ from uzaleat.objectives import BY_RECORDS
 from uzaleat.options import DataOptions, Paths, TemplateOptions, TrainOptions, as_tuple, size_text
 from uzaleat.tokenizer import Tokenizer
 from uzaleat.tokenizer.template_options import with_template_options
+from uzaleat.training.plan.sizing import RECITING_TOKENS
 
 USUAL_HOLDOUT = Path("holdout.jsonl")
 ALL_HELD_OUT = "--holdout is all of the data, which leaves nothing to train on"
@@ -200,6 +201,11 @@ class TrainingData:
     unscored_tokens: int = 0
     # As format 1 split it, by tokens alone. The order of batches depends on the split, so its runs resume only on this.
     old_split: "TrainingData | None" = None
+
+    @property
+    def is_for_reciting(self) -> bool:
+        """So little data, with no held-out files of its own, is meant to be learned by heart."""
+        return not self.holdout and self.train.tokens < RECITING_TOKENS
 
     def is_same_as(self, fingerprint: str) -> bool:
         """However each was split: a fingerprint's first word stands for the data, and the rest for the split."""

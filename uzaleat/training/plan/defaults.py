@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from uzaleat.config import DATA, UNSTORED, Length, Origin, TrainConfig
-from uzaleat.data import Source
+from uzaleat.data import Documents, Source
 from uzaleat.engine import Adapter, OptimizerSettings
 from uzaleat.modelfile.header import Header
 from uzaleat.monitor import Monitor
@@ -16,12 +16,14 @@ from uzaleat.plugins.runtime import Runtime
 from uzaleat.plugins.sizes import Sizes, fixed_sizes
 from uzaleat.training.plan import sizing
 from uzaleat.training.plan.components import ComponentChoice
+from uzaleat.training.plan.datasets import TrainingData
 
 RATE_AT_64 = 0.003  # for a forward pass that declares none; wider ones get less
 LORA_RATE_AT_8 = 0.001  # a higher rank gets less, as its square root
 STATE_RATE = 0.3  # docs/state-tuning.md has the sweep
 TUNING_SLOWDOWN = 5  # of all the weights, beside learning from nothing
 TUNING_WARMUP = 0.05
+REPLAY = 0.25
 ODD_RATE = 3  # times an optimiser's own default, or that share of it
 SHAPE = "hidden", "layers", "vocab", "context"
 
@@ -32,6 +34,7 @@ PLAIN_LENGTH = Length("epochs", 3)
 # The options that are taken as they are given.
 AS_GIVEN = (
     "batch",
+    "replay",
     "seed",
     "shuffle_buffer",
     "lr",
@@ -71,6 +74,7 @@ def decide(
     runtime: Runtime,
     header: Header,
     source: Source,
+    data: TrainingData,
     options: TrainOptions,
     budget: sizing.Budget,
     components: ComponentChoice,
@@ -94,6 +98,7 @@ def decide(
         values = {"weight_decay": sizing.weight_decay_for(budget, sizes, rate)} | _of_new_model(header, vocab)
         values |= {name: declared[name] for name in ("weight_decay", "warmup") if name in declared} | {"lr": rate}
     values |= {"length": budget.length_for(sizes), "batch": budget.batch_for(sizes), "clip": declared.get("clip", 1.0)}
+    values |= _of_recipe(header, data, options) if is_tuned_to_write(header, runtime, data.train) else {}
     origins: dict[str, Origin] = dict.fromkeys([*declared, *header.settings], "model")
     config = TrainConfig(**values, schedule="wsd" if falls else "constant", origins=origins)
     config = config.changed(records=budget.documents.grouped)
@@ -112,7 +117,33 @@ def decide(
             monitor.warning(f"--lr is {options.lr:g}, and the default of {optimizer.name} here is {lr:g}")
     given = options.given()
     config = config.changed("user", **{n: given[n] for n in AS_GIVEN if n in given}, **of_command(source, options))
+    config = config.changed(warmup=warmup_steps(config.warmup)) if config.open_ended else config
     return config.marked("user", *given.keys() - {"settings"}, *["length"] * bool(Length.asked_by(options)))
+
+
+def is_tuned_to_write(header: Header, runtime: Runtime, documents: Documents) -> bool:
+    """Whether it is a pretrained model that learns to write, and that the engine alone runs."""
+    writes = BY_RECORDS.get(documents.grouped or "", Objective).output == "logits" and not runtime.plugin.masked
+    return bool(header.origin) and writes and runtime.plugin.is_forward_pass and not runtime.plugin.working_hooks
+
+
+def warmup_steps(warmup: float) -> float:
+    """For an open-ended run, which has no length to take a share of."""
+    return warmup if warmup >= 1 else round(warmup * sizing.USUAL_STEPS)
+
+
+def _of_recipe(header: Header, data: TrainingData, options: TrainOptions) -> dict[str, Any]:
+    """Preferences are never learned by heart, and nor is a little plain text; so those keep a length."""
+    is_dialogue = data.train.dialogue_share > 0.5
+    is_as_published = data.train.grouped and options.objective
+    values: dict[str, Any] = {"replay": REPLAY} if is_dialogue and header.knows_turns and not is_as_published else {}
+    is_judged = is_dialogue or (data.held_out and not data.is_for_reciting)
+    if is_judged and not (Length.asked_by(options) or data.train.grouped):
+        values |= {"open_ended": True, "length": Length("time", sizing.FINE_TUNING.seconds)}
+        last = header.runs[-1] if header.runs else None
+        if last and last.config.open_ended and data.is_same_as(last.fingerprint):  # which may have seen only a part
+            values["seed"] = (last.config.seed + 1) % 2**31
+    return values
 
 
 def _of_new_model(header: Header, vocab: int | None) -> dict[str, Any]:

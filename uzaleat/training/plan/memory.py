@@ -37,6 +37,7 @@ COPIES_IN_PACKING = 3  # of a weight that is read, perhaps grown, and then packe
 class Need(NamedTuple):
     host: int  # the command's peak resident memory
     device: int
+    spare: int = 0  # that the run may take besides, where the model is
 
 
 class Start(NamedTuple):
@@ -119,17 +120,16 @@ class MemoryBudget:
         if config.streamed_bytes > first.streamed_bytes:
             windows = (int(share * planned(config).streamed / runtime.sizes.layers) for share in WINDOW_SHARES)
             config = next(filter(fits, [replace(config, window_bytes=size) for size in windows]), config)
-            kept = self._left_over(need(config))
+            kept = self._left_over(need(config), RESIDENT_SHARE * self.total)  # to keep the last weight gains little
             config = replace(config, streamed_bytes=max(planned(config).streamed - kept, first.streamed_bytes, 1))
         engine.memory_config = config
         if config != first:
             savings = _savings(engine.memory_config, first, rows, engine.context)
             monitor.note(f"To stay within {self._limit(need(first))}, it {savings}.")
-        return need(config)
+        return need(config)._replace(spare=self._left_over(need(config), self.total - MARGIN_BYTES))
 
-    def _left_over(self, need: Need) -> int:
-        """For weights that need not be streamed. To keep one gains little, so this is not the last byte."""
-        on_host = RESIDENT_SHARE * self.total - need.host if self._backend.limits.shares_memory else math.inf
+    def _left_over(self, need: Need, total: float) -> int:
+        on_host = total - need.host if self._backend.limits.shares_memory else math.inf
         return int(max(0, min(on_host, self._on_device - need.device)))
 
     def _limit(self, need: Need) -> str:

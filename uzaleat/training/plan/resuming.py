@@ -19,7 +19,7 @@ from uzaleat.options import TrainOptions, clock, flag
 from uzaleat.packs import HOST
 from uzaleat.training.commands import typed_command
 from uzaleat.training.plan.datasets import TrainingData
-from uzaleat.training.plan.defaults import of_command
+from uzaleat.training.plan.defaults import of_command, warmup_steps
 
 CHANGEABLE = "lr", "weight_decay", "schedule", "warmup", "clip", "eval_every", "patience"
 
@@ -56,6 +56,8 @@ def why_not_resume(header: Header, data: TrainingData, options: TrainOptions) ->
         return f"was being trained without {options.freezing_flag}"
     if run.config.lora and options.lora_dropout not in (None, dropout := run.config.lora_dropout or 0):
         return f"was being trained with --lora-dropout {dropout:g}"
+    if options.replay not in (None, replay := run.config.replay or 0):
+        return f"was being trained with --replay {replay:g}"
     if options.freeze and set(options.freeze) != set(frozen := run.config.freeze):
         return (
             f"was being trained {'with ' + shlex.join(flags_of({'freeze': frozen})) if frozen else 'without --freeze'}"
@@ -114,15 +116,18 @@ def apply_changes(
     """`config` is the run's, with this command's --set. Returns whether the run now goes another way than it would."""
     before, changes = run.config, []
     for name in CHANGEABLE:
-        if (asked := getattr(options, name)) not in (None, earlier := getattr(config, name)):
+        asked = getattr(options, name)
+        asked = warmup_steps(asked) if asked and name == "warmup" and config.open_ended else asked
+        if asked not in (None, earlier := getattr(config, name)):
             changes.append((flag(name), earlier, asked))
             config = config.changed("user", **{name: asked})
     for old, new in zip(before.components, config.components, strict=False):
         changes += [(f"{old.name}.{n}", x, new.settings[n]) for n, x in old.settings.items() if x != new.settings[n]]
-    if (length := Length.asked_by(options)) and length != config.length:
+    if (length := Length.asked_by(options)) and (length != config.length or config.open_ended):
         _check_not_past(length, run)
-        changes.append(("Its whole length", config.length, length))
-        config = config.changed("user", length=length)
+        changes.append(("Its whole length", "open-ended" if config.open_ended else config.length, length))
+        run.max_steps = None if config.open_ended else run.max_steps
+        config = config.changed("user", length=length).changed(open_ended=False)
         if run.max_steps:
             monitor.warning(f"its reference scored the records of {run.max_steps:,} steps, so it can take no more")
     for what, *values in changes:

@@ -81,7 +81,7 @@ def configure_engine(engine: Engine, header: Header, objective: Objective) -> No
     engine.optimizer_settings = OptimizerSettings(optimizer, config.weight_decay, config.clip, config.even_rates)
     engine.loss = objective.engine_loss
     engine.seed, engine.step, engine.loss_scale = config.seed, run.updates, run.loss_scale or engine.loss_scale
-    micro_batch = min(config.micro_batch, engine.micro_batch, -(-config.batch // run.ranks) * engine.context)
+    micro_batch = min(config.micro_batch, engine.micro_batch, -(-config.rows // run.ranks) * engine.context)
     savings = {field.name: getattr(config, field.name) for field in fields(MemoryConfig)}
     engine.memory_config = replace(MemoryConfig(**savings), micro_batch=micro_batch)
 
@@ -148,7 +148,7 @@ class Planner:
             self._monitor.note(f"It moves from {run.device} to {backend.name}.")
         is_elsewhere = not run.step or (config.precision, config.on_gpu) != (backend.precision, is_gpu(backend))
         if is_elsewhere and isinstance(runtime, EngineRuntime):
-            config = config.changed(micro_batch=min(runtime.engine.micro_batch, config.batch * runtime.context))
+            config = config.changed(micro_batch=min(runtime.engine.micro_batch, config.rows * runtime.context))
         compute = {"gpu": is_gpu(backend) and device is None, "device": device, "precision": backend.precision}
         config = config.changed(gpu_memory=self._options.gpu_memory if is_gpu(backend) else None)
         run.config = config.changed(**compute, **self._group.options)
@@ -167,7 +167,7 @@ class Planner:
         rounds = header.additions.freezes and not (is_kept or self._is_only_copy)
         extra = objective.host_bytes(runtime, data.train, config.batch)
         start = Start(self._file.path if self._file else None, bool(self._resumed_bits), rounds, self._lazy, extra)
-        need = self._memory.fit(runtime, -(-config.batch // run.ranks), self._monitor, config.sample_every, start)
+        need = self._memory.fit(runtime, -(-config.rows // run.ranks), self._monitor, config.sample_every, start)
         if (fitted := engine.memory_config) != before:
             free = {} if self._options.memory else {"memory": f"{self._memory.total >> 20}M"}
             run.config = config.changed("memory", **vars(fitted), **free)
@@ -415,7 +415,7 @@ class Planner:
         if runtime.takes_batches:  # the parts of a long dialogue each repeat its head, which lengthens an epoch
             budget = replace(budget, documents=data.train.fitted(runtime.context))
         config = defaults.decide(
-            runtime, header, self._source, self._options, budget, self._components, vocab, self._monitor
+            runtime, header, self._source, data, self._options, budget, self._components, vocab, self._monitor
         )
         entries = {entry for source in (self._source, data.holdout) if source for entry in source.readers()}
         config = config.changed(readers=tuple(Component(x.kind, x.name, x.pack, x.version) for x in sorted(entries)))

@@ -69,6 +69,7 @@ def dialogue_context(documents: Documents) -> int:
 
 FROM_NOTHING = Habits(seconds=180, epochs=16, least_steps=400)
 FINE_TUNING = Habits(seconds=600, epochs=3, least_steps=40, step_tokens=512)
+USUAL_STEPS = 64  # that an open-ended run can be expected to take, at the least
 
 
 @dataclass(frozen=True)

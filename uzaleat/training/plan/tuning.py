@@ -48,7 +48,7 @@ CHUNK_TOKENS = 1 << 16
 Mask = NDArray[np.bool]
 
 TEXT_CONTEXT = 256
-MIN_CONTEXT = 64
+MIN_CONTEXT, MIN_DIALOGUE_CONTEXT = 64, 128  # the second has room for a general prompt and its reply
 
 
 class _Usage(NamedTuple):
@@ -230,6 +230,6 @@ def _with_tokens(adapter: Adapter, untrained: set[int], monitor: Monitor) -> Ada
 
 def context_for(documents: Documents, longest: int) -> int:
     """A pretrained model's own may be thousands of tokens, and a step's memory grows with it."""
-    records = dialogue_context(documents)
+    records = max(dialogue_context(documents), MIN_DIALOGUE_CONTEXT if documents.dialogue_share else 0)
     is_all_records = documents.dialogue_share == 1 or documents.choices or documents.grouped
     return min(longest, max(records, MIN_CONTEXT if is_all_records else TEXT_CONTEXT))

@@ -19,6 +19,7 @@ from uzaleat.plugins.engine_runtime import open_runtime
 from uzaleat.plugins.runtime import Runtime
 from uzaleat.plugins.sizes import GUTR_NAMES, INIT_NAMES, Sizes
 from uzaleat.training.plan.datasets import TrainingData
+from uzaleat.training.plan.defaults import is_tuned_to_write
 from uzaleat.training.plan.memory import MemoryBudget
 from uzaleat.training.plan.resuming import CHANGEABLE
 
@@ -46,6 +47,10 @@ def check_flags(
     reasons = dict([*_of_data(source, options), *_of_learning(runtime, options), *_of_records(runtime, data, options)])
     if not header.runs[-1].config.lora:
         reasons |= dict.fromkeys(LORA, "this run trains no LoRA (--lora 8 adds one)")
+    if options.replay and not is_tuned_to_write(header, runtime, data.train):
+        reasons["replay"] = "it is for a pretrained model, named with --from, that learns to write"
+    elif options.replay and not header.knows_turns:
+        reasons["replay"] = "this model has learned no dialogue, and so has no replies to keep"
     excused = _excused(runtime, options, bool(header.origin))
     if (run := header.runs[-1]).step:  # the command that began a run resumes it
         excused |= {name for name in reasons if run.config.origins.get(name) == "user" and name not in CHANGEABLE}
@@ -82,7 +87,7 @@ def _excused(runtime: Runtime, options: ModelOptions, is_pretrained: bool = Fals
     """The flags of commands that are written alike for every model. They are accepted, with a note."""
     given = set(options.given())
     if given >= {"context", "batch", "lr", "seed"} and (is_pretrained or given >= SHAPE):  # as `Repeat` prints it
-        return given - {"optimizer", "objective", "system", "freeze", *LORA}
+        return given - {"optimizer", "objective", "system", "freeze", "replay", *LORA}
     if runtime.plugin.declares_nothing and runtime.source.language == "native":  # a command of the C++ uzaLEAT
         return {*vars(Sizes()), *KEYS, "holdout"}
     return {"hidden", "layers"} if given >= SHAPE else set()
