@@ -12,7 +12,7 @@ from uzaleat.monitor import Monitor
 from uzaleat.plugins.runtime import Runtime
 
 # On the rate, for the head's last layer. A decoder's hidden states are far longer than an encoder's.
-ENCODER_LR_FACTOR, DECODER_LR_FACTOR = 50, 2
+ENCODER_LR_FACTOR, DECODER_LR_FACTOR = 50, 20
 RATES = {"full": 1, "lora": 10, "state": 3000}  # about the default of each way of tuning, as a multiple of the first
 
 
