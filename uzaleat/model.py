@@ -348,6 +348,10 @@ class Model:
         if against is None:
             return self._evaluated(*self._prepared(self._source(data, asked), asked, warn_of), asked)
         other = against if isinstance(against, Model) else beside(self, against)
+        if bool(self._header.classifier) != bool(other._header.classifier):
+            raise UzaleatError(
+                f"--against: of {self._typed} and {other._typed}, only one is a classifier, so no figure compares"
+            )
         own = self._prepared(self._source(data, asked, other), asked, warn_of, other)
         with _as_against():  # before either model runs
             its = other._prepared(other._source(data, asked, self), asked, _warn_of_nothing, self)

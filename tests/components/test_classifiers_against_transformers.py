@@ -117,6 +117,17 @@ def test_an_encoder_that_came_with_no_head_gets_no_pooler_but_its_own(tuned, her
 
 
 @pytest.mark.full
+def test_a_model_that_came_in_bf16_keeps_its_probabilities(tuned, here):
+    assert_same_probabilities(tuned("llama", save_checkpoint(here / "base", "llama", "bfloat16"), lora=2, lr=0.02))
+
+
+@pytest.mark.full
+def test_a_packs_own_loss_passes_its_check(odd, here):
+    odd("objectives", "class Odd(Classify):\n def loss(self, logits, y): return 2 * ops.cross_entropy(logits, y)")
+    assert uzaleat.check("odd").ok
+
+
+@pytest.mark.full
 def test_a_decoder_is_not_padded_with_the_token_that_closes_its_texts(tuned, here):
     base = save_checkpoint(here / "base", "qwen3")
     save_tokenizer(base, adding(byte_level(), "$A <|endoftext|>"), eos_token="<|endoftext|>", pad_token="<|endoftext|>")

@@ -164,7 +164,13 @@ def test_what_a_classifier_cannot_do_is_refused(classifier, jsonl, call, message
         call(uzaleat.load(classifier))
 
 
-def test_another_model_says_how_to_become_one(trained):
+def test_a_file_of_one_label_is_scored(classifier, here):
+    assert uzaleat.load(classifier).evaluate(write_csv("cats.csv", ROWS[:5])).accuracy == 1
+
+
+def test_another_model_says_how_to_become_one(trained, classifier):
+    with pytest.raises(UzaleatError, match="only one is a classifier"):
+        uzaleat.load(classifier).evaluate(classifier.with_name("held.csv"), against=trained)
     with pytest.raises(UzaleatError, match=r"is no classifier; .* --objective classify"):
         uzaleat.load(trained).classify("a cat")
 
@@ -203,6 +209,7 @@ def test_labels_are_alike_however_they_were_saved():
     assert in_order(["b", "10", "-1", "2", "a"]) == ("-1", "2", "10", "a", "b")
 
 
+ENDINGS = ["It ends in >.", "It ends in l."]
 NUMBERED = [row | {"label": number // 20} for number, row in enumerate(ROWS)]
 
 
@@ -219,6 +226,10 @@ NUMBERED = [row | {"label": number // 20} for number, row in enumerate(ROWS)]
             [">", "l"],
         ),
         ([row | {"label": int(number > 235)} for number, row in enumerate(ROWS)], {}, ["0", "1"]),
+        ([{"review": row["text"], "labels": row["label"][-1]} for row in ROWS], {}, [">", "l"]),
+        ([{"text": row["text"], "category": f"It ends in {row['label'][-1]}."} for row in ROWS], {}, ENDINGS),
+        ([{"text": row["text"], "labels": [1, 2]} for row in ROWS], {}, None),
+        ([{"text": row["text"], "category": "words"} for row in ROWS], {}, None),
         (ROWS, {"objective": "masked"}, None),
         ([*ROWS, {"content": "Some text with no label."}], {}, None),
         ([{"question": row["text"], "answer": f"It is {number}."} for number, row in enumerate(ROWS)], {}, None),

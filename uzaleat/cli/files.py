@@ -207,7 +207,7 @@ def info(model: str, as_json: bool) -> None:
             "Architecture": facts["arch"] + (f" (from {facts['pack']})" if facts["pack"] else ""),
             "Parameters": f"{facts['parameters']:,}" if facts["parameters"] else None,
             "Weights": _weights(facts),
-            "Exports as": facts["dtype"] if facts["dtype"] != "float32" else None,
+            "Exports as": facts["dtype"] if facts["dtype"] != "float32" and not facts["labels"] else None,
             "Started from": facts["from"],
             "Sizes": ", ".join(f"{name} {facts['sizes'][name]}" for name in ("hidden", "layers", "context", "vocab")),
             "Settings": ", ".join(f"{name} {value}" for name, value in facts["settings"].items()) or None,

@@ -30,8 +30,10 @@ from uzaleat.data.records import (
 from uzaleat.data.schema.advice import columns_found, failure
 from uzaleat.data.schema.columns import Column
 from uzaleat.data.schema.exports import dialogue_rows, export_of
+from uzaleat.data.schema.fields import lookup
 from uzaleat.data.schema.markup import parted_rows
 from uzaleat.data.schema.recognising import Reread
+from uzaleat.data.schema.shapes import LABEL_KEYS, LABELLED_KEYS
 from uzaleat.data.schema.survey import Survey, survey_of
 from uzaleat.data.source import Source
 from uzaleat.data.store import LABELLED, MATCHES
@@ -42,6 +44,7 @@ from uzaleat.tokenizer.dialogue import Dialogue
 SMALL_PACKED_BYTES = 1 << 24
 MAX_NOTES = 10  # of each kind: records, unreadable files, other files
 MAX_SHOWN_FILES = 20
+MORE_LABEL_KEYS = "labels", "label_text", "label_name", "target"  # which only a classifier reads so
 
 
 @dataclass
@@ -174,6 +177,22 @@ def _rows_of(file: DataFile, encoding: str | None) -> Iterator[Iterator[Row]]:
         yield rows
 
 
+def _unread_labels(survey: Survey) -> dict[str, Column]:
+    """The columns of texts and of labels, where those would pass for metadata: they hardly vary, or are wordy.
+
+    To a classifier, the rare label is the one that matters.
+    """
+    if survey.flagged or (survey.usual and survey.usual.shape.name != "text"):
+        return {}
+    text, label = (
+        next(filter(survey.filled.__contains__, keys), None)
+        for keys in (LABELLED_KEYS, (*LABEL_KEYS, *MORE_LABEL_KEYS))
+    )
+    if not (text and label) or any(isinstance(lookup(row, label), dict | list) for _, row in survey.sample):
+        return {}
+    return {"prompt": Column(text, "--input-key"), "answer": Column(label, "--output-key")}
+
+
 class Reading:
     """One pass over a source, with its progress."""
 
@@ -291,9 +310,9 @@ class Reading:
             survey = Survey(parted_rows(rows) if file.format == "text" else rows, {}, reread)
         else:
             survey = survey_of(rows, reread, source.columns(), source.keys_are_hints)
-        if "label" in survey.recogniser.remarks and not survey.flagged and self._keeps(LABELLED):
-            # It hardly varies; but to a classifier, the rare label is the one that matters.
-            survey = survey_of(survey.rows(), reread, {"answer": Column("label", "--output-key")})
+        if (columns := _unread_labels(survey)) and self._keeps(LABELLED):
+            survey, key = survey_of(survey.rows(), reread, columns), columns["answer"].name
+            survey.recogniser.remarks[key] = f"Only a classifier takes the column {key}, unless --output-key names it."
         if not survey.usual:
             raise BadFileError(failure(survey, has_header=file.format in TABLE_FORMATS))
         account.shape, account.remarks = str(survey.usual), survey.recogniser.remarks

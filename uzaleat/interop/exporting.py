@@ -33,7 +33,8 @@ class Export:
         self, pretrained: Pretrained, stamp: str, quantize: str | None, dtype: str | None, monitor: Monitor
     ) -> None:
         self.pretrained, self.stamp, self.quantize, self.monitor = pretrained, stamp, quantize, monitor
-        self.dtype = dtype or pretrained.dtype  # the precision to write in
+        # The precision to write in. With fewer bits, a classifier's probabilities would no longer be its own.
+        self.dtype = dtype or ("float32" if pretrained.classifier else pretrained.dtype)
         self.is_dtype_chosen = dtype is not None
         self.arch = pretrained.source.name
         self.sizes: dict[str, int] = asdict(pretrained.sizes)
