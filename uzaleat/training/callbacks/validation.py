@@ -7,6 +7,7 @@ from contextlib import contextmanager, suppress
 from msgspec import convert
 from msgspec.structs import replace
 
+from uzaleat.data.store import LABELLED
 from uzaleat.engine import NotFiniteError
 from uzaleat.errors import UzaleatError
 from uzaleat.legacy.model_file import ForeignHeader
@@ -148,7 +149,8 @@ class BestWeights:
         run.since_best += 1
         noise = NOISE / math.sqrt(held_out.choices or result.tokens)
         if held_out.grouped:
-            noise = RECORD_NOISE / math.sqrt(len(held_out) * min(1, result.tokens / held_out.scored))
+            spread = NOISE if held_out.grouped == LABELLED else RECORD_NOISE  # a label is one target
+            noise = spread / math.sqrt(len(held_out) * min(1, result.tokens / held_out.scored))
         has_turned = result.loss - best.loss > max(RISE * abs(best.loss), noise)
         if self._trainer.plan.objective.is_judged_by_accuracy:
             has_turned &= result.metrics()["accuracy"] < (best.accuracy or 0)
