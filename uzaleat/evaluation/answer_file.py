@@ -3,7 +3,7 @@
 import json
 import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -37,6 +37,23 @@ def _writing(out: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise UzaleatError(f"cannot write {out}: {error.strerror}; name another --out") from error
+
+
+def check_new(out: Path, endings: Collection[str]) -> None:
+    if out.suffix.lower() not in endings:
+        *others, last = endings
+        raise UzaleatError(f"--out must end in {', '.join(others)} or {last}, and is {out}")
+    if os.path.lexists(out):
+        raise UzaleatError(f"{out} exists, and is left as it is; name another --out")
+
+
+@contextmanager
+def new_file(out: Path, endings: Collection[str]) -> Iterator[Path]:
+    """A path to write at. The file appears whole, or not at all, and replaces none."""
+    check_new(out, endings)
+    with _writing(out), new_parents(out), replacing(out) as draft:
+        yield draft
+        sync(draft)
 
 
 def apart_from(source: Source, out: Path, resumes: bool, monitor: Monitor) -> Source:

@@ -9,9 +9,8 @@ from typing import BinaryIO
 
 import numpy as np
 
-from uzaleat.errors import OptionError, UzaleatError
+from uzaleat.evaluation.answer_file import check_new, new_file
 from uzaleat.plugins.hookspecs import Reals
-from uzaleat.system.files import new_parents, replacing, sync
 
 Parts = Iterable[tuple[Sequence[str], Reals]]  # some texts, and their vectors
 
@@ -45,20 +44,11 @@ def shortest(vector: Reals) -> list[float]:
 
 
 def check_out(out: Path) -> None:
-    if out.suffix.lower() not in WRITERS:
-        raise OptionError(f"--out must end in {' or '.join(WRITERS)}, and is {out}")
-    if out.is_symlink() or out.exists():
-        raise UzaleatError(f"{out} exists, and is left as it is; name another --out")
+    check_new(out, WRITERS)
 
 
 def write_embeddings(out: Path, parts: Parts, shape: tuple[int, int]) -> Embedded:
-    """The file appears once it is whole."""
     began = time.perf_counter()
-    try:
-        with new_parents(out), replacing(out) as draft:
-            with draft.open("wb") as file:
-                WRITERS[out.suffix.lower()](file, parts, shape)
-            sync(draft)
-    except OSError as error:
-        raise UzaleatError(f"cannot write {out}: {error.strerror}; name another --out") from error
+    with new_file(out, WRITERS) as draft, draft.open("wb") as file:
+        WRITERS[out.suffix.lower()](file, parts, shape)
     return Embedded(*shape, time.perf_counter() - began, str(out))
