@@ -51,7 +51,7 @@ def named_intent(split: str) -> Pairs:
 
 def solutions(split: str) -> Pairs:
     lines = data_file(f"instruct/gsm8k_{split}.jsonl").read_text("utf-8").splitlines()
-    return [(row["question"], row["answer"]) for row in map(json.loads, lines)]
+    return [(row["question"], row["answer"]) for row in map(json.loads, lines)][:500]
 
 
 # With the pairs that are trained on.

@@ -139,3 +139,10 @@ def test_so_is_one_in_a_loss_over_pairs(train, odd, jsonl, loss, message):
 def test_check_passes_a_loss_over_sequences_unless_it_points_the_wrong_way(odd, name):
     odd("objectives", PAIR_LOSS + "ops.softplus(chosen.log_prob - rejected.log_prob)")
     assert uzaleat.check(name).ok == (name != "odd")
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("sign", [1, -1])
+def test_so_it_does_one_over_embeddings(odd, sign):
+    odd("objectives", f"class Odd(Embed):\n def loss(self, x, targets): return {sign} * super().loss(x, targets)")
+    assert uzaleat.check("odd").ok == (sign > 0)

@@ -88,6 +88,20 @@ def test_its_export_to_transformers(real, tmp_path):
     shutil.rmtree(folder)
 
 
+def test_a_tuned_embedder_in_sentence_transformers(real, jsonl):
+    if real.name not in EMBEDDERS:
+        pytest.skip("it has no pooling")
+    from sentence_transformers import SentenceTransformer
+
+    texts, rows = [*TEXTS, PASSAGE * 9], [{"query": text, "passage": text[::-1]} for text in TEXTS]
+    uzaleat.train(jsonl("pairs.jsonl", rows), from_=real.file, lora=4, steps=3, batch=4)
+    with uzaleat.load() as model, uzaleat.load(real.file) as base:
+        model.export("tuned", format="hf")
+        theirs = SentenceTransformer("tuned", device="cpu").encode(texts)
+        assert_close(f"{real.name}: tuned embeddings", model.embed(texts), theirs, 1e-4)
+        assert np.abs(base.embed(texts) - theirs).max() > 1e-3
+
+
 def test_its_export_to_llama_cpp(real, tmp_path):
     with uzaleat.load(real.file) as model:
         model.export(file := tmp_path / "m.gguf", format="gguf")

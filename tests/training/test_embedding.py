@@ -99,7 +99,7 @@ def test_each_form_of_the_same_pairs_gives_the_same_weights(tune, embedder):
     forms = [
         rows_of("query", "passage", texts),
         rows_of("question", "answer", texts),
-        rows_of("sentence1", "sentence2", texts, label=1) + rows_of("sentence1", "sentence2", label=0),
+        rows_of("sentence1", "sentence2", texts, label="1E+00") + rows_of("sentence1", "sentence2", label=0),
         [{"messages": [{"role": "user", "content": a}, {"role": "assistant", "content": b}]} for a, b in texts],
         rows_of("anchor", "positive", texts, negative="No."),
         rows_of("prompt", "chosen", texts, rejected="No."),

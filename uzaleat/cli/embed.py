@@ -1,6 +1,7 @@
 """The command that prints the embeddings of texts, or writes those of a whole file."""
 
 import json
+import os
 from typing import Any
 
 import click
@@ -9,7 +10,7 @@ import uzaleat
 from uzaleat.cli import flags
 from uzaleat.cli.display import Display
 from uzaleat.cli.flags import flag, section
-from uzaleat.cli.terminal import show, show_json
+from uzaleat.cli.terminal import complain, show, show_json
 from uzaleat.errors import OptionError
 from uzaleat.options import DataOptions, clock
 from uzaleat.options import flag as flag_named
@@ -47,6 +48,8 @@ def embed(texts: tuple[str, ...], model: str | None, prompt_name: str | None, as
         loaded = uzaleat.load(model, monitor=display, **options)
         written = loaded.embed_file(data, prompt_name=prompt_name, **for_file) if data else None
         vectors = [*map(shortest, loaded.embed(texts, prompt_name=prompt_name))] if texts else []
+    for name in filter(os.path.isfile, texts[:1]):
+        complain("warning", f"this is the vector of the name itself; for the file's texts, give --data {name}")
     if as_json:
         show_json(written or {"embeddings": vectors})
     elif written:

@@ -10,6 +10,13 @@ _LABELS |= {f"not_{word}": False for word in _LABELS if len(word) > len("true")}
 _LABELS |= dict.fromkeys(["0", "false", "no", "neutral", "contradiction", "irrelevant"], False)
 
 
+def _word(mark: str) -> str:
+    try:
+        return f"{float(mark.replace(',', '.')):g}"
+    except ValueError:
+        return mark.strip().casefold().replace(" ", "_")
+
+
 def _said(messages: tuple[Message, ...], *roles: str) -> list[str]:
     """The texts of the messages, if they have those roles and nothing but text. System text is passed over."""
     turns = [message for message in messages if message.role != "system"]
@@ -32,7 +39,7 @@ def _as_pair(record: Record) -> TextPair | None:
 def _refusal(pair: TextPair) -> str | None:
     if pair.is_judged:
         name, mark = ("score", f"{pair.score:g}") if pair.label is None else ("label", pair.label)
-        if (matches := _LABELS.get(mark.strip().casefold().removesuffix(".0").replace(" ", "_"))) is None:
+        if (matches := _LABELS.get(_word(mark))) is None:
             raise BadRecordError(
                 f"embeddings are learned from texts that match, and the {name} {mark[:40]!r} does not say whether "
                 "these do. Keep only the rows that match, and name their columns with --input-key and --output-key"

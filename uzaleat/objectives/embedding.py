@@ -104,10 +104,6 @@ class Embed(Objective):
             raise ValueError(f"scale must be above 0, and at most {-NEVER / 10:,.0f}")
 
     @property
-    def default_lr_factor(self) -> float:
-        return 0.4
-
-    @property
     def engine_loss(self) -> Loss:
         return Loss(output="hidden")
 
