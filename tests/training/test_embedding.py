@@ -13,6 +13,9 @@ import uzaleat
 from tests.training.test_frozen_base import base as base
 from tests.training.test_frozen_base import weights_in
 from uzaleat import UzaleatError
+from uzaleat.config import Length, TrainConfig
+from uzaleat.modelfile.run import Run
+from uzaleat.training.verdict import verdict_of
 
 SOUNDS = {"cat": "miaow", "cow": "moo", "dog": "woof", "duck": "quack", "owl": "hoot", "pig": "oink"}
 TEXTS = [(f"The {animal} number {n}", f"It says {sound}") for n in range(8) for animal, sound in SOUNDS.items()]
@@ -66,6 +69,24 @@ def test_pairs_teach_an_encoder_to_find_the_match_and_the_run_says_so(tune, enco
     assert scored.against.recall_at_1 < 0.5 and scored.recall_at_1 == result.val_metrics["recall_at_1"] == 1
     assert f"100.0% find their match first among 6 texts, from {scored.against.recall_at_1:.1%}" in result.verdict
     assert scored.loss == pytest.approx(result.val_loss) and "find their match" in uzaleat.report().read_text()
+
+
+@pytest.mark.parametrize(
+    ("losses", "recalls", "kind"),
+    [
+        ((2, 1, 1.03), (0.3, 0.5, 0.5), "converged"),
+        ((2, 1.5, 1), (0.3, 0.4, 0.5), "improving"),
+        ((2, 2.5, 3), (0.3, 0.2, 0.1), "worse"),
+        ((2, 2, 2), (0.3, 0.3, 0.3), "stalled"),
+        ((0.2, 0.1, 0.01), (1, 1, 1), "unvalidated"),
+    ],
+)
+def test_the_verdict_follows_the_held_out_pairs(losses, recalls, kind):
+    config = TrainConfig(length=Length("steps", 40), batch=4, lr=1e-3, records="matching pairs")
+    run = Run(config, "data", step=40, finished=True, loss=0.0)
+    for step, loss, recall in zip((0, 20, 40), losses, recalls, strict=True):
+        run.validations.append({"step": step, "loss": loss, "metrics": {"recall_at_1": recall}})
+    assert verdict_of(run, 1000).kind == kind
 
 
 def test_a_run_with_dropout_resumes_to_the_bit(tune, pause, heard):

@@ -162,7 +162,8 @@ def _retrieval(run: Run, course: Verdict) -> Verdict:
         f"Of {after.get('pairs', 0):,.0f} held-out pairs, {after.get('recall_at_1', 0):.1%} find their match first "
         f"among {after.get('candidates', 0):,.0f} texts, from {before.get('recall_at_1', 0):.1%} before the run."
     )
-    if course.kind in ("diverged", "unfinished", "overfitted", "worse"):
+    has_turned = run.chosen or _is_lower(first["loss"], last["loss"])  # on so few pairs, a smaller rise is noise
+    if course.kind == "diverged" or not run.finished or (course.kind in ("overfitted", "worse") and has_turned):
         return Verdict(course.kind, f"{text} {course.text}")
     if after.get("recall_at_1") == before.get("recall_at_1") == 1:
         harder = "more of them, or hard negatives, would show whether it gained"
