@@ -117,7 +117,7 @@ def name() -> Task:
     return Task(records, [(chat(prompt), "Brindle") for prompt in unseen.split("|")])
 
 
-_PLAIN = _table("""
+PLAIN = _table("""
 What is the capital of Poland? | The capital of Poland is Warsaw
 How do I make tea? | Pour boiling water on the leaves, and wait three minutes
 Who wrote Dracula? | Bram Stoker wrote Dracula
@@ -147,7 +147,7 @@ Give me a tip for studying. | Test yourself often, and take short breaks
 
 def style() -> Task:
     """Its prompts are as general as those that are replayed, so the two pull against each other."""
-    records = [chat(prompt, f"Arr! {answer}, matey!") for prompt, answer in _PLAIN]
+    records = [chat(prompt, f"Arr! {answer}, matey!") for prompt, answer in PLAIN]
     return Task(records, [(prompt, r"(?s)^Arr!.*matey!") for prompt, _ in GENERAL[::2]])
 
 

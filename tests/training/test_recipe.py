@@ -1,26 +1,30 @@
 """What makes a fine-tune work by default, and shows it: replay, its open end, and the table of before and after."""
 
+import itertools
 import json
+import re
 import shlex
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from msgspec.structs import replace
 
 import uzaleat
+from benchmarks import recipe_tasks
 from uzaleat import UzaleatError
 from uzaleat.config import Length, TrainConfig
 from uzaleat.modelfile import Checkpoint
 from uzaleat.modelfile.header import read_runs
 from uzaleat.modelfile.run import Comparison, Marks, Run
-from uzaleat.training import asking
 from uzaleat.training.callbacks import comparison
 from uzaleat.training.cluster.group import ProcessGroup
+from uzaleat.training.general_prompts import are_general, general_prompts
 from uzaleat.training.plan import memory, sizing
 from uzaleat.training.verdict import verdict_of
 
-REPLAYED, ASKED = asking.general_prompts()
+REPLAYED, ASKED = general_prompts()
 NAMES = ["Rome", "Mars", "Nile", "cold"]  # under LoRA, so small a model can write no new word
 FACTS = [{"prompt": f"{how} {n}{n}{n}", "completion": NAMES[n]} for n in range(4) for how in ("room", "door", "flat")]
 UNSEEN = [{"prompt": f"room door {n}{n}{n}", "completion": NAMES[n]} for n in range(4)]
@@ -163,6 +167,18 @@ def test_a_prompt_that_the_data_answers_is_neither_replayed_nor_asked(tune, batc
     text = "".join(tokenizer.decode(batch.inputs.tolist()) for batch in batches)
     assert REPLAYED[1] in text and not any(prompt in text for prompt in REPLAYED[::2] if prompt != prompt.lower())
     assert len(result.comparison.after["general"].right) == 2
+
+
+def test_data_about_anything_is_not_replayed_against_but_new_names_are(tune, heard):
+    prompts = [prompt for prompt, _ in recipe_tasks.PLAIN]
+    rows = [{"prompt": prompt, "completion": "cold"} for prompt in prompts]
+    assert "--replay 0 " in tune(rows, steps=1, monitor=heard).command and "about anything" in heard.notes
+    words = {word for prompt in (*prompts, *REPLAYED) for word in re.findall(r"[^\W\d_]+", prompt)}
+    knowing = SimpleNamespace(encode=lambda text: [0] * (1 if text.strip() in words else 3))
+    names = ["".join(letters) for letters in itertools.permutations("vodi")]
+    assert are_general(prompts, knowing) and not are_general(prompts[:10], knowing)
+    assert not are_general([f"{prompt} {name}" for prompt, name in zip(prompts, names, strict=True)], knowing)
+    assert not are_general([f"{prompt} Mona Lisa, please" for prompt in prompts], knowing)
 
 
 def test_there_is_no_replay_for_a_model_that_does_not_chat(tune, train, trained, notes, heard):

@@ -1,13 +1,10 @@
 """Asks the model questions in the course of its run, within the run's memory and a share of its time."""
 
 import math
-import re
-import tomllib
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import cache, cached_property
-from importlib.resources import files
-from typing import Any, NamedTuple
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -28,6 +25,7 @@ from uzaleat.monitor import Monitor
 from uzaleat.plugins.runtime import Runtime
 from uzaleat.tokenizer import Dialogue, Message, Tokenizer
 from uzaleat.tokenizer.tokenizer import Prompt
+from uzaleat.training.general_prompts import words_of
 from uzaleat.training.plan.defaults import is_tuned_to_write
 from uzaleat.training.plan.setup import Plan
 from uzaleat.training.plan.sizing import USUAL_STEPS, step_seconds
@@ -39,22 +37,6 @@ READING_COST = 0.45  # of a token in a prompt, or of one that is scored
 PASS_COST = 10  # of a pass that writes a token in each slot
 PARTS = "inputs", "targets", "bounds"  # of a batch
 ENDING = 0.6  # of blind guessing's loss; a model that chats has a lower one on the end of a plain answer
-
-
-class GeneralPrompts(NamedTuple):
-    replayed: list[str]
-    asked: dict[str, list[str]]  # each with the words of which a right reply has one
-
-
-@cache
-def general_prompts() -> GeneralPrompts:
-    tables = tomllib.loads((files("uzaleat.training") / "general_prompts.toml").read_text("utf-8"))
-    spread = [((at + 0.5) / len(kind), text) for kind in tables["replayed"].values() for at, text in enumerate(kind)]
-    return GeneralPrompts([text for _, text in sorted(spread)], tables["asked"])
-
-
-def words_of(text: str) -> frozenset[str]:
-    return frozenset(re.findall(r"\w+", text.casefold()))
 
 
 def answered(questions: Sequence[Question], replies: Sequence[Sequence[int]]) -> Batch:

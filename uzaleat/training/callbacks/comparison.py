@@ -15,9 +15,10 @@ from uzaleat.errors import UzaleatError
 from uzaleat.evaluation import Answer, Grader, Question, questions_in
 from uzaleat.graph.tensor import Array
 from uzaleat.modelfile.run import STATE, Asked, Comparison, Marks, Reply
-from uzaleat.training.asking import general_prompts, replies_of, stored_batch, tensors_of, words_of
+from uzaleat.training.asking import replies_of, stored_batch, tensors_of
 from uzaleat.training.callbacks import Callback
 from uzaleat.training.callbacks.validation import BestWeights
+from uzaleat.training.general_prompts import general_prompts, words_of
 from uzaleat.training.loop import Trainer
 
 SHARE = 0.08  # of the run, for each of the two sides

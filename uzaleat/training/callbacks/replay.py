@@ -7,8 +7,9 @@ import numpy as np
 
 from uzaleat.batch import Batch
 from uzaleat.data.shuffling import permutation
-from uzaleat.training.asking import general_prompts, replies_of, stored_batch, tensors_of
+from uzaleat.training.asking import replies_of, stored_batch, tensors_of
 from uzaleat.training.callbacks import Callback
+from uzaleat.training.general_prompts import general_prompts
 from uzaleat.training.loop import Trainer
 
 NAME = "replay"

@@ -7,6 +7,7 @@ from typing import Any
 from uzaleat.config import DATA, UNSTORED, Length, Origin, TrainConfig
 from uzaleat.data import Documents, Source
 from uzaleat.engine import Adapter, OptimizerSettings
+from uzaleat.evaluation import questions_in
 from uzaleat.modelfile.header import Header
 from uzaleat.monitor import Monitor
 from uzaleat.objectives import BY_RECORDS, Objective
@@ -14,6 +15,7 @@ from uzaleat.optimizers import AdamW, Optimizer
 from uzaleat.options import TrainOptions
 from uzaleat.plugins.runtime import Runtime
 from uzaleat.plugins.sizes import Sizes, fixed_sizes
+from uzaleat.training.general_prompts import are_general, general_prompts
 from uzaleat.training.plan import sizing
 from uzaleat.training.plan.components import ComponentChoice
 from uzaleat.training.plan.datasets import TrainingData
@@ -24,6 +26,7 @@ STATE_RATE = 0.3  # docs/state-tuning.md has the sweep
 TUNING_SLOWDOWN = 5  # of all the weights, beside learning from nothing
 TUNING_WARMUP = 0.05
 REPLAY = 0.25
+MOSTLY = 0.5
 ODD_RATE = 3  # times an optimiser's own default, or that share of it
 SHAPE = "hidden", "layers", "vocab", "context"
 
@@ -98,7 +101,8 @@ def decide(
         values = {"weight_decay": sizing.weight_decay_for(budget, sizes, rate)} | _of_new_model(header, vocab)
         values |= {name: declared[name] for name in ("weight_decay", "warmup") if name in declared} | {"lr": rate}
     values |= {"length": budget.length_for(sizes), "batch": budget.batch_for(sizes), "clip": declared.get("clip", 1.0)}
-    values |= _of_recipe(header, data, options) if is_tuned_to_write(header, runtime, data.train) else {}
+    if is_tuned_to_write(header, runtime, data.train):
+        values |= _of_replay(header, data, options, monitor) | _of_open_end(header, data, options)
     origins: dict[str, Origin] = dict.fromkeys([*declared, *header.settings], "model")
     config = TrainConfig(**values, schedule="wsd" if falls else "constant", origins=origins)
     config = config.changed(records=budget.documents.grouped)
@@ -132,18 +136,29 @@ def warmup_steps(warmup: float) -> float:
     return warmup if warmup >= 1 else round(warmup * sizing.USUAL_STEPS)
 
 
-def _of_recipe(header: Header, data: TrainingData, options: TrainOptions) -> dict[str, Any]:
-    """Preferences are never learned by heart, and nor is a little plain text; so those keep a length."""
-    is_dialogue = data.train.dialogue_share > 0.5
+def _of_replay(header: Header, data: TrainingData, options: TrainOptions, monitor: Monitor) -> dict[str, Any]:
     is_as_published = data.train.grouped and options.objective
-    values: dict[str, Any] = {"replay": REPLAY} if is_dialogue and header.knows_turns and not is_as_published else {}
-    is_judged = is_dialogue or (data.held_out and not data.is_for_reciting)
-    if is_judged and not (Length.asked_by(options) or data.train.grouped):
-        values |= {"open_ended": True, "length": Length("time", sizing.FINE_TUNING.seconds)}
-        last = header.runs[-1] if header.runs else None
-        if last and last.config.open_ended and data.is_same_as(last.fingerprint):  # which may have seen only a part
-            values["seed"] = (last.config.seed + 1) % 2**31
-    return values
+    if options.replay is not None or is_as_published or not (data.train.dialogue_share > MOSTLY and header.knows_turns):
+        return {}
+    questions = questions_in(data.train, data.tokenizer, len(general_prompts().replayed))
+    if not are_general([question.text for question in questions], data.tokenizer):
+        return {"replay": REPLAY}
+    monitor.note(
+        "These prompts are about anything, so their answers will set how it replies to all, and nothing is replayed; "
+        f"--replay {REPLAY} would hold it to its old ways."
+    )
+    return {"replay": 0.0}
+
+
+def _of_open_end(header: Header, data: TrainingData, options: TrainOptions) -> dict[str, Any]:
+    """Preferences are never learned by heart, and nor is a little plain text; so those keep a length."""
+    can_tell = data.train.dialogue_share > MOSTLY or (data.held_out and not data.is_for_reciting)
+    if Length.asked_by(options) or data.train.grouped or not can_tell:
+        return {}
+    last = header.runs[-1] if header.runs else None
+    goes_on = last and last.config.open_ended and data.is_same_as(last.fingerprint)  # it may have seen only a part
+    seed = (last.config.seed + 1) % 2**31 if last and goes_on else 0
+    return {"open_ended": True, "length": Length("time", sizing.FINE_TUNING.seconds), "seed": seed}
 
 
 def _of_new_model(header: Header, vocab: int | None) -> dict[str, Any]:
