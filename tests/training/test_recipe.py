@@ -191,6 +191,19 @@ def test_there_is_no_replay_for_a_model_that_does_not_chat(tune, train, trained,
 
 
 @pytest.mark.full
+def test_a_dry_run_gives_the_limit(script, jsonl, chatty):
+    flags = ["train", f"--data={jsonl('rows.jsonl', FACTS)}", f"--from={chatty}", "--dry-run"]
+    assert "at most 10:00" in script(*flags).stdout and "at most" not in script(*flags, "--steps=9").stdout
+
+
+@pytest.mark.full
+def test_one_endless_dialogue_gives_no_questions_and_the_run_still_ends(tune):
+    turns = [{"role": role, "content": f"room {n}"} for n in range(200) for role in ("user", "assistant")]
+    result = tune([{"messages": turns}], context=128)
+    assert result.steps < 200 and result.learned is None and list(result.comparison.after) == ["general"]
+
+
+@pytest.mark.full
 def test_replay_cannot_change_within_a_run(tune, stopper, heard):
     with pytest.raises(KeyboardInterrupt):
         tune(monitor=stopper(2))

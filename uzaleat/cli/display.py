@@ -18,6 +18,7 @@ Point = tuple[float, float]  # the share of the run that is done, and a loss
 LINES, MAX_COLUMNS, LABEL = 6, 64, 8
 MAX_POINTS = 1024
 OPENING = 0.04  # of the points; the first fall would flatten all the rest
+LEAP = 0.25  # of the run in one step, by which an open-ended one has found its end
 BRAILLE, DOTS = 0x2800, ((0x01, 0x02, 0x04, 0x40), (0x08, 0x10, 0x20, 0x80))  # a cell has 2 x 4
 
 if TYPE_CHECKING:
@@ -37,6 +38,9 @@ class Curve:
         self._validations: list[Point] = []
 
     def add(self, done: float, loss: float, val_loss: float | None) -> None:
+        if len(self.losses) > 2 / LEAP and done - (reached := self.losses[-1][0]) > LEAP:
+            for points in self.losses, self._validations:
+                points[:] = [(x * done / reached, y) for x, y in points]
         if not self.losses or done - self.losses[-1][0] >= 1 / MAX_POINTS or done == 1:
             self.losses.append((done, loss))
         if val_loss is not None and (not self._validations or val_loss != self._validations[-1][1]):

@@ -197,7 +197,7 @@ def _show_forecast(data: tuple[str, ...], as_json: bool, options: dict[str, Any]
             "Parameters": result.parameters and f"{result.parameters:,}",
             "Peak memory": f"{result.peak_mb:,.0f} MiB",
             "On the GPU": result.gpu_mb and f"{result.gpu_mb:,.0f} MiB",
-            "Expected time": f"{clock(result.seconds)}, for {pace}",
+            "Expected time": "at most " * result.open_ended + f"{clock(result.seconds)}, for {pace}",
             "From the disk": disk if result.streamed_mb else None,
         }
     )

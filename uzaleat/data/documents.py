@@ -83,6 +83,11 @@ class Documents:
         """Its whole records of that kind."""
         return self.rewritten(lambda entries: entries[np.isin(entries["kind"], GROUPS[kind])].tobytes())
 
+    def sample(self, tokens: int, longest: int) -> "Documents":
+        """Evenly spread ones, of up to about so many tokens in all. None is longer than `longest`."""
+        _, entries = self._where(lambda entries: entries["length"] <= longest, math.ceil(self.tokens / tokens))
+        return Documents(self.store, StoredArray(entries), self._cuts)
+
     def members(self, entries: Entries) -> tuple[Entries, Ints]:
         """The sequences of those of these records that are several, with each one's record; if none is, the records."""
         starts, ends = entries["start"], entries["start"] + entries["length"]

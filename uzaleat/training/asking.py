@@ -10,13 +10,14 @@ import numpy as np
 
 from uzaleat.batch import UNSCORED, Batch
 from uzaleat.compute import measure_speed
+from uzaleat.data import Documents
 from uzaleat.engine import Engine
 from uzaleat.engine.decode_state import power_of_two
 from uzaleat.engine.memory import slot_bytes
 from uzaleat.engine.updating import states_of
 from uzaleat.engine.weights import bytes_in
 from uzaleat.errors import UzaleatError
-from uzaleat.evaluation import Answer, Question, answer_all, questions_in
+from uzaleat.evaluation import Answer, Question, answer_all
 from uzaleat.evaluation.answers import USUAL_SLOTS
 from uzaleat.graph.tensor import Array
 from uzaleat.modelfile import Checkpoint
@@ -26,11 +27,11 @@ from uzaleat.plugins.runtime import Runtime
 from uzaleat.tokenizer import Dialogue, Message, Tokenizer
 from uzaleat.tokenizer.tokenizer import Prompt
 from uzaleat.training.general_prompts import words_of
-from uzaleat.training.plan.defaults import is_tuned_to_write
+from uzaleat.training.plan.defaults import is_tuned_to_write, some_questions
 from uzaleat.training.plan.setup import Plan
 from uzaleat.training.plan.sizing import USUAL_STEPS, step_seconds
 
-SAMPLED_QUESTIONS = 1024  # of the data's, that are looked at
+MAX_TRAINED = 512  # questions of the data, that are looked at
 MIN_REPLY_TOKENS = 8  # that must fit the context
 # Costs are counted in tokens that are trained on.
 READING_COST = 0.45  # of a token in a prompt, or of one that is scored
@@ -77,10 +78,10 @@ class Asker:
     @cached_property
     def trained(self) -> list[Question]:
         """Of the data that is learned; of much, a sample."""
-        return self.fitting(questions_in(self._plan.data.train, self._plan.data.tokenizer, SAMPLED_QUESTIONS))
+        return self.questions(self._plan.data.train, MAX_TRAINED)
 
-    def fitting(self, questions: Sequence[Question]) -> list[Question]:
-        return [one for one in questions if len(one.prompt.ids) + len(one.wanted_ids) <= self._context + 1]
+    def questions(self, documents: Documents | None, limit: int) -> list[Question]:
+        return some_questions(documents, self._plan.data.tokenizer, self._context, limit) if documents else []
 
     @cached_property
     def _tokenizer(self) -> Tokenizer:

@@ -12,7 +12,7 @@ from msgspec import structs
 
 from uzaleat.batch import UNSCORED, Batch
 from uzaleat.errors import UzaleatError
-from uzaleat.evaluation import Answer, Grader, Question, questions_in
+from uzaleat.evaluation import Answer, Grader, Question
 from uzaleat.graph.tensor import Array
 from uzaleat.modelfile.run import STATE, Asked, Comparison, Marks, Reply
 from uzaleat.training.asking import replies_of, stored_batch, tensors_of
@@ -59,8 +59,7 @@ class BeforeAndAfter(Callback):
 
     def _questions(self, has_general: bool) -> dict[Asked, list[Question]]:
         """All that might be asked. Any first few of the data's are spread over it."""
-        data, asker = self._trainer.plan.data, self._asker
-        held_out = asker.fitting(questions_in(data.held_out, data.tokenizer, MAX_QUESTIONS)) if data.held_out else []
+        asker, held_out = self._asker, self._asker.questions(self._trainer.held_out, MAX_QUESTIONS)
         trained = _spread(asker.trained)[: FEW_QUESTIONS * (len(held_out) < FEW_QUESTIONS)]
         general = asker.general(dict(enumerate(general_prompts().asked)), GENERAL_TOKENS) if has_general else []
         return {"held_out": _bounded(_spread(held_out)), "trained": _bounded(trained), "general": general}

@@ -37,23 +37,28 @@ class UntilLearned(Callback):
         if not (self._is_owed and trainer.group.is_settled):
             return
         self._is_owed = False
-        if self._by_heart and run.epochs >= 1 and self._knows_answers():
+        if self._by_heart and run.epochs >= 1 and self._answers and self._knows(self._answers):
             run.learned = True
             self._wind_down("It has learned the answers")
         elif run.chosen and run.epochs >= PATIENT_EPOCHS:
             trainer.stop(f"the held-out loss has risen since step {run.chosen.step:,}")
         elif not self._by_heart and self._has_levelled_off():
             self._wind_down("The held-out loss has stopped falling")
-        elif run.step >= HOPELESS_STEPS and run.epochs >= HOPELESS_EPOCHS:
+        elif self._has_seen_enough():
             self._wind_down(f"It has seen the data {run.epochs:,.0f} times")
 
     def on_last_step(self, trainer: Trainer) -> None:
         if self._run.finished and self._by_heart and trainer.asker.can_ask and self._answers:
-            self._run.learned = self._run.learned or self._knows_answers()
+            self._run.learned = self._run.learned or self._knows(self._answers)
 
     def _wind_down(self, reason: str) -> None:
         self._run.max_steps = math.ceil(self._run.step / OPEN_STEADY_SHARE)
         self._trainer.monitor.note(f"{reason}, so the learning rate now falls, until step {self._run.max_steps:,}.")
+
+    def _has_seen_enough(self) -> bool:
+        if self._by_heart and not self._answers:  # nothing could tell that it is learned
+            return self._run.epochs >= PATIENT_EPOCHS
+        return self._run.step >= HOPELESS_STEPS and self._run.epochs >= HOPELESS_EPOCHS
 
     def _has_levelled_off(self) -> bool:
         run = self._run
@@ -75,10 +80,8 @@ class UntilLearned(Callback):
         some = plain[:: math.ceil(len(plain) / MAX_CHECKED) or 1]
         return answered(some, [one.wanted_ids for one in some]) if some else None
 
-    def _knows_answers(self) -> bool:
+    def _knows(self, answers: Batch) -> bool:
         """Whether it would write them. It scores no more than it takes to say no."""
-        if not (answers := self._answers):
-            return self._run.epochs >= PATIENT_EPOCHS
         allowed = int(SLACK * (len(answers.bounds) - 1))
         for part in answers.split(CHECKED_TOKENS):
             is_unsure = ~(self._trainer.runtime.losses(part) < SURE)

@@ -7,7 +7,7 @@ from typing import Any
 from uzaleat.config import DATA, UNSTORED, Length, Origin, TrainConfig
 from uzaleat.data import Documents, Source
 from uzaleat.engine import Adapter, OptimizerSettings
-from uzaleat.evaluation import questions_in
+from uzaleat.evaluation import Question, questions_in
 from uzaleat.modelfile.header import Header
 from uzaleat.monitor import Monitor
 from uzaleat.objectives import BY_RECORDS, Objective
@@ -15,6 +15,7 @@ from uzaleat.optimizers import AdamW, Optimizer
 from uzaleat.options import TrainOptions
 from uzaleat.plugins.runtime import Runtime
 from uzaleat.plugins.sizes import Sizes, fixed_sizes
+from uzaleat.tokenizer import Tokenizer
 from uzaleat.training.general_prompts import are_general, general_prompts
 from uzaleat.training.plan import sizing
 from uzaleat.training.plan.components import ComponentChoice
@@ -102,7 +103,7 @@ def decide(
         values |= {name: declared[name] for name in ("weight_decay", "warmup") if name in declared} | {"lr": rate}
     values |= {"length": budget.length_for(sizes), "batch": budget.batch_for(sizes), "clip": declared.get("clip", 1.0)}
     if is_tuned_to_write(header, runtime, data.train):
-        values |= _of_replay(header, data, options, monitor) | _of_open_end(header, data, options)
+        values |= _of_replay(header, data, runtime.context, options, monitor) | _of_open_end(header, data, options)
     origins: dict[str, Origin] = dict.fromkeys([*declared, *header.settings], "model")
     config = TrainConfig(**values, schedule="wsd" if falls else "constant", origins=origins)
     config = config.changed(records=budget.documents.grouped)
@@ -131,16 +132,24 @@ def is_tuned_to_write(header: Header, runtime: Runtime, documents: Documents) ->
     return bool(header.origin) and writes and runtime.plugin.is_forward_pass and not runtime.plugin.working_hooks
 
 
+def some_questions(documents: Documents, tokenizer: Tokenizer, context: int, limit: int) -> list[Question]:
+    """From dialogues that fit, in a time and memory that do not grow with the data. Of little, all are looked at."""
+    sample = documents.sample(2 * sizing.RECITING_TOKENS, context)
+    return questions_in(sample, tokenizer, limit) if len(sample) else []
+
+
 def warmup_steps(warmup: float) -> float:
     """For an open-ended run, which has no length to take a share of."""
     return warmup if warmup >= 1 else round(warmup * sizing.USUAL_STEPS)
 
 
-def _of_replay(header: Header, data: TrainingData, options: TrainOptions, monitor: Monitor) -> dict[str, Any]:
+def _of_replay(
+    header: Header, data: TrainingData, context: int, options: TrainOptions, monitor: Monitor
+) -> dict[str, Any]:
     is_as_published = data.train.grouped and options.objective
     if options.replay is not None or is_as_published or not (data.train.dialogue_share > MOSTLY and header.knows_turns):
         return {}
-    questions = questions_in(data.train, data.tokenizer, len(general_prompts().replayed))
+    questions = some_questions(data.train, data.tokenizer, context, len(general_prompts().replayed))
     if not are_general([question.text for question in questions], data.tokenizer):
         return {"replay": REPLAY}
     monitor.note(

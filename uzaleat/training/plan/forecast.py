@@ -29,11 +29,13 @@ from uzaleat.system.memory import machine_memory, peak_megabytes, resident_bytes
 from uzaleat.training.callbacks.progress import SAMPLE_TOKENS, SAMPLES
 from uzaleat.training.callbacks.validation import MAX_VALIDATION_SHARE, VALIDATIONS
 from uzaleat.training.plan.announcement import announce
+from uzaleat.training.plan.defaults import is_tuned_to_write
 from uzaleat.training.plan.resuming import unfinished_precision
 from uzaleat.training.plan.setup import Plan, Planner
 
 REHEARSAL_SECONDS = 1.0  # for training, and a tenth of that for each of the rest
 LONG_SECONDS = 10.0
+ASKING_SHARE, ASKED_TOKENS = 0.12, 6000  # at most, for the table of before and after; and as much again for replay
 BATCHES = 8  # that are looked at
 LOADING_RATE, SAVING_RATE = 4e8, 4e8  # bytes a second: drawing or reading weights, and writing them to an SSD
 
@@ -51,6 +53,7 @@ class Forecast:
     device: str
     streamed_mb: float = 0.0  # of frozen weights that stay on the disk
     disk_seconds: float = 0.0  # in which the steps read those, if the system caches none; they compute meanwhile
+    open_ended: bool = False  # it ends once its data is learned, so `seconds` and `steps` are the most
 
 
 class _Pace(NamedTuple):
@@ -142,7 +145,10 @@ def _besides_steps(plan: Plan, pace: _Pace, steps: float, tokens: float) -> floa
             bytes_in(chain(*map(trace.holders, some))) for some in (trace.weights, trace.learning_weights)
         )
     files = whole / LOADING_RATE + (3 * saves * learning + (1 + bool(saves)) * whole) / SAVING_RATE
-    return validations * validation + (held + (saves + 1) * tokens) * pace.scored_token + samples * sample + files
+    can_ask = is_tuned_to_write(plan.header, plan.runtime, plan.data.train)
+    asking = min(ASKING_SHARE * stepping, ASKED_TOKENS * pace.step / tokens) * can_ask * (1 + bool(config.replay))
+    scoring = validations * validation + (held + (saves + 1) * tokens) * pace.scored_token
+    return asking + scoring + samples * sample + files
 
 
 def _rehearse(plan: Plan, starting: float, folder: Path) -> Forecast:
@@ -150,11 +156,11 @@ def _rehearse(plan: Plan, starting: float, folder: Path) -> Forecast:
     source = plan.batches(from_start=True)
     batches = list(islice(source, BATCHES))
     tokens, epoch_steps = statistics.mean(len(batch.inputs) for batch in batches), BATCHES / source.epoch
-    scoring = 0.0
+    scoring, own, tokens = 0.0, tokens, tokens / (1 - (config.replay or 0))
     if isinstance(runtime, EngineRuntime):
         samples = config.samples_every != 0 and not runtime.plugin.masked and plan.objective.output == "logits"
         pace = _engine_pace(runtime.engine, batches[0], tokens, samples, folder)
-        scoring = plan.objective.scorings * tokens * pace.scored_token  # in a step
+        scoring = plan.objective.scorings * own * pace.scored_token  # in a step
         pace = pace._replace(step=pace.step + scoring)
     else:
         pace = _plugin_pace(runtime, batches[0], config.lr)
@@ -173,8 +179,8 @@ def _rehearse(plan: Plan, starting: float, folder: Path) -> Forecast:
     need = plan.need
     peak_mb = max(need.host / 2**20, plan.peak_mb) if need else peak_megabytes()
     gpu_mb = need.device / 2**20 if need and is_gpu(runtime.backend) else None
-    disk = config.streamed_bytes / 2**20, steps * pace.reading
-    return Forecast(plan.header.parameters, peak_mb, gpu_mb, seconds, steps, tokens / pace.step, run.device, *disk)
+    rest = config.streamed_bytes / 2**20, steps * pace.reading, config.open_ended
+    return Forecast(plan.header.parameters, peak_mb, gpu_mb, seconds, steps, tokens / pace.step, run.device, *rest)
 
 
 def forecast(
