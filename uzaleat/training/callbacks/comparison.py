@@ -21,7 +21,7 @@ from uzaleat.training.callbacks.validation import BestWeights
 from uzaleat.training.general_prompts import general_prompts, words_of
 from uzaleat.training.loop import Trainer
 
-SHARE = 0.08  # of the run, for each of the two sides
+SHARE = 0.07  # of the run, for each of the two sides; an open-ended one may be a third shorter than expected
 MAX_QUESTIONS, FEW_QUESTIONS = 64, 8  # that are held out; with few, so many that it trains on are asked too
 GENERAL_TOKENS = 16
 SPARE_SHARE, SPARE_TOKENS = 0.25, 8  # by which an answer may be longer than the wanted one
