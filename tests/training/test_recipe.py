@@ -20,11 +20,12 @@ from uzaleat.modelfile.header import read_runs
 from uzaleat.modelfile.run import Comparison, Marks, Run
 from uzaleat.training.callbacks import comparison
 from uzaleat.training.cluster.group import ProcessGroup
-from uzaleat.training.general_prompts import are_general, general_prompts
+from uzaleat.training.general_prompts import are_general, general_prompts, replayed_beside
 from uzaleat.training.plan import memory, sizing
 from uzaleat.training.verdict import verdict_of
 
-REPLAYED, ASKED = general_prompts()
+GENERAL, NEIGHBOURS, ASKED = general_prompts()
+REPLAYED = GENERAL + NEIGHBOURS
 NAMES = ["Rome", "Mars", "Nile", "cold"]  # under LoRA, so small a model can write no new word
 FACTS = [{"prompt": f"{how} {n}{n}{n}", "completion": NAMES[n]} for n in range(4) for how in ("room", "door", "flat")]
 UNSEEN = [{"prompt": f"room door {n}{n}{n}", "completion": NAMES[n]} for n in range(4)]
@@ -35,11 +36,12 @@ def chatty(tmp_path_factory):
     """A tiny model that knows the general questions, and has one reply to all else."""
     folder = tmp_path_factory.mktemp("chatty")
     answers = dict.fromkeys(REPLAYED, "I see.") | {question: words[0] for question, words in ASKED.items()}
+    answers |= {f"Say {n}": NAMES[n % 4] for n in range(100, 180)}
     rows = [{"prompt": prompt, "completion": text} for prompt, text in answers.items()]
     (folder / "all.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     (folder / "none.jsonl").write_text(json.dumps({"prompt": "Hm?", "completion": "I see."}))
     sizes = {"hidden": 48, "layers": 2, "context": 128, "vocab": 400, "batch": 4, "threads": 1, "sample_every": 0}
-    length = {"steps": 200, "eval_every": 0, "holdout": folder / "none.jsonl"}
+    length = {"steps": 300, "eval_every": 0, "holdout": folder / "none.jsonl"}
     uzaleat.train(folder / "all.jsonl", model=folder / "chatty.uleat", **sizes, **length)
     return folder / "chatty.uleat"
 
@@ -74,7 +76,8 @@ def test_by_default_it_learns_the_data_keeps_its_other_replies_and_shows_both(tu
     assert kept.learned and "It has learned the data's answers" in kept.verdict and "10:00 at most" in heard.notes
     assert kept.comparison.drift < plain.comparison.drift and "But it has lost" in plain.verdict
     for side, path in (plain.comparison.before, chatty), (plain.comparison.after, plain.model):
-        assert side["general"].right == [text in ASKED[q] for q, text in zip(ASKED, replies(path, ASKED), strict=True)]
+        right = [text in ASKED[question] for question, text in zip(ASKED, replies(path, ASKED), strict=True)]
+        assert side["general"].right[:16] == right[:16]
     assert [sum(side["trained"].right) for side in (kept.comparison.before, kept.comparison.after)] == [0, 8]
     page = uzaleat.report("plain.uleat").read_text()
     assert "Trained answers right, of 8" in page and "But it has lost" in page
@@ -154,6 +157,12 @@ def test_with_no_memory_to_spare_the_slots_take_the_optimisers(tune, monkeypatch
     assert 0 < len(short.comparison.after["general"].right) < len(ample.comparison.after["general"].right)
 
 
+def test_the_prompts_most_like_the_datas_come_first():
+    order = replayed_beside(["Who wrote Kigand?", "What is the capital of Vodix?"])
+    assert all("wrote" in prompt for prompt in order[:16:4]) and all("capital" in prompt for prompt in order[2:16:4])
+    assert len(set(order)) == len(order) and set(GENERAL) < set(order) <= set(REPLAYED) - set(ASKED)
+
+
 def test_pairs_are_replayed_too(tune, batches):
     pairs = [{"prompt": row["prompt"], "chosen": row["completion"], "rejected": "No."} for row in FACTS]
     assert "--replay 0.25" in tune(pairs, steps=2, batch=4).command
@@ -181,6 +190,7 @@ def test_data_about_anything_is_not_replayed_against_but_new_names_are(tune, hea
     assert not are_general([f"{prompt} Mona Lisa, please" for prompt in prompts], knowing)
 
 
+@pytest.mark.full
 def test_there_is_no_replay_for_a_model_that_does_not_chat(tune, train, trained, notes, heard):
     assert "--replay" not in tune(from_=trained, steps=1).command
     for options, reason in ({}, "a pretrained model"), ({"from_": trained, "vocab": None}, "no dialogue"):

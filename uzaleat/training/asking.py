@@ -40,6 +40,11 @@ PARTS = "inputs", "targets", "bounds"  # of a batch
 ENDING = 0.6  # of blind guessing's loss; a model that chats has a lower one on the end of a plain answer
 
 
+def spread(questions: Sequence[Question]) -> list[Question]:
+    """In an order of which any first few come from all over: by their places' bits, read backwards."""
+    return [questions[at] for at in sorted(range(len(questions)), key=lambda at: f"{at:016b}"[::-1])]
+
+
 def answered(questions: Sequence[Question], replies: Sequence[Sequence[int]]) -> Batch:
     """Each prompt with that reply, of which only the reply is scored."""
     pairs = [(question.prompt.ids, reply) for question, reply in zip(questions, replies, strict=True)]
@@ -102,18 +107,19 @@ class Asker:
         return bool(self._plan.runtime.losses(batch)[-1] < ENDING * math.log(tokenizer.vocab_size))
 
     def general(self, texts: Mapping[int, str], tokens: int, heads: Sequence[Sequence[int]] = ()) -> list[Question]:
-        """As `chat` would ask them, by their numbers. With `heads`, every other one opens with one of those instead.
+        """As `chat` would ask them, by their numbers. With `heads`, half of them open with one of those instead.
 
         One that the data asks too is left out, since the data may give it another answer.
         """
-        taught, questions = {words_of(one.text) for one in self.trained}, []
+        own = [*self.trained, *self.questions(self._plan.data.held_out, MAX_TRAINED)]
+        taught, questions = {words_of(one.text) for one in own}, []
         for number, text in texts.items():
             try:
                 dialogue = Dialogue((Message("user", text),)).with_system(self._plan.header.system)
                 ids, head = self._tokenizer.chat_prompt(dialogue)
             except UzaleatError:  # the template takes only dialogues of some other form
                 return []
-            if heads and number % 2:
+            if heads and number % 4 in (1, 2):  # two in four, since the prompts may be of two kinds by turns
                 ids, head = [*(other := heads[number // 2 % len(heads)]), *ids[head:]], len(other)
             room = min(tokens, self._context - len(ids))
             if room >= MIN_REPLY_TOKENS and words_of(text) not in taught:

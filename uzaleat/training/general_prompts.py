@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Sequence
 from functools import cache
 from importlib.resources import files
+from itertools import chain, cycle, islice, zip_longest
 from statistics import fmean
 from typing import NamedTuple
 
@@ -20,6 +21,7 @@ MAX_MORE_RARE = 0.3  # of the prompts, beyond the general ones' share
 
 class GeneralPrompts(NamedTuple):
     replayed: list[str]
+    neighbours: list[str]
     asked: dict[str, list[str]]  # each with the words of which a right reply has one
 
 
@@ -27,7 +29,7 @@ class GeneralPrompts(NamedTuple):
 def general_prompts() -> GeneralPrompts:
     tables = tomllib.loads((files("uzaleat.training") / "general_prompts.toml").read_text("utf-8"))
     spread = [((at + 0.5) / len(kind), text) for kind in tables["replayed"].values() for at, text in enumerate(kind)]
-    return GeneralPrompts([text for _, text in sorted(spread)], tables["asked"])
+    return GeneralPrompts([text for _, text in sorted(spread)], tables["neighbours"], tables["asked"])
 
 
 def words_of(text: str) -> frozenset[str]:
@@ -50,16 +52,35 @@ def are_general(prompts: Sequence[str], tokenizer: Tokenizer) -> bool:
     return rare_share(own) < rare_share(general) + MAX_MORE_RARE
 
 
+def replayed_beside(prompts: Sequence[str]) -> list[str]:
+    """All, in the order in which a run takes them. Every other one is the nearest that is left to one of these prompts.
+
+    New facts leak into the questions that look like theirs, so those need replaying most.
+    """
+    own, (general, neighbours, _) = list(dict.fromkeys(prompts)), general_prompts()
+    left, nearest = dict(enumerate(general + neighbours, len(own))), []
+    for likeness in islice(cycle(_likeness(own, general + neighbours)), len(general)):
+        nearest.append(left.pop(max(left, key=likeness.__getitem__)))
+    return [*dict.fromkeys(filter(None, chain(*zip_longest(nearest, general))))]
+
+
 def _clustering(own: Sequence[str], others: Sequence[str]) -> float:
-    """How often a text's nearest neighbour by TF-IDF is one of its own: from 0 for chance, to 1 for always."""
+    """How often a text's nearest neighbour is one of its own: from 0 for chance, to 1 for always."""
+    chance = (len(own) - 1) / (len(own) + len(others) - 1)
+    return (fmean(row.index(max(row)) < len(own) for row in _likeness(own, others)) - chance) / (1 - chance)
+
+
+def _likeness(own: Sequence[str], others: Sequence[str]) -> list[list[float]]:
+    """By TF-IDF, of each of the first to all; -1 to itself. The sums are exact, so that any machine picks alike."""
     texts = list(map(words_of, [*own, *others]))
     counts = Counter(word for text in texts for word in text)
     squares = {word: math.log(len(texts) / count) ** 2 for word, count in counts.items()}
-    norms = [math.sqrt(math.fsum(map(squares.__getitem__, text))) or 1 for text in texts]
 
-    def nearest(at: int) -> int:
-        rivals = (other for other in range(len(texts)) if other != at)
-        return max(rivals, key=lambda n: math.fsum(map(squares.__getitem__, texts[at] & texts[n])) / norms[n])
+    def product(first: frozenset[str], second: frozenset[str]) -> float:
+        return math.fsum(map(squares.__getitem__, first & second))
 
-    chance = (len(own) - 1) / (len(texts) - 1)
-    return (fmean(nearest(at) < len(own) for at in range(len(own))) - chance) / (1 - chance)
+    norms = [math.sqrt(product(text, text)) or 1 for text in texts]
+    return [
+        [-1 if n == at else product(text, other) / norms[n] for n, other in enumerate(texts)]
+        for at, text in enumerate(texts[: len(own)])
+    ]

@@ -15,13 +15,13 @@ from uzaleat.errors import UzaleatError
 from uzaleat.evaluation import Answer, Grader, Question
 from uzaleat.graph.tensor import Array
 from uzaleat.modelfile.run import STATE, Asked, Comparison, Marks, Reply
-from uzaleat.training.asking import replies_of, stored_batch, tensors_of
+from uzaleat.training.asking import replies_of, spread, stored_batch, tensors_of
 from uzaleat.training.callbacks import Callback
 from uzaleat.training.callbacks.validation import BestWeights
 from uzaleat.training.general_prompts import general_prompts, words_of
 from uzaleat.training.loop import Trainer
 
-SHARE = 0.07  # of the run, for each of the two sides; an open-ended one may be a third shorter than expected
+SHARE = 0.08  # of the run, for each of the two sides
 MAX_QUESTIONS, FEW_QUESTIONS = 64, 8  # that are held out; with few, so many that it trains on are asked too
 GENERAL_TOKENS = 16
 SPARE_SHARE, SPARE_TOKENS = 0.25, 8  # by which an answer may be longer than the wanted one
@@ -60,9 +60,9 @@ class BeforeAndAfter(Callback):
     def _questions(self, has_general: bool) -> dict[Asked, list[Question]]:
         """All that might be asked. Any first few of the data's are spread over it."""
         asker, held_out = self._asker, self._asker.questions(self._trainer.held_out, MAX_QUESTIONS)
-        trained = _spread(asker.trained)[: FEW_QUESTIONS * (len(held_out) < FEW_QUESTIONS)]
+        trained = spread(asker.trained)[: FEW_QUESTIONS * (len(held_out) < FEW_QUESTIONS)]
         general = asker.general(dict(enumerate(general_prompts().asked)), GENERAL_TOKENS) if has_general else []
-        return {"held_out": _bounded(_spread(held_out)), "trained": _bounded(trained), "general": general}
+        return {"held_out": _bounded(spread(held_out)), "trained": _bounded(trained), "general": general}
 
     def _before(self) -> Comparison:
         began, asker = time.monotonic(), self._asker
@@ -135,11 +135,6 @@ class BeforeAndAfter(Callback):
 
 def _bounded(questions: Sequence[Question]) -> list[Question]:
     return [replace(one, max_tokens=int((1 + SPARE_SHARE) * len(one.wanted_ids)) + SPARE_TOKENS) for one in questions]
-
-
-def _spread(questions: Sequence[Question]) -> list[Question]:
-    """By their numbers' bits, read backwards."""
-    return [questions[at] for at in sorted(range(len(questions)), key=lambda at: f"{at:016b}"[::-1])]
 
 
 def _text(answer: Answer) -> str:

@@ -7,9 +7,9 @@ import numpy as np
 
 from uzaleat.batch import Batch
 from uzaleat.data.shuffling import permutation
-from uzaleat.training.asking import replies_of, stored_batch, tensors_of
+from uzaleat.training.asking import replies_of, spread, stored_batch, tensors_of
 from uzaleat.training.callbacks import Callback
-from uzaleat.training.general_prompts import general_prompts
+from uzaleat.training.general_prompts import replayed_beside
 from uzaleat.training.loop import Trainer
 
 NAME = "replay"
@@ -17,6 +17,7 @@ NO_ROOM = "Nothing is replayed, since no general prompt fits the chat template a
 REPLY_TOKENS = 24
 USES = 1.5  # of each reply, in a run that is too short for all the prompts
 MIN_REPLIES = 8
+MAX_COMPARED = 64  # of the data's prompts
 MAX_HEAD_TOKENS = 64  # of the data's own system text, under which half of the prompts are asked
 TIME_SHARE = 0.1  # of a run that has a time, after which no further reply is begun
 
@@ -53,7 +54,8 @@ def _write(trainer: Trainer, share: float) -> Batch | None:
     """With the weights that the run begins with."""
     asker, monitor = trainer.asker, trainer.monitor
     heads = [one.prompt.ids[: one.prompt.head] for one in asker.trained if 0 < one.prompt.head <= MAX_HEAD_TOKENS]
-    questions = asker.general(dict(enumerate(general_prompts().replayed)), REPLY_TOKENS, heads)
+    prompts = replayed_beside([one.text for one in spread(asker.trained)[:MAX_COMPARED]])
+    questions = asker.general(dict(enumerate(prompts)), REPLY_TOKENS, heads)
     is_asked_for = trainer.config.origins.get("replay") == "user"
     if not questions:
         (monitor.warning if is_asked_for else monitor.note)(NO_ROOM.format(trainer.runtime.context))

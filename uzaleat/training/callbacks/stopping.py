@@ -13,9 +13,10 @@ from uzaleat.training.asking import answered
 from uzaleat.training.callbacks import Callback
 from uzaleat.training.callbacks.validation import BestWeights
 from uzaleat.training.loop import Trainer
+from uzaleat.training.plan.sizing import USUAL_STEPS
 
 CHECKS = 16  # in a run, spread evenly
-MIN_STEPS = 32  # before it may end: the rate must rise, and then fall
+MIN_STEPS = OPEN_STEADY_SHARE * USUAL_STEPS  # an answer holds in new wordings only some time after it is learned
 MAX_CHECKED, CHECKED_TOKENS = 64, 256  # answers in all, and tokens at a time
 SURE = math.log(2)  # a token with a lower loss is likelier than all the others together
 SLACK = 0.05  # the share of an answer's tokens that may be unsure, and of the answers that may then be unlearned
