@@ -25,7 +25,7 @@ class Odd(Optimizer):
         return weight.value - {RATE} * weight.grad, {{}}
 """
 EXPORTED = [name for name in ("gpt2", *DECODERS) if find_family(name, "").family.classifier]
-QUICK = "bert", "llama"
+QUICK = ("bert",)
 
 
 def families(names):
@@ -149,6 +149,7 @@ def test_a_family_that_transformers_cannot_classify_with_learns_and_is_not_expor
     assert not Path("exported").exists()
 
 
+@pytest.mark.full
 def test_a_long_text_is_cut_as_transformers_truncates_it(tuned, jsonl, heard):
     tuned("bert").export("exported", format="hf")
     long, ours = "the name of a class is bound " * 40, uzaleat.load(monitor=heard)

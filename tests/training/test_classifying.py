@@ -88,6 +88,7 @@ def test_the_commands_print_for_people_too(classifier, script, tiny_flags):
     )
 
 
+@pytest.mark.full
 def test_eval_has_scikit_learns_figures(classifier, jsonl):
     from sklearn import metrics
 
@@ -107,6 +108,7 @@ def test_eval_has_scikit_learns_figures(classifier, jsonl):
     ]
 
 
+@pytest.mark.full
 def test_a_part_of_sorted_data_is_a_sample_of_all_its_labels(classifier, jsonl):
     runtime, header = uzaleat.model.opened(uzaleat.load(classifier))
     source = Source((str(jsonl("rows.jsonl", ROWS)),), keeps=(LABELLED,))
@@ -121,6 +123,7 @@ def test_a_part_of_sorted_data_is_a_sample_of_all_its_labels(classifier, jsonl):
     assert set(held.label_numbers(held.index.between(0, len(held)))) == {0, 1, 2}
 
 
+@pytest.mark.full
 def test_the_report_shows_what_is_confused_with_what_as_text(classifier, jsonl):
     held = jsonl("held.jsonl", [{"text": "a rose", "label": "metal"}, *labelled(6, 3)])
     uzaleat.train(jsonl("rows.jsonl", ROWS), from_=classifier, holdout=held, **USUAL)
@@ -165,7 +168,8 @@ def test_what_a_classifier_cannot_do_is_refused(classifier, jsonl, call, message
 
 
 def test_a_file_of_one_label_is_scored(classifier, here):
-    assert uzaleat.load(classifier).evaluate(write_csv("cats.csv", ROWS[:5])).accuracy == 1
+    result = uzaleat.load(classifier).evaluate(write_csv("cats.csv", [*ROWS[:3], {1: ROWS[90]["text"], 2: "animal"}]))
+    assert (result.accuracy, result.macro_f1) == (0.75, pytest.approx(3 / 7))
 
 
 def test_another_model_says_how_to_become_one(trained, classifier):
