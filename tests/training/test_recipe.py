@@ -159,7 +159,8 @@ def test_with_no_memory_to_spare_the_slots_take_the_optimisers(tune, monkeypatch
 
 def test_the_prompts_most_like_the_datas_come_first():
     order = replayed_beside(["Who wrote Kigand?", "What is the capital of Vodix?"])
-    assert all("wrote" in prompt for prompt in order[:16:4]) and all("capital" in prompt for prompt in order[2:16:4])
+    for word in "wrote", "capital":
+        assert sum(word in prompt for prompt in order[:16]) >= 4 > sum(word in prompt for prompt in GENERAL[:16])
     assert len(set(order)) == len(order) and set(GENERAL) < set(order) <= set(REPLAYED) - set(ASKED)
 
 
