@@ -28,6 +28,8 @@ Commit d147861 wrote those of format 5.
     bf16             format 4's llama, exported in bfloat16 and imported again
     lora             that file, tuned on private/homes.jsonl with --lora 4 for 200 steps
     lora-unfinished  the same run, stopped after step 190
+
+Commit d21f5c8 wrote format-6/lora-unfinished: format 5's bf16, with a LoRA that has dropout, after step 50 of 60.
 """
 
 import math
@@ -171,3 +173,10 @@ def test_format_5_resumes(here, heard):
     result = uzaleat.train(FIXTURE / "private/homes.jsonl", monitor=heard, **options)
     assert "Resuming lora-unfinished.uleat after step 190" in heard.notes
     assert (result.tokens, result.loss) == (67_647, pytest.approx(2.208577, 1e-4))
+
+
+def test_format_6_resumes_with_no_replay(here):
+    shutil.copyfile(FIXTURE.with_name("format-6") / "lora-unfinished.uleat", "model.uleat")
+    assert uzaleat.load(threads=1).evaluate(FIXTURE / "private/homes.jsonl").loss == pytest.approx(2.261623, 1e-5)
+    result = uzaleat.train(FIXTURE / "private/homes.jsonl", threads=1)
+    assert (result.steps, result.tokens, result.loss) == (60, 20_309, pytest.approx(2.284126, 1e-4))
