@@ -50,10 +50,11 @@ def assert_same(streamed, resident):
 
 
 def test_it_trains_scores_and_decodes_as_it_does_in_memory(backend):
+    before = backend.cpu_fallbacks  # other tests share it
     streamed, resident = engine_of(backend, replace(LEAN, streamed_bytes=EVERYTHING)), engine_of(backend, LEAN)
     assert streamed.device.bytes < resident.device.bytes - 100_000
     assert_same(streamed, resident)
-    assert not backend.cpu_fallbacks
+    assert backend.cpu_fallbacks == before
 
 
 @pytest.mark.parametrize(("name", "bits", "least"), [("gpt2", 16, EVERYTHING), ("llama", 4, 1), ("lfm2", 4, 60_000)])
