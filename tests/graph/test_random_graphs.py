@@ -39,6 +39,7 @@ def test_random_graph(backend, seed):
     assert_agrees(backend, *solved(seed), TIGHT if seed % 2 else None)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("seed", OTHER_SEEDS)
 def test_other_kinds_of_graph(backend, seed, kind):

@@ -56,6 +56,7 @@ def tune(source, **options):
     return uzaleat.train("chats.jsonl", from_=source, **options)
 
 
+@pytest.mark.full
 def test_it_is_tuned_and_its_matrices_stay_as_they_are(base, weight_bits):
     uzaleat.import_model(base, model="imported.uleat")
     tune(base)

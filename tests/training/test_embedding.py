@@ -141,6 +141,7 @@ def test_questions_are_pairs_only_to_an_embedding_model(tune, embedder, encoder,
     assert uzaleat.load(encoder).evaluate(data, against=embedder).pairs == len(QUESTIONS)
 
 
+@pytest.mark.full
 def test_pairs_that_teach_nothing_are_skipped_with_their_lines(embedder, jsonl, heard):
     bad = [{"anchor": "Same", "positive": "Same "}] * 2 + [{"anchor": "a", "positive": "b", "negatives": ["c", "b"]}]
     data = jsonl("rows.jsonl", [*PAIRS[:6], *bad, {"anchor": "a", "positive": "b", "label": False}])

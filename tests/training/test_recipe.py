@@ -171,6 +171,7 @@ def test_pairs_are_replayed_too(tune, batches):
     assert len(first.bounds) > 9 and np.all(first.weights[first.bounds[8] :] == np.float32(1 / first.scored))
 
 
+@pytest.mark.full
 def test_a_prompt_that_the_data_answers_is_neither_replayed_nor_asked(tune, batches, chatty):
     rows = [{"prompt": prompt.lower(), "completion": "Zed"} for prompt in (*REPLAYED[::2], *list(ASKED)[2:])]
     result, tokenizer = tune(rows, steps=20, replay=0.5), uzaleat.load(chatty)._header.tokenizer
