@@ -131,13 +131,12 @@ def test_two_ranks_stream_a_frozen_base_as_one_process_does(cluster, train, stop
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("arch", ["rwkv7", "modernbert"])
-def test_uneven_and_empty_shards_of_dialogue(cluster, train, jsonl, arch):
+@pytest.mark.parametrize(("arch", "objective"), [("rwkv7", "next"), ("modernbert", "masked")])
+def test_uneven_and_empty_shards_of_dialogue(cluster, train, jsonl, arch, objective):
     data = jsonl("talk.jsonl", [{"prompt": "why" * (n % 3), "response": "so " * (1 + n % 4)} for n in range(1, 12)])
-    alone = train(data, model="alone.uleat", arch=arch, steps=12, precision="fp32")
-    assert cluster(3, "--steps=12", f"--arch={arch}", "--precision=fp32", data=data)["loss"] == pytest.approx(
-        alone.loss, abs=1e-4
-    )
+    alone = train(data, model="alone.uleat", arch=arch, objective=objective, steps=12, precision="fp32")
+    flags = "--steps=12", f"--arch={arch}", f"--objective={objective}", "--precision=fp32"
+    assert cluster(3, *flags, data=data)["loss"] == pytest.approx(alone.loss, abs=1e-4)
 
 
 def test_averaging_seldom_sends_little_and_still_learns(cluster, train):
