@@ -42,6 +42,17 @@ def stop(train, stopper):
 
 
 @pytest.fixture
+def pause(tune, stopper):
+    """Stops a run of the test file's own `tune` after two steps."""
+
+    def pause(*arguments, **options):
+        with pytest.raises(KeyboardInterrupt):
+            tune(*arguments, monitor=stopper(2), **options)
+
+    return pause
+
+
+@pytest.fixture
 def runs():
     return lambda: uzaleat.load().info()["runs"]
 

@@ -53,15 +53,6 @@ def tune(jsonl, encoder):
     return tune
 
 
-@pytest.fixture
-def pause(tune, stopper):
-    def pause(*arguments, **options):
-        with pytest.raises(KeyboardInterrupt):
-            tune(*arguments, monitor=stopper(2), **options)
-
-    return pause
-
-
 def test_pairs_teach_an_encoder_to_find_the_match_and_the_run_says_so(tune, encoder, heard):
     result = tune(PAIRS[:36], PAIRS[36:], steps=40, lr=0.01, monitor=heard)
     scored = uzaleat.load(monitor=heard).evaluate("held.jsonl", against=encoder)

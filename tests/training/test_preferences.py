@@ -35,15 +35,6 @@ def tune(jsonl, trained):
     return tune
 
 
-@pytest.fixture
-def pause(tune, stopper):
-    def pause(*arguments, **options):
-        with pytest.raises(KeyboardInterrupt):
-            tune(*arguments, monitor=stopper(2), **options)
-
-    return pause
-
-
 @pytest.mark.parametrize(("name", "start"), [("dpo", math.log(2)), ("kto", 0.5)])
 def test_the_data_chooses_the_objective_and_validation_follows_it(tune, name, start):
     rows, settings = ROWS[name], {"beta": 0.2, "sft_weight": 0}

@@ -180,6 +180,11 @@ class Run(Struct, forbid_unknown_fields=True):
         """That of the model's weights; empty if there is none."""
         return asdict(self.chosen) if self.chosen else dict(self.validations[-1]) if self.validations else {}
 
+    @property
+    def judged_losses(self) -> dict[int, float]:
+        """By step. The last validation may score more tokens than the others did, and only the same tokens compare."""
+        return {one["step"]: one.get("judged_loss", one["loss"]) for one in self.validations}
+
     def has_diverged(self, vocab: int, loss: float | None = None) -> bool:
         """Whether the host's optimiser has ruined weights that have this loss, by default the last.
 

@@ -8,6 +8,7 @@ from typing import TypedDict
 
 import numpy as np
 
+from uzaleat import sampling
 from uzaleat.batch import UNSCORED, Batch, Ids
 from uzaleat.data.batches.epochs import Batching, check_least
 from uzaleat.data.batches.windows import Key, Rows, Segments, one_to_a_row
@@ -131,8 +132,7 @@ def log_probabilities(runtime: Runtime, batch: Batch) -> Reals:
     """[texts, labels]"""
     logits = runtime.outputs("classes", batch)
     with np.errstate(invalid="ignore"):
-        logits = logits - logits.max(1, keepdims=True)
-    return np.asarray(logits - np.log(np.exp(logits).sum(1, keepdims=True)))
+        return sampling.log_softmax(logits)
 
 
 def labelled_batch(runtime: Runtime, texts: Sequence[Sequence[int] | Ids], labels: Ints | int) -> Batch:

@@ -85,6 +85,11 @@ class Asker:
         """Of the data that is learned; of much, a sample."""
         return self.questions(self._plan.data.train, MAX_TRAINED)
 
+    @cached_property
+    def _taught(self) -> set[frozenset[str]]:
+        """The words of each prompt that the data answers."""
+        return {words_of(one.text) for one in (*self.trained, *self.questions(self._plan.data.held_out, MAX_TRAINED))}
+
     def questions(self, documents: Documents | None, limit: int) -> list[Question]:
         return some_questions(documents, self._plan.data.tokenizer, self._context, limit) if documents else []
 
@@ -111,8 +116,7 @@ class Asker:
 
         One that the data asks too is left out, since the data may give it another answer.
         """
-        own = [*self.trained, *self.questions(self._plan.data.held_out, MAX_TRAINED)]
-        taught, questions = {words_of(one.text) for one in own}, []
+        questions = []
         for number, text in texts.items():
             try:
                 dialogue = Dialogue((Message("user", text),)).with_system(self._plan.header.system)
@@ -122,7 +126,7 @@ class Asker:
             if heads and number % 4 in (1, 2):  # two in four, since the prompts may be of two kinds by turns
                 ids, head = [*(other := heads[number // 2 % len(heads)]), *ids[head:]], len(other)
             room = min(tokens, self._context - len(ids))
-            if room >= MIN_REPLY_TOKENS and words_of(text) not in taught:
+            if room >= MIN_REPLY_TOKENS and words_of(text) not in self._taught:
                 questions.append(Question(text, Prompt(ids, head), (), number, room))
         return questions
 

@@ -148,7 +148,7 @@ def _classification(run: Run, course: Verdict) -> Verdict:
         return Verdict("unfinished", f"{text} The run is unfinished. The command that began it resumes it.")
     if accuracy <= majority and metrics.get("macro_f1", 0) <= 0.5:
         return Verdict("stalled", f"{text} It has not learned to tell them apart. {_remedy(run)}")
-    midway = [one.get("accuracy", 0) for one in run.validations if 0.35 <= one["step"] / run.step <= 0.85]
+    midway = [one.get("accuracy", 0) for one in run.validations if _is_midway(one["step"], run)]
     if midway and accuracy > max(midway) + max(NOISE, 2 / texts):
         return Verdict("improving", f"{text} The accuracy was still rising, so a longer run should do better.")
     return Verdict("converged", text)
@@ -170,7 +170,7 @@ def _retrieval(run: Run, course: Verdict) -> Verdict:
         return Verdict("unvalidated", f"{text} They were too easy to tell it from the start; {harder}.")
     if not _is_lower(last["loss"], first["loss"]):
         return Verdict("stalled", f"{text} The held-out loss hardly moved. {_remedy(run)}")
-    midway = [one["loss"] for one in run.validations if 0.35 <= one["step"] / run.step <= 0.85]
+    midway = [one["loss"] for one in run.validations if _is_midway(one["step"], run)]
     if midway and last["loss"] < (1 - MIN_FALL) * min(midway) and after.get("recall_at_1") != 1:
         return Verdict("improving", f"{text} The held-out loss was still falling, so a longer run should do better.")
     return Verdict("converged", text)
@@ -184,8 +184,7 @@ def _course(run: Run, vocab: int) -> Verdict:
     """Blind guessing, which gives all `vocab` tokens one chance, is the yardstick."""
     guessing = math.log(vocab)
     training = [point["loss"] for point in run.losses] or [run.loss or 0.0]
-    # The last validation may score more tokens than the others did. Only the same tokens compare.
-    held_out = {one["step"]: one.get("judged_loss", one["loss"]) for one in run.validations}
+    held_out = run.judged_losses
     if run.best and not run.best.step:  # nothing beat the weights that it began with
         held_out = {0: run.best.loss} | held_out
     held, opening, last = list(held_out.values()), training[:3], training[-1]
@@ -231,7 +230,7 @@ def _outlook(run: Run, held_out: dict[int, float], training_loss: float) -> Verd
         unseen = "too little was validated to tell how the model does on data that it has not seen"
         return Verdict("unvalidated", f"The training loss fell, but {unseen}.")
     *_, last = held_out.values()
-    midway = [loss for step, loss in held_out.items() if 0.35 <= step / run.step <= 0.85]
+    midway = [loss for step, loss in held_out.items() if _is_midway(step, run)]
     if not midway:
         return Verdict("unvalidated", "The model has learned. Too little was validated to tell if it would learn more.")
     is_falling = _is_lower(last, midway[0])
@@ -245,6 +244,10 @@ def _outlook(run: Run, held_out: dict[int, float], training_loss: float) -> Verd
     else:
         advice = ", with no sign that the data is too little. A larger model or another --lr may do better."
     return Verdict("improving" if is_falling else "converged", trend + advice)
+
+
+def _is_midway(step: int, run: Run) -> bool:
+    return 0.35 <= step / run.step <= 0.85
 
 
 def _is_lower(loss: float, other: float) -> bool:

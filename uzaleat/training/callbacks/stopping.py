@@ -62,8 +62,7 @@ class UntilLearned(Callback):
         return self._run.step >= HOPELESS_STEPS and self._run.epochs >= HOPELESS_EPOCHS
 
     def _has_levelled_off(self) -> bool:
-        run = self._run
-        losses = {one["step"]: one.get("judged_loss", one["loss"]) for one in run.validations}
+        run, losses = self._run, self._run.judged_losses
         halves = [[loss for step, loss in losses.items() if (2 * step > run.step) == late] for late in (False, True)]
         if not all(halves):
             return False
