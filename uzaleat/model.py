@@ -16,15 +16,14 @@ from msgspec import to_builtins
 
 from uzaleat.checkpoints import model_file_of
 from uzaleat.compute import open_backend
-from uzaleat.data import Corpus, Report, Source
-from uzaleat.data.labels import label_places
+from uzaleat.corpora import Tell, say_nothing, source_of, warn_of, weights_of, with_trained_keys
+from uzaleat.data import Report, Source
 from uzaleat.data.prompts import dialogues_of, read_prompts
-from uzaleat.data.store import LABELLED, MATCHES
 from uzaleat.errors import OptionError, UzaleatError
-from uzaleat.evaluation import Answer, Grader, Question, answer_all, questions_in, questions_of
+from uzaleat.evaluation import Answer, answer_all, questions_of
 from uzaleat.evaluation.answer_file import Answered, AnswerFile, apart_from
-from uzaleat.evaluation.answers import GREEDY
 from uzaleat.evaluation.embedding_file import Embedded, check_out, write_embeddings
+from uzaleat.evaluation.eval_set import EvalSet
 from uzaleat.evaluation.label_file import write_labels
 from uzaleat.evaluation.questions import with_any_template
 from uzaleat.evaluation.results import incomparable, with_fields
@@ -38,7 +37,7 @@ from uzaleat.legacy.model_file import is_foreign, open_foreign
 from uzaleat.modelfile import Checkpoint
 from uzaleat.modelfile.header import Header
 from uzaleat.monitor import Monitor
-from uzaleat.objectives import BY_RECORDS, Classify, Embed, Evaluation, Objective, usual_objective
+from uzaleat.objectives import Evaluation
 from uzaleat.options import (
     DEFAULT_MODEL,
     AnswerFileOptions,
@@ -55,12 +54,10 @@ from uzaleat.options import (
 from uzaleat.plugins.hookspecs import Reals
 from uzaleat.plugins.runtime import Runtime
 from uzaleat.plugins.source import shipped_model_file
-from uzaleat.pooling import Pooling
-from uzaleat.system.memory import machine_memory, trim_heap
+from uzaleat.system.memory import trim_heap
 from uzaleat.tokenizer import Dialogue
 from uzaleat.training.commands import repeat_commands
 from uzaleat.training.plan.agreement import check_agrees
-from uzaleat.training.plan.datasets import Wanted, source_of, tokenize, warn_of, weights_of, with_trained_keys
 
 
 class Model:
@@ -346,22 +343,22 @@ class Model:
         if any(weights_of(data)):
             self._monitor.warning("weights are for training; here every record is scored once")
         if against is None:
-            return self._evaluated(*self._prepared(self._source(data, asked), asked, warn_of), asked)
+            return self._evaluated(self._eval_set(data, asked))
         other = against if isinstance(against, Model) else beside(self, against)
         if bool(self._header.classifier) != bool(other._header.classifier):
             raise UzaleatError(
                 f"--against: of {self._typed} and {other._typed}, only one is a classifier, so no figure compares"
             )
-        own = self._prepared(self._source(data, asked, other), asked, warn_of, other)
+        own = self._eval_set(data, asked, other)
         with _as_against():  # before either model runs
-            its = other._prepared(other._source(data, asked, self), asked, _warn_of_nothing, self)
-        if caveat := incomparable(own[0], its[0]):
+            its = other._eval_set(data, asked, self, say_nothing)
+        if caveat := incomparable(own.corpus, its.corpus):
             self._monitor.warning(caveat)
         other._unload()
-        result = self._evaluated(*own, asked)
+        result = self._evaluated(own)
         self._unload()
         with _as_against():
-            result = with_fields(result, against=other._evaluated(*its, asked))
+            result = with_fields(result, against=other._evaluated(its))
         other._unload()
         return result
 
@@ -380,56 +377,18 @@ class Model:
                 source = with_trained_keys(source, runs[-1].config, monitor)
         return source
 
-    def _prepared(
-        self, source: Source, asked: EvalOptions, tell: Callable[[Report, Monitor], None], rival: "Model | None" = None
-    ) -> tuple[Corpus, list[Question]]:
-        """The data as tokens, and with `answers` its questions. Beside an embedding model, any is scored as one."""
-        tokenizer, free = self._header.tokenizer, machine_memory().free
-        tokenized = partial(tokenize, source, vocab=None, threads=self._options.threads, monitor=self._monitor)
-        wanted = Wanted(("pairs",) if tokenizer.mask_id is None else (MATCHES,))
-        if any(model and model._header.is_for_embedding for model in (self, rival)) and not asked.answers:
-            required_by = None if self._header.has_head else Embed.task
-            wanted = Wanted((MATCHES,), required_by, (self._header.pooling or Pooling()).pair_prompts)
-        if classifier := self._header.classifier:
-            if asked.answers:
-                self._require_head("write answers")
-            corpus = tokenized(tokenizer, memory=free, tell=tell, wanted=Wanted((LABELLED,), Classify.task))
-            label_places(corpus.documents.store.labels, classifier.labels, ", ".join(source.paths), self._typed)
-            return corpus, []
-        marked = corpus = tokenized(tokenizer, memory=free, tell=tell, wanted=wanted)
-        if not asked.answers:
-            return corpus, []
-        if tokenizer.mask_id is not None:
-            _ = self._decoder  # which refuses an encoder
-        if corpus.documents.grouped or not (tokenizer.chat_template or tokenizer.bare):
-            marked = tokenized(with_any_template(tokenizer), memory=free, tell=_warn_of_nothing)
-        if not (questions := questions_in(marked.documents, marked.tokenizer, asked.limit)):
-            raise UzaleatError(
-                f"--answers needs prompts with answers, and {', '.join(source.paths)} has only plain text; "
-                "name the columns with --input-key and --output-key, or leave --answers out"
-            )
-        return corpus, questions
-
-    def _evaluated(self, corpus: Corpus, questions: Sequence[Question], asked: EvalOptions) -> Evaluation:
-        tokenizer, documents, monitor = self._header.tokenizer, corpus.documents.sequences(), self._monitor
-        if not documents.choices and BY_RECORDS.get(documents.grouped or "", Objective).output == "logits":
+    def _eval_set(self, data: Paths, asked: EvalOptions, rival: "Model | None" = None, tell: Tell = warn_of) -> EvalSet:
+        if asked.answers and (self._header.classifier or self._header.tokenizer.mask_id is not None):
+            _ = self._decoder  # which refuses both
+        embeds = any(model and model._header.is_for_embedding for model in (self, rival))
+        source, threads = self._source(data, asked, rival), self._options.threads
+        eval_set = EvalSet(source, asked, self._header, self._typed, embeds, threads, self._monitor, tell)
+        if eval_set.needs_head:
             self._require_head("be scored on text")
-        if 0 < documents.choices < len(documents):
-            monitor.warning(f"{len(documents) - documents.choices:,} records have no options, and are not scored")
-        context = min(self._runtime.context, self._header.longest_for(kind := documents.grouped))
-        if kind and (cut := documents.cut_dialogues(context)):
-            monitor.warning(f"{cut:,} of {len(documents):,} {kind} are longer than the context, and are shortened")
-        if self._runtime.can_score or not questions:
-            result = usual_objective(self._runtime, documents).evaluate(self._runtime, tokenizer, documents)
-        else:
-            monitor.note(f"There is no loss, since the plugin {self._runtime.source.name} lacks model_score.")
-            unknown: Any = None
-            result = Evaluation(unknown, unknown, None, documents.scored)
-        if not questions:
-            return result
-        tokenizer, greedy = with_any_template(tokenizer), replace(GREEDY, max_tokens=asked.max_tokens)
-        answers = answer_all(self._decoder, tokenizer, questions, greedy, slots=asked.slots, monitor=monitor)
-        return with_fields(result, **vars(Grader(tokenizer).scores(answers)))
+        return eval_set
+
+    def _evaluated(self, eval_set: EvalSet) -> Evaluation:
+        return eval_set.score(self._decoder if eval_set.questions else self._runtime)
 
     def answer(
         self, prompts: Iterable[str | Sequence[Mapping[str, Any]]], system: str | None = None, **options: Any
@@ -474,10 +433,6 @@ def _as_against() -> Iterator[None]:
         yield
     except UzaleatError as error:
         raise UzaleatError(f"--against: {error}".replace("another --model", "another")) from error
-
-
-def _warn_of_nothing(report: Report, monitor: Monitor) -> None:
-    """For files that have been read once already."""
 
 
 def beside(model: Model, name: FilePath) -> Model:

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from typing import Any
 
+from uzaleat.corpora import source_of
 from uzaleat.data import Report, read_records, record_json
 from uzaleat.monitor import Monitor
 from uzaleat.options import DataOptions, Paths
-from uzaleat.training.plan.datasets import source_of
 
 
 class Records:

@@ -130,8 +130,11 @@ def test_a_model_of_our_own_exports_in_fp32_unless_told(train):
 @pytest.mark.full
 @pytest.mark.parametrize(("dtype", "quantize"), [("bfloat16", None), ("bfloat16", "int8"), ("float32", None)])
 def test_importing_holds_about_one_tensor(here, monkeypatch, dtype, quantize):
-    """NumPy reports its arrays to tracemalloc, and the engine must take no memory at all."""
-    sizes = {"hidden_size": 256, "intermediate_size": 4096, "num_hidden_layers": 3}
+    """NumPy reports its arrays to tracemalloc, and the engine must take no memory at all.
+
+    A tensor is large beside what else is traced, such as the 4 MB that Python takes to grow its table of strings.
+    """
+    sizes = {"hidden_size": 256, "intermediate_size": 16384, "num_hidden_layers": 3}
     folder = save_checkpoint(here / "big", "llama", dtype, **sizes)
     monkeypatch.delattr("uzaleat.engine.device.Device._allocate")
     tracemalloc.start()
@@ -140,7 +143,7 @@ def test_importing_holds_about_one_tensor(here, monkeypatch, dtype, quantize):
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
-    largest = 4 * 256 * 4096
+    largest = 4 * 256 * 16384
     assert peak < 3 * largest and 4 * uzaleat.load().info()["parameters"] > 9 * largest
 
 

@@ -150,7 +150,7 @@ def test_a_labelled_file_is_read_back(classifier, here, suffix):
         (lambda model: model.chat(), "is a classifier"),
         (lambda model: model.choose("a", ["b", "c"]), "is a classifier, so it cannot choose"),
         (lambda model: model.logits("a"), "is a classifier"),
-        (lambda model: model.evaluate("rows.jsonl", answers=True), "cannot write answers"),
+        (lambda model: model.evaluate("rows.jsonl", answers=True), "is a classifier, so it cannot write"),
         (lambda model: model.export("out.gguf", format="gguf"), "would lack its head"),
         (lambda model: model.classify(" "), "a blank text"),
         (lambda model: model.classify(7), "expected a text"),
@@ -186,7 +186,7 @@ PAIRS = [{"prompt": "Name one.", "chosen": "Tin.", "rejected": "Wax."}]
     ("rows", "options", "message"),
     [
         (ROWS, {"held": [{"text": "an oak", "label": "tree"}]}, "held.jsonl has a label that --data lacks: 'tree'"),
-        ([{"text": "Some text."}], {}, "learns from labelled texts, such as .* has none; name the columns"),
+        ([{"text": "Some text."}], {}, "needs labelled texts, such as .* has none; name the columns"),
         *(
             pytest.param(*case, marks=pytest.mark.full)
             for case in [

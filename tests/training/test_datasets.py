@@ -7,8 +7,9 @@ import pytest
 import tokenizers
 
 import uzaleat
+from uzaleat.corpora import source_of
 from uzaleat.options import TrainOptions
-from uzaleat.training.plan.datasets import load_training_data, source_of
+from uzaleat.training.plan.datasets import load_training_data
 
 
 def test_a_tokenizer_is_written_and_then_loaded(train, other_notes, heard):

@@ -147,7 +147,7 @@ def test_pairs_that_teach_nothing_are_skipped_with_their_lines(embedder, jsonl, 
 @pytest.mark.parametrize(
     ("rows", "options", "message"),
     [
-        ([{"text": "Some text."}], {"objective": "embed"}, "learns from matching pairs, such as .* name the columns"),
+        ([{"text": "Some text."}], {"objective": "embed"}, "needs matching pairs, such as .* name the columns"),
         (PAIRS, {"batch": 1}, "negatives are the other pairs of its batch, and --batch is 1"),
         (PAIRS, {"settings": {"scale": 0}}, "scale must be above 0"),
         *(
@@ -214,7 +214,7 @@ def test_the_commands(embedder, jsonl, script):
     data = jsonl("rows.jsonl", PAIRS)
     assert "Wrote 48 vectors of width 32" in script("embed", "--data", data, "--out", "out.npy").stdout
     assert "Recall@1" in script("eval", "--data", data).stdout and "matching pairs" in script("info").stdout
-    for words, message in [([], "give the texts"), (["--data", data], "--out"), (["a", "--out", "b.npy"], "--data")]:
+    for words, message in [([], "give a text"), (["--data", data], "--out"), (["a", "--out", "b.npy"], "--data")]:
         assert message in script("embed", *words, status=2).stderr
     shown = script(
         "train", "--data", data, "--holdout", jsonl("held.jsonl", QUESTIONS), "--steps=2", "--model=model.uleat"

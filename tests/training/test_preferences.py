@@ -122,8 +122,8 @@ def test_data_that_is_not_plainly_of_one_kind_is_learned_as_its_good_answers(tun
 @pytest.mark.parametrize(
     ("rows", "options", "message"),
     [
-        (THUMBS, {"objective": "dpo"}, "learns from pairs, such as .* has thumbs, which are for --objective kto"),
-        ([{"text": "Some text."}], {"objective": "kto"}, "learns from thumbs, such as .* has none"),
+        (THUMBS, {"objective": "dpo"}, "needs pairs, such as .* has thumbs, which are for --objective kto"),
+        ([{"text": "Some text."}], {"objective": "kto"}, "needs thumbs, such as .* has none"),
         (PAIRS, {"held": THUMBS}, "held.jsonl has thumbs"),
         (THUMBS[1::2], {"objective": "kto"}, "every thumb is up, .* give --objective next"),
         (THUMBS[::2], {"objective": "kto"}, "every thumb is down"),

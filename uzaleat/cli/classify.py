@@ -1,6 +1,5 @@
 """uzaleat classify"""
 
-import os
 import shlex
 from typing import Any
 
@@ -10,10 +9,9 @@ import uzaleat
 from uzaleat.cli import flags
 from uzaleat.cli.display import Display
 from uzaleat.cli.flags import flag, section
-from uzaleat.cli.terminal import complain, show, show_json
+from uzaleat.cli.terminal import show, show_json
 from uzaleat.errors import OptionError
 from uzaleat.options import DataOptions
-from uzaleat.options import flag as flag_named
 
 SHOWN_LABELS, SHOWN_CHARS = 5, 200
 
@@ -37,12 +35,9 @@ def classify(
     The model is one that `train` taught labelled texts. With --data, --json prints a line for each text.
     """
     reading = flags.take(options, DataOptions)
-    if bool(words) == bool(data):
-        raise OptionError("give a text to classify, or --data with a file of them" + ", and not both" * bool(data))
+    flags.check_text_or_file(words, data, reading | {"out": out}, "classify")
     if len(words) > 1:
         raise OptionError(f"expected one text, so put it in quotes: {shlex.quote(' '.join(words))}")
-    if words and (unused := [name for name, value in (reading | {"out": out}).items() if value]):
-        raise OptionError(f"{flag_named(unused[0])} is for a whole file; give --data in place of the text")
     with Display() as display:
         loaded = uzaleat.load(model, monitor=display, **options)
     if words:
@@ -58,8 +53,6 @@ def classify(
 
 def _show_one(model: "uzaleat.Model", text: str, as_json: bool) -> None:
     result = model.classify(text)
-    if os.path.isfile(text):  # noqa: PTH113, for it never raises
-        complain("warning", f"this is the label of the name itself; for the file's texts, give --data {text}")
     if as_json:
         show_json(result)
         return

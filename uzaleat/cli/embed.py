@@ -1,7 +1,6 @@
 """The command that prints the embeddings of texts, or writes those of a whole file."""
 
 import json
-import os
 from typing import Any
 
 import click
@@ -10,10 +9,9 @@ import uzaleat
 from uzaleat.cli import flags
 from uzaleat.cli.display import Display
 from uzaleat.cli.flags import flag, section
-from uzaleat.cli.terminal import complain, show, show_json
+from uzaleat.cli.terminal import show, show_json
 from uzaleat.errors import OptionError
 from uzaleat.options import DataOptions, clock
-from uzaleat.options import flag as flag_named
 
 _READING = "--text-key", "--input-key", "--prompt-format", "--encoding", "--strict"
 
@@ -38,18 +36,13 @@ def embed(texts: tuple[str, ...], model: str | None, prompt_name: str | None, as
     from uzaleat.evaluation.embedding_file import shortest
 
     data, for_file = options.pop("data"), flags.take(options, DataOptions) | {"out": options.pop("out")}
-    if bool(texts) == bool(data):
-        raise OptionError("give the texts to embed, or else a file of them with --data")
+    flags.check_text_or_file(texts, data, for_file, "embed")
     if data and not for_file["out"]:
         raise OptionError("--data needs a file for the vectors; add --out vectors.npy, or --out vectors.jsonl")
-    if texts and (unused := [name for name, value in for_file.items() if value]):
-        raise OptionError(f"{flag_named(unused[0])} is for embedding a file; name that with --data")
     with Display() as display:
         loaded = uzaleat.load(model, monitor=display, **options)
         written = loaded.embed_file(data, prompt_name=prompt_name, **for_file) if data else None
         vectors = [*map(shortest, loaded.embed(texts, prompt_name=prompt_name))] if texts else []
-    for name in filter(os.path.isfile, texts[:1]):
-        complain("warning", f"this is the vector of the name itself; for the file's texts, give --data {name}")
     if as_json:
         show_json(written or {"embeddings": vectors})
     elif written:

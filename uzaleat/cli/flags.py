@@ -1,13 +1,17 @@
 """The flags that several commands share. Their ranges are checked where the Python API checks them."""
 
+import os
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from itertools import groupby
 from typing import Any
 
 import click
 
+from uzaleat.cli.terminal import complain
+from uzaleat.errors import OptionError
 from uzaleat.options import DEFAULT_MODEL
+from uzaleat.options import flag as flag_named
 
 Decorator = Callable[[Any], Any]
 
@@ -181,3 +185,13 @@ debug = section("Output", _DEBUG)
 def take(options: dict[str, Any], group: type) -> dict[str, Any]:
     """Moves out of `options` those that are fields of `group`."""
     return {name: options.pop(name) for name in vars(group()) if name in options}
+
+
+def check_text_or_file(texts: Sequence[str], data: Sequence[str], for_file: Mapping[str, Any], verb: str) -> None:
+    """For a command that takes either. `for_file` are the options that only --data has a use for."""
+    if bool(texts) == bool(data):
+        raise OptionError(f"give a text to {verb}, or --data with a file of them" + ", and not both" * bool(data))
+    if texts and (unused := [name for name, value in for_file.items() if value]):
+        raise OptionError(f"{flag_named(unused[0])} is for a whole file; give --data in place of the text")
+    for name in filter(os.path.isfile, texts[:1]):
+        complain("warning", f"{name} is taken as the text itself; for the texts in that file, give --data {name}")

@@ -1,4 +1,4 @@
-"""The answers that a model writes, and how they compare with the wanted ones. `objectives/` scores the losses."""
+"""How well a model does on some data, and the answers that it writes. `objectives/` scores the losses."""
 
 from uzaleat.evaluation.answers import Answer as Answer
 from uzaleat.evaluation.answers import answer_all as answer_all

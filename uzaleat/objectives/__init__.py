@@ -19,6 +19,11 @@ __all__ += ["DPO", "KTO", "Answers", "Classify", "Embed", "PairObjective", "Thum
 BY_RECORDS: dict[str, type[Objective]] = {one.records: one for one in (DPO, KTO, Classify, Embed) if one.records}
 
 
+def objective_for(records: str | None) -> type[Objective]:
+    """The usual one for that kind of whole records. For any other data, the base class says what all have in common."""
+    return BY_RECORDS[records] if records else Objective
+
+
 def usual_objective(runtime: Runtime, documents: Documents) -> Objective:
     """The one that this model and this data call for."""
     if documents.grouped:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from uzaleat.corpora import source_of, warn_of
 from uzaleat.data.batches.windows import Windows
 from uzaleat.data.store import token_ids
 from uzaleat.errors import UzaleatError
@@ -14,7 +15,7 @@ from uzaleat.monitor import Monitor
 from uzaleat.options import Paths, SequenceOptions
 from uzaleat.system.memory import machine_memory
 from uzaleat.training.plan import sizing, tuning
-from uzaleat.training.plan.datasets import source_of, tokenize_for_training, warn_of
+from uzaleat.training.plan.datasets import tokenize_for_training
 from uzaleat.untrusted import visible
 
 TOGETHER = 1024  # windows

@@ -8,6 +8,7 @@ from typing import Any
 
 from uzaleat.compute import open_backend
 from uzaleat.config_file import train_options
+from uzaleat.corpora import source_of
 from uzaleat.graph.plan import Backend
 from uzaleat.modelfile import CheckpointWriter
 from uzaleat.modelfile.run import Comparison
@@ -29,7 +30,6 @@ from uzaleat.training.cluster.network import Network
 from uzaleat.training.commands import repeat_command, repeat_paths
 from uzaleat.training.loop import Trainer
 from uzaleat.training.plan.announcement import announce
-from uzaleat.training.plan.datasets import source_of
 from uzaleat.training.plan.memory import warn_if_over
 from uzaleat.training.plan.resuming import unfinished_precision
 from uzaleat.training.plan.setup import Planner

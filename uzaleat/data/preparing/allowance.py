@@ -77,7 +77,7 @@ def share_out(memory: int | None, files: list[DataFile], vocab: int, threads: in
         word_bytes=int(2 ** (half_doublings / 2)),
         batch_bytes=max(share // 3 // COST_OF_BATCH_BYTE, 1 << 13),
         known_words=max(share * 2 // 3 // COST_OF_KNOWN_WORD, 1 << 12),
-        threads=max(min(cores, spare // 4 // THREAD_BYTES), 1),
+        threads=max(min(cores, spare // 8 // THREAD_BYTES), 1),
         processes=processes,
         reader_bytes=None if memory is None else memory - (processes > 1) * processes * process_bytes,
     )

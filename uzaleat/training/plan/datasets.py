@@ -1,26 +1,21 @@
-"""The data that a command was pointed at, as tokens."""
+"""A run's data: what it learns from, and what it holds out."""
 
 import json
 import math
-import os
-import shlex
-from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 
-from uzaleat.config import KEYS, TrainConfig, flags_of
+from uzaleat.corpora import GOOD_ANSWERS, Tell, Wanted, has_shape, say_nothing, source_of, tokenize, warn_of, weights_of
 from uzaleat.data import Corpus, Documents, Report, Source, prepare, read_through, record_json
 from uzaleat.data.copies import separate
 from uzaleat.data.documents import MIN_HELD_TOKENS
-from uzaleat.data.labels import are_classes, check_learnable, in_order, label_places
-from uzaleat.data.mixing import mix, split_weight
+from uzaleat.data.labels import check_learnable, in_order, label_places
+from uzaleat.data.mixing import mix
 from uzaleat.data.preparing.corpus import today
 from uzaleat.data.store import LABELLED, MATCHES
-from uzaleat.errors import OptionError, UzaleatError
+from uzaleat.errors import UzaleatError
 from uzaleat.monitor import Monitor
-from uzaleat.objectives import BY_RECORDS
-from uzaleat.options import DataOptions, Paths, TemplateOptions, TrainOptions, as_tuple, size_text
+from uzaleat.options import TemplateOptions, TrainOptions
 from uzaleat.tokenizer import Tokenizer
 from uzaleat.tokenizer.template_options import with_template_options
 from uzaleat.training.plan.sizing import RECITING_TOKENS
@@ -33,46 +28,7 @@ HELD_TOKENS = 16_384
 LOST_SHARE, HOLDOUT_LOST_SHARE = 0.03, 0.5  # of the data, at most, that goes for repeating what is held out
 MAX_LOST_TOKENS = 1 << 20  # for a held-out share
 FEW_HELD_TOKENS = 4096  # for a pretrained model, which is slow to score; but a question gives only one target
-PAIR_SHAPES = "pair of texts", "prompt and answer", "dialogue", "preference pair"
 HELD_TEXTS = 500  # of labelled ones, however long they are: enough to tell an accuracy to about a point
-
-
-@dataclass(frozen=True)
-class Wanted:
-    """The kinds of records to keep whole. Data that is not plainly of one is read as its good answers."""
-
-    kinds: tuple[str, ...] = ()
-    required_by: str | None = None  # the objective that takes the one kind, and no other records
-    prompts: tuple[str, str] | None = None  # an embedding model's, to which a question and its answer are a match
-
-
-GOOD_ANSWERS = Wanted()
-
-
-def source_of(data: Paths, options: DataOptions, system: str | None = None) -> Source:
-    """`system` is the default of --system."""
-    if not (paths := tuple(split_weight(os.fspath(path))[0] for path in as_tuple(data))):
-        raise OptionError("there is no data; name a file or folder with --data")
-    given = {name: getattr(options, name) for name in vars(DataOptions())}
-    return Source.from_environment(paths, **given | {"system": system if options.system is None else options.system})
-
-
-def weights_of(data: Paths) -> list[float | None]:
-    return [split_weight(os.fspath(path))[1] for path in as_tuple(data)]
-
-
-def with_trained_keys(source: Source, config: TrainConfig, monitor: Monitor) -> Source:
-    """A source with no keys of its own takes a run's, in the files that have such columns."""
-    keys = {name: key for name in KEYS if (key := getattr(config, name))}
-    if not keys or any(getattr(source, name) for name in KEYS):
-        return source
-    monitor.note(f"Where the data has such columns, it is read as in training: {shlex.join(flags_of(keys))}")
-    return replace(source, **keys, keys_are_hints=True)
-
-
-def warn_of(report: Report, monitor: Monitor) -> None:
-    for note in report.notes():
-        monitor.warning(note)
 
 
 def _show(report: Report, monitor: Monitor) -> None:
@@ -85,81 +41,6 @@ def _show_held_out(report: Report, monitor: Monitor) -> None:
     warn_of(report, monitor)
 
 
-def _say_nothing(report: Report, monitor: Monitor) -> None:
-    """For data that has been shown."""
-
-
-def tokenize(
-    source: Source,
-    tokenizer: Tokenizer | None,
-    vocab: int | None,
-    threads: int | None,
-    monitor: Monitor,
-    memory: int | None = None,
-    masked: bool = False,
-    tell: Callable[[Report, Monitor], None] = warn_of,
-    day: str | None = None,
-    wanted: Wanted = GOOD_ANSWERS,
-) -> Corpus:
-    source.download(monitor)
-    prepared = partial(
-        prepare,
-        tokenizer=tokenizer,
-        vocab=vocab,
-        threads=threads,
-        memory=memory,
-        progress=monitor.preparing,
-        masked=masked,
-        day=day,
-    )
-    as_matches = replace(source, prompts=wanted.prompts)
-    corpus = prepared(replace(as_matches if wanted.required_by else source, keeps=wanted.kinds))
-    kind = corpus.documents.grouped
-    is_plainly_one_kind = kind and all(corpus.documents.labels(kind))
-    if kind == LABELLED:  # short answers are labels only if they repeat
-        labels = corpus.documents.store.labels
-        is_plainly_one_kind = are_classes(labels) or (
-            len(labels) > 1 and _has_shape(corpus.report, "text with a label")
-        )
-    may_match = wanted.prompts and not (wanted.required_by or (is_plainly_one_kind and kind != MATCHES))
-    if may_match and _has_shape(corpus.report, *PAIR_SHAPES) and (paired := prepared(as_matches)).documents.grouped:
-        corpus = paired
-    elif not (wanted.required_by or is_plainly_one_kind) and set(wanted.kinds).intersection(corpus.report.keepable):
-        corpus = prepared(source)
-    if corpus.excess:
-        monitor.warning(
-            f"preparing this data may have taken up to {size_text(corpus.excess)} more than the memory allows"
-        )
-    if corpus.is_lean:
-        monitor.note("To fit the memory, the tokenizer learned from a smaller sample of the data.")
-    tell(corpus.report, monitor)
-    for warning in corpus.warnings:
-        monitor.warning(warning)
-    if wanted.required_by:
-        return replace(corpus, documents=_required(corpus, source, wanted, monitor))
-    return corpus
-
-
-def _has_shape(report: Report, *names: str) -> bool:
-    return any(shape.startswith(names) for file in report.files for shape in (file.shape, *file.other_shapes))
-
-
-def _required(corpus: Corpus, source: Source, wanted: Wanted, monitor: Monitor) -> Documents:
-    (kind,), documents, names = wanted.kinds, corpus.documents, ", ".join(source.paths)
-    if not (count := sum(documents.labels(kind))):
-        others = [other for other in corpus.report.keepable if other not in (kind, LABELLED)]
-        found = f"{others[0]}, which are for --objective {BY_RECORDS[others[0]].task}" if others else "none"
-        columns = "; name the columns with --input-key or --prompt-format, and --output-key"
-        raise UzaleatError(
-            f"--objective {wanted.required_by} learns from {kind}, such as {BY_RECORDS[kind].example}, "
-            f"and {names} has {found}{columns * (kind in (LABELLED, MATCHES) and not others)}"
-        )
-    if count == len(documents):
-        return documents
-    monitor.warning(f"{len(documents) - count:,} records of {names} are no {kind}, and are left out")
-    return documents.only(kind)
-
-
 def tokenize_for_training(
     source: Source,
     given: Tokenizer | None,
@@ -169,7 +50,7 @@ def tokenize_for_training(
     monitor: Monitor,
     memory: int | None,
     masked: bool = False,
-    tell: Callable[[Report, Monitor], None] = _show,
+    tell: Tell = _show,
     day: str | None = None,
     wanted: Wanted = GOOD_ANSWERS,
 ) -> Corpus:
@@ -293,7 +174,7 @@ def load_training_data(
     holdout = _holdout_of(source, options, takes_usual_holdout, monitor)
     source = _without(source, holdout) if holdout else source
     given = stored or _given_tokenizer(options)
-    show, show_held_out = (_say_nothing, _say_nothing) if is_shown else (_show, _show_held_out)
+    show, show_held_out = (say_nothing, say_nothing) if is_shown else (_show, _show_held_out)
     day = day or today()
     corpus = tokenize_for_training(
         source, given, options, vocab, options.threads, monitor, memory, masked, show, day, wanted
@@ -303,18 +184,18 @@ def load_training_data(
         tokenizer.save(options.tokenizer)
         monitor.note(f"Wrote the tokenizer to {options.tokenizer}.")
     judged = FEW_HELD_TOKENS if pretrained and not (documents.choices or documents.grouped) else HELD_TOKENS
-    has_answers = _has_shape(corpus.report, "prompt and answer")
+    has_answers = has_shape(corpus.report, "prompt and answer")
     data = TrainingData(
         tokenizer, documents, None, corpus.fingerprint, None, None, judged, has_answers, copies=corpus.copies
     )
     data, kind = replace(data, keepable=tuple(corpus.report.keepable)), documents.grouped
     if kind == "thumbs" and not all(counts := documents.labels(kind)):
         way, advice = ("up", "add bad answers, or give --objective next") if counts[1] else ("down", "add good answers")
-        raise UzaleatError(f"every thumb is {way}, and --objective {wanted.required_by} needs both kinds; {advice}")
+        raise UzaleatError(f"every thumb is {way}, and {wanted.required_by} needs both kinds; {advice}")
     if kind == LABELLED:
         check_learnable(documents.store.labels, ", ".join(source.paths))
     if holdout and validates:
-        alike = Wanted((kind,), wanted.required_by or BY_RECORDS[kind].task) if kind else GOOD_ANSWERS
+        alike = Wanted((kind,), "--holdout, like --data,") if kind else GOOD_ANSWERS
         alike = replace(alike, prompts=wanted.prompts or ("", "")) if kind == MATCHES else alike
         held = tokenize(holdout, tokenizer, None, options.threads, monitor, memory, False, show_held_out, day, alike)
         label_places(held.documents.store.labels, in_order(documents.store.labels), holdout.paths[0], "--data")

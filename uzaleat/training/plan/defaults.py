@@ -10,7 +10,7 @@ from uzaleat.engine import Adapter, OptimizerSettings
 from uzaleat.evaluation import Question, questions_in
 from uzaleat.modelfile.header import Header
 from uzaleat.monitor import Monitor
-from uzaleat.objectives import BY_RECORDS, Objective
+from uzaleat.objectives import Objective, objective_for
 from uzaleat.optimizers import AdamW, Optimizer
 from uzaleat.options import TrainOptions
 from uzaleat.plugins.runtime import Runtime
@@ -92,7 +92,7 @@ def decide(
     values: dict[str, Any]
     if header.origin:  # a model's own defaults are for learning from nothing
         declared = {name: value for name, value in declared.items() if name == "clip"}
-        usual = BY_RECORDS.get(budget.documents.grouped or "", Objective)
+        usual = objective_for(budget.documents.grouped)
         budget = replace(budget, habits=usual.habits or sizing.FINE_TUNING)
         lora = header.adapter and max(LORA_RATE_AT_8, rate) * (8 / header.adapter.rank) ** 0.5
         tuning = STATE_RATE if header.first_state == "learning" else lora or rate / TUNING_SLOWDOWN
@@ -128,7 +128,7 @@ def decide(
 
 def is_tuned_to_write(header: Header, runtime: Runtime, documents: Documents) -> bool:
     """Whether it is a pretrained model that learns to write, and that the engine alone runs."""
-    writes = BY_RECORDS.get(documents.grouped or "", Objective).output == "logits" and not runtime.plugin.masked
+    writes = objective_for(documents.grouped).output == "logits" and not runtime.plugin.masked
     return bool(header.origin) and writes and runtime.plugin.is_forward_pass and not runtime.plugin.working_hooks
 
 

@@ -14,7 +14,7 @@ from uzaleat.modelfile.header import Header, read_runs
 from uzaleat.modelfile.run import Run
 from uzaleat.modelfile.siblings import fresh_paths
 from uzaleat.monitor import Monitor
-from uzaleat.objectives import BY_RECORDS, Objective
+from uzaleat.objectives import objective_for
 from uzaleat.options import TrainOptions, clock, flag
 from uzaleat.packs import HOST
 from uzaleat.training.commands import typed_command
@@ -141,7 +141,7 @@ def apply_changes(
     run.config = config.changed(**own | typed).marked("user", *own.keys() & {*UNSTORED, "data", "memory"})
     if data.holdout and data.holdout_fingerprint != run.holdout_fingerprint:
         (path,) = data.holdout.paths
-        if BY_RECORDS.get(config.records or "", Objective).uses_reference:
+        if objective_for(config.records).uses_reference:
             raise UzaleatError(
                 f"{path} is not what this run held out, and the weights that it must be compared with are gone; "
                 "give the --holdout that it began with, or name a new --model"

@@ -10,6 +10,7 @@ from pathlib import Path
 from uzaleat.components import Component
 from uzaleat.compute import is_gpu, measure_speed
 from uzaleat.config import Length, file_name
+from uzaleat.corpora import GOOD_ANSWERS, Wanted, source_of
 from uzaleat.data.batches.epochs import Epochs
 from uzaleat.data.store import LABELLED, MATCHES
 from uzaleat.engine import Additions, Engine, MemoryConfig, OptimizerSettings
@@ -38,7 +39,7 @@ from uzaleat.training.plan import defaults, sizing, tuning
 from uzaleat.training.plan.agreement import check_agrees, naming_advice
 from uzaleat.training.plan.classifier import classifier_for, with_head_of
 from uzaleat.training.plan.components import ComponentChoice, objective_of
-from uzaleat.training.plan.datasets import GOOD_ANSWERS, TrainingData, Wanted, load_training_data, show_data, source_of
+from uzaleat.training.plan.datasets import TrainingData, load_training_data, show_data
 from uzaleat.training.plan.memory import MemoryBudget, Need, Start
 from uzaleat.training.plan.resuming import apply_changes, check_goes_on, unfinished_config, why_not_resume
 from uzaleat.training.plan.transfer import Transfer, start_edited
@@ -197,7 +198,9 @@ class Planner:
             name, objective = named
             if not (objective.records and model in objective.models):
                 return GOOD_ANSWERS
-            return Wanted((objective.records,), name, prompts if objective.records == MATCHES else None)
+            return Wanted(
+                (objective.records,), f"--objective {name}", prompts if objective.records == MATCHES else None
+            )
         usual = [kind for kind, one in BY_RECORDS.items() if model in one.usual_for and (header or model == "encoder")]
         embeds = bool(header and header.is_for_embedding)
         own = [LABELLED] * bool(header and header.classifier) + [MATCHES] * embeds
@@ -211,7 +214,8 @@ class Planner:
         last, wanted = header.runs[-1], self._wanted(runtime, header)
         kinds = tuple(kind for kind in wanted.kinds if kind == last.config.records)
         has_its_files = last.config.private().data == tuple(map(file_name, self._options.data))
-        name = last.config.objective.name if last.config.objective and kinds and has_its_files else None
+        taken = last.config.objective if kinds and has_its_files else None
+        name = f"--objective {taken.name}" if taken else None
         data = self._load_data(
             runtime, header, wanted=Wanted(kinds, name, wanted.prompts if MATCHES in kinds else None)
         )

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from uzaleat.compute import Speed
 from uzaleat.config import Length
 from uzaleat.data import Documents, Source, unpacked_size
-from uzaleat.objectives import BY_RECORDS
+from uzaleat.objectives import objective_for
 from uzaleat.objectives.base import Habits
 from uzaleat.plugins.sizes import Sizes
 
@@ -94,11 +94,11 @@ class Budget:
             rows = max(least, min(records, len(self.documents) // 4))
         return self.batch or -(-rows // self.ranks) * self.ranks
 
-    def _row_tokens(self, sizes: Sizes) -> int:
-        return self.documents.tokens // len(self.documents) if self.documents.grouped else sizes.context
+    def _row_tokens(self, sizes: Sizes) -> float:
+        return self.documents.tokens / len(self.documents) if self.documents.grouped else sizes.context
 
     def _step_tokens(self, sizes: Sizes) -> int:
-        return min(self.batch_for(sizes) * self._row_tokens(sizes), self.documents.tokens)
+        return min(round(self.batch_for(sizes) * self._row_tokens(sizes)), self.documents.tokens)
 
     def length_for(self, sizes: Sizes) -> Length:
         if self.length:
@@ -112,9 +112,9 @@ class Budget:
         if length.unit == "time":
             assert self.speed
             tokens = self._step_tokens(sizes)
-            objective = BY_RECORDS.get(self.documents.grouped or "")
-            slowdown = SCORING_SLOWDOWN if objective and objective.scorings else 1
-            sizes = replace(sizes, vocab=0) if objective and objective.output != "logits" else sizes  # no head is run
+            objective = objective_for(self.documents.grouped)
+            slowdown = SCORING_SLOWDOWN if objective.scorings else 1
+            sizes = replace(sizes, vocab=0) if objective.output != "logits" else sizes  # no head is run
             return length.amount * tokens / step_seconds(sizes, tokens, self.speed) / slowdown
         return length.amount * (self.documents.tokens if length.unit == "epochs" else self._step_tokens(sizes))
 

@@ -28,7 +28,7 @@ from uzaleat.graph.tensor import nodes_behind
 from uzaleat.modelfile.header import Header
 from uzaleat.modelfile.weights import Read
 from uzaleat.monitor import Monitor
-from uzaleat.objectives import BY_RECORDS, Objective
+from uzaleat.objectives import objective_for
 from uzaleat.options import TrainOptions
 from uzaleat.plugins.runtime import Runtime
 from uzaleat.pooling import Pooling
@@ -143,7 +143,7 @@ def extended(
     if tokenizer.chat_template != header.tokenizer.chat_template and options.template is None:
         monitor.note("It has no chat template, so it gets ChatML's, and learns the tokens that begin and end a turn.")
     first_state = _first_state(header, options)
-    is_on_tokens = BY_RECORDS.get(data.train.grouped or "", Objective).output == "logits"
+    is_on_tokens = objective_for(data.train.grouped).output == "logits"
     if gains_head := is_on_tokens and not (header.has_head or data.train.choices):
         adapter = _with_head(adapter, runtime, monitor)
     if freezing := "--state-tuning" if first_state == "learning" else adapter and "--lora":
