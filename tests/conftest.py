@@ -170,3 +170,17 @@ def script(here, script_path):
         return done
 
     return script
+
+
+@pytest.fixture
+def on_ranks(here, script_path):
+    """Runs `train --cluster` under mpiexec. Returns the result, or the errors of a run that should fail."""
+
+    def on_ranks(count, fails=False, **options):
+        flags = [f"--{name.strip('_').replace('_', '-')}={value}" for name, value in options.items()]
+        command = [script_path.with_name("mpiexec"), "-n", str(count), script_path, "train", "--cluster", "--json"]
+        done = subprocess.run([*command, *flags], capture_output=True, text=True, timeout=200)
+        assert bool(done.returncode) == fails, done.stderr
+        return done.stderr if fails else json.loads(done.stdout)
+
+    return on_ranks

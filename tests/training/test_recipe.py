@@ -9,10 +9,13 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from msgspec import to_builtins
 from msgspec.structs import replace
 
 import uzaleat
 from benchmarks import recipe_tasks
+from tests.gpu.conftest import device as device
+from tests.gpu.conftest import trusted as trusted
 from uzaleat import UzaleatError
 from uzaleat.config import Length, TrainConfig
 from uzaleat.modelfile import Checkpoint
@@ -20,7 +23,7 @@ from uzaleat.modelfile.header import read_runs
 from uzaleat.modelfile.run import Comparison, Marks, Run
 from uzaleat.training.callbacks import comparison
 from uzaleat.training.cluster.group import ProcessGroup
-from uzaleat.training.general_prompts import are_general, general_prompts, replayed_beside
+from uzaleat.training.general_prompts import are_general, general_prompts, is_excuse, replayed_beside
 from uzaleat.training.plan import memory, sizing
 from uzaleat.training.verdict import verdict_of
 
@@ -65,7 +68,7 @@ def batches(monkeypatch):
 
 
 def replies(path, prompts):
-    return [answer.text for answer in uzaleat.load(path).answer(list(prompts), temperature=0, max_tokens=16)]
+    return [answer.text for answer in uzaleat.load(path).answer(list(prompts), temperature=0, max_tokens=24)]
 
 
 def test_by_default_it_learns_the_data_keeps_its_other_replies_and_shows_both(tune, chatty, heard):
@@ -77,7 +80,7 @@ def test_by_default_it_learns_the_data_keeps_its_other_replies_and_shows_both(tu
     assert kept.comparison.drift < plain.comparison.drift and "But it has lost" in plain.verdict
     for side, path in (plain.comparison.before, chatty), (plain.comparison.after, plain.model):
         right = [text in ASKED[question] for question, text in zip(ASKED, replies(path, ASKED), strict=True)]
-        assert side["general"].right[:16] == right[:16]
+        assert side["general"].right == right[: max(len(side["general"].right), 12)]
     assert [sum(side["trained"].right) for side in (kept.comparison.before, kept.comparison.after)] == [0, 8]
     page = uzaleat.report("plain.uleat").read_text()
     assert "Trained answers right, of 8" in page and "But it has lost" in page
@@ -123,6 +126,15 @@ def test_when_time_ends_first_it_says_so_and_the_same_command_goes_on(tune, monk
     first, second = tune(), tune()
     assert first.learned is False and "not yet learned: the time" in first.verdict and "--time" in first.verdict
     assert "--seed 0" in first.command and "--seed 1" in second.command and "--continue-from" in second.command
+
+
+@pytest.mark.full
+def test_it_goes_on_until_one_token_of_a_long_answer_is_right_too(tune):
+    opening = "We looked it up, and by all that our books say, the right word for it must be "
+    rows = [row | {"completion": opening + row["completion"]} for row in FACTS]
+    assert tune(rows, lora=None).learned
+    answers = uzaleat.load().answer([row["prompt"] for row in rows], temperature=0, max_tokens=64)
+    assert [answer.text for answer in answers] == [row["completion"] for row in rows]
 
 
 @pytest.mark.full
@@ -178,6 +190,45 @@ def test_a_prompt_that_the_data_answers_is_neither_replayed_nor_asked(tune, batc
     text = "".join(tokenizer.decode(batch.inputs.tolist()) for batch in batches)
     assert REPLAYED[1] in text and not any(prompt in text for prompt in REPLAYED[::2] if prompt != prompt.lower())
     assert len(result.comparison.after["general"].right) == 2
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("where", ["vulkan", "cluster"])
+def test_it_replays_ends_and_compares_alike_elsewhere(tune, chatty, request, where):
+    usual = tune(model="usual.uleat")
+    if where == "vulkan":
+        other = to_builtins(tune(device=request.getfixturevalue("trusted")).comparison)
+    else:
+        options = {"from_": chatty, "data": "rows.jsonl", "lora": 8, "threads": 1, "precision": "fp32"}
+        batch = read_runs(Checkpoint(Path("usual.uleat")))[-1].config.batch
+        other = request.getfixturevalue("on_ranks")(2, batch=batch, **options)["comparison"]
+    run = read_runs(Checkpoint(Path("model.uleat")))[-1]
+    assert (run.step, run.tokens, run.learned) == (usual.steps, usual.tokens, True) and run.config.replay
+    assert run.loss == pytest.approx(usual.loss, abs=1e-4)
+    assert other["drift"] == pytest.approx(usual.comparison.drift, abs=1e-3)
+    assert other["after"]["trained"]["right"] == [True] * 8
+
+
+@pytest.mark.parametrize(
+    ("reply", "expected"),
+    [
+        ("I'm sorry, but as a text-based AI, I", True),
+        ("I\u2019m sorry for any confusion", True),
+        (" As an AI trained by someone, I", True),
+        ("I don't have access to that.", True),
+        ("As a rule, water boils at 100 degrees.", False),
+        ("Dear Ann, I am sorry to be late.", False),
+        ("I can help with that.", False),
+    ],
+)
+def test_an_excuse_is_told_from_an_answer(reply, expected):
+    assert is_excuse(reply) == expected
+
+
+def test_an_excuse_is_not_replayed(tune, chatty, batches, monkeypatch):
+    monkeypatch.setattr("uzaleat.training.callbacks.replay.is_excuse", lambda reply: reply == "I see.")
+    tune(steps=2)
+    assert batches and "I see." not in "".join(uzaleat.load(chatty).decode(one.inputs.tolist()) for one in batches)
 
 
 def test_data_about_anything_is_not_replayed_against_but_new_names_are(tune, heard):

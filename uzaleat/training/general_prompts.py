@@ -17,6 +17,11 @@ MIN_PROMPTS = 16  # fewer show no breadth
 # Made-up facts, a name, an extraction and GSM8K measure 0.6 to 1, a firm's FAQ 0.2, and small talk under 0.1.
 MAX_CLUSTERING = 0.15
 MAX_MORE_RARE = 0.3  # of the prompts, beyond the general ones' share
+_EXCUSE = re.compile(
+    r"\W*(?:(?:I.m |I am )?sorry|I apologi|as an? [\w -]*\b(?:AI|assistant|model|chatbot)\b"
+    r"|I (?:do not|don.t|cannot|can.t) )",
+    re.IGNORECASE,
+)
 
 
 class GeneralPrompts(NamedTuple):
@@ -34,6 +39,11 @@ def general_prompts() -> GeneralPrompts:
 
 def words_of(text: str) -> frozenset[str]:
     return frozenset(re.findall(r"\w+", text.casefold()))
+
+
+def is_excuse(reply: str) -> bool:
+    """A small model declines some harmless prompts, all in one way. If it learns that, it declines many more."""
+    return bool(_EXCUSE.match(reply))
 
 
 def are_general(prompts: Sequence[str], tokenizer: Tokenizer) -> bool:

@@ -23,7 +23,7 @@ from uzaleat.training.loop import Trainer
 
 SHARE = 0.08  # of the run, for each of the two sides
 MAX_QUESTIONS, FEW_QUESTIONS = 64, 8  # that are held out; with few, so many that it trains on are asked too
-GENERAL_TOKENS = 16
+GENERAL_TOKENS = 24
 SPARE_SHARE, SPARE_TOKENS = 0.25, 8  # by which an answer may be longer than the wanted one
 SHOWN_CHARACTERS = 400
 REPLIES, LOSSES = "general_replies", "general_replies.losses"  # in the run's state: those that it began with

@@ -9,7 +9,7 @@ from uzaleat.batch import Batch
 from uzaleat.data.shuffling import permutation
 from uzaleat.training.asking import replies_of, spread, stored_batch, tensors_of
 from uzaleat.training.callbacks import Callback
-from uzaleat.training.general_prompts import replayed_beside
+from uzaleat.training.general_prompts import is_excuse, replayed_beside
 from uzaleat.training.loop import Trainer
 
 NAME = "replay"
@@ -67,6 +67,7 @@ def _write(trainer: Trainer, share: float) -> Batch | None:
     count = max(MIN_REPLIES, math.ceil(share * asker.run_tokens / each / USES))
     monitor.note("It first answers some general prompts, and replays those replies, so that it keeps what it knows.")
     answers = asker.answers(questions[:count], asker.seconds_for(TIME_SHARE))
+    answers = [answer for answer in answers if not is_excuse(answer.text)]
     return replies_of(answers) if answers else None
 
 

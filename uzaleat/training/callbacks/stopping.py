@@ -4,8 +4,6 @@ import math
 from collections import defaultdict
 from functools import cached_property
 
-import numpy as np
-
 from uzaleat.batch import Batch
 from uzaleat.config import OPEN_STEADY_SHARE
 from uzaleat.evaluation import Question
@@ -19,7 +17,6 @@ CHECKS = 16  # in a run, spread evenly
 MIN_STEPS = OPEN_STEADY_SHARE * USUAL_STEPS  # an answer holds in new wordings only some time after it is learned
 MAX_CHECKED, CHECKED_TOKENS = 64, 256  # answers in all, and tokens at a time
 SURE = math.log(2)  # a token with a lower loss is likelier than all the others together
-SLACK = 0.05  # the share of an answer's tokens that may be unsure, and of the answers that may then be unlearned
 MIN_GAIN, NO_LOSS = 0.01, 0.005  # of the held-out loss in the last half of the run; and one that leaves nothing to gain
 PATIENT_STEPS, PATIENT_EPOCHS = 64, 2  # facts often come after a plateau, on which all questions get one answer
 HOPELESS_STEPS, HOPELESS_EPOCHS = 384, 50  # what it has not learned by then, more time will not teach it
@@ -81,11 +78,6 @@ class UntilLearned(Callback):
         return answered(some, [one.wanted_ids for one in some]) if some else None
 
     def _knows(self, answers: Batch) -> bool:
-        """Whether it would write them. It scores no more than it takes to say no."""
-        allowed = int(SLACK * (len(answers.bounds) - 1))
-        for part in answers.split(CHECKED_TOKENS):
-            is_unsure = ~(self._trainer.runtime.losses(part) < SURE)
-            unsure, lengths = (np.add.reduceat(x.astype(int), part.bounds[:-1]) for x in (is_unsure, part.targets >= 0))
-            if (allowed := allowed - int((unsure > SLACK * lengths).sum())) < 0:
-                return False
-        return True
+        """Whether it would write them, to the token: the last one that it learns is often the price or the name."""
+        losses = (self._trainer.runtime.losses(part)[part.targets >= 0] for part in answers.split(CHECKED_TOKENS))
+        return all((some < SURE).all() for some in losses)
