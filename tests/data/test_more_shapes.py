@@ -193,6 +193,7 @@ def test_squad_as_it_is_published(write, read):
     ("row", "reason"),
     [
         ({"prompt": "q", "chosen": "a", "rejected": "a"}, "are the same"),
+        ({"prompt": "q", "chosen": "a", "rejected": "a \n"}, "are the same"),
         ({"prompt": "q", "chosen": "a", "rejected": ""}, "rejected is empty"),
         ({"chosen": turns(*EARLIER), "rejected": turns(Q, B)}, "do not answer the same prompt"),
         ({"chosen": [*turns(*EARLIER, Q), turns(A)[0] | {"weight": 0}], "rejected": turns(*EARLIER, Q, B)}, "weight 1"),
@@ -204,6 +205,36 @@ def test_squad_as_it_is_published(write, read):
 def test_a_bad_pair_is_skipped(write, read, row, reason):
     records, report = read(write("a.jsonl", [{"prompt": "q", "chosen": "a", "rejected": "b"}] * 2 + [row]))
     assert records == [PREFERENCE] * 2 and reason in report.notes()[0]
+
+
+def test_a_misspelt_side_is_named(write, read):
+    with pytest.raises(UzaleatError, match=r"has the column chosen, but none called rejected.*rejcted"):
+        read(write("a.csv", "prompt,chosen,rejcted\nq,a,b\n"))
+
+
+@pytest.mark.parametrize("headings", ["Q,A", "Questions,Answers", "Question,Answers"])
+def test_a_spreadsheets_headings(write, read, headings):
+    assert read(write("a.csv", f"{headings}\nWhy?,So.\n"))[0] == [exchange("Why?", "So.")]
+
+
+def test_answers_that_are_marked_or_rated_are_not_all_learned_in_silence(write, read, learn):
+    assert learn(write("a.csv", "Prompt,Response,Good\nq,a,TRUE\nq,b,FALSE\n")) == [exchange("q", "a")]
+    for worst, count in (1, 1), (5, 0):
+        notes = read(write("b.csv", f"Prompt,Response,Rating\nq,a,5\nq,b,{worst}\n"))[1].notes()
+        assert sum("every answer is learned, whatever its Rating" in note for note in notes) == count
+
+
+def test_a_full_stop_leaves_a_label_one(write, read):
+    assert read(write("a.csv", "text,category\na,tin\nb,wax.\n"))[0] == [
+        LabelledText("a", "tin"),
+        LabelledText("b", "wax."),
+    ]
+
+
+def test_a_column_that_repeats_is_suggested_as_the_labels(write, read):
+    rows = "".join(f"It was the best of all {n} hotels that we saw.,{n % 2 + 4}\n" for n in range(6))
+    with pytest.raises(UzaleatError, match="For labels, try: --input-key review --output-key rating"):
+        read(write("a.csv", "review,rating\n" + rows))
 
 
 def test_only_the_chosen_answer_is_learned(write, learn):

@@ -30,10 +30,10 @@ from uzaleat.data.records import (
 from uzaleat.data.schema.advice import columns_found, failure
 from uzaleat.data.schema.columns import Column
 from uzaleat.data.schema.exports import dialogue_rows, export_of
-from uzaleat.data.schema.fields import lookup
+from uzaleat.data.schema.fields import fold, lookup
 from uzaleat.data.schema.markup import parted_rows
 from uzaleat.data.schema.recognising import Reread
-from uzaleat.data.schema.shapes import LABEL_KEYS, LABELLED_KEYS
+from uzaleat.data.schema.shapes import GRADE_KEYS, LABEL_KEYS, LABELLED_KEYS
 from uzaleat.data.schema.survey import Survey, survey_of
 from uzaleat.data.source import Source
 from uzaleat.data.store import LABELLED, MATCHES
@@ -44,7 +44,7 @@ from uzaleat.tokenizer.dialogue import Dialogue
 SMALL_PACKED_BYTES = 1 << 24
 MAX_NOTES = 10  # of each kind: records, unreadable files, other files
 MAX_SHOWN_FILES = 20
-MORE_LABEL_KEYS = "labels", "label_text", "label_name", "target"  # which only a classifier reads so
+MORE_LABEL_KEYS = "labels", "label_text", "label_name", "target", "topic", "tag"  # which only a classifier reads so
 
 
 @dataclass
@@ -78,7 +78,7 @@ class FileReport:
         return [
             f"{self.path} ({kind}): {self.records - self.refused:,} read, {self.skipped + self.refused:,} skipped",
             *(f"  {count:,} of them as {shape}" for shape, count in self.other_shapes.items()),
-            *[f"  {self.thumbs_down:,} of them are marked as bad, which only --objective kto learns from"]
+            *[f"  {self.thumbs_down:,} of them are marked as bad, and are never learned as answers"]
             * bool(self.thumbs_down),
             *(f"  columns {fate}: {', '.join(names)}" for fate, names in columns.items() if names),
             *(f"  {remark}" for remark in self.remarks.values()),
@@ -175,6 +175,11 @@ def holds_export(source: Source) -> bool:
 def _rows_of(file: DataFile, encoding: str | None) -> Iterator[Iterator[Row]]:
     with file.path.open("rb") as raw, closing(read_rows(raw, file, encoding)) as rows:
         yield rows
+
+
+def _varying_grade(survey: Survey) -> str | None:
+    grades = (key for key in survey.keys if fold(key) in GRADE_KEYS)
+    return next((key for key in grades if len({str(lookup(row, key)) for _, row in survey.sample}) > 1), None)
 
 
 def _unread_labels(survey: Survey) -> dict[str, Column]:
@@ -312,7 +317,7 @@ class Reading:
             survey = survey_of(rows, reread, source.columns(), source.keys_are_hints)
         if (columns := _unread_labels(survey)) and self._keeps(LABELLED):
             survey, key = survey_of(survey.rows(), reread, columns), columns["answer"].name
-            survey.recogniser.remarks[key] = f"Only a classifier takes the column {key}, unless --output-key names it."
+            survey.recogniser.remarks[key] = f"The column {key} is read as the labels, which only a classifier does."
         if not survey.usual:
             raise BadFileError(failure(survey, has_header=file.format in TABLE_FORMATS))
         account.shape, account.remarks = str(survey.usual), survey.recogniser.remarks
@@ -321,6 +326,10 @@ class Reading:
             account.warnings.append(
                 f"the text in {', '.join(lost)} is left out. Choose the columns with --input-key or --prompt-format "
                 "and --output-key, or with --text-key."
+            )
+        if survey.usual.shape.name in ("prompt and answer", "dialogue") and (grade := _varying_grade(survey)):
+            account.warnings.append(
+                f"every answer is learned, whatever its {grade}. Keep only the good ones, or make that true or false."
             )
         if source.speaker and not source.keys_are_hints:
             if survey.usual.shape.name == "text" and not self._has_chat:  # dialogues may be held out beside a chat

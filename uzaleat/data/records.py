@@ -132,7 +132,8 @@ class TextPair:
         if not self.is_judged:
             raise BadRecordError(
                 "a pair of texts with no label or score has no answer to learn. For embeddings, give --objective "
-                "embed. To learn to write one text from the other, name them with --input-key and --output-key"
+                "embed to `train`. To learn to write one text from the other, name them with --input-key and "
+                "--output-key"
             )
         return exchange(f"{self.first}\n\n{self.second}", self.label or f"{self.score:g}")
 

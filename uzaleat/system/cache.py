@@ -18,7 +18,7 @@ from typing import Any
 from uzaleat.errors import UzaleatError
 from uzaleat.system.files import install, replacing, sync
 
-VERSION = 9  # of entries; raise it when the same files and options would give other tokens, or the layout changes
+VERSION = 10  # of entries; raise it when the same files and options would give other tokens, or the layout changes
 MAX_BYTES = 8 << 30
 ABANDONED_SECONDS = 24 * 3600
 REHASHED_BYTES = 1 << 22  # a smaller file is hashed every time

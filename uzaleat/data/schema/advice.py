@@ -12,7 +12,7 @@ from uzaleat.data.schema.choices import is_pointer
 from uzaleat.data.schema.columns import Format
 from uzaleat.data.schema.fields import fold, is_prose, lookup
 from uzaleat.data.schema.matching import DETAIL_KEYS, PASSAGE_KEYS, QUESTION_KEYS, Matcher
-from uzaleat.data.schema.shapes import ANSWER_KEYS, PROMPT_KEYS, SHAPES
+from uzaleat.data.schema.shapes import ANSWER_KEYS, PROMPT_KEYS, REJECTED_KEYS, SHAPES
 from uzaleat.data.schema.survey import MAX_LISTED, Survey
 
 ASKING_NAMES = ("instruction", "prompt", *QUESTION_KEYS, "q")
@@ -61,6 +61,8 @@ def _cause(survey: Survey) -> str:
         for path in column.paths if isinstance(column, Format) else ():
             if all(lookup(row, path) is None for _, row in survey.sample):
                 return f"{column.flag} names the column {path!r}, which no row has"
+    if not flagged and "chosen" in (keys := set(map(fold, survey.keys))) and keys.isdisjoint(REJECTED_KEYS):
+        return "it has the column chosen, but none called rejected, which a preference needs too"
     given = " ".join(f"{column.flag} {shlex.quote(column.name)}" for column in flagged)
     return f"no row fits {given}" if given else "found no text, dialogue, or prompt with an answer"
 
@@ -126,7 +128,11 @@ def _suggestion(survey: Survey) -> str:
             ["--prompt-format", r"\n\n".join(f"{{{path}}}" for path in asked)] if asked[1:] else ["--input-key", prompt]
         )
         return f"Try: {shlex.join([*flag, '--output-key', answer])}"
-    how = "Name a pair with --input-key and --output-key, build one with --prompt-format and --answer-format"
+    labels = [path for path in texts if 1 < len(set(texts[path])) <= len(texts[path]) / 2 and path not in prose]
+    if len(prose) == len(labels) == 1 and not (answers or asking or several):
+        text, label = (shlex.quote(some[0][:200]) for some in (prose, labels))
+        return f"For labels, try: --input-key {text} --output-key {label}. For the text alone: --text-key {text}"
+    how = "Name the columns with --input-key and --output-key, build them with --prompt-format and --answer-format"
     if len(likely := prose or columns) == 1 and not answers and not asking and not several:
         return f"{how}, or try: --text-key {shlex.quote(likely[0][:200])}"
     return f"{how}, or name plain text with --text-key." * bool(texts)

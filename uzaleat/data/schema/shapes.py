@@ -11,7 +11,7 @@ from typing import Any
 from uzaleat.data.records import BadRecordError, Choice, LabelledText, Preference, Record, TextPair, Thumb
 from uzaleat.data.schema.choices import is_options, is_pointer, numbered, option_columns, read_answer, read_options
 from uzaleat.data.schema.columns import Column
-from uzaleat.data.schema.fields import as_text, first_of, fold, is_prose, listed, lookup, parsed
+from uzaleat.data.schema.fields import as_text, first_of, fold, is_long, is_prose, listed, lookup, parsed
 from uzaleat.data.schema.markup import SCRIPT, TRANSCRIPT, dialogues_in, markup_of, parts_of
 from uzaleat.data.schema.matching import DETAIL_KEYS, JUDGED_VALUES, Cells, Shape, Slot
 from uzaleat.data.schema.messages import (
@@ -37,7 +37,12 @@ STEM_KEYS = (*PROMPT_KEYS, "stem", "question_stem", "ctx", "startphrase", "goal"
 OPTION_KEYS = ("options", "choices", "endings", "answer_choices", "answer_options", "alternatives")
 _KEY_NAMES = ("answer key", "answer idx", "answer index", "correct answer", "correct option", "right answer")
 KEY_KEYS = (*(name.replace(" ", space) for name in _KEY_NAMES for space in ("", "_", " ")), "correct")
-THUMB_KEYS = ("label", "kto_tag", "thumbs", "thumb", "thumbs_up", "liked", "desirable", "feedback", "rating", "vote")
+THUMB_KEYS = (
+    *("label", "kto_tag", "thumbs", "thumb", "thumbs_up", "liked", "desirable", "feedback", "rating", "vote"),
+    *("good", "is_good", "helpful"),
+)
+REJECTED_KEYS = ("rejected", "rejected_response", "response_rejected", "dispreferred")
+GRADE_KEYS = ("rating", "stars")
 LABELLED_KEYS = (*TEXT_KEYS, "sentence", "utterance", "review", "comment", "tweet", "message", "query")
 LABEL_KEYS = ("label", "gold_label", "category", "class", "intent", "sentiment", "emotion")
 FIRST_KEYS = ("sentence1", "sentence_a", "text1", "text_a", "question1", "premise", "anchor", "query")
@@ -160,13 +165,17 @@ def _preference(cells: Cells, *columns: Column) -> Preference:
     chosen, rejected = (_finished(cells, _side(cells, prompt, side, sides)) for side in sides)
     shared = _shared(chosen.messages, rejected.messages)
     answers = chosen.messages[shared:], rejected.messages[shared:]
-    if not any(answers):
+    if _trimmed(answers[0]) == _trimmed(answers[1]):
         raise BadRecordError(f"{sides[0]} and {sides[1]} are the same")
     if not shared or not all(turns and turns[0].role == "assistant" for turns in answers):
         raise BadRecordError(f"{sides[0]} and {sides[1]} do not answer the same prompt")
     if not any(turn.is_learned for turn in answers[0]):
         raise BadRecordError(f"{sides[0]} has no answer of weight 1")
     return Preference(replace(chosen, messages=chosen.messages[:shared]), *answers)
+
+
+def _trimmed(turns: Sequence[Message]) -> list[Message]:
+    return [replace(turn, content=turn.content.strip()) for turn in turns]
 
 
 def _shared(first: Sequence[object], second: Sequence[object]) -> int:
@@ -291,7 +300,7 @@ def _are_thumbs(values: Iterator[Any]) -> bool:
 def _are_labels(values: Iterator[Any]) -> bool:
     """Whether they are short, and vary. Labels often come sorted."""
     first = list(itertools.islice(values, JUDGED_VALUES))
-    are_short = not any(isinstance(value, dict | list) or is_prose(value) for value in first)
+    are_short = not any(isinstance(value, dict | list) or is_long(value) for value in first)
     return are_short and any(value != first[0] for value in itertools.chain(first, values))
 
 
@@ -320,7 +329,7 @@ ASKED = Slot(DIALOGUE_KEYS, lambda turns: awaits_answer(parsed(turns)))  # a dia
 REPLY = Slot((*REPLY_KEYS, "chosen"))
 PREFERRED = Slot((*ASKING_KEYS, "problem", "context"), role="prompt")
 CHOSEN = Slot(("chosen", "chosen_response", "response_chosen", "preferred"))
-REJECTED = Slot(("rejected", "rejected_response", "response_rejected", "dispreferred"))
+REJECTED = Slot(REJECTED_KEYS)
 STEM = Slot(STEM_KEYS, role="prompt")
 OPTIONS, OPTION_COLUMNS = Slot(OPTION_KEYS, is_options), Slot(option_columns)
 RIGHT = Slot(("answer", "label")) | Slot(ANSWER_KEYS, is_pointer)
@@ -329,6 +338,7 @@ POINTER = Slot(("label", *KEY_KEYS), is_pointer)
 PLAIN_TEXT, PLAIN_LABEL = Slot((*TEXT_KEYS, "message"), _is_plain), Slot(("label",), _is_plain)
 LABEL = Slot(LABEL_KEYS, holds=_are_labels)
 FIRST, SECOND = Slot(FIRST_KEYS), Slot(SECOND_KEYS)
+HEADINGS = Slot(("questions", "question", "q"), _is_plain), Slot(("answers", "a"), _is_plain)  # of a spreadsheet
 PLAIN_TURNS = Slot(DIALOGUE_KEYS, lambda turns: len(_plain_turns(turns)) > 1)
 
 _SIDES: dict[str, Any] = {"also": SIDE_KEYS}
@@ -357,6 +367,7 @@ SHAPES = (
     *_with_thumbs(Shape("prompt and answer", _exchange, (PROMPT, ANSWER), is_exchange=True, **_PROMPTED)),
     Shape("choice", _choice, (STEM, OPTIONS | OPTION_COLUMNS, KEY), has_details=True),
     Shape("prompt and answer", _first_answer, (PROMPT, Slot(("answers",), _is_nested)), **_PROMPTED),
+    *_with_thumbs(Shape("prompt and answer", _exchange, HEADINGS, unless=("b",), is_exchange=True, **_PROMPTED)),
     Shape("written-out dialogue", _texts, (replace(TEXT, fits=_is_written_dialogue),), **_SIDES),
     Shape("text with a label", _labelled_text, (Slot(LABELLED_KEYS), LABEL), unless=("role",)),
     Shape("text", _texts, (TEXT,), unless=("role",), allows_media=True),  # a lone message is no text
