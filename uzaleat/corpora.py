@@ -121,7 +121,7 @@ def _required(corpus: Corpus, source: Source, wanted: Wanted, monitor: Monitor) 
     if not (count := sum(documents.labels(kind))):
         others = [other for other in corpus.report.keepable if other not in (kind, LABELLED)]
         found = f"{others[0]}, which are for --objective {BY_RECORDS[others[0]].task}" if others else "none"
-        columns = "; name the columns with --input-key or --prompt-format, and --output-key"
+        columns = "; in a table, name the columns with --input-key or --prompt-format, and --output-key"
         raise UzaleatError(
             f"{wanted.required_by} needs {kind}, such as {BY_RECORDS[kind].example}, "
             f"and {names} has {found}{columns * (kind in (LABELLED, MATCHES) and not others)}"

@@ -142,6 +142,13 @@ def test_check_passes_a_loss_over_sequences_unless_it_points_the_wrong_way(odd, 
 
 
 @pytest.mark.full
+def test_so_it_does_ipo_which_aims_at_a_margin(odd):
+    loss = "(miss := chosen.log_ratio - rejected.log_ratio - 5) * miss\n uses_reference = True"
+    odd("objectives", PAIR_LOSS + loss)
+    assert uzaleat.check("odd").ok
+
+
+@pytest.mark.full
 @pytest.mark.parametrize("sign", [1, -1])
 def test_so_it_does_one_over_embeddings(odd, sign):
     odd("objectives", f"class Odd(Embed):\n def loss(self, x, targets): return {sign} * super().loss(x, targets)")

@@ -4,8 +4,6 @@ import csv
 import json
 import math
 import random
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -15,7 +13,7 @@ from tests.training.test_frozen_base import base as base
 from tests.training.test_frozen_base import weights_in
 from uzaleat import UzaleatError
 from uzaleat.data import Source, prepare
-from uzaleat.data.labels import in_order, label_of
+from uzaleat.data.labels import in_order, label_of, label_warnings
 from uzaleat.data.store import LABELLED
 from uzaleat.objectives import Classify
 
@@ -186,7 +184,7 @@ PAIRS = [{"prompt": "Name one.", "chosen": "Tin.", "rejected": "Wax."}]
     ("rows", "options", "message"),
     [
         (ROWS, {"held": [{"text": "an oak", "label": "tree"}]}, "held.jsonl has a label that --data lacks: 'tree'"),
-        ([{"text": "Some text."}], {}, "needs labelled texts, such as .* has none; name the columns"),
+        ([{"text": "Some text."}], {}, "needs labelled texts, such as .* has none; in a table, name the columns"),
         *(
             pytest.param(*case, marks=pytest.mark.full)
             for case in [
@@ -232,6 +230,7 @@ NUMBERED = [row | {"label": number // 20} for number, row in enumerate(ROWS)]
         ([row | {"label": int(number > 235)} for number, row in enumerate(ROWS)], {}, ["0", "1"]),
         ([{"review": row["text"], "labels": row["label"][-1]} for row in ROWS], {}, [">", "l"]),
         ([{"text": row["text"], "category": f"It ends in {row['label'][-1]}."} for row in ROWS], {}, ENDINGS),
+        ([{"text": row["text"], "topic": row["label"][-1]} for row in ROWS], {}, [">", "l"]),
         ([{"text": row["text"], "labels": [1, 2]} for row in ROWS], {}, None),
         ([{"text": row["text"], "category": "words"} for row in ROWS], {}, None),
         (ROWS, {"objective": "masked"}, None),
@@ -294,6 +293,19 @@ def test_more_training_keeps_the_head_by_label_and_other_data_ends_it(classifier
 
 
 @pytest.mark.full
+def test_more_training_takes_a_label_in_another_case_for_its_own(classifier, jsonl):
+    uzaleat.train(
+        jsonl("more.jsonl", [row | {"label": row["label"].upper()} for row in ROWS]), from_=classifier, **USUAL
+    )
+    assert uzaleat.load().info()["labels"] == uzaleat.load(classifier).info()["labels"]
+
+
+def test_two_spellings_of_a_truth_are_warned_of():
+    assert "'1', 'true' are learned apart" in label_warnings({"1": 2, "true": 2, "0": 2})[0]
+    assert not label_warnings({"1": 2, "false": 2})
+
+
+@pytest.mark.full
 def test_freezing_all_else_trains_the_head_alone(tune, trained):
     tune(freeze="*")
     tuned, own = weights_in("model.uleat"), weights_in(trained)
@@ -307,17 +319,8 @@ def test_a_dry_run_has_the_steps_of_three_epochs_of_32_texts(jsonl, classifier):
 
 
 @pytest.mark.full
-def test_a_cluster_learns_as_one_process_does(tune, trained, script_path):
-    flags = [
-        "--cluster",
-        "--json",
-        f"--from={trained}",
-        "--data=rows.jsonl",
-        "--objective=classify",
-        "--model=two.uleat",
-    ]
-    alone, flags = tune(), flags + [f"--{name}={value}" for name, value in USUAL.items()]
-    command = [Path(sys.executable).with_name("mpiexec"), "-n", "2", script_path, "train", *flags]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=200)
-    assert not done.returncode, done.stderr
-    assert json.loads(done.stdout)["val_loss"] == pytest.approx(alone.val_loss, rel=1e-4)
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_a_cluster_learns_as_one_process_does(tune, trained, on_ranks, ranks):
+    alone = tune()
+    shared = on_ranks(ranks, from_=trained, data="rows.jsonl", objective="classify", model="shared.uleat", **USUAL)
+    assert shared["val_loss"] == pytest.approx(alone.val_loss, rel=1e-4)

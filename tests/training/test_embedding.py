@@ -2,8 +2,6 @@
 
 import json
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -157,6 +155,7 @@ def test_pairs_that_teach_nothing_are_skipped_with_their_lines(embedder, jsonl, 
                 ([{"anchor": "a", "positive": "a"}], {}, "No usable record.*:1: skipped: its two texts are the same"),
                 (rows_of("text1", "text2", score=3.8), {"objective": "embed"}, ":1: .* the score '3.8' does not say"),
                 (PAIRS, {"held": [{"text": "Some text."}]}, r"held\.jsonl has none"),
+                ([row | {"positive": "the same"} for row in PAIRS], {}, "every pair has the same positive"),
                 (PAIRS, {"objective": "dpo"}, "give --objective embed"),
                 (PAIRS, {"from_": None, "arch": "gpt"}, "For embeddings, give --objective embed"),
                 (PAIRS, {"context": 2}, "--context must be at least 3"),
@@ -180,11 +179,9 @@ def test_a_batch_of_thousands_stays_within_the_memory_that_was_planned(jsonl, en
 
 
 @pytest.mark.full
-def test_a_cluster_refuses(jsonl, encoder, script_path):
-    flags = ["--cluster", f"--from={encoder}", f"--data={jsonl('pairs.jsonl', PAIRS)}"]
-    command = [Path(sys.executable).with_name("mpiexec"), "-n", "2", script_path, "train", *flags]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=200)
-    assert done.returncode and "--cluster cannot share out a loss over matching pairs; leave it out\n" in done.stderr
+def test_a_cluster_refuses(jsonl, encoder, on_ranks):
+    errors = on_ranks(2, fails=True, from_=encoder, data=jsonl("pairs.jsonl", PAIRS))
+    assert "--cluster cannot share out a loss over matching pairs; leave it out\n" in errors
 
 
 def test_a_file_of_texts_becomes_a_file_of_vectors(embedder, here, heard):

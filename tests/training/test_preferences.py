@@ -3,8 +3,6 @@
 import json
 import math
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -105,7 +103,7 @@ def test_next_learns_only_the_good_answers(tune):
 def test_a_model_from_nothing_keeps_next_on_its_data(train, stop, jsonl, heard):
     stop(2, data=(pairs := jsonl("pairs.jsonl", PAIRS)))
     assert train(pairs, monitor=heard).objective == "next" == train(pairs).objective
-    assert "Resuming" in heard.notes and "--objective dpo takes all" in heard.notes
+    assert "Resuming" in heard.notes and "--objective dpo compares good with bad" in heard.notes
     shutil.copy("model.uleat", "other.uleat")
     assert train(jsonl("thumbs.jsonl", THUMBS), model="other.uleat").objective == "kto"
     assert train(pairs, model="model.uleat", objective="dpo").objective == "dpo" == train(pairs).objective
@@ -191,8 +189,6 @@ def test_a_loss_that_falls_for_ever_does_not_call_for_a_longer_run(answer_losses
 
 
 @pytest.mark.full
-def test_a_cluster_refuses(jsonl, trained, script_path):
-    flags = ["--cluster", f"--from={trained}", f"--data={jsonl('pairs.jsonl', PAIRS)}"]
-    command = [Path(sys.executable).with_name("mpiexec"), "-n", "2", script_path, "train", *flags]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=200)
-    assert done.returncode and "--cluster cannot share out a loss over pairs" in done.stderr
+def test_a_cluster_refuses(jsonl, trained, on_ranks):
+    errors = on_ranks(2, fails=True, from_=trained, data=jsonl("pairs.jsonl", PAIRS))
+    assert "--cluster cannot share out a loss over pairs" in errors

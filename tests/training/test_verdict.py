@@ -35,6 +35,11 @@ CASES = {
     "levels off in one epoch": (run_of(LEARNS, [4, 3.1, 3.1]), "converged", "A larger model"),
     "learns in spite of its rate": (run_of(LEARNS, [4.9, 3.5, 3.2], lr=0.03), "improving", "lower --lr than 0.03"),
     "starts far above guessing": (run_of([25, 24, *LEARNS], [4, 3.2, 3]), "improving", "A longer run"),
+    "pairs that start above guessing": (
+        run_of(LEARNS, {0: 25, 10: 9, 50: 4, 100: 3}, records="pairs", **TUNING),
+        "improving",
+        "A longer run",
+    ),
     "two validations": (run_of(LEARNS, [4.72, 3.57]), "unvalidated", "has learned"),
     "no validation": (run_of(BY_HEART, [], epochs=60), "unvalidated", "data that it has not seen"),
     "unfinished": (run_of([6.24, 6.24], [], finished=False), "unfinished", "resumes"),

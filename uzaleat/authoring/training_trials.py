@@ -78,7 +78,8 @@ class _Run(Callback):
             raise UzaleatError(PAUSED)
 
     def on_validation(self, result: Any) -> None:
-        self.val_loss, self.val_accuracy = result.loss, result.metrics().get("accuracy", np.nan)
+        metrics = result.metrics()  # IPO aims at a margin, which may leave the shorter answer the likelier
+        self.val_loss, self.val_accuracy = result.loss, metrics.get("reward_accuracy", metrics.get("accuracy", np.nan))
 
     def on_last_step(self, trainer: Trainer) -> None:
         self.bits = {name: values.tobytes() for name, values in trainer.weights().items()}

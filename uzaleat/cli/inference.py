@@ -23,7 +23,7 @@ _ROWS = {
     "loss": ("Loss", ".4f"),
     "perplexity": ("Perplexity", ",.2f"),
     "bits_per_byte": ("Bits per byte", ".4f"),
-    "accuracy": ("Right", ".1%"),
+    "accuracy": ("Accuracy", ".1%"),
     "macro_f1": ("Macro F1", ".1%"),
     "majority": ("Commonest label", ".1%"),
     "texts": ("Texts", ","),
@@ -111,7 +111,9 @@ def chat(model: str | None, system: str | None, against: str | None, **options: 
     interactive = sys.stdin.isatty()
     manners = "learned from plain text, so it continues what you type", "answers you"
     names = labels if len(models) > 1 else [loaded.name]
-    told = " ".join(f"{name} {manners[one.info()['dialogue']]}." for name, one in zip(names, models, strict=True))
+    kinds = [one.info()["dialogue"] for one in models]
+    told = " ".join(f"{name} {manners[kind]}." for name, kind in zip(names, kinds, strict=True))
+    told = f"{' and '.join(names)} answer you." if kinds == [True, True] else told
     tell(f"{told} Seed {sampling['seed']}; /clear starts afresh, and quit ends.")
     for line in map(str.strip, _typed_lines() if interactive and sys.stdout.isatty() else _piped_lines()):
         if line.lower() in ("quit", "/quit", "exit", "/exit"):

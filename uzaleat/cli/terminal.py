@@ -71,7 +71,7 @@ def held_out_text(
     loss: float | None, bits_per_byte: float | None, accuracy: float | None, metrics: Mapping[str, float] | None
 ) -> str | None:
     """The loss, and the most telling figure that there is beside it."""
-    figures = {"{:.1%} right": accuracy, "{:.3f} bits per byte": bits_per_byte}
+    figures = {"accuracy {:.1%}": accuracy, "{:.3f} bits per byte": bits_per_byte}
     figures["recall@1 {:.1%}"] = (metrics or {}).get("recall_at_1")
     beside = next((f" ({form.format(figure)})" for form, figure in figures.items() if figure is not None), "")
     return None if loss is None else f"{loss:.3f}{beside}"

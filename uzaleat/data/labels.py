@@ -68,7 +68,9 @@ def label_warnings(counts: Counts) -> list[str]:
         spellings.setdefault(label.casefold(), []).append(label)
     alike = [label for labels in spellings.values() if len(labels) > 1 for label in labels]
     lone = [label for label, count in counts.items() if count == 1] * (sum(counts.values()) >= MIN_JUDGED)
+    twins = [label for pair in (("1", "true"), ("0", "false")) if counts.keys() >= {*pair} for label in pair]
     return [
+        *[f"the labels {listed(twins)} are learned apart; if they mean the same, spell them one way"] * bool(twins),
         *[f"the labels {listed(alike)} differ only in case, and are learned apart"] * bool(alike),
         *[f"these labels have only one text each, and may be misspelt: {listed(lone)}"] * bool(lone),
     ]

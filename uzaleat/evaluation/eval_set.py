@@ -6,6 +6,7 @@ from typing import Any
 
 from uzaleat.corpora import Tell, Wanted, say_nothing, tokenize
 from uzaleat.data import Source
+from uzaleat.data.batches.matches import has_negatives
 from uzaleat.data.labels import label_places
 from uzaleat.data.store import LABELLED, MATCHES
 from uzaleat.errors import UzaleatError
@@ -53,6 +54,8 @@ class EvalSet:
         self.questions: list[Question] = []
         if header.classifier:
             label_places(self._documents.store.labels, header.classifier.labels, files, name)
+        if self._documents.grouped == MATCHES and not has_negatives(self._documents):
+            raise UzaleatError(f"recall is among the different positives of the pairs, and {files} has only one")
         if not asked.answers:
             return
         if self._documents.grouped or not (tokenizer.chat_template or tokenizer.bare):

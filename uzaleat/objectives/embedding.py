@@ -13,7 +13,7 @@ import numpy as np
 from uzaleat.backends.reference import ReferenceBackend
 from uzaleat.batch import Batch
 from uzaleat.data.batches.epochs import Batching
-from uzaleat.data.batches.matches import MatchBatch, MatchBatching
+from uzaleat.data.batches.matches import MatchBatch, MatchBatching, has_negatives
 from uzaleat.data.documents import Documents
 from uzaleat.data.shuffling import Ints
 from uzaleat.data.store import MATCHES
@@ -115,6 +115,8 @@ class Embed(Objective):
         if min(rows, len(documents)) < 2 and documents.scored == 2 * len(documents):
             what = "--batch is 1; give 2 or more" if len(documents) > 1 else "the data has one pair; give it more"
             raise UzaleatError(f"a pair's negatives are the other pairs of its batch, and {what}")
+        if not has_negatives(documents):
+            raise UzaleatError("every pair has the same positive, so there is no other text to tell it from")
 
     def host_bytes(self, runtime: Runtime, documents: Documents, rows: int) -> int:
         """Some vectors for each text of a step or a validation, and the states and cosines that are in hand."""

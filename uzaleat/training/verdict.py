@@ -147,6 +147,9 @@ def _classification(run: Run, course: Verdict) -> Verdict:
     if not run.finished:
         return Verdict("unfinished", f"{text} The run is unfinished. The command that began it resumes it.")
     if accuracy <= majority and metrics.get("macro_f1", 0) <= 0.5:
+        if run.epochs > 1 and (run.loss or 0) < last["loss"] / 2:
+            advice = "Check that the labels follow from the texts, and add texts with the rarer ones."
+            return Verdict("overfitted", f"{text} It has learned only the training texts, by heart. {advice}")
         return Verdict("stalled", f"{text} It has not learned to tell them apart. {_remedy(run)}")
     midway = [one.get("accuracy", 0) for one in run.validations if _is_midway(one["step"], run)]
     if midway and accuracy > max(midway) + max(NOISE, 2 / texts):
@@ -191,8 +194,11 @@ def _course(run: Run, vocab: int) -> Verdict:
     rate = f"--lr than {run.config.lr:g}"
 
     # A model may start far above guessing, but under a high rate the first points have blown up already.
-    highest = max(held, default=0) if run.config.has_own_loss else max(training)
-    if highest > BLOWN_UP * (guessing if _rate_is_high(run) or run.config.has_own_loss else max(guessing, *opening)):
+    if run.config.has_own_loss:
+        highest, start = max(held, default=0), held_out.get(0, 0)
+    else:
+        highest, start = max(training), 0 if _rate_is_high(run) else max(opening)
+    if highest > BLOWN_UP * max(guessing, start):
         peak = f"{highest / guessing:,.1f} times that of blind guessing"
         return Verdict("diverged", f"The loss blew up, to {peak}. Train a new model with a lower {rate}.")
     if last > max(opening) + (WORSE_FACTOR - 1) * abs(max(opening)) + WORSE_NATS and not run.config.has_own_loss:

@@ -27,6 +27,21 @@ class MatchBatch(Batch):
     related: dict[int, set[int]]  # by anchor, the places that would be false negatives: itself, and all that it matches
 
 
+def texts_of_match(documents: Documents, number: int) -> list[Ids]:
+    """The anchor, the positive, and then the negatives. Each is stored with one target after it."""
+    start, length, *_ = documents.index[number].item()
+    stored = documents.store.read(start + np.arange(length + 1))
+    parts = np.split(stored, np.flatnonzero(stored >= 0)[:-1] + 1)
+    return [token_ids(part[: max(len(part) - 1, 1)]) for part in parts]  # a text with no tokens is read as that target
+
+
+def has_negatives(documents: Documents) -> bool:
+    """Whether the matches have two different candidates among them."""
+    candidates = (ids.tobytes() for number in range(len(documents)) for ids in texts_of_match(documents, number)[1:])
+    first = next(candidates)
+    return any(other != first for other in candidates)
+
+
 class MatchBatching:
     """A row is one match. A text that is too long keeps its start, as it does when it is embedded."""
 
@@ -68,11 +83,7 @@ class MatchBatching:
         )
 
     def _texts(self, number: int) -> Iterator[Ids]:
-        """The anchor, the positive, and then the negatives. Each is stored with one target after it."""
-        start, length, *_ = self.documents.index[number].item()
-        stored = self.documents.store.read(start + np.arange(length + 1))
-        for part in np.split(stored, np.flatnonzero(stored >= 0)[:-1] + 1):
-            ids = token_ids(part[: max(len(part) - 1, 1)])  # a text with no tokens is read as that target
+        for ids in texts_of_match(self.documents, number):
             if len(ids) > self._room:
                 ids = np.array([*ids[: self._room - len(self._after)], *self._after], np.int32)
             yield ids

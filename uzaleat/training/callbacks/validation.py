@@ -115,7 +115,7 @@ class BestWeights:
     def __init__(self, trainer: Trainer) -> None:
         plan, self._trainer = trainer.plan, trainer
         data, (*earlier, self._run) = plan.data, plan.header.runs
-        self._by_heart = data.is_for_reciting and not trainer.config.patience
+        self._by_heart = data.is_for_reciting and not (trainer.config.patience or trainer.config.records)
         # Only a plugin knows what its own format holds.
         self.are_sought = bool(data.held_out) and not (self._by_heart or isinstance(plan.header, ForeignHeader))
         # Weights that have not learned this data are no result of training on it, however well they score.

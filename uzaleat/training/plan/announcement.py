@@ -5,6 +5,8 @@ from pathlib import Path
 
 from uzaleat.config import KEYS, flags_of
 from uzaleat.config_file import write_config
+from uzaleat.data.labels import in_order
+from uzaleat.data.labels import listed as listed_labels
 from uzaleat.data.store import LABELLED
 from uzaleat.monitor import Monitor
 from uzaleat.objectives import BY_RECORDS
@@ -26,6 +28,8 @@ def announce(plan: Plan, options: TrainOptions, monitor: Monitor) -> None:
     held = f"{unseen:,} held out" if unseen else "none held out, so validation is off"
     labels = f" with {len(data.train.store.labels):,} labels" * (kept == LABELLED)
     monitor.note(f"Data: {learned:,} {kept or 'tokens'}{labels}, {held}.")
+    if kept == LABELLED:
+        monitor.note(f"Labels: {listed_labels(in_order(data.train.store.labels))}.")
     for line in data.duplicate_notes():
         monitor.note(line)
     engine = runtime.engine if isinstance(runtime, EngineRuntime) else None
@@ -53,7 +57,9 @@ def announce(plan: Plan, options: TrainOptions, monitor: Monitor) -> None:
         monitor.warning(warning)
     for kind in data.keepable if task == "next" and runtime.has_optimizer and not options.objective else ():
         if (other := BY_RECORDS[kind]).output == "logits":
-            monitor.note(f"Of the {kind}, it learns only the good answers; --objective {other.task} takes all.")
+            monitor.note(
+                f"Of the {kind}, it learns only the good answers; --objective {other.task} compares good with bad."
+            )
     if task == "masked" and data.has_answers:
         monitor.warning(
             "an encoder reads prompts and answers as plain text. To learn to choose, it needs a list of options: "

@@ -30,6 +30,9 @@ def classifier_for(
     if not runtime.plugin.is_forward_pass or runtime.plugin.working_hooks:
         runtime.require_engine("a classifier")  # which refuses it
     labels = set(documents.store.labels)
+    if old:  # a label in another case is the one that it has
+        known = {label.casefold(): label for label in old.labels}
+        labels = {label if label in old.labels else known.get(label.casefold(), label) for label in labels}
     if old and labels.isdisjoint(old.labels):
         monitor.note("The data has none of its labels, so it gets a new head.")
     elif old:

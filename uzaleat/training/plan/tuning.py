@@ -194,8 +194,8 @@ def pooling_for(header: Header, documents: Documents, monitor: Monitor) -> Pooli
 def _with_head(adapter: Adapter | None, runtime: Runtime, monitor: Monitor) -> Adapter | None:
     """A model that came with no head has one that has never learned, so a LoRA must not freeze that."""
     monitor.warning(
-        "it came with no head for tokens, so a new one learns from this data. Its loss starts high, "
-        "and its hidden states, and so its embeddings, will change"
+        "the model came with no head for tokens, so a new one learns from this data. Its loss starts high, and its "
+        "embeddings will change. If you meant to teach it labels or pairs, give --objective classify or embed"
     )
     if not adapter:
         return None
