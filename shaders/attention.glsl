@@ -43,7 +43,6 @@ shared ivec2 ranges[OWN];
 
 int tokens, first_own, own_head, first_channel; // this workgroup's share
 ivec2 reach;                                    // the others that any of its tokens sees
-ivec4 first_seen, end_seen;                     // and those that each of this thread's sees
 
 // Whether it has any, of results with so many heads and channels.
 bool find_share(int own_heads, int width) {
@@ -65,14 +64,15 @@ void find_ranges(int start, int end, bool looks_back, bool looks_ahead) {
             looks_back ? max(start, token - window + 1) : token, looks_ahead ? min(end, token + window) : token + 1);
     barrier();
     reach = ivec2(ranges[0].x, ranges[OWN - 1].y);
-    [[unroll]] for (int i = 0; i < 4; i++) {
-        first_seen[i] = ranges[4 * OWN_QUAD + i].x;
-        end_seen[i] = ranges[4 * OWN_QUAD + i].y;
-    }
 }
 
 // `values` for the own tokens that see the token `other`, and `hidden` for the rest.
 vec4 where_seen(int other, vec4 values, float hidden) {
+    ivec4 first_seen, end_seen; // read each time, since Intel has no registers to keep them in
+    [[unroll]] for (int i = 0; i < 4; i++) {
+        first_seen[i] = ranges[4 * OWN_QUAD + i].x;
+        end_seen[i] = ranges[4 * OWN_QUAD + i].y;
+    }
     return mix(vec4(hidden), values, lessThan(uvec4(other - first_seen), uvec4(end_seen - first_seen)));
 }
 

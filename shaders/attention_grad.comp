@@ -35,20 +35,21 @@ void main() {
         for (int first = reach.x; first < reach.y; first += OTHERS) {
             int other = first + 4 * OTHER_QUAD;
             int query = OWNS_KEYS ? other : first_own + 4 * OWN_QUAD, query_head = OWNS_KEYS ? head : own_head;
-            vec4 log_sum = real_notes(query, query_head, 0), expected = real_notes(query, query_head, 1);
-
             mat4 weights = scores_of(OWNS_KEYS ? K : Q, OWNS_KEYS ? Q : K, first, head, slopes(query_head), cap_grads);
+            vec4 log_sum = real_notes(query, query_head, 0); // each as late as it can be, since registers are short
             [[unroll]] for (int i = 0; i < 4; i++)
                 weights[i] = where_seen(other + i, exp(weights[i] - (OWNS_KEYS ? vec4(log_sum[i]) : log_sum)), 0);
             if (OWNS_KEYS && first_channel < value_width) add_weighted(second_sums, weights, GRAD, first, head);
             if (first_channel >= key_width) continue;
+            if (CAPPED && OWNS_KEYS) weights = matrixCompMult(weights, cap_grads); // which frees their registers
 
             mat4 grads = dot_products(OWNS_KEYS ? V : GRAD, OWNS_KEYS ? GRAD : V, first, head);
+            vec4 expected = real_notes(query, query_head, 1);
             [[unroll]] for (int i = 0; i < 4; i++) {
                 vec4 surprise = grads[i] - (OWNS_KEYS ? vec4(expected[i]) : expected);
                 if (ALIBI) slope_grads -= weights[i] * surprise * distances_to(other + i);
                 grads[i] = scale * weights[i] * surprise;
-                if (CAPPED) grads[i] *= cap_grads[i];
+                if (CAPPED && !OWNS_KEYS) grads[i] *= cap_grads[i];
             }
             add_weighted(first_sums, grads, OWNS_KEYS ? Q : K, first, head);
         }

@@ -17,10 +17,8 @@ layout(constant_id = 3) const bool KEEPS = false;
 float fetch(int vector, int token, int channel) { return fetch_x(vector, token, channel); }
 
 void take_token(int token) {
-    float recalled = times(KAPPA);
-    fade_row();
-    gain(recalled, B);
-    gain(own(V), K);
+    float recalled = times(KAPPA), value = own(V);
+    EACH_QUAD line[i] = line[i] * of(W) + recalled * of(B) + value * of(K);
     set_y(in_y(token, THREAD), times(R));
     set_z(in_y(token, THREAD), recalled);
 }

@@ -44,23 +44,16 @@ bool find_segment() {
 
 float own(int vector) { return staged[current + vector * QUADS + THREAD / 4][THREAD % 4]; }
 
+// A token changes the line in one pass. With two, Intel's compiler holds it twice, and spills.
+#define EACH_QUAD [[unroll]] for (int i = 0; i < QUADS; i++)
+#define of(vector) staged[current + (vector) * QUADS + i]
+
+float total(vec4 sum) { return sum.x + sum.y + sum.z + sum.w; }
+
 float times(int vector) {
     vec4 sum = vec4(0);
-    [[unroll]] for (int i = 0; i < QUADS; i++) sum += line[i] * staged[current + vector * QUADS + i];
-    return sum.x + sum.y + sum.z + sum.w;
-}
-
-void gain(float factor, int vector) {
-    [[unroll]] for (int i = 0; i < QUADS; i++) line[i] += factor * staged[current + vector * QUADS + i];
-}
-
-void fade_row() {
-    [[unroll]] for (int i = 0; i < QUADS; i++) line[i] *= staged[current + W * QUADS + i];
-}
-
-void fade_column() {
-    float decay = own(W);
-    [[unroll]] for (int i = 0; i < QUADS; i++) line[i] *= decay;
+    EACH_QUAD sum += line[i] * of(vector);
+    return total(sum);
 }
 
 void stage(int place, int token) {
@@ -81,8 +74,10 @@ void sweep(bool backwards, int slot, bool resumes, bool keeps) {
     int in_held = (slot * heads + head) * width * width + THREAD;
     [[unroll]] for (int i = 0; i < QUADS; i++) line[i] = vec4(0);
     if ((resumes || lap > 0) && THREAD < width) {
-        [[unroll]] for (int i = 0; i < THREADS; i++)
-            line[i / 4][i % 4] = i < width ? held(in_held + i * width) : 0;
+        [[unroll]] for (int i = 0; i < THREADS; i++) {
+            float value = held(in_held + min(i, width - 1) * width);
+            line[i / 4][i % 4] = i < THREADS - 3 || i < width ? value : 0;
+        }
     }
 
     int end = min(count, (lap + 1) * lap_length);
@@ -103,6 +98,6 @@ void sweep(bool backwards, int slot, bool resumes, bool keeps) {
 
     if ((keeps || end < count) && THREAD < width) {
         [[unroll]] for (int i = 0; i < THREADS; i++)
-            if (i < width) set_held(in_held + i * width, line[i / 4][i % 4]);
+            if (i < THREADS - 3 || i < width) set_held(in_held + i * width, line[i / 4][i % 4]);
     }
 }

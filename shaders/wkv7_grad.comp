@@ -37,26 +37,34 @@ float put(int vector, int token, float gradient) {
 float running;
 
 void take_token(int token) {
+    vec4 first = vec4(0), second = vec4(0);
     if (SWEEP == GRADIENT_ROWS) {
-        gain(own(DY), R);
-        put(V, token, times(K));
-        float recalled = times(B);
+        float read = own(DY);
+        EACH_QUAD {
+            vec4 row = line[i] + read * of(R);
+            first += row * of(K);
+            second += row * of(B);
+        }
+        float recalled = total(second);
+        put(V, token, total(first));
         set_dz(in_y(token, THREAD), recalled);
-        fade_row();
-        gain(recalled, KAPPA);
+        current += lap >> 31; // adds 0, but a compiler then makes the rows again, and does not keep them from above
+        EACH_QUAD line[i] = (line[i] + read * of(R)) * of(W) + recalled * of(KAPPA);
     } else if (SWEEP == GRADIENT_COLUMNS) {
-        gain(own(R), DY);
-        put(W, token, put(K, token, times(V)) + put(B, token, times(Z)));
-        fade_column();
-        gain(own(KAPPA), DZ);
+        float r = own(R), decay = own(W), kappa = own(KAPPA);
+        EACH_QUAD {
+            vec4 column = line[i] + r * of(DY);
+            first += column * of(V);
+            second += column * of(Z);
+            line[i] = column * decay + kappa * of(DZ);
+        }
+        put(W, token, put(K, token, total(first)) + put(B, token, total(second)));
     } else {
-        float gained = dx(in_dx(W, token));
+        float gained = dx(in_dx(W, token)), decay = own(W), b = own(B), k = own(K);
         running -= put(KAPPA, token, times(DZ));
-        if (own(W) < WIPING_DECAY) running = 0;
+        if (decay < WIPING_DECAY) running = 0;
         put(W, token, running);
-        fade_column();
-        gain(own(B), Z);
-        gain(own(K), V);
+        EACH_QUAD line[i] = line[i] * decay + b * of(Z) + k * of(V);
         running += gained - put(R, token, times(DY));
     }
 }
