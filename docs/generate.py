@@ -91,7 +91,7 @@ Results go to standard output; progress and warnings go to standard error.
 | `devices` | `cpu`, `gpus`, `vulkan_problem` |
 | `plugins` | `models`, `ops` and a list for each other kind, whose entries have `name`, `pack` and `version` |
 | `check` | `ok`, `findings`, `hooks`, `missing`, `weights` |
-| `bench` | `tokens_per_s`, `parameters`, `peak_mb`, `steps`, `device`; with `--profile`, `profile` |
+| `bench` | `tokens_per_s`, `parameters`, `peak_mb`, `steps`, `device`, and `profile` or `shaders` if asked for |
 
 `tokens_per_s` counts only the time spent inside training or decoding steps.
 """

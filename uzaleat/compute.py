@@ -41,16 +41,27 @@ def best_gpu() -> int:
             f"Vulkan has no GPU here, only the software device {software.name}; install your GPU's Vulkan driver, or "
             f"take that device with --device {software.index}"
         )
-    raise UzaleatError(f"{found[0].name} has Vulkan {found[0].api_version}, and 1.1 is needed; update its driver")
+    raise UzaleatError(f"{found[0].shortcoming}; update its driver")
 
 
 def open_backend(
-    options: ComputeOptions, monitor: Monitor, training: bool = False, earlier_precision: str | None = None
+    options: ComputeOptions,
+    monitor: Monitor,
+    training: bool = False,
+    earlier_precision: str | None = None,
+    surveys: bool = False,
 ) -> Backend:
-    """Under `auto`, a CPU takes half only for `training`, and a resumed run keeps its `earlier_precision` if it can."""
+    """Under `auto`, a CPU takes half only for `training`, and a resumed run keeps its `earlier_precision` if it can.
+
+    One that `surveys` compiles a GPU's shaders, and runs nothing.
+    """
     index = options.device
     if options.gpu_memory and index is None and not options.gpu:
         raise OptionError("--gpu-memory is for a run on a GPU; add --gpu, or leave it out")
+    if surveys and index is None:
+        if not options.gpu:
+            raise OptionError("--shaders is for a GPU; add --gpu, or --device with its index")
+        index = best_gpu()
     if index is None and options.gpu:
         try:
             index = best_gpu()
@@ -63,9 +74,9 @@ def open_backend(
             precision = earlier_precision or fastest_precision()
         return CpuBackend(options.threads, precision="half" if precision == "half" else "fp32")
 
-    from uzaleat.backends.vulkan import VulkanBackend
+    from uzaleat.backends.vulkan import ShaderSurvey, VulkanBackend
 
-    start = partial(VulkanBackend, index)
+    start = partial(ShaderSurvey if surveys else VulkanBackend, index)
     if options.gpu_memory:
         most = bytes_of(options.gpu_memory, "gpu_memory")
         start = partial(start, restrict=lambda info: replace(info, memory_bytes=min(info.memory_bytes, most)))

@@ -417,6 +417,18 @@ class TrainOptions(LoadOptions, PlannedOptions, DataOptions):
 class BenchOptions(PlannedOptions):
     seconds: float | None = _real(above=True)
     profile: bool = False
+    shaders: bool = False
+    from_: FilePath | None = None
+    lora: int | None = _whole(most=1024)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.shaders and (self.profile or self.seconds):
+            raise OptionError("--shaders runs nothing, so leave out --profile and --seconds")
+        if self.lora and self.from_ is None:
+            raise OptionError("--lora adapts trained weights; name them with --from")
+        if self.from_ is not None and self.names_code:
+            raise OptionError("--from times that model as it is; leave out --arch, --plugin and --model-so")
 
 
 @dataclass(frozen=True, kw_only=True)

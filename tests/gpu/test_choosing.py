@@ -54,7 +54,10 @@ def test_without_vulkan_gpu_warns_and_device_fails(script, without_vulkan, notes
     ("facts", "reason"),
     [
         ({"kind": "software"}, "only the software device"),
-        ({"kind": "discrete", "usable": False, "api_version": "1.0.9"}, "has Vulkan 1.0.9, and 1.1 is needed"),
+        (
+            {"kind": "discrete", "usable": False, "api_version": "1.0.9"},
+            "has Vulkan 1.0.9, and 1.1 with compute shaders is needed",
+        ),
     ],
 )
 def test_gpu_passes_over_a_device_that_is_no_use(train, pretend, heard, facts, reason):

@@ -7,6 +7,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 import uzaleat
+from benchmarks import random_gguf
 from tests.backends.vulkan.devices import open_vulkan
 from tests.engine.samples import built_in, random_batch
 from uzaleat.backends.cpu import CpuBackend
@@ -63,3 +64,27 @@ def test_the_command_prints_a_table_and_json(script):
     flags = ["bench", "--profile", *(f"--{name}={value}" for name, value in (SIZES | {"hidden": 32}).items())]
     assert "gpt.gutr:" in script(*flags).stdout
     assert json.loads(script(*flags, "--json").stdout)["profile"]["ceilings"].keys() == {"flops", "bytes_per_s"}
+
+
+@pytest.mark.full
+def test_it_times_the_plan_that_a_fine_tune_has(here, monkeypatch):
+    random_gguf.write(here / "base.gguf", random_gguf.Shape("llama", "llama-bpe", 4200, 256, 1, 4, 2, 64, 256))
+    monkeypatch.setattr(profiling, "measure_ceilings", lambda backend: Ceilings(1, 1))
+    result = uzaleat.bench(from_="base.gguf", lora=4, context=16, batch=1, seconds=0.01, profile=True)
+    names = {op.op for op in result.profile.ops}
+    assert "matmul gradient [256, 4]" in names and "matmul gradient [256, 256]" not in names
+    assert any("quantized" in name for name in names)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"lora": 8}, "name them with --from"),
+        ({"shaders": True}, "--shaders is for a GPU"),
+        ({"shaders": True, "profile": True}, "--shaders runs nothing"),
+        ({"from_": "a.gguf", "arch": "gpt"}, "leave out --arch"),
+    ],
+)
+def test_flags_that_need_or_exclude_others(options, message):
+    with pytest.raises(uzaleat.UzaleatError, match=message):
+        uzaleat.bench(**options)

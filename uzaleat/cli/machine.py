@@ -1,5 +1,6 @@
 """The commands that measure and describe the machine: bench and devices."""
 
+import textwrap
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -8,8 +9,10 @@ import uzaleat
 from uzaleat.cli import flags
 from uzaleat.cli.display import Display
 from uzaleat.cli.terminal import show, show_fields, show_json
+from uzaleat.options import counted
 
 if TYPE_CHECKING:
+    from uzaleat.backends.vulkan import CompiledShader
     from uzaleat.benchmarking.profiling import Profile
 
 MIN_SHOWN = 0.005  # of a step's time
@@ -18,9 +21,15 @@ MIN_SHOWN = 0.005  # of a step's time
 @click.command(cls=flags.Command)
 @flags.architecture
 @flags.section(
+    "Fine-tuning",
+    flags.flag("--from from_", "FILE|NAME", "Time the tuning of this model, named as for `train`."),
+    flags.flag("--lora", int, "Freeze its weights, and learn a change of this rank."),
+)
+@flags.section(
     "Timing",
     flags.flag("--seconds", float, "How long to measure.  [default: 5]"),
     flags.flag("--profile", bool, "Also show each op's time, its share of the machine's ceiling, and its line."),
+    flags.flag("--shaders", bool, "Run nothing: compile a GPU's shaders, and show what its driver says of each."),
     flags.BATCH,
     flags.SEED,
     flags.MEMORY,
@@ -33,6 +42,9 @@ def bench(as_json: bool, **options: Any) -> None:
     if as_json:
         show_json(result)
         return
+    if result.shaders is not None:
+        _show_shaders(result.shaders, result.device)
+        return
     show_fields(
         {
             "Speed": f"{result.tokens_per_s:,.0f} tokens/s, in the median of {result.steps:,} steps",
@@ -43,6 +55,17 @@ def bench(as_json: bool, **options: Any) -> None:
     )
     if result.profile:
         _show_profile(result.profile)
+
+
+def _show_shaders(shaders: "list[CompiledShader]", device: str) -> None:
+    for one in shaders:
+        threads, *constants = one.constants
+        show(f"{one.shader} {constants}: {threads} threads, launched {counted(one.launches, 'time')}")
+        figures = ", ".join(f"{name}={value}".replace(" ", "\xa0") for name, value in one.statistics.items())
+        for line in textwrap.wrap(figures, 116, break_on_hyphens=False):
+            show("    " + line.replace("\xa0", " "))
+    silence = "" if any(one.statistics for one in shaders) else " Its driver tells nothing about them."
+    show(f"{counted(len(shaders), 'pipeline')} compiled for {device}.{silence}")
 
 
 def _show_profile(profile: "Profile") -> None:
@@ -61,13 +84,14 @@ def _show_profile(profile: "Profile") -> None:
 
 def _show_gpu(gpu: dict[str, Any]) -> None:
     matrix = gpu["cooperative_matrix"]
-    remark = "; --gpu takes this one" if gpu["chosen"] else "" if gpu["usable"] else "; too old to use"
+    remark = "; --gpu takes this one" if gpu["chosen"] else "" if gpu["usable"] else "; it cannot be used"
     show()
     show_fields(
         {
             f"Device {gpu['index']}": f"{gpu['name']} ({gpu['kind']}{remark})",
             "Driver": f"{gpu['driver']}, Vulkan {gpu['api_version']}",
-            "Memory": f"{gpu['memory_bytes'] >> 20:,} MiB, {gpu['binding_bytes'] >> 20:,} MiB in one binding",
+            "Memory": f"{gpu['memory_bytes'] >> 20:,} MiB, {gpu['free_bytes'] >> 20:,} MiB free, "
+            f"{gpu['binding_bytes'] >> 20:,} MiB in one binding",
             "Workgroups": f"{gpu['workgroup_threads']:,} threads, {gpu['shared_bytes'] >> 10} KiB shared, "
             f"subgroups of {gpu['subgroup_size']}",
             "Half": f"cooperative matrices of {' x '.join(map(str, matrix))}" if matrix else "no",

@@ -71,7 +71,8 @@ class Device:
     def spare_bytes(self, unwritten: int = 0) -> int:
         """What it could still take now. The machine counts as free what it holds and has left `unwritten`."""
         limits = self.backend.limits
-        spare, free = limits.memory_bytes - self.bytes, machine_memory().free - resident_bytes() - unwritten
+        spare = min(limits.memory_bytes, limits.free_bytes) - self.bytes
+        free = machine_memory().free - resident_bytes() - unwritten
         return max(0, min(spare, free) if limits.shares_memory else spare)
 
     def _allocate(self, shape: tuple[int, ...], dtype: DType) -> Buffer:

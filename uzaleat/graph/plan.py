@@ -24,6 +24,7 @@ class Limits:
 
     alignment: int = 64  # bytes
     memory_bytes: int = 2**62  # all allocations together
+    free_bytes: int = 2**62  # of a device's, when it was opened; no plan may depend on it, or results would not repeat
     shares_memory: bool = True  # with the host
     host_bytes: int = 0  # that running it takes of the host's memory, whatever the plan
     arena_bytes: int = 2**62  # the largest single allocation

@@ -5,7 +5,7 @@ from functools import cache
 
 import pytest
 
-from uzaleat.backends.vulkan import VulkanBackend, best_device, list_devices
+from uzaleat.backends.vulkan import VulkanBackend, best_device, list_devices, tuning
 from uzaleat.backends.vulkan.instance import open_instance
 from uzaleat.errors import UzaleatError
 
@@ -34,3 +34,9 @@ def new_vulkan(restrict=None, precision="fp32", trusted=True):
 
 
 open_vulkan = cache(new_vulkan)
+
+
+def take_sizes(monkeypatch, **sizes):
+    """Whatever the device is."""
+    for name in ("ROOMY", "LEAN"):
+        monkeypatch.setattr(tuning, name, getattr(tuning, name)._replace(**sizes))

@@ -9,6 +9,10 @@ from tests.backends.vulkan.devices import chosen_device, new_vulkan
 from tests.graph.cases import CASES
 from uzaleat.backends.vulkan import best_device
 from uzaleat.backends.vulkan.precision import resolve
+from uzaleat.engine import Device
+from uzaleat.errors import UzaleatError
+from uzaleat.options import PlannedOptions
+from uzaleat.training.plan.memory import MemoryBudget
 
 
 @pytest.fixture
@@ -58,3 +62,19 @@ def test_a_cache_folder_that_cannot_be_made_is_no_error(cache):
     file = chosen_device().cache_file("pipelines")
     file.write(b"data")
     assert file.read() == b""
+
+
+def test_auto_is_fp32_on_intel_under_mesa_with_no_timing(cache):
+    matrices = {"cooperative_matrix": (8, 8, 16), "shared_bytes": 2**16, "workgroup_threads": 1024, "subgroup_size": 32}
+    device = replace(chosen_device(), **matrices, vendor="intel", driver="Intel open-source Mesa driver Mesa 25.0.7")
+    assert resolve("auto", device, lambda _: pytest.fail("timed")) == "fp32" != resolve("half", device, None)
+
+
+def test_a_device_with_too_few_bindings_is_refused():
+    with pytest.raises(UzaleatError, match="gives a shader 4 buffers, and 8 are needed"):
+        new_vulkan(lambda device: replace(device, usable=False, storage_buffers=4))
+
+
+def test_a_run_has_room_only_in_what_other_programs_leave_free():
+    backend = new_vulkan(lambda device: replace(device, kind="discrete", memory_bytes=2**33, free_bytes=2**28))
+    assert MemoryBudget(PlannedOptions(), backend).room == Device(backend).spare_bytes() == 2**28

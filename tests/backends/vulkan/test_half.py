@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from tests.backends.pretender import Pretender
-from tests.backends.vulkan.devices import chosen_device
+from tests.backends.vulkan.devices import chosen_device, take_sizes
 from tests.engine.agreement import assert_same_to_rounding
 from tests.engine.samples import built_in, loss_and_gradients, random_batch, values_of
 from tests.graph.cases import CASES, Case, f, real, variable
@@ -51,12 +51,12 @@ def launches_in(job, backend):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("tile", tuning.HALF_TILES)
+@pytest.mark.parametrize("tile", dict.fromkeys([*tuning.ROOMY.half_tiles, *tuning.LEAN.half_tiles]))
 @pytest.mark.parametrize("copies", [False, True])
 def test_each_tile_of_the_matmul(half, monkeypatch, tile, copies):
     if not tile.fits(half.info):
         pytest.skip("this device has too little shared memory")
-    monkeypatch.setattr(tuning, "HALF_TILES", (tile,))
+    take_sizes(monkeypatch, half_tiles=(tile,))
     monkeypatch.setattr(tuning, "HALF_COPY_PRODUCTS", 0 if copies else math.inf)
     monkeypatch.setattr(tuning, "HALF_COPY_LINES", 0)
     job = in_fp16(Case(f.matmul, (real(TOKENS, 136), variable(136, 264)), segments=(263,)).job())
@@ -99,8 +99,10 @@ ATTENTION = {
 
 @pytest.mark.full
 @pytest.mark.parametrize("name", ATTENTION)
-def test_attention_on_matrices(half, name):
+@pytest.mark.parametrize("sizes", [tuning.ROOMY, tuning.LEAN], ids=["roomy", "lean"])
+def test_attention_on_matrices(half, monkeypatch, name, sizes):
     """The weights of the softmax, and their slopes, are each rounded to 11 bits."""
+    take_sizes(monkeypatch, half_attention=sizes.half_attention, half_widths=(192, 128))
     job = in_fp16(ATTENTION[name].job())
     if not half.info.rounds_sums:
         pytest.skip("this device has no matrices of sums in fp16")

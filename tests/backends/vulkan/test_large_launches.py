@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from tests.backends.vulkan.devices import open_vulkan
+from tests.backends.vulkan.devices import open_vulkan, take_sizes
 from tests.graph.cases import CASES, Case, f, ids, real, whole
 from tests.graph.cases.general import packed, untied
 from tests.graph.jobs import largest_error
@@ -72,22 +72,24 @@ def test_attention_that_no_binding_holds_is_refused():
         CASES["attention over 211"].job().run(open_vulkan(tiny_bindings))
 
 
+TILES = dict.fromkeys([*tuning.ROOMY.tiles, *tuning.LEAN.tiles, tuning.LEAN.small_tile])
+
+
 @pytest.mark.parametrize(
-    "tile", [pytest.param(tile, marks=[pytest.mark.full] * (tile != tuning.TILES[-1])) for tile in tuning.TILES]
+    "tile", [pytest.param(tile, marks=[pytest.mark.full] * (tile != tuning.ROOMY.tiles[-1])) for tile in TILES]
 )
 def test_each_tile_of_the_matmul(vulkan, monkeypatch, tile):
     if tile.shared_bytes > vulkan.info.shared_bytes:
         tile = tile._replace(rows=64, columns=64, down=1, across=1)
-    monkeypatch.setattr(tuning, "TILES", ())
-    monkeypatch.setattr(tuning, "SMALL_TILE", tile)
+    take_sizes(monkeypatch, tiles=(), small_tile=tile)
     assert_agrees(Case(f.matmul, (real(TOKENS, 132), real(132, 260)), segments=(131,)), vulkan)
 
 
 @pytest.mark.full
 @pytest.mark.parametrize("tokens", [3, 131])
-def test_the_widest_tile_of_the_packed_matmul(vulkan, monkeypatch, tokens):
-    monkeypatch.setattr(tuning, "TILES", ())
-    monkeypatch.setattr(tuning, "SMALL_TILE", tuning.Tile(128, 128, 16, 2, 2))
+@pytest.mark.parametrize("tile", [tuning.Tile(128, 128, 16, 2, 2), tuning.LEAN.tiles[0]])
+def test_the_widest_tiles_of_the_packed_matmul(vulkan, monkeypatch, tokens, tile):
+    take_sizes(monkeypatch, tiles=(), small_tile=tile)
     case = Case(lambda x: quantized_matmul(x, *packed("int8", 260, 1092), False), (real(TOKENS, 1092),), (tokens,))
     assert_agrees(case, vulkan)
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from tests.backends.vulkan.devices import chosen_device, new_vulkan, open_vulkan
+from tests.backends.vulkan.devices import chosen_device, new_vulkan, open_vulkan, take_sizes
 from tests.graph.blocks import BLOCK_FORMS, random_blocks
 from tests.graph.cases import f
 from tests.graph.cases.general import untied
@@ -148,6 +148,14 @@ def product_job(form, tokens, rounds, rows=149, columns=600, place=lambda part: 
 
 
 PRODUCTS = [(3, False), (3, True), (37, False), (37, True), (300, False)]
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("tile", [tuning.LEAN.rounded_tile, tuning.LEAN.small_tile])
+def test_rounded_activations_in_the_lean_tiles(vulkan, monkeypatch, tile):
+    take_sizes(monkeypatch, rounded_tile=tile, small_tile=tile)
+    job = product_job("q4_k", 37, True)
+    assert largest_error(job.run(vulkan), job.interpret()) < 1e-5
 
 
 @pytest.mark.full

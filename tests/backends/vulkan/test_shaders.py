@@ -29,5 +29,6 @@ def test_every_formula_has_the_same_opcode_on_both_sides():
 def test_the_base_tiles_keep_to_the_floor():
     own, others, depth = tuning.ATTENTION_TILE
     attention = own * others // 16, 4 * depth * (own + others + 2) + 4 * own * others + 8 * own
-    matmuls = [(tile.threads, tile.shared_bytes) for tile in (tuning.TILES[-1], tuning.SMALL_TILE)]
+    tiles = (tile for x in (tuning.ROOMY, tuning.LEAN) for tile in (x.tiles[-1], x.small_tile, x.rounded_tile))
+    matmuls = [(tile.threads, tile.shared_bytes) for tile in tiles]
     assert all(threads <= 128 and shared <= 2**14 for threads, shared in [attention, *matmuls])

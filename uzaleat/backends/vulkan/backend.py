@@ -20,7 +20,7 @@ from uzaleat.backends.vulkan.storage import suit_storage
 from uzaleat.backends.vulkan.tuning import BREADTH, CHUNK_SHARE
 from uzaleat.backends.vulkan.windows import MAX_BYTES
 from uzaleat.errors import UzaleatError
-from uzaleat.graph.plan import Buffer, Limits, Plan, Precision, held_dtype
+from uzaleat.graph.plan import Buffer, Limits, Plan, Precision, Program, held_dtype
 from uzaleat.graph.shapes import DType
 from uzaleat.graph.tensor import Array
 
@@ -58,12 +58,11 @@ class VulkanBackend:
         info = describe(instance, index, physical[index])
         self.info = info = restrict(info) if restrict else info
         if not info.usable:
-            raise UzaleatError(
-                f"{info.name} has Vulkan {info.api_version}, and 1.1 with compute shaders is needed; update its driver"
-            )
+            raise UzaleatError(f"{info.shortcoming}; update its driver")
         self.limits = Limits(
             alignment=ALIGNMENT,
             memory_bytes=info.memory_bytes,
+            free_bytes=info.free_bytes,
             shares_memory=info.kind != "discrete",
             host_bytes=STAGING_BYTES + DRIVER_BYTES * (SOFTWARE_FACTOR if info.kind == "software" else 1),
             arena_bytes=min(info.allocation_bytes, MAX_BYTES),
@@ -80,8 +79,11 @@ class VulkanBackend:
         self.gpu_calls = 0  # dispatches
         self._check: DriverCheck | None = None
         self._asked, self._trusted = precision, trusted
-        self._settle(resolve(precision, info, self._matmul_seconds))
+        self._settle(self._resolved(precision))
         self.gpu_calls = 0  # without those that timed the precisions
+
+    def _resolved(self, precision: str) -> Precision:
+        return resolve(precision, self.info, self._matmul_seconds)
 
     def _settle(self, precision: Precision) -> None:
         self._use(precision)
@@ -105,15 +107,15 @@ class VulkanBackend:
         self.gpu_calls += dispatches
         self.cpu_fallbacks += fallbacks
 
-    def allocate(self, shape: tuple[int, ...], dtype: DType) -> VulkanBuffer:
+    def allocate(self, shape: tuple[int, ...], dtype: DType) -> Buffer:
         return VulkanBuffer(self._memory, shape, dtype)
 
-    def hold(self, values: Array) -> VulkanBuffer:
-        buffer = self.allocate(values.shape, held_dtype(values))
+    def hold(self, values: Array) -> Buffer:
+        buffer = VulkanBuffer(self._memory, values.shape, held_dtype(values))
         self._memory.write(buffer.region, values)
         return buffer
 
-    def load(self, plan: Plan, variables: Mapping[str, Buffer], scratch: Sequence[Buffer] = ()) -> VulkanProgram:
+    def load(self, plan: Plan, variables: Mapping[str, Buffer], scratch: Sequence[Buffer] = ()) -> Program:
         with self._memory.gpu.lock:
             launches, order = launches_of(plan, self.info, self.precision == "half")
             if self._check:

@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from uzaleat.backends.vulkan.api import Handle, listed, output, struct, text, version, vk
 from uzaleat.backends.vulkan.instance import Instance, open_instance
@@ -13,8 +13,11 @@ from uzaleat.system.memory import machine_memory
 Kind = Literal["discrete", "integrated", "virtual", "software"]
 
 COOPERATIVE_MATRIX = "VK_KHR_cooperative_matrix"
+MEMORY_BUDGET, PIPELINE_STATISTICS = "VK_EXT_memory_budget", "VK_KHR_pipeline_executable_properties"
+STORAGE_BUFFERS = 8  # that kernel.glsl binds; Vulkan promises only 4
 
 _KINDS: dict[int, Kind] = {1: "integrated", 2: "discrete", 3: "virtual"}  # by VkPhysicalDeviceType
+_VENDORS = {0x1002: "amd", 0x10DE: "nvidia", 0x8086: "intel", 0x106B: "apple"}  # by PCI id
 _BEST_FIRST = ("discrete", "integrated", "virtual")
 
 
@@ -23,10 +26,12 @@ class DeviceInfo:
     index: int
     name: str
     kind: Kind
+    vendor: str  # in lower case; empty for a rare one
     driver: str
     api_version: str
-    usable: bool  # it has Vulkan 1.1 and a compute queue
+    usable: bool  # it has Vulkan 1.1, a compute queue, and bindings enough
     memory_bytes: int
+    free_bytes: int  # of that, beside what other programs hold now
     allocation_bytes: int  # the largest buffer
     binding_bytes: int  # the most of a buffer that a shader can see
     shared_bytes: int
@@ -37,6 +42,13 @@ class DeviceInfo:
     subgroup_size: int
     cooperative_matrix: tuple[int, int, int] | None  # M, N and K of its fp16 products with fp32 sums
     rounds_sums: bool  # it has such a matrix of sums in fp16 too, which attention needs
+
+    @property
+    def shortcoming(self) -> str:
+        """Of one that is not usable."""
+        if self.storage_buffers < STORAGE_BUFFERS:
+            return f"{self.name} gives a shader {self.storage_buffers} buffers, and {STORAGE_BUFFERS} are needed"
+        return f"{self.name} has Vulkan {self.api_version}, and 1.1 with compute shaders is needed"
 
     def cache_file(self, topic: str) -> CacheFile:
         """The cache file on a topic, for this device and driver."""
@@ -52,7 +64,7 @@ class DeviceInfo:
             shared_bytes=2**14,
             workgroup_threads=128,
             workgroups=(65535, 65535, 65535),
-            storage_buffers=8,
+            storage_buffers=STORAGE_BUFFERS,
             push_constant_bytes=128,
             cooperative_matrix=None,
             rounds_sums=False,
@@ -64,9 +76,18 @@ def extensions_of(physical: Handle) -> set[str]:
     return {text(extension.extensionName) for extension in offered}
 
 
-def compute_family(physical: Handle) -> int | None:
+class QueueFamily(NamedTuple):
+    number: int
+    timestamp_bits: int
+
+
+def compute_family(physical: Handle, vendor: str) -> QueueFamily | None:
+    """On AMD one that does no graphics, since the desktop would wait behind our work in the other."""
     families = listed("VkQueueFamilyProperties", vk.vkGetPhysicalDeviceQueueFamilyProperties, physical)
-    return next((i for i, family in enumerate(families) if family.queueFlags & vk.VK_QUEUE_COMPUTE_BIT), None)
+    shunned = vk.VK_QUEUE_GRAPHICS_BIT * (vendor == "amd")
+    able = (number for number, family in enumerate(families) if family.queueFlags & vk.VK_QUEUE_COMPUTE_BIT)
+    best = min(able, key=lambda number: families[number].queueFlags & shunned, default=None)
+    return None if best is None else QueueFamily(best, families[best].timestampValidBits)
 
 
 def half_features() -> list[Handle]:
@@ -97,13 +118,21 @@ def _matrix_shapes(instance: Instance, physical: Handle, sums: int) -> list[tupl
     ]
 
 
-def _memory_bytes(physical: Handle, kind: Kind) -> int:
+def _memory_bytes(physical: Handle, kind: Kind, has_budget: bool) -> tuple[int, int]:
+    """In all, and free."""
     memory = output("VkPhysicalDeviceMemoryProperties", vk.vkGetPhysicalDeviceMemoryProperties, physical)
     heaps = memory.memoryHeaps[0 : memory.memoryHeapCount]
+    sizes = [(heap.size, heap.size) for heap in heaps]
+    if has_budget and kind != "software":  # whose memory is the host's, and is planned as that
+        budget = struct("VkPhysicalDeviceMemoryBudgetPropertiesEXT")
+        vk.vkGetPhysicalDeviceMemoryProperties2(physical, struct("VkPhysicalDeviceMemoryProperties2", pNext=budget))
+        left = (max(0, most - used) for most, used in zip(budget[0].heapBudget, budget[0].heapUsage, strict=True))
+        sizes = [(heap.size, free) for heap, free in zip(heaps, left, strict=False)]
     if kind == "discrete":
-        return int(max(heap.size for heap in heaps if heap.flags & vk.VK_MEMORY_HEAP_DEVICE_LOCAL_BIT))
-    # The others share the machine's memory, and may report more of it than can be had.
-    return int(min(sum(heap.size for heap in heaps), machine_memory().installed * 3 // 4))
+        return max(x for x, heap in zip(sizes, heaps, strict=True) if heap.flags & vk.VK_MEMORY_HEAP_DEVICE_LOCAL_BIT)
+    # The others share the machine's memory, beyond any small heap of their own, and may report more than can be had.
+    total, free = (min(sum(x), machine_memory().installed * 3 // 4) for x in zip(*sizes, strict=True))
+    return total, free
 
 
 def describe(instance: Instance, index: int, physical: Handle) -> DeviceInfo:
@@ -115,8 +144,10 @@ def describe(instance: Instance, index: int, physical: Handle) -> DeviceInfo:
     sizes = struct("VkPhysicalDeviceMaintenance3Properties", pNext=subgroup)
     if api >= version(1, 1):
         vk.vkGetPhysicalDeviceProperties2(physical, struct("VkPhysicalDeviceProperties2", pNext=sizes))
-    kind = _KINDS.get(basics.deviceType, "software")
+    kind, vendor = _KINDS.get(basics.deviceType, "software"), _VENDORS.get(basics.vendorID, "")
+    memory_bytes, free_bytes = _memory_bytes(physical, kind, api >= version(1, 1) and MEMORY_BUDGET in extensions)
     has_matrices = api >= version(1, 3) and COOPERATIVE_MATRIX in extensions
+    has_bindings = limits.maxPerStageDescriptorStorageBuffers >= STORAGE_BUFFERS
     shapes, rounded_shapes = (
         _matrix_shapes(instance, physical, sums) if has_matrices else []
         for sums in (vk.VK_COMPONENT_TYPE_FLOAT32_KHR, vk.VK_COMPONENT_TYPE_FLOAT16_KHR)
@@ -126,10 +157,12 @@ def describe(instance: Instance, index: int, physical: Handle) -> DeviceInfo:
         index=index,
         name=text(basics.deviceName),
         kind=kind,
+        vendor=vendor,
         driver=f"{text(driver[0].driverName)} {text(driver[0].driverInfo)}".strip() or f"{basics.driverVersion:#x}",
         api_version=f"{api >> 22 & 127}.{api >> 12 & 1023}.{api & 4095}",
-        usable=api >= version(1, 1) and compute_family(physical) is not None,
-        memory_bytes=_memory_bytes(physical, kind),
+        usable=api >= version(1, 1) and has_bindings and compute_family(physical, vendor) is not None,
+        memory_bytes=memory_bytes,
+        free_bytes=free_bytes,
         allocation_bytes=sizes[0].maxMemoryAllocationSize,
         binding_bytes=limits.maxStorageBufferRange,
         shared_bytes=limits.maxComputeSharedMemorySize,

@@ -8,7 +8,14 @@ from contextlib import contextmanager, suppress
 
 from uzaleat.backends.vulkan import tuning
 from uzaleat.backends.vulkan.api import Handle, array, check, output, strings, struct, vk
-from uzaleat.backends.vulkan.devices import COOPERATIVE_MATRIX, DeviceInfo, compute_family, extensions_of, half_features
+from uzaleat.backends.vulkan.devices import (
+    COOPERATIVE_MATRIX,
+    PIPELINE_STATISTICS,
+    DeviceInfo,
+    compute_family,
+    extensions_of,
+    half_features,
+)
 from uzaleat.backends.vulkan.instance import Instance
 from uzaleat.errors import UzaleatError
 
@@ -25,18 +32,26 @@ class Gpu:
     def __init__(self, instance: Instance, physical: Handle, info: DeviceInfo) -> None:
         self.physical, self.info = physical, info
         self.lock = threading.RLock()  # held by whoever uses the queue or the staging memory
-        self._complaints = instance.complaints
-        self._family = compute_family(physical)
+        self._complaints, self.command = instance.complaints, instance.command
+        family = compute_family(physical, info.vendor)
+        assert family
+        self._family, self.timestamp_bits = family
         self._in_flight = False
 
-        extensions = sorted(extensions_of(physical) & {"VK_KHR_portability_subset"})
+        extensions = sorted(extensions_of(physical) & {"VK_KHR_portability_subset", PIPELINE_STATISTICS})
         extensions += [COOPERATIVE_MATRIX] if info.cooperative_matrix else []
+        features = half_features()[0] if info.cooperative_matrix else vk.ffi.NULL
+        self.tells_statistics = PIPELINE_STATISTICS in extensions
+        if self.tells_statistics:
+            features = struct(
+                "VkPhysicalDevicePipelineExecutablePropertiesFeaturesKHR", pNext=features, pipelineExecutableInfo=1
+            )
         queue = struct(
             "VkDeviceQueueCreateInfo", queueFamilyIndex=self._family, queueCount=1, pQueuePriorities=array("float", [1])
         )
         request = struct(
             "VkDeviceCreateInfo",
-            pNext=half_features()[0] if info.cooperative_matrix else vk.ffi.NULL,
+            pNext=features,
             queueCreateInfoCount=1,
             pQueueCreateInfos=queue,
             enabledExtensionCount=len(extensions),

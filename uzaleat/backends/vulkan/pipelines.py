@@ -4,11 +4,14 @@ import functools
 from collections.abc import Mapping, Sequence
 from importlib.resources import files
 
-from uzaleat.backends.vulkan.api import Handle, array, check, output, struct, structure_type, vk
+from uzaleat.backends.vulkan.api import Handle, array, check, listed, output, struct, structure_type, text, vk
 from uzaleat.backends.vulkan.gpu import Gpu
 from uzaleat.backends.vulkan.memory import Region
 
 MAX_CACHED_BYTES = 2**27  # past this, the cache on disk starts again
+_STATISTIC_FIELDS = "b32", "i64", "u64", "f64"  # by VkPipelineExecutableStatisticFormatKHR
+
+Statistics = dict[str, float]
 
 
 @functools.cache
@@ -95,13 +98,30 @@ class Pipelines:
             self._layouts[key] = Layout(self._gpu, *key)
         return self._layouts[key]
 
-    def get(self, spirv: bytes, layout: Layout, constants: Mapping[int, int], full_subgroups: bool = False) -> Handle:
+    def get(
+        self,
+        spirv: bytes,
+        layout: Layout,
+        constants: Mapping[int, int],
+        full_subgroups: bool = False,
+        with_statistics: bool = False,
+    ) -> Handle:
         """`constants` are the specialization constants, by their numbers."""
         key = spirv, layout, tuple(constants.items())
         if key not in self._pipelines:
-            self._pipelines[key] = self._build(self._module(spirv), layout, constants, full_subgroups)
+            flags = vk.VK_PIPELINE_CREATE_CAPTURE_STATISTICS_BIT_KHR * (with_statistics and self._gpu.tells_statistics)
+            self._pipelines[key] = self._build(self._module(spirv), layout, constants, full_subgroups, flags)
             self._unsaved = True
         return self._pipelines[key]
+
+    def statistics(self, pipeline: Handle) -> Statistics:
+        """Of one that was first asked for `with_statistics`."""
+        if not self._gpu.tells_statistics:
+            return {}
+        command = self._gpu.command("vkGetPipelineExecutableStatisticsKHR")
+        which = struct("VkPipelineExecutableInfoKHR", pipeline=pipeline)
+        found = listed("VkPipelineExecutableStatisticKHR", command, self._gpu.device, which, typed=True)
+        return {text(one.name): getattr(one.value, _STATISTIC_FIELDS[one.format]) for one in found}
 
     def _module(self, spirv: bytes) -> Handle:
         if spirv not in self._modules:
@@ -110,7 +130,9 @@ class Pipelines:
             self._modules[spirv] = self._gpu.create("ShaderModule", request, self)
         return self._modules[spirv]
 
-    def _build(self, module: Handle, layout: Layout, constants: Mapping[int, int], full_subgroups: bool) -> Handle:
+    def _build(
+        self, module: Handle, layout: Layout, constants: Mapping[int, int], full_subgroups: bool, flags: int
+    ) -> Handle:
         entries = array("VkSpecializationMapEntry", [(number, 4 * i, 4) for i, number in enumerate(constants)])
         values = array("int32_t", list(constants.values()))
         stage = {
@@ -121,7 +143,7 @@ class Pipelines:
             "pName": vk.ffi.new("char[]", b"main"),
             "pSpecializationInfo": array("VkSpecializationInfo", [(len(entries), entries, 4 * len(values), values)]),
         }
-        request = struct("VkComputePipelineCreateInfo", stage=stage, layout=layout.handle)
+        request = struct("VkComputePipelineCreateInfo", flags=flags, stage=stage, layout=layout.handle)
         pipeline = output(
             "VkPipeline", vk.vkCreateComputePipelines, self._gpu.device, self._cache, 1, request, vk.ffi.NULL
         )

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 
 from uzaleat.backends.vulkan.devices import DeviceInfo
-from uzaleat.backends.vulkan.tuning import BREADTH, HALF_TILES
+from uzaleat.backends.vulkan.tuning import BREADTH, sizes_for
 from uzaleat.errors import OptionError, UzaleatError
 from uzaleat.graph import Tensor
 from uzaleat.graph.ops.leaves import Variable
@@ -30,10 +30,11 @@ def matmul_seconds(backend: Backend, device: DeviceInfo) -> float:
 
 
 def has_half(device: DeviceInfo) -> bool:
-    return device.cooperative_matrix is not None and HALF_TILES[-1].fits(device)
+    return device.cooperative_matrix is not None and sizes_for(device).half_tiles[-1].fits(device)
 
 
-def resolve(asked: str, device: DeviceInfo, seconds: Callable[[Precision], float]) -> Precision:
+def resolve(asked: str, device: DeviceInfo, seconds: Callable[[Precision], float] | None) -> Precision:
+    """With no `seconds` to time them by, `auto` is what was remembered, or else half."""
     if asked not in ("auto", "fp32", "half"):
         raise OptionError(f"--precision must be auto, fp32 or half, not {asked!r}")
     if asked == "half" and not has_half(device):
@@ -41,10 +42,11 @@ def resolve(asked: str, device: DeviceInfo, seconds: Callable[[Precision], float
             f"--precision half needs fp16 cooperative matrices, which {device.name} lacks under {device.driver}; "
             "use --precision fp32, or update the driver"
         )
-    if asked != "auto" or not has_half(device):
+    spills = device.vendor == "intel" and "Mesa" in device.driver  # in every tile, and an iGPU may only emulate them
+    if asked != "auto" or spills or not has_half(device):
         return "half" if asked == "half" else "fp32"
     remembered = device.cache_file("precision")
-    if not (choice := remembered.read()):
+    if not (choice := remembered.read()) and seconds:
         choice = b"half" if seconds("half") * WORTHWHILE < seconds("fp32") else b"fp32"
         remembered.write(choice)
-    return "half" if choice == b"half" else "fp32"
+    return "fp32" if choice == b"fp32" else "half"

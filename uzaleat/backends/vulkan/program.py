@@ -10,13 +10,13 @@ import numpy as np
 
 from uzaleat.backends.vulkan import tuning
 from uzaleat.backends.vulkan.api import Handle
-from uzaleat.backends.vulkan.devices import DeviceInfo
+from uzaleat.backends.vulkan.devices import STORAGE_BUFFERS, DeviceInfo
 from uzaleat.backends.vulkan.gpu import CommandPool, Commands
 from uzaleat.backends.vulkan.kernels import KERNELS
 from uzaleat.backends.vulkan.launch import FAULT, Launch, Setting
 from uzaleat.backends.vulkan.memory import Memory, Region, aligned, record_copy
 from uzaleat.backends.vulkan.pauses import OnHost
-from uzaleat.backends.vulkan.pipelines import Pipelines, built_in
+from uzaleat.backends.vulkan.pipelines import Layout, Pipelines, built_in
 from uzaleat.backends.vulkan.placement import Placement
 from uzaleat.backends.vulkan.schedule import Dispatch, Piece, Repeated, in_order, submissions
 from uzaleat.backends.vulkan.timestamps import seconds_of_each
@@ -27,7 +27,6 @@ from uzaleat.graph.shapes import Axis
 from uzaleat.graph.tensor import Array
 
 # As kernel.glsl has them: the storage buffers, then the arguments and the counts; and a piece's push constants.
-STORAGE_BUFFERS = 8
 MAX_AXES = 8
 PUSH_BYTES = ITEM_BYTES * (1 + STORAGE_BUFFERS)
 
@@ -69,6 +68,17 @@ def launches_of(plan: Plan, device: DeviceInfo, half: bool) -> tuple[list[Launch
     return launches, order
 
 
+def _layout(pipelines: Pipelines) -> Layout:
+    return pipelines.layout(STORAGE_BUFFERS, 2, PUSH_BYTES)
+
+
+def pipeline_of(launch: Launch, pipelines: Pipelines, with_statistics: bool = False) -> Handle:
+    if launch.on_host:
+        return None
+    spirv = launch.spirv or built_in(launch.build)
+    return pipelines.get(spirv, _layout(pipelines), launch.specialization, launch.on_matrices, with_statistics)
+
+
 class VulkanProgram:
     def __init__(
         self,
@@ -84,7 +94,7 @@ class VulkanProgram:
         assert len(plan.axes) <= MAX_AXES
         self.plan = plan
         self._memory, self._gpu, self._pipelines, self._count_calls = memory, memory.gpu, pipelines, count_calls
-        self._layout = pipelines.layout(STORAGE_BUFFERS, 2, PUSH_BYTES)
+        self._layout = _layout(pipelines)
         self._placement = Placement(memory, plan, variables, scratch, launches)
         for view, values in plan.constants:
             memory.write(self._placement.region(view), values.astype(view.dtype))
@@ -118,17 +128,10 @@ class VulkanProgram:
             accesses.append((regions[: len(launch.reads)], regions[len(launch.reads) :]))
             offsets.append(slack)
             used += len(data)
-        pipelines = [self._pipeline(launch) for launch in launches]
+        pipelines = [pipeline_of(launch, self._pipelines) for launch in launches]
         self._pipelines.save()
         sets = self._layout.descriptor_sets(bindings, self)
         return list(map(Dispatch, launches, pipelines, sets, offsets, accesses))
-
-    def _pipeline(self, launch: Launch) -> Handle:
-        if launch.on_host:
-            return None
-        return self._pipelines.get(
-            launch.spirv or built_in(launch.build), self._layout, launch.specialization, launch.on_matrices
-        )
 
     def _record_piece(self, commands: Handle, piece: Piece) -> None:
         if (dispatch := piece.dispatch).launch.on_host:

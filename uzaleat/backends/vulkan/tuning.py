@@ -25,10 +25,6 @@ class Tile(NamedTuple):
         return 4 * self.slice * (self.rows + self.columns + 2)
 
 
-# The largest that fits the device, and leaves it enough workgroups, is taken. The last keeps to the floor.
-TILES = (Tile(128, 128, 32, 2, 2), Tile(128, 128, 16, 2, 2), Tile(64, 64, 16, 2, 1))
-# Where even the last would leave the device idle, and waiting for memory is the cost.
-SMALL_TILE = Tile(32, 32, 32, 1, 1)
 LARGE_TILE_ROWS = 128
 
 
@@ -59,8 +55,6 @@ class HalfTile(NamedTuple):
         return whole_rounds and has_room
 
 
-# Chosen as the fp32 tiles are. A device that has half fits the last.
-HALF_TILES = (HalfTile(2, 2, 4, 4, 32, 2), HalfTile(2, 2, 2, 2, 64, 1))
 # A factor is copied to fp16 if it is multiplied by so many lines in all, in so many products.
 HALF_COPY_LINES, HALF_COPY_PRODUCTS = 768, 2**30
 HALF_COPY_SHARE = 1 / 16  # of the device's memory, for the copies of weights
@@ -83,14 +77,47 @@ class AttentionTile(NamedTuple):
         return has_threads and staged + spaces + facts <= device.shared_bytes
 
 
-# The first that fits is taken: for attention, for the gradient of its queries, and for that of its keys and values.
-_LESSER_ATTENTION = AttentionTile(4, 32, 32)
-HALF_ATTENTION_TILES = (
-    (AttentionTile(8, 64, 32), _LESSER_ATTENTION),
-    (_LESSER_ATTENTION,),
-    (AttentionTile(8, 64, 32), _LESSER_ATTENTION),
+class Sizes(NamedTuple):
+    """All that depends on how many registers a thread can have."""
+
+    tiles: tuple[Tile, ...]  # the largest that fits and leaves enough workgroups is taken; the last keeps to the floor
+    small_tile: Tile  # where even the last would leave the device idle, and waiting for memory is the cost
+    rounded_tile: Tile  # for rounded activations, which need twice the sums
+    half_tiles: tuple[HalfTile, ...]  # chosen likewise; a device that has half fits the last
+    # The first that fits is taken: for attention, for the gradient of its queries, and for that of its keys and values.
+    half_attention: tuple[tuple[AttentionTile, ...], ...]
+    half_widths: tuple[int, int]  # of keys and values; a wider head would not fit a subgroup's registers
+    wkv_chunk: int  # tokens that wkv7 stages at once, if they fit
+    wkv_shared_floats: int
+
+
+_GREATER, _LESSER = AttentionTile(8, 64, 32), AttentionTile(4, 32, 32)
+ROOMY = Sizes(
+    tiles=(Tile(128, 128, 32, 2, 2), Tile(128, 128, 16, 2, 2), Tile(64, 64, 16, 2, 1)),
+    small_tile=Tile(32, 32, 32, 1, 1),
+    rounded_tile=Tile(64, 64, 16, 2, 1),
+    half_tiles=(HalfTile(2, 2, 4, 4, 32, 2), HalfTile(2, 2, 2, 2, 64, 1)),
+    half_attention=((_GREATER, _LESSER), (_LESSER,), (_GREATER, _LESSER)),
+    half_widths=(192, 128),
+    wkv_chunk=8,
+    wkv_shared_floats=4096,
 )
-HALF_KEY_WIDTH, HALF_VALUE_WIDTH = 192, 128  # a wider head would not fit a subgroup's registers
+# With more than 32 sums, a thread spills on Intel. On AMD's older GPUs, 4 waves leave it 64 registers.
+LEAN = Sizes(
+    tiles=(Tile(128, 64, 16, 2, 1), Tile(64, 64, 16, 2, 1)),
+    small_tile=Tile(32, 32, 16, 1, 1),
+    rounded_tile=Tile(32, 64, 16, 1, 1),
+    half_tiles=(HalfTile(2, 2, 4, 4, 32, 1), HalfTile(2, 2, 2, 2, 64, 1)),
+    half_attention=((AttentionTile(4, 32, 16),),) * 3,
+    half_widths=(64, 64),
+    wkv_chunk=4,
+    wkv_shared_floats=2048,
+)
+
+
+def sizes_for(device: DeviceInfo) -> Sizes:
+    return LEAN if device.vendor in ("amd", "intel") else ROOMY
+
 
 FEW_ROWS, FEW_COLUMNS, FEW_AHEAD = 8, 8, 2  # so few rows stream an fp32 matrix, so many columns to a workgroup
 DECODING_THREADS = 512  # with few rows there are few workgroups, so each must have many loads under way
@@ -110,8 +137,6 @@ CONV_PART = 16  # tokens, for each tap, that a thread sums into the gradient of 
 LINEAR_CHUNK = 16  # tokens that linear attention takes at a time
 SWEEP_SPAN = 256  # tokens of a batch for each workgroup of its sweeps; idle ones would slow those that have work
 LINEAR_SHARE = 1 / 64  # of the device's memory, for each scratch of linear attention
-WKV_CHUNK = 8  # tokens that wkv7 stages at once, if they fit
-WKV_SHARED_FLOATS = 4096
 ROW_ELEMENTS = 16  # for each thread that shares a row
 REDUCE_COLUMNS = 16  # threads side by side, in a reduction over an axis that is not the last
 REDUCE_STEPS = 16  # for each thread, before a reduction is cut into parts

@@ -58,7 +58,8 @@ class MemoryBudget:
         self.asked = None if options.memory is None else bytes_of(options.memory, "memory")
         self._installed, free = machine_memory()
         self.total = min(self.asked, self._installed) if self.asked else free
-        self._on_device = int(backend.limits.memory_bytes * DEVICE_SHARE) if is_gpu(backend) else math.inf
+        on_device = min(int(backend.limits.memory_bytes * DEVICE_SHARE), backend.limits.free_bytes)
+        self._on_device = on_device if is_gpu(backend) else math.inf
 
     @property
     def spare(self) -> int:

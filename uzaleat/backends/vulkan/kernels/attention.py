@@ -56,13 +56,13 @@ def _half_widths(views: Sequence[View]) -> list[int]:
 
 def half_tiles(views: Sequence[View], device: DeviceInfo) -> list[tuning.AttentionTile]:
     """One for each role of attention_half.comp; or none, if attention on these views must be in fp32."""
-    key_width, value_width = _half_widths(views)
-    is_too_wide = key_width > tuning.HALF_KEY_WIDTH or value_width > tuning.HALF_VALUE_WIDTH
+    (key_width, value_width), sizes = _half_widths(views), tuning.sizes_for(device)
+    is_too_wide = key_width > sizes.half_widths[0] or value_width > sizes.half_widths[1]
     if not (device.cooperative_matrix and device.rounds_sums) or is_too_wide:
         return []
     fitting = [
         [tile for tile in tiles if tile.fits(device, max(key_width, value_width), 2 if role == _FOR_KEYS else 1)]
-        for role, tiles in enumerate(tuning.HALF_ATTENTION_TILES)
+        for role, tiles in enumerate(sizes.half_attention)
     ]
     aligned = all(in_quads(view) for view in views if len(view.shape) == 3)
     return [tiles[0] for tiles in fitting] if aligned and all(fitting) else []

@@ -101,8 +101,8 @@ def tiled_kernel(sizes: tuple[int, int, int], setting: Setting) -> Kernel:
         tile = choose_tile(*sizes, device)
         return Kernel("matmul", tile.rows, tile.columns, tile.slice, tile.threads, tile)
     assert device.cooperative_matrix
-    suited = (one for one in tuning.HALF_TILES if one.fits(device) and _keeps_busy(one.sides(device), sizes, device))
-    half = next(suited, tuning.HALF_TILES[-1])
+    tiles = tuning.sizes_for(device).half_tiles
+    half = next((one for one in tiles if one.fits(device) and _keeps_busy(one.sides(device), sizes, device)), tiles[-1])
     constants = [*device.cooperative_matrix, *half]
     return Kernel("matmul_half", *half.sides(device), half.slice, half.threads(device), constants, on_matrices=True)
 
@@ -113,12 +113,13 @@ def _keeps_busy(sides: tuple[int, int], sizes: tuple[int, int, int], device: Dev
     return groups >= tuning.busy_groups(device)
 
 
-def choose_tile(rows: int, columns: int, depth: int, device: DeviceInfo) -> tuning.Tile:
+def choose_tile(rows: int, columns: int, depth: int, device: DeviceInfo, is_rounded: bool = False) -> tuning.Tile:
     def suits(tile: tuning.Tile) -> bool:
         fits = tile.threads <= device.workgroup_threads and tile.shared_bytes <= device.shared_bytes
         return fits and _keeps_busy(tile[:2], (rows, columns, depth), device)
 
-    return next(filter(suits, tuning.TILES), tuning.SMALL_TILE)
+    sizes = tuning.sizes_for(device)
+    return next(filter(suits, [sizes.rounded_tile] if is_rounded else sizes.tiles), sizes.small_tile)
 
 
 def _parts(kernel: Kernel, tiles: int, depth: int, elements: int, device: DeviceInfo) -> int:

@@ -140,9 +140,7 @@ def _kernel(op: QuantizedMatmul, y: View, depth: int, device: DeviceInfo) -> Ker
         tokens = min(power_of_two(tokens), tuning.STREAMED_TOKENS)
         threads = tuning.stream_threads(device, tokens, ceil_div(y.shape[-1], PANEL), depth)
         return Kernel("packed_few", tokens, PANEL, BLOCK, threads, [tokens, op.rounds, rounds_itself], cuts_depth=False)
-    if op.rounds:  # its tile has twice the sums
-        device, depth = replace(device, workgroup_threads=tuning.THREADS), 1
-    tile = choose_tile(tokens, y.shape[-1], depth, device)
+    tile = choose_tile(tokens, y.shape[-1], 1 if op.rounds else depth, device, op.rounds)
     return Kernel("packed_matmul", *tile[:3], tile.threads, [*tile, op.rounds], cuts_depth=not op.rounds)
 
 

@@ -25,7 +25,8 @@ def _sweep(
     (x, segments, *_), held = reads, writes[2]
     tokens, _, heads, width = x.shape
     threads, laps = 4 * ceil_div(width, 4), ceil_div(tokens, tuning.WKV_LAP)
-    chunk = min(tuning.WKV_CHUNK, tuning.WKV_SHARED_FLOATS // (vectors * threads))
+    sizes = tuning.sizes_for(setting.device)
+    chunk = min(sizes.wkv_chunk, sizes.wkv_shared_floats // (vectors * threads))
     for lap in range(laps):
         arguments: Arguments = [
             length_of(x),
