@@ -119,7 +119,7 @@ def test_a_prompt_that_hardly_varies_gives_way_to_one_that_does(write, read):
     ("row", "prompt", "answer"),
     [
         ({"user": "user7", "body": TEXTS[0], "response": TEXTS[1]}, "body", "response"),
-        ({"Questions": TEXTS[0], "Answers": TEXTS[1]}, "Questions", "Answers"),
+        ({"Prompts": TEXTS[0], "Responses": TEXTS[1]}, "Prompts", "Responses"),
         ({"prompt": TEXTS[0], "better": TEXTS[1], "worse": TEXTS[2] * 2}, "prompt", "better"),
     ],
 )
