@@ -1,7 +1,8 @@
-"""The peer of benchmarks.families: saves a model with random weights as it would be published, and tunes it in PEFT."""
+"""The peer of benchmarks.families and benchmarks.tuning: a model with random weights, saved or tuned in PEFT."""
 
 import argparse
 import json
+import statistics
 import time
 from pathlib import Path
 
@@ -10,7 +11,7 @@ import tokenizers
 import torch
 import transformers
 
-from benchmarks.random_gguf import END, vocabulary_of
+from benchmarks.random_gguf import END, SHAPES, vocabulary_of
 from benchmarks.torch_gpt2 import train_step
 
 
@@ -34,34 +35,66 @@ def loss_of(model: torch.nn.Module, inputs: torch.Tensor, targets: torch.Tensor)
     return loss
 
 
+def tuned(base: transformers.PreTrainedModel, batches: torch.Tensor, rank: int) -> dict[str, float]:
+    """The adapter has the base's type: in bf16 that is faster than PEFT's default, which keeps it in fp32."""
+    config = peft.LoraConfig(r=rank, target_modules="all-linear")
+    model = peft.get_peft_model(base, config, autocast_adapter_dtype=False).train()
+    optimizer = torch.optim.AdamW([weight for weight in model.parameters() if weight.requires_grad], 1e-4, fused=True)
+    seconds = []
+    for batch in batches:
+        began = time.perf_counter()
+        train_step(model, optimizer, batch, batch, loss_of)
+        seconds.append(time.perf_counter() - began)
+    return {"tokens_per_s": batches[0].numel() / statistics.median(seconds[1:]), "parameters": model.num_parameters()}
+
+
+def bench(options: argparse.Namespace) -> dict[str, float]:
+    """As `uzaleat bench`, on random tokens."""
+    shape = SHAPES[options.shape]
+    config = transformers.AutoConfig.for_model(
+        shape.arch,
+        vocab_size=shape.vocab,
+        hidden_size=shape.hidden,
+        num_hidden_layers=shape.layers,
+        num_attention_heads=shape.heads,
+        num_key_value_heads=shape.key_heads,
+        head_dim=shape.head_width,
+        intermediate_size=shape.inner,
+        tie_word_embeddings=True,
+    )
+    with torch.device(options.device):
+        base = transformers.AutoModelForCausalLM.from_config(config, dtype=getattr(torch, options.dtype))
+        return tuned(base, torch.randint(shape.vocab, (options.steps, options.batch, options.context)), options.lora)
+
+
 def train(options: argparse.Namespace) -> dict[str, float]:
-    torch.set_flush_denormal(True)  # as our kernels do; before any thread starts, so that all inherit it
-    torch.set_num_threads(options.threads)
     tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(options.folder)
     ids, shape = tokenizer.encode(options.data.read_text("utf-8")), (options.steps, options.batch, options.context)
     batches = torch.tensor(ids).repeat(options.steps * options.batch)[: torch.Size(shape).numel()].view(shape)
     base = transformers.AutoModelForCausalLM.from_pretrained(options.folder, dtype=torch.float32)
-    model = peft.get_peft_model(base, peft.LoraConfig(r=options.lora, target_modules="all-linear")).train()
-    optimizer = torch.optim.AdamW([weight for weight in model.parameters() if weight.requires_grad], 1e-4, fused=True)
-    ends = []
-    for batch in batches:
-        train_step(model, optimizer, batch, batch, loss_of)
-        ends.append(time.perf_counter())
-    return {"tokens_per_s": batches[1:].numel() / (ends[-1] - ends[0]), "parameters": model.num_parameters()}
+    return tuned(base, batches, options.lora)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     commands = parser.add_subparsers(required=True)
-    saving, training = (commands.add_parser(command.__name__) for command in (save, train))
-    for subparser, command in (saving, save), (training, train):
+    saving, training, timing = (commands.add_parser(command.__name__) for command in (save, train, bench))
+    for subparser, command in (saving, save), (training, train), (timing, bench):
         subparser.set_defaults(command=command)
-        subparser.add_argument("folder", type=Path)
+    saving.add_argument("folder", type=Path)
     saving.add_argument("config", type=json.loads)
+    training.add_argument("folder", type=Path)
     training.add_argument("--data", type=Path, required=True)
+    timing.add_argument("shape", choices=SHAPES)
+    timing.add_argument("--dtype", choices=["float32", "bfloat16"], required=True)
+    timing.add_argument("--device", choices=["cpu", "cuda"], required=True)
     for name in ("lora", "context", "batch", "steps", "threads"):
-        training.add_argument(f"--{name}", type=int, required=True)
+        for subparser in training, timing:
+            subparser.add_argument(f"--{name}", type=int, required=True)
     options = parser.parse_args()
+    if "threads" in options:
+        torch.set_flush_denormal(True)  # as our kernels do; before any thread starts, so that all inherit it
+        torch.set_num_threads(options.threads)
     print(json.dumps(options.command(options)))
 
 

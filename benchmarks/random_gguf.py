@@ -15,7 +15,9 @@ from numpy.typing import NDArray
 
 END = "<|endoftext|>"
 LEARNED_TOKENS = 4096
-Q4_0, Q4_K, Q6_K = (gguf.GGMLQuantizationType[name] for name in ("Q4_0", "Q4_K", "Q6_K"))
+Q4_0, Q5_0, Q8_0, Q4_K, Q6_K = (gguf.GGMLQuantizationType[name] for name in ("Q4_0", "Q5_0", "Q8_0", "Q4_K", "Q6_K"))
+FALLBACKS = {Q4_K: Q5_0, Q6_K: Q8_0}  # llama.cpp's, for rows that are not whole blocks
+PLAIN_STEPS = {Q4_0: 4e-3, Q5_0: 2e-3, Q8_0: 2.5e-4}
 MIXTURES = {"Q4_K_M": (Q4_K, Q6_K), "Q4_0": (Q4_0, Q4_0)}  # the types of most matrices, and of the better ones
 TEMPLATE = (
     "{% for m in messages %}{{ m.role }}\n{{ m.content }}" + END + "{% endfor %}"
@@ -38,6 +40,8 @@ class Shape(NamedTuple):
 SHAPES = {
     "Qwen3-4B": Shape("qwen3", "qwen2", 151936, 2560, 36, 32, 8, 128, 9728),
     "Llama-3.2-1B": Shape("llama", "llama-bpe", 128256, 2048, 16, 32, 8, 64, 8192),
+    "SmolLM2-360M": Shape("llama", "smollm", 49152, 960, 32, 15, 5, 64, 2560),
+    "SmolLM2-135M": Shape("llama", "smollm", 49152, 576, 30, 9, 3, 64, 1536),
 }
 
 
@@ -62,8 +66,8 @@ def blocks(kind: gguf.GGMLQuantizationType, rows: int, columns: int, random: np.
     data = np.frombuffer(bytearray(random.bytes(rows * columns // length * size)), np.uint8).reshape(-1, size)
     if kind == Q4_K:  # two scales, and the groups' factors
         data[:, :4], data[:, 4:16] = np.array([7e-5, 7.5 * 7e-5], np.float16).view(np.uint8), 255
-    elif kind == Q4_0:  # its levels have a mean of -0.5, which scales of both signs cancel
-        data[:, :2] = random.choice(np.array([-4e-3, 4e-3], np.float16), (len(data), 1)).view(np.uint8)
+    elif step := PLAIN_STEPS.get(kind):  # its levels have a mean of -0.5, which scales of both signs cancel
+        data[:, :2] = random.choice(np.array([-step, step], np.float16), (len(data), 1)).view(np.uint8)
     else:
         data[:, -18:-2], data[:, -2:] = 16, np.array([7e-5], np.float16).view(np.uint8)
     return data.reshape(rows, -1)
@@ -114,7 +118,8 @@ def write(path: Path, shape: Shape, mixture: str = "Q4_K_M") -> None:
     for layer in range(shape.layers):
         for name, width in norms.items():
             writer.add_tensor(f"blk.{layer}.{name}.weight", np.ones(width, np.float32))
-    for name, kind, rows, columns in matrices(shape, mixture):
+    for name, wanted, rows, columns in matrices(shape, mixture):
+        kind = FALLBACKS[wanted] if columns % gguf.GGML_QUANT_SIZES[wanted][0] else wanted
         writer.add_tensor(f"{name}.weight", blocks(kind, rows, columns, random), raw_dtype=kind)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()

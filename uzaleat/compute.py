@@ -44,6 +44,16 @@ def best_gpu() -> int:
     raise UzaleatError(f"{found[0].shortcoming}; update its driver")
 
 
+def _open_cpu(options: ComputeOptions, training: bool, earlier: str | None) -> CpuBackend:
+    precision: Any = options.precision
+    if precision == "auto":
+        is_lost = earlier == "half" and not has_bf16()
+        precision = "fp32" if is_lost or not training else earlier or fastest_precision()
+    backend = CpuBackend(options.threads, precision=precision)
+    backend.is_auto = options.precision == "auto" and training and not earlier
+    return backend
+
+
 def open_backend(
     options: ComputeOptions,
     monitor: Monitor,
@@ -51,7 +61,7 @@ def open_backend(
     earlier_precision: str | None = None,
     surveys: bool = False,
 ) -> Backend:
-    """Under `auto`, a CPU takes half only for `training`, and a resumed run keeps its `earlier_precision` if it can.
+    """Under `auto`, a CPU leaves fp32 only for `training`, and a resumed run keeps its `earlier_precision` if it can.
 
     One that `surveys` compiles a GPU's shaders, and runs nothing.
     """
@@ -69,10 +79,7 @@ def open_backend(
             monitor.warning(f"--gpu cannot be used, so this runs on the CPU, in fp32: {reason}")
             options = replace(options, precision="fp32")
     if index is None:
-        precision = options.precision
-        if precision == "auto" and training and has_bf16():
-            precision = earlier_precision or fastest_precision()
-        return CpuBackend(options.threads, precision="half" if precision == "half" else "fp32")
+        return _open_cpu(options, training, earlier_precision)
 
     from uzaleat.backends.vulkan import ShaderSurvey, VulkanBackend
 

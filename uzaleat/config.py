@@ -119,10 +119,11 @@ class TrainConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True)
     small_chunks: bool = False
     window_bytes: Annotated[int, Meta(ge=0, le=2**53)] = 0
     streamed_bytes: Annotated[int, Meta(ge=0, le=2**53)] = 0
+    distinct_share: Annotated[float, Meta(ge=0.01, le=1)] = 1.0
     gpu: bool = False
     device: int | None = None
     gpu_memory: str | None = None
-    precision: Literal["fp32", "half"] = "fp32"
+    precision: Literal["fp32", "half", "int8"] = "fp32"
     cluster: bool = False
     sync_every: int | None = None
 

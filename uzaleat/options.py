@@ -202,8 +202,8 @@ class ComputeOptions(Options):
         super().__post_init__()
         if self.gpu_memory is not None:
             bytes_of(self.gpu_memory, "gpu_memory")
-        if self.precision not in ("auto", "fp32", "half"):
-            raise OptionError(f"--precision must be auto, fp32 or half, not {self.precision!r}")
+        if self.precision not in ("auto", "fp32", "half", "int8"):
+            raise OptionError(f"--precision must be auto, fp32, half or int8, not {self.precision!r}")
 
 
 @dataclass(frozen=True, kw_only=True)

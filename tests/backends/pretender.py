@@ -8,5 +8,8 @@ class Pretender(CpuBackend):
         self._honest = CpuBackend(threads, instruction_set)
         vars(self).update(vars(self._honest), precision=precision, name=f"pretender ({precision})")
 
+    def use(self, precision):
+        self.precision, self.name = precision, f"pretender ({precision})"
+
     def load(self, *arguments):
         return self._honest.load(*arguments)

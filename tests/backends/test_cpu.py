@@ -6,9 +6,12 @@ import numpy as np
 import pytest
 
 from tests.graph.cases import CASES
+from tests.graph.jobs import new_job
 from uzaleat.backends.cpu import CpuBackend
 from uzaleat.backends.cpu.library import instruction_sets
 from uzaleat.errors import UzaleatError
+from uzaleat.graph import TOKENS
+from uzaleat.graph.ops.attention import attention
 
 
 def bits(job, backend):
@@ -69,3 +72,12 @@ def test_an_instruction_set_that_this_cpu_lacks_is_refused(monkeypatch):
 def test_a_senseless_number_of_threads_is_refused(threads):
     with pytest.raises(UzaleatError, match="--threads must be from 1"):
         CpuBackend(threads)
+
+
+@pytest.mark.parametrize("window", [0, 70])
+def test_attention_that_is_cut_up_for_many_threads_gives_the_same_bits(window):
+    job = new_job([231])
+    q, k, v = (job.noise((TOKENS, heads, 20)) for heads in (2, 1, 1))
+    job.outputs = [attention(q, k, v, window=window)]
+    job.outputs += job.differentiate([q, k, v])[1]
+    assert bits(job, CpuBackend(1)) == bits(job, CpuBackend(2)) == bits(job, CpuBackend(5))

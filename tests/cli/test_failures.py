@@ -41,7 +41,7 @@ def files(here, notes, trained):
         "nulls.jsonl": b'{"text": null}\n',
         "good.uleat": model,
         "cut.uleat": model[: len(model) // 2],
-        "newer.uleat": model.replace(b'"uzaleat.format":"7"', b'"uzaleat.format":"9"'),
+        "newer.uleat": model.replace(b'"uzaleat.format":"8"', b'"uzaleat.format":"9"'),
         "nan.gutr": b'fn forward(tokens) { return log(embedding(param("w", [V, V]), tokens)); }',
     }.items():
         Path(name).write_bytes(content)

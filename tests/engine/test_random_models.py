@@ -11,7 +11,8 @@ from tests.graph.jobs import largest_error
 from tests.graph.random_graphs import Grower
 from uzaleat.batch import UNSCORED, Batch
 from uzaleat.engine import Engine, feeding
-from uzaleat.engine.trace import TOKEN_IDS, Trace
+from uzaleat.engine.head import TOKEN_IDS
+from uzaleat.engine.trace import Trace
 from uzaleat.graph import TOKENS, ForwardResult, GraphError
 from uzaleat.graph.autodiff import gradients
 from uzaleat.graph.ops.loss import CrossEntropy

@@ -30,6 +30,7 @@ Commit d147861 wrote those of format 5.
     lora-unfinished  the same run, stopped after step 190
 
 Commit d21f5c8 wrote format-6/lora-unfinished: format 5's bf16, with a LoRA that has dropout, after step 50 of 60.
+Commit abbb95f wrote format-7/lora-unfinished likewise, from format 4's int8 and with no dropout.
 """
 
 import math
@@ -180,3 +181,10 @@ def test_format_6_resumes_with_no_replay(here):
     assert uzaleat.load(threads=1).evaluate(FIXTURE / "private/homes.jsonl").loss == pytest.approx(2.261623, 1e-5)
     result = uzaleat.train(FIXTURE / "private/homes.jsonl", threads=1)
     assert (result.steps, result.tokens, result.loss) == (60, 20_309, pytest.approx(2.284126, 1e-4))
+
+
+def test_format_7_resumes_in_its_precision(here):
+    shutil.copyfile(FIXTURE.with_name("format-7") / "lora-unfinished.uleat", "model.uleat")
+    assert uzaleat.load(threads=1).evaluate(FIXTURE / "private/homes.jsonl").loss == pytest.approx(2.338179, 1e-5)
+    result = uzaleat.train(FIXTURE / "private/homes.jsonl", threads=1)
+    assert (result.steps, result.tokens, result.loss) == (60, 20_309, pytest.approx(2.322677, 1e-4))

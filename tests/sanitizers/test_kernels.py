@@ -31,6 +31,8 @@ OPTIONS = {
 PARITY = "tests/backends/test_parity.py"
 PACKED = "tests/backends/test_packed.py"
 FORMATS = "tests/backends/test_formats.py"
+INT8 = "tests/backends/test_int8.py"
+PREFIXES = "tests/engine/test_prefixes.py::test_losses_and_gradients_are_the_same"
 BAD_IDS = "tests/backends/test_bad_ids.py"
 STRANGERS = "tests/bounds/test_strangers.py"
 GRAPHS = "tests/graph/test_random_graphs.py::test_other_kinds_of_graph"
@@ -112,16 +114,16 @@ def assert_reports(report, status, output):
 
 
 def test_no_stray_access_or_undefined_behaviour(memory):
-    assert_passes(*memory.test(PARITY, PACKED, FORMATS, BAD_IDS, STRANGERS, GRAPHS, MODELS, PACKS))
+    assert_passes(*memory.test(PARITY, PACKED, FORMATS, INT8, PREFIXES, BAD_IDS, STRANGERS, GRAPHS, MODELS, PACKS))
 
 
 @pytest.mark.skipif(FASTEST == USUAL, reason="this CPU has no AVX-512")
 def test_nor_in_the_tiles_of_avx512(tmp_path):
-    assert_passes(*Build(tmp_path, MEMORY, FASTEST).test(PARITY, PACKED, FORMATS))
+    assert_passes(*Build(tmp_path, MEMORY, FASTEST).test(PARITY, PACKED, FORMATS, INT8))
 
 
 def test_no_data_race(threads):
-    assert_passes(*threads.test(SHARING, f"{FORMATS}::test_threads_do_not_change_the_bits"))
+    assert_passes(*threads.test(SHARING, *(f"{file}::test_threads_do_not_change_the_bits" for file in (FORMATS, INT8))))
 
 
 def test_a_planted_stray_read_is_found(memory):

@@ -1,13 +1,20 @@
 """The choice of a precision on the CPU. Few test machines have bf16, so the CPU pretends."""
 
+from dataclasses import replace
+from pathlib import Path
+
 import pytest
 
 import uzaleat
 from tests.backends.pretender import Pretender
+from tests.training.test_frozen_base import weights_in
 from uzaleat import compute
 from uzaleat.backends import cpu
 from uzaleat.backends.cpu.library import instruction_sets
 from uzaleat.errors import UzaleatError
+from uzaleat.training.plan import memory
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 
 
 @pytest.fixture
@@ -19,8 +26,9 @@ def gain(monkeypatch):
     monkeypatch.setattr(cpu, "CpuBackend", Pretender)
     monkeypatch.setattr(compute, "CpuBackend", Pretender)
 
-    def gain(factor):
-        monkeypatch.setattr(Pretender, "peak_flops", lambda self, rounds: factor if self.precision == "half" else 1)
+    def gain(factor, int8=1):
+        speeds = {"fp32": 1, "half": factor, "int8": int8}
+        monkeypatch.setattr(Pretender, "peak_flops", lambda self, rounds: speeds[self.precision])
 
     return gain
 
@@ -59,6 +67,51 @@ def test_a_run_in_half_goes_on_in_fp32_where_it_must(train, stop, gain, heard, m
     monkeypatch.setattr(compute, "has_bf16", lambda: False)
     assert train(monitor=heard).steps == 5
     assert "It moves from pretender (half) to pretender (fp32)" in heard.notes
+
+
+def tune(base, **options):
+    data, fixtures = FIXTURES / "format-1/private/homes.jsonl", {"int8": "format-4/int8", "bf16": "format-5/bf16"}
+    usual = {"lora": 2, "steps": 3, "sample_every": 0, "threads": 1, "replay": 0}
+    return uzaleat.train(data, from_=FIXTURES / f"{fixtures[base]}.uleat", **usual | options)
+
+
+@pytest.mark.parametrize(
+    ("base", "speed", "asked", "chosen"),
+    [
+        ("int8", 4, "auto", "int8"),
+        *(
+            pytest.param(*case, marks=pytest.mark.full)
+            for case in [("int8", 2.5, "auto", "half"), ("bf16", 4, "auto", "half"), ("int8", 4, "fp32", "fp32")]
+        ),
+    ],
+)
+def test_auto_takes_int8_where_the_base_is_quantized_and_it_pays(here, gain, base, speed, asked, chosen):
+    gain(2.0, speed)
+    result = tune(base, precision=asked)
+    assert result.device == f"pretender ({chosen})" and result.command.endswith(f"--precision {chosen}")
+
+
+@pytest.mark.full
+def test_so_where_the_memory_has_it_round_the_base(here, gain, monkeypatch):
+    gain(2.0, 4)
+    monkeypatch.setattr(memory, "first_fitting", lambda first, *_: replace(first, frozen_bits=8))
+    assert tune("bf16").device == "pretender (int8)"
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("base", ["int8", "bf16"])
+def test_a_run_in_int8_follows_fp32_and_resumes_to_the_bit(here, stopper, base):
+    exact, whole = (tune(base, steps=12, precision=kind, model=f"{kind}.uleat") for kind in ("fp32", "int8"))
+    assert whole.loss != exact.loss and whole.loss == pytest.approx(exact.loss, 1 / 127)
+    with pytest.raises(KeyboardInterrupt):
+        tune(base, steps=12, precision="int8", monitor=stopper(5))
+    resumed = tune(base, steps=12, threads=2)
+    assert resumed.device.endswith("int8)") and weights_in("model.uleat") == weights_in("int8.uleat")
+
+
+def test_int8_is_refused_where_no_weight_is_frozen(train):
+    with pytest.raises(UzaleatError, match="int8 is for frozen weights"):
+        train(precision="int8")
 
 
 def test_a_forced_instruction_set_keeps_to_fp32(train, gain, monkeypatch):

@@ -9,11 +9,13 @@ from torch.utils.flop_counter import FlopCounterMode
 import uzaleat
 from benchmarks import random_gguf
 from tests.backends.vulkan.devices import open_vulkan
-from tests.engine.samples import built_in, random_batch
+from tests.engine.samples import VOCAB, built_in, engine_of, random_batch
 from uzaleat.backends.cpu import CpuBackend
 from uzaleat.benchmarking import profiling
 from uzaleat.benchmarking.profiling import Ceilings
 from uzaleat.graph.ops.attention import AttentionSpec
+from uzaleat.graph.ops.creation import param
+from uzaleat.graph.ops.indexing import embedding
 
 MODEL = """fn linear(name, x, width) {
     return matmul(x, param(name, [H, width]));
@@ -59,6 +61,18 @@ def test_each_kind_of_model_is_timed(kind, name, kernel):
     assert kernel in {op.op for op in result.ops}
 
 
+def test_a_step_whose_kernels_are_too_small_to_share_is_all_serial(monkeypatch):
+    monkeypatch.setattr(profiling, "measure_ceilings", lambda backend: Ceilings(1, 1))
+
+    def scaling(threads, lengths):
+        engine = engine_of(lambda tokens: embedding(param("table", [VOCAB, VOCAB]), tokens), CpuBackend(threads))
+        return profiling.profile(engine, lambda: engine.train_step(random_batch(lengths), 0), 1).scaling
+
+    assert scaling(2, [3]) == profiling.Scaling(1, 0) and scaling(1, [3]) is None
+    shared = scaling(2, [41] * 20)
+    assert 0 < shared.serial_share < shared.serial_share + shared.waiting_share < 1
+
+
 @pytest.mark.full
 def test_the_command_prints_a_table_and_json(script):
     flags = ["bench", "--profile", *(f"--{name}={value}" for name, value in (SIZES | {"hidden": 32}).items())]
@@ -72,8 +86,8 @@ def test_it_times_the_plan_that_a_fine_tune_has(here, monkeypatch):
     monkeypatch.setattr(profiling, "measure_ceilings", lambda backend: Ceilings(1, 1))
     result = uzaleat.bench(from_="base.gguf", lora=4, context=16, batch=1, seconds=0.01, profile=True)
     names = {op.op for op in result.profile.ops}
-    assert "matmul gradient [256, 4]" in names and "matmul gradient [256, 256]" not in names
-    assert any("quantized" in name for name in names)
+    assert "matmul gradient [4, 256]" in names and "matmul gradient [256, 256]" not in names
+    assert names & {"quantized_matmul", "int8_matmul"}
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """What makes a fine-tune work by default, and shows it: replay, its open end, and the table of before and after."""
 
+import dataclasses
 import itertools
 import json
 import re
@@ -16,6 +17,7 @@ import uzaleat
 from benchmarks import recipe_tasks
 from tests.gpu.conftest import device as device
 from tests.gpu.conftest import trusted as trusted
+from tests.training.test_frozen_base import weights_in
 from uzaleat import UzaleatError
 from uzaleat.config import Length, TrainConfig
 from uzaleat.modelfile import Checkpoint
@@ -24,7 +26,7 @@ from uzaleat.modelfile.run import Comparison, Marks, Run
 from uzaleat.training.callbacks import comparison
 from uzaleat.training.cluster.group import ProcessGroup
 from uzaleat.training.general_prompts import are_general, general_prompts, is_excuse, replayed_beside
-from uzaleat.training.plan import memory, sizing
+from uzaleat.training.plan import memory, prefixes, sizing
 from uzaleat.training.verdict import verdict_of
 
 GENERAL, NEIGHBOURS, ASKED = general_prompts()
@@ -297,3 +299,24 @@ def test_only_answers_that_it_had_count_as_kept(after, kind, words):
     run = Run(config, "", step=9, finished=True, learned=True, comparison=Comparison(None, sides[0], None, sides[1]))
     verdict = verdict_of(run, 300)
     assert verdict.kind == kind and words in verdict.text
+
+
+@pytest.mark.full
+def test_a_long_system_text_is_computed_once_and_does_not_count_towards_a_step(tune, pause, monkeypatch):
+    def config(result):
+        return read_runs(Checkpoint(Path(result.model)))[-1].config
+
+    monkeypatch.setattr(prefixes, "USUAL_HEAD", 8)
+    monkeypatch.setattr(sizing, "FINE_TUNING", dataclasses.replace(sizing.FINE_TUNING, step_tokens=128))
+    rows = [{"prompt": f"room {n}", "completion": NAMES[n % 4]} for n in range(60)]
+    options = {"system": "I see. " * 20, "steps": 6}
+    shared = tune(rows, model="shared.uleat", **options)
+    assert config(shared).batch > 2 and config(shared).replay < 0.15 and config(shared).distinct_share < 0.7
+
+    pause(rows, **options)
+    tune(rows, **options)
+    assert weights_in("model.uleat") == weights_in("shared.uleat")
+
+    monkeypatch.setattr(prefixes, "MOST_DISTINCT", 0)
+    plain = tune(rows, model="plain.uleat", **options)
+    assert config(plain).distinct_share == 1 and plain.loss == pytest.approx(shared.loss, 1e-4)

@@ -1,7 +1,8 @@
 """Where a training step's time goes, op by op, and how near each comes to what the machine can do."""
 
+import time
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -67,9 +68,18 @@ class ProfiledOp:
 
 
 @dataclass(frozen=True)
+class Scaling:
+    """The shares of a step that more threads cannot shorten."""
+
+    serial_share: float  # on one thread: Python, and kernels that are too small to share out
+    waiting_share: float  # in which a thread waits for the others to finish a kernel
+
+
+@dataclass(frozen=True)
 class Profile:
     ceilings: Ceilings
     ops: list[ProfiledOp]  # the slowest first
+    scaling: Scaling | None = None  # on a CPU with several threads
 
 
 class _Row(NamedTuple):
@@ -97,12 +107,28 @@ class _Stopwatch:
         self._program = program
         self.instructions = program.plan.instructions
         self.totals = np.zeros((4, len(self.instructions)))
+        self.own_seconds = 0.0
 
     def run(self, feeds: Mapping[str, Array], counts: Mapping[Axis, int]) -> list[Array]:
+        began = time.perf_counter()
         lengths = feeds["segments"][:, 1].tolist() if "segments" in feeds else []
         self.totals[0] += 1
         self.totals[2:] += np.transpose([cost_of(one, counts, lengths) for one in self.instructions])
+        self.own_seconds += time.perf_counter() - began
         return self._program.run(feeds, counts, self.totals[1])
+
+
+def _scaling(backend: Backend, steps: Sequence[Callable[[], object]], watches: Sequence[_Stopwatch]) -> Scaling | None:
+    """Takes the steps."""
+    cpu = backend if isinstance(backend, CpuBackend) and backend.threads > 1 else None
+    before, began = cpu.pool_seconds() if cpu else 0, time.perf_counter()
+    for step in steps:
+        step()
+    if not cpu:
+        return None
+    seconds = time.perf_counter() - began - sum(watch.own_seconds for watch in watches)
+    shared, busy = ((cpu.pool_seconds() - before) / seconds).tolist()
+    return Scaling(1 - shared, shared - busy)
 
 
 def profile(engine: Engine, take_step: Callable[[], object], steps: int) -> Profile:
@@ -110,8 +136,7 @@ def profile(engine: Engine, take_step: Callable[[], object], steps: int) -> Prof
     programs = accumulator.program, updater.program
     accumulator.program, updater.program = watches = list(map(_Stopwatch, programs))
     try:
-        for _ in range(steps):
-            take_step()
+        scaling = _scaling(engine.device.backend, [take_step] * steps, watches)
     finally:
         accumulator.program, updater.program = programs
     rows: dict[_Row, Array] = defaultdict(lambda: np.zeros(4))
@@ -120,7 +145,7 @@ def profile(engine: Engine, take_step: Callable[[], object], steps: int) -> Prof
             rows[_Row(_name(instruction), instruction.origin.lines() if instruction.origin else "")] += totals / steps
     ceilings = measure_ceilings(engine.device.backend)
     ops = [_judged(row, ceilings, *totals.tolist()) for row, totals in rows.items()]
-    return Profile(ceilings, sorted(ops, key=lambda op: -op.seconds))
+    return Profile(ceilings, sorted(ops, key=lambda op: -op.seconds), scaling)
 
 
 def _judged(row: _Row, ceilings: Ceilings, calls: float, seconds: float, operations: float, moved: float) -> ProfiledOp:

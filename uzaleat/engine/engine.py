@@ -48,6 +48,7 @@ class MemoryConfig:
     small_chunks: bool = False  # of logits
     window_bytes: int = 0  # at least so many are streamed at a time
     streamed_bytes: int = 0  # at least so many of the frozen weights stay on the disk, or else all that can
+    distinct_share: float = 1.0  # of a micro-batch's tokens; under 1, segments share what they begin with
 
 
 class Engine:
@@ -79,15 +80,15 @@ class Engine:
         self._scorer: Scorer | None = None
         self.use_context(context)
 
-    def use_context(self, context: int) -> None:
+    def use_context(self, context: int, distinct_share: float = 1.0) -> None:
         """It may be shorter than the model's own. Like `memory_config`, it can be set until the plans are built."""
-        self.context = context
+        self.context, self.distinct_share = context, distinct_share
         for name in ("micro_batch", "_usual_tokens"):
             vars(self).pop(name, None)
 
     @cached_property
     def _usual_tokens(self) -> int:
-        return suitable_tokens(self.trace, self.context, self.device.backend.limits)
+        return suitable_tokens(self.trace, self.context, self.device.backend.limits, self.distinct_share)
 
     @cached_property
     def micro_batch(self) -> int:
@@ -213,7 +214,7 @@ class Engine:
 
     @cached_property
     def accumulator(self) -> Accumulator:
-        training = TrainingPass(self.trace, self.micro_batch, self.context, self.loss)
+        training = TrainingPass(self.trace, self.micro_batch, self.context, self.loss, self.distinct_share)
         return Accumulator(self.device, training, self.recomputes)
 
     @cached_property
@@ -228,7 +229,7 @@ class Engine:
     def scorer_for(self, batch: Batch | None) -> Scorer:
         if not self._scorer or self._scorer.capacity < self._capacity(batch):
             self._scorer, capacity = None, self._capacity(batch)
-            self._scorer = Scorer(self.device, self.trace, capacity, min(self.context, capacity))
+            self._scorer = Scorer(self.device, self.trace, capacity, min(self.context, capacity), self.distinct_share)
         return self._scorer
 
     @property

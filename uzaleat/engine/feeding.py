@@ -10,6 +10,7 @@ import numpy as np
 from uzaleat.batch import UNSCORED, Batch
 from uzaleat.engine.device import Device
 from uzaleat.engine.head import PICKED
+from uzaleat.engine.prefixes import DISTINCT, Distinct, with_shared_prefixes
 from uzaleat.engine.trace import Result, Trace
 from uzaleat.errors import TextTooLongError, UzaleatError
 from uzaleat.graph import TOKENS, Axis, Tensor
@@ -89,11 +90,19 @@ def _targets_ahead(batch: Batch, ahead: int) -> Array:
 
 
 class MicroBatches:
-    def __init__(self, trace: Trace, tokens: int, context: int) -> None:
+    """With a `distinct_share` under 1, each has room for only so many distinct tokens, and shares its prefixes."""
+
+    def __init__(self, trace: Trace, tokens: int, context: int, distinct_share: float = 1.0) -> None:
         self._vocab, self._targets = trace.vocab, trace.targets
         self._track = Track(max(1, tokens // context), whole_stretches(context)) if trace.has_scan else None
         self.capacity = self._track.count * self._track.turns if self._track else tokens
         self.lanes = self._track.inputs if self._track else None
+        distinct = max(context, math.ceil(tokens * distinct_share))
+        self._distinct = distinct if distinct < tokens and trace.shares_prefixes else 0
+
+    def shared(self, results: Sequence[Tensor]) -> Sequence[Tensor]:
+        """The results of a trace, as they follow from what these feed."""
+        return with_shared_prefixes(results) if self._distinct else results
 
     def load(
         self,
@@ -108,6 +117,7 @@ class MicroBatches:
         rows = max(CHUNK_ROWS, logits // self._vocab // CHUNK_TILE * CHUNK_TILE)
         rows = CHUNK_TILE if device.small_chunks else rows
         capacities = dict.fromkeys([TOKENS, PICKED, SEGMENTS], self.capacity)
+        capacities |= {DISTINCT: self._distinct} if self._distinct else {}
         planned = device.plan(outputs, effects, capacities, (PICKED, rows), recomputes, temporary)
         # Training has a memory plan. Reading takes what its text needs, and the system would grant more than it has.
         if not effects and (needed := device.bytes_to_start(planned.plan)) > (spare := device.spare_bytes()):
@@ -118,12 +128,27 @@ class MicroBatches:
         return device.start(planned)
 
     def of(self, batch: Batch) -> Iterator[Run]:
-        if not self._track:
+        if self._track:
+            for part, lanes, turns in self._track.fill(batch):
+                feeds, counts = self._run(part)
+                yield Run(feeds | self._track.feeds(feeds["segments"], lanes, turns, holding=False), counts)
+        elif self._distinct:
+            for part, distinct in self._with_distinct(batch):
+                feeds, counts = self._run(part)
+                yield Run(distinct.feeds(feeds), counts | {DISTINCT: len(distinct.firsts)})
+        else:
             yield from map(self._run, batch.split(self.capacity))
-            return
-        for part, lanes, turns in self._track.fill(batch):
-            feeds, counts = self._run(part)
-            yield Run(feeds | self._track.feeds(feeds["segments"], lanes, turns, holding=False), counts)
+
+    def _with_distinct(self, batch: Batch) -> Iterator[tuple[Batch, Distinct]]:
+        while len(batch.inputs):
+            distinct = Distinct.of(part := next(batch.split(self.capacity)))
+            if len(distinct.firsts) > self._distinct:
+                count = int(np.searchsorted(part.bounds, distinct.firsts[self._distinct], side="right")) - 1
+                if not count:
+                    raise UzaleatError(f"a segment of {part.bounds[1]:,} tokens does not fit {self._distinct:,}")
+                distinct = Distinct.of(part := part.segments(0, count))
+            yield part, distinct
+            batch = batch.segments(len(part.bounds) - 1, len(batch.bounds) - 1)
 
     def _run(self, part: Batch) -> Run:
         if (length := len(part.inputs)) > self.capacity:
@@ -139,7 +164,7 @@ class MicroBatches:
         return Run(feeds, {TOKENS: length, PICKED: len(picks), SEGMENTS: len(segments)})
 
 
-def suitable_tokens(trace: Trace, context: int, limits: Limits) -> int:
+def suitable_tokens(trace: Trace, context: int, limits: Limits, distinct_share: float = 1.0) -> int:
     """As many as the backend wants, as far as its memory goes. Fusion keeps fewer activations than are counted here."""
     logits, *_ = trace.for_training()
     nodes = [n for n in nodes_behind([logits.node]) if not is_view(n)]
@@ -148,7 +173,10 @@ def suitable_tokens(trace: Trace, context: int, limits: Limits) -> int:
     weights = COPIES_OF_WEIGHTS * ITEM_BYTES * sum(math.prod(weight.shape) for weight in trace.weights)
     fitting = max(MICRO_BATCH_TOKENS, int(SHARE_OF_MEMORY * limits.memory_bytes - weights) // sum(sizes))
     wanted = max(MICRO_BATCH_TOKENS * limits.breadth, LANES * context * trace.has_scan)
-    return min(wanted, fitting, limits.binding_bytes // (max(sizes) * (STACKED if trace.has_scan else 1)))
+    return min(
+        int(min(wanted, fitting) / distinct_share),
+        limits.binding_bytes // (max(sizes) * (STACKED if trace.has_scan else 1)),
+    )
 
 
 class Readout:

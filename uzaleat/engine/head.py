@@ -1,19 +1,29 @@
 """The end of a forward pass: its last matmuls and the per-token ops after them, which only wanted tokens go through."""
 
-from uzaleat.graph import Axis, Tensor, traced_at
+from uzaleat.graph import TOKENS, Axis, Tensor, traced_at
 from uzaleat.graph.ops.dropout import RandomOp
 from uzaleat.graph.ops.experts import OrderByExpert
 from uzaleat.graph.ops.indexing import Gather
 from uzaleat.graph.ops.leaves import Input
 from uzaleat.graph.ops.matmul import Matmul
-from uzaleat.graph.tensor import Node, ShapedOp, nodes_behind
+from uzaleat.graph.tensor import Node, Op, ShapedOp, nodes_behind
 
+TOKEN_IDS = Input("tokens", (TOKENS,), "int32")()
 PICKED = Axis("picked")  # the tokens whose logits are wanted
 PICKS = Input("picks", (PICKED,), "int32")()
 
 
-def _is_per_token(node: Node) -> bool:
+def is_per_token(node: Node) -> bool:
     return bool(node.outputs[0].axis and node.inputs and not (node.op.sequence or isinstance(node.op, RandomOp)))
+
+
+def on_axis(op: Op, axis: Axis) -> Op:
+    return op.with_shape((axis, *op.shape[1:])) if isinstance(op, ShapedOp) else op
+
+
+def rows_of(x: Tensor, ids: Tensor) -> Tensor:
+    """An order of experts counts the places of all the tokens, so it is made again."""
+    return x.node.op(rows_of(x.node.inputs[0], ids)) if isinstance(x.node.op, OrderByExpert) else Gather()(x, ids)
 
 
 def _head(logits: Tensor) -> list[Node]:
@@ -21,7 +31,7 @@ def _head(logits: Tensor) -> list[Node]:
     pending = [logits.node]
     while pending:
         node = pending.pop()
-        if _is_per_token(node) and node not in head:
+        if is_per_token(node) and node not in head:
             head.add(node)
             pending += [] if isinstance(node.op, Matmul) else [x.node for x in node.inputs]
     return sorted(head, key=lambda node: node.serial)
@@ -30,11 +40,11 @@ def _head(logits: Tensor) -> list[Node]:
 def _tail(logits: Tensor) -> list[Node]:
     """The head, and all else that no other token depends on: in a transformer, most of the last layer."""
     nodes = nodes_behind([logits.node])
-    whole = set(nodes_behind(node for node in nodes if not _is_per_token(node) or _gathers_tokens(node)))
+    whole = set(nodes_behind(node for node in nodes if not is_per_token(node) or gathers_tokens(node)))
     return [node for node in nodes if node not in whole]
 
 
-def _gathers_tokens(node: Node) -> bool:
+def gathers_tokens(node: Node) -> bool:
     return isinstance(node.op, Gather) and bool(node.inputs[0].axis)
 
 
@@ -48,12 +58,11 @@ def for_picked_tokens(logits: Tensor, few: bool = False) -> Tensor:
 
     def picked(x: Tensor) -> Tensor:
         if x.axis and x not in moved:
-            is_order = isinstance(x.node.op, OrderByExpert)  # which counts the places of all the tokens
-            moved[x] = x.node.op(picked(*x.node.inputs)) if is_order else Gather()(x, PICKS)
+            moved[x] = rows_of(x, PICKS)
         return moved.get(x, x)
 
     for node in _tail(logits) if few else _head(logits):
-        op = node.op.with_shape((PICKED, *node.op.shape[1:])) if isinstance(node.op, ShapedOp) else node.op
+        op = on_axis(node.op, PICKED)
         with traced_at(node.origin):
             moved.update(zip(node.outputs, op.node(*map(picked, node.inputs)).outputs, strict=True))
     return picked(logits)

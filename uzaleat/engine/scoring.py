@@ -63,9 +63,10 @@ class Loss(NamedTuple):
 class Scorer:
     """Losses alone, with no dropout."""
 
-    def __init__(self, device: Device, trace: Trace, capacity: int, context: int) -> None:
-        self.parts, self.capacity = MicroBatches(trace, capacity, context), capacity
-        self.graph = cross_entropy(trace.for_inference(self.parts.lanes), _TARGETS)
+    def __init__(self, device: Device, trace: Trace, capacity: int, context: int, distinct_share: float = 1.0) -> None:
+        self.parts, self.capacity = MicroBatches(trace, capacity, context, distinct_share), capacity
+        (logits,) = self.parts.shared([trace.for_inference(self.parts.lanes)])
+        self.graph = cross_entropy(logits, _TARGETS)
         self._program = self.parts.load(device, [self.graph])
 
     def losses(self, batch: Batch) -> Array:
@@ -77,17 +78,19 @@ class Scorer:
 class TrainingPass:
     """The graph of a micro-batch's loss, and what it is fed."""
 
-    def __init__(self, trace: Trace, capacity: int, context: int, loss: Loss) -> None:
-        self.parts, self._trace = MicroBatches(trace, capacity, context), trace
+    def __init__(self, trace: Trace, capacity: int, context: int, loss: Loss, distinct_share: float = 1.0) -> None:
+        self.parts, self._trace = MicroBatches(trace, capacity, context, distinct_share), trace
         self._choosing, self._is_weighted = loss.output == "scores", loss.is_weighted
-        result, extra, *metrics = trace.for_training(self.parts.lanes, loss.output)
+        _, extra, *_ = traced = trace.for_training(self.parts.lanes, loss.output)
+        result, *others = self.parts.shared([y for y in traced if y is not None])
+        extras, metrics = ([], others) if extra is None else (others[:1], others[1:])
         self.metrics = dict(zip(trace.metric_names, metrics, strict=True))
         self.states = result if loss.output == "hidden" else None
         if self.states is None:
             losses = loss.function(option_logits(result) if self._choosing else result, _TARGETS)
         else:  # no loss itself, but it has that one's gradient
             losses = sum_(result * Input("slopes", result.shape)(), -1)
-        self.results = [losses] if extra is None else [losses, extra]
+        self.results = [losses, *extras]
 
     def gradients(self, results: Sequence[Tensor]) -> dict[Weight, list[Node]]:
         """For each weight that `results` reach, the effects that add to its gradient."""

@@ -11,7 +11,7 @@ from typing import Literal
 import numpy as np
 
 from uzaleat.engine.classifier import CLASSIFIER, Classifier
-from uzaleat.engine.head import for_picked_tokens, last_matmuls
+from uzaleat.engine.head import TOKEN_IDS, for_picked_tokens, last_matmuls
 from uzaleat.engine.legality import check_causal, check_metrics, check_result
 from uzaleat.engine.lora import Adapter, adapted
 from uzaleat.engine.precomputing import Expression, precomputed, with_expressions
@@ -45,7 +45,6 @@ Forward = Callable[[Tensor], ForwardResult]
 Result = Literal["logits", "classes", "hidden", "scores"]  # the first two are of the picked tokens, the others of all
 FirstState = Literal["zero", "learning", "learned"]  # of the recurrent layers. It learns alone, or else not at all
 
-TOKEN_IDS = Input("tokens", (TOKENS,), "int32")()
 SCORER = "choice:scorer"
 RATE_BESIDE_LORA = 0.2  # for weights that learn whole
 # The count of steps is a weight that does not learn, so it goes wherever the others do.
@@ -289,6 +288,12 @@ class Trace:
         return trace
 
     @property
+    def is_quantized(self) -> bool:
+        """Whether most of its numbers are held as integers of 8 bits or fewer."""
+        held = (one.rows * one.columns for one in self.quantized.values() if not one.layout.format.is_float)
+        return 2 * sum(held) > sum(math.prod(weight.shape) for weight in self.weights)
+
+    @property
     def left_whole(self) -> list[str]:
         """The names of its own large matrices that are not quantized."""
         return [w.name for w in self.own_weights if is_large_matrix(w.shape) and w.name not in self.quantized]
@@ -312,6 +317,12 @@ class Trace:
     def has_scan(self) -> bool:
         """Then its plans need lanes."""
         return self._has(Scan)
+
+    @property
+    def shares_prefixes(self) -> bool:
+        """Whether a token's activations in training follow from the tokens up to it, and need no lanes."""
+        ops = (node.op for node in nodes_behind(x.node for x in self._all_results))
+        return not (self.masked or any(isinstance(op, RandomOp | Scan) or op.looks_ahead for op in ops))
 
     @property
     def is_bounded(self) -> bool:

@@ -28,9 +28,11 @@ def _elements(view: View, counts: Mapping[Axis, int]) -> int:
 
 def _operations(instruction: Instruction, counts: Mapping[Axis, int], lengths: list[int]) -> float:
     shapes = [view.live_shape(counts) for view in instruction.views]
-    if isinstance(instruction.op, Matmul | ExpertMatmul | Contract | ExpertContract | QuantizedMatmul):
+    if isinstance(op := instruction.op, QuantizedMatmul):
+        return 2 * math.prod(shapes[0][:-1]) * op.layout.rows * op.layout.columns
+    if isinstance(op, Matmul | ExpertMatmul | Contract | ExpertContract):
         return 2 * math.prod(shapes[0]) * shapes[-1][-1]
-    return instruction.op.operations(shapes, lengths)
+    return op.operations(shapes, lengths)
 
 
 def cost_of(instruction: Instruction, counts: Mapping[Axis, int], lengths: list[int]) -> Cost:

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from uzaleat.graph.accumulation import AddProduct
 from uzaleat.graph.fusion import ADD, COPY, ZERO, Map, MapReduce
 from uzaleat.graph.loops.body import Slot
 from uzaleat.graph.loops.kernels import Put, Repeat, Take
@@ -16,7 +17,7 @@ from uzaleat.graph.ops.updates import AddTo, Assign
 from uzaleat.graph.ops.views import Broadcast, Concat, Reshape, Slice, Transpose
 from uzaleat.graph.plan import Block, Instruction, Plan, View, dense_strides
 from uzaleat.graph.shapes import Axis, Shape, broadcast_shapes, symbolic_axis
-from uzaleat.graph.tensor import Layout, Node, Tensor, nodes_behind
+from uzaleat.graph.tensor import Layout, Node, Op, Tensor, nodes_behind
 
 _VIEW_OPS = Reshape | Broadcast | Transpose | Slice
 
@@ -112,7 +113,7 @@ class _Lowering:
             whole = self.wanted.setdefault(node.outputs[0], self.fresh(node.outputs[0]))
             for part, cut in zip(node.inputs, node.op.slices(node.inputs), strict=True):
                 self.offer(part, whole.sliced(cut.axis, cut.start, cut.stop))
-        elif isinstance(node.op, AddToColumns):
+        elif isinstance(node.op, AddToColumns | AddProduct):
             whole = self.wanted.setdefault(node.outputs[0], self.fresh(node.outputs[0]))
             if self.uses[node.inputs[0]] == 1:
                 self.offer(node.inputs[0], whole)
@@ -145,6 +146,8 @@ class _Lowering:
                 self.copy(self.views[part], whole.sliced(cut.axis, cut.start, cut.stop), node)
         elif isinstance(node.op, AddToColumns):
             self.add_to_columns(node, node.op.columns)
+        elif isinstance(node.op, AddProduct):
+            self.add_product(node, node.op.product)
         elif isinstance(node.op, AddTo):
             variable, value = (self.views[tensor] for tensor in node.inputs)
             if value.block is not variable.block:
@@ -161,6 +164,12 @@ class _Lowering:
         for at, column in enumerate(columns):
             place, amount = whole.sliced(last, column, column + 1), amounts.sliced(last, at, at + 1)
             self.plan.instructions.append(Instruction(Map(ADD), (place, amount), (place,), False, node.origin))
+
+    def add_product(self, node: Node, product: Op) -> None:
+        whole = self.views[node.outputs[0]] = self.wanted[node.outputs[0]]
+        self.copy(self.views[node.inputs[0]], whole, node)
+        factors = tuple(self.laid(tensor, product.reads, node) for tensor in node.inputs[1:])
+        self.plan.instructions.append(Instruction(product, factors, (whole,), True, node.origin))
 
     def leaf(self, tensor: Tensor) -> View:
         op = tensor.node.op

@@ -14,7 +14,7 @@ from uzaleat.graph.tensor import Array, Layout, Op
 
 ITEM_BYTES = 4
 
-Precision = Literal["fp32", "half"]  # of a matmul's inputs; sums and variables are always fp32
+Precision = Literal["fp32", "half", "int8"]  # of a matmul's inputs; sums and variables are always fp32
 TOLERANCE = {"fp32": 1e-3, "half": 3e-2}  # between two backends, as a share of a tensor's largest value
 
 
@@ -33,6 +33,7 @@ class Limits:
     program_values: int = 32  # its operands, numbers and steps together
     breadth: int = 1  # how many times more work than a CPU it wants at once
     pays_for_capacity: bool = False  # a run costs it about what a full one would, however few rows are live
+    adds_products: bool = False  # it takes the stage of graph/accumulation.py
     chunk_bytes: int = 0  # that a chunk of logits may take, where memory is plentiful and no cache would hold it
     last_stage: Callable[[Plan], None] | None = None  # its own changes to a plan whose blocks have no place yet
 

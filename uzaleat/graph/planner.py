@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from uzaleat.graph.accumulation import accumulate_products
 from uzaleat.graph.chunking import in_chunks
 from uzaleat.graph.fusion import fuse
 from uzaleat.graph.loops.planning import plan_loops
@@ -36,6 +37,8 @@ def make_plan(
     outputs = [*outputs[:count], *(y.node.inputs[0] for y in outputs[count:])]
     outputs, effects = rewrite(outputs, effects, merge_repeats())
     outputs, effects = plan_loops(outputs, effects, limits)
+    if limits.adds_products:
+        outputs, effects = accumulate_products(outputs[:count], effects, outputs[count:])
     outputs, effects = fuse(outputs[:count], effects, limits, outputs[count:])
     chunked = chunks[0] if chunks else None
     if recomputes:

@@ -30,7 +30,7 @@ from uzaleat.modelfile.container import (
 )
 from uzaleat.system.files import OpenFile
 
-FORMAT_VERSION = 7
+FORMAT_VERSION = 8
 VERSION_KEY, FACTS_KEY = "uzaleat.format", "uzaleat.facts"
 SLOTS = "checkpoint.0", "checkpoint.1"
 STAMP = struct.Struct("<QQI")  # that ends a slot: its number, and the length and CRC-32 of its content

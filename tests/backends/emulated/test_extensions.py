@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.backends import test_bf16, test_formats, test_packed
+from tests.backends import test_bf16, test_formats, test_int8, test_packed
 from tests.backends.test_compilers import ROOT, require
 from tests.graph.cases import CASES
 from tests.graph.jobs import largest_error
@@ -22,7 +22,7 @@ FLAGS = {
     "avx512": ["-mfma", "-mavx512f", "-mavx512dq", "-mavx512vl", "-mavx512bw"],
 }
 LANES = {"avx2": 8, "avx512": 16}
-OPTIMISED = ("rounded.c", "tile.c")  # those that hold the instructions
+OPTIMISED = ("int8.c", "peak.c", "rounded.c", "tile.c")  # those that hold the instructions
 
 INSTRUCTION = r"(?:\{vex\} )?(?P<name>vpdpbusd|vdpbf16ps) (?P<second>%\w+), (?P<first>%\w+), (?P<sums>%\w+)"
 EMULATION = (  # its operands go below the 128 bytes under the stack that a function may use
@@ -74,6 +74,11 @@ def half(build, monkeypatch):
     yield from emulating(build, monkeypatch, True, "half")
 
 
+@pytest.fixture(params=[True, False], ids=["with", "without"])
+def int8(request, build, monkeypatch):
+    yield from emulating(build, monkeypatch, request.param, "int8")
+
+
 def test_op_cases(backend):
     jobs = ((name, case.job()) for name, case in CASES.items() if name.startswith("rounded"))
     assert [name for name, job in jobs if not largest_error(job.run(backend), job.interpret()) < 1e-5] == []
@@ -87,3 +92,6 @@ test_exact_in_bf16 = test_bf16.test_products_of_what_bf16_holds_are_as_exact_as_
 test_rounding_to_bf16 = test_bf16.test_every_operand_is_rounded_to_the_nearest
 test_threads_in_bf16 = test_bf16.test_threads_do_not_change_the_bits
 test_training_in_bf16 = test_bf16.test_training_follows_fp32
+test_formats_in_int8 = test_int8.test_each_format_is_rounded_to_the_nearest
+test_shapes_in_int8 = test_int8.test_so_is_any_shape
+test_largest_codes_in_int8 = test_int8.test_no_sum_of_the_largest_codes_saturates

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from tests.backends import test_bf16, test_formats, test_packed
+from tests.backends import test_bf16, test_formats, test_int8, test_packed
 from tests.backends.test_compilers import ROOT, build_for_arm, require
 from tests.graph.cases import CASES
 from tests.graph.jobs import largest_error
@@ -106,6 +106,14 @@ test_largest_codes_of_formats = test_formats.test_no_sum_of_the_largest_codes_sa
 test_unpacking = test_formats.test_every_kernel_unpacks_the_exact_values
 test_overflow = test_packed.test_rounding_keeps_zeros_and_hides_no_overflow
 test_any_bits = test_packed.test_any_bits_are_a_matrix
+
+
+def test_in_int8(backend):
+    backend.use("int8")
+    test_int8.test_no_sum_of_the_largest_codes_saturates(backend)
+    for transposed in False, True:
+        test_int8.test_each_format_is_rounded_to_the_nearest(backend, transposed)
+        test_int8.test_so_is_any_shape(backend, transposed)
 
 
 @pytest.mark.parametrize("machine", [WITH_BF16], indirect=True)

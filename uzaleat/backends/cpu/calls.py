@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+from uzaleat.backends.cpu.int8 import Int8Matmul
 from uzaleat.graph.formats import FORMATS
 from uzaleat.graph.fusion import FusedProgram, Map, MapReduce, MapSum
 from uzaleat.graph.loops.kernels import MapLoop, Repeat
@@ -110,13 +111,14 @@ def _packing(layout: QuantizedLayout) -> list[int]:
 
 
 def _quantize(op: Quantize, *views: View) -> Call:
-    return Call("quantize", [*map(_by_token, views)])
+    return Call("quantize", [*map(_matrix, views)])
 
 
 def _packed_matmul(op: QuantizedMatmul, *views: View) -> Call:
     first_part = -1 - len(op.layout.panel_parts)
     operands = [*map(_matrix, views[:first_part]), *map(_as_is, views[first_part:-1]), _matrix(views[-1])]
-    return Call("rounded_matmul" if op.rounds else "packed_matmul", operands, [*_packing(op.layout), op.transposed])
+    kernel = "int8_matmul" if isinstance(op, Int8Matmul) else "rounded_matmul" if op.rounds else "packed_matmul"
+    return Call(kernel, operands, [*_packing(op.layout), op.transposed])
 
 
 def _packed_gather(op: QuantizedGather, ids: View, *views: View) -> Call:
@@ -196,6 +198,7 @@ _CALLS: dict[type[Op], Callable[..., Call]] = {
     Contract: _matmul,
     Quantize: _quantize,
     QuantizedMatmul: _packed_matmul,
+    Int8Matmul: _packed_matmul,
     QuantizedGather: _packed_gather,
     TopK: _top_k,
     OrderByExpert: _order_by_expert,

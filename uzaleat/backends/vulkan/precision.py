@@ -36,7 +36,7 @@ def has_half(device: DeviceInfo) -> bool:
 def resolve(asked: str, device: DeviceInfo, seconds: Callable[[Precision], float] | None) -> Precision:
     """With no `seconds` to time them by, `auto` is what was remembered, or else half."""
     if asked not in ("auto", "fp32", "half"):
-        raise OptionError(f"--precision must be auto, fp32 or half, not {asked!r}")
+        raise OptionError(f"on a GPU, --precision must be auto, fp32 or half, not {asked!r}")
     if asked == "half" and not has_half(device):
         raise UzaleatError(
             f"--precision half needs fp16 cooperative matrices, which {device.name} lacks under {device.driver}; "

@@ -32,6 +32,7 @@ class AttentionSpec:
     scale: float
     softcap: float = 0.0  # 0 caps nothing
     alibi: bool = False  # without it the slopes are not read, and their gradient is 0
+    skips_copies: bool = False  # a segment's slot then counts its first queries, whose results nothing reads
 
     def pairs(self, length: int) -> int:
         """The number of query and key pairs in one segment."""
@@ -88,7 +89,8 @@ class _Attending(Op):
         return not self.spec.causal
 
     def numbers_for_kernel(self) -> tuple[list[int], list[float]]:
-        return [self.spec.causal, self.spec.window, self.spec.alibi], [self.spec.scale, self.spec.softcap]
+        spec = self.spec
+        return [spec.causal, spec.window, spec.alibi, spec.skips_copies], [spec.scale, spec.softcap]
 
     def operations(self, shapes: Sequence[tuple[int, ...]], lengths: Sequence[int]) -> float:
         (_, heads, key_width), _, (_, _, value_width), *_ = shapes

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from uzaleat.backends.cpu import CpuBackend
 from uzaleat.components import Component
 from uzaleat.compute import is_gpu, open_backend
 from uzaleat.errors import Dismissed, UzaleatError
@@ -54,7 +55,7 @@ def join(network: Network, options: TrainOptions, monitor: Monitor) -> tuple[Tra
         return open_backend(options, monitor, True, earlier)
 
     backend = network.all_of(start)
-    kind = backend.precision, backend.precision == "half" and is_gpu(backend)  # which may yet avoid its fp16
+    kind = backend.precision == "half", backend.precision == "half" and is_gpu(backend)  # which may yet avoid its fp16
     if len(set(network.gather(kind))) > 1:
         backend = network.all_of(lambda: open_backend(replace(options, precision="fp32"), Monitor(), True))
     return options, backend
@@ -104,6 +105,8 @@ class Follower:
         runtime = self._stack.enter_context(header.start(file, options, self._backend, self._monitor, weights=False))
         require_extension(runtime)
         run = header.runs[-1]
+        if run.config.precision == "int8" and isinstance(self._backend, CpuBackend):  # rank 0 chose it for this model
+            self._backend.use("int8")
         if isinstance(runtime, EngineRuntime):
             engine = runtime.engine
             runtime.use_context(run.config.context or runtime.context)

@@ -13,6 +13,7 @@ from uzaleat.monitor import Monitor
 from uzaleat.objectives import Objective, objective_for
 from uzaleat.optimizers import AdamW, Optimizer
 from uzaleat.options import TrainOptions
+from uzaleat.plugins.engine_runtime import EngineRuntime
 from uzaleat.plugins.runtime import Runtime
 from uzaleat.plugins.sizes import Sizes, fixed_sizes
 from uzaleat.tokenizer import Tokenizer
@@ -20,6 +21,7 @@ from uzaleat.training.general_prompts import are_general, general_prompts
 from uzaleat.training.plan import sizing
 from uzaleat.training.plan.components import ComponentChoice
 from uzaleat.training.plan.datasets import TrainingData
+from uzaleat.training.plan.prefixes import counted_share
 
 RATE_AT_64 = 0.003  # for a forward pass that declares none; wider ones get less
 LORA_RATE_AT_8 = 0.001  # a higher rank gets less, as its square root
@@ -93,7 +95,7 @@ def decide(
     if header.origin:  # a model's own defaults are for learning from nothing
         declared = {name: value for name, value in declared.items() if name == "clip"}
         usual = objective_for(budget.documents.grouped)
-        budget = replace(budget, habits=usual.habits or sizing.FINE_TUNING)
+        budget = replace(budget, habits=usual.habits or sizing.FINE_TUNING, counted_share=_counted(runtime, data.train))
         lora = header.adapter and max(LORA_RATE_AT_8, rate) * (8 / header.adapter.rank) ** 0.5
         tuning = STATE_RATE if header.first_state == "learning" else lora or rate / TUNING_SLOWDOWN
         values = {"lr": float(f"{tuning:.2g}"), "warmup": TUNING_WARMUP, "even_rates": True}
@@ -103,7 +105,8 @@ def decide(
         values |= {name: declared[name] for name in ("weight_decay", "warmup") if name in declared} | {"lr": rate}
     values |= {"length": budget.length_for(sizes), "batch": budget.batch_for(sizes), "clip": declared.get("clip", 1.0)}
     if is_tuned_to_write(header, runtime, data.train):
-        values |= _of_replay(header, data, runtime.context, options, monitor) | _of_open_end(header, data, options)
+        values |= _of_replay(header, data, runtime.context, options, budget.counted_share, monitor)
+        values |= _of_open_end(header, data, options)
     origins: dict[str, Origin] = dict.fromkeys([*declared, *header.settings], "model")
     config = TrainConfig(**values, schedule="wsd" if falls else "constant", origins=origins)
     config = config.changed(records=budget.documents.grouped)
@@ -126,6 +129,12 @@ def decide(
     return config.marked("user", *given.keys() - {"settings"}, *["length"] * bool(Length.asked_by(options)))
 
 
+def _counted(runtime: Runtime, documents: Documents) -> float:
+    shares = isinstance(runtime, EngineRuntime) and runtime.engine.trace.shares_prefixes
+    is_dialogue = documents.dialogue_share > MOSTLY and not documents.grouped
+    return counted_share(documents, runtime.context) if shares and is_dialogue else 1.0
+
+
 def is_tuned_to_write(header: Header, runtime: Runtime, documents: Documents) -> bool:
     """Whether it is a pretrained model that learns to write, and that the engine alone runs."""
     writes = objective_for(documents.grouped).output == "logits" and not runtime.plugin.masked
@@ -144,14 +153,14 @@ def warmup_steps(warmup: float) -> float:
 
 
 def _of_replay(
-    header: Header, data: TrainingData, context: int, options: TrainOptions, monitor: Monitor
+    header: Header, data: TrainingData, context: int, options: TrainOptions, counted: float, monitor: Monitor
 ) -> dict[str, Any]:
     is_as_published = data.train.grouped and options.objective
     if options.replay is not None or is_as_published or not (data.train.dialogue_share > MOSTLY and header.knows_turns):
         return {}
     questions = some_questions(data.train, data.tokenizer, context, len(general_prompts().replayed))
     if not are_general([question.text for question in questions], data.tokenizer):
-        return {"replay": REPLAY}
+        return {"replay": float(f"{REPLAY * counted / (1 - REPLAY + REPLAY * counted):.2g}")}
     monitor.note(
         "These prompts are about anything, so their answers will set how it replies to all, and nothing is replayed; "
         f"--replay {REPLAY} would hold it to its old ways."

@@ -9,6 +9,7 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
+from uzaleat.backends.cpu import CpuBackend
 from uzaleat.compute import is_gpu
 from uzaleat.engine import Engine, MemoryConfig
 from uzaleat.engine.feeding import CHUNK_TILE
@@ -48,6 +49,12 @@ class Start(NamedTuple):
     rounds: bool = False  # its frozen weights may be held in fewer bits
     lazy: Collection[str] = ()  # the weights that come some rows at a time
     host_bytes: int = 0  # that its objective holds
+
+
+def prefer_int8(engine: Engine) -> bool:
+    """Returns whether that changes its precision. Beside a quantized matrix's own error, 8 bits add little."""
+    backend, is_quantized = engine.device.backend, engine.trace.is_quantized
+    return is_quantized and isinstance(backend, CpuBackend) and backend.prefer_int8()
 
 
 class MemoryBudget:
@@ -90,6 +97,7 @@ class MemoryBudget:
     ) -> Need:
         """Makes the engine as lean as it must be, before its memory is taken."""
         engine, start = runtime.engine, start or Start()
+        prefer_int8(engine)
         adapts, decodes = engine.trace.additions.freezes, sample_every != 0
         least = engine.learning_parameters * (MIN_PARAMETER_BYTES - 1) + (0 if adapts else engine.parameters)
         if least > max(self._backend.limits.memory_bytes, 2**32):
@@ -127,6 +135,8 @@ class MemoryBudget:
         if config != first:
             savings = _savings(engine.memory_config, first, rows, engine.context)
             monitor.note(f"To stay within {self._limit(need(first))}, it {savings}.")
+        if prefer_int8(engine):  # it has just chosen to round its frozen weights, and the plans change with that
+            return self.fit(runtime, rows, monitor, sample_every, start)
         return need(config)._replace(spare=self._left_over(need(config), self.total - MARGIN_BYTES))
 
     def _left_over(self, need: Need, total: float) -> int:

@@ -41,6 +41,7 @@ from uzaleat.training.plan.classifier import classifier_for, with_head_of
 from uzaleat.training.plan.components import ComponentChoice, objective_of
 from uzaleat.training.plan.datasets import TrainingData, load_training_data, show_data
 from uzaleat.training.plan.memory import MemoryBudget, Need, Start
+from uzaleat.training.plan.prefixes import distinct_share
 from uzaleat.training.plan.resuming import apply_changes, check_goes_on, unfinished_config, why_not_resume
 from uzaleat.training.plan.transfer import Transfer, start_edited
 from uzaleat.training.plan.unused_flags import check_flags, check_sizes
@@ -82,6 +83,7 @@ def configure_engine(engine: Engine, header: Header, objective: Objective) -> No
     engine.optimizer_settings = OptimizerSettings(optimizer, config.weight_decay, config.clip, config.even_rates)
     engine.loss = objective.engine_loss
     engine.seed, engine.step, engine.loss_scale = config.seed, run.updates, run.loss_scale or engine.loss_scale
+    engine.use_context(engine.context, config.distinct_share)
     micro_batch = min(config.micro_batch, engine.micro_batch, -(-config.rows // run.ranks) * engine.context)
     savings = {field.name: getattr(config, field.name) for field in fields(MemoryConfig)}
     engine.memory_config = replace(MemoryConfig(**savings), micro_batch=micro_batch)
@@ -125,8 +127,12 @@ class Planner:
         objective = objective_of(header.runs[-1].config, usual_objective(runtime, data.train))
         self._group.check_objective(objective)
         objective.check(data.train, header.runs[-1].config.batch)
-        self._place(header.runs[-1], runtime)
+        self._share_prefixes(header.runs[-1], runtime, objective, data)
+        self._place(run := header.runs[-1], runtime)
         need, file = self._fit(header, runtime, objective, data), self._file if self._resumed_bits else None
+        if run.step and run.device != self._backend.name:
+            self._monitor.note(f"It moves from {run.device} to {self._backend.name}.")
+        run.device, run.config = self._backend.name, run.config.changed(precision=self._backend.precision)
         return Plan(header, runtime, data, objective, need, peak_megabytes(), file, self._keeps_earlier)
 
     def load(self, plan: Plan) -> None:
@@ -142,18 +148,29 @@ class Planner:
         if plan.data.train.dialogue_share:
             plan.header.knows_turns, plan.header.system = True, plan.run.config.system
 
+    def _share_prefixes(self, run: Run, runtime: Runtime, objective: Objective, data: TrainingData) -> None:
+        if not isinstance(runtime, EngineRuntime):
+            return
+        config, has_records = run.config, data.train.dialogue_share or data.train.grouped
+        if not run.step and has_records and objective.output == "logits" and runtime.engine.trace.shares_prefixes:
+            batching, rows = (
+                objective.batching(runtime, data.tokenizer, data.train, True),
+                -(-config.batch // self._group.ranks),
+            )
+            share = distinct_share(Epochs(batching, rows, config.seed, config.shuffle_buffer, None), config.replay or 0)
+            run.config = config.changed(distinct_share=share)
+        runtime.engine.use_context(runtime.engine.context, run.config.distinct_share)
+
     def _place(self, run: Run, runtime: Runtime) -> None:
         """Puts the run on its backend, which need not be the one that it began on."""
         backend, config, device = self._backend, run.config, self._options.device
-        if run.step and run.device != backend.name:
-            self._monitor.note(f"It moves from {run.device} to {backend.name}.")
         is_elsewhere = not run.step or (config.precision, config.on_gpu) != (backend.precision, is_gpu(backend))
         if is_elsewhere and isinstance(runtime, EngineRuntime):
             config = config.changed(micro_batch=min(runtime.engine.micro_batch, config.rows * runtime.context))
-        compute = {"gpu": is_gpu(backend) and device is None, "device": device, "precision": backend.precision}
+        compute = {"gpu": is_gpu(backend) and device is None, "device": device}
         config = config.changed(gpu_memory=self._options.gpu_memory if is_gpu(backend) else None)
         run.config = config.changed(**compute, **self._group.options)
-        run.device, run.ranks = backend.name, self._group.ranks
+        run.ranks = self._group.ranks
 
     def _fit(self, header: Header, runtime: Runtime, objective: Objective, data: TrainingData) -> Need | None:
         run, config = header.runs[-1], header.runs[-1].config

@@ -83,11 +83,12 @@ class Budget:
     memory: float = math.inf  # bytes for the model
     habits: Habits = FROM_NOTHING
     ranks: int = 1
+    counted_share: float = 1.0  # of the tokens, towards a step's
 
     def batch_for(self, sizes: Sizes) -> int:
         """Rows for each step. Wider models want more, and tiny data needs several steps to an epoch."""
         usual = self.habits.step_tokens or STEP_TOKENS * max(1, sizes.hidden // 96)
-        tokens = min(usual, max(self.documents.tokens // 4, 256))
+        tokens = min(usual / self.counted_share, max(self.documents.tokens // 4, 256))
         least = MIN_RECORDS if self.documents.choices or self.documents.grouped else 1
         rows = max(least, round(tokens / self._row_tokens(sizes)))
         if records := self.habits.step_records:

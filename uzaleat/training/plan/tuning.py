@@ -17,10 +17,10 @@ from numpy.typing import NDArray
 from uzaleat.data import Documents
 from uzaleat.data.store import MATCHES, token_ids
 from uzaleat.engine import Adapter, FirstState
-from uzaleat.engine.head import last_matmuls
+from uzaleat.engine.head import TOKEN_IDS, last_matmuls
 from uzaleat.engine.lora import MAX_TOKENS
 from uzaleat.engine.quantization import rows_of
-from uzaleat.engine.trace import TOKEN_IDS, Trace
+from uzaleat.engine.trace import Trace
 from uzaleat.engine.weights import Use, use_in
 from uzaleat.errors import UzaleatError
 from uzaleat.graph.quantization import Rows, row_pieces

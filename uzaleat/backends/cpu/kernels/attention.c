@@ -1,6 +1,6 @@
 /* Attention within segments. q is [tokens, heads, width] and k [tokens, key heads, width]; out and v are likewise, with
    a width of their own. slopes and sinks are [heads], and log_sum [tokens, heads].
-   ints: causal, window, whether the slopes count. reals: scale, the soft cap or 0.
+   ints: causal, window, whether the slopes count, whether it skips copies. reals: scale, the soft cap or 0.
 
    Scores exist a block at a time, as [keys, queries]. With the queries along the vector lanes, the softmax needs no
    sums across lanes, and keys and values are read where they lie, in the activations or in the cache. */
@@ -142,29 +142,49 @@ static void attend(sight s, const memory *m, rows q, rows out, rows log_sum, flo
     for (int64_t i = 0; log_sum.data && i < s.count; i++) *at(log_sum, i) = scores[i];
 }
 
-/* An item is one head of one segment. */
+/* The queries of a segment that need no result, and get zeros. */
+static int64_t skipped(const call *c, const segment *s) { return c->op->ints[3] ? min64(max64(s->slot, 0), s->length) : 0; }
+
+static void clear_head(const uz_tensor *t, int64_t first, int64_t count, int64_t head) {
+    for (int64_t token = first, width = size_from(t, 2); token < first + count; token++)
+        fill_floats(row(t, token) + head * width, 0, width);
+}
+
+/* Where segments and heads are too few for the threads, each is cut into so many parts. No bit depends on that. */
+static int64_t parts_for(const call *c, int64_t heads) {
+    int64_t threads = pool_threads(c->pool), segments = max64(c->t[SEGMENTS].shape[0], 1);
+    int64_t wanted = threads > 1 ? ceil_div(2 * threads, segments * heads) : 1;
+    return max64(1, min64(wanted, c->t[Q].shape[0] / segments / QUERY_BLOCK));
+}
+
+/* An item is a part of one head of one segment: every so many blocks of its queries. */
 static void attend_heads(void *context, int64_t begin, int64_t end, float *scratch) {
     const call *c = context;
     const uz_tensor *t = c->t;
-    for (int64_t item = begin, heads = t[Q].shape[1]; item < end; item++) {
-        const segment *s = segment_at(c, item / heads);
-        int64_t head = item % heads;
+    for (int64_t item = begin, heads = t[Q].shape[1], parts = parts_for(c, heads); item < end; item++) {
+        const segment *s = segment_at(c, item / parts / heads);
+        int64_t head = item / parts % heads, part = item % parts, first = skipped(c, s);
         memory m = segment_memory(c, s, head);
-        for (int64_t i = 0, token = s->start; i < s->length; i += QUERY_BLOCK, token += QUERY_BLOCK)
-            attend(sight_of(c, i, s->length - i, s->length), &m, head_rows(&t[Q], token, head),
-                   head_rows(&t[OUT], token, head), (rows){row(&t[LOG_SUM], token) + head, t[LOG_SUM].strides[0], 1},
-                   scratch);
+        for (const uz_tensor *y = &t[OUT]; !part && y <= &t[LOG_SUM]; y++) clear_head(y, s->start, first, head);
+        for (int64_t i = first + part * QUERY_BLOCK; i < s->length; i += parts * QUERY_BLOCK) {
+            rows log_sum = {row(&t[LOG_SUM], s->start + i) + head, t[LOG_SUM].strides[0], 1};
+            attend(sight_of(c, i, s->length - i, s->length), &m, head_rows(&t[Q], s->start + i, head),
+                   head_rows(&t[OUT], s->start + i, head), log_sum, scratch);
+        }
     }
 }
 
 /* q, k, v, segments, slopes, sinks; out, log_sum. */
 void attention(call *c) {
+    int64_t heads = c->t[Q].shape[1];
     if (segments_fit(c, &c->t[SEGMENTS], c->t[Q].shape[0]))
-        parallel_for(c->pool, c->t[SEGMENTS].shape[0] * c->t[Q].shape[1], 1, attend_heads, c);
+        parallel_for(c->pool, c->t[SEGMENTS].shape[0] * heads * parts_for(c, heads), 1, attend_heads, c);
 }
 
-/* One block of queries: writes their gradients, and adds to those of the keys and values. */
-static void attend_back(const call *c, sight s, const memory *m, int64_t start, int64_t head, float *scratch) {
+enum { OF_QUERIES = 1, OF_KEYS = 2 };
+
+/* One block of queries: writes their gradients, and adds to those of the keys and values, as far as `wanted`. */
+static void attend_back(const call *c, sight s, const memory *m, int64_t start, int64_t head, int wanted, float *scratch) {
     const uz_tensor *t = c->t;
     int64_t token = start + s.position, shared = key_head_of(c, head);
     rows q = head_rows(&t[Q], token, head), out = head_rows(&t[OUT], token, head);
@@ -202,13 +222,17 @@ static void attend_back(const call *c, sight s, const memory *m, int64_t start, 
             }
             store(grad_slope + i, load(grad_slope + i) - by_distance);
         }
-        multiply(keys, grad.width, s.count, (left_matrix){weights, QUERY_BLOCK, 1}, grad_rows, padded, at(grad_v, first),
-                 grad_v.stride, true);
-        multiply(keys, q.width, s.count, (left_matrix){product_grads, QUERY_BLOCK, 1}, query_rows, padded,
-                 at(grad_k, first), grad_k.stride, true);
-        multiply(q.width, s.lanes, keys, transposed(m->k, first), product_grads, QUERY_BLOCK, query_grads, QUERY_BLOCK,
-                 first > s.first_key);
+        if (wanted & OF_KEYS) {
+            multiply(keys, grad.width, s.count, (left_matrix){weights, QUERY_BLOCK, 1}, grad_rows, padded,
+                     at(grad_v, first), grad_v.stride, true);
+            multiply(keys, q.width, s.count, (left_matrix){product_grads, QUERY_BLOCK, 1}, query_rows, padded,
+                     at(grad_k, first), grad_k.stride, true);
+        }
+        if (wanted & OF_QUERIES)
+            multiply(q.width, s.lanes, keys, transposed(m->k, first), product_grads, QUERY_BLOCK, query_grads,
+                     QUERY_BLOCK, first > s.first_key);
     }
+    if (!(wanted & OF_QUERIES)) return;
     transpose(q.width, s.count, query_grads, QUERY_BLOCK, grad_q.data, grad_q.stride, false);
     for (int64_t i = 0; i < s.lanes; i += LANES)
         store(grad_sink + i, -vexp(m->sink - load(log_sum + i)) * load(expected + i));
@@ -218,29 +242,51 @@ static void attend_back(const call *c, sight s, const memory *m, int64_t start, 
     }
 }
 
-/* An item is one key head of one segment, so no two items add to the same gradient. */
-static void attend_heads_back(void *context, int64_t begin, int64_t end, float *scratch) {
-    const call *c = context;
-    int64_t key_heads = c->t[K].shape[1], group = c->t[Q].shape[1] / key_heads;
-    for (int64_t item = begin; item < end; item++) {
-        const segment *s = segment_at(c, item / key_heads);
-        int64_t shared = item % key_heads;
-        for (const uz_tensor *grad = &c->t[GRAD_K]; grad <= &c->t[GRAD_V]; grad++)
-            for (int64_t i = 0; i < s->length; i++)
-                fill_floats(head_rows(grad, s->start + i, shared).data, 0, grad->shape[2]);
-        for (int64_t head = shared * group; head < (shared + 1) * group; head++) {
-            memory m = segment_memory(c, s, head);
-            for (int64_t i = 0; i < s->length; i += QUERY_BLOCK)
-                attend_back(c, sight_of(c, i, s->length - i, s->length), &m, s->start, head, scratch);
+/* The gradients that are `wanted`, for one key head of one segment: of one of so many parts of its queries, or of its
+   keys. Every key meets its heads and queries in the same order, however they are parted. */
+static void attend_group_back(const call *c, int64_t group, int wanted, int64_t part, int64_t parts, float *scratch) {
+    const uz_tensor *t = c->t;
+    const segment *s = segment_at(c, group / t[K].shape[1]);
+    int64_t shared = group % t[K].shape[1], heads = t[Q].shape[1] / t[K].shape[1], first = skipped(c, s);
+    int64_t first_key = 0, last_key = s->length, own = 0, apart = 1;
+    if (wanted & OF_KEYS) {
+        first_key = cut(s->length, TILE_ROWS, part, parts), last_key = cut(s->length, TILE_ROWS, part + 1, parts);
+        clear_head(&t[GRAD_K], s->start + first_key, last_key - first_key, shared);
+        clear_head(&t[GRAD_V], s->start + first_key, last_key - first_key, shared);
+    } else {
+        own = part, apart = parts;
+    }
+    for (int64_t head = shared * heads; head < (shared + 1) * heads; head++) {
+        memory m = segment_memory(c, s, head);
+        static const int BY_QUERY[] = {GRAD_Q, GRAD_SLOPES, GRAD_SINKS};
+        for (int n = 0; wanted & OF_QUERIES && !part && n < 3; n++) clear_head(&t[BY_QUERY[n]], s->start, first, head);
+        for (int64_t i = first + own * QUERY_BLOCK; i < s->length; i += apart * QUERY_BLOCK) {
+            sight block = sight_of(c, i, s->length - i, s->length);
+            block.first_key = max64(block.first_key, first_key), block.last_key = min64(block.last_key, last_key);
+            if (block.first_key < block.last_key) attend_back(c, block, &m, s->start, head, wanted, scratch);
         }
     }
+}
+
+/* No two items add to the same gradient. */
+static void attend_groups_back(void *context, int64_t begin, int64_t end, float *scratch) {
+    for (int64_t item = begin; item < end; item++) attend_group_back(context, item, OF_QUERIES | OF_KEYS, 0, 1, scratch);
+}
+
+/* Nor here, where the scores are made twice for that. */
+static void attend_parts_back(void *context, int64_t begin, int64_t end, float *scratch) {
+    const call *c = context;
+    for (int64_t item = begin, parts = parts_for(c, c->t[K].shape[1]); item < end; item++)
+        attend_group_back(c, item / 2 / parts, item % 2 ? OF_KEYS : OF_QUERIES, item / 2 % parts, parts, scratch);
 }
 
 /* q, k, v, segments, slopes, sinks, out, log_sum, the gradient of out; the gradients of q, k and v, and each query's
    share [tokens, heads] in those of the slopes and the sinks. */
 void attention_grad(call *c) {
-    if (segments_fit(c, &c->t[SEGMENTS], c->t[Q].shape[0]))
-        parallel_for(c->pool, c->t[SEGMENTS].shape[0] * c->t[K].shape[1], 1, attend_heads_back, c);
+    int64_t groups = c->t[SEGMENTS].shape[0] * c->t[K].shape[1], parts = parts_for(c, c->t[K].shape[1]);
+    if (!segments_fit(c, &c->t[SEGMENTS], c->t[Q].shape[0])) return;
+    if (2 * groups > pool_threads(c->pool) || parts == 1) parallel_for(c->pool, groups, 1, attend_groups_back, c);
+    else parallel_for(c->pool, 2 * groups * parts, 1, attend_parts_back, c);
 }
 
 static int64_t bound(const call *c, int64_t slot) { return *(const int32_t *)row(&c->t[BOUNDS], slot); }

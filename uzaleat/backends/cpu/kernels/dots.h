@@ -13,7 +13,7 @@
 #if defined(__aarch64__)
 enum { UNSIGNED_WEIGHTS = false, FUSED_BUILT = true };
 
-static bool can_fuse(void) {
+static inline bool can_fuse(void) {
 #if defined(__ARM_FEATURE_DOTPROD)
     return true;
 #elif defined(__linux__)
@@ -46,15 +46,12 @@ enum { UNSIGNED_WEIGHTS = true };
 
 #if LANES == 16
 #define VNNI "vpdpbusd"
-static bool can_fuse(void) { return __builtin_cpu_supports("avx512vnni"); }
-typedef __m512i x86_words;
+static inline bool can_fuse(void) { return __builtin_cpu_supports("avx512vnni"); }
 #elif LANES == 8 && __GNUC__ >= 11
 #define VNNI "%{vex%} vpdpbusd"
-static bool can_fuse(void) { return __builtin_cpu_supports("avxvnni"); }
-typedef __m256i x86_words;
+static inline bool can_fuse(void) { return __builtin_cpu_supports("avxvnni"); }
 #else
-static bool can_fuse(void) { return false; }
-typedef long long x86_words __attribute__((vector_size(4 * LANES)));
+static inline bool can_fuse(void) { return false; }
 #endif
 
 #if defined(VNNI)

@@ -101,7 +101,6 @@ INLINE uvec looked_up(const int8_t *table, int bias, uvec codes) {
     byte_vec entries;
     _Pragma("GCC unroll 64") for (int i = 0; i < 4 * LANES; i++) entries[i] = table[i % 16] + bias;
 #if LANES > 4
-    typedef long long x86_words __attribute__((vector_size(4 * LANES)));
     return (uvec)X86(shuffle_epi8)((x86_words)entries, (x86_words)codes);
 #elif defined(__aarch64__)
     return (uvec)vqtbl1q_u8(entries, (uint8x16_t)codes);

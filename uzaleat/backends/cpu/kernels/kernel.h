@@ -106,7 +106,7 @@ int64_t run_all(uz_pool *pool, const uz_instruction *instructions, int64_t count
 /* Python asks for a kernel by its name. */
 #define EACH_KERNEL(X)                                                                                                 \
     X(map) X(reduce) X(map_loop) X(repeat) X(take) X(put) X(pack_op) X(pack_recurrence)                                \
-    X(matmul) X(quantize) X(rounded_matmul) X(packed_matmul) X(packed_gather) X(gather) X(scatter_add)                 \
+    X(matmul) X(quantize) X(rounded_matmul) X(packed_matmul) X(int8_matmul) X(packed_gather) X(gather) X(scatter_add)  \
     X(top_k) X(order_by_expert) X(expert_matmul) X(expert_contract) X(batched_matmul) X(cumsum)                        \
     X(positions) X(rotate) X(attention) X(attention_grad) X(cached_attention)                                          \
     X(shift) X(causal_conv) X(causal_conv_grad) X(linear_attention) X(linear_attention_grad) X(wkv7) X(wkv7_grad)      \

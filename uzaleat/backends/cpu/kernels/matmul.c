@@ -66,19 +66,22 @@ static void packed_tasks(void *context, int64_t begin, int64_t end, float *scrat
         int64_t j = cut(p->n, TILE_COLUMNS, c, p->column_parts);
         int64_t first = cut(p->m, TILE_ROWS, r, p->row_parts), last = cut(p->m, TILE_ROWS, r + 1, p->row_parts);
         int64_t width = cut(p->n, TILE_COLUMNS, c + 1, p->column_parts) - j;
-        (p->half ? half_block : packed_block)(p, first, last, j, width, scratch);
+        (p->rounded ? int8_block : p->half ? half_block : packed_block)(p, first, last, j, width, scratch);
     }
 }
 
 /* The wider a block, the fewer times a is read. */
 static int64_t block_columns(const product *p, const uz_pool *pool) {
     int64_t floats = min64(max64(pool_cache_bytes(pool) / 2 / 4, DEPTH_BLOCK * COLUMN_BLOCK), MOST_PACKED);
-    return floats / (depth_step(p) >> p->half) / TILE_COLUMNS * TILE_COLUMNS;
+    return floats / (p->rounded ? ROUNDED_DEPTH / 4 : depth_step(p) >> p->half) / TILE_COLUMNS * TILE_COLUMNS;
 }
+
+/* In 8 bits, packing costs more and a row less. */
+static int64_t packing_cost(const product *p) { return p->rounded ? 4 : 1; }
 
 /* The work of the busiest thread, in rows of one panel. */
 static int64_t longest_share(const product *p, int64_t threads, int64_t row_parts) {
-    int64_t rows = ceil_div(ceil_div(p->m, TILE_ROWS), row_parts) * TILE_ROWS + PACKING_ROWS;
+    int64_t rows = ceil_div(ceil_div(p->m, TILE_ROWS), row_parts) * TILE_ROWS + PACKING_ROWS * packing_cost(p);
     return rows * ceil_div(ceil_div(p->n, TILE_COLUMNS), threads / row_parts);
 }
 
@@ -100,7 +103,7 @@ static void choose_parts(product *p, const uz_pool *pool) {
     int64_t threads = pool_threads(pool), blocks = ceil_div(p->n, block_columns(p, pool));
     int64_t panels = ceil_div(p->n, TILE_COLUMNS), strips = ceil_div(p->m, TILE_ROWS);
     threads = min64(threads, max64(1, p->m * p->n * p->k / TASK_MULTIPLIES));
-    p->row_parts = min64(threads, max64(1, p->m / ROWS_WORTH_PACKING));
+    p->row_parts = min64(threads, max64(1, p->m / ROWS_WORTH_PACKING / packing_cost(p)));
     while (threads % p->row_parts) p->row_parts--;
     int64_t across = threads / p->row_parts;
     p->column_parts = round_up(blocks, across);
@@ -108,22 +111,9 @@ static void choose_parts(product *p, const uz_pool *pool) {
         choose_uneven_parts(p, threads, blocks);
 }
 
-void multiply_filled(uz_pool *pool, const uz_tensor *a, panel_filler *fill, const void *b, int64_t depth_unit,
-                     bool half, const uz_tensor *c) {
-    product p = {
-        .m = a->shape[0],
-        .n = c->shape[1],
-        .k = a->shape[1],
-        .a = {a->data, a->strides[0], 1},
-        .c = c->data,
-        .c_stride = c->strides[0],
-        .half = half,
-        .fill = fill,
-        .filled_from = b,
-        .depth_unit = depth_unit,
-    };
-    choose_parts(&p, pool);
-    parallel_for(pool, p.row_parts * p.column_parts, 1, packed_tasks, &p);
+void multiply_blocked(uz_pool *pool, product *p) {
+    choose_parts(p, pool);
+    parallel_for(pool, p->row_parts * p->column_parts, 1, packed_tasks, p);
 }
 
 void matmul(call *c) {
@@ -149,7 +139,6 @@ void matmul(call *c) {
     if (p.m == 0 || p.k == 0) {
         if (!p.accumulate) fill_floats(p.c, 0, p.m * p.n);
     } else if (!multiply_few(c->pool, &p)) {
-        choose_parts(&p, c->pool);
-        parallel_for(c->pool, p.row_parts * p.column_parts, 1, packed_tasks, &p);
+        multiply_blocked(c->pool, &p);
     }
 }

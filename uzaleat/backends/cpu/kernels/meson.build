@@ -10,6 +10,7 @@ sources = files(
   'few_rows.c',
   'half.c',
   'indexing.c',
+  'int8.c',
   'linear_attention.c',
   'loops.c',
   'loss.c',

@@ -171,16 +171,39 @@ static void fill_transposed_blocks(const void *matrix, int64_t k, int64_t depth,
         }
 }
 
-/* x, the parts; y. With ints[3], x runs along the matrix's rows. ints[4] is the ints[1] of matmul. */
+/* All of y = x w but x. With ints[3], x runs along the matrix's rows, and only then may it accumulate. */
+static product product_with(const call *c, const packed *w) {
+    const uz_tensor *y = &c->t[c->op->tensor_count - 1];
+    bool transposed = c->op->ints[3];
+    return (product){
+        .m = y->shape[0],
+        .n = y->shape[1],
+        .k = transposed ? w->rows : w->columns,
+        .c = y->data,
+        .c_stride = y->strides[0],
+        .accumulate = c->op->accumulate,
+        .fill = !transposed ? fill_forward : w->scales ? fill_transposed_blocks : fill_transposed_floats,
+        .filled_from = w,
+        .depth_unit = w->scales && !transposed ? BLOCK : PANEL,
+    };
+}
+
+/* x, the parts; y. ints[4] is the ints[1] of matmul. */
 void packed_matmul(call *c) {
     stream s = {packed_of(c, &c->t[1]), &c->t[0], &c->t[c->op->tensor_count - 1]};
-    bool transposed = c->op->ints[3], half = c->op->ints[4];
-    if (s.x->shape[0] == 0) return;
-    if (transposed)
-        multiply_filled(c->pool, s.x, s.w.scales ? fill_transposed_blocks : fill_transposed_floats, &s.w, PANEL, half, s.y);
-    else if (s.x->shape[0] > max64(2 * UNPACKING_TOKENS, STREAMED_ROWS))
-        multiply_filled(c->pool, s.x, fill_forward, &s.w, s.w.scales ? BLOCK : PANEL, half, s.y);
+    product p = product_with(c, &s.w);
+    p.a = (left_matrix){s.x->data, s.x->strides[0], 1}, p.half = c->op->ints[4];
+    if (p.m == 0) return;
+    if (c->op->ints[3] || p.m > max64(2 * UNPACKING_TOKENS, STREAMED_ROWS)) multiply_blocked(c->pool, &p);
     else parallel_for(c->pool, s.w.panels, stream_grain(c, &s.w), ROUTINES[s.w.form].stream, &s);
+}
+
+/* The three outputs of quantize, the parts; y. */
+void int8_matmul(call *c) {
+    packed w = packed_of(c, &c->t[3]);
+    product p = product_with(c, &w);
+    p.rounded = c->t;
+    if (p.m) multiply_blocked(c->pool, &p);
 }
 
 static void gather_rows(void *context, int64_t begin, int64_t end, float *scratch) {

@@ -3,7 +3,8 @@
 
 #include "formats.h"
 
-enum { BLOCK = 64 }; /* columns of activations that are rounded together */
+/* Activations are rounded in blocks of so many columns, and their codes are summed so many at a time. */
+enum { BLOCK = 64, SUMMED = MIN_GROUP, MOST_CODE = 127 };
 
 typedef struct {
     int form;

@@ -103,8 +103,16 @@ int uz_has_bf16(void);
 uz_pool *uz_pool_create(int threads);
 void uz_pool_destroy(uz_pool *pool);
 
+/* Over all runs that were given `seconds`: how long work was shared out, and how much of that a mean thread worked. */
+typedef struct {
+    double shared, busy;
+} uz_pool_times;
+uz_pool_times uz_pool_times_of(const uz_pool *pool);
+
+typedef enum { UZ_FP32, UZ_HALF, UZ_INT8 } uz_precision; /* each has twice the products in a word */
+
 /* Has every thread multiply and add in registers, `rounds` times over, and returns the operations done in a second. */
-double uz_peak_flops(uz_pool *pool, int64_t rounds, int half);
+double uz_peak_flops(uz_pool *pool, int64_t rounds, uz_precision precision);
 
 /* Returns -1, or the index of the instruction that met an id outside its table, or whose `in_python` failed; nothing
    after that one has run. If `seconds` is not NULL, each instruction's time is added to its entry. Another thread may

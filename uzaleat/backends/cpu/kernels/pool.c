@@ -20,6 +20,7 @@ typedef struct {
     uz_pool *pool;
     float *scratch;
     pthread_t thread;
+    double seconds; /* in the tasks of timed runs */
 } worker;
 
 struct uz_pool {
@@ -30,12 +31,14 @@ struct uz_pool {
     pthread_mutex_t caller, sleep;
     pthread_cond_t wake;
     uint64_t caller_float_mode;
+    double shared_seconds; /* that the jobs of timed runs have lasted */
 
     /* Workers read the job only while they hold one of its tasks, which keeps it from being replaced. */
     _Alignas(CACHE_LINE) struct {
         range_body *body;
         void *context;
         int64_t count, tasks;
+        bool is_timed;
     } job;
     _Atomic uint64_t generation;
     atomic_int sleepers;
@@ -86,7 +89,9 @@ static void work(worker *self) {
         worker *owner = &pool->workers[(self - pool->workers + i) % pool->threads];
         for (int64_t task; (task = claim(owner, owner == self)) >= 0; done++) {
             int64_t count = pool->job.count, tasks = pool->job.tasks;
+            double began = pool->job.is_timed ? monotonic_seconds() : 0;
             pool->job.body(pool->job.context, count * task / tasks, count * (task + 1) / tasks, self->scratch);
+            if (began) self->seconds += monotonic_seconds() - began;
         }
     }
     if (done) pool->done += done;
@@ -135,6 +140,7 @@ void parallel_for(uz_pool *pool, int64_t count, int64_t grain, range_body *body,
         if (count) body(context, 0, count, pool->workers[0].scratch);
         return;
     }
+    double began = pool->job.is_timed ? monotonic_seconds() : 0;
     if (tasks > pool->threads && tasks < count) tasks -= tasks % pool->threads;
     pool->job.body = body, pool->job.context = context, pool->job.count = count, pool->job.tasks = tasks;
     atomic_store_explicit(&pool->done, 0, memory_order_relaxed);
@@ -148,14 +154,22 @@ void parallel_for(uz_pool *pool, int64_t count, int64_t grain, range_body *body,
         if (spin < SPINS_BEFORE_YIELD) relax();
         else sched_yield();
     }
+    if (began) pool->shared_seconds += monotonic_seconds() - began;
+}
+
+uz_pool_times uz_pool_times_of(const uz_pool *pool) {
+    uz_pool_times times = {.shared = pool->shared_seconds};
+    for (int i = 0; i < pool->threads; i++) times.busy += pool->workers[i].seconds / pool->threads;
+    return times;
 }
 
 int pool_threads(const uz_pool *pool) { return pool->threads; }
 int64_t pool_cache_bytes(const uz_pool *pool) { return pool->cache_bytes; }
 float *pool_shared_scratch(uz_pool *pool) { return pool->scratch + (int64_t)pool->threads * SCRATCH_FLOATS; }
 
-void pool_enter(uz_pool *pool) {
+void pool_enter(uz_pool *pool, bool is_timed) {
     pthread_mutex_lock(&pool->caller);
+    pool->job.is_timed = is_timed;
     pool->caller_float_mode = float_mode();
     set_float_mode(pool->caller_float_mode | FLUSH_TO_ZERO);
 }

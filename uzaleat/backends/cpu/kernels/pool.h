@@ -1,5 +1,6 @@
 #pragma once
 
+#include <stdbool.h>
 #include <stdint.h>
 
 typedef struct uz_pool uz_pool;
@@ -19,7 +20,7 @@ int64_t pool_cache_bytes(const uz_pool *pool); /* of a core's L2; 0 or less wher
 float *pool_shared_scratch(uz_pool *pool);
 
 /* Bracket a run: one caller at a time, with subnormal numbers, which are very slow, flushed to zero. */
-void pool_enter(uz_pool *pool);
+void pool_enter(uz_pool *pool, bool is_timed);
 void pool_leave(uz_pool *pool);
 
 double monotonic_seconds(void);

@@ -6,8 +6,6 @@
 #include "functions.h"
 #include "packed.h"
 
-enum { MOST_CODE = 127, SUMMED = MIN_GROUP };
-
 typedef int8_t bytes __attribute__((vector_size(LANES)));
 
 /* The low byte of each lane. For AVX2, gcc would move them one at a time. */
@@ -28,27 +26,37 @@ INLINE vec load_filled(const float *x, int64_t k, int64_t width) {
 
 /* What a block's largest code must reach. `width` columns are left from its start. */
 INLINE float reach_of(const float *block, int64_t width) {
-    vec reach = splat(1e-30f), poison = splat(0);
+    ivec reach = (ivec)splat(1e-30f); /* as integers, among which a NaN is the largest */
     UNROLL for (int k = 0; k < BLOCK; k += LANES) {
         vec x = load_filled(block, k, width);
-        reach = vmax(reach, vmax(vabs(x), vabs(x + SHUFFLE(x, x, ACROSS_1))));
-        poison += x * 0; /* vmax may lose a NaN */
+        reach = imax(reach, imax((ivec)vabs(x), (ivec)vabs(x + SHUFFLE(x, x, ACROSS_1))));
     }
-    return lane_max(reach + poison);
+    if (LANES > 8) reach = imax(reach, SHUFFLE(reach, reach, ACROSS_8));
+    if (LANES > 4) reach = imax(reach, SHUFFLE(reach, reach, ACROSS_4));
+    reach = imax(reach, SHUFFLE(reach, reach, ACROSS_2));
+    return ((vec)imax(reach, SHUFFLE(reach, reach, ACROSS_1)))[0];
 }
 
-INLINE void round_block(const float *block, int64_t width, float reach, int8_t *codes, int32_t *sums) {
-    vec total = splat(0);
+INLINE int32_t sum_of_codes(const int8_t *codes) {
+    _Static_assert(SUMMED == 16, "they make one small vector");
+#if defined(__x86_64__)
+    __m128i halves = _mm_sad_epu8(_mm_loadu_si128((const __m128i *)codes) ^ _mm_set1_epi8(-128), _mm_setzero_si128());
+    return _mm_cvtsi128_si32(halves + _mm_unpackhi_epi64(halves, halves)) - 128 * SUMMED;
+#else
+    int32_t sum = 0;
+    for (int i = 0; i < SUMMED; i++) sum += codes[i];
+    return sum;
+#endif
+}
+
+INLINE void round_block(const float *block, int64_t width, float reach, int8_t *codes) {
     UNROLL for (int k = 0; k < BLOCK; k += LANES) {
-        vec rounded = load_filled(block, k, width) * (MOST_CODE / reach) + ROUNDER;
-        bytes low = low_bytes((ivec)rounded);
+        bytes low = low_bytes((ivec)(load_filled(block, k, width) * (MOST_CODE / reach) + ROUNDER));
         memcpy(codes + k, &low, LANES);
-        total += rounded - ROUNDER;
-        if ((k + LANES) % SUMMED == 0) *sums++ = reach < INFINITY ? (int32_t)lane_sum(total) : 0;
     }
 }
 
-/* An item is a token. In two passes, each block's chain of steps is short enough to overlap with the next one's. */
+/* An item is a token. In three passes, each block's chain of steps is short enough to overlap with the next one's. */
 static void quantize_rows(void *context, int64_t begin, int64_t end, float *scratch) {
     const uz_tensor *t = ((const call *)context)->t;
     const int64_t width = t[0].shape[1];
@@ -61,10 +69,12 @@ static void quantize_rows(void *context, int64_t begin, int64_t end, float *scra
             steps[k / BLOCK] = k + BLOCK <= width ? reach_of(x + k, BLOCK) : reach_of(x + k, width - k);
         for (int64_t k = 0; k < width; k += BLOCK) {
             float reach = steps[k / BLOCK];
-            if (k + BLOCK <= width) round_block(x + k, BLOCK, reach, codes + k, sums + k / SUMMED);
-            else round_block(x + k, width - k, reach, codes + k, sums + k / SUMMED);
+            if (k + BLOCK <= width) round_block(x + k, BLOCK, reach, codes + k);
+            else round_block(x + k, width - k, reach, codes + k);
             steps[k / BLOCK] = reach / MOST_CODE;
         }
+        for (int64_t k = 0; k < width; k += BLOCK)
+            UNROLL for (int32_t i = 0, total = 0; i < BLOCK; i += SUMMED) *sums++ = total += sum_of_codes(codes + k + i);
     }
 }
 

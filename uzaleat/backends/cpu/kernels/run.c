@@ -37,7 +37,7 @@ int64_t uz_run(uz_pool *pool, uz_instruction *instructions, int64_t count, const
     char crash_stack[CRASH_STACK_BYTES];
     stack_t before;
     sigaltstack(&(stack_t){.ss_sp = crash_stack, .ss_size = sizeof crash_stack}, &before);
-    pool_enter(pool);
+    pool_enter(pool, seconds);
     for (uz_instruction *op = instructions; op < instructions + count; op++)
         for (uz_tensor *t = op->tensors; t < op->tensors + op->tensor_count; t++)
             if (t->axis >= 0) t->shape[0] = min64(max64(counts[t->axis] - t->start, 0), t->capacity) * t->factor;

@@ -4,24 +4,24 @@
 /* LANES floats make a vector. The matmul tile keeps TILE_ROWS x TILE_VECTORS sums in registers.
    A packed block of DEPTH_BLOCK x COLUMN_BLOCK floats stays in L2 while the rows stream past it. Where half of L2
    holds more, or the depth is less, a matmul takes more columns, up to MOST_PACKED floats.
-   The tile for rounded tokens keeps ROUNDED_TOKENS x ROUNDED_VECTORS sums. A stream of quantized weights is unpacked
-   to floats once for UNPACKING_TOKENS. */
+   The tile for rounded tokens keeps ROUNDED_TOKENS x ROUNDED_VECTORS sums, and that of int8.c is INT8_VECTORS wide.
+   A stream of quantized weights is unpacked to floats once for UNPACKING_TOKENS. */
 #if defined(__AVX512F__)
 #define LANES 16
 enum { TILE_VECTORS = 4, DEPTH_BLOCK = 384, COLUMN_BLOCK = 256 };
-enum { ROUNDED_TOKENS = 6, ROUNDED_VECTORS = 2, UNPACKING_TOKENS = 8 };
+enum { ROUNDED_TOKENS = 6, ROUNDED_VECTORS = 2, UNPACKING_TOKENS = 8, INT8_VECTORS = 2 };
 #elif defined(__AVX2__)
 #define LANES 8
 enum { TILE_VECTORS = 2, DEPTH_BLOCK = 256, COLUMN_BLOCK = 128 };
-enum { ROUNDED_TOKENS = 4, ROUNDED_VECTORS = 2, UNPACKING_TOKENS = 4 };
+enum { ROUNDED_TOKENS = 4, ROUNDED_VECTORS = 2, UNPACKING_TOKENS = 4, INT8_VECTORS = 2 };
 #elif defined(__aarch64__)
 #define LANES 4
 enum { TILE_VECTORS = 4, DEPTH_BLOCK = 256, COLUMN_BLOCK = 128 };
-enum { ROUNDED_TOKENS = 4, ROUNDED_VECTORS = 4, UNPACKING_TOKENS = 4 };
+enum { ROUNDED_TOKENS = 4, ROUNDED_VECTORS = 4, UNPACKING_TOKENS = 4, INT8_VECTORS = 4 };
 #else
 #define LANES 4
 enum { TILE_VECTORS = 2, DEPTH_BLOCK = 256, COLUMN_BLOCK = 128 };
-enum { ROUNDED_TOKENS = 2, ROUNDED_VECTORS = 4, UNPACKING_TOKENS = 2 };
+enum { ROUNDED_TOKENS = 2, ROUNDED_VECTORS = 4, UNPACKING_TOKENS = 2, INT8_VECTORS = 2 };
 #endif
 
 enum {

@@ -21,6 +21,7 @@
 typedef float vec __attribute__((vector_size(4 * LANES)));
 typedef int32_t ivec __attribute__((vector_size(4 * LANES)));
 typedef uint32_t uvec __attribute__((vector_size(4 * LANES)));
+typedef long long x86_words __attribute__((vector_size(4 * LANES))); /* what its intrinsics take */
 typedef vec unaligned_vec __attribute__((aligned(4), may_alias));
 
 #if LANES == 16
@@ -93,6 +94,12 @@ INLINE vec vsqrt(vec x) { return vsqrtq_f32(x); }
 INLINE vec vmax(vec a, vec b) { return pick(a > b, a, b); }
 INLINE vec vmin(vec a, vec b) { return pick(a < b, a, b); }
 INLINE vec vsqrt(vec x) { return (vec){sqrtf(x[0]), sqrtf(x[1]), sqrtf(x[2]), sqrtf(x[3])}; }
+#endif
+
+#if LANES > 4
+INLINE ivec imax(ivec a, ivec b) { return (ivec)X86(max_epi32)((x86_words)a, (x86_words)b); }
+#else
+INLINE ivec imax(ivec a, ivec b) { return (ivec)pick(a > b, (vec)a, (vec)b); }
 #endif
 
 INLINE vec max_or_nan(vec a, vec b) { return pick(a != a, a, vmax(a, b)); }
