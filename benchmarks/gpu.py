@@ -93,7 +93,7 @@ def main() -> None:
     if options.peers and not torch.cuda.is_available():
         parser.error("PyTorch has no CUDA here; give --peers with no mode to time our side alone")
     for precision in options.precisions:
-        backend = VulkanBackend(chosen_device(parser, options.device), precision)
+        backend = VulkanBackend(chosen_device(parser, options.device), precision, training=True)
         print(f"\n{backend.info.name}, {backend.info.driver}, PyTorch {torch.__version__}. Tokens/s.")
         peers = [f"PyTorch {PEER_TYPES[precision]}, {mode}" for mode in options.peers]
         print_heading("Shape", f"uzaLEAT, {precision}", *peers, *(f"Ratio to {mode}" for mode in options.peers))

@@ -86,7 +86,9 @@ def main() -> None:
     show("Decoding", decoding_speeds(LLAMA_1B, backend, kinds, options.rounds))
     for precision in options.precisions:
         for tokens in (TEXT * texts for texts in options.texts):
-            speeds = tuning_speeds(LLAMA_1B, VulkanBackend(device, precision), kinds, tokens, options.rounds)
+            speeds = tuning_speeds(
+                LLAMA_1B, VulkanBackend(device, precision, training=True), kinds, tokens, options.rounds
+            )
             show(f"LoRA in {precision}, {tokens:,} tokens a step", speeds)
 
 

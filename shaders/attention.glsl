@@ -34,8 +34,9 @@ ARGUMENTS {
 int width_of(int source) { return source == Q || source == K ? key_width : value_width; }
 
 const int OWN_QUADS = OWN / 4, OTHER_QUADS = OTHERS / 4, LINE_QUADS = OWN_QUADS + OTHER_QUADS, SLICE_QUADS = SLICE / 4;
-#define OWN_QUAD (THREAD % OWN_QUADS)
-#define OTHER_QUAD (THREAD / OWN_QUADS)
+// Four threads in a row make a square, as in tile.glsl.
+#define OWN_QUAD ((THREAD >> 2) % (OWN_QUADS / 2) * 2 + (THREAD & 1))
+#define OTHER_QUAD (THREAD / (2 * OWN_QUADS) * 2 + (THREAD >> 1 & 1))
 
 shared vec4 slice[SLICE * LINE_QUADS + 2 * SLICE_QUADS];
 shared vec4 tile[OTHERS * OWN_QUADS];
@@ -82,7 +83,7 @@ vec4 distances_to(int other) { return abs(vec4(first_own + 4 * OWN_QUAD - other 
 // The sum or the maximum over the threads that have the same own tokens.
 vec4 over_others(vec4 value, bool maximum) {
     barrier();
-    slice[THREAD] = value;
+    slice[OTHER_QUAD * OWN_QUADS + OWN_QUAD] = value;
     barrier();
     value = slice[OWN_QUAD];
     [[unroll]] for (int i = 1; i < OTHER_QUADS; i++) {
@@ -125,12 +126,14 @@ mat4 dot_products(int own_source, int other_source, int first_other, int other_h
     mat4 sums = mat4(0);
     for (int first = 0; first < width_of(own_source); first += SLICE) {
         barrier();
-        if (THREAD < LINE_QUADS * SLICE_QUADS) {
-            int quad = THREAD / SLICE_QUADS, channel = THREAD % SLICE_QUADS * 4;
-            mat4 block = quad < OWN_QUADS
-                ? fetch_block(own_source, first_own + 4 * quad, own_head, first + channel)
-                : fetch_block(other_source, first_other + 4 * (quad - OWN_QUADS), other_head, first + channel);
-            [[unroll]] for (int i = 0; i < 4; i++) slice[in_slice(channel + i, quad)] = block[i];
+        [[unroll]] for (int round = 0; round < LINE_QUADS * SLICE_QUADS; round += THREADS) {
+            int quad = (round + THREAD % THREADS) / SLICE_QUADS, channel = THREAD % SLICE_QUADS * 4;
+            if (quad < LINE_QUADS) {
+                mat4 block = quad < OWN_QUADS
+                    ? fetch_block(own_source, first_own + 4 * quad, own_head, first + channel)
+                    : fetch_block(other_source, first_other + 4 * (quad - OWN_QUADS), other_head, first + channel);
+                [[unroll]] for (int i = 0; i < 4; i++) slice[in_slice(channel + i, quad)] = block[i];
+            }
         }
         barrier();
         [[unroll]] for (int channel = 0; channel < SLICE; channel++) {

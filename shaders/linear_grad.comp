@@ -13,7 +13,7 @@ READS_QUADS(5, state_grads)
 WRITES_QUADS(6, dx)
 #include "linear_attention.glsl"
 
-const int BLOCKS = 4; // of 16 channels, that share a pass over the values
+layout(constant_id = 5) const int BLOCKS = 4; // of 16 channels, that share a pass over the values
 const int STRIDE = CHUNK + 1, OWN_PAIRS = CHUNK / 4, STAGED = 16 * BLOCKS * 4;
 
 shared vec4 tiles[3 * THREADS];   // dy, du and u; or q, k and the decays
@@ -63,13 +63,13 @@ void find_products(int channels) {
     [[unroll]] for (int block = 0; block < BLOCKS; block++) products[block] = mat3x4(0);
     for (int column = 0; column < VALUE_WIDTH; column += 16) {
         mat3x4 values = values_at(column);
-        mat2x4 fetched[STAGED / THREADS];
-        [[unroll]] for (int i = 0; i < STAGED / THREADS; i++) {
+        mat2x4 fetched[BLOCKS];
+        [[unroll]] for (int i = 0; i < BLOCKS; i++) {
             int channel = channels + i * CHUNK + ROW, place = column + 4 * LANE;
             fetched[i] = mat2x4(matrix_quad(false, channel, place), matrix_quad(true, channel, place));
         }
         barrier();
-        [[unroll]] for (int i = 0; i < STAGED / THREADS; i++) {
+        [[unroll]] for (int i = 0; i < BLOCKS; i++) {
             int channel = i * CHUNK + ROW, at = (channel / 16 * 16 + channel % 4 * 4 + LANE) * 4 + channel / 4 % 4;
             matrices[at] = fetched[i][0];
             matrices[STAGED + at] = fetched[i][1];

@@ -26,6 +26,7 @@ const int RESULTS = 0, STATES = 1, GRADIENTS = 2;
 layout(constant_id = 4) const int SWEEP = RESULTS;
 layout(constant_id = 5) const bool KEEPS = false;
 layout(constant_id = 6) const int BLOCKS = 1; // of a key
+layout(constant_id = 7) const bool HOLDS = true; // or else registers are short, and it reads each operand as it needs it
 
 const int SHARE = BLOCK / LANES, STRIDE = BLOCK + 1;
 
@@ -42,12 +43,13 @@ void go_to(int done, int chunks) {
     count = min(CHUNK, segment.end - first);
 }
 
+vec4 operand(int i) { return prepared_quad(in_prepared(TOKEN, i / SHARE, i % SHARE * LANES + LANE)); }
+vec4 fade_of(int n) { return prepared_quad(in_prepared(first, FADES + n, ROW % BLOCK)); }
+
 // The compiler drops the loads that a sweep has no use for.
 void fetch() {
-    [[unroll]] for (int block = 0; block <= 3 * BLOCKS; block++)
-        [[unroll]] for (int i = 0; i < SHARE; i++)
-            held[block * SHARE + i] = prepared_quad(in_prepared(TOKEN, block, i * LANES + LANE));
-    [[unroll]] for (int n = 0; n < BLOCKS; n++) fades[n] = prepared_quad(in_prepared(first, FADES + n, ROW % BLOCK));
+    [[unroll]] for (int i = 0; i < (1 + 3 * BLOCKS) * SHARE; i++) held[i] = operand(i);
+    [[unroll]] for (int n = 0; n < BLOCKS; n++) fades[n] = fade_of(n);
     int start = SWEEP == RESULTS ? in_x(V) : in_y(SWEEP == STATES ? heads * VALUE_WIDTH : dy_stride);
     values = FETCH(given, start, column, VALUE_WIDTH);
     factor = beta();
@@ -59,7 +61,7 @@ void stage(int block, bool both) {
     [[unroll]] for (int i = 0; i < 2 * SHARE; i++)
         if (both || i < SHARE) {
             int at = (i / SHARE * CHUNK + ROW) * STRIDE + i % SHARE * LANES + LANE;
-            staged[at] = ROW < count ? held[block * SHARE + i] : vec4(0);
+            staged[at] = ROW >= count ? vec4(0) : HOLDS ? held[block * SHARE + i] : operand(block * SHARE + i);
         }
 }
 
@@ -139,7 +141,7 @@ void take_chunk(int done, int chunks, bool is_stored) {
         stage(block_of(SWEEP == GRADIENTS ? Q_TIMES_P : K_TIMES_E, n), BOTH);
         if (SWEEP == STATES) share(1, values);
         else barrier();
-        vec4 fade = fades[n];
+        vec4 fade = HOLDS ? fades[n] : fade_of(n);
         if (is_stored) move_block(n, (SWEEP == GRADIENTS ? first + count : first) / spacing, false);
         if (n == BLOCKS - 1) {
             int dense = in_y(heads * VALUE_WIDTH), in_dv = in_dx(V);
@@ -153,8 +155,9 @@ void take_chunk(int done, int chunks, bool is_stored) {
             mat4 rows;
             int tile = SWEEP == GRADIENTS ? 0 : THREADS;
             [[unroll]] for (int i = 0; i < 4; i++) rows[i] = state[in_state(n * BLOCK + ROW, i)] * fade[i];
-            [[unroll]] for (int j = 0; j < 2 * CHUNK; j++)
-                if (BOTH || j < CHUNK) rows += outerProduct(tiles[tile + j * LANES + LANE], staged[j * STRIDE + ROW]);
+#define GAIN(j) rows += outerProduct(tiles[tile + j * LANES + LANE], staged[j * STRIDE + ROW])
+            if (HOLDS) [[unroll]] for (int j = 0; j < (BOTH ? 2 * CHUNK : CHUNK); j++) GAIN(j);
+            else [[dont_unroll]] for (int j = 0; j < (BOTH ? 2 * CHUNK : CHUNK); j++) GAIN(j);
             [[unroll]] for (int i = 0; i < 4; i++) state[in_state(n * BLOCK + ROW, i)] = rows[i];
         }
     }

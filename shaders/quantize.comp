@@ -1,4 +1,4 @@
-// x [tokens, width]; codes [tokens, blocks * 16]; steps [tokens, blocks]; sums [tokens, blocks * 4].
+// x [tokens, width], with any stride between tokens; codes [tokens, blocks * 16]; steps [tokens, blocks]; sums [tokens, blocks * 4].
 // A thread makes one word.
 #version 450
 #extension GL_GOOGLE_include_directive : require
@@ -13,7 +13,7 @@ WRITES(3, int, sums)
 
 ARGUMENTS {
     ivec4 token_length;
-    int width;
+    int width, stride;
 };
 const int lanes = BLOCK_WORDS;
 #include "rows.glsl"
@@ -23,7 +23,7 @@ void main() {
     bool is_live = token < live(token_length);
     vec4 values;
     [[unroll]] for (int i = 0; i < 4; i++)
-        values[i] = is_live && column + i < width ? x(token * width + column + i) : 0;
+        values[i] = is_live && column + i < width ? x(token * stride + column + i) : 0;
     float own = reach_of(values);
     vec2 found = over_row(vec2(own, !is_finite(vec4(own)).x), true);
     float reach = found.y > 0 ? NAN : max(found.x, MIN_REACH);

@@ -14,8 +14,20 @@ const int A_BLOCKS = A_QUADS * DEPTH_QUADS, BLOCKS = A_BLOCKS + B_QUADS * DEPTH_
 const int FETCHES = (BLOCKS + THREADS - 1) / THREADS;
 const int THREADS_DOWN = A_QUADS / BLOCKS_DOWN, THREADS_ACROSS = B_QUADS / BLOCKS_ACROSS;
 
+#ifdef PAIRED
+#define Quad f16vec4
+#define Stored uvec2 // which needs no 16-bit storage
+Stored stored(vec4 x) { return uvec2(packFloat2x16(f16vec2(x.xy)), packFloat2x16(f16vec2(x.zw))); }
+Quad loaded(Stored x) { return Quad(unpackFloat2x16(x.x), unpackFloat2x16(x.y)); }
+#else
+#define Quad vec4
+#define Stored vec4
+#define stored(x) x
+#define loaded(x) x
+#endif
+
 // For each depth, a's lines and then b's. The skew spreads a transposed block's writes over the memory's banks.
-shared vec4 slice[SLICE * (A_QUADS + B_QUADS) + 2 * DEPTH_QUADS];
+shared Stored slice[SLICE * (A_QUADS + B_QUADS) + 2 * DEPTH_QUADS];
 int in_slice(int depth, int quad) { return depth * (A_QUADS + B_QUADS) + (depth >> 2) * 2 + quad; }
 
 Fetched fetched[FETCHES];
@@ -36,7 +48,7 @@ void share_block(bool of_a, int block, int depth, Fetched words) {
     mat4 values = values_in(words, of_a, first_of(of_a, block, depth));
     ivec2 at = corner(of_a, block);
     if (of_a ? A_ALONG_DEPTH : B_ALONG_DEPTH) values = transpose(values);
-    [[unroll]] for (int i = 0; i < 4; i++) slice[in_slice(4 * at.y + i, at.x + (of_a ? 0 : A_QUADS))] = values[i];
+    [[unroll]] for (int i = 0; i < 4; i++) slice[in_slice(4 * at.y + i, at.x + (of_a ? 0 : A_QUADS))] = stored(values[i]);
 }
 
 void fetch_slice(int depth) {
@@ -57,8 +69,9 @@ void share_slice(int depth) {
 
 // This thread's share of the tile: four columns for each i and j.
 vec4 sums[BLOCKS_DOWN * 4][BLOCKS_ACROSS];
-#define DOWN (THREAD / THREADS_ACROSS)
-#define ACROSS (THREAD % THREADS_ACROSS)
+// Four threads in a row make a square, so each read of the slice serves two neighbours, which some GPUs then join.
+#define DOWN (THREAD / (2 * THREADS_ACROSS) * 2 + (THREAD >> 1 & 1))
+#define ACROSS ((THREAD >> 2) % (THREADS_ACROSS / 2) * 2 + (THREAD & 1))
 #define EACH_SUM [[unroll]] for (int i = 0; i < BLOCKS_DOWN * 4; i++) [[unroll]] for (int j = 0; j < BLOCKS_ACROSS; j++)
 
 int row_of(int i) { return first_row + 4 * (i / 4 * THREADS_DOWN + DOWN) + i % 4; }
@@ -69,17 +82,26 @@ void add_slice(int depth) {
     share_slice(depth);
     barrier();
     fetch_slice(depth + SLICE);
+#ifdef PAIRED
+    Quad running[BLOCKS_DOWN * 4][BLOCKS_ACROSS];
+    EACH_SUM running[i][j] = Quad(0);
+#else
+#define running sums
+#endif
     [[unroll]] for (int k = 0; k < SLICE; k++) {
-        vec4 right[BLOCKS_ACROSS];
+        Quad right[BLOCKS_ACROSS];
         [[unroll]] for (int j = 0; j < BLOCKS_ACROSS; j++)
-            right[j] = slice[in_slice(k, A_QUADS + j * THREADS_ACROSS + ACROSS)];
+            right[j] = loaded(slice[in_slice(k, A_QUADS + j * THREADS_ACROSS + ACROSS)]);
         [[unroll]] for (int i = 0; i < BLOCKS_DOWN; i++) {
-            vec4 left = slice[in_slice(k, i * THREADS_DOWN + DOWN)];
+            Quad left = loaded(slice[in_slice(k, i * THREADS_DOWN + DOWN)]);
             [[unroll]] for (int row = 0; row < 4; row++)
                 [[unroll]] for (int j = 0; j < BLOCKS_ACROSS; j++)
-                    sums[4 * i + row][j] = fma(vec4(left[row]), right[j], sums[4 * i + row][j]);
+                    running[4 * i + row][j] = fma(Quad(left[row]), right[j], running[4 * i + row][j]);
         }
     }
+#ifdef PAIRED
+    EACH_SUM sums[i][j] += vec4(running[i][j]);
+#endif
     barrier();
 }
 

@@ -83,7 +83,7 @@ def open_backend(
 
     from uzaleat.backends.vulkan import ShaderSurvey, VulkanBackend
 
-    start = partial(ShaderSurvey if surveys else VulkanBackend, index)
+    start = partial(ShaderSurvey if surveys else VulkanBackend, index, training=training, note=monitor.note)
     if options.gpu_memory:
         most = bytes_of(options.gpu_memory, "gpu_memory")
         start = partial(start, restrict=lambda info: replace(info, memory_bytes=min(info.memory_bytes, most)))

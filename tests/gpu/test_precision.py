@@ -15,7 +15,7 @@ class Pretender(vulkan.VulkanBackend):
 
     faster = "half"
 
-    def __init__(self, index, precision):
+    def __init__(self, index, precision, **options):
         super().__init__(index, "fp32", trusted=True)
         self.precision = self.faster if precision == "auto" else precision
         self.name = f"pretender ({self.precision})"
@@ -41,8 +41,8 @@ def lacking(trusted, monkeypatch):
     """Calling it takes half away from the device."""
     real = vulkan.VulkanBackend
 
-    def at_floor(*arguments):
-        return real(*arguments, restrict=vulkan.DeviceInfo.at_floor)
+    def at_floor(*arguments, **options):
+        return real(*arguments, **options, restrict=vulkan.DeviceInfo.at_floor)
 
     return lambda: monkeypatch.setattr(vulkan, "VulkanBackend", at_floor)
 

@@ -86,7 +86,7 @@ def _show_profile(profile: "Profile") -> None:
 
 
 def _show_gpu(gpu: dict[str, Any]) -> None:
-    matrix = gpu["cooperative_matrix"]
+    matrix, pairs = gpu["cooperative_matrix"], "in pairs" if gpu["has_fp16"] else "no"
     remark = "; --gpu takes this one" if gpu["chosen"] else "" if gpu["usable"] else "; it cannot be used"
     show()
     show_fields(
@@ -97,7 +97,8 @@ def _show_gpu(gpu: dict[str, Any]) -> None:
             f"{gpu['binding_bytes'] >> 20:,} MiB in one binding",
             "Workgroups": f"{gpu['workgroup_threads']:,} threads, {gpu['shared_bytes'] >> 10} KiB shared, "
             f"subgroups of {gpu['subgroup_size']}",
-            "Half": f"cooperative matrices of {' x '.join(map(str, matrix))}" if matrix else "no",
+            "Half": f"cooperative matrices of {' x '.join(map(str, matrix))}" if matrix else pairs,
+            "INT8": "dot products" if gpu["has_dots"] else "no",
         }
     )
 

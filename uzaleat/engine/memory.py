@@ -52,7 +52,7 @@ class _Tally:
 
     def __init__(self, backend: Backend) -> None:
         self.name, self.precision, self.extra_bytes = backend.name, backend.precision, backend.extra_bytes
-        self.avoid_fp16 = backend.avoid_fp16
+        self.avoid_fp16, self.prefer_int8 = backend.avoid_fp16, backend.prefer_int8
         self.limits = replace(backend.limits, memory_bytes=2**62, shares_memory=False)
         self.plan_bytes = self.instructions = 0
 

@@ -15,7 +15,7 @@ from uzaleat.graph.tensor import Array, Layout, Op
 ITEM_BYTES = 4
 
 Precision = Literal["fp32", "half", "int8"]  # of a matmul's inputs; sums and variables are always fp32
-TOLERANCE = {"fp32": 1e-3, "half": 3e-2}  # between two backends, as a share of a tensor's largest value
+TOLERANCE = {"fp32": 1e-3, "half": 3e-2, "int8": 3e-2}  # between two backends, as a share of a tensor's largest value
 
 
 @dataclass(frozen=True)
@@ -207,6 +207,9 @@ class Backend(Protocol):
 
     def avoid_fp16(self) -> None:
         """Before any plan is loaded, for a model whose activations pass 65,504. A half that was asked for stays."""
+
+    def prefer_int8(self) -> bool:
+        """Likewise, for quantized matrices. Returns whether it changes: once at most, and only under `auto`."""
 
     def allocate(self, shape: tuple[int, ...], dtype: DType) -> Buffer: ...
 

@@ -3,10 +3,13 @@
 import json
 import sys
 from contextlib import ExitStack
-from dataclasses import asdict
+from dataclasses import asdict, replace
+from itertools import chain
 
 from uzaleat import Monitor
 from uzaleat.backends.vulkan import ShaderSurvey
+from uzaleat.backends.vulkan.precision import has_half
+from uzaleat.backends.vulkan.tuning import has_int8, sizes_for
 from uzaleat.benchmarking.steps import _new, _pretrained
 from uzaleat.options import BenchOptions
 
@@ -26,10 +29,21 @@ def survey(backend, model):
             engine.decoder._program(number)
 
 
+def variants(base):
+    """What timing may choose in place of the usual."""
+    info = (backend := ShaderSurvey(0, "fp32")).info
+    for tile in sizes_for(info).candidates:
+        backend.info = replace(info, tile=tile)
+        yield backend, "gpt2"
+    yield from [(ShaderSurvey(0, "half"), "gpt2")] if has_half(info) else []
+    yield from [(ShaderSurvey(0, "int8"), base)] if has_int8(info) else []
+
+
 if __name__ == "__main__":
-    backend = ShaderSurvey(0)
-    for model in sys.argv[1:]:
+    usual, models = ShaderSurvey(0), sys.argv[1:]
+    for backend, model in chain(((usual, model) for model in models), variants(models[-1])):
         known = len(backend.shaders)
         survey(backend, model)
         for shader in [*backend.shaders.values()][known:]:
             print(json.dumps(asdict(shader) | {"model": model}), flush=True)
+    print(json.dumps("done"))

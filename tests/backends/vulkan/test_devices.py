@@ -8,7 +8,8 @@ import pytest
 from tests.backends.vulkan.devices import chosen_device, new_vulkan
 from tests.graph.cases import CASES
 from uzaleat.backends.vulkan import best_device
-from uzaleat.backends.vulkan.precision import resolve
+from uzaleat.backends.vulkan.precision import Timed, resolve
+from uzaleat.backends.vulkan.tuning import has_matrices
 from uzaleat.engine import Device
 from uzaleat.errors import UzaleatError
 from uzaleat.options import PlannedOptions
@@ -40,10 +41,10 @@ def test_the_best_device_is_a_real_one():
 
 @pytest.mark.parametrize(("half_seconds", "expected"), [(0.5, "half"), (0.95, "fp32")])
 def test_auto_takes_half_only_where_it_is_faster_and_remembers(cache, half_seconds, expected):
-    device = replace(chosen_device(), cooperative_matrix=(16, 16, 16), shared_bytes=2**15, workgroup_threads=1024)
-    assert resolve("auto", device, {"half": half_seconds, "fp32": 1}.get) == expected
-    assert resolve("auto", device, lambda _: pytest.fail("timed again")) == expected
-    assert resolve("auto", replace(device, driver="newer"), {"half": 1, "fp32": 9}.get) == "half"
+    device = replace(chosen_device(), kind="integrated", has_fp16=True)
+    assert resolve("auto", device, lambda *_: [Timed(half_seconds, b""), Timed(1, b"")]) == expected
+    assert resolve("auto", device, lambda *_: pytest.fail("timed again")) == expected
+    assert resolve("auto", replace(device, driver="newer"), lambda *_: [Timed(1, b""), Timed(9, b"")]) == "half"
 
 
 def test_pipelines_are_kept_on_disk_and_a_damaged_file_is_ignored(cache):
@@ -64,10 +65,10 @@ def test_a_cache_folder_that_cannot_be_made_is_no_error(cache):
     assert file.read() == b""
 
 
-def test_auto_is_fp32_on_intel_under_mesa_with_no_timing(cache):
+def test_intels_matrices_are_not_used_under_mesa():
     matrices = {"cooperative_matrix": (8, 8, 16), "shared_bytes": 2**16, "workgroup_threads": 1024, "subgroup_size": 32}
     device = replace(chosen_device(), **matrices, vendor="intel", driver="Intel open-source Mesa driver Mesa 25.0.7")
-    assert resolve("auto", device, lambda _: pytest.fail("timed")) == "fp32" != resolve("half", device, None)
+    assert not has_matrices(device) and has_matrices(replace(device, driver="Intel Corporation 101.6078"))
 
 
 def test_a_device_with_too_few_bindings_is_refused():

@@ -10,9 +10,9 @@ from tests.graph.cases import CASES, Case, f, ids, real
 from tests.graph.cases.general import packed
 from uzaleat.backends.vulkan import driver_check, tuning
 from uzaleat.backends.vulkan.api import vk
-from uzaleat.backends.vulkan.precision import has_half
 from uzaleat.backends.vulkan.program import VulkanProgram
 from uzaleat.backends.vulkan.trial import Trial
+from uzaleat.backends.vulkan.tuning import has_matrices
 from uzaleat.errors import UzaleatError
 from uzaleat.graph import TOKENS as T
 from uzaleat.graph.ops.quantized import quantized_matmul
@@ -157,7 +157,7 @@ def test_a_large_instruction_is_tried_at_a_small_size(tried, case):
 @pytest.mark.full
 @pytest.mark.parametrize("precision", ["fp32", "half"])
 def test_every_op_case_passes_at_the_first_attempt(monkeypatch, precision):
-    if precision == "half" and not has_half(chosen_device()):
+    if precision == "half" and not has_matrices(chosen_device()):
         pytest.skip("this device has no cooperative matrices")
     monkeypatch.setattr(driver_check, "ATTEMPTS", 1)
     backend = new_vulkan(precision=precision, trusted=False)

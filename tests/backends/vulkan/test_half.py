@@ -15,8 +15,8 @@ from tests.graph.cases.attention import EVERY_OPTION, attention_of
 from tests.graph.jobs import largest_error, new_job
 from uzaleat.backends.cpu import CpuBackend
 from uzaleat.backends.vulkan import VulkanBackend, tuning
-from uzaleat.backends.vulkan.precision import has_half
 from uzaleat.backends.vulkan.program import launches_of
+from uzaleat.backends.vulkan.tuning import has_matrices
 from uzaleat.engine import OptimizerSettings
 from uzaleat.engine import engine as engine_module
 from uzaleat.graph import TOKENS
@@ -29,7 +29,7 @@ BATCH = random_batch([30, 30, 7])
 @pytest.fixture(scope="module")
 def half():
     """With no validation layer, since the one in Debian 12 is older than cooperative matrices."""
-    if not has_half(chosen_device()):
+    if not has_matrices(chosen_device()):
         pytest.skip("this device has no cooperative matrices; docs/gpu.md says how to get one that has")
     return VulkanBackend(chosen_device().index, "half")
 

@@ -12,8 +12,8 @@ from tests.graph.cases import f
 from tests.graph.cases.general import untied
 from tests.graph.jobs import largest_error, new_job
 from uzaleat.backends.vulkan import DeviceInfo, VulkanBackend, driver_check, tuning
-from uzaleat.backends.vulkan.precision import has_half
 from uzaleat.backends.vulkan.program import launches_of
+from uzaleat.backends.vulkan.tuning import has_matrices
 from uzaleat.graph import TOKENS
 from uzaleat.graph.formats import FORMATS
 from uzaleat.graph.ops.leaves import Constant
@@ -99,7 +99,7 @@ def test_the_stream_unpacks_the_values(form):
 @pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.parametrize("form", FORMATS)
 def test_cooperative_matrices_take_the_values_in_fp16(monkeypatch, form, transposed):
-    if not has_half(device := chosen_device()):
+    if not has_matrices(device := chosen_device()):
         pytest.skip("this device has no cooperative matrices")
     monkeypatch.setattr(tuning, "UNPACKED_WEIGHTS", 20_000 // tuning.BREADTH[device.kind])
     backend, (job, expected) = VulkanBackend(device.index, "half"), picking(form, 77 if transposed else 531, transposed)

@@ -14,11 +14,7 @@ pytestmark = pytest.mark.full
 MODELS = "gpt", "gpt2", "lstm", "rwkv7", "qwen3_5_text", "gemma4_text", "mamba2", "modernbert"
 SPILLS = "Spilled VGPRs", "Spilled SGPRs", "Spill Count"
 WAVES, MIN_WAVES, MIN_MATMUL_WAVES = "Subgroups per SIMD", 2, 4
-
-# The shaders that still fall short, as docs/gpu.md lists them.
-OLD_AMD, INTEL = {"linear_grad", "packed_matmul"}, {"linear_grad", "linear_sweep"}
-SHORT = {"renoir": OLD_AMD, "polaris12": OLD_AMD, "raphael_mendocino": set(), "gfx1150": set()}
-SHORT |= dict.fromkeys(["kbl", "tgl", "dg2"], INTEL)
+GPUS = "renoir", "polaris12", "raphael_mendocino", "gfx1150", "kbl", "tgl", "dg2"
 
 
 def output_on(gpu, *command):
@@ -36,13 +32,14 @@ def falls_short(shader):
     return any(map(figures.get, SPILLS)) or figures.get(WAVES, least) < least
 
 
-@pytest.mark.parametrize("gpu", SHORT)
+@pytest.mark.parametrize("gpu", GPUS)
 def test_no_shader_spills_or_leaves_too_few_waves(tmp_path, gpu):
     random_gguf.write(base := tmp_path / "a.gguf", random_gguf.SHAPES["Llama-3.2-1B"]._replace(layers=2, vocab=8192))
     lines, errors = output_on(gpu, sys.executable, "-m", "tests.backends.vulkan.surveying", *MODELS, base)
-    shaders = [*map(json.loads, lines.splitlines())]
-    assert shaders and shaders[-1]["model"] == str(base) and "Traceback" not in errors, errors
-    assert {shader["shader"] for shader in shaders if falls_short(shader)} == SHORT[gpu]
+    *shaders, last = map(json.loads, lines.splitlines() or ["null"])
+    assert shaders and last == "done", errors
+    short = {(one["shader"], one["statistics"].get(WAVES)) for one in filter(falls_short, shaders)}
+    assert short == ({("packed_matmul", 3)} if gpu in ("renoir", "polaris12") else set())  # as docs/gpu.md says
 
 
 def test_the_command_shows_the_drivers_figures_where_nothing_could_run(script_path):

@@ -7,11 +7,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from uzaleat.backends.cpu.int8 import use_int8
 from uzaleat.backends.cpu.library import chosen_instruction_set, ffi, has_bf16, load_kernels
 from uzaleat.backends.cpu.program import CpuProgram
 from uzaleat.backends.host_memory import HostBuffer, HostMemory
 from uzaleat.errors import UzaleatError
+from uzaleat.graph.int8 import use_int8
 from uzaleat.graph.plan import Buffer, Limits, Plan, Precision
 from uzaleat.graph.shapes import DType
 from uzaleat.graph.tensor import Array
@@ -64,7 +64,6 @@ class CpuBackend:
         self.limits = replace(self.limits, last_stage=use_int8 if precision == "int8" else None)
 
     def prefer_int8(self) -> bool:
-        """For frozen matrices that have few bits already. Returns whether it changes: only once."""
         changes, self.is_auto = self.is_auto and _is_faster("int8", self.precision), False
         if changes:
             self.use("int8")

@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from uzaleat.backends.cpu.int8 import Int8Matmul
 from uzaleat.graph.formats import FORMATS
 from uzaleat.graph.fusion import FusedProgram, Map, MapReduce, MapSum
+from uzaleat.graph.int8 import Int8Matmul
 from uzaleat.graph.loops.kernels import MapLoop, Repeat
 from uzaleat.graph.ops.dropout import Dropout, Noise
 from uzaleat.graph.ops.experts import ExpertContract, ExpertMatmul, OrderByExpert

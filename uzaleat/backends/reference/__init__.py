@@ -65,6 +65,9 @@ class ReferenceBackend:
     def avoid_fp16(self) -> None:
         """It has none."""
 
+    def prefer_int8(self) -> bool:
+        return False
+
     def allocate(self, shape: tuple[int, ...], dtype: DType) -> HostBuffer:
         return HostBuffer.of_zeros(shape, dtype)
 

@@ -42,6 +42,9 @@ class DeviceInfo:
     subgroup_size: int
     cooperative_matrix: tuple[int, int, int] | None  # M, N and K of its fp16 products with fp32 sums
     rounds_sums: bool  # it has such a matrix of sums in fp16 too, which attention needs
+    has_fp16: bool  # arithmetic
+    has_dots: bool  # of 8-bit integers
+    tile: tuple[int, ...] = ()  # for its large matmuls in fp32, if timing has found a faster one than the usual
 
     @property
     def shortcoming(self) -> str:
@@ -68,6 +71,8 @@ class DeviceInfo:
             push_constant_bytes=128,
             cooperative_matrix=None,
             rounds_sums=False,
+            has_fp16=False,
+            has_dots=False,
         )
 
 
@@ -90,22 +95,37 @@ def compute_family(physical: Handle, vendor: str) -> QueueFamily | None:
     return None if best is None else QueueFamily(best, families[best].timestampValidBits)
 
 
-def half_features() -> list[Handle]:
-    """The features that half needs, switched on, as a chain that starts at the first struct."""
-    matrices = struct("VkPhysicalDeviceCooperativeMatrixFeaturesKHR", cooperativeMatrix=1)
-    subgroups = struct("VkPhysicalDeviceVulkan13Features", pNext=matrices, computeFullSubgroups=1)
-    storage = struct("VkPhysicalDeviceVulkan11Features", pNext=subgroups, storageBuffer16BitAccess=1)
-    halves = struct("VkPhysicalDeviceVulkan12Features", pNext=storage, shaderFloat16=1, vulkanMemoryModel=1)
-    return [halves, storage, subgroups, matrices]
+def features(fp16: bool, dots: bool, matrices: bool) -> list[Handle]:
+    """Those that these need, switched on, as a chain that runs from the last entry to the first, which is null."""
+    wanted = {
+        "CooperativeMatrixFeaturesKHR": {"cooperativeMatrix": matrices},
+        "Vulkan13Features": {"computeFullSubgroups": matrices, "shaderIntegerDotProduct": dots},
+        "Vulkan12Features": {"shaderFloat16": fp16 or matrices, "vulkanMemoryModel": matrices},
+        "Vulkan11Features": {"storageBuffer16BitAccess": matrices},
+    }
+    chain = [vk.ffi.NULL]
+    for name, fields in wanted.items():
+        if any(fields.values()):
+            chain.append(struct(f"VkPhysicalDevice{name}", pNext=chain[-1], **fields))
+    return chain
+
+
+def _offers(physical: Handle, fp16: bool = False, dots: bool = False, matrices: bool = False) -> bool:
+    wanted, offered = features(fp16, dots, matrices), features(fp16, dots, matrices)
+    vk.vkGetPhysicalDeviceFeatures2(physical, struct("VkPhysicalDeviceFeatures2", pNext=offered[-1]))
+    pairs = ((a[0], b[0]) for a, b in zip(wanted[1:], offered[1:], strict=True))
+    return all(getattr(b, name) for a, b in pairs for name in {*dir(a)} - {"sType", "pNext"} if getattr(a, name))
+
+
+def _is_dot_fast(physical: Handle) -> bool:
+    """Every driver of Vulkan 1.3 has it, if only as many instructions."""
+    found = struct("VkPhysicalDeviceVulkan13Properties")
+    vk.vkGetPhysicalDeviceProperties2(physical, struct("VkPhysicalDeviceProperties2", pNext=found))
+    return bool(found[0].integerDotProduct4x8BitPackedSignedAccelerated)
 
 
 def _matrix_shapes(instance: Instance, physical: Handle, sums: int) -> list[tuple[int, int, int]]:
     """Of the products of fp16 matrices whose sums have that type."""
-    halves, storage, subgroups, matrices = half_features()
-    vk.vkGetPhysicalDeviceFeatures2(physical, struct("VkPhysicalDeviceFeatures2", pNext=halves))
-    needed = halves[0].shaderFloat16, halves[0].vulkanMemoryModel, subgroups[0].computeFullSubgroups
-    if not (all(needed) and storage[0].storageBuffer16BitAccess and matrices[0].cooperativeMatrix):
-        return []
     command = instance.command("vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR")
     offered = listed("VkCooperativeMatrixPropertiesKHR", command, physical, typed=True)
     return [
@@ -146,7 +166,7 @@ def describe(instance: Instance, index: int, physical: Handle) -> DeviceInfo:
         vk.vkGetPhysicalDeviceProperties2(physical, struct("VkPhysicalDeviceProperties2", pNext=sizes))
     kind, vendor = _KINDS.get(basics.deviceType, "software"), _VENDORS.get(basics.vendorID, "")
     memory_bytes, free_bytes = _memory_bytes(physical, kind, api >= version(1, 1) and MEMORY_BUDGET in extensions)
-    has_matrices = api >= version(1, 3) and COOPERATIVE_MATRIX in extensions
+    has_matrices = api >= version(1, 3) and COOPERATIVE_MATRIX in extensions and _offers(physical, matrices=True)
     has_bindings = limits.maxPerStageDescriptorStorageBuffers >= STORAGE_BUFFERS
     shapes, rounded_shapes = (
         _matrix_shapes(instance, physical, sums) if has_matrices else []
@@ -173,6 +193,10 @@ def describe(instance: Instance, index: int, physical: Handle) -> DeviceInfo:
         subgroup_size=subgroup[0].subgroupSize,
         cooperative_matrix=shape,
         rounds_sums=shape in rounded_shapes,
+        has_fp16=api >= version(1, 2) and _offers(physical, fp16=True),
+        has_dots=api >= version(1, 3)
+        and _offers(physical, dots=True)
+        and (kind == "software" or _is_dot_fast(physical)),
     )
 
 

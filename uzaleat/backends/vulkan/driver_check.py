@@ -6,7 +6,7 @@ A pass is remembered on disk, for that build of the driver and of the shader.
 import functools
 import hashlib
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
@@ -28,6 +28,7 @@ from uzaleat.graph.plan import TOLERANCE, Block, Instruction, Pause, Plan, View
 ATTEMPTS = 3  # random operands may fall where the last bit decides a result; a fault of the driver shows every time
 MAX_REMEMBERED = 2**15
 
+_ROUNDING = "paired_matmul", "int8_matmul"
 _VECTOR = View(Block(8), (8,), (1,), "float32")
 _ONE_SUM = Instruction(Map(ADD), (_VECTOR, _VECTOR), (_VECTOR,))
 
@@ -54,21 +55,23 @@ def _digest(driver: bytes, build: str, constants: tuple[tuple[int, int], ...]) -
 class DriverCheck:
     """Making one tries a single sum, whatever is remembered, which shows that the device computes at all."""
 
-    def __init__(self, memory: Memory, pipelines: Pipelines, half: bool) -> None:
-        self._memory, self._pipelines, self._setting = memory, pipelines, Setting(memory.gpu.info, half, 0)
+    def __init__(self, memory: Memory, pipelines: Pipelines, setting: Setting) -> None:
+        self._memory, self._pipelines, self._setting = memory, pipelines, setting
         properties = output("VkPhysicalDeviceProperties", vk.vkGetPhysicalDeviceProperties, memory.gpu.physical)
         self._driver = bytes(properties.pipelineCacheUUID)
         self._file = memory.gpu.info.cache_file("passed")
         self._passed = self._remembered()
         self._try(_ONE_SUM, self._setting)
 
-    def require_passed(self, plan: Plan, launches: Sequence[Launch]) -> None:
+    def require_passed(self, plan: Plan, launches: Sequence[Launch], tell: Callable[[str, int, int], None]) -> None:
         """Each new pipeline is tried on the smallest instruction that has it, made smaller still."""
         new = self._keys(launch for launch in launches if not (launch.spirv or launch.on_host)) - self._passed
         if not new:
             return
+        count = len(new)
         for one in sorted(_kernel_calls(plan.instructions), key=lambda one: sum(math.prod(x.shape) for x in one.views)):
             if new and (wanted := new & self._keys(_launches(one, self._setting))):
+                tell("Compiling and checking shaders", count - len(new), count)
                 setting_for = functools.partial(self._setting_with, wanted)
                 small = shrunk(one, setting_for)
                 self._try(small, setting_for(small) or self._setting)
@@ -99,13 +102,13 @@ class DriverCheck:
         program = VulkanProgram(
             trial.plan, buffers, [], self._memory, self._pipelines, launches, order, lambda *_: None
         )
-        in_half = any(launch.half_slots or launch.on_matrices for launch in launches)
-        tolerance = TOLERANCE["half" if in_half else "fp32"]
+        rounds = any(launch.half_slots or launch.on_matrices or launch.shader in _ROUNDING for launch in launches)
+        tolerance = TOLERANCE["half" if rounds else "fp32"]
         for few in (False, True):
             if not any(trial.passes(program, buffers, few, seed, tolerance) for seed in range(ATTEMPTS)):
                 shaders = " and ".join(dict.fromkeys(launch.build for launch in launches))
                 raise UzaleatError(
                     f"the driver of {device.name} ({device.driver}) computes wrong numbers: a test of its shader "
                     f"{shaders} did not give the CPU's results. Update the driver, "
-                    f"{'try --precision fp32, ' * in_half}choose another --device, or leave out --gpu"
+                    f"{'try --precision fp32, ' * rounds}choose another --device, or leave out --gpu"
                 )

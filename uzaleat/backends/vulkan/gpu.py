@@ -14,7 +14,7 @@ from uzaleat.backends.vulkan.devices import (
     DeviceInfo,
     compute_family,
     extensions_of,
-    half_features,
+    features,
 )
 from uzaleat.backends.vulkan.instance import Instance
 from uzaleat.errors import UzaleatError
@@ -40,18 +40,18 @@ class Gpu:
 
         extensions = sorted(extensions_of(physical) & {"VK_KHR_portability_subset", PIPELINE_STATISTICS})
         extensions += [COOPERATIVE_MATRIX] if info.cooperative_matrix else []
-        features = half_features()[0] if info.cooperative_matrix else vk.ffi.NULL
+        chain = features(info.has_fp16, info.has_dots, bool(info.cooperative_matrix))[-1]
         self.tells_statistics = PIPELINE_STATISTICS in extensions
         if self.tells_statistics:
-            features = struct(
-                "VkPhysicalDevicePipelineExecutablePropertiesFeaturesKHR", pNext=features, pipelineExecutableInfo=1
+            chain = struct(
+                "VkPhysicalDevicePipelineExecutablePropertiesFeaturesKHR", pNext=chain, pipelineExecutableInfo=1
             )
         queue = struct(
             "VkDeviceQueueCreateInfo", queueFamilyIndex=self._family, queueCount=1, pQueuePriorities=array("float", [1])
         )
         request = struct(
             "VkDeviceCreateInfo",
-            pNext=features,
+            pNext=chain,
             queueCreateInfoCount=1,
             pQueueCreateInfos=queue,
             enabledExtensionCount=len(extensions),

@@ -6,9 +6,8 @@ from typing import Any, NoReturn
 
 from uzaleat.backends.vulkan.backend import VulkanBackend
 from uzaleat.backends.vulkan.pipelines import Statistics
-from uzaleat.backends.vulkan.precision import resolve
 from uzaleat.backends.vulkan.program import launches_of, pipeline_of
-from uzaleat.graph.plan import Buffer, Plan, Precision, Program, held_dtype
+from uzaleat.graph.plan import Buffer, Plan, Program, held_dtype
 from uzaleat.graph.shapes import DType
 from uzaleat.graph.tensor import Array
 
@@ -38,14 +37,13 @@ class _Hollow:
 
 
 class ShaderSurvey(VulkanBackend):
-    """It takes none of the device's memory for a model. Its `auto` is half, unless that was timed slower."""
+    """It takes none of the device's memory for a model. It times nothing, and takes the choices that are remembered."""
+
+    times = False
 
     def __init__(self, index: int, precision: str = "auto", **options: Any) -> None:
         super().__init__(index, precision, **options, trusted=True)
         self.shaders: dict[object, CompiledShader] = {}
-
-    def _resolved(self, precision: str) -> Precision:
-        return resolve(precision, self.info, None)
 
     def allocate(self, shape: tuple[int, ...], dtype: DType) -> Buffer:
         return _Hollow(shape, dtype)

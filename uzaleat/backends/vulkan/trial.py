@@ -96,8 +96,10 @@ def _halved(instruction: Instruction) -> Iterator[Instruction]:
         parts: Sequence[int] = range(1, count)
         if isinstance(op, QuantizedMatmul):
             activations, parts, addends = operands_of(op, range(count))
-            for place in activations if op.transposed else [*addends, count]:
-                shapes[place] = (*shapes[place][:-1], layout.rows)
+            along_rows = activations if op.transposed else [*addends, count]
+            widths = Quantize.widths(layout.rows) if op.rounds and op.transposed else [layout.rows] * len(along_rows)
+            for place, width in zip(along_rows, widths, strict=True):
+                shapes[place] = (*shapes[place][:-1], width)
         for place in parts:
             shapes[place] = (layout.panels, *shapes[place][1:])
         yield with_shapes(shapes, replace(op, layout=layout))
@@ -198,7 +200,7 @@ def _make_valid(op: Op, x: Sequence[Array], inputs: int, random: np.random.Gener
         case QuantizedMatmul():
             _draw_matrix(op.layout, operands_of(op, x)[1], random)
             if op.rounds:
-                activations = random.standard_normal((*x[0].shape[:-1], op.layout.columns))
+                activations = random.standard_normal((*x[0].shape[:-1], op.depth))
                 x[0][...], x[1][...], x[2][...] = Quantize().reference(activations)
             elif isinstance(op, RoundingMatmul):  # near codes, since halfway between two the last bit would decide
                 codes = random.integers(-(MAX_CODE // 2), MAX_CODE // 2, x[0].shape) + 0.2 * x[0]

@@ -24,6 +24,21 @@ class Tile(NamedTuple):
     def shared_bytes(self) -> int:
         return 4 * self.slice * (self.rows + self.columns + 2)
 
+    def fits(self, device: DeviceInfo) -> bool:
+        return self.threads <= device.workgroup_threads and self.shared_bytes <= device.shared_bytes
+
+
+class Int8Tile(NamedTuple):
+    """A thread has `down` by 4 results. There must be a thread for each line, and whole rounds of their words."""
+
+    rows: int
+    columns: int
+    down: int
+
+    @property
+    def threads(self) -> int:
+        return self.rows * self.columns // (4 * self.down)
+
 
 LARGE_TILE_ROWS = 128
 
@@ -81,6 +96,9 @@ class Sizes(NamedTuple):
     """All that depends on how many registers a thread can have."""
 
     tiles: tuple[Tile, ...]  # the largest that fits and leaves enough workgroups is taken; the last keeps to the floor
+    candidates: tuple[Tile, ...]  # that are timed against the first of those
+    paired_tiles: tuple[Tile, ...]  # for fp16 with no matrices; a slice's products are summed in that
+    int8_tile: Int8Tile
     small_tile: Tile  # where even the last would leave the device idle, and waiting for memory is the cost
     rounded_tile: Tile  # for rounded activations, which need twice the sums
     half_tiles: tuple[HalfTile, ...]  # chosen likewise; a device that has half fits the last
@@ -89,11 +107,16 @@ class Sizes(NamedTuple):
     half_widths: tuple[int, int]  # of keys and values; a wider head would not fit a subgroup's registers
     wkv_chunk: int  # tokens that wkv7 stages at once, if they fit
     wkv_shared_floats: int
+    holds_operands: bool  # a sweep of linear attention has a chunk's in registers
+    linear_blocks: int  # of 16 channels, that share a pass in the gradient of linear attention
 
 
 _GREATER, _LESSER = AttentionTile(8, 64, 32), AttentionTile(4, 32, 32)
 ROOMY = Sizes(
     tiles=(Tile(128, 128, 32, 2, 2), Tile(128, 128, 16, 2, 2), Tile(64, 64, 16, 2, 1)),
+    candidates=(Tile(128, 128, 16, 2, 4), Tile(128, 128, 16, 2, 2), Tile(128, 64, 16, 2, 2), Tile(128, 64, 16, 2, 1)),
+    paired_tiles=(Tile(128, 128, 16, 2, 2), Tile(64, 64, 16, 2, 1)),
+    int8_tile=Int8Tile(128, 64, 8),
     small_tile=Tile(32, 32, 32, 1, 1),
     rounded_tile=Tile(64, 64, 16, 2, 1),
     half_tiles=(HalfTile(2, 2, 4, 4, 32, 2), HalfTile(2, 2, 2, 2, 64, 1)),
@@ -101,10 +124,15 @@ ROOMY = Sizes(
     half_widths=(192, 128),
     wkv_chunk=8,
     wkv_shared_floats=4096,
+    holds_operands=True,
+    linear_blocks=4,
 )
 # With more than 32 sums, a thread spills on Intel. On AMD's older GPUs, 4 waves leave it 64 registers.
 LEAN = Sizes(
     tiles=(Tile(128, 64, 16, 2, 1), Tile(64, 64, 16, 2, 1)),
+    candidates=(Tile(64, 64, 16, 2, 1), Tile(128, 64, 8, 2, 1), Tile(64, 128, 16, 2, 1), Tile(64, 64, 16, 1, 1)),
+    paired_tiles=(Tile(64, 64, 32, 1, 1),),
+    int8_tile=Int8Tile(64, 64, 4),
     small_tile=Tile(32, 32, 16, 1, 1),
     rounded_tile=Tile(32, 64, 16, 1, 1),
     half_tiles=(HalfTile(2, 2, 4, 4, 32, 1), HalfTile(2, 2, 2, 2, 64, 1)),
@@ -112,11 +140,25 @@ LEAN = Sizes(
     half_widths=(64, 64),
     wkv_chunk=4,
     wkv_shared_floats=2048,
+    holds_operands=False,
+    linear_blocks=1,
 )
 
 
 def sizes_for(device: DeviceInfo) -> Sizes:
     return LEAN if device.vendor in ("amd", "intel") else ROOMY
+
+
+def has_matrices(device: DeviceInfo) -> bool:
+    """Cooperative ones that are of use. Under Mesa, Intel's spill in every tile, and an iGPU may only emulate them."""
+    spills = device.vendor == "intel" and "Mesa" in device.driver
+    return device.cooperative_matrix is not None and not spills and sizes_for(device).half_tiles[-1].fits(device)
+
+
+def has_int8(device: DeviceInfo) -> bool:
+    """A square of weights is rounded in shared memory."""
+    has_room = device.shared_bytes >= 2**15 and device.workgroup_threads >= sizes_for(device).int8_tile.threads
+    return device.has_dots and has_room
 
 
 FEW_ROWS, FEW_COLUMNS, FEW_AHEAD = 8, 8, 2  # so few rows stream an fp32 matrix, so many columns to a workgroup

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import ClassVar
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from uzaleat.graph.ops.leaves import require_float
 from uzaleat.graph.ops.reductions import sum_
 from uzaleat.graph.origin import GraphError
 from uzaleat.graph.quantization import QuantizedLayout, padded
-from uzaleat.graph.shapes import Spec, fixed_length, show
+from uzaleat.graph.shapes import DType, Spec, fixed_length, show
 from uzaleat.graph.tensor import Array, Gradients, Layout, Node, Op, Tensor
 
 __all__ = [
@@ -42,11 +43,15 @@ class Quantize(Op):
 
     reads = Layout.DENSE
     on_last_axis = True
+    dtypes: ClassVar[tuple[DType, ...]] = "int32", "float32", "int32"
+
+    @staticmethod
+    def widths(columns: int) -> list[int]:
+        return [-(-columns // BLOCK) * count for count in (BLOCK // 4, 1, BLOCK // SUMMED)]
 
     def infer(self, x: Tensor) -> list[Spec]:
-        rows, blocks = x.shape[:-1], -(-fixed_length(x.shape, -1, "quantize") // BLOCK)
-        codes, sums = (Spec((*rows, blocks * BLOCK // columns), "int32") for columns in (4, SUMMED))
-        return [codes, Spec((*rows, blocks)), sums]
+        widths = self.widths(fixed_length(x.shape, -1, "quantize"))
+        return [Spec((*x.shape[:-1], width), dtype) for width, dtype in zip(widths, self.dtypes, strict=True)]
 
     def reference(self, x: Array) -> tuple[Array, Array, Array]:
         x = padded(x, BLOCK)
@@ -75,6 +80,10 @@ class QuantizedMatmul(Op):
 
     reads = writes = Layout.TABLE
 
+    @property
+    def depth(self) -> int:
+        return self.layout.rows if self.transposed else self.layout.columns
+
     def infer(self, x: Tensor, *rest: Tensor) -> list[Spec]:
         return [Spec((*x.shape[:-1], self.layout.columns if self.transposed else self.layout.rows))]
 
@@ -87,7 +96,7 @@ class QuantizedMatmul(Op):
     def reference(self, x: Array, *rest: Array) -> Array:
         if self.rounds:
             steps, _, *parts = rest
-            x = (np.ascontiguousarray(x).view(np.int8) * steps.repeat(BLOCK, -1))[..., : self.layout.columns]
+            x = (np.ascontiguousarray(x).view(np.int8) * steps.repeat(BLOCK, -1))[..., : self.depth]
         matrix = _unpacked(self.layout, parts if self.rounds else rest)
         return np.asarray(np.matmul(x, matrix if self.transposed else matrix.T, dtype=np.float64), x.dtype)
 

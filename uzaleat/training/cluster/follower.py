@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from uzaleat.backends.cpu import CpuBackend
 from uzaleat.components import Component
 from uzaleat.compute import is_gpu, open_backend
 from uzaleat.errors import Dismissed, UzaleatError
@@ -102,11 +101,12 @@ class Follower:
     def _start(self, file: Checkpoint, task: str) -> Replica:
         header, options = Header.read(file), self._options
         file.path = options.model_path  # for messages
+        if header.runs[-1].config.precision == "int8" != self._backend.precision:  # rank 0 has since chosen it
+            own = replace(options, precision="fp32" if is_gpu(self._backend) else "int8")
+            self._backend = open_backend(own, Monitor(), True)
         runtime = self._stack.enter_context(header.start(file, options, self._backend, self._monitor, weights=False))
         require_extension(runtime)
         run = header.runs[-1]
-        if run.config.precision == "int8" and isinstance(self._backend, CpuBackend):  # rank 0 chose it for this model
-            self._backend.use("int8")
         if isinstance(runtime, EngineRuntime):
             engine = runtime.engine
             runtime.use_context(run.config.context or runtime.context)

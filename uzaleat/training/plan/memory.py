@@ -9,7 +9,6 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from uzaleat.backends.cpu import CpuBackend
 from uzaleat.compute import is_gpu
 from uzaleat.engine import Engine, MemoryConfig
 from uzaleat.engine.feeding import CHUNK_TILE
@@ -53,8 +52,7 @@ class Start(NamedTuple):
 
 def prefer_int8(engine: Engine) -> bool:
     """Returns whether that changes its precision. Beside a quantized matrix's own error, 8 bits add little."""
-    backend, is_quantized = engine.device.backend, engine.trace.is_quantized
-    return is_quantized and isinstance(backend, CpuBackend) and backend.prefer_int8()
+    return engine.trace.is_quantized and engine.device.backend.prefer_int8()
 
 
 class MemoryBudget:

@@ -23,6 +23,7 @@ from uzaleat.backends.vulkan.kernels import (
 from uzaleat.backends.vulkan.launch import Launch, Setting
 from uzaleat.backends.vulkan.pauses import pause
 from uzaleat.graph.fusion import Map, MapReduce, MapSum
+from uzaleat.graph.int8 import Int8Matmul
 from uzaleat.graph.loops.kernels import MapLoop, Put, Take
 from uzaleat.graph.ops.attention import Attention, AttentionGrad, CachedAttention
 from uzaleat.graph.ops.convolution import CausalConv, Shift
@@ -57,6 +58,7 @@ KERNELS: dict[type[Op], Callable[[Any, Instruction, Setting], Iterator[Launch]]]
     Cumsum: batched.cumsum,
     Quantize: packed.quantize,
     QuantizedMatmul: packed.packed_matmul,
+    Int8Matmul: packed.packed_matmul,
     RoundingMatmul: packed.packed_matmul,
     QuantizedGather: packed.packed_gather,
     TopK: experts.top_k,

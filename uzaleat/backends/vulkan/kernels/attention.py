@@ -58,7 +58,7 @@ def half_tiles(views: Sequence[View], device: DeviceInfo) -> list[tuning.Attenti
     """One for each role of attention_half.comp; or none, if attention on these views must be in fp32."""
     (key_width, value_width), sizes = _half_widths(views), tuning.sizes_for(device)
     is_too_wide = key_width > sizes.half_widths[0] or value_width > sizes.half_widths[1]
-    if not (device.cooperative_matrix and device.rounds_sums) or is_too_wide:
+    if not (tuning.has_matrices(device) and device.rounds_sums) or is_too_wide:
         return []
     fitting = [
         [tile for tile in tiles if tile.fits(device, max(key_width, value_width), 2 if role == _FOR_KEYS else 1)]

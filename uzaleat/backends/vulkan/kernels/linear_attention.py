@@ -18,7 +18,7 @@ class _Heads:
     def __init__(self, op: LinearAttention, instruction: Instruction, heads: range, setting: Setting) -> None:
         self._op, self._instruction, self._heads, self._setting = op, instruction, heads, setting
         self._x, self._segments = instruction.inputs[:2]
-        self._tokens = self._x.shape[0]
+        self._tokens, self._sizes = self._x.shape[0], tuning.sizes_for(setting.device)
         self._blocks = ceil_div(op.widths[K], 2 * CHUNK)
         self._prepared = scratch(len(heads), self._tokens, 1 + 4 * self._blocks, 2 * CHUNK)
         reals = [x for x in instruction.views if x.dtype == "float32"]
@@ -46,7 +46,8 @@ class _Heads:
         ]
 
     def _on_chunks(self, shader: str, reads: Sequence[View], result: View, states: View, products: int) -> Launch:
-        constants, span = [*self._constants, self._op.role == "gradient"], 1 if self._is_one_each else CHUNK
+        constants = [*self._constants, self._op.role == "gradient", self._sizes.linear_blocks]
+        span = 1 if self._is_one_each else CHUNK
         return Launch(
             shader,
             [self._x, self._segments, *reads],
@@ -71,7 +72,7 @@ class _Heads:
                 [*[states, *results, states, states][:3], FAULT if op.keeps else states],
                 self._arguments(states, span, spacing, lap),
                 self._groups(span) * ceil_div(op.widths[V], 4 * lanes),
-                [*self._constants, sweep, op.keeps, self._blocks],
+                [*self._constants, sweep, op.keeps, self._blocks, self._sizes.holds_operands],
                 lanes * CHUNK,
                 3 * self._products / laps,
             )

@@ -35,6 +35,7 @@ class Kernel(NamedTuple):
     more_reads: Sequence[View] = ()
     cuts_depth: bool = True
     on_matrices: bool = False
+    cut_as: "Kernel | None" = None  # the one whose parts it takes, and so whose order of sums
 
 
 class Factor(NamedTuple):
@@ -94,14 +95,23 @@ def contract(op: Contract, instruction: Instruction, setting: Setting) -> Iterat
         yield from product(factor(a, True), factor(b, True), c, length_of(c), length_of(a, -1), accumulate, setting)
 
 
+def _tile_kernel(shader: str, tile: tuning.Tile) -> Kernel:
+    return Kernel(shader, tile.rows, tile.columns, tile.slice, tile.threads, tile)
+
+
 def tiled_kernel(sizes: tuple[int, int, int], setting: Setting) -> Kernel:
     """`sizes` are the rows, the columns and the depth."""
     device = setting.device
+    own = tuning.sizes_for(device)
     if not setting.half:
-        tile = choose_tile(*sizes, device)
-        return Kernel("matmul", tile.rows, tile.columns, tile.slice, tile.threads, tile)
+        usual = _tile_kernel("matmul", tile := choose_tile(*sizes, device))
+        is_large = device.tile and tile == next(one for one in own.tiles if one.fits(device))
+        return _tile_kernel("matmul", tuning.Tile(*device.tile))._replace(cut_as=usual) if is_large else usual
+    if not tuning.has_matrices(device):
+        tile = choose_tile(*sizes, device, own.paired_tiles)
+        return _tile_kernel("paired_matmul" if tile in own.paired_tiles else "matmul", tile)
     assert device.cooperative_matrix
-    tiles = tuning.sizes_for(device).half_tiles
+    tiles = own.half_tiles
     half = next((one for one in tiles if one.fits(device) and _keeps_busy(one.sides(device), sizes, device)), tiles[-1])
     constants = [*device.cooperative_matrix, *half]
     return Kernel("matmul_half", *half.sides(device), half.slice, half.threads(device), constants, on_matrices=True)
@@ -113,13 +123,12 @@ def _keeps_busy(sides: tuple[int, int], sizes: tuple[int, int, int], device: Dev
     return groups >= tuning.busy_groups(device)
 
 
-def choose_tile(rows: int, columns: int, depth: int, device: DeviceInfo, is_rounded: bool = False) -> tuning.Tile:
-    def suits(tile: tuning.Tile) -> bool:
-        fits = tile.threads <= device.workgroup_threads and tile.shared_bytes <= device.shared_bytes
-        return fits and _keeps_busy(tile[:2], (rows, columns, depth), device)
-
+def choose_tile(
+    rows: int, columns: int, depth: int, device: DeviceInfo, among: Sequence[tuning.Tile] = ()
+) -> tuning.Tile:
     sizes = tuning.sizes_for(device)
-    return next(filter(suits, [sizes.rounded_tile] if is_rounded else sizes.tiles), sizes.small_tile)
+    fitting = (one for one in among or sizes.tiles if one.fits(device))
+    return next((one for one in fitting if _keeps_busy(one[:2], (rows, columns, depth), device)), sizes.small_tile)
 
 
 def _parts(kernel: Kernel, tiles: int, depth: int, elements: int, device: DeviceInfo) -> int:
@@ -148,9 +157,10 @@ def product(
     """With `accumulate`, `c` holds the addends already."""
     columns = c.shape[-1]
     kernel = kernel or tiled_kernel((rows.most, columns, depth.most), setting)
-    tiles = ceil_div(rows.most, kernel.rows) * ceil_div(columns, kernel.columns)
-    parts = _parts(kernel, tiles, depth.most, rows.most * columns, setting.device) if kernel.cuts_depth else 1
-    part_length = ceil_div(depth.most, parts * kernel.slice) * kernel.slice
+    cut_as = kernel.cut_as or kernel
+    tiles, usual_tiles = (ceil_div(rows.most, one.rows) * ceil_div(columns, one.columns) for one in (kernel, cut_as))
+    parts = _parts(cut_as, usual_tiles, depth.most, rows.most * columns, setting.device) if kernel.cuts_depth else 1
+    part_length = ceil_div(depth.most, parts * cut_as.slice) * cut_as.slice
 
     def launch(c: View, part_stride: int, addends: Sequence[View]) -> Launch:
         bound = [*addends, a.view, a.view][:MAX_ADDENDS]  # every binding needs a buffer

@@ -28,6 +28,7 @@ from uzaleat.backends.vulkan.launch import (
 from uzaleat.backends.vulkan.memory import ALIGNMENT
 from uzaleat.backends.vulkan.windows import MAX_BYTES, windows
 from uzaleat.graph.formats import BLOCK, FORMATS, Form
+from uzaleat.graph.int8 import Int8Matmul
 from uzaleat.graph.ops.quantized import Quantize, QuantizedGather, QuantizedMatmul
 from uzaleat.graph.plan import ITEM_BYTES, Instruction, View
 from uzaleat.graph.quantization import PANEL
@@ -38,7 +39,7 @@ STRIP = 32  # columns that a thread unpacks at once
 
 def quantize(op: Quantize, instruction: Instruction, setting: Setting) -> Iterator[Launch]:
     for (x, *results), _ in windows(setting, instruction.views, [axis_names(instruction.inputs[0], "m", "-")] * 4):
-        arguments: Arguments = [length_of(x, -1), x.shape[-1]]
+        arguments: Arguments = [length_of(x, -1), x.shape[-1], factor(x, False).strides[0]]
         yield Launch("quantize", [x], results, arguments, groups_for(math.prod(results[0].shape)))
 
 
@@ -84,12 +85,14 @@ def suits_matrices(instruction: Instruction) -> bool:
 
 def _unpacked_bytes(op: QuantizedMatmul, instruction: Instruction, setting: Setting) -> int:
     """Of a weight, if the matrix is first unpacked for the plain matmul. If the product reads it as it is, 0."""
+    if isinstance(op, Int8Matmul):
+        return 1
     if not suits_matrices(instruction):
         return 0
-    if setting.half:
+    if setting.half and tuning.has_matrices(setting.device):
         return HALF_BYTES
-    pays = length_of(instruction.outputs[0], -1).most >= tuning.UNPACKED_TOKENS and not op.layout.format.is_float
-    return ITEM_BYTES if pays else 0
+    is_many = length_of(instruction.outputs[0], -1).most >= tuning.UNPACKED_TOKENS
+    return ITEM_BYTES if is_many and (setting.half or not op.layout.format.is_float) else 0
 
 
 def _most_rows(op: QuantizedMatmul, codes: View, unpacked_bytes: int, device: DeviceInfo) -> int:
@@ -108,16 +111,20 @@ def packed_matmul(op: QuantizedMatmul, instruction: Instruction, setting: Settin
     """`windows` cuts the tokens. It cannot cut the matrix, whose parts count its rows and columns in other units."""
     (y,), layout, format = instruction.outputs, op.layout, op.layout.format
     activations, parts, addends = operands_of(op, instruction.inputs)
-    units, unpacked_bytes = [4, BLOCK] if op.rounds else [1], _unpacked_bytes(op, instruction, setting)
-    for rows in _spans(layout.rows, _most_rows(op, parts[0], unpacked_bytes, setting.device), PANEL):
+    units = [(BLOCK, BLOCK // 4), (BLOCK, 1)] if op.rounds else [(1, 1)]
+    unpacked_bytes, in_int8 = _unpacked_bytes(op, instruction, setting), isinstance(op, Int8Matmul)
+    most_rows = _most_rows(op, parts[0], unpacked_bytes, setting.device)
+    for rows in _spans(layout.rows, most_rows, BLOCK if in_int8 else PANEL):
         for columns in _spans(layout.columns, tuning.LONGEST_DEPTH, max(format.block, BLOCK)):
             depth, made = (rows, columns) if op.transposed else (columns, rows)
             words = zip(parts, [format.code_words, format.scale_words], strict=False)
             matrix = [_cut(_cut(part, 0, rows, PANEL), 1, columns, format.block, count) for part, count in words]
-            by_token = [_cut(x, -1, depth, unit) for x, unit in zip(activations, units, strict=False)]
+            by_token = [_cut(x, -1, depth, *unit) for x, unit in zip(activations, units, strict=False)]
             by_token += [_cut(view, -1, made, 1) for view in (*addends, y)]
             for views, _ in windows(setting, by_token, [axis_names(y, "m", "-")] * len(by_token)):
-                if unpacked_bytes:  # for each window, since scratch does not outlast the next few
+                if in_int8:  # scratch is filled for each window, since it does not outlast the next few
+                    yield from _in_int8(op, views, matrix, rows, columns, setting)
+                elif unpacked_bytes:
                     yield (unpacking := _unpacking(layout.form, matrix, len(rows), len(columns), unpacked_bytes))
                     yield from _product(op, views, unpacking.writes, True, depth, setting)
                 else:
@@ -133,6 +140,23 @@ def _unpacking(form: Form, matrix: Sequence[View], rows: int, columns: int, item
     return _with_format(Launch("packed_unpack", [codes, scales], [weights], arguments, groups), form)
 
 
+def _in_int8(
+    op: QuantizedMatmul, views: Sequence[View], matrix: Sequence[View], rows: range, columns: range, setting: Setting
+) -> Iterator[Launch]:
+    (x, x_steps, *addends, y), codes, scales = views, matrix[0], matrix[-1]
+    depth, lines = (rows, len(columns)) if op.transposed else (columns, len(rows))
+    words, steps = (scratch(ceil_div(len(depth), BLOCK), lines, count) for count in (BLOCK // 4, 1))
+    arguments = [len(rows), len(columns), codes.strides[0], scales.strides[0]]
+    squares = ceil_div(len(rows), BLOCK) * ceil_div(len(columns), BLOCK)
+    rounding = Launch("packed_round", [codes, scales], [words, steps], arguments, squares, [op.transposed])
+    yield _with_format(rounding, op.layout.form)
+    tile = tuning.sizes_for(setting.device).int8_tile
+    kernel = Kernel("int8_matmul", tile.rows, tile.columns, BLOCK, tile.threads, tile, [x_steps, steps])
+    a = Factor(x, (factor(x, False).strides[0], factor(x_steps, False).strides[0]), True, True)
+    lengths = length_of(y, -1), Length(None, 0, len(depth), 1)
+    yield from product(a, Factor(words, (0, lines), True, True), y, *lengths, depth.start > 0, setting, kernel, addends)
+
+
 def _kernel(op: QuantizedMatmul, y: View, depth: int, device: DeviceInfo) -> Kernel:
     """One that unpacks as it goes."""
     tokens, rounds_itself = length_of(y, -1).most, isinstance(op, RoundingMatmul)
@@ -140,7 +164,8 @@ def _kernel(op: QuantizedMatmul, y: View, depth: int, device: DeviceInfo) -> Ker
         tokens = min(power_of_two(tokens), tuning.STREAMED_TOKENS)
         threads = tuning.stream_threads(device, tokens, ceil_div(y.shape[-1], PANEL), depth)
         return Kernel("packed_few", tokens, PANEL, BLOCK, threads, [tokens, op.rounds, rounds_itself], cuts_depth=False)
-    tile = choose_tile(tokens, y.shape[-1], 1 if op.rounds else depth, device, op.rounds)
+    sizes = tuning.sizes_for(device)
+    tile = choose_tile(tokens, y.shape[-1], 1 if op.rounds else depth, device, [sizes.rounded_tile] * op.rounds)
     return Kernel("packed_matmul", *tile[:3], tile.threads, [*tile, op.rounds], cuts_depth=not op.rounds)
 
 

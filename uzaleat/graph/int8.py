@@ -1,10 +1,9 @@
-"""`--precision int8`: the stage of a plan in which products with frozen matrices become products of integers."""
+"""`--precision int8`: the last stage of a plan, in which products with frozen matrices become products of integers."""
 
 import math
 from dataclasses import dataclass, replace
 
-from uzaleat.graph.formats import BLOCK
-from uzaleat.graph.ops.quantized import SUMMED, Quantize, QuantizedMatmul
+from uzaleat.graph.ops.quantized import Quantize, QuantizedMatmul
 from uzaleat.graph.plan import Block, Instruction, Plan, View, dense_strides
 from uzaleat.graph.shapes import DType
 
@@ -13,17 +12,17 @@ FEW_ROWS = 16  # go at the speed of memory, as in decoding, and would not repay 
 
 @dataclass(frozen=True)
 class Int8Matmul(QuantizedMatmul):
-    """It rounds the matrix to 8 bits too, so it serves any format, and both directions."""
+    """It rounds the matrix to 8 bits too, so it serves any format, and both directions. The reference does not."""
 
     rounds: bool = True
 
 
 def _rounding(x: View, reader: Instruction) -> Instruction:
-    def output(per_block: int, dtype: DType) -> View:
-        shape = (*x.shape[:-1], math.ceil(x.shape[-1] / BLOCK) * per_block)
+    def output(width: int, dtype: DType) -> View:
+        shape = (*x.shape[:-1], width)
         return View(Block(math.prod(shape)), shape, dense_strides(shape), dtype, x.axis, start=x.start)
 
-    outputs = output(BLOCK // 4, "int32"), output(1, "float32"), output(BLOCK // SUMMED, "int32")
+    outputs = tuple(map(output, Quantize.widths(x.shape[-1]), Quantize.dtypes))
     return Instruction(Quantize(), (x,), outputs, origin=reader.origin)
 
 
