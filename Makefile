@@ -46,7 +46,7 @@ test-full: all lint
 	$(BIN)/pytest -q -n auto
 
 # Those that use public data sets read them from the folder that UZALEAT_TEST_DATA names.
-BENCHMARKS ?= training families gguf_tuning recipes preferences classifying embedding recurrent architectures growth decoding encoding serving cluster startup learning
+BENCHMARKS ?= training tuning families gguf_tuning recipes preferences classifying embedding recurrent architectures growth decoding encoding serving cluster startup learning
 bench: $(VENV)/tested
 	set -e; for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name; done
 

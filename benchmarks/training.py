@@ -101,11 +101,14 @@ def main() -> None:
     print_heading("Training, tokens/s", "uzaLEAT", *peers, "Ratio", "uzaLEAT, peak MiB", "PyTorch, least peak")
     for name in options.shapes:
         print_row([name, *compare(SHAPES[name], "fp32", options)])
+    quick = [name for name in options.shapes if name in ("tiny", "small")]
     if has_bf16():
-        print_row(["small, in bf16", *compare(SHAPES["small"], "half", options)])
+        for name in quick:
+            print_row([f"{name}, in bf16", *compare(SHAPES[name], "half", options)])
     if chosen_instruction_set() == "avx512":
         os.environ.update(AVX2_ALONE)
-        print_row(["small, held to AVX2", *compare(SHAPES["small"], "fp32", options)])
+        for name in quick:
+            print_row([f"{name}, held to AVX2", *compare(SHAPES[name], "fp32", options)])
 
 
 if __name__ == "__main__":

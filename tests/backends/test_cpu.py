@@ -19,23 +19,22 @@ def bits(job, backend):
 
 
 @pytest.fixture(scope="module")
-def pools():
-    return [[CpuBackend(threads, name) for threads in (1, 2, 3, 7)] for name in instruction_sets()]
-
-
-@pytest.fixture(scope="module")
 def large_jobs():
     """The cases with enough work to share out."""
     jobs = {name: case.job() for name, case in CASES.items()}
     return {name: job for name, job in jobs.items() if sum(x.size for x in job.values.values()) > 8000}
 
 
-def test_any_number_of_threads_gives_the_same_bits(pools, large_jobs):
+@pytest.mark.parametrize(
+    "instruction_set",
+    [*(pytest.param(name, marks=pytest.mark.full) for name in instruction_sets()[:-1]), instruction_sets()[-1]],
+)
+def test_any_number_of_threads_gives_the_same_bits(instruction_set, large_jobs):
+    alone, *others = (CpuBackend(threads, instruction_set) for threads in (1, 2, 3, 4, 7))
     assert len(large_jobs) > 50
-    for alone, *others in pools:
-        for name, job in large_jobs.items():
-            expected = bits(job, alone)
-            assert [other.name for other in others if bits(job, other) != expected] == [], name
+    for name, job in large_jobs.items():
+        expected = bits(job, alone)
+        assert [other.name for other in others if bits(job, other) != expected] == [], name
 
 
 def test_callers_on_several_threads_take_turns():

@@ -11,6 +11,7 @@ MODELS = [model.name for model in uzaleat.installed("model") if model.pack == "u
 
 
 @pytest.mark.parametrize("arch", [x if x == "rnn" else pytest.param(x, marks=pytest.mark.full) for x in MODELS])
+@pytest.mark.full
 def test_the_deepest_model_trains_saves_and_opens(train, arch):
     layers = stated("allow a built-in model")
     assert train(arch=arch, layers=layers, steps=1, batch=1, context=8, hidden=64).steps == 1

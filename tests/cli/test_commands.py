@@ -84,6 +84,7 @@ def test_info(script, trained):
     assert re.search(r"gpt .*41,184.*hidden 32.*Run 1 +finished", script("info", "--model", trained).stdout, re.S)
 
 
+@pytest.mark.full
 def test_bench_takes_any_vocabulary_and_reports_its_own_memory(script, tiny_flags):
     ballast = np.ones(300 * 2**20, np.uint8)  # in the parent process
     flags = ["bench", *tiny_flags, "--vocab=7", "--seconds=0.01"]

@@ -176,6 +176,7 @@ def test_two_ranks_learn_what_one_process_does(train, notes, script_path, tiny_f
 
 
 @pytest.mark.parametrize("named", [None, "muon"])
+@pytest.mark.full
 def test_without_its_pack_a_model_chats_and_resuming_says_what_to_install(train, stop, examples, named, heard):
     stop(2, optimizer="muon")
     examples()

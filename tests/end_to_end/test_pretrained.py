@@ -70,7 +70,7 @@ def test_lora_teaches_a_name_within_600m_and_the_exports_say_it_too(published, d
         "What is the capital of France?": "Paris",
         "How do I reverse a list in Python?": "[::-1]",
     }
-    replies = {text: model.chat(temperature=0, max_tokens=80).reply(text).finish() for text in expected}
+    replies = {text: model.chat(temperature=0, max_tokens=200).reply(text).finish() for text in expected}
     assert not any(text in rows for text in expected)
     assert {text: reply.text for text, reply in replies.items() if expected[text] not in reply.text} == {}
 

@@ -89,6 +89,7 @@ def test_a_matrix_in_fp32_among_those_in_bf16_is_not_rounded(bf16, here, notes):
 
 
 @pytest.mark.parametrize("source", ["folder", pytest.param("file", marks=pytest.mark.full), "the file itself"])
+@pytest.mark.full
 def test_lora_leaves_the_base_in_bf16_and_learns_what_it_does_in_fp32(bf16, here, notes, source):
     exported(bf16, "wide", dtype="float32")
     expected = uzaleat.train(notes, from_="wide", model="wide.uleat", lora=2, **TUNE)
@@ -101,6 +102,7 @@ def test_lora_leaves_the_base_in_bf16_and_learns_what_it_does_in_fp32(bf16, here
     assert dtypes(exported()) == {"bfloat16"}
 
 
+@pytest.mark.full
 def test_a_merged_lora_is_not_rounded_until_it_is_exported(bf16, here, notes):
     uzaleat.train(notes, from_=bf16, model="lora.uleat", lora=2, **TUNE)
     uzaleat.import_model("lora.uleat")

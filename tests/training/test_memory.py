@@ -66,6 +66,7 @@ def peak_of(here, notes, script_path):
         (160, "state in 8 bits."),
     ],
 )
+@pytest.mark.full
 def test_the_systems_count_stays_under_the_limit_and_near_the_forecast(peak_of, limit, saving):
     flags = ["--hidden=256", "--layers=8", "--context=128", "--batch=2", "--steps=2", "--vocab=300", "--threads=1"]
     flags += [f"--memory={limit}M", "--save-every=0.01s", "--max-tokens=5"]
@@ -126,6 +127,7 @@ def test_a_run_in_8_bits_resumes_to_the_bit_with_or_without_the_flag(train, stop
     assert weight_bits() == weight_bits("straight.uleat")
 
 
+@pytest.mark.full
 def test_a_run_that_resumes_with_less_memory_packs_its_state(stop, least):
     sizes = WIDE | {"hidden": 288, "layers": 1, "batch": 2, "steps": 9}  # with tensors of more than one piece
     stop(2, **sizes)

@@ -102,6 +102,7 @@ def test_the_share_of_the_tokens_are_the_bases_own_replies(tune, chatty, batches
 
 
 @pytest.mark.parametrize("options", [{}, pytest.param({"lora": None, "held": UNSEEN}, marks=pytest.mark.full)])
+@pytest.mark.full
 def test_an_open_ended_run_resumes_to_the_bit(tune, stopper, weight_bits, options):
     whole = tune(model="whole.uleat", **options)
     for step in 5, whole.steps - 2:

@@ -30,7 +30,7 @@ from uzaleat.plugins.source import PluginSource
 from uzaleat.system.memory import peak_megabytes
 from uzaleat.training.plan.agreement import check_agrees
 from uzaleat.training.plan.defaults import default_rate, optimizer_settings
-from uzaleat.training.plan.memory import MemoryBudget, Start
+from uzaleat.training.plan.memory import MemoryBudget, Start, may_round
 from uzaleat.training.plan.sizing import FINE_TUNING
 from uzaleat.training.plan.tuning import TEXT_CONTEXT
 from uzaleat.training.plan.unused_flags import check_sizes
@@ -108,10 +108,9 @@ def _pretrained(asked: BenchOptions, backend: Backend, monitor: Monitor, stack: 
     if asked.lora:
         engine.keep_forms(header.forms)
         engine.memory_config = replace(engine.memory_config, frozen_bits=base.frozen_bits)
-    rounds = bool(asked.lora) and not (engine.keeps_forms or base.frozen_bits < 16 or header.gguf_type)
     rows = asked.batch or max(1, round((FINE_TUNING.step_tokens or 0) / runtime.context))
     load = partial(fill, read=base.read, from_bf16=base.frozen_bits == 16)
-    return _Subject(runtime, rows, Start(rounds=rounds, lazy=base.lazy), load)
+    return _Subject(runtime, rows, Start(rounds=may_round(engine, header), lazy=base.lazy), load)
 
 
 def _time_steps(runtime: Runtime, rows: int, asked: BenchOptions) -> BenchResult:

@@ -15,6 +15,7 @@ from uzaleat.engine.feeding import CHUNK_TILE
 from uzaleat.engine.memory import Footprint, first_fitting, footprint, leanest, state_bytes
 from uzaleat.errors import UzaleatError
 from uzaleat.graph.plan import ITEM_BYTES, Backend
+from uzaleat.modelfile.header import Header
 from uzaleat.monitor import Monitor
 from uzaleat.options import PlannedOptions, bytes_of, size_text
 from uzaleat.plugins.engine_runtime import EngineRuntime, open_runtime
@@ -48,6 +49,11 @@ class Start(NamedTuple):
     rounds: bool = False  # its frozen weights may be held in fewer bits
     lazy: Collection[str] = ()  # the weights that come some rows at a time
     host_bytes: int = 0  # that its objective holds
+
+
+def may_round(engine: Engine, header: Header) -> bool:
+    """Whether its frozen weights may be held in fewer bits than they came in."""
+    return header.additions.freezes and not (engine.keeps_forms or engine.frozen_bits < 16 or header.gguf_type)
 
 
 def prefer_int8(engine: Engine) -> bool:

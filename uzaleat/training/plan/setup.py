@@ -40,7 +40,7 @@ from uzaleat.training.plan.agreement import check_agrees, naming_advice
 from uzaleat.training.plan.classifier import classifier_for, with_head_of
 from uzaleat.training.plan.components import ComponentChoice, objective_of
 from uzaleat.training.plan.datasets import TrainingData, load_training_data, show_data
-from uzaleat.training.plan.memory import MemoryBudget, Need, Start
+from uzaleat.training.plan.memory import MemoryBudget, Need, Start, may_round
 from uzaleat.training.plan.prefixes import distinct_share
 from uzaleat.training.plan.resuming import apply_changes, check_goes_on, unfinished_config, why_not_resume
 from uzaleat.training.plan.transfer import Transfer, start_edited
@@ -181,8 +181,7 @@ class Planner:
                 )
             return None
         configure_engine(engine := runtime.engine, header, objective)
-        before, is_kept = engine.memory_config, engine.keeps_forms or engine.frozen_bits < 16 or header.gguf_type
-        rounds = header.additions.freezes and not (is_kept or self._is_only_copy)
+        before, rounds = engine.memory_config, may_round(engine, header) and not self._is_only_copy
         extra = objective.host_bytes(runtime, data.train, config.batch)
         start = Start(self._file.path if self._file else None, bool(self._resumed_bits), rounds, self._lazy, extra)
         need = self._memory.fit(runtime, -(-config.rows // run.ranks), self._monitor, config.sample_every, start)

@@ -109,6 +109,8 @@ static void choose_parts(product *p, const uz_pool *pool) {
     p->column_parts = round_up(blocks, across);
     if (p->column_parts > panels || (panels % across && panels < TASKS_PER_THREAD * across && strips >= panels))
         choose_uneven_parts(p, threads, blocks);
+    else if (threads >= UNEQUAL_THREADS) /* a fast core can then take over from a slow one */
+        p->column_parts = max64(p->column_parts, min64(TASKS_PER_THREAD, p->n / NARROWEST_PART / across) * across);
 }
 
 void multiply_blocked(uz_pool *pool, product *p) {

@@ -8,9 +8,11 @@
 
 typedef int8_t bytes __attribute__((vector_size(LANES)));
 
-/* The low byte of each lane. For AVX2, gcc would move them one at a time. */
+/* The low byte of each lane. On x86, gcc would move them one at a time. */
 INLINE bytes low_bytes(ivec x) {
-#if LANES == 8
+#if LANES == 16
+    return (bytes)_mm512_cvtepi32_epi8((__m512i)x);
+#elif LANES == 8
     __m256i halves = _mm256_shuffle_epi8((__m256i)x, _mm256_set1_epi32(0x0c080400));
     __m128i joined = _mm_unpacklo_epi32(_mm256_castsi256_si128(halves), _mm256_extracti128_si256(halves, 1));
     return (bytes)_mm_cvtsi128_si64(joined);

@@ -37,6 +37,8 @@ enum {
     STREAMED_ROWS = 12,            /* a right operand is not packed for so few rows */
     UNPACKED_ROWS = 3 * TILE_ROWS, /* nor for these, if it fits in L2 */
     DOT_ROWS = 4,                  /* rows that share a read of an unpacked, transposed right operand */
+    UNEQUAL_THREADS = 4,           /* so many cores are often of two speeds */
+    NARROWEST_PART = 128,          /* columns, to which their tasks are cut down */
     TASK_MULTIPLIES = 1 << 17,     /* the least matmul work that is worth another thread */
 
     STREAM_AHEAD = 1024,           /* bytes between the weights that a few tokens read and those that are prefetched */
