@@ -66,6 +66,8 @@ def open_backend(
     One that `surveys` compiles a GPU's shaders, and runs nothing.
     """
     index = options.device
+    if options.precision == "int8" and not training:
+        raise OptionError("--precision int8 is for training; leave it out, since a quantized model runs so anyway")
     if options.gpu_memory and index is None and not options.gpu:
         raise OptionError("--gpu-memory is for a run on a GPU; add --gpu, or leave it out")
     if surveys and index is None:

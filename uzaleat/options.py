@@ -427,8 +427,6 @@ class BenchOptions(PlannedOptions):
             raise OptionError("--shaders runs nothing, so leave out --profile and --seconds")
         if self.lora and self.from_ is None:
             raise OptionError("--lora adapts trained weights; name them with --from")
-        if self.precision == "int8" and not self.lora:
-            raise OptionError("--precision int8 is for frozen weights; add --from and --lora")
         if self.from_ is not None and self.names_code:
             raise OptionError("--from times that model as it is; leave out --arch, --plugin and --model-so")
 

@@ -92,10 +92,11 @@ def test_auto_takes_int8_where_the_base_is_quantized_and_it_pays(here, gain, bas
 
 
 @pytest.mark.full
-def test_so_where_the_memory_has_it_round_the_base(here, gain, monkeypatch):
+def test_so_where_the_memory_has_it_round_the_base(here, gain, monkeypatch, heard):
     gain(2.0, 4)
     monkeypatch.setattr(memory, "first_fitting", lambda first, *_: replace(first, frozen_bits=8))
-    assert tune("bf16").device == "pretender (int8)"
+    assert tune("bf16", monitor=heard).device == "pretender (int8)"
+    assert heard.notes.count("To stay within") == 1 and "frozen weights in 8 bits" in heard.notes
 
 
 @pytest.mark.full
@@ -109,9 +110,11 @@ def test_a_run_in_int8_follows_fp32_and_resumes_to_the_bit(here, stopper, base):
     assert resumed.device.endswith("int8)") and weights_in("model.uleat") == weights_in("int8.uleat")
 
 
-def test_int8_is_refused_where_no_weight_is_frozen(train):
-    with pytest.raises(UzaleatError, match="int8 is for frozen weights"):
-        train(precision="int8")
+def test_int8_is_refused_where_it_would_do_nothing(train, trained, other_notes):
+    with pytest.raises(UzaleatError, match="int8 needs --lora, and a base in 16 bits or fewer"):
+        uzaleat.train(other_notes, from_=trained, lora=2, steps=1, precision="int8")
+    with pytest.raises(UzaleatError, match="int8 is for training"):
+        uzaleat.load(trained, precision="int8").evaluate(other_notes)
 
 
 def test_a_forced_instruction_set_keeps_to_fp32(train, gain, monkeypatch):

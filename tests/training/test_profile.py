@@ -94,7 +94,7 @@ def test_it_times_the_plan_that_a_fine_tune_has(here, monkeypatch):
     ("options", "message"),
     [
         ({"lora": 8}, "name them with --from"),
-        ({"precision": "int8"}, "int8 is for frozen weights"),
+        ({"precision": "int8"}, "int8 needs --lora"),
         ({"shaders": True}, "--shaders is for a GPU"),
         ({"shaders": True, "profile": True}, "--shaders runs nothing"),
         ({"from_": "a.gguf", "arch": "gpt"}, "leave out --arch"),

@@ -303,7 +303,7 @@ def test_only_answers_that_it_had_count_as_kept(after, kind, words):
 
 
 @pytest.mark.full
-def test_a_long_system_text_is_computed_once_and_does_not_count_towards_a_step(tune, pause, monkeypatch):
+def test_a_long_system_text_is_computed_once_and_does_not_count_towards_a_step(tune, pause, monkeypatch, heard):
     def config(result):
         return read_runs(Checkpoint(Path(result.model)))[-1].config
 
@@ -311,7 +311,8 @@ def test_a_long_system_text_is_computed_once_and_does_not_count_towards_a_step(t
     monkeypatch.setattr(sizing, "FINE_TUNING", dataclasses.replace(sizing.FINE_TUNING, step_tokens=128))
     rows = [{"prompt": f"room {n}", "completion": NAMES[n % 4]} for n in range(60)]
     options = {"system": "I see. " * 20, "steps": 6}
-    shared = tune(rows, model="shared.uleat", **options)
+    shared = tune(rows, model="shared.uleat", monitor=heard, **options)
+    assert "computes what they share once" in heard.notes
     assert config(shared).batch > 2 and config(shared).replay < 0.15 and config(shared).distinct_share < 0.7
 
     pause(rows, **options)
@@ -321,3 +322,6 @@ def test_a_long_system_text_is_computed_once_and_does_not_count_towards_a_step(t
     monkeypatch.setattr(prefixes, "MOST_DISTINCT", 0)
     plain = tune(rows, model="plain.uleat", **options)
     assert config(plain).distinct_share == 1 and plain.loss == pytest.approx(shared.loss, 1e-4)
+    monkeypatch.setattr(prefixes, "MOST_DISTINCT", 0.8)
+    tune(rows, model="dropping.uleat", lora_dropout=0.1, batch=4, monitor=heard, **options)
+    assert "with dropout or a scan each is computed whole" in heard.notes

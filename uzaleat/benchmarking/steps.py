@@ -101,7 +101,7 @@ def _pretrained(asked: BenchOptions, backend: Backend, monitor: Monitor, stack: 
     base, name = open_base(asked.from_, monitor, asked.context), Path(asked.from_)
     header = structs.replace(base.header, adapter=Adapter(asked.lora) if asked.lora else None)
     options = LoadOptions(**{option: x for option, x in vars(asked).items() if option in vars(LoadOptions())})
-    check_agrees(header, options, name)
+    check_agrees(header, options, name, "--from")
     runtime = stack.enter_context(header.begin(options, backend, monitor, name))
     engine = runtime.require_engine("--from")
     runtime.use_context(asked.context or min(TEXT_CONTEXT, header.sizes.context))

@@ -155,7 +155,7 @@ compute = section(
     flag("--gpu", bool, "Use the best GPU. With none, warn and use the CPU."),
     flag("--device", int, "Use exactly this Vulkan device, as `uzaleat devices` numbers them."),
     flag("--gpu-memory", "500M|2G", "Take the GPU to have only so much memory.  [default: all that it has]"),
-    flag("--precision", "NAME", "Of matrix inputs: fp32, half, or for frozen ones int8.  [default: auto]"),
+    flag("--precision", "NAME", "Of matrix inputs: fp32, half, or to train a LoRA int8.  [default: auto]"),
 )
 SAMPLES = (
     flag("--max-tokens", int, "The most tokens to write."),

@@ -72,7 +72,7 @@ def _show_profile(profile: "Profile") -> None:
     ceilings, total = profile.ceilings, sum(op.seconds for op in profile.ops)
     show(f"\nCeilings: {ceilings.flops / 1e9:,.0f} GFLOP/s, and {ceilings.bytes_per_s / 1e9:,.1f} GB/s from memory.")
     if scaling := profile.scaling:
-        show(f"Threads: {scaling.serial_share:.1%} of a step is serial, and in {scaling.waiting_share:.1%} they wait.")
+        show(f"Of a step, {scaling.serial_share:.1%} is serial, and {scaling.waiting_share:.1%} is spent waiting.")
     show()
     shown = [op for op in profile.ops if op.seconds >= MIN_SHOWN * total]
     width = max((len(op.op) for op in shown), default=0)

@@ -62,7 +62,7 @@ SWITCHES = "gpu", "strict", "cluster", "keep-samples", "state-tuning"
         "--replay",
         float,
         "The share of each step that repeats the model's own general replies, so that it forgets less; 0 for none.  "
-        "[default: 0.25 on dialogue]",
+        "[default: up to 0.25 on dialogue]",
     ),
     flag("--state-tuning", bool, "Freeze those weights, and learn only the first state of each recurrent layer."),
     flag(

@@ -10,7 +10,7 @@ import numpy as np
 from uzaleat.batch import UNSCORED, Batch
 from uzaleat.engine.device import Device
 from uzaleat.engine.head import PICKED
-from uzaleat.engine.prefixes import DISTINCT, Distinct, with_shared_prefixes
+from uzaleat.engine.prefixes import DISTINCT, Distinct, distinct_room, with_shared_prefixes
 from uzaleat.engine.trace import Result, Trace
 from uzaleat.errors import TextTooLongError, UzaleatError
 from uzaleat.graph import TOKENS, Axis, Tensor
@@ -97,8 +97,7 @@ class MicroBatches:
         self._track = Track(max(1, tokens // context), whole_stretches(context)) if trace.has_scan else None
         self.capacity = self._track.count * self._track.turns if self._track else tokens
         self.lanes = self._track.inputs if self._track else None
-        distinct = max(context, math.ceil(tokens * distinct_share))
-        self._distinct = distinct if distinct < tokens and trace.shares_prefixes else 0
+        self._distinct = distinct_room(tokens, context, distinct_share) if trace.shares_prefixes else 0
 
     def shared(self, results: Sequence[Tensor]) -> Sequence[Tensor]:
         """The results of a trace, as they follow from what these feed."""

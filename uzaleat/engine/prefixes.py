@@ -4,6 +4,7 @@ In a causal model, all that a token computes follows from the tokens up to it. S
 move to an axis of the distinct ones. Sequence ops still get whole segments, of copies, and need no kernel of their own.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import pairwise
@@ -50,6 +51,12 @@ class Distinct(NamedTuple):
         segments[:, 3] = segments[:, 1] - np.diff(ends, prepend=0)
         distinct = {"distinct_tokens": usual["tokens"][self.firsts], "distinct_picks": self.copies[usual["picks"]]}
         return usual | self._asdict() | distinct | {"segments": segments}
+
+
+def distinct_room(tokens: int, context: int, share: float) -> int:
+    """The distinct tokens that a micro-batch of so many holds; 0 if that is all, and so it shares nothing."""
+    room = max(context, math.ceil(tokens * share))
+    return room if room < tokens else 0
 
 
 def common_length(a: Array, b: Array) -> int:

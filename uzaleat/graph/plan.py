@@ -15,7 +15,7 @@ from uzaleat.graph.tensor import Array, Layout, Op
 ITEM_BYTES = 4
 
 Precision = Literal["fp32", "half", "int8"]  # of a matmul's inputs; sums and variables are always fp32
-TOLERANCE = {"fp32": 1e-3, "half": 3e-2, "int8": 3e-2}  # between two backends, as a share of a tensor's largest value
+TOLERANCE = {"fp32": 1e-3, "half": 3e-2}  # between two backends, as a share of a tensor's largest value
 
 
 @dataclass(frozen=True)

@@ -2,12 +2,13 @@
 
 import json
 from dataclasses import asdict, replace
+from types import SimpleNamespace
 
 import pytest
 
 from tests.backends.vulkan.devices import chosen_device, new_vulkan
 from tests.graph.cases import CASES
-from uzaleat.backends.vulkan import best_device
+from uzaleat.backends.vulkan import best_device, devices
 from uzaleat.backends.vulkan.precision import Timed, resolve
 from uzaleat.backends.vulkan.tuning import has_matrices
 from uzaleat.engine import Device
@@ -69,6 +70,15 @@ def test_intels_matrices_are_not_used_under_mesa():
     matrices = {"cooperative_matrix": (8, 8, 16), "shared_bytes": 2**16, "workgroup_threads": 1024, "subgroup_size": 32}
     device = replace(chosen_device(), **matrices, vendor="intel", driver="Intel open-source Mesa driver Mesa 25.0.7")
     assert not has_matrices(device) and has_matrices(replace(device, driver="Intel Corporation 101.6078"))
+
+
+@pytest.mark.parametrize(("vendor", "expected"), [("amd", (2, 36)), ("intel", (1, 64))])
+def test_on_amd_the_queue_does_no_graphics(monkeypatch, vendor, expected):
+    copying, drawing, computing = (
+        SimpleNamespace(queueFlags=x, timestampValidBits=n) for x, n in [(4, 0), (7, 64), (6, 36)]
+    )
+    monkeypatch.setattr(devices, "listed", lambda *_: [copying, drawing, computing])
+    assert devices.compute_family(None, vendor) == expected
 
 
 def test_a_device_with_too_few_bindings_is_refused():

@@ -25,6 +25,7 @@ from uzaleat.graph.tensor import Array
 WORTHWHILE = 1.2  # how many times faster fewer bits must be
 BETTER_TILE = 1.02  # likewise, a tile than the usual one
 WIDTH = 1024
+PROBE_SHARE = 1 / 32  # of the memory, for one tensor; each entry has a few
 LOADING_SECONDS = 5.0  # after which no further tile is compiled
 RACE_SECONDS, MIN_LAPS = 1.0, 3  # an idle GPU takes a while to raise its clock
 
@@ -47,7 +48,8 @@ Timer = Callable[[Sequence[Entry], bool], Sequence[Timed]]  # on a probe whose m
 def probe(device: DeviceInfo, quantized: bool) -> tuple[list[Tensor], dict[str, Array]]:
     """A layer's products in training, and the values of their variables."""
     weights = np.random.default_rng(0).random((WIDTH, WIDTH), np.float32) - 0.5
-    values = {"x": np.resize(weights, (256 * BREADTH[device.kind], WIDTH))}
+    room = int(PROBE_SHARE * min(device.memory_bytes, device.free_bytes)) // weights[0].nbytes
+    values = {"x": np.resize(weights, (max(1, min(256 * BREADTH[device.kind], room)), WIDTH))}
     x = Variable("x", values["x"].shape)()
     if quantized:
         layout = QuantizedLayout("q8_0", WIDTH, WIDTH)

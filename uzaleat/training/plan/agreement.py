@@ -56,11 +56,12 @@ def naming_advice(source: PluginSource) -> str:
     return f"add {shlex.join(flags_of(dict([source.option])))} to start from the weights that fit"
 
 
-def check_agrees(header: Header, options: LoadOptions, path: Path) -> None:
+def check_agrees(header: Header, options: LoadOptions, path: Path, named_by: str = "--model") -> None:
     training = isinstance(options, TrainOptions) and path == options.start_path
 
     def refuse(asked: str, held: str, is_edit: bool = False, can_change: bool = False) -> UzaleatError:
-        advice = "to train another model, name a new --model" if training else "leave that out, or name another --model"
+        advice = f"leave that out, or name another {named_by}"
+        advice = "to train another model, name a new --model" if training else advice
         if isinstance(options, TrainOptions) and not training:
             advice = "leave that out" + f", or {naming_advice(header.source)}" * can_change
         advice += f", and give --from {path} to keep the weights that still fit" * (training and is_edit)

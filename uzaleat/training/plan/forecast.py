@@ -16,8 +16,10 @@ from uzaleat.batch import Batch
 from uzaleat.compute import is_gpu, open_backend
 from uzaleat.config_file import train_options
 from uzaleat.engine import Continuation, Device, Engine
+from uzaleat.engine.prefixes import DISTINCT
 from uzaleat.engine.weights import bytes_in
 from uzaleat.errors import OptionError, UzaleatError
+from uzaleat.graph import TOKENS
 from uzaleat.graph.plan import ITEM_BYTES, Buffer
 from uzaleat.graph.shapes import DType
 from uzaleat.monitor import Monitor
@@ -89,8 +91,8 @@ def _seconds(work: Callable[[], object], budget: float) -> float:
     return (time.perf_counter() - began) / runs
 
 
-def _engine_pace(engine: Engine, batch: Batch, tokens: float, samples: bool, folder: Path) -> _Pace:
-    """`tokens` are those of a mean step. Any streamed weights will lie in `folder`."""
+def _engine_pace(engine: Engine, batch: Batch, own: float, replayed: float, samples: bool, folder: Path) -> _Pace:
+    """A mean step has so many tokens, and the `replayed` share no prefix. Any streamed weights will lie in `folder`."""
     twin = engine.twin(_Stage(engine.device.backend))
     part, stream, accumulator = next(batch.split(engine.micro_batch)), twin.device.stream, twin.accumulator
 
@@ -98,7 +100,8 @@ def _engine_pace(engine: Engine, batch: Batch, tokens: float, samples: bool, fol
         stream.bytes_read = 0
         accumulator.accumulate(part, 0, 0)
 
-    parts = tokens / len(part.inputs)
+    computed = sum(counts.get(DISTINCT, counts[TOKENS]) for _, counts in accumulator.training.parts.of(part))
+    parts = own / len(part.inputs) + replayed / computed
     computing = parts * _seconds(train, REHEARSAL_SECONDS)
     reading = stream.bytes_read and max(parts, 1) * stream.bytes_read / _disk_rate(folder)
     is_cached = machine_memory().free - resident_bytes() > stream.bytes
@@ -159,7 +162,7 @@ def _rehearse(plan: Plan, starting: float, folder: Path) -> Forecast:
     scoring, own, tokens = 0.0, tokens, tokens / (1 - (config.replay or 0))
     if isinstance(runtime, EngineRuntime):
         samples = config.samples_every != 0 and not runtime.plugin.masked and plan.objective.output == "logits"
-        pace = _engine_pace(runtime.engine, batches[0], tokens, samples, folder)
+        pace = _engine_pace(runtime.engine, batches[0], own, tokens - own, samples, folder)
         scoring = plan.objective.scorings * own * pace.scored_token  # in a step
         pace = pace._replace(step=pace.step + scoring)
     else:

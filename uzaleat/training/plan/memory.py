@@ -5,7 +5,7 @@ import math
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,7 +13,7 @@ from uzaleat.compute import is_gpu
 from uzaleat.engine import Engine, MemoryConfig
 from uzaleat.engine.feeding import CHUNK_TILE
 from uzaleat.engine.memory import Footprint, first_fitting, footprint, leanest, state_bytes
-from uzaleat.errors import UzaleatError
+from uzaleat.errors import OptionError, UzaleatError
 from uzaleat.graph.plan import ITEM_BYTES, Backend
 from uzaleat.modelfile.header import Header
 from uzaleat.monitor import Monitor
@@ -56,7 +56,7 @@ def may_round(engine: Engine, header: Header) -> bool:
     return header.additions.freezes and not (engine.keeps_forms or engine.frozen_bits < 16 or header.gguf_type)
 
 
-def prefer_int8(engine: Engine) -> bool:
+def _prefer_int8(engine: Engine) -> bool:
     """Returns whether that changes its precision. Beside a quantized matrix's own error, 8 bits add little."""
     return engine.trace.is_quantized and engine.device.backend.prefer_int8()
 
@@ -100,8 +100,27 @@ class MemoryBudget:
         self, runtime: EngineRuntime, rows: int, monitor: Monitor, sample_every: int | None, start: Start | None = None
     ) -> Need:
         """Makes the engine as lean as it must be, before its memory is taken."""
-        engine, start = runtime.engine, start or Start()
-        prefer_int8(engine)
+        engine, first = runtime.engine, runtime.engine.memory_config
+        fitted = partial(self._fit, runtime, rows, sample_every, start or Start())
+        _prefer_int8(engine)
+        need, before = fitted()
+        if _prefer_int8(engine):  # it has just chosen to round its frozen weights, and the plans change with that
+            need, _ = fitted()
+        if self._options.precision == "int8" and not engine.trace.quantized:
+            raise OptionError(
+                "--precision int8 needs --lora, and a base in 16 bits or fewer, such as `uzaleat import --quantize` "
+                "makes; or leave it out"
+            )
+        if before:
+            savings = _savings(engine.memory_config, first, rows, engine.context)
+            monitor.note(f"To stay within {self._limit(before)}, it {savings}.")
+        return need
+
+    def _fit(
+        self, runtime: EngineRuntime, rows: int, sample_every: int | None, start: Start
+    ) -> tuple[Need, Need | None]:
+        """What it now needs; and if it had to change, what it needed before."""
+        engine = runtime.engine
         adapts, decodes = engine.trace.additions.freezes, sample_every != 0
         least = engine.learning_parameters * (MIN_PARAMETER_BYTES - 1) + (0 if adapts else engine.parameters)
         if least > max(self._backend.limits.memory_bytes, 2**32):
@@ -136,12 +155,8 @@ class MemoryBudget:
             kept = self._left_over(need(config), RESIDENT_SHARE * self.total)  # to keep the last weight gains little
             config = replace(config, streamed_bytes=max(planned(config).streamed - kept, first.streamed_bytes, 1))
         engine.memory_config = config
-        if config != first:
-            savings = _savings(engine.memory_config, first, rows, engine.context)
-            monitor.note(f"To stay within {self._limit(need(first))}, it {savings}.")
-        if prefer_int8(engine):  # it has just chosen to round its frozen weights, and the plans change with that
-            return self.fit(runtime, rows, monitor, sample_every, start)
-        return need(config)._replace(spare=self._left_over(need(config), self.total - MARGIN_BYTES))
+        spare = self._left_over(need(config), self.total - MARGIN_BYTES)
+        return need(config)._replace(spare=spare), need(first) if config != first else None
 
     def _left_over(self, need: Need, total: float) -> int:
         on_host = total - need.host if self._backend.limits.shares_memory else math.inf

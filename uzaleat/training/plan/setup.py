@@ -14,6 +14,7 @@ from uzaleat.corpora import GOOD_ANSWERS, Wanted, source_of
 from uzaleat.data.batches.epochs import Epochs
 from uzaleat.data.store import LABELLED, MATCHES
 from uzaleat.engine import Additions, Engine, MemoryConfig, OptimizerSettings
+from uzaleat.engine.prefixes import distinct_room
 from uzaleat.errors import OptionError, UzaleatError
 from uzaleat.graph.plan import Backend
 from uzaleat.importing import Base, open_base, with_adapter
@@ -127,9 +128,11 @@ class Planner:
         objective = objective_of(header.runs[-1].config, usual_objective(runtime, data.train))
         self._group.check_objective(objective)
         objective.check(data.train, header.runs[-1].config.batch)
-        self._share_prefixes(header.runs[-1], runtime, objective, data)
+        self._share_prefixes(header, runtime, objective, data)
         self._place(run := header.runs[-1], runtime)
         need, file = self._fit(header, runtime, objective, data), self._file if self._resumed_bits else None
+        if need and distinct_room(run.config.micro_batch, runtime.context, run.config.distinct_share):
+            self._monitor.note("Its records begin alike, and each step computes what they share once.")
         if run.step and run.device != self._backend.name:
             self._monitor.note(f"It moves from {run.device} to {self._backend.name}.")
         run.device, run.config = self._backend.name, run.config.changed(precision=self._backend.precision)
@@ -148,18 +151,21 @@ class Planner:
         if plan.data.train.dialogue_share:
             plan.header.knows_turns, plan.header.system = True, plan.run.config.system
 
-    def _share_prefixes(self, run: Run, runtime: Runtime, objective: Objective, data: TrainingData) -> None:
+    def _share_prefixes(self, header: Header, runtime: Runtime, objective: Objective, data: TrainingData) -> None:
         if not isinstance(runtime, EngineRuntime):
             return
-        config, has_records = run.config, data.train.dialogue_share or data.train.grouped
-        if not run.step and has_records and objective.output == "logits" and runtime.engine.trace.shares_prefixes:
-            batching, rows = (
-                objective.batching(runtime, data.tokenizer, data.train, True),
-                -(-config.batch // self._group.ranks),
-            )
-            share = distinct_share(Epochs(batching, rows, config.seed, config.shuffle_buffer, None), config.replay or 0)
-            run.config = config.changed(distinct_share=share)
-        runtime.engine.use_context(runtime.engine.context, run.config.distinct_share)
+        run, config, engine = header.runs[-1], header.runs[-1].config, runtime.engine
+        has_records = (data.train.dialogue_share or data.train.grouped) and not engine.trace.masked
+        can_share = engine.trace.shares_prefixes
+        if not run.step and has_records and objective.output == "logits" and (can_share or header.origin):
+            batching = objective.batching(runtime, data.tokenizer, data.train, True)
+            batches = Epochs(batching, -(-config.batch // self._group.ranks), config.seed, config.shuffle_buffer, None)
+            share = distinct_share(batches, config.replay or 0)
+            if can_share:
+                run.config = config.changed(distinct_share=share)
+            elif share < 1:
+                self._monitor.note("Its records begin alike, but with dropout or a scan each is computed whole.")
+        engine.use_context(engine.context, run.config.distinct_share)
 
     def _place(self, run: Run, runtime: Runtime) -> None:
         """Puts the run on its backend, which need not be the one that it began on."""

@@ -15,7 +15,7 @@ from uzaleat.modelfile.header import Header
 from uzaleat.monitor import Monitor
 from uzaleat.options import ModelOptions, Setting, TrainOptions, flag
 from uzaleat.packs import HOST
-from uzaleat.plugins.engine_runtime import EngineRuntime, open_runtime
+from uzaleat.plugins.engine_runtime import open_runtime
 from uzaleat.plugins.runtime import Runtime
 from uzaleat.plugins.sizes import GUTR_NAMES, INIT_NAMES, Sizes
 from uzaleat.training.plan.datasets import TrainingData
@@ -124,12 +124,8 @@ def _of_learning(runtime: Runtime, options: TrainOptions) -> Reasons:
             yield from dict.fromkeys(["lr", "schedule", "warmup"], f"{rule} of {name} takes no learning_rate").items()
     if not (runtime.can_score or "model_load_holdout" in plugin):
         yield "holdout", f"{name} has neither model_score nor model_load_holdout"
-    if options.precision == "half" and not (plugin.is_forward_pass or "model_attach" in plugin):
+    if options.precision in ("half", "int8") and not (plugin.is_forward_pass or "model_attach" in plugin):
         yield "precision", f"{name} does its own arithmetic"
-    if options.precision == "int8" and not (
-        isinstance(runtime, EngineRuntime) and runtime.engine.trace.additions.freezes
-    ):
-        yield "precision", "int8 is for frozen weights, as under --lora"
 
 
 def _of_records(runtime: Runtime, data: TrainingData, options: TrainOptions) -> Reasons:
