@@ -34,7 +34,7 @@ SPOILED = {
     "cut by a byte": (lambda: os.truncate(MODEL, MODEL.stat().st_size - 1), "cut off"),
     "text": (lambda: MODEL.write_text("Dear diary, today"), "not a uzaLEAT model"),
     "other safetensors": (lambda: save_file({"w": np.zeros(2)}, MODEL), "not a uzaLEAT model"),
-    "newer": (lambda: rewrite({"uzaleat.format": "8"}), "format version 8.*upgrade"),
+    "newer": (lambda: rewrite({"uzaleat.format": "9"}), "format version 9.*upgrade"),
     "no JSON": (lambda: rewrite({"uzaleat.facts": "{"}), "damaged"),
     "no facts": (lambda: rewrite({"uzaleat.facts": "[]"}), "damaged"),
     "impossible size": (lambda: rewrite(facts={"sizes": {"hidden": -1}}), "damaged"),

@@ -55,7 +55,7 @@ def test_half_where_there_is_none():
     assert new_vulkan(DeviceInfo.at_floor, "auto").precision == "fp32"
     with pytest.raises(UzaleatError, match="use --precision fp32"):
         new_vulkan(DeviceInfo.at_floor, "half")
-    with pytest.raises(UzaleatError, match="must be auto, fp32 or half"):
+    with pytest.raises(UzaleatError, match="must be auto, fp32, half or int8"):
         new_vulkan(precision="fp8")
 
 
