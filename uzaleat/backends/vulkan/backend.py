@@ -17,7 +17,7 @@ from uzaleat.backends.vulkan.launch import Setting
 from uzaleat.backends.vulkan.memory import ALIGNMENT, STAGING_BYTES, Memory, VulkanBuffer
 from uzaleat.backends.vulkan.pipelines import Pipelines
 from uzaleat.backends.vulkan.placement import ring_bytes
-from uzaleat.backends.vulkan.precision import Entry, Timed, is_faster, probe, race, resolve, with_fastest_tile
+from uzaleat.backends.vulkan.precision import Entry, Timed, Timer, is_faster, probe, race, resolve, with_fastest_tile
 from uzaleat.backends.vulkan.program import VulkanProgram, launches_of
 from uzaleat.backends.vulkan.storage import suit_storage
 from uzaleat.backends.vulkan.tuning import BREADTH, CHUNK_SHARE, has_int8, has_matrices
@@ -49,7 +49,6 @@ class VulkanBackend:
     """
 
     cpu_fallbacks = 0  # runs of a pack's op that has no shader
-    times = True  # what `precision.py` has not remembered
 
     def __init__(
         self,
@@ -91,9 +90,12 @@ class VulkanBackend:
         self._check: DriverCheck | None = None
         self._asked, self._trusted, self._training = precision, trusted, training
         self._note, self._noted_at = note, time.monotonic()
-        self._timer = self._time if self.times else None
-        self._settle(resolve(precision, info, self._timer))
+        self._settle(resolve(precision, info, self._timer()))
         self.gpu_calls = 0  # without those that were timed
+
+    def _timer(self) -> Timer | None:
+        """For what is not remembered."""
+        return self._time
 
     def _time(self, entries: Sequence[Entry], quantized: bool) -> Sequence[Timed]:
         (results, values), before = probe(self.info, quantized), (self.info, self.limits, self._check)
@@ -110,7 +112,7 @@ class VulkanBackend:
         return timings
 
     def _settle(self, precision: Precision) -> None:
-        self.info = with_fastest_tile(self.info, self._timer if self._training and precision != "half" else None)
+        self.info = with_fastest_tile(self.info, self._timer() if self._training and precision != "half" else None)
         self._use(precision)
         self.name = f"vulkan ({self.info.name}, {precision})"
         if not self._trusted:
@@ -124,7 +126,7 @@ class VulkanBackend:
         if self._asked != "auto" or not has_int8(self.info):
             return False
         usual = self._asked = self.precision
-        self._settle("int8" if is_faster("int8", usual, self.info, self._timer) else usual)
+        self._settle("int8" if is_faster("int8", usual, self.info, self._timer()) else usual)
         return self.precision != usual
 
     def _use(self, precision: Precision) -> None:

@@ -39,11 +39,12 @@ class _Hollow:
 class ShaderSurvey(VulkanBackend):
     """It takes none of the device's memory for a model. It times nothing, and takes the choices that are remembered."""
 
-    times = False
-
     def __init__(self, index: int, precision: str = "auto", **options: Any) -> None:
         super().__init__(index, precision, **options, trusted=True)
         self.shaders: dict[object, CompiledShader] = {}
+
+    def _timer(self) -> None:
+        return None
 
     def allocate(self, shape: tuple[int, ...], dtype: DType) -> Buffer:
         return _Hollow(shape, dtype)
