@@ -2,7 +2,7 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -118,32 +118,27 @@ class _Stopwatch:
         return self._program.run(feeds, counts, self.totals[1])
 
 
-def _scaling(backend: Backend, steps: Sequence[Callable[[], object]], watches: Sequence[_Stopwatch]) -> Scaling | None:
-    """Takes the steps."""
-    cpu = backend if isinstance(backend, CpuBackend) and backend.threads > 1 else None
-    before, began = cpu.pool_seconds() if cpu else 0, time.perf_counter()
-    for step in steps:
-        step()
-    if not cpu:
-        return None
-    seconds = time.perf_counter() - began - sum(watch.own_seconds for watch in watches)
-    shared, busy = ((cpu.pool_seconds() - before) / seconds).tolist()
-    return Scaling(1 - shared, shared - busy)
-
-
 def profile(engine: Engine, take_step: Callable[[], object], steps: int) -> Profile:
     accumulator, updater = engine.accumulator, engine.updater
     programs = accumulator.program, updater.program
     accumulator.program, updater.program = watches = list(map(_Stopwatch, programs))
+    backend, scaling = engine.device.backend, None
+    cpu = backend if isinstance(backend, CpuBackend) and backend.threads > 1 else None
+    before, began = cpu.pool_seconds() if cpu else 0, time.perf_counter()
     try:
-        scaling = _scaling(engine.device.backend, [take_step] * steps, watches)
+        for _ in range(steps):
+            take_step()
     finally:
         accumulator.program, updater.program = programs
+    if cpu:
+        seconds = time.perf_counter() - began - sum(watch.own_seconds for watch in watches)
+        shared, busy = ((cpu.pool_seconds() - before) / seconds).tolist()
+        scaling = Scaling(1 - shared, shared - busy)
     rows: dict[_Row, Array] = defaultdict(lambda: np.zeros(4))
     for watch in watches:
         for instruction, totals in zip(watch.instructions, watch.totals.T, strict=True):
             rows[_Row(_name(instruction), instruction.origin.lines() if instruction.origin else "")] += totals / steps
-    ceilings = measure_ceilings(engine.device.backend)
+    ceilings = measure_ceilings(backend)
     ops = [_judged(row, ceilings, *totals.tolist()) for row, totals in rows.items()]
     return Profile(ceilings, sorted(ops, key=lambda op: -op.seconds), scaling)
 

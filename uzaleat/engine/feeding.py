@@ -97,7 +97,8 @@ class MicroBatches:
         self._track = Track(max(1, tokens // context), whole_stretches(context)) if trace.has_scan else None
         self.capacity = self._track.count * self._track.turns if self._track else tokens
         self.lanes = self._track.inputs if self._track else None
-        self._distinct = distinct_room(tokens, context, distinct_share) if trace.shares_prefixes else 0
+        room = distinct_room(tokens, context, distinct_share)
+        self._distinct = room if room and trace.shares_prefixes else 0
 
     def shared(self, results: Sequence[Tensor]) -> Sequence[Tensor]:
         """The results of a trace, as they follow from what these feed."""

@@ -21,9 +21,9 @@ def on_axis(op: Op, axis: Axis) -> Op:
     return op.with_shape((axis, *op.shape[1:])) if isinstance(op, ShapedOp) else op
 
 
-def rows_of(x: Tensor, ids: Tensor) -> Tensor:
+def gathered(x: Tensor, ids: Tensor) -> Tensor:
     """An order of experts counts the places of all the tokens, so it is made again."""
-    return x.node.op(rows_of(x.node.inputs[0], ids)) if isinstance(x.node.op, OrderByExpert) else Gather()(x, ids)
+    return x.node.op(gathered(x.node.inputs[0], ids)) if isinstance(x.node.op, OrderByExpert) else Gather()(x, ids)
 
 
 def _head(logits: Tensor) -> list[Node]:
@@ -58,7 +58,7 @@ def for_picked_tokens(logits: Tensor, few: bool = False) -> Tensor:
 
     def picked(x: Tensor) -> Tensor:
         if x.axis and x not in moved:
-            moved[x] = rows_of(x, PICKS)
+            moved[x] = gathered(x, PICKS)
         return moved.get(x, x)
 
     for node in _tail(logits) if few else _head(logits):

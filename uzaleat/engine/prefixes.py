@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from uzaleat.batch import Batch
-from uzaleat.engine.head import PICKED, PICKS, TOKEN_IDS, gathers_tokens, is_per_token, on_axis, rows_of
+from uzaleat.engine.head import PICKED, PICKS, TOKEN_IDS, gathered, gathers_tokens, is_per_token, on_axis
 from uzaleat.graph import TOKENS, Axis, Tensor, traced_at
 from uzaleat.graph.ops.attention import Attention
 from uzaleat.graph.ops.indexing import Gather
@@ -71,7 +71,7 @@ def with_shared_prefixes(results: Sequence[Tensor]) -> list[Tensor]:
 
     def with_copies(x: Tensor) -> Tensor:
         if x not in whole:
-            whole[x] = rows_of(distinct[x], _COPIES)
+            whole[x] = gathered(distinct[x], _COPIES)
         return whole[x]
 
     for node in nodes_behind(y.node for y in results):
